@@ -1,0 +1,377 @@
+"""The typed body of each kind of event. `event.v1.avsc` is generated from these classes.
+
+Bodies are hashed, so they can never be erased: they hold names, ids and numbers, and free text goes in payloads.
+Enumerations are strings, because an unknown Avro enum symbol fails an old reader. An empty string means "not known".
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Final
+
+# How a call ended. A call with no ending event at all is missing, which is none of these.
+RETURNED: Final = "returned"
+RAISED: Final = "raised"
+CANCELLED: Final = "cancelled"
+ABANDONED: Final = "abandoned"  # the caller stopped reading a stream
+
+DECLARED: Final = "declared"
+ASSUMED: Final = "assumed"  # an HTTP method that may change state
+
+PASS: Final = "PASS"
+FAIL: Final = "FAIL"
+
+
+@dataclass(frozen=True)
+class Body:
+    KIND: ClassVar[str]
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Task(Body):
+    """A run began. `name` is the agent. Payload: task."""
+
+    KIND = "TASK"
+    entry: str = ""  # function, block, command or import
+    source: str = "native"  # or the format that it was imported from
+    release: str = ""
+    release_name: str = ""
+    environment: str = ""
+    tier: int = 3
+    subjects: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ToolAction(Body):
+    """A call is about to be made. Payloads: arguments, or http and request."""
+
+    KIND = "TOOL_ACTION"
+    role: str = "tool"  # tool, http, mcp, retriever, memory or verifier
+    version: str = ""
+    effect: str = ""  # declared or assumed
+    call_id: str = ""
+    site: str = ""
+    operation_id: str = ""
+
+
+@dataclass(frozen=True)
+class Observation(Body):
+    """Something read from the world. Payloads: result, error, or http and response."""
+
+    KIND = "OBSERVATION"
+    ending: str = RETURNED
+    latency_us: int = 0
+    source: str = ""
+    snapshot: str = ""
+    freshness: str = "live"  # live, cached or snapshot
+    authority: str = ""
+    scope: str = ""
+
+
+@dataclass(frozen=True)
+class SideEffect(Body):
+    """A change to the world ended. Payloads as for an observation; their digests fingerprint request and response."""
+
+    KIND = "SIDE_EFFECT"
+    ending: str = RETURNED
+    latency_us: int = 0
+    effect: str = DECLARED
+    state: str = "committed"  # committed, failed or unknown
+    operation_id: str = ""
+    attempt_id: str = ""
+    worker_id: str = ""
+    lease_epoch: int | None = None
+    idempotency_key: str = ""
+    precondition: str = ""
+    postcondition: str = ""
+
+
+@dataclass(frozen=True)
+class ModelOutput(Body):
+    """One attempt at a model call. `name` is the model asked for. Payloads: http, request, response, error."""
+
+    KIND = "MODEL_OUTPUT"
+    ending: str = RETURNED
+    latency_us: int = 0
+    started_seq: int = 0
+    site: str = ""
+    provider: str = ""
+    api: str = ""
+    revision: str = ""  # empty when only a mutable alias is known
+    status: int = 0
+    attempt: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    max_output_tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    system_sha256: str = ""
+    tools_sha256: str = ""
+    schema_sha256: str = ""
+    user_digest: str = ""
+    response_id: str = ""
+    finish_reason: str = ""
+    tool_calls: Sequence[str] = ()
+    tool_call_ids: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Inference(Body):
+    """Something concluded, not observed. `name` is inference or claim. Payload: statement."""
+
+    KIND = "INFERENCE"
+    documents: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class PolicyDecision(Body):
+    """A policy chose among alternatives. Payloads: state, reason."""
+
+    KIND = "POLICY_DECISION"
+    version: str = ""
+    selected: str = ""
+    alternatives: Sequence[str] = ()
+    expected_cost: float | None = None
+    expected_value: float | None = None
+    reason_code: str = ""
+
+
+@dataclass(frozen=True)
+class Candidate(Body):
+    """A possible result, named by its content. Payload: content."""
+
+    KIND = "CANDIDATE"
+    sha256: str = ""
+
+
+@dataclass(frozen=True)
+class VerifierEvidence(Body):
+    """A verifier judged one candidate. Payload: evidence."""
+
+    KIND = "VERIFIER_EVIDENCE"
+    version: str = ""
+    candidate: str = ""
+    verdict: str = ""
+    score: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome(Body):
+    """A run ended. `name` is the selected candidate's name or alias. Payloads: result or error."""
+
+    KIND = "OUTCOME"
+    ending: str = RETURNED
+    verdict: str = ""
+    candidate: str = ""
+
+
+@dataclass(frozen=True)
+class Branch(Body):
+    """A search node changed state. Its id is that of its `opened` event. Payloads: state, reason."""
+
+    KIND = "BRANCH"
+    node: str = ""
+    state: str = "opened"  # opened, scored, completed, failed, pruned or cancelled
+    depth: int = 0
+    policy: str = ""
+    scorer: str = ""
+    scores: Mapping[str, float] = field(default_factory=dict)
+    cost: float | None = None
+    deadline_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Attempt(Body):
+    """One physical try at the logical operation `name`. Payload: reason."""
+
+    KIND = "ATTEMPT"
+    attempt_id: str = ""
+    state: str = "started"  # started, accepted, rejected or failed
+    worker_id: str = ""
+    lease_epoch: int | None = None
+    fenced: bool = False
+
+
+@dataclass(frozen=True)
+class Retrieval(Body):
+    """A retriever ranked documents, named by their SHA-256. The call that it derives from holds query and text."""
+
+    KIND = "RETRIEVAL"
+    version: str = ""
+    embedding_model: str = ""
+    index_snapshot: str = ""
+    documents: Sequence[str] = ()
+    scores: Sequence[float | None] = ()
+    selected: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Memory(Body):
+    """The memory item `name` was read or written. Payload of a write: content."""
+
+    KIND = "MEMORY"
+    access: str = "read"
+    sha256: str = ""
+    written_us: int | None = None
+    superseded_us: int | None = None
+    as_of_us: int | None = None
+    source_run: str = ""
+    schema_version: str = ""
+    confidence: float | None = None
+    verified: bool = False
+    policy: str = ""
+
+
+@dataclass(frozen=True)
+class Snapshot(Body):
+    """State that one run depended on. `name` is worktree, browser, data or devops. Payload: state."""
+
+    KIND = "SNAPSHOT"
+    sha256: str = ""
+    identities: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ambient(Body):
+    """The agent's own code read a clock or a random source. Payload: result."""
+
+    KIND = "AMBIENT"
+
+
+@dataclass(frozen=True)
+class WorkDone(Body):
+    """The thread or task whose last call was `last_call` finished. Completion order is replayed from these."""
+
+    KIND = "WORK_DONE"
+    last_call: str = ""
+
+
+@dataclass(frozen=True)
+class Span(Body):
+    """An OpenTelemetry span; the other events of its writer were mapped from it. Payload: attributes."""
+
+    KIND = "SPAN"
+    role: str = ""  # model, tool, agent, retriever or empty
+    parent_span_id: str = ""
+
+
+@dataclass(frozen=True)
+class Gap(Body):
+    """Evidence of class `name` is known to be absent."""
+
+    KIND = "GAP"
+    reason: str = ""  # lost, uncaptured or source
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Handoff(Body):
+    """The writer `name` was handed part of the run and must close."""
+
+    KIND = "HANDOFF"
+
+
+@dataclass(frozen=True)
+class Piece(Body):
+    """Part of a payload too large for one message. Payload: piece."""
+
+    KIND = "PIECE"
+
+
+@dataclass(frozen=True)
+class Close(Body):
+    """A writer's last event: it wrote `count` events before this one, the last with hash `head`."""
+
+    KIND = "CLOSE"
+    count: int = 0
+    head: str = ""
+
+
+@dataclass(frozen=True)
+class Document(Body):
+    """A release manifest or an environment snapshot, named by its SHA-256. Payload: document."""
+
+    KIND = "DOCUMENT"
+    sha256: str = ""
+
+
+@dataclass(frozen=True)
+class Replay(Body):
+    """An experiment on the run `name`. Payload: report."""
+
+    KIND = "REPLAY"
+    mode: str = ""  # artifact, logical, policy, verifier or retriever
+    status: str = ""
+    diverged: bool = False
+    release: str = ""
+    replayed_release: str = ""
+    sandbox: str = ""
+    calls_recorded: int = 0
+    calls_served: int = 0
+    calls_unknown: int = 0
+    live_allowed: Sequence[str] = ()
+    live_called: Sequence[str] = ()
+    blocked: int = 0
+    missing: int = 0
+    schedule_sensitive: bool | None = None
+    verdicts: int = 0
+    verdicts_agreed: int = 0
+    latency_us: int = 0
+    cpu_us: int = 0
+    live_tokens: int = 0
+    codes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Audit(Body):
+    """What an audit found about the run `name`. The latest audit of a scope replaces the earlier ones."""
+
+    KIND = "AUDIT"
+    scope: str = ""  # store, fleet or checkpoint
+    intact: bool = True
+    payloads_available: int = 0
+    finding_ids: Sequence[str] = ()
+    codes: Sequence[str] = ()
+    severities: Sequence[str] = ()
+    details: Sequence[str] = ()
+    remedies: Sequence[str] = ()
+    event_ids: Sequence[str] = ()  # for each finding, joined by spaces
+
+
+@dataclass(frozen=True)
+class Promotion(Body):
+    """The release `name` was promoted. Payloads: reason, and one for each piece of evidence."""
+
+    KIND = "PROMOTION"
+    stage: str = ""
+    actor: str = ""
+    evidence: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Retention(Body):
+    """The run `name` was lowered, erased, put on hold or released from one."""
+
+    KIND = "RETENTION"
+    action: str = ""
+    tier: int = 0
+    actor: str = ""
+
+
+@dataclass(frozen=True)
+class Access(Body):
+    """Someone read, exported, replayed or erased the run `name`. The purpose is meant to outlive the run."""
+
+    KIND = "ACCESS"
+    action: str = ""
+    actor: str = ""
+    purpose: str = ""
+
+
+# The order is the Avro union's, and so is permanent: add at the end.
+BODIES: Final[tuple[type[Body], ...]] = (
+    Task, ToolAction, Observation, SideEffect, ModelOutput, Inference, PolicyDecision, Candidate, VerifierEvidence,
+    Outcome, Branch, Attempt, Retrieval, Memory, Snapshot, Ambient, WorkDone, Span, Gap, Handoff, Piece, Close,
+    Document, Replay, Audit, Promotion, Retention, Access,
+)  # fmt: skip

@@ -1,0 +1,47 @@
+"""Difference encoding: a payload as parts copied from an earlier one.
+
+A conversation grows at one place and is resent whole, so a common prefix and suffix capture nearly all of the
+repetition at the speed of `memcmp`. The bundle's compression finds the rest.
+"""
+
+from hashlib import sha256
+from typing import Final
+
+from backtrail.schemas.events import Part
+
+MAX_DEPTH: Final = 64  # a full copy follows, so one lost event cannot cost the rest of a long run
+MIN_SHARED_BYTES: Final = 128
+
+
+def payload_digest(salt: bytes, data: bytes) -> bytes:
+    digest = sha256(salt)
+    digest.update(data)
+    return digest.digest()
+
+
+def shared_ends(base: bytes, data: bytes) -> tuple[int, int]:
+    """The lengths of the longest common prefix, and of the longest common suffix of what remains."""
+    view, limit = memoryview(base), min(len(base), len(data))
+    low, high = 0, limit
+    while low < high:
+        middle = (low + high + 1) // 2
+        if data.startswith(view[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
+    prefix, low, high = low, 0, limit - low
+    while low < high:
+        middle = (low + high + 1) // 2
+        if data.startswith(view[len(base) - middle : len(base) - low], len(data) - middle):
+            low = middle
+        else:
+            high = middle - 1
+    return prefix, low
+
+
+def literal(data: bytes) -> Part:
+    return {"base_seq": -1, "base_name": "", "offset": 0, "length": 0, "literal": data}
+
+
+def copy(seq: int, name: str, offset: int, length: int, then: bytes = b"") -> Part:
+    return {"base_seq": seq, "base_name": name, "offset": offset, "length": length, "literal": then}

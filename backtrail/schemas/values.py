@@ -1,0 +1,210 @@
+"""Python values as JSON: the encoding `value.v1`.
+
+JSON's own types stand for themselves. Every other value is an object whose `$` member names its form. What has no
+form (a socket, a cycle, a value past the limits) is `opaque`: only its type is kept, and the encoding is marked lossy.
+No method of an unknown object is called, not even `repr`, which on a lazy query would run it.
+"""
+
+import dataclasses
+import math
+import re
+from base64 import b64encode
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any, Final, NamedTuple
+from uuid import UUID
+
+import orjson
+
+ENCODING: Final = "value.v1"
+MAX_DEPTH: Final = 80
+MAX_NODES: Final = 10_000_000
+
+SEQUENCES: Final[dict[type, str]] = {tuple: "tuple", set: "set", frozenset: "frozenset", deque: "deque"}
+MAPPINGS: Final[dict[type, str]] = {
+    dict: "dict",
+    OrderedDict: "ordered",
+    defaultdict: "defaultdict",
+    Counter: "counter",
+}
+TEXTUAL: Final[dict[type, str]] = {Decimal: "decimal", UUID: "uuid", Fraction: "fraction", complex: "complex"}
+FACTORIES: Final[dict[Any, str]] = {kind: kind.__name__ for kind in (list, dict, set, int, float, str)}
+_SURROGATE: Final = re.compile("([\ud800-\udfff])")
+
+
+class Encoded(NamedTuple):
+    data: bytes
+    lossy: bool
+
+
+def encode_value(value: object, scrub: Callable[[bytes], bytes] = bytes, *, sort_keys: bool = False) -> Encoded:
+    """Never raises. `scrub` redacts binary data, which base64 would hide from a later scan."""
+    encoder = _Encoder(scrub)
+    try:
+        data = orjson.dumps(encoder.tree(value, 0), option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+    except (Exception, _TooLarge):
+        data = orjson.dumps(encoder.opaque(value, "too large"))
+    return Encoded(data, encoder.lossy)
+
+
+def type_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+class _TooLarge(BaseException):
+    pass
+
+
+class _Encoder:
+    def __init__(self, scrub: Callable[[bytes], bytes]) -> None:
+        self.lossy = False
+        self._scrub = scrub
+        self._open: set[int] = set()
+        self._nodes_left = MAX_NODES
+
+    def opaque(self, value: object, why: str) -> dict[str, Any]:
+        self.lossy = True
+        return {"$": "opaque", "type": type_name(type(value)), "why": why}
+
+    def tree(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            if value.isascii() or not _SURROGATE.search(value):
+                return value
+            return {"$": "str", "v": [ord(s) if i % 2 else s for i, s in enumerate(_SURROGATE.split(value))]}
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if -(2**63) <= value < 2**63 else {"$": "int", "v": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
+        if depth >= MAX_DEPTH:
+            return self.opaque(value, "too deep")
+        if id(value) in self._open:
+            return self.opaque(value, "cycle")
+        self._nodes_left -= 1 + (len(value) if kind is list or kind is dict else 0)
+        if self._nodes_left < 0:
+            raise _TooLarge
+        self._open.add(id(value))
+        try:
+            return self._container(value, kind, depth + 1)
+        except Exception:
+            return self.opaque(value, "unreadable")
+        finally:
+            self._open.discard(id(value))
+
+    def _container(self, value: Any, kind: type, depth: int) -> Any:
+        if kind is list:
+            return [self.tree(item, depth) for item in value]
+        if kind in MAPPINGS:
+            items = self._items(value, depth)
+            if kind is dict and isinstance(items, dict):
+                return items
+            factory = FACTORIES.get(getattr(value, "default_factory", None))
+            return {"$": MAPPINGS[kind], "v": items, **({"factory": factory} if factory else {})}
+        if kind in SEQUENCES:
+            members = [self.tree(item, depth) for item in value]
+            return {"$": SEQUENCES[kind], "v": members if kind in (tuple, deque) else sorted(members, key=orjson.dumps)}
+        if kind in (bytes, bytearray):
+            try:
+                return {"$": kind.__name__, "text": value.decode()}
+            except UnicodeDecodeError:
+                return {"$": kind.__name__, "v": b64encode(self._scrub(bytes(value))).decode()}
+        return self._scalar(value, kind, depth) or self._instance(value, kind, depth)
+
+    def _items(self, mapping: Any, depth: int) -> Any:
+        items = list(mapping.items())
+        if all(type(key) is str and key != "$" and (key.isascii() or not _SURROGATE.search(key)) for key, _ in items):
+            return {key: self.tree(item, depth) for key, item in items}
+        return [[self.tree(key, depth), self.tree(item, depth)] for key, item in items]
+
+    def _scalar(self, value: Any, kind: type, depth: int) -> dict[str, Any] | None:
+        if kind in TEXTUAL:
+            return {"$": TEXTUAL[kind], "v": str(value)}
+        if kind in (datetime, date, time):
+            zone = getattr(getattr(value, "tzinfo", None), "key", None)
+            return {"$": kind.__name__, "v": value.isoformat(), **({"zone": zone} if zone else {})}
+        if kind is timedelta:
+            return {"$": "timedelta", "v": [value.days, value.seconds, value.microseconds]}
+        if kind is range:
+            return {"$": "range", "v": self.tree([value.start, value.stop, value.step], depth)}
+        if issubclass(kind, PurePath):
+            return {"$": "path", "v": self.tree(str(value), depth)}
+        return None
+
+    def _instance(self, value: Any, kind: type, depth: int) -> dict[str, Any]:
+        def form(tag: str, content: Any, **more: Any) -> dict[str, Any]:
+            return {"$": tag, "type": type_name(kind), "v": content, **more}
+
+        if issubclass(kind, Enum):
+            return form("enum", self.tree(value.value, depth))
+        if issubclass(kind, BaseException):
+            return self._exception(value, kind, depth)
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return form("namedtuple", self._items(value._asdict(), depth))
+        if hasattr(kind, "__pydantic_fields_set__"):
+            fields = {**vars(value), **(value.__pydantic_extra__ or {})}
+            private = self._optional(value.__pydantic_private__ or {}, depth)
+            return form("model", self._items(fields, depth), set=sorted(value.model_fields_set), private=private)
+        if dataclasses.is_dataclass(kind):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+            return form("dataclass", self._items(fields, depth))
+        if kind is SimpleNamespace:
+            return form("namespace", self._items(vars(value), depth))
+        for base in (dict, list, str, int, float):
+            if issubclass(kind, base):
+                return form("subclass", self.tree(str.__str__(value) if base is str else base(value), depth))
+        return self.opaque(value, "no encoding")
+
+    def _exception(self, error: BaseException, kind: type, depth: int) -> dict[str, Any]:
+        """Exceptions carry live objects (requests, pools) that a handler rarely needs; the message stands for them."""
+        state = {name: getattr(error, name, None) for name in ("errno", "strerror", "filename", "code", "name")}
+        state = {name: item for name, item in state.items() if item is not None} | vars(error)
+        return {
+            "$": "exception",
+            "type": type_name(kind),
+            "bases": [type_name(base) for base in kind.__mro__[1:] if issubclass(base, BaseException)],
+            "message": self.tree(str(error), depth),
+            **self._optional({"args": list(error.args)}, depth),
+            "v": self._optional(state, depth),
+        }
+
+    def _optional(self, fields: dict[str, Any], depth: int) -> dict[str, Any]:
+        """The fields that encode whole."""
+        kept, was_lossy = {}, self.lossy
+        for name, item in fields.items():
+            self.lossy = False
+            tree = self.tree(item, depth + 1)
+            if not self.lossy:
+                kept[name] = tree
+        self.lossy = was_lossy
+        return kept
+
+
+def plain(tree: Any, depth: int = 0) -> Any:
+    """An encoded value as ordinary JSON, for people and for `--json`. It forgets types, and takes any input."""
+    if depth > 3 * MAX_DEPTH:
+        return "<too deep>"
+    if isinstance(tree, list):
+        return [plain(item, depth + 1) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    tag, content = tree.get("$"), tree.get("v")
+    if tag is None:
+        return {key: plain(item, depth + 1) for key, item in tree.items()}
+    short_type = str(tree.get("type", tag)).rpartition(":")[2]
+    if tag == "opaque":
+        return f"<{short_type}: not recorded>"
+    if tag == "exception":
+        return f"{short_type}: {plain(tree.get('message'), depth + 1)}"
+    if tag in ("bytes", "bytearray"):
+        return tree["text"] if "text" in tree else f"<{len(str(content).rstrip('=')) * 3 // 4} bytes>"
+    if tag == "str" and isinstance(content, list):
+        return "".join(part if isinstance(part, str) else "\ufffd" for part in content)
+    return plain(content, depth + 1)

@@ -1,0 +1,156 @@
+"""Settings, from `BACKTRAIL_*` variables over `backtrail.toml` over defaults."""
+
+import importlib
+import json
+import os
+import sys
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+
+from backtrail.errors import InputError
+from backtrail.schemas.keys import NAME_PATTERN
+
+Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
+Tier = Annotated[int, Field(ge=0, le=3)]
+Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
+Role = Literal["metadata", "payloads", "ingest"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Route(_Section):
+    """Where findings are sent. Empty `codes` and `tenants` match everything."""
+
+    kind: Literal["alertmanager", "webhook", "slack"]
+    url: Url
+    secret: SecretStr | None = None
+    codes: tuple[str, ...] = ()
+    tenants: tuple[str, ...] = ()
+
+
+class RetentionRule(_Section):
+    after_days: float = Field(ge=0)
+    tier: Tier
+    tenant: Name | None = None
+
+
+class Token(_Section):
+    name: Name
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    tenant: Name
+    roles: tuple[Role, ...]
+
+
+class Settings(_Section):
+    home: Path = Path(".backtrail")
+    tenant: Name | None = None
+    actor: str | None = None
+
+    enabled: bool = True
+    strict: bool = False
+    tier: Tier = 3
+    capture_ambient: bool = True
+    effects: tuple[str, ...] = ()
+    max_spool_mb: int = Field(8192, gt=0)
+    flush_s: float = Field(3.0, ge=0)
+    redact_fields: tuple[str, ...] = ()
+    redact_env: tuple[str, ...] = ()
+    redact_hook: str | None = None
+
+    keys: Path | None = None
+    signer: str | None = None
+    fingerprint_key: SecretStr | None = None
+
+    kafka: str | None = None
+    kafka_options: dict[str, str | int | bool] = {}
+    topic_prefix: Name = "backtrail"
+    tenant_topics: tuple[Name, ...] = ()
+    partitions: int = Field(12, gt=0)
+    events_retention_days: float = Field(7, gt=0)
+    s3_url: Url | None = None
+    s3_bucket: str = "backtrail"
+    s3_region: str = "us-east-1"
+    s3_access_key: str | None = None
+    s3_secret_key: SecretStr | None = None
+    clickhouse_url: Url | None = None
+    clickhouse_database: str = Field("backtrail", pattern=r"^[A-Za-z_]\w{0,127}$")
+    ca_file: Path | None = None
+
+    invariants: tuple[str, ...] = ()
+    memory_mb: int = Field(512, ge=8)
+    idle_s: float = Field(900, gt=0)
+    archive_after_s: float = Field(300, gt=0)
+    session_timeout_s: float = Field(30, gt=0)
+
+    alerts: tuple[Route, ...] = ()
+    alert_interval_s: float = Field(300, ge=0)
+    console_url: Url | None = None
+    console_hosts: tuple[str, ...] = ()
+    tokens: tuple[Token, ...] = ()
+    retention: tuple[RetentionRule, ...] = ()
+
+    @property
+    def keys_folder(self) -> Path:
+        return self.keys or self.home / "keys"
+
+    @property
+    def spool_folder(self) -> Path:
+        return self.home / "spool"
+
+    @property
+    def own_tenant(self) -> str:
+        return self.tenant or "default"
+
+
+def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
+    """Read the settings. Relative paths are fixed now, so a later `chdir` cannot move the data."""
+    path = Path(environ.get("BACKTRAIL_CONFIG") or "backtrail.toml")
+    given: dict[str, Any] = {}
+    try:
+        if environ.get("BACKTRAIL_CONFIG") or path.exists():
+            given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the settings in {path}: {error}") from None
+    for name, field in Settings.model_fields.items():
+        if text := environ.get(f"BACKTRAIL_{name.upper()}"):
+            given[name] = _parse(name, text, get_origin(field.annotation))
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise InputError(f"bad setting in {path} or a BACKTRAIL_* variable: {problems}") from None
+    paths = {name: value.expanduser().absolute() for name, value in settings if isinstance(value, Path)}
+    return settings.model_copy(update=paths)
+
+
+def _parse(name: str, text: str, container: object) -> object:
+    if container is tuple and not text.lstrip().startswith("["):
+        return [item.strip() for item in text.split(",") if item.strip()]
+    if container in (tuple, dict):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise InputError(f"BACKTRAIL_{name.upper()} must be JSON: {error}") from None
+    return text
+
+
+def load_object(spec: str) -> Any:
+    """Import `MODULE:NAME`, looking in the current directory too. Only operators supply `spec`, never a recording."""
+    module_name, _, path = spec.partition(":")
+    if not module_name or not path:
+        raise InputError(f"{spec!r} is not of the form MODULE:FUNCTION")
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found: Any = importlib.import_module(module_name.removesuffix(".py").replace("/", "."))
+        for attribute in path.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:
+        raise InputError(f"cannot load {spec}: {type(error).__name__}: {error}") from error
+    return found
