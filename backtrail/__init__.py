@@ -1,0 +1,61 @@
+"""Provenance and replay for AI agents. The names in `__all__` are the public API; each loads when first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from backtrail.errors import BacktrailError, RecordingError
+    from backtrail.producers.identity import Alias
+    from backtrail.producers.knowledge import Document, MemoryItem, memory, remembered, retriever
+    from backtrail.producers.notes import (
+        Ref,
+        candidate,
+        claim,
+        conclude,
+        decide,
+        infer,
+        observe,
+        policy,
+        verdict,
+        verifier,
+    )
+    from backtrail.producers.recorder import flush
+    from backtrail.producers.release import Release
+    from backtrail.producers.runs import agent, current_run_id, handoff, resume, run
+    from backtrail.producers.snapshots import BrowserState, DataState, DevOpsState, snapshot
+    from backtrail.producers.structure import attempt, branch
+    from backtrail.producers.tools import tool
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Alias", "BacktrailError", "BrowserState", "DataState", "DevOpsState", "Document", "MemoryItem", "RecordingError",
+    "Ref", "Release", "agent", "attempt", "branch", "candidate", "claim", "conclude", "current_run_id", "decide",
+    "flush", "handoff", "infer", "memory", "observe", "policy", "remembered", "resume",
+    "retriever", "run", "snapshot", "tool", "verdict", "verifier",
+]  # fmt: skip
+
+_HOMES = {
+    "errors": "BacktrailError RecordingError",
+    "producers.identity": "Alias",
+    "producers.knowledge": "Document MemoryItem memory remembered retriever",
+    "producers.notes": "Ref candidate claim conclude decide infer observe policy verdict verifier",
+    "producers.recorder": "flush",
+    "producers.release": "Release",
+    "producers.runs": "agent current_run_id handoff resume run",
+    "producers.snapshots": "BrowserState DataState DevOpsState snapshot",
+    "producers.structure": "attempt branch",
+    "producers.tools": "tool",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"backtrail.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'backtrail' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""Everything that makes events: the recorder and its hooks, the spool, the Kafka shipper and the importers."""

@@ -1,0 +1,171 @@
+"""Captures httpx2 and httpx by wrapping the transport that a client picks for each request.
+
+Patching `Client.send` instead would change how the OpenAI SDK buffers. Chunks pass on as they arrive.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from backtrail.producers.capture.patching import Function, replace
+from backtrail.producers.gateway import HttpRequest, LiveHttp, Served
+from backtrail.producers.scope import CURRENT, Scope, current
+from backtrail.schemas.bodies import ABANDONED, RETURNED
+from backtrail.schemas.events import MAX_PAYLOAD_BYTES
+
+
+def _decoded(headers: Any) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers.raw]
+
+
+def _describe(request: Any) -> HttpRequest:
+    return HttpRequest(request.method, str(request.url), _decoded(request.headers), getattr(request, "_content", None))
+
+
+def _needs_reading(request: Any) -> bool:
+    if hasattr(request, "_content"):
+        return False
+    length = request.headers.get("content-length", "")
+    return not length.isdecimal() or int(length) <= MAX_PAYLOAD_BYTES
+
+
+class _Tee:
+    def __init__(self, stream: Any, ticket: LiveHttp) -> None:
+        self._stream, self._ticket = stream, ticket
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._stream:
+                self._ticket.receive(chunk)
+                yield chunk
+        except BaseException as error:
+            self._ticket.fail(error)
+            raise
+        self._ticket.end(RETURNED)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._stream:
+                self._ticket.receive(chunk)
+                yield chunk
+        except BaseException as error:
+            self._ticket.fail(error)
+            raise
+        self._ticket.end(RETURNED)
+
+    def close(self) -> None:
+        self._ticket.end(ABANDONED)
+        self._stream.close()
+
+    async def aclose(self) -> None:
+        self._ticket.end(ABANDONED)
+        await self._stream.aclose()
+
+
+class _Replayed:
+    def __init__(self, served: Served) -> None:
+        self._served = served
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._served.reply().chunks
+        self._served.wait()
+        self._served.result()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self._served.reply().chunks:
+            yield chunk
+        await self._served.turn()
+        self._served.result()
+
+    def close(self) -> None:
+        self._served.skip_turn()
+
+    async def aclose(self) -> None:
+        self._served.skip_turn()
+
+
+class _Library:
+    def __init__(self, module: Any) -> None:
+        streams = (module.SyncByteStream, module.AsyncByteStream)
+        self.tee: Any = type("Tee", (_Tee, *streams), {})
+        self.replayed: Any = type("Replayed", (_Replayed, *streams), {})
+        self.response = module.Response
+
+
+class _Transport:
+    def __init__(self, inner: Any, scope: Scope, library: _Library) -> None:
+        self._inner, self._scope, self._library = inner, scope, library
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def handle_request(self, request: Any) -> Any:
+        if _needs_reading(request):
+            request.read()
+        ticket = self._scope.gateway.http(self._scope, _describe(request))
+        if isinstance(ticket, Served):
+            if not ticket.reply().status:
+                ticket.wait()
+                ticket.result()
+            return self._replay(ticket)
+        CURRENT.set(None)  # what the transport does beneath is this same call
+        try:
+            return self._follow(self._inner.handle_request(request), ticket)
+        except BaseException as error:
+            ticket.fail(error)
+            raise
+        finally:
+            CURRENT.set(self._scope)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        if _needs_reading(request):
+            await request.aread()
+        ticket = self._scope.gateway.http(self._scope, _describe(request))
+        if isinstance(ticket, Served):
+            if not ticket.reply().status:
+                await ticket.turn()
+                ticket.result()
+            return self._replay(ticket)
+        CURRENT.set(None)
+        try:
+            return self._follow(await self._inner.handle_async_request(request), ticket)
+        except BaseException as error:
+            ticket.fail(error)
+            raise
+        finally:
+            CURRENT.set(self._scope)
+
+    def _follow(self, response: Any, ticket: LiveHttp) -> Any:
+        loaded = getattr(response, "_content", None)
+        ticket.respond(
+            response.status_code, response.reason_phrase, _decoded(response.headers), decoded=loaded is not None
+        )
+        if loaded is None:
+            response.stream = self._library.tee(response.stream, ticket)
+        else:
+            ticket.receive(loaded)
+            ticket.end(RETURNED)
+        return response
+
+    def _replay(self, served: Served) -> Any:
+        reply = served.reply()
+        headers = [
+            (name.encode("latin-1", "replace"), value.encode("latin-1", "replace")) for name, value in reply.headers
+        ]
+        extensions = {"reason_phrase": reply.reason.encode("latin-1", "replace")}
+        return self._library.response(
+            reply.status, headers=headers, stream=self._library.replayed(served), extensions=extensions
+        )
+
+
+def patch(module: Any) -> None:
+    library = _Library(module)
+
+    def wrap(pick: Function) -> Function:
+        def transport_for_url(self: Any, url: Any) -> Any:
+            transport, scope = pick(self, url), current()
+            return _Transport(transport, scope, library) if scope else transport
+
+        return transport_for_url
+
+    replace(module.Client, "_transport_for_url")(wrap)
+    replace(module.AsyncClient, "_transport_for_url")(wrap)

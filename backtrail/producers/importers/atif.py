@@ -1,0 +1,86 @@
+"""The Agent Trajectory Interchange Format. A continuation or a subagent's file is a run of its own."""
+
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from backtrail.errors import InputError
+from backtrail.producers.importers.reading import storable
+from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response
+from backtrail.schemas.model_calls import content_text, members, objects, text_of
+
+
+def is_atif(item: Any) -> bool:
+    return text_of(members(item).get("schema_version")).upper().startswith("ATIF")
+
+
+def read(item: dict[str, Any], run_id: str, where: str) -> Importable:
+    steps = item.get("steps")
+    if not isinstance(steps, list) or not steps:
+        raise InputError(f'{where} is an ATIF trajectory with no "steps"')
+    for number, step in enumerate(steps, 1):
+        if members(step).get("source") not in ("system", "user", "agent"):
+            raise InputError(f'{where}: the "source" of step {number} is not system, user or agent')
+    return Importable(run_id, "atif", partial(_write, run_id, storable(item)))
+
+
+def _time_us(step: dict[str, Any]) -> int:
+    try:
+        moment = datetime.fromisoformat(step["timestamp"])
+        return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return 0
+
+
+def _write(run_id: str, trajectory: dict[str, Any], target: Target) -> None:
+    transcript, agent, steps = Transcript(target, run_id, ""), members(trajectory.get("agent")), trajectory["steps"]
+    task = {name: value for name, value in trajectory.items() if name != "steps"}
+    transcript.begin(
+        text_of(agent.get("name")) or "agent", "atif", task, _time_us(steps[0]), text_of(agent.get("version"))
+    )
+    history: list[dict[str, Any]] = []
+    answer = None
+    for step in steps:
+        text, results = content_text(step.get("message")), objects(members(step.get("observation")).get("results"))
+        calls = [
+            (text_of(c.get("tool_call_id")), text_of(c.get("function_name")), c.get("arguments"))
+            for c in objects(step.get("tool_calls"))
+        ]
+        metrics = members(step.get("metrics"))
+        response = chat_response(
+            text, calls, usage={name: metrics.get(name) for name in ("prompt_tokens", "completion_tokens")}
+        )
+        # Copied context repeats steps that another file records, and must not be counted again.
+        if not step.get("is_copied_context"):
+            if step["source"] != "agent":
+                transcript.heard(step["source"], step.get("message"), _time_us(step))
+            elif step.get("llm_call_count") != 0:
+                model = text_of(step.get("model_name") or agent.get("model_name"))
+                transcript.model({"model": model, "messages": history}, response, _time_us(step))
+                answer = text or answer
+            _write_calls(transcript, calls, results, _time_us(step))
+        history.append(
+            response["choices"][0]["message"]
+            if step["source"] == "agent"
+            else {"role": step["source"], "content": text}
+        )
+        history += [
+            {"role": "tool", "tool_call_id": r.get("source_call_id"), "content": r.get("content")} for r in results
+        ]
+    transcript.end(answer, _time_us(steps[-1]))
+    if not any(map(_time_us, steps)):
+        transcript.stamp()
+
+
+def _write_calls(
+    transcript: Transcript, calls: list[tuple[str, str, Any]], results: list[dict[str, Any]], time_us: int
+) -> None:
+    unclaimed = list(results)
+    for call_id, name, arguments in calls:
+        action = transcript.action(name, arguments, call_id, time_us)
+        own = [r for r in unclaimed if r.get("source_call_id") == call_id]
+        for result in (own or [r for r in unclaimed if not r.get("source_call_id")])[:1]:
+            unclaimed.remove(result)
+            transcript.result(action, name, result.get("content", result), time_us)
+    for result in unclaimed:
+        transcript.heard("environment", result.get("content", result), time_us)

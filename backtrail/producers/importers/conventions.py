@@ -1,0 +1,171 @@
+"""Maps a span to events, under the GenAI conventions (old and new names), OpenInference and OpenLLMetry."""
+
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple
+
+from backtrail.producers.importers.transcript import Target, Transcript, chat_response, content_id, parsed
+from backtrail.producers.writer import Place
+from backtrail.schemas import bodies
+from backtrail.schemas.model_calls import content_text, integer, members, objects, text_of
+
+_KIND_KEYS: Final = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "llm.request.type")
+_ROLES: Final = {
+    **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings", "embedding", "call_llm", "llm", "completion"), "model"),
+    **dict.fromkeys(("execute_tool", "tool"), "tool"),
+    **dict.fromkeys(("retrieval", "retriever"), "retriever"),
+    **dict.fromkeys(("invoke_agent", "create_agent", "agent", "invoke_workflow", "workflow"), "agent"),
+}  # fmt: skip
+_INPUTS: Final = (
+    "gen_ai.tool.call.arguments", "gen_ai.tool.args", "gcp.vertex.agent.tool_call_args", "gen_ai.input.messages",
+    "input.value", "traceloop.entity.input", "gen_ai.prompt", "gcp.vertex.agent.llm_request",
+)  # fmt: skip
+_OUTPUTS: Final = (
+    "gen_ai.tool.call.result", "gcp.vertex.agent.tool_response", "gen_ai.output.messages", "gen_ai.output",
+    "output.value", "traceloop.entity.output", "gen_ai.completion", "gcp.vertex.agent.llm_response",
+)  # fmt: skip
+_MAX_PATH: Final = 12
+
+
+class Span(NamedTuple):
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    start_us: int
+    end_us: int
+    error: Any
+    attributes: dict[str, Any]
+    events: list[dict[str, Any]]
+    resource: dict[str, Any]
+
+    def get(self, *names: str) -> Any:
+        return next((self.attributes[name] for name in names if self.attributes.get(name) not in (None, "")), None)
+
+    def text(self, *names: str) -> str:
+        return text_of(self.get(*names))
+
+    def count(self, *names: str) -> int | None:
+        value = self.get(*names)
+        return integer(int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else value)
+
+    def indexed(self, *prefixes: str) -> list[Any]:
+        """Attributes such as `prefix.0.role`, folded back into a list of objects."""
+        tree: dict[str, Any] = {}
+        for name, value in self.attributes.items():
+            for prefix in prefixes:
+                if name.startswith(f"{prefix}.") and name[len(prefix) + 1 :][:1].isdecimal():
+                    *path, leaf = name[len(prefix) + 1 :].split(".", _MAX_PATH)
+                    node = tree
+                    for part in path:
+                        node = node[part] = members(node.get(part))
+                    node[leaf] = value
+        return list(_listed(tree)) if tree else []
+
+    @property
+    def role(self) -> str:
+        kinds = [self.text(name).lower() for name in _KIND_KEYS if self.get(name)]
+        unnamed = "model" if not kinds and self.get("gen_ai.request.model") else ""
+        return next((_ROLES[kind] for kind in kinds if kind in _ROLES), unnamed)
+
+
+def _listed(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if all(name.isdecimal() and len(name) < 9 for name in node):
+        return [_listed(node[name]) for name in sorted(node, key=int)]
+    if len(node) == 1 and next(iter(node)) in ("message", "tool_call", "message_content", "document"):
+        return _listed(next(iter(node.values())))  # OpenInference's wrappers
+    return {"content" if name == "contents" else name: _listed(item) for name, item in node.items()}
+
+
+def write_span(span: Span, target: Target, *, is_root: bool) -> None:
+    place, seed = Place(trace_id=span.trace_id, span_id=span.span_id), content_id(span)
+    if is_root:
+        whole = Transcript(target, span.trace_id, f"root {seed}", place)
+        agent = span.text("gen_ai.agent.name") or text_of(span.resource.get("service.name")) or span.name
+        whole.begin(
+            agent, "otlp", parsed(span.get(*_INPUTS)), span.start_us, text_of(span.resource.get("service.version"))
+        )
+        whole.end(span.error or parsed(span.get(*_OUTPUTS)), span.end_us, failed=bool(span.error))
+    transcript, role, name = Transcript(target, span.trace_id, seed, place), span.role, ""
+    latency_us = max(span.end_us - span.start_us, 0)
+    if role == "model":
+        _write_model_call(span, transcript, target, latency_us)
+    elif role in ("tool", "retriever"):
+        name = span.text("gen_ai.tool.name", "tool.name", "traceloop.entity.name") or span.name
+        call_id = span.text("gen_ai.tool.call.id", "tool.id", "tool_call.id")
+        action = transcript.action(name, span.get(*_INPUTS), call_id, span.start_us, role)
+        result = span.error or span.indexed("retrieval.documents") or span.get(*_OUTPUTS)
+        transcript.result(action, name, result, span.end_us, latency_us, failed=bool(span.error))
+    if role in ("model", "tool") and span.get(*_INPUTS) is None and not (_input_messages(span) or span.error):
+        transcript.emit(bodies.Gap(f"{role} content", "source"), {}, span.end_us)
+    kept = {"name": span.name, "attributes": span.attributes, "events": span.events, "resource": span.resource}
+    body = bodies.Span(target.redactor.label(name), role, span.parent_id)
+    transcript.emit(body, {"attributes": kept}, span.end_us, tier=3)
+    transcript.writer.close(span.end_us)
+
+
+def _from_events(span: Span, *suffixes: str) -> list[Any]:
+    """The conventions once put messages in span events."""
+    found = []
+    for event in span.events:
+        if event["name"].startswith("gen_ai.") and event["name"].endswith(suffixes):
+            fields = {name: parsed(value) for name, value in event["attributes"].items()}
+            content = next(
+                (fields[n] for n in ("gen_ai.prompt", "gen_ai.completion", "gen_ai.event.content") if n in fields), None
+            )
+            role = {"role": event["name"].split(".")[1]} if event["name"].endswith(".message") else {}
+            found += content if isinstance(content, list) else [role | (members(content) or fields)]
+    return found
+
+
+def _input_messages(span: Span) -> list[Any]:
+    return span.indexed("gen_ai.prompt", "llm.input_messages") or _from_events(span, ".message", ".prompt")
+
+
+def _tool_calls(node: Any, depth: int = 0) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(node, list) and depth < _MAX_PATH:
+        for item in node:
+            yield from _tool_calls(item, depth + 1)
+    elif isinstance(node, dict) and depth < _MAX_PATH:
+        call = members(node.get("function")) or node
+        if "name" in call and ("arguments" in call or "args" in call or node.get("type") == "tool_call"):
+            yield (
+                text_of(node.get("call_id") or node.get("id")),
+                text_of(call["name"]),
+                call.get("arguments", call.get("args")),
+            )
+        else:
+            yield from _tool_calls(list(node.values()), depth + 1)
+
+
+def _write_model_call(span: Span, transcript: Transcript, target: Target, latency_us: int) -> None:
+    given = _input_messages(span) or parsed(span.get(*_INPUTS))
+    messages = members(given).get("messages") or members(given).get("contents") or given
+    asked = {
+        **members(parsed(span.get("llm.invocation_parameters"))),
+        **{n: span.get(f"gen_ai.request.{n}") for n in ("temperature", "top_p", "seed", "max_tokens") if span.get(f"gen_ai.request.{n}") is not None},
+        "model": span.text("gen_ai.request.model", "llm.model_name", "embedding.model_name", "gen_ai.response.model"),
+        "system": parsed(span.get("gen_ai.system_instructions")),
+        "tools": parsed(span.get("gen_ai.tool.definitions")) or span.indexed("llm.request.functions", "llm.tools"),
+        "messages": messages,
+    }  # fmt: skip
+    said = span.indexed("gen_ai.completion", "llm.output_messages") or _from_events(span, ".choice", ".completion")
+    said = said or parsed(span.get(*_OUTPUTS))
+    usage = {
+        "prompt_tokens": span.count(
+            "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"
+        ),
+        "completion_tokens": span.count(
+            "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"
+        ),
+    }
+    text = content_text([item.get("message", item) for item in objects(said)] or said)
+    response = chat_response(text, list(_tool_calls(said)), span.text("gen_ai.response.model", "llm.model_name"), usage)
+    reasons = span.get("gen_ai.response.finish_reasons")
+    response["choices"][0]["finish_reason"] = reasons[0] if isinstance(reasons, list) and reasons else None
+    transcript.model(
+        asked, {**response, "id": span.text("gen_ai.response.id")}, span.end_us, latency_us=latency_us,
+        provider=target.redactor.label(span.text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")),
+        ending=bodies.RAISED if span.error else bodies.RETURNED,
+    )  # fmt: skip

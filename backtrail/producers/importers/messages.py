@@ -1,0 +1,66 @@
+"""OpenAI-style message lists, bare or wrapped."""
+
+from functools import partial
+from typing import Any, Final
+
+from backtrail.errors import InputError
+from backtrail.producers.importers.reading import storable
+from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response
+from backtrail.schemas.model_calls import content_text, members, objects, text_of
+
+_WRAPPERS: Final = ("messages", "traj", "history")
+
+
+def is_message(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("role"), str)
+
+
+def read(item: Any, run_id: str, where: str) -> Importable:
+    wrapper = next((name for name in _WRAPPERS if isinstance(members(item).get(name), list)), None)
+    messages = item[wrapper] if wrapper else item
+    if not isinstance(messages, list) or not messages:
+        raise InputError(
+            f"{where} is in no format that Backtrail reads: a list of chat messages (bare, or under "
+            f"{', '.join(_WRAPPERS)}), an ATIF trajectory, or OTLP JSON"
+        )
+    if (bad := next((n for n, message in enumerate(messages, 1) if not is_message(message)), None)) is not None:
+        raise InputError(f'{where}: message {bad} has no "role"')
+    metadata = {name: value for name, value in members(item).items() if name != wrapper}
+    return Importable(run_id, "messages", partial(_write, run_id, storable(messages), storable(metadata)))
+
+
+def _calls(message: dict[str, Any]) -> list[tuple[str, str, Any]]:
+    listed = objects(message.get("tool_calls")) + [
+        {"function": call} for call in objects([message.get("function_call")])
+    ]
+    functions = ((call, members(call.get("function")) or call) for call in listed)
+    return [
+        (text_of(call.get("id")), text_of(f.get("name")), f.get("arguments", f.get("args"))) for call, f in functions
+    ]
+
+
+def _write(run_id: str, messages: list[dict[str, Any]], metadata: dict[str, Any], target: Target) -> None:
+    transcript, model = Transcript(target, run_id, ""), text_of(metadata.get("model"))
+    opening = next((n for n, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
+    transcript.begin("conversation", "messages", {"messages": messages[:opening], **metadata})
+    asked: list[tuple[str, str, Any]] = []
+    answer = None
+    for position, message in list(enumerate(messages))[opening:]:
+        role, content = message["role"].lower(), message.get("content")
+        if role == "assistant":
+            for call_id, name, arguments in asked:  # asked for, with no result in the source
+                transcript.action(name, arguments, call_id)
+            asked, text = _calls(message), content_text(content)
+            transcript.model({"model": model, "messages": messages[:position]}, chat_response(text, asked))
+            answer = text or answer
+        elif role in ("tool", "function"):
+            named = [call for call in asked if call[0] == message.get("tool_call_id")]
+            call = (named or asked or [("", text_of(message.get("name")), None)])[0]
+            asked = [other for other in asked if other is not call]
+            transcript.result(transcript.action(call[1], call[2], call[0]), call[1], content)
+        else:
+            transcript.heard(role or "user", content)
+    for call_id, name, arguments in asked:
+        transcript.action(name, arguments, call_id)
+    transcript.end(answer)
+    transcript.stamp()

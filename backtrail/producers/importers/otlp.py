@@ -1,0 +1,129 @@
+"""Reads OTLP traces in their JSON form. A trace is a run, and each span is a writer of its own.
+
+So spans may come late, twice or children first: each maps to the same events whenever it arrives.
+"""
+
+import base64
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Final
+
+from backtrail.errors import InputError
+from backtrail.producers.importers.conventions import Span, write_span
+from backtrail.producers.importers.reading import storable
+from backtrail.producers.importers.transcript import Importable, Target
+from backtrail.schemas.model_calls import members, objects, text_of
+
+_ROOTS: Final = ("resourceSpans", "resource_spans", "batches")
+_SCOPES: Final = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
+
+
+def is_otlp(item: Any) -> bool:
+    return any(name in members(item) for name in _ROOTS)
+
+
+def _first(found: dict[str, Any], *names: str) -> Any:
+    return next((found[name] for name in names if found.get(name) is not None), None)
+
+
+def read_request(request: Any) -> tuple[list[Span], list[str]]:
+    """The spans, and why each of the others was rejected. One bad span never costs its batch."""
+    resources = _first(members(request), *_ROOTS)
+    if not isinstance(request, dict) or not isinstance(resources, list | None) or (request and resources is None):
+        raise InputError('an OTLP trace request is an object with a list named "resourceSpans"')
+    spans, rejected = [], []
+    for resource, raw in _raw_spans(resources or []):
+        try:
+            spans.append(_span(raw, members(resource.get("resource"))))
+        except (InputError, ValueError, TypeError, OverflowError, RecursionError) as error:
+            rejected.append(str(error)[:200] if isinstance(error, InputError) else "a span holds a malformed value")
+    return spans, rejected
+
+
+def _raw_spans(resources: list[Any]) -> Iterator[tuple[dict[str, Any], Any]]:
+    for resource in objects(resources):
+        for scope in objects(_first(resource, *_SCOPES)):
+            listed = scope.get("spans")
+            yield from ((resource, span) for span in (listed if isinstance(listed, list) else ()))
+
+
+def _span(raw: Any, resource: dict[str, Any]) -> Span:
+    if not isinstance(raw, dict):
+        raise InputError("a span is not an object")
+    parent = _first(raw, "parentSpanId", "parent_span_id")
+    status = members(raw.get("status"))
+    events = [{"name": text_of(e.get("name")), "attributes": _attributes(e)} for e in objects(raw.get("events"))]
+    return Span(
+        _identifier(_first(raw, "traceId", "trace_id"), 16, "traceId"),
+        _identifier(_first(raw, "spanId", "span_id"), 8, "spanId"),
+        _identifier(parent, 8, "parentSpanId") if text_of(parent).strip("0A=") else "",
+        storable(text_of(storable(raw.get("name")))),
+        _micros(_first(raw, "startTimeUnixNano", "start_time_unix_nano")),
+        _micros(_first(raw, "endTimeUnixNano", "end_time_unix_nano")),
+        (storable(status.get("message")) or "error") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
+        _attributes(raw),
+        events,
+        _attributes(resource),
+    )
+
+
+def _identifier(value: Any, size: int, name: str) -> str:
+    """The specification says hexadecimal; exports made with protobuf's own JSON mapping hold base64."""
+    text = value if isinstance(value, str) else ""
+    try:
+        data = (
+            bytes.fromhex(text)
+            if re.fullmatch(f"[0-9a-fA-F]{{{2 * size}}}", text)
+            else base64.b64decode(text, validate=True)
+        )
+    except ValueError:
+        data = b""
+    if len(data) != size or not any(data):
+        raise InputError(f"a span's {name} is not {size} bytes, or is all zeros")
+    return data.hex()
+
+
+def _micros(nanos: Any) -> int:
+    if not 0 <= int(nanos or 0) < 2**64:
+        raise InputError("a span's time is out of range")
+    return int(nanos or 0) // 1000
+
+
+def _attributes(owner: dict[str, Any], name: str = "attributes") -> dict[str, Any]:
+    found: dict[str, Any] = storable(
+        {str(item.get("key")): _value(item.get("value")) for item in objects(owner.get(name))}
+    )
+    return found
+
+
+def _value(tagged: Any) -> Any:
+    for kind, value in members(tagged).items():
+        if kind.startswith("array"):
+            return [_value(item) for item in objects(members(value).get("values"))]
+        if kind.startswith("kvlist"):
+            return _attributes(members(value), "values")
+        return int(value) if kind.startswith("int") else value
+    return None
+
+
+def read_file(requests: Sequence[Any], where: str) -> list[Importable]:
+    traces: dict[str, list[Span]] = defaultdict(list)
+    for request in requests:
+        spans, rejected = read_request(request)
+        if rejected:
+            raise InputError(f"{where}: {rejected[0]} ({len(rejected)} spans are unusable)")
+        for span in spans:
+            traces[span.trace_id].append(span)
+    if not traces:
+        raise InputError(f"{where} holds no spans")
+    return [Importable(trace_id, "otlp", partial(_write_trace, spans)) for trace_id, spans in traces.items()]
+
+
+def _write_trace(spans: list[Span], target: Target) -> None:
+    """A file is all there is, so if its root span is elsewhere the topmost one here begins the run."""
+    known = {span.span_id for span in spans}
+    root = min(spans, key=lambda span: (bool(span.parent_id), span.parent_id in known, span.start_us, span.span_id))
+    for span in spans:
+        write_span(span, target, is_root=span is root)

@@ -1,0 +1,69 @@
+"""Reads JSON and JSON Lines as people really save them: with a byte-order mark, in UTF-16, with CRLF, or gzipped."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Final
+
+from backtrail.errors import InputError
+from backtrail.producers.compression import decompress
+
+MAX_FILE_BYTES: Final = 1024**3
+_SPACE: Final = re.compile(r"[\s\ufeff\x1a\x1e]*")
+
+
+def read_documents(path: Path) -> list[Any]:
+    try:
+        with path.open("rb") as file:
+            data: bytes | None = b"".join(
+                chunk for _, chunk in zip(range(65), iter(lambda: file.read(2**24), b""), strict=False)
+            )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if data and data.startswith(b"\x1f\x8b"):
+        data = decompress(data, "gzip", MAX_FILE_BYTES)
+    if data is None or len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is damaged, or holds more than {MAX_FILE_BYTES // 1024**2} MB; split it")
+    if data.startswith(b"BTBUNDLE"):
+        raise InputError(f"{path} is an exported run; `backtrail verify` and `backtrail replay` take it as it is")
+    return parse_documents(data, str(path))
+
+
+def parse_documents(data: bytes, where: str) -> list[Any]:
+    """Every JSON value in `data`, one after another."""
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{where} is not {encoding} text at byte {error.start}; save it as UTF-8 JSON") from None
+    # NaN and Infinity, which Python writes but JSON lacks, are kept as text.
+    decoder, documents, position = json.JSONDecoder(parse_constant=str), [], 0
+    while (position := _skip_space(text, position)) < len(text):
+        try:
+            document, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{where} is not JSON: {error.msg}, line {error.lineno} column {error.colno}") from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{where} is nested too deeply, or holds a number that is too long") from None
+        documents.append(document)
+    return documents
+
+
+def _skip_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def storable(value: Any, depth: int = 0) -> Any:
+    """Parsed JSON that any JSON library can write again: no lone surrogate, no integer past 64 bits, no abyss."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return str(value)
+    if not isinstance(value, list | dict):
+        return value
+    if depth > 100:
+        raise InputError("a value is nested more than 100 deep")
+    if isinstance(value, list):
+        return [storable(item, depth + 1) for item in value]
+    return {storable(name): storable(item, depth + 1) for name, item in value.items()}

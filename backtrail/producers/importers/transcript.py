@@ -1,0 +1,108 @@
+"""Writes an imported conversation as events, and says what its source could not supply."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any, Final, NamedTuple
+
+from backtrail.producers.describe import describe_model_call
+from backtrail.producers.redaction import Redactor
+from backtrail.producers.writer import NOWHERE, Place, Sink, Writer, json_content, value_content
+from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, ModelOutput, Observation, Outcome, Task, ToolAction
+from backtrail.schemas.events import EdgeKind, link
+from backtrail.schemas.keys import RunKey
+from backtrail.schemas.model_calls import Api, parse
+
+UNSUPPLIED: Final = ("exact requests and responses", "which calls had side effects")
+
+
+class Target(NamedTuple):
+    tenant: str
+    sink: Sink
+    redactor: Redactor
+    tier: int = 3
+
+
+class Importable(NamedTuple):
+    run_id: str
+    format: str
+    write: Callable[[Target], None]
+
+
+def content_id(value: Any) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def parsed(value: Any) -> Any:
+    """Sources often hold JSON inside a string."""
+    inner = parse(value.encode()) if isinstance(value, str) and value.startswith(("{", "[")) else None
+    return value if inner is None else inner
+
+
+class Transcript:
+    """Writer id and salt are derived from `seed`, and times come from the source, so a repeat gives the same bytes."""
+
+    def __init__(self, target: Target, run_id: str, seed: str, place: Place = NOWHERE) -> None:
+        secret = bytes.fromhex(target.redactor.fingerprint(f"import\0{target.tenant}\0{run_id}\0{seed}"))
+        self._target, self._place, self._label = target, place, target.redactor.label
+        key = RunKey(target.tenant, run_id)
+        self.writer = Writer(
+            key, target.sink, target.redactor, tier=target.tier, writer_id=secret[:8].hex(), salt=secret[16:]
+        )
+
+    def emit(self, body: Body, values: Mapping[str, Any], time_us: int = 0, *, tier: int = 1, action: str = "") -> str:
+        contents = [value_content(name, value, self._target.redactor, tier) for name, value in values.items()]
+        return self.writer.emit(body, contents, link(EdgeKind.OBSERVED_BY, action), self._place, time_us=time_us)
+
+    def begin(self, agent: str, source: str, task: Any, time_us: int = 0, release: str = "") -> None:
+        alias = self._label(f"alias:{release}") if release else ""
+        self.emit(Task(self._label(agent), "import", source, alias, tier=self._target.tier), {"task": task}, time_us)
+        for what in UNSUPPLIED:
+            self.emit(Gap(what, "source"), {}, time_us)
+
+    def heard(self, source: str, content: Any, time_us: int = 0) -> None:
+        self.emit(Observation(self._label(source), source=self._label(source)), {"result": content}, time_us)
+
+    def model(self, request: Mapping[str, Any], response: Mapping[str, Any], time_us: int = 0, **known: Any) -> None:
+        """`request` and `response` are rebuilt in the shape of OpenAI's chat API, whatever the provider."""
+
+        def describe(stored: Mapping[str, bytes]) -> Body:
+            api = Api("", "chat", "")
+            fields = describe_model_call(api, stored["request"], stored["response"], self.writer.salt, self._label)
+            return ModelOutput(started_seq=self.writer.seq, **(fields | known))
+
+        contents = [json_content("request", request), json_content("response", response)]
+        self.writer.emit(describe, contents, place=self._place, time_us=time_us)
+
+    def action(self, name: str, arguments: Any, call_id: str = "", time_us: int = 0, role: str = "tool") -> str:
+        body = ToolAction(self._label(name or "unknown"), role, call_id=self._label(call_id))
+        return self.emit(body, {"arguments": parsed(arguments)}, time_us)
+
+    def result(
+        self, action: str, name: str, value: Any, time_us: int = 0, latency_us: int = 0, failed: bool = False
+    ) -> None:
+        name = self._label(name or "unknown")
+        body = Observation(name, RAISED if failed else RETURNED, latency_us, name)
+        self.emit(body, {"error" if failed else "result": value}, time_us, action=action)
+
+    def end(self, outcome: Any, time_us: int = 0, failed: bool = False) -> None:
+        self.emit(Outcome(ending=RAISED if failed else RETURNED), {"error" if failed else "result": outcome}, time_us)
+        self.writer.close(time_us)
+
+    def stamp(self) -> None:
+        """A source with no times is dated by its import, in a writer of its own so that the rest stays the same."""
+        writer = Writer(self.writer.key, self._target.sink, None)
+        writer.emit(Gap("times", "source"))
+        writer.close()
+
+
+def chat_response(
+    text: Any, calls: Sequence[tuple[str, str, Any]], model: str = "", usage: Any = None
+) -> dict[str, Any]:
+    """`calls` holds the id, name and arguments of each tool call."""
+    listed = [{"id": call_id, "function": {"name": name, "arguments": arguments}} for call_id, name, arguments in calls]
+    return {
+        "model": model,
+        "choices": [{"message": {"role": "assistant", "content": text, "tool_calls": listed}}],
+        "usage": usage,
+    }

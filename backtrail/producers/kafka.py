@@ -1,0 +1,125 @@
+"""Kafka clients, with the settings that correctness depends on. The user's `kafka_options` reach every one."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
+
+from backtrail.errors import InputError, ServiceError
+from backtrail.schemas.topics import Topics
+from backtrail.settings import Settings
+
+# The client's own log repeats each failed connection many times a second; our errors name the cause once.
+_client_log = logging.getLogger("backtrail.kafka")
+_client_log.addHandler(logging.NullHandler())
+_client_log.propagate = False
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    partition: int = -1
+    headers: Sequence[tuple[str, bytes]] = ()
+
+
+def topics_of(settings: Settings) -> Topics:
+    return Topics(settings.topic_prefix, settings.tenant_topics)
+
+
+def client_config(settings: Settings) -> dict[str, Any]:
+    if not settings.kafka:
+        raise InputError("this command is for the fleet deployment; set BACKTRAIL_KAFKA to the brokers' addresses")
+    return {
+        "bootstrap.servers": settings.kafka,
+        "client.id": "backtrail",
+        "enable.metrics.push": False,
+        "allow.auto.create.topics": False,
+        "reconnect.backoff.max.ms": 2000,
+        "logger": _client_log,
+        **({"ssl.ca.location": str(settings.ca_file)} if settings.ca_file else {}),
+        **settings.kafka_options,
+    }
+
+
+def make_consumer(settings: Settings, group: str, **more: Any) -> Consumer:
+    config = {
+        "session.timeout.ms": int(settings.session_timeout_s * 1000),
+        "heartbeat.interval.ms": min(3000, int(settings.session_timeout_s * 200)),
+        "fetch.wait.max.ms": 100,
+        "queued.max.messages.kbytes": 8192,
+        "fetch.queue.backoff.ms": 10,
+        **client_config(settings),
+        "group.id": group,
+        "auto.offset.reset": "earliest",
+        "enable.auto.commit": False,
+        "enable.auto.offset.store": False,
+        **more,
+    }
+    try:
+        return Consumer(config)
+    except KafkaException as error:
+        raise InputError(f"bad kafka_options: {error.args[0].str()}") from None
+
+
+class Sender:
+    """Sends batches, and returns only when every broker that must has acknowledged every record."""
+
+    def __init__(self, settings: Settings, timeout_s: float = 30) -> None:
+        self._brokers, self._timeout_s = settings.kafka, timeout_s
+        self._config = {
+            "compression.type": "zstd",
+            "linger.ms": 20,
+            "message.max.bytes": 16 * 1024**2,
+            "batch.size": 900_000,
+            **client_config(settings),
+            "partitioner": "murmur2_random",  # the default, CRC32, would split a run between us and Java producers
+            "enable.idempotence": True,
+            "acks": "all",
+            "delivery.report.only.error": False,
+            "message.timeout.ms": int(timeout_s * 1000),
+        }
+        self._producer = self._connect()
+
+    def _connect(self) -> Producer:
+        try:
+            return Producer(self._config)
+        except KafkaException as error:
+            raise InputError(f"bad kafka_options: {error.args[0].str()}") from None
+
+    def partitions(self, topic: str, timeout_s: float = 10) -> int:
+        try:
+            found = self._producer.list_topics(topic, timeout=timeout_s).topics[topic]
+        except KafkaException as error:
+            raise self._unreachable(error.args[0]) from None
+        if found.error or not found.partitions:
+            raise ServiceError(f"Kafka has no usable topic {topic}; run `backtrail init`")
+        return len(found.partitions)
+
+    def send(self, records: Iterable[Outgoing]) -> None:
+        errors: list[KafkaError] = []
+
+        def delivered(error: KafkaError | None, _: Message) -> None:
+            if error:
+                errors.append(error)
+
+        produce = self._producer.produce
+        try:
+            for count, (topic, key, value, partition, headers) in enumerate(records, 1):
+                produce(topic, value, key, partition, on_delivery=delivered, headers=list(headers) or None)
+                if count % 50_000 == 0:
+                    self._producer.flush(self._timeout_s + 5)
+            if self._producer.flush(self._timeout_s + 5):
+                errors.append(KafkaError(KafkaError._TIMED_OUT))
+        except KafkaException as error:
+            errors.append(error.args[0])
+        except BufferError:
+            errors.append(KafkaError(KafkaError._QUEUE_FULL))
+        if errors:
+            self._producer.purge()
+            self._producer = self._connect()  # an idempotent producer may be left in a fatal state
+            raise self._unreachable(errors[0])
+
+    def _unreachable(self, error: KafkaError) -> ServiceError:
+        return ServiceError(f"Kafka at {self._brokers} failed: {error.str()}. `backtrail doctor` says more.")

@@ -1,0 +1,280 @@
+"""What one process shares among its runs: settings, the spool, the redactor, the shipper, releases and environments."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from backtrail.errors import BacktrailError, InputError
+from backtrail.producers import frames
+from backtrail.producers.environment import environment_snapshot
+from backtrail.producers.files import make_home, write_private
+from backtrail.producers.gateway import RunOptions
+from backtrail.producers.identity import Alias, marked
+from backtrail.producers.recording import Recording
+from backtrail.producers.records import write_document
+from backtrail.producers.redaction import Redactor
+from backtrail.producers.release import Release, derive_release, package_root
+from backtrail.producers.scope import Scope, entered, process
+from backtrail.producers.handoff import Token
+from backtrail.producers.spool import Spool
+from backtrail.producers.writer import value_content
+from backtrail.schemas.bodies import Task
+from backtrail.schemas.keys import RunKey, is_name, is_sha256
+from backtrail.schemas.manifests import canonical
+from backtrail.settings import Settings, load_object, load_settings
+
+if TYPE_CHECKING:
+    from backtrail.producers.shipper import Shipper
+
+_DOCUMENT_RESEND_S: Final = 24 * 3600  # so that a long-lived process restores a document that was lost on the way
+_MAX_DOCUMENTS: Final = 10_000
+
+log = logging.getLogger("backtrail")
+
+
+class _Changes:
+    """Counted by the audit hook, so that nothing has to scan the environment on each call."""
+
+    environment = 0
+
+
+changes = _Changes()
+
+
+def fingerprint_key(settings: Settings) -> bytes:
+    if settings.fingerprint_key:
+        return settings.fingerprint_key.get_secret_value().encode()
+    path = settings.keys_folder / "fingerprint.key"
+    if not path.exists():
+        make_home(settings.home)
+        write_private(path, os.urandom(32).hex().encode(), replace=False)
+    return path.read_bytes().strip()
+
+
+def make_redactor(settings: Settings, key: bytes | None = None) -> Redactor:
+    hook = load_object(settings.redact_hook) if settings.redact_hook else None
+    return Redactor(key or fingerprint_key(settings), os.environ, settings.redact_env, settings.redact_fields, hook)
+
+
+def subject_fingerprint(redactor: Redactor, tenant: str, subject: object) -> str:
+    return redactor.fingerprint(f"subject\0{tenant}\0{subject}")[:32]
+
+
+def adopt_agent_package(file: str) -> None:
+    """An agent that was installed as a package is still the user's own code."""
+    if os.path.isfile(file) and not frames.is_users(file) and "-packages" in file:
+        path = Path(file)
+        frames.installed_agents.add(str(package_root(path) / path.relative_to(package_root(path)).parts[0]))
+        frames.is_users.cache_clear()
+
+
+def release_document(release: str | Release | None, file: str, redactor: Redactor) -> tuple[str, bytes | None]:
+    """The release's name, and its manifest. A release given by id or by alias has no manifest here."""
+    if isinstance(release, Alias):
+        return marked(release), None
+    if isinstance(release, str) and is_sha256(release.removeprefix("sha256:")):
+        return release.removeprefix("sha256:"), None
+    declared = release if isinstance(release, Release) else Release(redactor.label(str(release or "")))
+    return declared.name, redactor.scrub(derive_release(declared, file).canonical())
+
+
+class Recorder:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        try:
+            make_home(settings.home)
+            self._redactor = make_redactor(settings)
+        except OSError:  # a full or read-only disk: go on, so that each run counts what it loses
+            self._redactor = make_redactor(settings, os.urandom(32))
+        self._environment_seen = changes.environment
+        self._spool = Spool(settings.spool_folder, settings.max_spool_mb * 1024**2)
+        self._shipper: Shipper | None = None
+        self._mutex = threading.RLock()
+        self._sent: dict[object, tuple[float, str, str]] = {}
+        self._environments: dict[tuple[Path, bool], bytes] = {}
+
+    def redactor(self) -> Redactor:
+        if self._environment_seen != changes.environment:
+            self._environment_seen = changes.environment
+            self._redactor.read_environment(os.environ)
+        return self._redactor
+
+    def append(self, key: bytes, value: bytes, sync: bool = False) -> None:
+        self._spool.append(key, value, sync)
+        if self._shipper is None and self.settings.kafka:
+            self._start_shipper()
+
+    def _start_shipper(self) -> None:
+        from backtrail.producers.shipper import Shipper
+
+        with self._mutex, entered(None):
+            if self._shipper is None:
+                self._shipper = Shipper(self.settings, self._spool.owner)
+                self._shipper.start()
+
+    def flush(self, timeout_s: float) -> bool:
+        return self._shipper.flush(timeout_s) if self._shipper else True
+
+    def leave(self) -> None:
+        if self._shipper:
+            self._spool.release()
+            self._shipper.flush(self.settings.flush_s, leaving=True)
+
+    def after_fork(self) -> None:
+        self._spool.forget()
+        if self._shipper:
+            _inherited.append(self._shipper)  # destroying a parent's Kafka client would wait for ever on its threads
+        self._shipper, self._mutex = None, threading.RLock()
+
+    def recording(self, key: RunKey, tier: int, writer_id: str = "") -> Recording:
+        strict, effects = self.settings.strict, self.settings.effects
+        return Recording(
+            key, self.append, self.redactor, tier=tier, strict=strict, effects=effects, writer_id=writer_id
+        )
+
+    def start(self, options: RunOptions, task: Any, run_id: str = "") -> Recording:
+        tenant = self.settings.own_tenant if options.tenant is None else options.tenant
+        tier = self.settings.tier if options.tier is None else options.tier
+        if not (isinstance(tenant, str) and is_name(tenant)) or tier not in (0, 1, 2, 3):
+            raise InputError("a tenant is 1 to 128 letters, digits and _.@-, and a tier is 0, 1, 2 or 3")
+        recording = self.recording(RunKey(tenant, run_id or os.urandom(16).hex()), tier)
+        redactor = self.redactor()
+        with entered(None):
+            release, release_name = self._release(tenant, options)
+            environment = self._environment(tenant, options.file, sources=tier == 3)
+        subjects = [options.subjects] if isinstance(options.subjects, str | int) else options.subjects
+        body = Task(
+            redactor.label(options.name), options.entry, "native", release, redactor.label(release_name), environment,
+            tier, [subject_fingerprint(redactor, tenant, subject) for subject in subjects],
+        )  # fmt: skip
+        recording.emit(body, [value_content("task", task, redactor)])
+        return recording
+
+    def _known(self, slot: object) -> tuple[str, str] | None:
+        sent = self._sent.get(slot)
+        return sent[1:] if sent and time.monotonic() - sent[0] < _DOCUMENT_RESEND_S else None
+
+    def _remember(self, slot: object, digest: str, name: str) -> tuple[str, str]:
+        if len(self._sent) > _MAX_DOCUMENTS:
+            self._sent = {}
+        if digest:
+            self._sent[slot] = (time.monotonic(), digest, name)
+        return digest, name
+
+    def _release(self, tenant: str, options: RunOptions) -> tuple[str, str]:
+        slot = (tenant, options.file, options.release, type(options.release))
+        if known := self._known(slot):
+            return known
+        adopt_agent_package(options.file)
+        name, document = release_document(options.release, options.file, self.redactor())
+        if document is None:
+            return name, ""
+        sent = self._known((tenant, document))
+        digest = sent[0] if sent else write_document(tenant, "release", document, self.append)
+        self._remember((tenant, document), digest, name)
+        return self._remember(slot, digest, name)
+
+    def _environment(self, tenant: str, file: str, sources: bool) -> str:
+        slot = (tenant, file, sources)
+        if known := self._known(slot):
+            return known[0]
+        folder = Path(file).absolute().parent if os.path.isfile(file) else Path.cwd()
+        try:
+            with self._mutex:
+                if (folder, sources) not in self._environments:
+                    snapshot = canonical(environment_snapshot(folder, self.redactor(), sources=sources))
+                    self._environments[folder, sources] = self.redactor().redact(snapshot)
+        except Exception as error:
+            log.warning("the environment was not captured (%s)", type(error).__name__)
+            return ""
+        digest = write_document(tenant, "environment", self._environments[folder, sources], self.append)
+        return self._remember(slot, digest, "")[0]
+
+
+class _Registry:
+    """One recorder for each set of BACKTRAIL_* variables that the process has had."""
+
+    def __init__(self) -> None:
+        self.recorders: dict[frozenset[tuple[str, str]], Recorder | None] = {}
+        self.mutex = threading.RLock()
+        self.latest: tuple[int, Recorder | None] = (-1, None)
+
+
+_registry = _Registry()
+_inherited: list[object] = []
+
+
+def get_recorder() -> Recorder | None:
+    """None if recording is off, or cannot be set up; then the reason has been logged, and the agent runs unrecorded."""
+    seen, recorder = _registry.latest
+    if seen == changes.environment:
+        return recorder
+    with _registry.mutex, entered(None):
+        seen = changes.environment
+        variables = frozenset(item for item in list(os.environ.items()) if item[0].startswith("BACKTRAIL_"))
+        if variables not in _registry.recorders:
+            _registry.recorders[variables] = _new_recorder()
+        _registry.latest = (seen, _registry.recorders[variables])
+        return _registry.latest[1]
+
+
+def _new_recorder() -> Recorder | None:
+    try:
+        settings = load_settings()
+        return Recorder(settings) if settings.enabled else None
+    except (BacktrailError, OSError) as error:
+        log.error("nothing is being recorded: %s", error)
+        return None
+
+
+@contextmanager
+def resumed(token: str | None) -> Iterator[None]:
+    """Open the writer that a hand-off token declares, for the length of a block."""
+    recording = None
+    if token and not process.replay:
+        try:
+            carried = Token.decode(token)
+            recorder = get_recorder()
+            recording = recorder.recording(carried.key, carried.tier, carried.writer) if recorder else None
+        except BacktrailError as error:
+            log.error("this work is not recorded: %s", error)
+    if recording is None:
+        yield
+        return
+    try:
+        with entered(Scope(recording, carried.parent, carried.branch, lease=carried.lease)):
+            yield
+    finally:
+        recording.close()
+
+
+def flush(timeout_s: float | None = None) -> bool:
+    """Wait, at most `timeout_s`, until Kafka has all that was recorded. Call it before a serverless handler returns.
+
+    False means that some events are still only in the spool. Without Kafka there is nothing to wait for.
+    """
+    recorders = [recorder for recorder in list(_registry.recorders.values()) if recorder]
+    return all([r.flush(r.settings.flush_s if timeout_s is None else timeout_s) for r in recorders])  # noqa: C419
+
+
+def _after_fork() -> None:
+    _registry.mutex = threading.RLock()
+    for recorder in _registry.recorders.values():
+        if recorder:
+            recorder.after_fork()
+
+
+def _at_exit() -> None:
+    for recorder in list(_registry.recorders.values()):
+        if recorder:
+            recorder.leave()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)

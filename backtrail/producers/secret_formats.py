@@ -1,0 +1,80 @@
+"""What a secret looks like: key formats, and the names of variables, headers, parameters and fields that hold one."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Final
+
+PLACEHOLDER: Final = re.compile(rb"\[REDACTED:[\w.-]{1,80}:[0-9a-f]{12}\]")
+SECRET_FIELDS: Final = (
+    "password", "passwd", "api_key", "apiKey", "secret_key", "client_secret", "private_key", "access_token",
+    "refresh_token", "authorization", "Authorization",
+)  # fmt: skip
+
+# Every branch starts with a literal, which lets `re` skip ahead; and only the first two can hold a space.
+_FORMATS: Final = re.compile(
+    rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w+/=\s:,]|\\+[nrt/]|-(?!----))*+(?:-----END [A-Z ]{0,32}-----)?"
+    rb"|Bearer [\w.~+/-]{16,}+=*"
+    rb"|sk-[\w-]{20,}+|sk_(?:live|test)_\w{16,}+|rk_(?:live|test)_\w{16,}+|whsec_[\w+/]{20,}+=*"
+    rb"|A(?:[KS]IA[0-9A-Z]{16}|Iza[\w-]{35})|ya29\.[\w-]{30,}+"
+    rb"|g(?:h[pousr]_\w{30,}+|ithub_pat_\w{30,}+|lpat-[\w-]{20,}+|sk_\w{40,}+)"
+    rb"|x(?:ox[abeprs]-[\w-]{10,}+|ai-\w{40,}+)|hf_[A-Za-z0-9]{30,}+"
+    rb"|eyJ[\w-]{8,1024}+\.eyJ[\w-]{8,}+\.[\w-]{8,}+"
+    rb"|://[^\s/@\"'\\]{3,512}+@"
+    rb"|=(?:[^\s&\"'\\#=\[(;,<>]{1,4096}+=*+|(?:\\*+\"|')[^\s\"'\\\[]{8,4096}+)"
+)
+_WORDS: Final = r"(?:key|apikey|token|secret|password|passwd|pass|signature|sig|credentials?|auth|authorization|jwt)"
+_HARMLESS: Final = re.compile(r"(?i)page|next|cursor|continuation|sort|idempotency|cache|primary|partition|public|max")
+_SECRET_NAME: Final = re.compile(rf"(?i:(?:^|[_.-]){_WORDS}$)|[a-z](?:Key|Token|Secret|Password)$|PASSWORD$|_KEY_ID$")
+_SECRET_VARIABLE: Final = re.compile(r"(?i)(?:^|_)(?:SECRET|PASSWORD|TOKEN|API_KEY)_|_DSN$")
+_LOCATION: Final = re.compile(r"(?i)_(?:FILE|PATH|DIR|URL|URI|SOCK|NAME|LIMIT|TYPE|MODEL)$")
+_SECRET_HEADER: Final = re.compile(
+    r"auth(?!enticate|ority)|cookie|key|token(?!s)|secret|password|signature|session|jwt"
+)
+_ASSIGNED: Final = re.compile(
+    rb"(?:([?&]|--)([\w.-]{1,64})|(?<![\w.])(?:n(?<=\\n))?([A-Z][A-Z0-9_]{0,63})|^([\w-]{1,63}))$"
+)
+_WORD_BEFORE: Final = re.compile(rb"(?<!\\)[A-Za-z0-9]$")
+
+
+@lru_cache(maxsize=1024)
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _HARMLESS.search(name)
+
+
+def is_secret_variable(name: str) -> bool:
+    return is_secret_name(name) or bool(_SECRET_VARIABLE.search(name) and not _LOCATION.search(name))
+
+
+@lru_cache(maxsize=1024)
+def is_secret_header(name: str) -> bool:
+    return bool(_SECRET_HEADER.search(name)) and not _HARMLESS.search(name)
+
+
+def known_formats(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Where `data[start:end]` holds a secret of a known format."""
+    while match := _FORMATS.search(data, start, end):
+        span = _secret_in(data, match)
+        if span:
+            yield span
+        start = span[1] if span else match.start() + 1
+
+
+def _secret_in(data: bytes, match: re.Match[bytes]) -> tuple[int, int] | None:
+    start, end = match.span()
+    text = match[0]
+    if text.startswith(b"="):
+        named = _ASSIGNED.search(data[max(start - 66, 0) : start])
+        if named and is_secret_name((named[2] or named[3] or named[4]).decode()) and not text.startswith(b"=$"):
+            return end - len(text[1:].lstrip(b"\\\"'")), end
+        return None
+    if text.startswith(b"://"):
+        user, colon, password = text[3:-1].partition(b":")
+        if b"[REDACTED" in text or not (password or len(user) >= 20):
+            return None
+        return start + 3 + (len(user) + 1 if colon else 0), end - 1
+    if text.startswith(b"Bearer "):
+        return start + 7, end
+    if not text.startswith(b"-") and _WORD_BEFORE.search(data, max(start - 2, 0), start):
+        return None  # the tail of a word, as in "task-..."
+    return start, end
