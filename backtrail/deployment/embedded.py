@@ -1,0 +1,126 @@
+"""The embedded deployment: files under the home folder, and no server."""
+
+import shutil
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+from backtrail.deployment.base import LISTED, Deployment, Summary
+from backtrail.deployment.progress import progress
+from backtrail.producers.files import locked, make_home, private_folder
+from backtrail.schemas.keys import RunKey
+from backtrail.sinks.blobs import BlobStore, LocalBlobs
+from backtrail.sinks.compacted import open_database
+from backtrail.sinks.warehouse import Row, Warehouse
+from backtrail.stream_processors.engines.embedded import INDEX_SCHEMA, IndexOutputs, drain
+from backtrail.stream_processors.engines.outputs import write_rows
+from backtrail.stream_processors.engines.policy import policy_of
+from backtrail.stream_processors.processor import Processor
+
+
+class Embedded(Deployment):
+    def _blobs(self) -> BlobStore:
+        return LocalBlobs(self.settings.home / "blobs")
+
+    @contextmanager
+    def _index(self, *, anew: bool = False) -> Iterator[sqlite3.Connection]:
+        """The index, under the home's lock. One that is lost or damaged is made again from the bundles."""
+        make_home(self.settings.home)
+        path = self.settings.home / "index.db"
+        with locked(self.settings.home / "index.lock"):
+            try:
+                with closing(open_database(path, INDEX_SCHEMA)) as index:
+                    anew = anew or not index.execute("PRAGMA user_version").fetchone()[0]
+            except sqlite3.DatabaseError:
+                anew = True
+            if anew:
+                path.unlink()
+            with closing(open_database(path, INDEX_SCHEMA)) as index:
+                if anew:
+                    self.project(self.archive.keys(), IndexOutputs(self.settings, index).rows, "indexing")
+                    index.execute("PRAGMA user_version = 1")
+                yield index
+
+    def catch_up(self) -> None:
+        if self.settings.home.exists():
+            with self._index() as index, progress("reading the spool", "events") as advance:
+                self.keyring.create_signing_key()
+                drain(self.settings, self.archive, self.keyring.signer, index, advance)
+
+    def deliver(self) -> None:
+        """The next command drains them."""
+
+    def alert(self, alerts: Sequence[Mapping[str, Any]]) -> None:
+        """There is no violations topic; findings are read with `verify` or SQL."""
+
+    def seal(self, key: RunKey) -> None:
+        with self._index() as index:
+            outputs = IndexOutputs(self.settings, index)
+            processor = Processor(self.archive, outputs, self.keyring.signer, policy_of(self.settings, once=True))
+            processor.abandon(key)
+            processor.flush()
+
+    def _exists(self, key: RunKey) -> bool:
+        if super()._exists(key):
+            return True
+        with self._index() as index:
+            return bool(index.execute("SELECT 1 FROM streams WHERE tenant = ? AND run_id = ?", key).fetchone())
+
+    def runs(self, limit: int) -> list[Row]:
+        if not self.settings.home.exists():
+            return []
+        sql = (
+            "SELECT row FROM streams WHERE is_run = 1 AND tenant = coalesce(?, tenant) ORDER BY started_us DESC LIMIT ?"
+        )
+        with self._index() as index:
+            return [_listed(orjson.loads(row)) for (row,) in index.execute(sql, (self.settings.tenant, limit))]
+
+    def summaries(self) -> Iterator[Summary]:
+        sql = "SELECT row FROM streams WHERE is_run = 1 AND tenant = coalesce(?, tenant)"
+        with self._index() as index:
+            rows = (orjson.loads(row) for (row,) in index.execute(sql, (self.settings.tenant,)))
+            return iter([Summary.of(row) for row in rows if not row.get("erased")])
+
+    @contextmanager
+    def warehouse(self, *, anew: bool = False) -> Iterator[Warehouse]:
+        """chDB allows one process a folder, so commands take turns."""
+        make_home(self.settings.home)
+        folder = self.settings.home / "clickhouse"
+        with locked(self.settings.home / "clickhouse.lock"):
+            if anew:
+                shutil.rmtree(folder, ignore_errors=True)
+            with closing(Warehouse(self.settings, private_folder(folder))) as warehouse:
+                with self._index(anew=anew) as index:
+                    if warehouse.pending_migrations():
+                        with index:
+                            index.execute("UPDATE streams SET stale = 1")
+                        warehouse.migrate()
+                    self._project_stale(index, warehouse)
+                yield warehouse
+
+    def _project_stale(self, index: sqlite3.Connection, warehouse: Warehouse) -> None:
+        stale = [RunKey(*key) for key in index.execute("SELECT tenant, run_id FROM streams WHERE stale")]
+        if stale:
+            self.project(stale, lambda judged: write_rows(warehouse, judged), "loading ClickHouse")
+            with index:
+                index.execute("UPDATE streams SET stale = 0 WHERE stale")
+
+    def reproject(self, keys: Sequence[RunKey]) -> None:
+        with self._index() as index:
+            self.project(keys, IndexOutputs(self.settings, index).rows, "indexing")
+        erased = [key for key in keys if self.archive.load(key, lambda *_: False).erased]
+        if erased:
+            # Rewriting parts leaves the old ones on disk until a cleaner runs, which a short command never lets it do.
+            with locked(self.settings.home / "clickhouse.lock"):
+                shutil.rmtree(self.settings.home / "clickhouse", ignore_errors=True)
+
+
+def _listed(row: Row) -> Row:
+    started = datetime.fromtimestamp(row.get("started_us", 0) / 1e6, UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+    violations = sum(finding["severity"] == "violation" for finding in row["findings"])
+    known = {"erased": False, "events": 0, **row, "started": started, "violations": violations}
+    return {name: known.get(name, "") for name in LISTED}

@@ -1,0 +1,1 @@
+"""Where judged evidence goes: blob stores, ClickHouse, compacted topics and alert receivers."""

@@ -1,0 +1,1 @@
+"""Engines only pump records into the processor and handle group membership."""

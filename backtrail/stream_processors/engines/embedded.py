@@ -1,0 +1,100 @@
+"""The embedded engine: drains the spool files through the processor, in whichever command runs next."""
+
+import logging
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from typing import Final
+
+import orjson
+
+from backtrail.producers.files import write_private
+from backtrail.producers.spool import SpoolReader, adopted, owners
+from backtrail.schemas.dsse import Signer
+from backtrail.schemas.keys import RunKey
+from backtrail.settings import Settings
+from backtrail.sinks.archive import Archive
+from backtrail.stream_processors.engines.policy import policy_of
+from backtrail.stream_processors.processor import DeadLetter, Judged, Processor, Record
+
+# A cache of the bundles, which `rebuild` makes anew. `stale` marks what ClickHouse has not been given yet.
+INDEX_SCHEMA: Final = """
+CREATE TABLE IF NOT EXISTS streams (
+    run_id TEXT, tenant TEXT, is_run INTEGER, state TEXT, started_us INTEGER, ended_us INTEGER, stale INTEGER, row BLOB,
+    PRIMARY KEY (run_id, tenant));
+CREATE INDEX IF NOT EXISTS newest ON streams (is_run, started_us);
+CREATE INDEX IF NOT EXISTS unsettled ON streams (state) WHERE state = 'open';
+CREATE INDEX IF NOT EXISTS unprojected ON streams (stale) WHERE stale;
+CREATE TABLE IF NOT EXISTS writers (run_id TEXT, tenant TEXT, owner TEXT, PRIMARY KEY (run_id, tenant, owner));
+"""
+
+log = logging.getLogger("backtrail")
+
+
+class IndexOutputs:
+    """Manifests are in the bundles, and violations are read with `verify` or SQL, so only rows need a place."""
+
+    def __init__(self, settings: Settings, index: sqlite3.Connection) -> None:
+        self._quarantine, self._index = settings.home / "quarantine", index
+
+    def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
+        for record, reason in letters:
+            path = self._quarantine / f"{sha256(record.value).hexdigest()[:16]}.event"
+            write_private(path, record.value)
+            log.warning("a spooled event is unusable (%s); it is kept as %s", reason, path)
+
+    def manifests(self, judged: Sequence[Judged]) -> None:
+        """They are already in the bundles."""
+
+    def rows(self, judged: Sequence[Judged]) -> None:
+        with self._index:
+            self._index.executemany(
+                "REPLACE INTO streams VALUES (?, ?, ?, ?, ?, ?, 1, ?)",
+                [
+                    (key.run_id, key.tenant, not key.is_record, run["state"], run.get("started_us", 0),
+                     run.get("ended_us", 0), orjson.dumps(run))
+                    for key, run, *_ in judged
+                ],
+            )  # fmt: skip
+
+    def violations(self, judged: Sequence[Judged]) -> None:
+        """Nobody is on call for a laptop."""
+
+
+def drain(
+    settings: Settings, archive: Archive, signer: Signer, index: sqlite3.Connection, progress: Callable[[int], object]
+) -> None:
+    """The caller holds the home's lock. A run is abandoned once every process that wrote to it is gone."""
+    processor = Processor(archive, IndexOutputs(settings, index), signer, policy_of(settings, once=True))
+    folder, readers, alive = settings.spool_folder, [], set()
+    writers: defaultdict[RunKey, set[str]] = defaultdict(set)
+    for run_id, tenant, owner in index.execute("SELECT * FROM writers"):
+        writers[RunKey(tenant, run_id)].add(owner)
+    for owner in owners(folder):
+        with adopted(folder, owner) as orphaned:
+            alive |= set() if orphaned else {owner}
+        readers.append(SpoolReader(folder, owner))
+        for frames in readers[-1].batches(orphaned):
+            processor.accept(Record(owner, 0, 0.0, key, value) for key, value in frames)
+            processor.flush(sweep=False)
+            for key in {RunKey.parse(frame.key.decode(errors="replace")) for frame in frames} & set(
+                processor.open_runs
+            ):
+                writers[key].add(owner)
+            progress(len(frames))
+    idle_since_us = int((time.time() - settings.idle_s) * 1e6)
+    waiting = index.execute("SELECT tenant, run_id, ended_us FROM streams WHERE state = 'open'").fetchall()
+    idle = {RunKey(*key): ended_us < idle_since_us for *key, ended_us in waiting}
+    unsettled = idle | dict.fromkeys(processor.open_runs, False)
+    for key, is_idle in unsettled.items():
+        if is_idle or not writers[key] & alive:
+            processor.abandon(key)
+    processor.flush(everything=True)
+    with index:
+        index.execute("DELETE FROM writers")
+        kept = [(key.run_id, key.tenant, owner) for key in unsettled for owner in writers[key] & alive]
+        index.executemany("INSERT INTO writers VALUES (?, ?, ?)", kept)
+    for reader in readers:
+        reader.commit(everything=reader.owner not in alive)

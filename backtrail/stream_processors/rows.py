@@ -1,0 +1,139 @@
+"""The rows that project a judged run into ClickHouse. They hold no payloads, and nothing that varies by delivery."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
+
+import orjson
+
+from backtrail.schemas import bodies
+from backtrail.schemas.events import Event
+from backtrail.schemas.evidence import Evidence
+from backtrail.schemas.findings import Finding
+from backtrail.schemas.keys import RunKey
+from backtrail.schemas.manifests import STATE_RANK, State
+from backtrail.stream_processors.assessment import Assessment
+from backtrail.stream_processors.lineage import Lineage
+from backtrail.stream_processors.verification import TAMPERING
+
+Row = dict[str, Any]
+ERASED_VERSION: Final = 2**63 - 1
+_MAX_TIME_US: Final = 9_000_000_000_000_000  # DateTime64 ends in 2299
+
+_IDENTITIES: Final[dict[type, tuple[str, ...]]] = {
+    bodies.Task: ("release", "environment"),
+    bodies.ToolAction: ("version",),
+    bodies.Observation: ("snapshot",),
+    bodies.ModelOutput: ("revision", "system_sha256", "tools_sha256", "schema_sha256"),
+    bodies.PolicyDecision: ("version",),
+    bodies.Candidate: ("sha256",),
+    bodies.VerifierEvidence: ("version", "candidate"),
+    bodies.Retrieval: ("version", "index_snapshot", "documents"),
+    bodies.Memory: ("name", "sha256"),
+    bodies.Snapshot: ("sha256",),
+    bodies.Inference: ("documents",),
+}
+
+
+def version_of(events: int, evidence: Evidence, state: State) -> int:
+    """A fuller view always wins: more events, then a lower tier, then a later state."""
+    lowered = 0 if evidence.lowered_to is None else 4 - min(max(evidence.lowered_to, 0), 3)
+    return events * 32 + lowered * 4 + STATE_RANK[state]
+
+
+def _time(event: Event[bodies.Body]) -> int:
+    return min(max(event.time_us, 0), _MAX_TIME_US)
+
+
+def bare_run_row(key: RunKey, state: State, version: int, findings: Sequence[Finding] = ()) -> Row:
+    described = [finding.describe(key) for finding in findings]
+    return {"tenant": key.tenant, "run_id": key.run_id, "version": version, "state": state, "findings": described}
+
+
+def erased_row(key: RunKey) -> Row:
+    return {**bare_run_row(key, "sealed", ERASED_VERSION), "erased": True}
+
+
+def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding]) -> Row:
+    graph = assessment.graph
+    task, outcome = graph.task.body if graph.task else bodies.Task(source=""), graph.outcome
+    models = [event.body for event in graph.of(bodies.ModelOutput)]
+    times = [_time(event) for event in graph.events] or [0]
+    return {
+        **bare_run_row(graph.key, state, version_of(len(graph.events), evidence, state), findings),
+        "agent": task.name,
+        "source": task.source,
+        "release": task.release,
+        "release_name": task.release_name,
+        "environment": task.environment,
+        "task_event": graph.task.id if graph.task else "",
+        "tier": max(0, min(task.tier, 3, 3 if evidence.lowered_to is None else evidence.lowered_to)),
+        "subjects": task.subjects,
+        "trace_id": graph.task.trace_id if graph.task else "",
+        "started_us": (_time(graph.task) if graph.task else 0) or min(filter(None, times), default=0),
+        "ended_us": max(times),
+        "events": len(graph.events),
+        "ending": outcome.body.ending if outcome else "",
+        "verdict": outcome.body.verdict if outcome else "",
+        "model_calls": len(models),
+        "tool_calls": len(graph.of(bodies.ToolAction)),
+        "side_effects": len(graph.of(bodies.SideEffect)),
+        "input_tokens": _total(body.input_tokens for body in models),
+        "output_tokens": _total(body.output_tokens for body in models),
+        "completeness": assessment.completeness,
+        "payloads": assessment.counts["payloads"],
+        "payloads_available": assessment.counts["payloads_available"],
+        "intact": all(finding.code not in TAMPERING for finding in findings),
+        "missing": dict(assessment.missing),
+    }
+
+
+def _total(counts: Iterator[int | None]) -> int:
+    return min(sum(max(count or 0, 0) for count in counts), 2**62)
+
+
+def event_rows(graph: Lineage, version: int) -> Iterator[Row]:
+    tenant, run_id = graph.key
+    edges = graph.edges
+    for event in graph.events:
+        fields = vars(event.body)
+        if isinstance(event.body, bodies.SideEffect):
+            fields = fields | _fingerprints(graph, event)
+        yield {
+            "tenant": tenant,
+            "run_id": run_id,
+            "writer": event.writer,
+            "seq": event.seq,
+            "hash": event.hash.hex(),
+            "version": version,
+            "kind": event.body.KIND,
+            "name": event.body.name,
+            "time_us": _time(event),
+            "lane": event.lane,
+            "branch": event.branch,
+            "parent": event.parent,
+            "trace_id": event.trace_id,
+            "span_id": event.span_id,
+            "shadowed": event.writer in graph.shadowed,
+            "body": orjson.dumps(fields).decode(),
+            "identities": _identities(event.body),
+            "edges": [edge[1:] for edge in edges.get(event.id, ())],
+        }
+
+
+def _identities(body: bodies.Body) -> list[str]:
+    """What `backtrail impact` can start from."""
+    found: list[str] = []
+    for name in _IDENTITIES.get(type(body), ()):
+        if value := getattr(body, name):
+            found += [f"{body.name}@{value}"] if name == "version" else [value] if isinstance(value, str) else value
+    return found
+
+
+def _fingerprints(graph: Lineage, effect: Event[bodies.Body]) -> dict[str, str]:
+    action = graph.by_id.get(effect.links[0]["target"]) if effect.links else None
+    request = action and (action.refs.get("arguments") or action.refs.get("request"))
+    response = effect.refs.get("result") or effect.refs.get("response") or effect.refs.get("error")
+    return {
+        "request_fingerprint": request["digest"].hex() if request else "",
+        "response_fingerprint": response["digest"].hex() if response else "",
+    }
