@@ -1,0 +1,135 @@
+"""What the operator asks of a replay, and what the replay's process reports back."""
+
+import re
+from typing import Any, Final, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from backtrail.errors import InputError
+
+FULL: Final = "FULL_REPLAY"
+PARTIAL: Final = "PARTIAL_REPLAY"
+LIVE: Final = "LIVE_REVALIDATION"
+COUNTERFACTUAL: Final = "COUNTERFACTUAL_REPLAY"
+INCOMPLETE: Final = "REPLAY_INCOMPLETE"
+MODEL: Final = "model"  # the name under which the model is opted into
+
+Mode = Literal["artifact", "logical", "policy", "verifier", "retriever"]
+Order = Literal["historical", "reversed", "launch"]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Plan(_Model):
+    """All of it comes from the operator, and none from the recording."""
+
+    mode: Mode = "artifact"
+    function: str = ""
+    command: list[str] = []
+    live: list[str] = []
+    doubles: dict[str, str] = {}
+    overrides: dict[str, Any] = {}  # by step number or by name
+    fork_at: int | None = None
+    accept: dict[str, float] = {}  # route, tools, verdict; cost, with its factor
+    order: Order = "historical"
+    check_schedule: bool = False
+    partial: bool = False
+    sandbox: bool = True
+    allow_exec: bool = False
+    allow_write: list[str] = []
+    timeout_s: float = 600
+    quiet: bool = False
+    search_path: list[str] = []  # where else the function may be imported from
+
+    # Filled in by the runner.
+    record_id: str = ""
+    redact_fields: list[str] = []
+    redact_env: list[str] = []
+    redact_hook: str | None = None
+    effects: list[str] = []
+
+
+def parse_contract(text: str) -> dict[str, float]:
+    """`route,tools,verdict,cost=1.2`, or any part of that."""
+    terms = {}
+    for term in filter(None, text.replace(" ", "").split(",")):
+        if not re.fullmatch(r"route|tools|verdict|cost(=\d+(\.\d+)?)?", term):
+            raise InputError(f"{term!r} is no contract term; they are route, tools, verdict and cost=FACTOR")
+        name, _, factor = term.partition("=")
+        terms[name] = float(factor or 1)
+    return terms
+
+
+class Divergence(_Model):
+    kind: str  # changed, unrecorded, skipped, never_made, observation, decision, verdict, retrieval, outcome, contract
+    message: str
+    step: int | None = None
+    call: str = ""
+    event: str = ""
+    path: str = ""
+    words: list[tuple[str, str]] = []
+    diff: str = ""
+    call_site: str = ""
+
+
+class Trace(_Model):
+    """What a run did, in the terms that an acceptance contract compares."""
+
+    route: list[str] = []
+    tools: list[str] = []
+    verdict: str = ""
+    tokens: int = 0
+
+
+class Observed(_Model):
+    finished: bool = False
+    error: str = ""  # the replay could not be set up
+    ending: str = ""
+    outcome: Any = None
+    has_outcome: bool = False
+    stopped: Divergence | None = None  # a request that the original never made
+    differences: list[Divergence] = []
+    missing: list[str] = []
+    blocked: list[str] = []
+    assumptions: list[str] = []
+    degraded: bool = False
+    compared: int = 0
+    served: int = 0
+    live_called: list[str] = []
+    live_tokens: int = 0
+    live_events: list[str] = []
+    verdicts: int = 0
+    verdicts_agreed: int = 0
+    overlapping: bool = False
+    trace: Trace = Field(default_factory=Trace)
+    release: str = ""
+    release_document: str = ""
+    sandbox: list[str] = []
+    cpu_us: int = 0
+
+
+class Report(_Model):
+    run_id: str
+    tenant: str
+    replay_id: str = ""
+    mode: Mode
+    status: str
+    diverged: bool
+    divergence: Divergence | None
+    outcome: Any
+    ending: str
+    findings: list[dict[str, Any]]
+    missing: list[str]
+    calls_recorded: int
+    calls_served: int
+    calls_unknown: int
+    release: str
+    replayed_release: str = ""
+    release_changes: list[str] = []
+    live_called: list[str] = []
+    schedule_sensitive: bool | None = None
+    sandbox: str
+    assumptions: list[str]
+    exit_status: int

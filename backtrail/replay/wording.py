@@ -1,0 +1,56 @@
+"""A replay's report as lines of text, for the terminal and for pytest."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from backtrail.replay.comparison import Difference
+from backtrail.replay.plan import Divergence, Report
+from backtrail.schemas.model_calls import text_of
+
+Marker = Callable[[Sequence[tuple[str, str]]], str]
+
+
+def _in_brackets(words: Sequence[tuple[str, str]]) -> str:
+    return Difference("", list(words)).marked()
+
+
+def verdict_line(report: Report) -> str:
+    unit = {"policy": "decisions", "verifier": "verdicts", "retriever": "retrievals"}.get(report.mode)
+    if unit:
+        return f"{report.calls_served} {unit} run again: " + ("some differ" if report.diverged else "all the same")
+    counted = f"{report.calls_served} of {report.calls_recorded} calls"
+    if report.mode == "artifact":
+        return f"{counted} rebuilt from their artifacts"
+    return f"{counted} answered from the recording; " + (
+        "diverged" if report.diverged else "stopped" if not report.ending else "no divergence"
+    )
+
+
+def divergence_lines(divergence: Divergence, mark: Marker = _in_brackets) -> Iterator[tuple[str, str]]:
+    yield "diverged", (f"at step {divergence.step}: " if divergence.step else "") + divergence.message
+    if divergence.path not in ("", "$"):
+        yield "path", divergence.path
+    if divergence.words:
+        yield "change", mark(divergence.words)
+    if divergence.call_site:
+        yield "call site", divergence.call_site
+
+
+def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[str, str]]:
+    """Pairs of a label and its text."""
+    if report.divergence:
+        yield from divergence_lines(report.divergence, mark)
+    if report.ending:
+        text = " ".join(text_of(report.outcome)[:600].split())
+        yield "outcome", f"{report.ending}: {text[:200]}{'…' * (len(text) > 200)}" if text else report.ending
+    yield from (("missing", what) for what in report.missing[:8])
+    if len(report.missing) > 8:
+        yield "missing", f"and {len(report.missing) - 8} more; --json lists them"
+    if changes := report.release_changes:
+        yield (
+            "release",
+            f"differs in {', '.join(changes[:4])}" + (f" and {len(changes) - 4} more" if changes[4:] else ""),
+        )
+    if report.live_called:
+        yield "live", ", ".join(report.live_called)
+    yield "sandbox", report.sandbox
+    yield from (("assumed", assumption) for assumption in report.assumptions)
