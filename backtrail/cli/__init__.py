@@ -1,0 +1,1 @@
+"""The `backtrail` command. Only this package prints or exits."""

@@ -1,0 +1,53 @@
+"""The entry point. A command's module is imported only when it runs, so `--help` is quick."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from backtrail.cli.parser import build_parser
+from backtrail.cli.terminal import printable
+from backtrail.errors import BacktrailError
+
+_TAKE_A_COMMAND = ("record", "replay")
+
+
+def run(argv: Sequence[str]) -> int:
+    own, command = list(argv), []
+    if "--" in own and any(word in _TAKE_A_COMMAND for word in own[:2]):
+        own, command = own[: own.index("--")], own[own.index("--") + 1 :]
+    parser = build_parser()
+    arguments = parser.parse_args(own)
+    if not hasattr(arguments, "handler"):
+        parser.print_help()
+        return 2
+    arguments.command, arguments.json = command, getattr(arguments, "json", False)
+    module, _, function = arguments.handler.partition(":")
+    try:
+        status: int = getattr(importlib.import_module(f"backtrail.cli.{module}"), function)(arguments)
+        sys.stdout.flush()
+        return status
+    except BacktrailError as error:
+        return _fail(str(error), error.exit_status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"backtrail: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    logging.basicConfig(format="backtrail: %(message)s", level=logging.WARNING)
+    logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)  # it logs the errors that it also raises
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    for stream in (sys.stdout, sys.stderr):
+        getattr(stream, "reconfigure", lambda **_: None)(errors="replace")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,49 @@
+"""Opens the deployment, and what a command's RUN argument names."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from backtrail.deployment import open_deployment
+from backtrail.deployment.base import Deployment
+from backtrail.errors import InputError
+from backtrail.replay.files import verify_file
+from backtrail.schemas import dsse
+from backtrail.sinks.keyring import read_public_key
+from backtrail.stream_processors.verification import Verification, verify
+
+
+class Opened(NamedTuple):
+    verified: Verification
+    is_file: bool
+
+
+@contextmanager
+def deployed(catch_up: bool = True) -> Iterator[Deployment]:
+    deployment = open_deployment()
+    if catch_up:
+        deployment.catch_up()
+    yield deployment
+    deployment.deliver()
+
+
+def open_run(deployment: Deployment, reference: str, arguments: Namespace, action: str = "") -> Opened:
+    """With an `action`, which reads payloads, the access is logged first."""
+    keys, path = getattr(arguments, "key", []), Path(reference)
+    if reference != "latest" and path.is_file():
+        return Opened(verify_file(path, deployment.settings, keys), True)
+    deployment.catch_up()
+    try:
+        key = deployment.resolve(reference)
+    except InputError:
+        if path.suffix or path.is_dir():
+            raise InputError(f"{reference} is no file, and no run has that id") from None
+        raise
+    if action:
+        deployment.log_access([key], action, arguments.purpose)
+    if keys:
+        trust = dsse.trusting(map(read_public_key, keys))
+        return Opened(verify(deployment.fetch(key), trust, invariants=deployment.invariants), False)
+    return Opened(deployment.verify(key), False)

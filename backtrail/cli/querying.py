@@ -1,0 +1,107 @@
+"""`sql`, `report`, `impact` and `rebuild`."""
+
+import json
+import os
+from argparse import Namespace
+from datetime import UTC, datetime
+from typing import Any
+
+from backtrail.cli.opening import deployed
+from backtrail.cli.terminal import SEVERITY_STYLES, counted, say, say_json, say_table, styled
+from backtrail.deployment.rebuild import rebuild
+from backtrail.errors import InputError
+from backtrail.governance.impact import impact
+from backtrail.governance.quality import METRICS, fleet_report, shown
+
+
+def _cell(value: Any) -> object:
+    return (
+        "NULL"
+        if value is None
+        else value
+        if type(value) in (str, int, float)
+        else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def sql(arguments: Namespace) -> int:
+    with deployed() as deployment, deployment.warehouse() as warehouse:
+        rows = warehouse.users_query(arguments.query, deployment.settings.tenant)
+    if arguments.json:
+        say_json(rows)
+    elif rows:
+        say_table(list(rows[0]), ([_cell(value) for value in row.values()] for row in rows))
+    else:
+        say(styled("No rows.", "dim"))
+    return 0
+
+
+def report(arguments: Namespace) -> int:
+    with deployed() as deployment, deployment.warehouse() as warehouse:
+        found = fleet_report(warehouse, deployment.settings.tenant, arguments.days or 0)
+    if arguments.json:
+        say_json(found)
+        return 0
+    fleet = found["fleet"]
+    say(
+        styled(f"Replay quality over {counted(fleet['runs'], 'run')} and {counted(fleet['replays'], 'replay')}", "bold")
+    )
+    say_table([], ([title, shown(metric, fleet[metric])] for metric, title in METRICS.items()), "  ")
+    rates = ("manifest_completeness", "artifact_availability_rate", "full_replay_success_rate")
+    tables: list[tuple[list[str], list[list[object]]]] = [
+        (["RELEASE", "NAME", "RUNS", "COMPLETE", "AVAILABLE", "FULL REPLAY"],
+         [[r["release"][:12] or "(none)", r["name"], r["runs"], *(shown(m, r[m]) for m in rates)] for r in found["by_release"]]),
+        (["FINDING", "SEVERITY", "RUNS"], [[f["code"], styled(f["severity"], SEVERITY_STYLES[f["severity"]]), f["runs"]] for f in found["findings"]]),
+        (["MOST OFTEN MISSING", "RUNS", "TIMES"], [[m["artifact"], m["affected"], m["total"]] for m in found["missing"]]),
+    ]  # fmt: skip
+    for header, rows in tables:
+        if rows:
+            say()
+            say_table(header, rows)
+    return 0
+
+
+def impact_command(arguments: Namespace) -> int:
+    with deployed() as deployment, deployment.warehouse() as warehouse:
+        runs = impact(warehouse, arguments.thing, deployment.settings.tenant)
+    if arguments.json:
+        say_json(runs)
+        return 0
+    say(
+        styled(
+            f"{counted(len(runs), 'run')} and {counted(sum(len(r['effects']) for r in runs), 'side effect')} are downstream.",
+            "bold",
+        )
+    )
+    effects = [", ".join(f"{e['name']} ({e['state']})" for e in run["effects"]) for run in runs]
+    say_table(
+        ["RUN", "HOPS", "THROUGH", "SIDE EFFECTS"],
+        ([r["run_id"][:12], r["hops"], r["through"], e] for r, e in zip(runs, effects, strict=True)),
+    )
+    return 0
+
+
+def rebuild_command(arguments: Namespace) -> int:
+    since_s = None
+    if arguments.since:
+        try:
+            moment = datetime.fromisoformat(arguments.since)
+        except ValueError:
+            raise InputError(
+                f"--since takes an ISO 8601 time such as 2026-03-01T09:00:00Z, not {arguments.since!r}"
+            ) from None
+        since_s = max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 0)
+        if arguments.from_archive:
+            raise InputError("--since rewinds the topic, so it does not go with --from-archive")
+    if arguments.database:
+        os.environ["BACKTRAIL_CLICKHOUSE_DATABASE"] = arguments.database
+    with deployed() as deployment:
+        if arguments.database and not deployment.settings.kafka:
+            raise InputError("--database is for the fleet; the embedded deployment has one database")
+        runs = rebuild(deployment, from_archive=arguments.from_archive, since_s=since_s)
+    database = deployment.settings.clickhouse_database
+    if arguments.json:
+        say_json({"database": database, "runs": runs})
+    else:
+        say(f"Rebuilt database {database}: {counted(runs, 'run')}.")
+    return 0

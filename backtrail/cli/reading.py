@@ -1,0 +1,268 @@
+"""`runs`, `show`, `verify`, `why`, `diff` and `export`."""
+
+import dataclasses
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from backtrail.cli.opening import deployed, open_run
+from backtrail.cli.terminal import (
+    clipped,
+    columns,
+    counted,
+    joined,
+    marked,
+    say,
+    say_findings,
+    say_json,
+    say_table,
+    styled,
+    width_of,
+)
+from backtrail.cli.tree import NATURE_STYLES, say_tree
+from backtrail.errors import InputError, MissingExtraError
+from backtrail.governance.checkpoints import against_checkpoint, read_checkpoints
+from backtrail.producers.files import write_private
+from backtrail.replay.alignment import align
+from backtrail.schemas import dsse
+from backtrail.schemas.bundle import pack
+from backtrail.schemas.findings import Severity, exit_status
+from backtrail.schemas.models import EventModel
+from backtrail.sinks.keyring import read_public_key
+from backtrail.stream_processors import explain
+from backtrail.stream_processors.checklist import checklist
+from backtrail.stream_processors.exports import mermaid, prov_json
+from backtrail.stream_processors.steps import steps_of
+from backtrail.stream_processors.summary import describe_run, summarise
+from backtrail.stream_processors.verification import Verification
+
+_ANSWER_STYLES = {"yes": "green", "partly": "yellow", "no": "red", "n/a": "dim"}
+_MAX_SUPPORTS = 40
+
+
+def runs(arguments: Namespace) -> int:
+    limit = arguments.limit or (10_000 if arguments.json else 50)
+    with deployed() as deployment:
+        rows = deployment.runs(limit + 1)
+    if arguments.json:
+        say_json(rows[:limit])
+        return 0
+    tenants = len({row["tenant"] for row in rows}) > 1
+    say_table(
+        ["RUN", *["TENANT"] * tenants, "STARTED (UTC)", "AGENT", "RELEASE", "STATE", "EVENTS", "OUTCOME", "VIOLATIONS"],
+        (
+            [r["run_id"][:12], *[r["tenant"]] * tenants, "" if r["erased"] else r["started"][:19], clipped(r["agent"], 24),
+             clipped(r["release_name"], 16) or r["release"][:12], "erased" if r["erased"] else r["state"], r["events"],
+             r["verdict"] or r["ending"], styled(r["violations"] or "", "red")]
+            for r in rows[:limit]
+        ),
+    )  # fmt: skip
+    if len(rows) > limit:
+        say(styled(f"These are the newest {limit}; --limit shows more.", "dim"))
+    if not rows:
+        say("No runs yet. Record one, or try `backtrail demo`.")
+    return 0
+
+
+def say_heading(verified: Verification) -> None:
+    run = summarise(verified)
+    release = f"release {run.release_name} {run.release[:12]}".replace("  ", " ") if run.release else ""
+    state = "erased" if run.erased else run.state
+    say(
+        styled(f"run {run.run_id}", "bold"),
+        styled(" · ".join(filter(None, (state, release, counted(len(verified.graph.events), "event")))), "dim"),
+    )
+
+
+def show(arguments: Namespace) -> int:
+    with deployed(catch_up=False) as deployment:
+        verified = open_run(deployment, arguments.run, arguments, "read").verified
+    if arguments.event:
+        _show_event(verified, arguments.event)
+    elif arguments.checklist:
+        _show_checklist(verified, arguments.json)
+    elif arguments.json:
+        say_json(describe_run(verified).model_dump(mode="json"))
+    else:
+        say_heading(verified)
+        say_tree(verified)
+        say_findings(
+            [f.describe(verified.evidence.key) for f in verified.findings if f.severity is not Severity.NOTICE]
+        )
+    return 0
+
+
+def _show_event(verified: Verification, reference: str) -> None:
+    graph = verified.graph
+    step = next((step for step in steps_of(graph) if str(step.number) == reference), None)
+    events = {e.id: e for e in ((step.start, step.end) if step else (graph.by_id.get(reference),)) if e}
+    if not events:
+        raise InputError(f"the run has no event or step {reference}")
+    values = [
+        {**EventModel.of(e).model_dump(mode="json"), "values": {n: graph.value(e, n) for n in e.refs}}
+        for e in events.values()
+    ]
+    say_json(values)
+
+
+def _show_checklist(verified: Verification, as_json: bool) -> None:
+    answers = checklist(verified)
+    if as_json:
+        say_json({"run_id": verified.evidence.key.run_id, "checklist": [answer._asdict() for answer in answers]})
+        return
+    say_heading(verified)
+    say_table(
+        [],
+        (
+            [n, a.question, styled(a.answer, _ANSWER_STYLES[a.answer]), styled(a.because, "dim")]
+            for n, a in enumerate(answers, 1)
+        ),
+    )
+
+
+def verify(arguments: Namespace) -> int:
+    with deployed(catch_up=False) as deployment:
+        verified = open_run(deployment, arguments.run, arguments).verified
+    if arguments.checkpoint:
+        trust = dsse.trusting(map(read_public_key, arguments.key)) or deployment.keyring.trust()
+        checkpoint, key = read_checkpoints([arguments.checkpoint], trust), verified.evidence.key
+        if not checkpoint.proves(key):
+            raise InputError(f"{arguments.checkpoint} does not cover this run")
+        findings = [*against_checkpoint(verified.evidence, *checkpoint.entries()[key]), *verified.findings]
+        verified = dataclasses.replace(verified, findings=findings)
+    run = summarise(verified)
+    if arguments.json:
+        say_json(run.model_dump(mode="json"))
+    else:
+        say_heading(verified)
+        answers = (("intact", run.intact), ("signed by a key you trust", run.signed), ("complete", run.complete))
+        say_table(
+            [], ([name, styled("yes" if value else "no", "green" if value else "red")] for name, value in answers), "  "
+        )
+        say_findings([finding.model_dump() for finding in run.findings])
+    return exit_status(verified.findings)
+
+
+def why(arguments: Namespace) -> int:
+    with deployed(catch_up=False) as deployment:
+        verified = open_run(deployment, arguments.run, arguments, "read").verified
+    graph, key = verified.graph, verified.evidence.key
+    supports, lost = list(explain.supports(graph)), list(explain.lost_winners(graph))
+    findings = [f.describe(key) for f in verified.findings if f.severity is not Severity.NOTICE]
+    passed = [
+        {"branch": w.branch.body.name, "state": w.branch.body.state, "depth": w.branch.body.depth, "margin": w.margin,
+         "reason": graph.value(w.branch, "reason"), "candidate": w.evidence.body.candidate, "evidence": w.evidence.id}
+        for w in lost
+    ]  # fmt: skip
+    if arguments.json:
+        evidence = [
+            {"id": s.event.id, "kind": s.event.kind, "summary": explain.headline(s.event), **s._asdict()}
+            for s in supports
+        ]
+        say_json({"run_id": key.run_id, "outcome": graph.outcome and explain.headline(graph.outcome), "findings": findings,
+                  "evidence": [{k: v for k, v in item.items() if k != "event"} for item in evidence], "pruned_branches_that_passed": passed})  # fmt: skip
+        return 0 if graph.outcome else 3
+    say_heading(verified)
+    if graph.outcome is None:
+        say("The run has no outcome to walk back from; `backtrail show` gives what it did.")
+        return 3
+    say(
+        styled("OUTCOME", "bold"),
+        explain.headline(graph.outcome),
+        styled(clipped(explain.preview(graph, graph.outcome), columns() - 50), "dim"),
+    )
+    for support in supports[:_MAX_SUPPORTS]:
+        edge = styled(
+            f"  {support.depth:>2} {support.edge.lower().replace('_', ' ') + '?' * support.inferred:<13}", "dim"
+        )
+        line = joined(
+            edge,
+            styled(support.event.kind, NATURE_STYLES[explain.nature(support.event)]),
+            explain.headline(support.event),
+        )
+        say(line, styled(clipped(explain.preview(graph, support.event), columns() - width_of(line) - 2), "dim"))
+    more = f"; {len(supports) - _MAX_SUPPORTS} more with --json" if supports[_MAX_SUPPORTS:] else ""
+    say(
+        styled(
+            f"Numbers are steps back from the outcome; ? marks an inferred edge{more}."
+            if supports
+            else "No evidence is linked to the outcome.",
+            "dim",
+        )
+    )
+    for branch in passed:
+        margin = "" if branch["margin"] is None else f", outscored by {branch['margin']:.3g}"
+        say(
+            styled("A dropped branch passed:", "yellow"),
+            f"{branch['branch']} was {branch['state']} at depth {branch['depth']}{margin} ({branch['reason']})",
+        )
+    say_findings(findings)
+    return 0
+
+
+def diff(arguments: Namespace) -> int:
+    with deployed(catch_up=False) as deployment:
+        left, right = (
+            open_run(deployment, run, arguments, "read").verified for run in (arguments.run, arguments.other)
+        )
+    aligned = align(left.graph, right.graph)
+    if arguments.json:
+        changes = [
+            {**c._asdict(), "difference": c.difference and {"path": c.difference.path, "diff": c.difference.marked()}}
+            for c in aligned.changes
+        ]
+        say_json(
+            {"runs": [left.evidence.key.run_id, right.evidence.key.run_id], **aligned._asdict(), "changes": changes}
+        )
+    else:
+        say(styled(f"The {aligned.first} changed first." if aligned.first not in (None, "unknown") else "The runs are the same." if not aligned.first else "What changed first is not known.", "bold"),
+            f"{counted(aligned.matched, 'step')} match; the releases {'are the same' if aligned.same_release else 'differ'}.")  # fmt: skip
+        for change in aligned.changes[:12]:
+            say(
+                styled(f"{change.cause:>9}", "yellow"),
+                change.what,
+                styled(change.difference.path if change.difference and change.difference.path != "$" else "", "dim"),
+            )
+            if change.difference:
+                print(" " * 9, marked(change.difference.words))
+        if aligned.changes[12:]:
+            say(f"… and {len(aligned.changes) - 12} more; --json lists them")
+    return {None: 0, "unknown": 3}.get(aligned.first, 1)
+
+
+def export(arguments: Namespace) -> int:
+    with deployed(catch_up=False) as deployment:
+        verified = open_run(deployment, arguments.run, arguments, "export").verified
+    if arguments.format == "bundle" and verified.evidence.damage:
+        # Packing what could be read would drop the very signs of the damage.
+        say_findings([finding.describe(verified.evidence.key) for finding in verified.evidence.damage])
+        raise InputError("the run's stored objects are damaged; copy them as they are instead")
+    data = _exported(verified, arguments.format)
+    if arguments.output == Path("-"):
+        sys.stdout.buffer.write(data)
+        return 0
+    if not arguments.output.absolute().parent.is_dir() or (
+        arguments.output.exists() and not arguments.output.is_file()
+    ):
+        raise InputError(f"cannot write {arguments.output}: its folder does not exist, or it is not a file")
+    write_private(arguments.output, data)
+    if arguments.json:
+        say_json({"run_id": verified.evidence.key.run_id, "file": str(arguments.output), "bytes": len(data)})
+    else:
+        say(f"Wrote {arguments.output} ({len(data):,} bytes).")
+    return 0
+
+
+def _exported(verified: Verification, form: str) -> bytes:
+    if form == "html":
+        try:
+            from backtrail.console.pages import standalone_page
+        except ImportError:
+            raise MissingExtraError("console", "HTML export") from None
+        return standalone_page(verified).encode()
+    if form == "mermaid":
+        return mermaid(verified.graph).encode()
+    return (
+        json.dumps(prov_json(verified.graph), indent=1).encode() if form == "prov" else pack(verified.evidence.bundle())
+    )

@@ -1,0 +1,65 @@
+"""`record` and `import`."""
+
+import sys
+from argparse import Namespace
+
+from backtrail.cli.opening import deployed
+from backtrail.cli.terminal import counted, say, say_json
+from backtrail.deployment.progress import tracked
+from backtrail.errors import InputError
+from backtrail.producers.command import record_command
+from backtrail.producers.importers import read_runs
+from backtrail.producers.importers.transcript import Target
+from backtrail.producers.recorder import Recorder
+from backtrail.schemas.keys import RunKey, is_name
+from backtrail.settings import Settings, load_settings
+
+
+def _tenant(settings: Settings, given: str | None) -> str:
+    if given is not None and not is_name(given):
+        raise InputError(f"tenant {given!r} must be 1 to 128 letters, digits and _.@-")
+    return given or settings.own_tenant
+
+
+def record(arguments: Namespace) -> int:
+    """Exits as the program did, and keeps out of its standard output."""
+    if not arguments.command:
+        raise InputError("give the program after two dashes: backtrail record -- python agent.py")
+    settings = load_settings()
+    options = {"release": arguments.release, "tenant": _tenant(settings, arguments.tenant), "tier": arguments.tier}
+    recorder = Recorder(settings)
+    key, status = record_command(recorder, arguments.command, options | {"subjects": arguments.subject}, arguments.json)
+    recorder.leave()
+    if key is None:
+        raise InputError(
+            "nothing was recorded: the command must start a Python in which Backtrail is installed, without -I, -E or -S"
+        )
+    if arguments.json:
+        say_json({"run_id": key.run_id, "tenant": key.tenant, "exit_status": status})
+    else:
+        print(f"backtrail: recorded run {key.run_id}", file=sys.stderr)
+    return status if status >= 0 else 128 - status
+
+
+def import_files(arguments: Namespace) -> int:
+    """Every file is checked before any is imported."""
+    runs = [(path, run) for path in arguments.files for run in read_runs(path)]
+    results = []
+    with deployed() as deployment:
+        tenant, seen = _tenant(deployment.settings, arguments.tenant), set()
+        with deployment.spooling() as sink:
+            target = Target(tenant, sink, deployment.redactor, deployment.settings.tier)
+            for path, run in tracked(runs, "importing"):
+                new = run.run_id not in seen and not deployment.archive.names(RunKey(tenant, run.run_id))
+                if new or run.format == "otlp":  # another file may hold more spans of the same trace
+                    run.write(target)
+                seen.add(run.run_id)
+                results.append({"file": str(path), "format": run.format, "run_id": run.run_id, "new": new})
+        deployment.catch_up()
+    if arguments.json:
+        say_json(results)
+    for path in () if arguments.json else dict.fromkeys(map(str, arguments.files)):
+        own = [result for result in results if result["file"] == path]
+        known = sum(not result["new"] for result in own)
+        say(f"{path}: {counted(len(own), 'run')} ({own[0]['format']})" + (f", {known} already there" if known else ""))
+    return 0

@@ -1,0 +1,45 @@
+"""A run's decision graph as a tree: branches and calls hold what happened inside them."""
+
+from collections import defaultdict
+from typing import Final
+
+from backtrail.cli.terminal import SEVERITY_STYLES, clipped, columns, joined, say, styled, width_of
+from backtrail.schemas.bodies import Body
+from backtrail.schemas.events import Event
+from backtrail.schemas.findings import Severity
+from backtrail.stream_processors.explain import BOOKKEEPING, headline, nature, preview
+from backtrail.stream_processors.steps import steps_of
+from backtrail.stream_processors.verification import Verification
+
+NATURE_STYLES: Final = {"observation": "cyan", "inference": "magenta", "effect": "yellow", "structure": "bold"}
+_MAX_INDENT: Final = 12
+
+
+def say_tree(verified: Verification) -> None:
+    graph = verified.graph
+    shown = [e for e in graph.events if not isinstance(e.body, BOOKKEEPING) and e.writer not in graph.shadowed]
+    if any(event.span_id and event.kind == "SPAN" for event in graph.events):
+        shown.sort(key=lambda event: (event.kind != "TASK", event.kind == "OUTCOME"))
+    holders = {ending.id: action for action, ending in graph.endings.items()}
+    position = {event.id: number for number, event in enumerate(shown)}
+    children: dict[str, list[Event[Body]]] = defaultdict(list)
+    for number, event in enumerate(shown):
+        above = [holders.get(event.id, ""), event.parent, event.branch]
+        # Only an earlier event can hold this one, so that damaged evidence cannot make a loop.
+        children[
+            max((e for e in above if position.get(e, number) < number), key=position.__getitem__, default="")
+        ].append(event)
+    numbers = {step.start.id: step.number for step in steps_of(graph)}
+    flagged = defaultdict(list)
+    for finding in verified.findings:
+        if finding.events and finding.severity is not Severity.NOTICE:
+            flagged[finding.events[0]].append(styled(f"◀ {finding.code}", SEVERITY_STYLES[finding.severity]))
+    pending = [(event, "", event is children[""][-1]) for event in reversed(children[""])]
+    while pending:
+        event, indent, last = pending.pop()
+        number = styled(f"{numbers[event.id]}." if event.id in numbers else "", "bold")
+        line = joined(styled(indent + ("└─" if last else "├─"), "dim"), number, styled(event.kind, NATURE_STYLES[nature(event)]),
+                      headline(event), *flagged[event.id])  # fmt: skip
+        say(line, styled(clipped(preview(graph, event), columns() - width_of(line) - 2), "dim"))
+        inner = indent + ("   " if last else "│  ") if len(indent) < 3 * _MAX_INDENT else indent
+        pending += [(child, inner, child is children[event.id][-1]) for child in reversed(children[event.id])]
