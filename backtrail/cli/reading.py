@@ -216,7 +216,7 @@ def diff(arguments: Namespace) -> int:
             {"runs": [left.evidence.key.run_id, right.evidence.key.run_id], **aligned._asdict(), "changes": changes}
         )
     else:
-        say(styled(f"The {aligned.first} changed first." if aligned.first not in (None, "unknown") else "The runs are the same." if not aligned.first else "What changed first is not known.", "bold"),
+        say(styled(aligned.verdict, "bold"),
             f"{counted(aligned.matched, 'step')} match; the releases {'are the same' if aligned.same_release else 'differ'}.")  # fmt: skip
         for change in aligned.changes[:12]:
             say(

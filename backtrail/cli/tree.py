@@ -7,7 +7,7 @@ from backtrail.cli.terminal import SEVERITY_STYLES, clipped, columns, joined, sa
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Severity
-from backtrail.stream_processors.explain import BOOKKEEPING, headline, nature, preview
+from backtrail.stream_processors.explain import drawn, headline, nature, preview
 from backtrail.stream_processors.steps import steps_of
 from backtrail.stream_processors.verification import Verification
 
@@ -17,9 +17,7 @@ _MAX_INDENT: Final = 12
 
 def say_tree(verified: Verification) -> None:
     graph = verified.graph
-    shown = [e for e in graph.events if not isinstance(e.body, BOOKKEEPING) and e.writer not in graph.shadowed]
-    if any(event.span_id and event.kind == "SPAN" for event in graph.events):
-        shown.sort(key=lambda event: (event.kind != "TASK", event.kind == "OUTCOME"))
+    shown = drawn(graph)
     holders = {ending.id: action for action, ending in graph.endings.items()}
     position = {event.id: number for number, event in enumerate(shown)}
     children: dict[str, list[Event[Body]]] = defaultdict(list)

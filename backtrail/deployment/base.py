@@ -188,11 +188,14 @@ class Deployment(ABC):
         write(batch)
         return runs
 
-    @contextmanager
-    def spooling(self) -> Iterator[Sink]:
-        """A sink for events that this command makes. They are on disk when the block ends; `deliver` sends them on."""
+    def new_spool(self) -> Spool:
         make_home(self.settings.home)
-        spool, failures = Spool(self.settings.spool_folder, self.settings.max_spool_mb * 1024**2), []
+        return Spool(self.settings.spool_folder, self.settings.max_spool_mb * 1024**2, durable=True)
+
+    @contextmanager
+    def spooling(self, shared: Spool | None = None) -> Iterator[Sink]:
+        """A sink for events that this command makes. They are on disk when the block ends; `deliver` sends them on."""
+        spool, failures = shared or self.new_spool(), []
 
         def append(key: bytes, value: bytes, sync: bool) -> None:
             try:
@@ -205,7 +208,8 @@ class Deployment(ABC):
             yield append
             spool.sync()
         finally:
-            spool.release()
+            if not shared:
+                spool.release()
         if failures:
             raise ServiceError(f"cannot write to {self.settings.spool_folder}: {failures[0]}")
 

@@ -27,14 +27,14 @@ class Stored(NamedTuple):
     manifest: ReleaseManifest
 
 
-def _load(deployment: Deployment, tenant: str, release: str) -> Stored | None:
+def load_release(deployment: Deployment, tenant: str, release: str) -> Stored | None:
     document = deployment.document(tenant, "release", release)
     return Stored(tenant, release, validate(ReleaseManifest, document)) if document else None
 
 
 def releases(deployment: Deployment) -> Iterator[Stored]:
     return filter(
-        None, (_load(deployment, key.tenant, key.run_id.partition(":")[2]) for key in deployment.keys("release"))
+        None, (load_release(deployment, key.tenant, key.run_id.partition(":")[2]) for key in deployment.keys("release"))
     )
 
 
@@ -42,7 +42,7 @@ def find_release(deployment: Deployment, reference: str) -> Stored:
     """By id or its start, by a run that ran it, or by name."""
     try:
         key = deployment.resolve(reference, "release")
-        found = _load(deployment, key.tenant, key.run_id.partition(":")[2])
+        found = load_release(deployment, key.tenant, key.run_id.partition(":")[2])
     except InputError as unknown:
         named = [
             release
@@ -64,7 +64,7 @@ def find_release(deployment: Deployment, reference: str) -> Stored:
 
 def _of_run(deployment: Deployment, key: RunKey) -> Stored | None:
     task = Lineage(key, deployment.fetch(key).events).task
-    return _load(deployment, key.tenant, task.body.release) if task else None
+    return load_release(deployment, key.tenant, task.body.release) if task else None
 
 
 def promote(deployment: Deployment, release: Stored, stage: str, reason: str, evidence: Mapping[str, bytes]) -> RunKey:

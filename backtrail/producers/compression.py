@@ -6,33 +6,45 @@ from io import BytesIO
 import zstandard
 
 
+def inflate(data: bytes, encodings: str, max_bytes: int, *, whole: bool = True) -> bytes:
+    """Raises OverflowError past the limit, and ValueError if the data is damaged or, when it must be `whole`, cut."""
+    for encoding in reversed(encodings.lower().replace(" ", "").split(",")):
+        if data and encoding not in ("", "identity"):
+            try:
+                data = _decode(data, encoding, max_bytes + 1, whole)
+            except Exception:
+                raise ValueError(f"it is damaged or cut, or {encoding[:20]!r} is not a known encoding") from None
+        if len(data) > max_bytes:
+            raise OverflowError
+    return data
+
+
 def decompress(data: bytes, encodings: str, max_bytes: int) -> bytes | None:
-    """As much of the content as `data` holds; None if it is damaged, in an unknown encoding or past the limit."""
+    """As much of the content as a body that may have been cut holds; None if that cannot be had."""
     try:
-        for encoding in reversed(encodings.lower().replace(" ", "").split(",")):
-            if data and encoding not in ("", "identity"):
-                data = _decode(data, encoding, max_bytes + 1)
-    except Exception:
+        return inflate(data, encodings, max_bytes, whole=False)
+    except (ValueError, OverflowError):
         return None
-    return data if len(data) <= max_bytes else None
 
 
-def _decode(data: bytes, encoding: str, limit: int) -> bytes:
+def _decode(data: bytes, encoding: str, limit: int, whole: bool) -> bytes:
+    out = bytearray()
     if encoding in ("gzip", "x-gzip", "deflate"):
-        chunks = []
         wrapped = encoding != "deflate" or data[0] & 0x0F == 8
-        while data and limit > 0:  # gzip may hold several members
+        while data and len(out) < limit:  # gzip may hold several members
             decoder = zlib.decompressobj(47 if wrapped else -15)
-            chunks.append(decoder.decompress(data, limit))
-            data, limit = decoder.unused_data, limit - len(chunks[-1])
-        return b"".join(chunks)
-    if encoding == "zstd":
-        reader, out = zstandard.ZstdDecompressor().stream_reader(BytesIO(data), read_across_frames=True), bytearray()
+            out += decoder.decompress(data, limit - len(out))
+            if whole and not decoder.eof and len(out) < limit:
+                raise EOFError
+            data = decoder.unused_data
+    elif encoding == "zstd":
+        reader = zstandard.ZstdDecompressor().stream_reader(BytesIO(data), read_across_frames=True)
         while len(out) < limit and (chunk := reader.read(1024**2)):
             out += chunk
-        return bytes(out)
-    if encoding == "br":
+    elif encoding == "br":
         import brotli  # a client that asked for this encoding has it
 
-        return bytes(brotli.Decompressor().process(data, output_buffer_limit=limit))
-    raise LookupError(encoding)
+        out += brotli.Decompressor().process(data, output_buffer_limit=limit)
+    else:
+        raise LookupError(encoding)
+    return bytes(out)

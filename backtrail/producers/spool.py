@@ -40,7 +40,9 @@ class Frame(NamedTuple):
 class Spool:
     """One process's side of the spool. A forked child calls `forget` and makes its own."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, *, durable: bool = False) -> None:
+        """With `durable`, `sync` covers everything appended, at the cost of a pause when a segment fills."""
+        self._durable = durable
         self.owner = os.urandom(8).hex()
         self._folder = folder
         self._max_bytes = max_bytes
@@ -72,6 +74,8 @@ class Spool:
                     self._listed = True
 
     def _rotate(self) -> int:
+        if self._durable:
+            self.sync()
         private_folder(self._folder)
         if _bytes_in(self._folder) >= self._max_bytes:
             raise OSError(errno.ENOSPC, "the spool has reached max_spool_mb")

@@ -31,6 +31,11 @@ class Alignment(NamedTuple):
     matched: int
     changes: list[Change]
 
+    @property
+    def verdict(self) -> str:
+        special = {None: "The runs are the same.", "unknown": "What changed first is not known."}
+        return special.get(self.first, f"The {self.first} changed first.")
+
 
 class _Item(NamedTuple):
     title: str

@@ -9,8 +9,14 @@ from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.model_calls import members, read_answer, text_of
 from backtrail.stream_processors.lineage import Lineage
 
-BOOKKEEPING: Final = (b.Close, b.Piece, b.WorkDone, b.Span)
+_BOOKKEEPING: Final = (b.Close, b.Piece, b.WorkDone, b.Span)
 _PREVIEW_CHARS: Final = 400
+
+
+def drawn(graph: Lineage) -> list[Event[b.Body]]:
+    """The events that a person is shown, in reading order."""
+    events = [e for e in graph.events if not isinstance(e.body, _BOOKKEEPING) and e.writer not in graph.shadowed]
+    return sorted(events, key=lambda event: isinstance(event.body, b.Outcome))
 
 
 def nature(event: Event[b.Body]) -> str:

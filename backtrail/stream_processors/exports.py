@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from backtrail.schemas.bodies import Attempt, Body, Branch, ToolAction
 from backtrail.schemas.events import Event
-from backtrail.stream_processors.explain import BOOKKEEPING, headline, nature
+from backtrail.stream_processors.explain import drawn, headline, nature
 from backtrail.stream_processors.lineage import Edge, Lineage
 
 _SHAPES: Final = {"observation": "[{}]", "inference": "([{}])", "effect": "[[{}]]", "structure": "[/{}/]"}
@@ -19,7 +19,7 @@ _RELATIONS: Final = {
 
 
 def _drawn(graph: Lineage) -> tuple[dict[str, Event[Body]], list[Edge]]:
-    nodes = {e.id: e for e in graph.events if not isinstance(e.body, BOOKKEEPING) and e.writer not in graph.shadowed}
+    nodes = {event.id: event for event in drawn(graph)}
     return nodes, [edge for source in nodes for edge in graph.edges.get(source, ()) if edge.target in nodes]
 
 

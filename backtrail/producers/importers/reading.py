@@ -2,28 +2,29 @@
 
 import json
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Any, Final
 
 from backtrail.errors import InputError
-from backtrail.producers.compression import decompress
+from backtrail.producers.compression import inflate
 
 MAX_FILE_BYTES: Final = 1024**3
+_BLOCK_BYTES: Final = 16 * 1024**2
 _SPACE: Final = re.compile(r"[\s\ufeff\x1a\x1e]*")
 
 
 def read_documents(path: Path) -> list[Any]:
     try:
         with path.open("rb") as file:
-            data: bytes | None = b"".join(
-                chunk for _, chunk in zip(range(65), iter(lambda: file.read(2**24), b""), strict=False)
-            )
+            data = b"".join(islice(iter(lambda: file.read(_BLOCK_BYTES), b""), MAX_FILE_BYTES // _BLOCK_BYTES + 1))
+        data = inflate(data, "gzip" if data.startswith(b"\x1f\x8b") else "identity", MAX_FILE_BYTES)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if data and data.startswith(b"\x1f\x8b"):
-        data = decompress(data, "gzip", MAX_FILE_BYTES)
-    if data is None or len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is damaged, or holds more than {MAX_FILE_BYTES // 1024**2} MB; split it")
+    except OverflowError:
+        raise InputError(f"{path} holds more than {MAX_FILE_BYTES // 1024**2} MB; split it") from None
+    except ValueError:
+        raise InputError(f"{path} is a gzip file that is damaged or cut short") from None
     if data.startswith(b"BTBUNDLE"):
         raise InputError(f"{path} is an exported run; `backtrail verify` and `backtrail replay` take it as it is")
     return parse_documents(data, str(path))

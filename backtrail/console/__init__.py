@@ -1,0 +1,1 @@
+"""The read-only web console, its API, and the OTLP intake."""

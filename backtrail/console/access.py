@@ -1,0 +1,62 @@
+"""Who is asking, and what they may see."""
+
+import base64
+import hmac
+import ipaddress
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from fastapi import HTTPException
+
+from backtrail.settings import Role, Settings
+
+
+class Principal(NamedTuple):
+    name: str
+    tenant: str | None  # None: every tenant
+    roles: Sequence[Role]
+
+    def require(self, role: Role) -> None:
+        if role not in self.roles and not (role == "metadata" and "payloads" in self.roles):
+            raise HTTPException(403, f"this token lacks the role {role}")
+
+    def require_tenant(self, tenant: str) -> None:
+        """Another tenant's run is answered exactly as one that does not exist."""
+        if self.tenant not in (None, tenant):
+            raise HTTPException(404, "nothing has that id")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def admits_host(settings: Settings, header: str) -> bool:
+    """Stops a web page that has pointed its own name at this server from reading it."""
+    try:
+        host = urlsplit(f"//{header}").hostname or ""
+    except ValueError:
+        return False
+    named = [*settings.console_hosts, *([urlsplit(settings.console_url).hostname] if settings.console_url else [])]
+    return is_loopback(host) or host in named
+
+
+def authenticate(settings: Settings, authorization: str, local_user: str) -> Principal:
+    """A token goes as a bearer token or, from a browser, as the password of HTTP Basic."""
+    if not settings.tokens:
+        return Principal(local_user, settings.tenant, ("metadata", "payloads", "ingest"))
+    scheme, _, credential = authorization.partition(" ")
+    secret = credential.strip().encode()
+    if scheme.lower() == "basic":
+        try:
+            secret = base64.b64decode(secret).partition(b":")[2]
+        except ValueError:
+            secret = b""
+    for token in settings.tokens:
+        if secret and hmac.compare_digest(sha256(secret).hexdigest(), token.sha256) and settings.tenant in (None, token.tenant):
+            return Principal(token.name, token.tenant, token.roles)
+    raise HTTPException(401, "give a token from `backtrail keys token`", {"WWW-Authenticate": 'Basic realm="Backtrail"'})

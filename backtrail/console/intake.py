@@ -1,0 +1,81 @@
+"""OTLP over HTTP. A request is acknowledged only once its events are synced to the spool."""
+
+from typing import Any, Final
+
+import orjson
+from fastapi import HTTPException, Request, Response
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest, ExportTraceServiceResponse
+
+from backtrail.deployment.base import Deployment
+from backtrail.errors import InputError
+from backtrail.producers.compression import inflate
+from backtrail.producers.importers import otlp
+from backtrail.producers.importers.conventions import write_span
+from backtrail.producers.importers.reading import parse_documents
+from backtrail.producers.importers.transcript import Target
+
+MAX_REQUEST_BYTES: Final = 64 * 1024**2  # as sent, and again once decompressed
+PROTOBUF: Final = "application/x-protobuf"
+_TOO_LARGE: Final = f"a request may hold at most {MAX_REQUEST_BYTES // 1024**2} MB; send smaller batches"
+
+
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def read_body(request: Request) -> bytes:
+    if media_type(request) not in (PROTOBUF, "application/json"):
+        raise HTTPException(415, f"the content type must be {PROTOBUF} or application/json")
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    if declared.isdecimal() and int(declared[:20]) > MAX_REQUEST_BYTES:
+        raise HTTPException(413, _TOO_LARGE)
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_REQUEST_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+    return bytes(body)
+
+
+def status_message(text: str) -> bytes:
+    """A protobuf `google.rpc.Status`, whose field 2 is its message."""
+    message = text.encode()[:127].decode(errors="ignore").encode()
+    return b"\x12" + bytes([len(message)]) + message
+
+
+def _parse(body: bytes, media: str, encoding: str) -> list[Any]:
+    try:
+        body = inflate(body, encoding, MAX_REQUEST_BYTES)
+    except OverflowError:
+        raise HTTPException(413, _TOO_LARGE) from None
+    except ValueError as error:
+        raise InputError(f"the body cannot be decompressed: {error}") from None
+    if media != PROTOBUF:
+        return parse_documents(body, "the body") or [None]
+    try:
+        return [json_format.MessageToDict(ExportTraceServiceRequest.FromString(body), use_integers_for_enums=True)]
+    except (DecodeError, json_format.Error):
+        raise InputError("the body is not a protobuf ExportTraceServiceRequest") from None
+
+
+class Intake:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self.spool = deployment.new_spool()
+
+    def receive(self, tenant: str, body: bytes, media: str, encoding: str) -> Response:
+        read = [otlp.read_request(request) for request in _parse(body, media, encoding)]
+        rejected = [reason for _, reasons in read for reason in reasons]
+        with self._deployment.spooling(self.spool) as sink:
+            target = Target(tenant, sink, self._deployment.redactor, self._deployment.settings.tier)
+            for span in (span for spans, _ in read for span in spans):
+                try:
+                    write_span(span, target, is_root=not span.parent_id)
+                except (ValueError, TypeError, RecursionError):
+                    rejected.append("a span's attributes could not be mapped")
+        answer = ExportTraceServiceResponse()
+        if rejected:
+            answer.partial_success.rejected_spans, answer.partial_success.error_message = len(rejected), rejected[0]
+        content = answer.SerializeToString() if media == PROTOBUF else orjson.dumps(json_format.MessageToDict(answer))
+        return Response(content, media_type=media)

@@ -1,0 +1,2 @@
+include:
+  - infra/docker-compose.yml

@@ -1,0 +1,1 @@
+"""Starts the fleet's services for development, tests and benchmarks."""

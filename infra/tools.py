@@ -1,0 +1,59 @@
+"""Finds or fetches the programs that the native launcher runs: `python -m infra.tools` fetches them all."""
+
+import os
+import shutil
+import subprocess
+from hashlib import sha256
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "backtrail"
+_POM = Path(__file__).parent / "kafka" / "pom.xml"
+
+
+def required(*names: str, hint: str) -> str:
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        raise RuntimeError(f"{names[0]} is not installed: {hint}")
+    return found
+
+
+def kafka_classpath() -> str:
+    jars = CACHE / f"kafka-{sha256(_POM.read_bytes()).hexdigest()[:8]}"
+    if not (jars / "complete").exists():
+        maven = required("mvn", hint="install Maven and a JDK, 17 or later")
+        subprocess.run([maven, "-q", "-B", "-f", _POM, "dependency:copy-dependencies", f"-DoutputDirectory={jars}"], check=True)
+        (jars / "complete").touch()
+    return f"{jars}/*"
+
+
+def from_conda_forge(program: str, package: str) -> str:
+    path = CACHE / package / "bin" / program
+    if not path.exists():
+        if found := shutil.which(program):
+            return found
+        mamba = required("micromamba", "mamba", "conda", hint=f"put {program} on PATH, or install micromamba to fetch it")
+        subprocess.run([mamba, "create", "-q", "-y", "-p", CACHE / package, "-c", "conda-forge", package], check=True)
+    return str(path)
+
+
+def minio() -> str:
+    return from_conda_forge("minio", "minio-server")
+
+
+def docker_compose() -> str:
+    return from_conda_forge("docker-compose", "docker-compose")
+
+
+def alertmanager() -> str:
+    return required("alertmanager", "prometheus-alertmanager", hint="on Debian, apt-get install prometheus-alertmanager")
+
+
+def has_docker_engine() -> bool:
+    try:
+        return subprocess.run(["docker", "info"], capture_output=True, timeout=20).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+if __name__ == "__main__":
+    print(kafka_classpath(), minio(), docker_compose(), sep="\n")

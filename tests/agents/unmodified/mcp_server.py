@@ -1,0 +1,8 @@
+import sys
+
+from mcp.server.mcpserver import MCPServer
+from weather import forecast
+
+server = MCPServer("weather", log_level="ERROR")
+server.tool()(forecast)
+server.run("streamable-http", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
