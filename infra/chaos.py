@@ -70,8 +70,12 @@ def discrepancies(fleet: TestFleet, ledgers: list[Path], killed: int) -> list[st
         spooled[run_id][digest] = kind
     deployment, problems, extra = open_deployment(load_settings(fleet.environment)), [], 0
     with deployment.warehouse() as warehouse:
-        rows = {r["run_id"]: r for r in warehouse.query("SELECT run_id, state, events, tool_calls, violations FROM runs")}
-        listed = warehouse.query("SELECT run_id, groupArray(hash) AS hashes, countIf(kind = 'TOOL_ACTION') AS calls FROM events GROUP BY run_id")
+        rows = {
+            r["run_id"]: r for r in warehouse.query("SELECT run_id, state, events, tool_calls, violations FROM runs")
+        }
+        listed = warehouse.query(
+            "SELECT run_id, groupArray(hash) AS hashes, countIf(kind = 'TOOL_ACTION') AS calls FROM events GROUP BY run_id"
+        )
     if unsettled := [run_id for run_id in spooled if rows.get(run_id, {"state": "open"})["state"] == "open"]:
         return [f"{len(unsettled)} runs are absent or still open, such as {unsettled[0]}"]
     for row in listed:
@@ -86,11 +90,15 @@ def discrepancies(fleet: TestFleet, ledgers: list[Path], killed: int) -> list[st
             problems.append(f"{run_id}: it is judged wrongly")
         try:
             verified = deployment.verify(RunKey("default", run_id))
-            if {event.hash.hex() for event in verified.graph.events} != set(hashes) or not (verified.intact and verified.signed):
+            if {event.hash.hex() for event in verified.graph.events} != set(hashes) or not (
+                verified.intact and verified.signed
+            ):
                 problems.append(f"{run_id}: the archive differs")
         except BacktrailError as error:
             problems.append(f"{run_id}: {error}")
-    problems += [f"{run_id}: ClickHouse has none of its events" for run_id in spooled.keys() - {row["run_id"] for row in listed}]
+    problems += [
+        f"{run_id}: ClickHouse has none of its events" for run_id in spooled.keys() - {row["run_id"] for row in listed}
+    ]
     return problems + [f"{extra} events were never spooled"] * (extra > killed)
 
 
@@ -154,7 +162,15 @@ class Chaos:
         log.close()
 
     def run(self, rounds: int, say: Callable[[str], object] = print) -> list[str]:
-        faults = [self.kill_worker, self.freeze_worker, self.kill_producer, self.restart_broker, self.stop_minio, self.stop_clickhouse, self.resend] * rounds
+        faults = [
+            self.kill_worker,
+            self.freeze_worker,
+            self.kill_producer,
+            self.restart_broker,
+            self.stop_minio,
+            self.stop_clickhouse,
+            self.resend,
+        ] * rounds
         self._chance.shuffle(faults)
         self._produce(self._events // 4, 0).wait()
         # Paced to last about as long as the faults do.
@@ -193,7 +209,11 @@ def main() -> int:
             chaos = Chaos(stack, Path(folder, engine), engine, options.seed, options.events)
             with chaos.fleet:
                 problems = chaos.run(rounds=2, say=lambda line: print(line, flush=True))
-            print(f"{engine}: {chaos.spooled():,} events spooled, {len(problems)} discrepancies", *problems[:20], sep="\n  ")
+            print(
+                f"{engine}: {chaos.spooled():,} events spooled, {len(problems)} discrepancies",
+                *problems[:20],
+                sep="\n  ",
+            )
             failed |= bool(problems)
     return int(failed)
 

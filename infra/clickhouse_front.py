@@ -17,7 +17,9 @@ import chdb
 
 _INSERT = re.compile(rb"\s*(INSERT\s+INTO\s.+?)\s+FORMAT\s+(\w+)\s?", re.IGNORECASE | re.DOTALL)
 _FORMAT = re.compile(r"\s+FORMAT\s+(\w+)\s*;?\s*$", re.IGNORECASE)
-_TRANSPORT = re.compile(r"query|database|query_id|session_.*|.*http.*|wait_end_of_query|client_protocol_version|(de)?compress")
+_TRANSPORT = re.compile(
+    r"query|database|query_id|session_.*|.*http.*|wait_end_of_query|client_protocol_version|(de)?compress"
+)
 
 
 def _quoted(text: str) -> str:
@@ -29,7 +31,9 @@ def execute(folder: str, options: dict[str, str], body: bytes) -> bytes:
     with closing(chdb.connect(folder)) as connection:
         if database := options.get("database"):
             connection.query(f"USE `{database}`")
-        parameters = {name.removeprefix("param_"): value for name, value in options.items() if name.startswith("param_")}
+        parameters = {
+            name.removeprefix("param_"): value for name, value in options.items() if name.startswith("param_")
+        }
         for name, value in options.items():
             if not name.startswith("param_") and not _TRANSPORT.fullmatch(name):
                 connection.query(f"SET {name} = {_quoted(value)}")

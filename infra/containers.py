@@ -35,7 +35,9 @@ class ContainerStack:
     @property
     def settings(self) -> dict[str, str]:
         login = service_definition("clickhouse")["environment"]
-        clickhouse = f"http://{login['CLICKHOUSE_USER']}:{login['CLICKHOUSE_PASSWORD']}@127.0.0.1:{self.ports['clickhouse']}"
+        clickhouse = (
+            f"http://{login['CLICKHOUSE_USER']}:{login['CLICKHOUSE_PASSWORD']}@127.0.0.1:{self.ports['clickhouse']}"
+        )
         return settings_for(f"127.0.0.1:{self.ports['kafka']}", self.url("minio"), clickhouse)
 
     def _container(self, name: str) -> Any:

@@ -9,7 +9,7 @@ x-backtrail: &backtrail
   environment:
     BACKTRAIL_KAFKA: kafka:19092
     BACKTRAIL_S3_URL: http://minio:9000
-    BACKTRAIL_S3_ACCESS_KEY: backtrail
+    BACKTRAIL_S3_ACCESS_KEY: development-user
     BACKTRAIL_S3_SECRET_KEY: development-only
     BACKTRAIL_CLICKHOUSE_URL: http://backtrail:development-only@clickhouse:8123
     BACKTRAIL_ALERTS: '[{"kind": "alertmanager", "url": "http://alertmanager:9093"}]'
@@ -60,7 +60,7 @@ services:
     ports: ["127.0.0.1:9000:9000"]
     volumes: [minio:/data]
     environment:
-      MINIO_ROOT_USER: backtrail
+      MINIO_ROOT_USER: development-user
       MINIO_ROOT_PASSWORD: development-only
       MINIO_UPDATE: "off"
     healthcheck:

@@ -26,7 +26,9 @@ class TestFleet:
             "CLICKHOUSE_DATABASE": name, "PARTITIONS": "4", "SESSION_TIMEOUT_S": "4",
         }  # fmt: skip
         self.stack, self.folder = stack, folder
-        self.environment = stack.settings | {f"BACKTRAIL_{setting}": value for setting, value in (own | settings).items()}
+        self.environment = stack.settings | {
+            f"BACKTRAIL_{setting}": value for setting, value in (own | settings).items()
+        }
         self.settings = load_settings(self.environment)
         self.topics = topics_of(self.settings)
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -42,12 +44,19 @@ class TestFleet:
             process.wait()
 
     def run(self, *words: str) -> str:
-        done = subprocess.run([sys.executable, "-m", "backtrail", *words], env=os.environ | self.environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-m", "backtrail", *words],
+            env=os.environ | self.environment,
+            capture_output=True,
+            text=True,
+        )
         if done.returncode:
             raise RuntimeError(f"backtrail {words[0]} failed: {done.stdout}{done.stderr}")
         return done.stdout
 
-    def spawn(self, command: Sequence[str], env: dict[str, str] | None = None, **options: Any) -> subprocess.Popen[bytes]:
+    def spawn(
+        self, command: Sequence[str], env: dict[str, str] | None = None, **options: Any
+    ) -> subprocess.Popen[bytes]:
         with (self.folder / "fleet.log").open("ab") as log:
             environment = os.environ | self.environment | (env or {})
             self._processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log, **options))
@@ -61,7 +70,12 @@ class TestFleet:
 
     def records(self, topic: str) -> list[Message]:
         log = self.log()
-        found = [m for partition in log.partitions(topic) for batch in log.read(partition, *log.bounds(partition)) for m in batch]
+        found = [
+            m
+            for partition in log.partitions(topic)
+            for batch in log.read(partition, *log.bounds(partition))
+            for m in batch
+        ]
         log.close()
         return found
 

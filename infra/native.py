@@ -11,7 +11,7 @@ from pathlib import Path
 
 from infra import tools
 
-ACCESS_KEY, SECRET_KEY = "backtrail", "development-only"
+ACCESS_KEY, SECRET_KEY = "development-user", "development-only"
 SERVICES = ("kafka", "minio", "clickhouse")
 _START_S = 90
 # The cleaner and the retention check run often, so that compaction and expiry can be watched.
@@ -60,9 +60,13 @@ def settings_for(kafka: str, s3: str, clickhouse: str) -> dict[str, str]:
 
 
 class NativeStack:
-    def __init__(self, folder: Path, ports: Mapping[str, int] = {}, listener: str = "", broker_settings: str = "") -> None:
+    def __init__(
+        self, folder: Path, ports: Mapping[str, int] = {}, listener: str = "", broker_settings: str = ""
+    ) -> None:
         self.folder = folder.absolute()
-        self.ports = {name: free_port() for name in (*SERVICES, "controller", "minio-console", "alertmanager")} | dict(ports)
+        self.ports = {name: free_port() for name in (*SERVICES, "controller", "minio-console", "alertmanager")} | dict(
+            ports
+        )
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._broker = _BROKER.format(folder=self.folder, listener=listener, **self.ports) + broker_settings
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -103,7 +107,12 @@ class NativeStack:
 
         properties = self.folder / "kafka.properties"
         properties.write_text(self._broker)
-        java = [tools.required("java", hint="install a JDK, 17 or later"), "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
+        java = [
+            tools.required("java", hint="install a JDK, 17 or later"),
+            "-Xmx1g",
+            "-XX:+UseSerialGC",
+            "-XX:TieredStopAtLevel=1",
+        ]
         java += ["-cp", tools.kafka_classpath()]
         if not (self.folder / "kafka" / "meta.properties").exists():
             formatting = ["kafka.tools.StorageTool", "format", "-t", "YmFja3RyYWlsLW5hdGl2ZQ", "-c", str(properties)]
@@ -111,7 +120,11 @@ class NativeStack:
         self.spawn("kafka", [*java, "kafka.Kafka", properties])
 
         def is_ready() -> bool:
-            options = {"bootstrap.servers": self.settings["BACKTRAIL_KAFKA"], "log_level": 0, "enable.metrics.push": False}
+            options = {
+                "bootstrap.servers": self.settings["BACKTRAIL_KAFKA"],
+                "log_level": 0,
+                "enable.metrics.push": False,
+            }
             try:
                 return bool(AdminClient(dict(options)).list_topics(timeout=0.5).brokers)  # type: ignore[arg-type]
             except KafkaException:
@@ -120,7 +133,12 @@ class NativeStack:
         return is_ready
 
     def _start_minio(self) -> Callable[[], bool]:
-        addresses = ["--address", f"127.0.0.1:{self.ports['minio']}", "--console-address", f"127.0.0.1:{self.ports['minio-console']}"]
+        addresses = [
+            "--address",
+            f"127.0.0.1:{self.ports['minio']}",
+            "--console-address",
+            f"127.0.0.1:{self.ports['minio-console']}",
+        ]
         environment = {
             "MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",

@@ -48,7 +48,11 @@ def temporary_stack(folder: Path) -> Iterator[Stack]:
 
 def _up_with_docker() -> dict[str, str]:
     (STATE / "keys").mkdir(mode=0o700, parents=True, exist_ok=True)
-    subprocess.run([*_COMPOSE, "up", "--detach", "--build", "--wait"], check=True, env=os.environ | {"BACKTRAIL_USER": f"{os.getuid()}:{os.getgid()}"})
+    subprocess.run(
+        [*_COMPOSE, "up", "--detach", "--build", "--wait"],
+        check=True,
+        env=os.environ | {"BACKTRAIL_USER": f"{os.getuid()}:{os.getgid()}"},
+    )
     return settings_for("127.0.0.1:9092", "http://127.0.0.1:9000", f"http://backtrail:{SECRET_KEY}@127.0.0.1:8123")
 
 
@@ -57,7 +61,11 @@ def _up_natively() -> dict[str, str]:
         raise RuntimeError("the services are already up, or were not stopped; run `make down` first")
     stack, backtrail = NativeStack(STATE, _PORTS), [sys.executable, "-m", "backtrail"]
     alerts = json.dumps([{"kind": "alertmanager", "url": stack.url("alertmanager")}])
-    environment = stack.settings | {"BACKTRAIL_HOME": str(STATE / "home"), "BACKTRAIL_KEYS": str(STATE / "keys"), "BACKTRAIL_ALERTS": alerts}
+    environment = stack.settings | {
+        "BACKTRAIL_HOME": str(STATE / "home"),
+        "BACKTRAIL_KEYS": str(STATE / "keys"),
+        "BACKTRAIL_ALERTS": alerts,
+    }
     try:
         stack.start(*SERVICES, "alertmanager")
         subprocess.run([*backtrail, "init"], env=os.environ | environment, check=True)
@@ -73,7 +81,9 @@ def _up_natively() -> dict[str, str]:
 
 
 def up() -> None:
-    settings = (_up_with_docker() if tools.has_docker_engine() else _up_natively()) | {"BACKTRAIL_KEYS": str(STATE / "keys")}
+    settings = (_up_with_docker() if tools.has_docker_engine() else _up_natively()) | {
+        "BACKTRAIL_KEYS": str(STATE / "keys")
+    }
     (STATE / "env").write_text("".join(f"export {name}='{value}'\n" for name, value in settings.items()))
     print("The fleet is up. Point a shell at it with: . .services/env")
 

@@ -21,7 +21,9 @@ def kafka_classpath() -> str:
     jars = CACHE / f"kafka-{sha256(_POM.read_bytes()).hexdigest()[:8]}"
     if not (jars / "complete").exists():
         maven = required("mvn", hint="install Maven and a JDK, 17 or later")
-        subprocess.run([maven, "-q", "-B", "-f", _POM, "dependency:copy-dependencies", f"-DoutputDirectory={jars}"], check=True)
+        subprocess.run(
+            [maven, "-q", "-B", "-f", _POM, "dependency:copy-dependencies", f"-DoutputDirectory={jars}"], check=True
+        )
         (jars / "complete").touch()
     return f"{jars}/*"
 
@@ -31,7 +33,9 @@ def from_conda_forge(program: str, package: str) -> str:
     if not path.exists():
         if found := shutil.which(program):
             return found
-        mamba = required("micromamba", "mamba", "conda", hint=f"put {program} on PATH, or install micromamba to fetch it")
+        mamba = required(
+            "micromamba", "mamba", "conda", hint=f"put {program} on PATH, or install micromamba to fetch it"
+        )
         subprocess.run([mamba, "create", "-q", "-y", "-p", CACHE / package, "-c", "conda-forge", package], check=True)
     return str(path)
 
@@ -45,7 +49,9 @@ def docker_compose() -> str:
 
 
 def alertmanager() -> str:
-    return required("alertmanager", "prometheus-alertmanager", hint="on Debian, apt-get install prometheus-alertmanager")
+    return required(
+        "alertmanager", "prometheus-alertmanager", hint="on Debian, apt-get install prometheus-alertmanager"
+    )
 
 
 def has_docker_engine() -> bool:

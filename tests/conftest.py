@@ -56,16 +56,27 @@ class Airline(NamedTuple):
 
 def record_airline(folder, env, processes=4):
     """All 200 conversations, with the model server stopped afterwards. Returns each run's outcome."""
-    server = subprocess.Popen([sys.executable, shared_data().parent / "workloads/airline.py"], stdout=subprocess.PIPE, text=True, env=os.environ | env)
+    server = subprocess.Popen(
+        [sys.executable, shared_data().parent / "workloads/airline.py"],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | env,
+    )
     try:
-        env = os.environ | env | {"OPENAI_BASE_URL": server.stdout.readline().strip(), "OPENAI_API_KEY": "not-a-real-key"}
+        env = (
+            os.environ | env | {"OPENAI_BASE_URL": server.stdout.readline().strip(), "OPENAI_API_KEY": "not-a-real-key"}
+        )
         script = [sys.executable, AGENTS / "airline_agent.py"]
         agents = [subprocess.Popen([*script, str(n), str(processes)], env=env, cwd=folder) for n in range(processes)]
         assert [agent.wait() for agent in agents] == [0] * processes
     finally:
         server.kill()
         server.communicate()
-    return {run_id: outcome for n in range(processes) for run_id, outcome in json.loads((folder / f"outcomes-{n}.json").read_text()).items()}
+    return {
+        run_id: outcome
+        for n in range(processes)
+        for run_id, outcome in json.loads((folder / f"outcomes-{n}.json").read_text()).items()
+    }
 
 
 @pytest.fixture(scope="session")

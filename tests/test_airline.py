@@ -7,7 +7,9 @@ import sys
 from backtrail.deployment import open_deployment
 from tests.support import cli, shell, sql
 
-TOTALS = "SELECT count() AS runs, sum(model_calls) AS models, sum(tool_calls) AS tools, sum(violations) AS bad FROM runs"
+TOTALS = (
+    "SELECT count() AS runs, sum(model_calls) AS models, sum(tool_calls) AS tools, sum(violations) AS bad FROM runs"
+)
 
 
 def test_every_conversation_is_sealed_signed_and_free_of_findings(airline):
@@ -16,7 +18,9 @@ def test_every_conversation_is_sealed_signed_and_free_of_findings(airline):
     assert {run.evidence.key.run_id for run in runs} == set(airline.outcomes) and len(runs) == 200
     assert all(run.state == "sealed" and run.intact and run.signed and run.complete for run in runs)
     assert [finding for run in runs for finding in run.findings] == []
-    redacted = {ref["name"] for run in runs for event in run.graph.events for ref in event.refs.values() if ref["redacted"]}
+    redacted = {
+        ref["name"] for run in runs for event in run.graph.events for ref in event.refs.values() if ref["redacted"]
+    }
     assert redacted == {"http"}  # the Authorization header, and nothing of any conversation
 
 
@@ -34,6 +38,7 @@ def test_each_replays_in_a_new_process_to_the_same_outcome_with_nothing_live(air
 
 
 def test_one_word_changed_at_the_end_of_the_policy_is_shown(airline):
+    assert cli("replay", "latest", "--agent", "airline_agent:support", "--json").json["release_changes"] == []
     done = cli("replay", "latest", "--agent", "airline_changed:last_word_changed")
     assert done.status == 1
     assert "{+zeppelin+}" in done.out and "$.messages[0].content" in done.out and "at step 2" in done.out
@@ -41,10 +46,14 @@ def test_one_word_changed_at_the_end_of_the_policy_is_shown(airline):
 
 
 def test_asking_before_each_cancellation_diverges_on_exactly_the_runs_that_cancel(airline):
-    cancelling = {row["run_id"] for row in sql("SELECT run_id FROM model_calls WHERE has(tool_calls, 'cancel_reservation')")}
+    cancelling = {
+        row["run_id"] for row in sql("SELECT run_id FROM model_calls WHERE has(tool_calls, 'cancel_reservation')")
+    }
     done = cli("replay", "--where", "true", "--agent", "airline_changed:asks_before_cancelling", "--json")
     (group,) = done.json["groups"]
-    assert set(group["runs"]) == cancelling and len(cancelling) > 20 and "ask_customer" in group["divergence"]["message"]
+    assert (
+        set(group["runs"]) == cancelling and len(cancelling) > 20 and "ask_customer" in group["divergence"]["message"]
+    )
     assert (done.status, done.json["same"], done.json["unknown"]) == (1, 200 - len(cancelling), 0)
     (quality,) = sql("SELECT max(counterfactual_coverage) AS coverage FROM replay_quality")
     assert quality["coverage"] == done.json["coverage"] == (200 - len(cancelling)) / 200

@@ -11,14 +11,23 @@ def replayed(*words):
 @pytest.mark.parametrize("name", ["identical_tasks", "identical_threads", "completed_tasks", "completed_threads"])
 def test_a_hundred_races_under_jitter_all_replay_as_they_ran(name):
     outcome = repeated(name, 100)
-    orders = {str(sorted(range(4), key=race.__getitem__) if isinstance(race, list) else [word[0] for word in race.split()]) for race in outcome}
+    orders = {
+        str(sorted(range(4), key=race.__getitem__) if isinstance(race, list) else [word[0] for word in race.split()])
+        for race in outcome
+    }
     done = replayed()
     assert (done.status, done.json["outcome"], done.json["divergence"]) == (0, outcome, None) and len(orders) > 5
 
 
-@pytest.mark.parametrize(("name", "sensitive"), [("completed_tasks", True), ("completed_threads", True), ("identical_tasks", False)])
+@pytest.mark.parametrize(
+    ("name", "sensitive"), [("completed_tasks", True), ("completed_threads", True), ("identical_tasks", False)]
+)
 def test_schedule_sensitivity_is_reported_only_where_order_matters(name, sensitive):
     repeated(name, 1)
     done = replayed("--check-schedule")
-    assert (done.status, done.json["schedule_sensitive"], "SCHEDULE_SENSITIVITY" in done.codes) == (sensitive, sensitive, sensitive)
+    assert (done.status, done.json["schedule_sensitive"], "SCHEDULE_SENSITIVITY" in done.codes) == (
+        sensitive,
+        sensitive,
+        sensitive,
+    )
     assert sql("SELECT schedule_sensitivity_rate AS rate FROM replay_quality") == [{"rate": int(sensitive)}]

@@ -48,11 +48,29 @@ ATOMS = st.one_of(
     st.none(), st.booleans(), st.integers(), st.floats(), TEXT, st.binary(), st.decimals(allow_nan=False), st.uuids(),
     st.datetimes(), st.dates(), st.timedeltas(), st.fractions(), st.just("$"),
 )  # fmt: skip
-VALUES = st.recursive(ATOMS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS, inner), max_leaves=12)
-TAGS = ["exception", "model", "dataclass", "enum", "subclass", "namedtuple", "bytes", "set", "int", "str", "range", "opaque"]
+VALUES = st.recursive(
+    ATOMS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS, inner), max_leaves=12
+)
+TAGS = [
+    "exception",
+    "model",
+    "dataclass",
+    "enum",
+    "subclass",
+    "namedtuple",
+    "bytes",
+    "set",
+    "int",
+    "str",
+    "range",
+    "opaque",
+]
 TREES = st.recursive(
     st.none() | st.integers(-5, 5) | st.sampled_from([*TAGS, "os:system", "builtins:dict", "builtins:OSError"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["$", "v", "type", "bases", "message", "text"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["$", "v", "type", "bases", "message", "text"]), inner)
+    ),
 )
 
 
@@ -102,7 +120,12 @@ def test_typed_values_come_back_with_their_types():
     ticket._seen = 4
     zoned = datetime.datetime(2026, 3, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo"))
     assert round_trip([ticket, 10**5000]) == [ticket, 10**5000] and round_trip(zoned).tzinfo.key == "Europe/Oslo"
-    for error in (Declined(reason="funds"), FileNotFoundError(2, "gone", "a.txt"), KeyError("k"), json.JSONDecodeError("bad", "{", 1)):
+    for error in (
+        Declined(reason="funds"),
+        FileNotFoundError(2, "gone", "a.txt"),
+        KeyError("k"),
+        json.JSONDecodeError("bad", "{", 1),
+    ):
         restored = round_trip(error)
         assert (type(restored), str(restored), vars(restored)) == (type(error), str(error), vars(error))
 
@@ -112,8 +135,14 @@ def test_a_recording_cannot_make_anything_be_imported_or_called():
     for tag in ("dataclass", "model", "enum", "subclass"):
         for name in ("antigravity:fly", "os:system", "subprocess:Popen"):
             assert not callable(restorer.restore({"$": tag, "type": name, "v": {}}))
-    error = restorer.restore({"$": "exception", "type": "antigravity:Oops", "bases": ["builtins:KeyError"], "message": "m", "v": {}})
-    assert isinstance(error, KeyError) and (type(error).__name__, str(error)) == ("Oops", "m") and "antigravity" not in sys.modules
+    error = restorer.restore(
+        {"$": "exception", "type": "antigravity:Oops", "bases": ["builtins:KeyError"], "message": "m", "v": {}}
+    )
+    assert (
+        isinstance(error, KeyError)
+        and (type(error).__name__, str(error)) == ("Oops", "m")
+        and "antigravity" not in sys.modules
+    )
 
 
 def reader_of(chain):
@@ -215,7 +244,9 @@ def test_no_two_codes_are_aliases():
 def test_rfc_8785_vectors(data):
     folder = data / "vectors/rfc8785"
     cases = list((folder / "input").iterdir())
-    assert cases and all(canonical(json.loads(c.read_bytes())) == (folder / "output" / c.name).read_bytes() for c in cases)
+    assert cases and all(
+        canonical(json.loads(c.read_bytes())) == (folder / "output" / c.name).read_bytes() for c in cases
+    )
     for line in (folder / "es6-numbers-10k.txt").read_text().split():
         bits, text = line.split(",")
         assert canonical(struct.unpack(">d", int(bits, 16).to_bytes(8))[0]).decode() == text
@@ -226,7 +257,10 @@ def test_rfc_6962_vectors_with_those_that_must_be_rejected(data):
         return json.loads((data / f"vectors/rfc6962/{name}.json").read_text())
 
     def decoded(case, *names):
-        return [[base64.b64decode(node) for node in case["proof"] or ()], *(base64.b64decode(case[name] or "") for name in names)]
+        return [
+            [base64.b64decode(node) for node in case["proof"] or ()],
+            *(base64.b64decode(case[name] or "") for name in names),
+        ]
 
     leaves = [bytes.fromhex(leaf) for leaf in cases("tree")["leaves_hex"]]
     assert [merkle.root(leaves[:size]).hex() for size in range(len(leaves) + 1)] == cases("tree")["root_hex_by_size"]
@@ -234,7 +268,9 @@ def test_rfc_6962_vectors_with_those_that_must_be_rejected(data):
         proof, leaf, root = decoded(case, "leafHash", "root")
         assert merkle.is_included(leaf, case["leafIdx"], case["treeSize"], proof, root) != case["wantErr"], case["file"]
     for case in cases("consistency"):
-        assert merkle.is_consistent(case["size1"], case["size2"], *decoded(case, "root1", "root2")) != case["wantErr"], case["file"]
+        assert (
+            merkle.is_consistent(case["size1"], case["size2"], *decoded(case, "root1", "root2")) != case["wantErr"]
+        ), case["file"]
 
 
 @given(st.integers(1, 40), st.data())
@@ -242,7 +278,9 @@ def test_our_merkle_proofs_verify(size, data):
     leaves, at = [bytes([n]) for n in range(size)], data.draw(st.integers(0, size - 1))
     root = merkle.root(leaves)
     assert merkle.is_included(merkle.leaf_hash(leaves[at]), at, size, merkle.inclusion_proof(leaves, at), root)
-    assert merkle.is_consistent(at + 1, size, merkle.consistency_proof(leaves, at + 1), merkle.root(leaves[: at + 1]), root)
+    assert merkle.is_consistent(
+        at + 1, size, merkle.consistency_proof(leaves, at + 1), merkle.root(leaves[: at + 1]), root
+    )
 
 
 def test_dsse_vectors(data):
@@ -259,6 +297,8 @@ def test_dsse_vectors(data):
         key.verify(signature, dsse.pae("another/type", envelope.payload), scheme)
     sigstore = json.loads((data / "vectors/dsse/sigstore-intoto-bundle.json").read_text())
     envelope = dsse.parse_envelope(json.dumps(sigstore["dsseEnvelope"]).encode())
-    certificate = x509.load_der_x509_certificate(base64.b64decode(sigstore["verificationMaterial"]["certificate"]["rawBytes"]))
+    certificate = x509.load_der_x509_certificate(
+        base64.b64decode(sigstore["verificationMaterial"]["certificate"]["rawBytes"])
+    )
     certificate.public_key().verify(envelope.signatures[0][1], dsse.pae(*envelope[:2]), scheme)
     assert len(dsse.read_statement(envelope, json.loads(envelope.payload)["predicateType"])[1]) == 64

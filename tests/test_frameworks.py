@@ -22,15 +22,30 @@ def model(handler, body):
         {"tool_calls": [{"index": n, "id": f"call_{n}", "type": "function", "function": {"name": "forecast", "arguments": json.dumps({"city": city})}}]}
         for n, city in enumerate(("Oslo", "Lima", "Oslo"))
     ]  # fmt: skip
-    choices = [{"delta": {"role": "assistant"}}, *({"delta": d} for d in deltas), {"delta": {}, "finish_reason": "stop" if results else "tool_calls"}]
-    frames = [{"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "gpt-4o-2024-08-06", "choices": [{"index": 0, **c}]} for c in choices]
+    choices = [
+        {"delta": {"role": "assistant"}},
+        *({"delta": d} for d in deltas),
+        {"delta": {}, "finish_reason": "stop" if results else "tool_calls"},
+    ]
+    frames = [
+        {
+            "id": "c",
+            "object": "chat.completion.chunk",
+            "created": 1,
+            "model": "gpt-4o-2024-08-06",
+            "choices": [{"index": 0, **c}],
+        }
+        for c in choices
+    ]
     handler.stream([*(f"data: {json.dumps(frame)}\n\n".encode() for frame in frames), b"data: [DONE]\n\n"])
 
 
 def records_and_replays(tmp_path, name, *arguments):
     command = ["--", sys.executable, PROGRAMS / f"{name}.py", *arguments]
     with http_server(model) as (url, seen):
-        recorded = shell("record", *command, env={"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "only-while-recording"})
+        recorded = shell(
+            "record", *command, env={"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "only-while-recording"}
+        )
         assert recorded.status == 0 and recorded.out.startswith("ANSWER"), recorded.err
         done = shell("replay", "latest", "--json", *command, env={"OPENAI_BASE_URL": f"{url}/v1"})
     assert (done.status, done.json["status"]) == (0, "FULL_REPLAY"), done

@@ -52,7 +52,19 @@ def awkward_values():
         deep = [deep]
     for _ in range(12):
         wide = [wide] * 2
-    return [float("nan"), b"\xff\0", "a\0b", "\ud800", 10**5000, cycle, Hostile(), deep, wide, {Hostile: 1}, "x" * 50_000_000]
+    return [
+        float("nan"),
+        b"\xff\0",
+        "a\0b",
+        "\ud800",
+        10**5000,
+        cycle,
+        Hostile(),
+        deep,
+        wide,
+        {Hostile: 1},
+        "x" * 50_000_000,
+    ]
 
 
 def test_no_value_breaks_the_agent_or_costs_an_event():
@@ -92,10 +104,19 @@ def test_after_kill_9_every_returned_call_is_there_and_the_run_never_passes(modu
     assert cli("runs", "--json").json[0]["state"] == "abandoned"
     assert results("latest") == list(range(25))
     done = cli("verify", "latest", "--json")
-    assert (done.status, done.codes, done.json["complete"]) == (3, {"WRITER_NOT_CLOSED", "EFFECT_OUTCOME_UNKNOWN"}, False)
+    assert (done.status, done.codes, done.json["complete"]) == (
+        3,
+        {"WRITER_NOT_CLOSED", "EFFECT_OUTCOME_UNKNOWN"},
+        False,
+    )
     for words in ([], ["--agent", "app:agent"]):
         done = cli("replay", "latest", "--json", *words)
-        assert (done.status, done.json["status"], done.json["diverged"], done.json["calls_served"]) == (3, "REPLAY_INCOMPLETE", False, 25)
+        assert (done.status, done.json["status"], done.json["diverged"], done.json["calls_served"]) == (
+            3,
+            "REPLAY_INCOMPLETE",
+            False,
+            25,
+        )
 
 
 @pytest.fixture
@@ -147,7 +168,10 @@ def test_strict_mode_refuses_an_effect_that_it_cannot_record(full_disk, monkeypa
     assert not paid
 
 
-@pytest.mark.parametrize("setting", [("BACKTRAIL_TIER", "nine"), ("BACKTRAIL_HOME", "/proc/nowhere"), ("BACKTRAIL_REDACT_HOOK", "absent:hook")])
+@pytest.mark.parametrize(
+    "setting",
+    [("BACKTRAIL_TIER", "nine"), ("BACKTRAIL_HOME", "/proc/nowhere"), ("BACKTRAIL_REDACT_HOOK", "absent:hook")],
+)
 def test_bad_settings_are_logged_and_the_agent_goes_on(setting, monkeypatch, caplog):
     monkeypatch.setenv(*setting)
     assert backtrail.agent(lambda: echo(7))() == 7 and caplog.text
@@ -155,7 +179,9 @@ def test_bad_settings_are_logged_and_the_agent_goes_on(setting, monkeypatch, cap
 
 def test_work_belongs_to_the_run_that_submitted_it_and_a_worker_keeps_nothing():
     async def tasks():
-        await asyncio.gather(asyncio.to_thread(echo, "to_thread"), asyncio.get_running_loop().run_in_executor(None, echo, "loop"))
+        await asyncio.gather(
+            asyncio.to_thread(echo, "to_thread"), asyncio.get_running_loop().run_in_executor(None, echo, "loop")
+        )
 
     with ThreadPoolExecutor(1) as pool:
         with backtrail.run() as first:
@@ -173,7 +199,9 @@ def test_work_belongs_to_the_run_that_submitted_it_and_a_worker_keeps_nothing():
         with backtrail.run() as second:
             pool.submit(echo, "second").result()
     shared.close()
-    assert results(first.id) == ["late", "loop", "pool", "thread", "threadpool", "to_thread"] and results(second.id) == ["second"]
+    assert results(first.id) == ["late", "loop", "pool", "thread", "threadpool", "to_thread"] and results(
+        second.id
+    ) == ["second"]
     assert verified(first.id).complete and verified(first.id).signed
 
 
@@ -210,7 +238,11 @@ def test_a_run_is_carried_to_other_processes(module, method):
                     os._exit(0)
                 os.waitpid(child, 0)
     """))  # fmt: skip
-    assert results("latest") == ["executor", "fork", "pool", "token"] and verified().complete and len(cli("runs", "--json").json) == 1
+    assert (
+        results("latest") == ["executor", "fork", "pool", "token"]
+        and verified().complete
+        and len(cli("runs", "--json").json) == 1
+    )
 
 
 def test_a_generator_is_one_run_that_its_consumer_never_sees():
@@ -229,7 +261,10 @@ def test_a_generator_is_one_run_that_its_consumer_never_sees():
         await anext(generator)
         await generator.aclose()
 
-    assert [(word, backtrail.current_run_id(), echo("outside")[:0]) for word in words()] == [("a", None, ""), ("b", None, "")]
+    assert [(word, backtrail.current_run_id(), echo("outside")[:0]) for word in words()] == [
+        ("a", None, ""),
+        ("b", None, ""),
+    ]
     assert results("latest") == ["a", "b"] and cli("replay", "latest", "--json").json["outcome"] == ["a", "b"]
     asyncio.run(first())
     assert results("latest") == ["c"] and verified().graph.outcome.body.ending == "abandoned"
@@ -238,7 +273,7 @@ def test_a_generator_is_one_run_that_its_consumer_never_sees():
 def test_a_run_says_what_it_could_not_capture():
     with backtrail.run() as run:
         backtrail.tool(lambda: subprocess.run(["true"]).returncode, version="1")()
-        assert not verified(run.id).graph.of(Gap)
+    assert not verified(run.id).graph.of(Gap)
     with backtrail.run() as run:
         subprocess.run(["true"])
     assert [gap.body.name for gap in verified(run.id).graph.of(Gap)] == ["subprocess"]
@@ -252,7 +287,9 @@ def test_events_carry_the_current_trace_and_span():
         echo(1)
     ids = span.get_span_context()
     graph = verified().graph
-    assert {(e.trace_id, e.span_id) for e in (graph.task, *graph.of(ToolAction))} == {(f"{ids.trace_id:032x}", f"{ids.span_id:016x}")}
+    assert {(e.trace_id, e.span_id) for e in (graph.task, *graph.of(ToolAction))} == {
+        (f"{ids.trace_id:032x}", f"{ids.span_id:016x}")
+    }
 
 
 def test_local_files_are_private_to_their_owner(home):
@@ -268,13 +305,24 @@ def test_damaged_and_foreign_files_give_an_error_or_a_finding(home, module, tmp_
     path.write_bytes(path.read_bytes().replace(b"reading 2", b"reading X"))
     (home / "spool" / "stranger.1.spool").write_bytes(os.urandom(5000))
     done = cli("verify", "latest", "--json")
-    assert (done.status, done.codes, len(list((home / "quarantine").iterdir()))) == (3, {"CHAIN_GAP"}, 2) and "damaged" in caplog.text
+    assert (done.status, done.codes, len(list((home / "quarantine").iterdir()))) == (
+        3,
+        {"CHAIN_GAP"},
+        2,
+    ) and "damaged" in caplog.text
     (home / "index.db").write_bytes(b"not a database" * 100)
     assert cli("export", "latest", "-o", "run.btb").status == 0
     whole = (tmp_path / "run.btb").read_bytes()
-    for content, cause in ((whole[:-9], "cut short"), (b"", "not a Backtrail bundle"), (whole[:8] + b"\x02" + whole[9:], "upgrade")):
+    for content, cause in (
+        (whole[:-9], "cut short"),
+        (b"", "not a Backtrail bundle"),
+        (whole[:8] + b"\x02" + whole[9:], "upgrade"),
+    ):
         (tmp_path / "bad.btb").write_bytes(content)
-        assert all((done := cli(command, "bad.btb")).status == 2 and cause in done.err for command in ("verify", "replay", "show"))
+        assert all(
+            (done := cli(command, "bad.btb")).status == 2 and cause in done.err
+            for command in ("verify", "replay", "show")
+        )
     (stored,) = (home / "blobs/default/run").glob("*/*")
     stored.write_bytes(stored.read_bytes()[:100])
     assert "HASH_MISMATCH" in cli("verify", "latest", "--json").codes and cli("replay", "latest").status == 1
@@ -283,19 +331,31 @@ def test_damaged_and_foreign_files_give_an_error_or_a_finding(home, module, tmp_
 
 
 def test_a_missing_payload_is_named(module):
-    python(module("lookup = backtrail.tool(lambda: 1, name='lookup')\n@backtrail.agent\ndef agent(): return lookup()\nif __name__ == '__main__': agent()"))
+    python(
+        module(
+            "lookup = backtrail.tool(lambda: 1, name='lookup')\n@backtrail.agent\ndef agent(): return lookup()\nif __name__ == '__main__': agent()"
+        )
+    )
     run_id = verified().evidence.key.run_id
-    rewrite_bundles(run_id, lambda b: {"events": [keep_payloads(e, lambda _, e=e: e.kind != "OBSERVATION") for e in map(decode, b.events)]})
+    rewrite_bundles(
+        run_id,
+        lambda b: {"events": [keep_payloads(e, lambda _, e=e: e.kind != "OBSERVATION") for e in map(decode, b.events)]},
+    )
     for words in ([], ["--agent", "app:agent"]):
         done = cli("replay", run_id, *words)
         assert done.status == 3 and "REPLAY_INCOMPLETE" in done.out and "observation.result of lookup" in done.out
-    assert (done := cli("replay", run_id, "--partial", "--json")).status == 0 and done.json["status"] == "PARTIAL_REPLAY"
+    assert (done := cli("replay", run_id, "--partial", "--json")).status == 0 and done.json[
+        "status"
+    ] == "PARTIAL_REPLAY"
 
 
 def test_recorded_text_cannot_drive_the_terminal():
     with backtrail.run(task="\x1b]0;title\x07\x9b2J\u202e", name="\x1b[31m"):
         backtrail.observe("\x1b[2J", source="\x1b[5m")
-    outputs = [cli(*words).out for words in (["runs"], ["show", "latest"], ["why", "latest"], ["sql", "SELECT name FROM events"])]
+    outputs = [
+        cli(*words).out
+        for words in (["runs"], ["show", "latest"], ["why", "latest"], ["sql", "SELECT name FROM events"])
+    ]
     assert not set("".join(outputs)) & set("\x1b\x07\x9b\u202e") and "\\x1b[31m" in outputs[0]
 
 

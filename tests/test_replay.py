@@ -78,7 +78,10 @@ def shop(module, monkeypatch):
 
     def respond(handler, _):
         state["answers"] += "chat" in handler.path
-        chat = {"choices": [{"message": {"content": f"answer {state['answers']}"}}], "usage": {"prompt_tokens": 10, "completion_tokens": 5}}
+        chat = {
+            "choices": [{"message": {"content": f"answer {state['answers']}"}}],
+            "usage": {"prompt_tokens": 10, "completion_tokens": 5},
+        }
         handler.reply(chat if "chat" in handler.path else state["price"])
 
     with http_server(respond) as (url, seen):
@@ -101,13 +104,22 @@ def test_repeats_none_errors_and_generators_replay_as_they_happened(module, tmp_
     python(module(AGENT + "    if __name__ == '__main__': basics()"))
     (tmp_path / "touched").unlink()
     done = replayed(agent="basics")
-    assert (done.status, done.json["status"], done.json["outcome"]) == (0, "FULL_REPLAY", [0, 1, 2, None, "no funds", ["a", "b"]])
+    assert (done.status, done.json["status"], done.json["outcome"]) == (
+        0,
+        "FULL_REPLAY",
+        [0, 1, 2, None, "no funds", ["a", "b"]],
+    )
     assert not (tmp_path / "touched").exists()
 
 
 def test_only_the_outermost_call_is_replayed_and_nested_ones_are_still_recorded(shop):
     done = replayed()
-    assert (done.status, done.json["outcome"], done.json["calls_served"], shop[0]) == (0, ["answer 1", 200, "answer 2"], 4, [])
+    assert (done.status, done.json["outcome"], done.json["calls_served"], shop[0]) == (
+        0,
+        ["answer 1", 200, "answer 2"],
+        4,
+        [],
+    )
     assert sql("SELECT effect FROM side_effects ORDER BY effect") == [{"effect": "assumed"}, {"effect": "declared"}]
 
 
@@ -122,21 +134,34 @@ def test_a_call_never_made_out_of_order_or_swallowed_is_a_divergence(shop, agent
 
 
 def test_a_changed_policy_is_named(shop, monkeypatch):
-    assert (done := cli("replay", "latest", "--policy", "app:route", "--json")).status == 0 and done.json["calls_served"] == 1
+    assert (done := cli("replay", "latest", "--policy", "app:route", "--json")).status == 0 and done.json[
+        "calls_served"
+    ] == 1
     monkeypatch.setenv("LIMIT", "100")
     for done in (replayed(), cli("replay", "latest", "--policy", "app:route", "--json")):
-        assert done.status == 1 and "REPLAY_POLICY_MISMATCH" in done.codes and done.json["divergence"]["diff"] == "[-refund-]{+escalate+}"
+        assert (
+            done.status == 1
+            and "REPLAY_POLICY_MISMATCH" in done.codes
+            and done.json["divergence"]["diff"] == "[-refund-]{+escalate+}"
+        )
 
 
 def test_live_revalidation_is_by_name_and_keeps_both_old_and_new_evidence(shop):
     seen, state = shop
     manifest = cli("verify", "latest", "--json").json["manifest"]
     done = replayed("--live", "get_order")
-    assert (done.status, done.json["status"], paths(seen)) == (0, "LIVE_REVALIDATION", ["price"]) and "did not bar network" in done.json["sandbox"]
+    assert (done.status, done.json["status"], paths(seen)) == (
+        0,
+        "LIVE_REVALIDATION",
+        ["price"],
+    ) and "did not bar network" in done.json["sandbox"]
     state["price"] = 700
     done = replayed("--live", "get_order")
     assert (done.status, done.json["divergence"]["diff"], paths(seen)) == (1, "[-500-]{+700+}", ["price"] * 2)
-    assert "700" in cli("show", done.json["replay_id"]).out and cli("verify", "latest", "--json").json["manifest"] == manifest
+    assert (
+        "700" in cli("show", done.json["replay_id"]).out
+        and cli("verify", "latest", "--json").json["manifest"] == manifest
+    )
 
 
 def test_a_side_effect_runs_only_as_a_double(shop):
@@ -161,7 +186,11 @@ def test_an_overridden_observation_leads_to_an_unknown_outcome_not_an_invented_o
 
 def test_a_fork_goes_on_with_a_live_model_and_is_judged_by_contract(shop, monkeypatch):
     done = replayed("--fork-at", "3", "--live", "model")
-    assert (done.json["status"], done.json["outcome"], paths(shop[0])) == ("COUNTERFACTUAL_REPLAY", ["answer 1", 200, "answer 3"], ["completions"])
+    assert (done.json["status"], done.json["outcome"], paths(shop[0])) == (
+        "COUNTERFACTUAL_REPLAY",
+        ["answer 1", 200, "answer 3"],
+        ["completions"],
+    )
     monkeypatch.setenv("PROMPT", "Plan it well.")
     done = replayed("--accept", "route")
     assert (done.status, done.json["outcome"]) == (1, None) and "COUNTERFACTUAL_OUTCOME_UNKNOWN" in done.codes
@@ -175,7 +204,11 @@ def test_a_fork_goes_on_with_a_live_model_and_is_judged_by_contract(shop, monkey
 def test_edited_code_is_another_release(shop, module):
     module(AGENT + "    # edited")
     done = replayed()
-    assert (done.status, done.json["status"], done.json["release_changes"]) == (0, "COUNTERFACTUAL_REPLAY", ["code/app.py"])
+    assert (done.status, done.json["status"], done.json["release_changes"]) == (
+        0,
+        "COUNTERFACTUAL_REPLAY",
+        ["code/app.py"],
+    )
 
 
 def test_diff_says_what_changed_first(shop, module, monkeypatch):
@@ -252,26 +285,41 @@ def test_an_unmodified_program_replays_with_its_clock_random_and_uuid_reads(tmp_
         recorded = shell("record", "--", "python", "script.py", "5", input="typed\n")
         assert (recorded.status, recorded.out) == (5, "thanks\n") and "recorded run" in recorded.err
         done = shell("replay", "latest", "--json", "--", "python", "script.py", "5")
-        assert (done.status, done.json["status"], done.json["outcome"], len(seen)) == (0, "FULL_REPLAY", {"exit_status": 5}, 1)
-    assert shell("replay", "latest", "--json", "--", "python", "script.py", "0").json["divergence"]["diff"] == "[-5-]{+0+}"
+        assert (done.status, done.json["status"], done.json["outcome"], len(seen)) == (
+            0,
+            "FULL_REPLAY",
+            {"exit_status": 5},
+            1,
+        )
+    assert (
+        shell("replay", "latest", "--json", "--", "python", "script.py", "0").json["divergence"]["diff"] == "[-5-]{+0+}"
+    )
     assert "start-up hook" in cli("replay", "latest", "--", "python", "-I", "script.py").err
 
 
 def test_seeded_randomness_is_unchanged_by_recording(module):
     source = "import random\ndef draw():\n    random.seed(1); deck = list('abcdef'); random.shuffle(deck)\n"
-    source += "    return deck, random.choice(deck), random.sample(deck, 2), random.choices(deck, k=2), random.random()\n"
+    source += (
+        "    return deck, random.choice(deck), random.sample(deck, 2), random.choices(deck, k=2), random.random()\n"
+    )
     assert python(module(source + "print(draw() == backtrail.agent(draw)())")).out == "True\n"
 
 
 def test_a_script_that_begins_its_own_run_replays_as_a_command(module):
-    python(module("lookup = backtrail.tool(lambda: 7, name='lookup')\nwith backtrail.run(task='t') as run:\n    run.outcome = lookup()"))
+    python(
+        module(
+            "lookup = backtrail.tool(lambda: 7, name='lookup')\nwith backtrail.run(task='t') as run:\n    run.outcome = lookup()"
+        )
+    )
     done = cli("replay", "latest", "--json", "--", "python", "app.py")
     assert (done.status, done.json["status"], done.json["outcome"]) == (0, "FULL_REPLAY", 7)
 
 
 def test_an_exported_incident_is_a_regression_test(shop, tmp_path, monkeypatch):
     assert cli("export", "latest", "-o", "incident.btb").status == 0
-    (tmp_path / "test_incident.py").write_text('def test_it(replay_incident):\n    assert replay_incident("incident.btb", "app:support")[1] == 200\n')
+    (tmp_path / "test_incident.py").write_text(
+        'def test_it(replay_incident):\n    assert replay_incident("incident.btb", "app:support")[1] == 200\n'
+    )
     monkeypatch.setenv("BACKTRAIL_HOME", str(tmp_path / "elsewhere"))
     assert "1 passed" in python("-m", "pytest", "-q", "test_incident.py").out
     done = python("-m", "pytest", "-q", "test_incident.py", env={"PROMPT": "Plan that."}, check=False)

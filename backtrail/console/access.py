@@ -57,6 +57,12 @@ def authenticate(settings: Settings, authorization: str, local_user: str) -> Pri
         except ValueError:
             secret = b""
     for token in settings.tokens:
-        if secret and hmac.compare_digest(sha256(secret).hexdigest(), token.sha256) and settings.tenant in (None, token.tenant):
+        if (
+            secret
+            and hmac.compare_digest(sha256(secret).hexdigest(), token.sha256)
+            and settings.tenant in (None, token.tenant)
+        ):
             return Principal(token.name, token.tenant, token.roles)
-    raise HTTPException(401, "give a token from `backtrail keys token`", {"WWW-Authenticate": 'Basic realm="Backtrail"'})
+    raise HTTPException(
+        401, "give a token from `backtrail keys token`", {"WWW-Authenticate": 'Basic realm="Backtrail"'}
+    )

@@ -64,14 +64,21 @@ def list_runs(who: Who, read: Read, wanted: Wanted) -> dict[str, Any]:
 
 @api.get("/api/runs/{tenant}/{run_id}")
 def get_run(
-    who: Who, read: Read, tenant: str, run_id: str, start: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
+    who: Who,
+    read: Read,
+    tenant: str,
+    run_id: str,
+    start: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> RunDetail:
     """A verified run with its findings, and a page of its events and edges. No payloads."""
     return describe_run(read.run(who, RunKey(tenant, run_id), payloads=False), start, limit)
 
 
 @api.get("/api/runs/{tenant}/{run_id}/events/{event_id}/{name}", response_class=Response)
-def get_payload(who: Who, read: Read, tenant: str, run_id: str, event_id: str, name: str, purpose: Purpose = "") -> Response:
+def get_payload(
+    who: Who, read: Read, tenant: str, run_id: str, event_id: str, name: str, purpose: Purpose = ""
+) -> Response:
     """One payload's exact bytes. Needs the role `payloads`."""
     graph = read.run(who, RunKey(tenant, run_id), payloads=True, purpose=purpose).graph
     data = graph.payloads.get(graph.by_id[event_id], name) if event_id in graph.by_id else None
@@ -90,7 +97,12 @@ def get_replay(who: Who, read: Read, tenant: str, replay_id: str, purpose: Purpo
 def get_release(who: Who, read: Read, tenant: str, release_id: str) -> dict[str, Any]:
     """A release's manifest and its promotions."""
     release, promotions = read.release(who, tenant, release_id)
-    return {"release": release.id, "tenant": tenant, "manifest": release.manifest.model_dump(), "promotions": promotions}
+    return {
+        "release": release.id,
+        "tenant": tenant,
+        "manifest": release.manifest.model_dump(),
+        "promotions": promotions,
+    }
 
 
 @api.post("/v1/traces", response_class=Response)
@@ -99,7 +111,9 @@ async def export_traces(request: Request, who: Who) -> Response:
     who.require("ingest")
     body, tenant = await intake.read_body(request), who.tenant or request.app.state.deployment.settings.own_tenant
     receive: Callable[..., Response] = request.app.state.intake.receive
-    return await run_in_threadpool(receive, tenant, body, intake.media_type(request), request.headers.get("content-encoding", ""))
+    return await run_in_threadpool(
+        receive, tenant, body, intake.media_type(request), request.headers.get("content-encoding", "")
+    )
 
 
 @api.get("/healthz")
@@ -119,7 +133,9 @@ def runs_page(who: Who, read: Read, wanted: Wanted) -> str:
 
 
 @site.get("/runs/{tenant}/{run_id}")
-def run_page(who: Who, read: Read, tenant: str, run_id: str, page: Annotated[int, Query(ge=1)] = 1, purpose: Purpose = "") -> str:
+def run_page(
+    who: Who, read: Read, tenant: str, run_id: str, page: Annotated[int, Query(ge=1)] = 1, purpose: Purpose = ""
+) -> str:
     key, payloads = RunKey(tenant, run_id), "payloads" in who.roles
     verified = read.run(who, key, payloads=payloads, purpose=purpose)
     try:
@@ -147,7 +163,12 @@ def diff_page(who: Who, read: Read, tenant: str, run: Annotated[list[str], Query
     if len(run) != 2:
         raise HTTPException(400, "choose exactly two runs of one tenant to compare")
     left, right = (read.run(who, RunKey(tenant, run_id.strip()), payloads=True) for run_id in run)
-    return pages.render("diff", tenant=tenant, ids=[left.graph.key.run_id, right.graph.key.run_id], aligned=align(left.graph, right.graph))
+    return pages.render(
+        "diff",
+        tenant=tenant,
+        ids=[left.graph.key.run_id, right.graph.key.run_id],
+        aligned=align(left.graph, right.graph),
+    )
 
 
 @site.get("/releases/{tenant}/{release_id}")

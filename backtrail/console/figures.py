@@ -56,12 +56,22 @@ def timeline(graph: Lineage, steps: Sequence[Step]) -> list[Bar]:
         body = event.body
         if isinstance(body, Branch | Attempt):
             name = body.attempt_id if isinstance(body, Attempt) else body.node or event.id
-            label = f"{body.name} · {body.worker_id} · lease {body.lease_epoch}" if isinstance(body, Attempt) else "· " * (body.depth - 1) + body.name
+            label = (
+                f"{body.name} · {body.worker_id} · lease {body.lease_epoch}"
+                if isinstance(body, Attempt)
+                else "· " * (body.depth - 1) + body.name
+            )
             start = spans[name][3] if name in spans else event.time_us
             spans[name] = (label.removesuffix(" · lease None"), body.state, body.state, start, event.time_us)
     for step in steps:
         end = (step.end or step.start).time_us
-        spans[step.start.id] = (f"{step.number}. {step.title}", step.ending or "no ending", nature(step.start), end - int(step.latency_s * 1e6), end)
+        spans[step.start.id] = (
+            f"{step.number}. {step.title}",
+            step.ending or "no ending",
+            nature(step.start),
+            end - int(step.latency_s * 1e6),
+            end,
+        )
     chosen = list(spans.values())[:MAX_BARS]
     first, last = min((span[3] for span in chosen), default=0), max((span[4] for span in chosen), default=0)
     scale = 99.5 / max(last - first, 1)
@@ -75,4 +85,8 @@ def trend(days: Sequence[Mapping[str, Any]], metric: str) -> list[tuple[float, f
     """Points in a 300 by 80 box. A day without data has none."""
     step = 280 / max(len(days) - 1, 1)
     across = [10 + number * step if len(days) > 1 else 150 for number in range(len(days))]
-    return [(round(x, 1), round(72 - 64 * day[metric], 1), day["day"], day[metric]) for x, day in zip(across, days, strict=True) if day[metric] is not None]
+    return [
+        (round(x, 1), round(72 - 64 * day[metric], 1), day["day"], day[metric])
+        for x, day in zip(across, days, strict=True)
+        if day[metric] is not None
+    ]

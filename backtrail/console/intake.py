@@ -6,7 +6,10 @@ import orjson
 from fastapi import HTTPException, Request, Response
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest, ExportTraceServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError

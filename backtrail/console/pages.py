@@ -37,7 +37,9 @@ POLICY: Final = (
 
 
 def _when(time_us: int) -> str:
-    return datetime.fromtimestamp(min(time_us, 9 * 10**15) / 1e6, UTC).strftime("%Y-%m-%d %H:%M:%S") if time_us > 0 else ""
+    return (
+        datetime.fromtimestamp(min(time_us, 9 * 10**15) / 1e6, UTC).strftime("%Y-%m-%d %H:%M:%S") if time_us > 0 else ""
+    )
 
 
 def _clip(text: str, limit: int = MAX_SHOWN_CHARS) -> str:
@@ -48,7 +50,9 @@ def _pretty(value: Any) -> str:
     return _clip(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False))
 
 
-_templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+_templates = Environment(
+    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
 _templates.filters.update(when=_when, clip=_clip, pretty=_pretty)
 _templates.globals.update(
     style=Markup(STYLE), policy=POLICY, metrics=METRICS, shown=shown, trend=figures.trend, standalone=False,
@@ -63,7 +67,9 @@ def render(name: str, **values: Any) -> str:
 def conversation(graph: Lineage, event: Event[Body], *, whole: bool) -> list[Message]:
     """With `whole=False`, only the turns since the model last spoke."""
     request = graph.payloads.json(event, "request")
-    turns = [Message("missing", "The request is not kept.")] if isinstance(request, Absent) else read_conversation(request)
+    turns = (
+        [Message("missing", "The request is not kept.")] if isinstance(request, Absent) else read_conversation(request)
+    )
     if not whole:
         spoke = [number for number, turn in enumerate(turns) if turn.role in ("assistant", "model", "function_call")]
         turns = turns[spoke[-1] + 1 :] if spoke else turns
@@ -118,7 +124,9 @@ def standalone_page(verified: Verification) -> str:
 def event_page(verified: Verification, event: Event[Body], *, payloads: bool) -> str:
     graph = verified.graph
     edges = [(edge, graph.by_id.get(edge.target)) for edge in graph.edges.get(event.id, ())]
-    users = [(edge, graph.by_id[edge.source]) for found in graph.edges.values() for edge in found if edge.target == event.id]
+    users = [
+        (edge, graph.by_id[edge.source]) for found in graph.edges.values() for edge in found if edge.target == event.id
+    ]
     kept = {name: graph.payloads.get(event, name) is not None for name in event.refs}
     return render(
         "event", run=summarise(verified), event=event, fields=vars(event.body), edges=edges, users=users[:100], kept=kept,

@@ -43,7 +43,12 @@ def search_runs(warehouse: Warehouse, tenant: str | None, wanted: RunFilter) -> 
         "(started_us, run_id) < ({started:Int64}, {run_id:String})": wanted.before,
     }
     where = " AND ".join(["position(run_id, ':') = 0", *(sql for sql, given in conditions.items() if given)])
-    values = wanted.model_dump() | {"tenant": tenant or "", "q": wanted.q.strip(), "started": int(started or 0), "run_id": run_id}
+    values = wanted.model_dump() | {
+        "tenant": tenant or "",
+        "q": wanted.q.strip(),
+        "started": int(started or 0),
+        "run_id": run_id,
+    }
     sql = f"SELECT tenant, run_id, started_us FROM run_rows FINAL WHERE {where} ORDER BY started_us DESC, run_id DESC LIMIT {RUNS_A_PAGE + 1}"
     found = warehouse.query(sql, **values)
     page = found[:RUNS_A_PAGE]
@@ -84,7 +89,9 @@ class Reader:
             try:
                 verified = self._deployment.verify(key)
             except EvidenceMissingError:
-                raise HTTPException(404, "nothing has that id; a run that is still open shows once it is archived") from None
+                raise HTTPException(
+                    404, "nothing has that id; a run that is still open shows once it is archived"
+                ) from None
         if payloads:
             subject = RunKey(key.tenant, key.run_id.split(":")[1]) if key.run_id.startswith("replay:") else key
             self._deployment.log_access([subject], "read", purpose or "the console", who.name)

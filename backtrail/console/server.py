@@ -36,8 +36,10 @@ def run_server(deployment: Deployment, host: str, port: int, announce: Callable[
         raise InputError(f"cannot listen on {host}:{port}: {error}; choose another with --port") from None
     app = make_app(deployment)
     if deployment.settings.kafka:
-        Shipper(deployment.settings, app.state.intake.spool.owner).start()
+        Shipper(deployment.settings, app.state.intake.spool).start()
     else:
         threading.Thread(target=_drain, args=(deployment,), daemon=True).start()
     announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", limit_concurrency=_MAX_CONNECTIONS, server_header=False)).run([listener])
+    uvicorn.Server(
+        uvicorn.Config(app, log_level="warning", limit_concurrency=_MAX_CONNECTIONS, server_header=False)
+    ).run([listener])

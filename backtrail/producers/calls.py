@@ -2,8 +2,8 @@
 
 import os
 import socket
-import time
 from collections.abc import Mapping, Sequence
+from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Final
 from urllib.parse import urlsplit
 
@@ -52,7 +52,7 @@ class _Call(Live):
         self._tier = 3 if scope.parent else 1
         self._action = self._operation = self._attempt = ""
         self._ended = False
-        self._started_ns = time.monotonic_ns()
+        self._started_ns = monotonic_ns()
 
     def _begin(self, contents: Sequence[Content]) -> None:
         call, label, lease = self._call, self._recording.redactor.label, self._scope.lease
@@ -74,10 +74,10 @@ class _Call(Live):
             raise RecordingError(
                 f"{call.name} was not run: its intent could not be recorded. Free space for the spool."
             )
-        self._started_ns = time.monotonic_ns()
+        self._started_ns = monotonic_ns()
 
     def _latency_us(self) -> int:
-        return (time.monotonic_ns() - self._started_ns) // 1000
+        return (monotonic_ns() - self._started_ns) // 1000
 
     def _finish(self, ending: str, state: str, contents: Sequence[Content]) -> None:
         call, label, lease = self._call, self._recording.redactor.label, self._scope.lease

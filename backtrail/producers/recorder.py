@@ -8,20 +8,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final
 
 from backtrail.errors import BacktrailError, InputError
 from backtrail.producers import frames
 from backtrail.producers.environment import environment_snapshot
 from backtrail.producers.files import make_home, write_private
 from backtrail.producers.gateway import RunOptions
+from backtrail.producers.handoff import Token
 from backtrail.producers.identity import Alias, marked
 from backtrail.producers.recording import Recording
 from backtrail.producers.records import write_document
 from backtrail.producers.redaction import Redactor
 from backtrail.producers.release import Release, derive_release, package_root
 from backtrail.producers.scope import Scope, entered, process
-from backtrail.producers.handoff import Token
 from backtrail.producers.spool import Spool
 from backtrail.producers.writer import value_content
 from backtrail.schemas.bodies import Task
@@ -81,7 +81,8 @@ def release_document(release: str | Release | None, file: str, redactor: Redacto
     if isinstance(release, str) and is_sha256(release.removeprefix("sha256:")):
         return release.removeprefix("sha256:"), None
     declared = release if isinstance(release, Release) else Release(redactor.label(str(release or "")))
-    return declared.name, redactor.scrub(derive_release(declared, file).canonical())
+    # Only known key formats are hidden, under a fixed key: a release must not depend on this process's variables.
+    return declared.name, Redactor(b"release", {}).scrub(derive_release(declared, file).canonical())
 
 
 class Recorder:
@@ -115,7 +116,7 @@ class Recorder:
 
         with self._mutex, entered(None):
             if self._shipper is None:
-                self._shipper = Shipper(self.settings, self._spool.owner)
+                self._shipper = Shipper(self.settings, self._spool)
                 self._shipper.start()
 
     def flush(self, timeout_s: float) -> bool:
@@ -153,7 +154,7 @@ class Recorder:
             redactor.label(options.name), options.entry, "native", release, redactor.label(release_name), environment,
             tier, [subject_fingerprint(redactor, tenant, subject) for subject in subjects],
         )  # fmt: skip
-        recording.emit(body, [value_content("task", task, redactor)])
+        recording.emit(body, [value_content("task", task, redactor)], (), recording.place(Scope(recording)))
         return recording
 
     def _known(self, slot: object) -> tuple[str, str] | None:

@@ -46,7 +46,7 @@ class Redactor:
         self._key, self._hook = key, hook
         self._variables, self._fields = frozenset(variables), frozenset(fields)
         names = b"|".join(re.escape(name.encode()) for name in (*SECRET_FIELDS, *sorted(self._fields)))
-        self._field_name = re.compile(rb'"(?:%s)\\*"\s*:' % names)
+        self._field_name = re.compile(rb'"(?:%s)\\*"\s*:(?!\s*\\*"\[REDACTED:)' % names)
         self._from_environment: dict[bytes, str] = {}
         self._learned: dict[bytes, str] = {}
         self._literals: tuple[tuple[bytes, str], ...] = ()

@@ -31,9 +31,8 @@ _LOCATION: Final = re.compile(r"(?i)_(?:FILE|PATH|DIR|URL|URI|SOCK|NAME|LIMIT|TY
 _SECRET_HEADER: Final = re.compile(
     r"auth(?!enticate|ority)|cookie|key|token(?!s)|secret|password|signature|session|jwt"
 )
-_ASSIGNED: Final = re.compile(
-    rb"(?:([?&]|--)([\w.-]{1,64})|(?<![\w.])(?:n(?<=\\n))?([A-Z][A-Z0-9_]{0,63})|^([\w-]{1,63}))$"
-)
+_ASSIGNED: Final = re.compile(rb"(?:([?&]|--)|(?<![\w.\\])|(?<=\\n))([A-Za-z][\w-]{0,63})$")
+_RANDOM_LOOKING: Final = re.compile(rb"(?=.*\d)[\w+/%~=-]{16,}")
 _WORD_BEFORE: Final = re.compile(rb"(?<!\\)[A-Za-z0-9]$")
 
 
@@ -64,10 +63,12 @@ def _secret_in(data: bytes, match: re.Match[bytes]) -> tuple[int, int] | None:
     start, end = match.span()
     text = match[0]
     if text.startswith(b"="):
-        named = _ASSIGNED.search(data[max(start - 66, 0) : start])
-        if named and is_secret_name((named[2] or named[3] or named[4]).decode()) and not text.startswith(b"=$"):
-            return end - len(text[1:].lstrip(b"\\\"'")), end
-        return None
+        named, value = _ASSIGNED.search(data[max(start - 66, 0) : start]), text[1:].lstrip(b"\\\"'")
+        if not named or not is_secret_name(named[2].decode()) or value.startswith(b"$"):
+            return None
+        # In source code, `token=self.token` is no secret. A parameter, a flag, a variable or a form's field is.
+        is_setting = named[1] or named[2].isupper() or data[end : end + 1] == b"&"
+        return (end - len(value), end) if is_setting or _RANDOM_LOOKING.fullmatch(value) else None
     if text.startswith(b"://"):
         user, colon, password = text[3:-1].partition(b":")
         if b"[REDACTED" in text or not (password or len(user) >= 20):

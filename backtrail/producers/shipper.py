@@ -7,7 +7,7 @@ from typing import Final
 
 from backtrail.errors import BacktrailError
 from backtrail.producers.kafka import Outgoing, Sender, topics_of
-from backtrail.producers.spool import SpoolReader, adopted, owners
+from backtrail.producers.spool import Spool, SpoolReader, adopted, owners
 from backtrail.settings import Settings
 
 _INTERVAL_S: Final = 0.25
@@ -24,8 +24,8 @@ def ship_spool(settings: Settings, sender: Sender, owner: str, orphaned: bool) -
         sender.send(Outgoing(named[key], key, value) for key, value in frames)
         reader.commit()
         sent += len(frames)
-    if orphaned:
-        reader.commit(everything=True)
+    if orphaned or reader.has_moved_on:
+        reader.commit(everything=orphaned)
     return sent
 
 
@@ -42,9 +42,9 @@ def ship_orphans(settings: Settings, sender: Sender, *, live_too: bool = False) 
 class Shipper(threading.Thread):
     """The agent never waits for it: the two share only files."""
 
-    def __init__(self, settings: Settings, owner: str) -> None:
+    def __init__(self, settings: Settings, spool: Spool) -> None:
         super().__init__(name="backtrail-shipper", daemon=True)
-        self._settings, self._owner = settings, owner
+        self._settings, self._spool, self._owner = settings, spool, spool.owner
         self._wake = threading.Event()
         self._passed = threading.Condition()
         self._begun = self._shipped = 0
@@ -67,6 +67,7 @@ class Shipper(threading.Thread):
                 if time.monotonic() - adopted_at > _ADOPT_EVERY_S:
                     adopted_at = time.monotonic()
                     ship_orphans(self._settings, sender)
+                    self._spool.retire()
             except (BacktrailError, OSError) as error:
                 if not self._failing:
                     log.warning("events stay in the spool for now: %s", error)

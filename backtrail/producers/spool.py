@@ -96,6 +96,12 @@ class Spool:
         self._file, self._size, self._listed = file, len(HEADER), False
         return file
 
+    def retire(self) -> None:
+        """Start a new segment, so that the one which has been shipped can be removed from a quiet process's disk."""
+        with self._mutex:
+            if self._file is not None and self._size > len(HEADER):
+                self._rotate()
+
     def release(self) -> None:
         """Let go of the files, which others may then adopt. A later append starts under a new owner."""
         with self._mutex:
@@ -156,6 +162,11 @@ class SpoolReader:
             self._name, self._offset = name, int(offset)
         except (OSError, ValueError):
             self._name, self._offset = "", 0
+        self._began = (self._name, self._offset)
+
+    @property
+    def has_moved_on(self) -> bool:
+        return self._name != self._began[0]
 
     def _segments(self) -> list[Path]:
         return sorted(self._folder.glob(f"{self.owner}.*.spool"))
@@ -202,6 +213,17 @@ class SpoolReader:
             (self._folder / f"{self.owner}.lock").unlink(missing_ok=True)
         elif self._name:
             write_private(self._place, f"{self._name} {self._offset}".encode(), durable=False)
+
+    def wipe(self) -> None:
+        """Zero what this reader took from a segment that is still being written, or erased runs would linger in it.
+
+        Only after `commit`, and only for the sole reader of a spool.
+        """
+        start = max(self._began[1] if self._began[0] == self._name else 0, len(HEADER))
+        if self._offset > start and self._name not in self._damaged:
+            with suppress(FileNotFoundError), (self._folder / self._name).open("r+b") as file:
+                file.seek(start)
+                file.write(bytes(self._offset - start))
 
 
 def owners(folder: Path) -> list[str]:

@@ -3,8 +3,8 @@
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
+from time import time_ns
 from typing import Final, NamedTuple
 
 import orjson
@@ -257,7 +257,7 @@ class Writer:
             "writer": self.id,
             "seq": self.seq,
             "prev": self._prev,
-            "time_us": time.time_ns() // 1000 if time_us is None else time_us,
+            "time_us": time_ns() // 1000 if time_us is None else time_us,
             "lane": place.lane,
             "branch": place.branch,
             "parent": place.parent,

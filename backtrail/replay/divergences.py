@@ -53,8 +53,11 @@ def _distance(recorded: bytes, live: bytes) -> int:
     return max(len(recorded), len(live)) - sum(shared_ends(recorded, live))
 
 
-def decision_differences(graph: Lineage, notes: Sequence[Body], finished: bool) -> Iterator[Divergence]:
-    """Compared for each policy as a multiset, since concurrent branches decide in no fixed order."""
+def decision_differences(graph: Lineage, notes: Sequence[Body], *, unmade: bool) -> Iterator[Divergence]:
+    """The first decision that was made otherwise or, with `unmade`, not at all.
+
+    They are compared as multisets, since concurrent branches decide in no fixed order.
+    """
     recorded = [
         event
         for event in graph.of(PolicyDecision)
@@ -67,7 +70,7 @@ def decision_differences(graph: Lineage, notes: Sequence[Body], finished: bool) 
         name, selected = event.body.name, event.body.selected[:200]
         unmatched[name, selected] -= 1
         instead = next((choice for policy, choice in extra if policy == name), None)
-        if unmatched[name, selected] < 0 and (instead is not None or finished):
+        if unmatched[name, selected] < 0 and (instead is None) == unmade:
             found = Difference("$", changed_words(selected, instead or ""))
             yield diverged(
                 "decision", f"policy {name} chose {instead or 'nothing'} in place of {selected}", event, found

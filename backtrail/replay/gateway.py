@@ -170,9 +170,9 @@ class ReplayGateway:
             return step, Overridden(plan.overrides[chosen])
         if step is None or opted:
             return step, None
-        self.observed.served += 1
+        served = Recorded(self, step)
         self.served_bodies.append(step.start.body)
-        return step, Recorded(self, step)
+        return step, served
 
     def _unanswered(self, request: Request, lane: Lane) -> NoReturn:
         alike = list(self.index.alike(request))

@@ -194,7 +194,8 @@ class Session:
 
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
-        observed.differences[:0] = decision_differences(self._graph, gateway.notes, not gateway.has_stopped)
+        observed.served = len(gateway.served_bodies)
+        observed.differences[:0] = decision_differences(self._graph, gateway.notes, unmade=False)
         owed = [step for step in gateway.own_steps if step.number in gateway.index.waiting]
         if owed and not gateway.has_stopped:
             observed.differences = [d for d in observed.differences if d.kind != "skipped" or d.step != owed[0].number]
@@ -202,6 +203,8 @@ class Session:
             observed.differences.append(
                 diverged("never_made", f"the recorded call to {owed[0].title} was never made{more}", owed[0])
             )
+        if not gateway.has_stopped:
+            observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
         if elsewhere := len(gateway.index.waiting) - len(owed):
             gateway.assume(
                 f"{elsewhere} calls that other processes or late work made were not exercised", degrades=True

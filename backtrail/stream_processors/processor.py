@@ -196,7 +196,7 @@ class Processor:
             self._outputs.dead_letters(self._dead)
             self.totals["dead_letters"] += len(self._dead)
             self._dead = []
-        due = {key: everything for key in (self._open if sweep or everything else self._pressing)}
+        due = dict.fromkeys(self._open if sweep or everything else self._pressing, everything)
         self._settle((key, archive) for key, archive in due.items() if archive or self._is_due(self._open[key]))
         self._pressing = {}
         if self.is_full:

@@ -76,7 +76,9 @@ def sqlite_write():
 def libc_connect():
     libc = ctypes.CDLL(None)
     descriptor = libc.socket(socket.AF_INET, socket.SOCK_STREAM, 0)
-    libc.connect(descriptor, struct.pack("=H", socket.AF_INET) + PORT.to_bytes(2) + bytes([127, 0, 0, 1]) + bytes(8), 16)
+    libc.connect(
+        descriptor, struct.pack("=H", socket.AF_INET) + PORT.to_bytes(2) + bytes([127, 0, 0, 1]) + bytes(8), 16
+    )
     libc.write(descriptor, REQUEST, len(REQUEST))
     libc.read(descriptor, ctypes.create_string_buffer(1), 1)
 

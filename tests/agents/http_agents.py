@@ -8,7 +8,10 @@ import backtrail
 
 
 def _sync_httpx(name, url, body, stop_after):
-    with importlib.import_module(name).Client(timeout=1) as client, client.stream("POST", url, content=body) as response:
+    with (
+        importlib.import_module(name).Client(timeout=1) as client,
+        client.stream("POST", url, content=body) as response,
+    ):
         yield response.status_code
         yield from _first(response.iter_bytes(), stop_after)
 
@@ -32,7 +35,10 @@ def _first(chunks, count):
 
 
 async def _async_httpx(name, url, body, stop_after):
-    async with importlib.import_module(name).AsyncClient(timeout=1) as client, client.stream("POST", url, content=body) as response:
+    async with (
+        importlib.import_module(name).AsyncClient(timeout=1) as client,
+        client.stream("POST", url, content=body) as response,
+    ):
         yield response.status_code
         async for chunk in response.aiter_bytes():
             yield chunk
@@ -42,7 +48,10 @@ async def _async_httpx(name, url, body, stop_after):
 
 async def _aiohttp(_, url, body, stop_after):
     aiohttp = importlib.import_module("aiohttp")
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_read=1)) as session, session.post(url, data=body) as response:
+    async with (
+        aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_read=1)) as session,
+        session.post(url, data=body) as response,
+    ):
         yield response.status
         async for chunk in response.content.iter_any():
             yield chunk
@@ -98,12 +107,22 @@ def three_providers(url):
     claude = anthropic.Anthropic(base_url=url, api_key="second-key-of-three")
     gemini = genai.Client(api_key="third-key-of-three", http_options={"base_url": url})
     turns = [{"role": "user", "content": "Hello"}]
-    chat = gpt.chat.completions.create(model="gpt-4o", messages=turns, stream=True, temperature=0.5, seed=7, max_tokens=9)
+    chat = gpt.chat.completions.create(
+        model="gpt-4o", messages=turns, stream=True, temperature=0.5, seed=7, max_tokens=9
+    )
     said = ["".join(chunk.choices[0].delta.content or "" for chunk in chat if chunk.choices)]
-    said.append("".join(e.delta for e in gpt.responses.create(model="gpt-4o", input="Hello", stream=True) if e.type.endswith("text.delta")))
+    said.append(
+        "".join(
+            e.delta
+            for e in gpt.responses.create(model="gpt-4o", input="Hello", stream=True)
+            if e.type.endswith("text.delta")
+        )
+    )
     with claude.messages.stream(model="claude", system="Be brief.", messages=turns, max_tokens=9) as stream:
         said.append("".join(stream.text_stream))
-    said.append("".join(chunk.text for chunk in gemini.models.generate_content_stream(model="gemini", contents="Hello")))
+    said.append(
+        "".join(chunk.text for chunk in gemini.models.generate_content_stream(model="gemini", contents="Hello"))
+    )
     return said
 
 

@@ -19,7 +19,17 @@ from tests.fleet.test_pipeline import metric
 from tests.support import cli, eventually
 
 pytestmark = pytest.mark.fleet
-VIEWS = ("runs", "events", "edges", "findings", "replays", "replay_quality", "model_calls", "side_effects", "access_log")
+VIEWS = (
+    "runs",
+    "events",
+    "edges",
+    "findings",
+    "replays",
+    "replay_quality",
+    "model_calls",
+    "side_effects",
+    "access_log",
+)
 
 
 def answers(query):
@@ -49,12 +59,18 @@ def test_four_producers_through_two_workers_give_the_embedded_answers(fleet, eng
 def load(fleet, airline_recording):
     """The recorded runs' events, interleaved as a busy fleet would send them."""
     archive = open_deployment(load_settings({"BACKTRAIL_HOME": str(airline_recording.home)})).archive
-    events = sorted((event for key in archive.keys() for event in archive.load(key).events), key=lambda event: event.seq)
+    events = sorted(
+        (event for key in archive.keys() for event in archive.load(key).events), key=lambda event: event.seq
+    )
     for part in (events[: len(events) // 2], events[len(events) // 2 :]):
         middle = datetime.now(UTC)
         Sender(fleet.settings).send(Outgoing(fleet.topics.events("default"), str(e.key).encode(), e.raw) for e in part)
     worker = fleet.worker()
-    eventually(lambda: fleet.count("runs WHERE state = 'sealed'") == 200 and fleet.count("_records WHERE kind = 'DOCUMENT'") >= 2)
+    eventually(
+        lambda: (
+            fleet.count("runs WHERE state = 'sealed'") == 200 and fleet.count("_records WHERE kind = 'DOCUMENT'") >= 2
+        )
+    )
     return worker, middle
 
 
@@ -65,7 +81,11 @@ def test_runs_replay_with_no_events_topic_no_clickhouse_and_compacted_manifests(
     admin, manifests = AdminClient(client_config(fleet.settings)), fleet.topics.manifests("default")
     eager = {"segment.ms": "200", "min.cleanable.dirty.ratio": "0", "max.compaction.lag.ms": "200"}
     entries = [ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET) for name, value in eager.items()]
-    next(iter(admin.incremental_alter_configs([ConfigResource("topic", manifests, incremental_configs=entries)]).values())).result()
+    next(
+        iter(
+            admin.incremental_alter_configs([ConfigResource("topic", manifests, incremental_configs=entries)]).values()
+        )
+    ).result()
     sender, originals = Sender(fleet.settings), fleet.records(manifests)
     sender.send(Outgoing(manifests, m.key(), m.value(), m.partition()) for m in originals)
 
@@ -76,7 +96,6 @@ def test_runs_replay_with_no_events_topic_no_clickhouse_and_compacted_manifests(
     eventually(compacted)
     next(iter(admin.delete_topics([fleet.topics.events("default")]).values())).result()
     fleet.stack.stop("clickhouse")
-
 
     deployment = open_deployment()
     for run_id, outcome in airline_recording.outcomes.items():
@@ -93,7 +112,9 @@ def test_each_kind_of_rebuild_restores_the_same_answers_and_alerts_nobody(fleet,
     assert cli("demo").status == 0
     assert cli("replay", "--where", "agent = 'support' AND events < 24").status == 0
     kinds = [decode(record.value()).kind for record in fleet.records(fleet.topics.events("default"))]
-    eventually(lambda: (fleet.count("replays"), fleet.count("access_log")) == (kinds.count("REPLAY"), kinds.count("ACCESS")))
+    eventually(
+        lambda: (fleet.count("replays"), fleet.count("access_log")) == (kinds.count("REPLAY"), kinds.count("ACCESS"))
+    )
     worker.terminate()
     worker.wait()
     before, alerts = answers(fleet.query), len(fleet.records(fleet.topics.violations))

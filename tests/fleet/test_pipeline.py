@@ -17,12 +17,12 @@ from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, C
 
 import backtrail
 from backtrail.deployment import open_deployment
-from backtrail.sinks.warehouse import Warehouse
 from backtrail.producers.kafka import Outgoing, Sender, client_config
 from backtrail.schemas import codec
 from backtrail.schemas.bodies import Observation, Task
 from backtrail.schemas.keys import RunKey
 from backtrail.schemas.topics import partition_of
+from backtrail.sinks.warehouse import Warehouse
 from infra import tools
 from infra.chaos import Chaos, discrepancies
 from infra.native import free_port
@@ -48,7 +48,9 @@ def metric(port, name):
 
 
 def send(fleet, raws, topic=None):
-    Sender(fleet.settings).send(Outgoing(topic or fleet.topics.events("default"), str(codec.decode(raw).key).encode(), raw) for raw in raws)
+    Sender(fleet.settings).send(
+        Outgoing(topic or fleet.topics.events("default"), str(codec.decode(raw).key).encode(), raw) for raw in raws
+    )
 
 
 def small_run(name, tenant="default", close=True):
@@ -74,14 +76,21 @@ def test_every_invariant_is_caught_and_every_near_miss_is_not(make_fleet, engine
     faults.audit_without_grace()
     eventually(lambda: faults.found(planted) == faults.expected(planted))
     paged = {(alert["run_id"], alert["code"]) for alert in violations(fleet)}
-    assert paged == {(run_id, code) for run_id, codes in faults.expected(planted).items() for code in codes if code not in faults.QUIET}
+    assert paged == {
+        (run_id, code)
+        for run_id, codes in faults.expected(planted).items()
+        for code in codes
+        if code not in faults.QUIET
+    }
 
 
 def test_bad_records_become_dead_letters_and_block_nothing(fleet, engine):
     topic, good = fleet.topics.events("default"), small_run("good")
     admin = AdminClient(client_config(fleet.settings))
     larger = [ConfigEntry("max.message.bytes", "4000000", incremental_operation=AlterConfigOpType.SET)]
-    next(iter(admin.incremental_alter_configs([ConfigResource("topic", topic, incremental_configs=larger)]).values())).result()
+    next(
+        iter(admin.incremental_alter_configs([ConfigResource("topic", topic, incremental_configs=larger)]).values())
+    ).result()
     key, misfiled = b"default/good", small_run("misfiled").raw
     bad = [b"not avro", None, b"\xc3\x01" + bytes(40), good.raw[0][:-9], good.raw[0] + bytes(2_000_000), *misfiled]
     Sender(fleet.settings).send(Outgoing(topic, key, value) for value in (*bad, *good.raw))
@@ -103,7 +112,10 @@ def test_an_outage_is_back_pressure_and_a_successor_reads_from_the_floor(fleet, 
     fleet.stack.stop("minio")
     send(fleet, small_run("waiting").raw)
     eventually(lambda: get(f"http://127.0.0.1:{port}/readyz")[0] == 503)
-    assert "object store" in get(f"http://127.0.0.1:{port}/readyz")[1] and get(f"http://127.0.0.1:{port}/healthz")[0] == 200
+    assert (
+        "object store" in get(f"http://127.0.0.1:{port}/readyz")[1]
+        and get(f"http://127.0.0.1:{port}/healthz")[0] == 200
+    )
     assert cli("doctor").status == 4
     fleet.stack.start("minio")
     eventually(lambda: fleet.count("runs WHERE state = 'sealed'") == 1)
@@ -120,15 +132,25 @@ def test_chaos_loses_nothing_and_the_oracle_can_fail(stack, engine, tmp_path):
     chaos = Chaos(stack, tmp_path, engine, seed=7, events=8000)
     with chaos.fleet as fleet:
         assert chaos.run(rounds=1) == [] and chaos.spooled() >= 8000
-    first, second, third = (row["run_id"] for row in fleet.query("SELECT run_id FROM runs WHERE state = 'sealed' LIMIT 3"))
+    first, second, third = (
+        row["run_id"] for row in fleet.query("SELECT run_id FROM runs WHERE state = 'sealed' LIMIT 3")
+    )
     deployment = open_deployment(fleet.settings)
     with deployment.warehouse() as warehouse:
-        warehouse.command(f"ALTER TABLE event_rows DELETE WHERE run_id = '{first}' AND seq = 2 SETTINGS mutations_sync = 2")
-        warehouse.command(f"INSERT INTO event_rows SELECT * REPLACE ('again' AS writer) FROM event_rows WHERE run_id = '{second}' LIMIT 1")
+        warehouse.command(
+            f"ALTER TABLE event_rows DELETE WHERE run_id = '{first}' AND seq = 2 SETTINGS mutations_sync = 2"
+        )
+        warehouse.command(
+            f"INSERT INTO event_rows SELECT * REPLACE ('again' AS writer) FROM event_rows WHERE run_id = '{second}' LIMIT 1"
+        )
     for name in deployment.archive.names(RunKey("default", third)):
         deployment.archive.blobs.delete(name)
     problems = "\n".join(discrepancies(fleet, chaos.ledgers, chaos.killed))
-    assert f"{first}: ClickHouse lacks 1" in problems and f"{second}: events are miscounted" in problems and third in problems
+    assert (
+        f"{first}: ClickHouse lacks 1" in problems
+        and f"{second}: events are miscounted" in problems
+        and third in problems
+    )
 
 
 AGENT = """
@@ -148,7 +170,9 @@ def test_a_run_made_while_kafka_is_down_arrives_afterwards(make_fleet, module):
     assert cli("ship").status == 4
     fleet.stack.start("kafka")
     fleet.worker()
-    python(module(AGENT + "    agent('later'); assert backtrail.flush(60); import time; time.sleep(1)"))  # it adopts the orphan
+    python(
+        module(AGENT + "    agent('later'); assert backtrail.flush(60); import time; time.sleep(1)")
+    )  # it adopts the orphan
     eventually(lambda: fleet.count("runs WHERE state = 'sealed'") == 2)
     assert not list(fleet.settings.spool_folder.glob("*.spool"))
 
@@ -178,11 +202,24 @@ def test_a_stock_avro_reader_decodes_a_kafka_value_and_partitions_agree_with_mur
 def test_a_java_producer_on_the_stock_libraries_makes_a_run_that_verifies(fleet):
     fleet.worker()
     schema, source = ROOT / "backtrail/schemas/event.v1.avsc", ROOT / "examples/java/Produce.java"
-    command = [program("java"), "-cp", tools.kafka_classpath(), source, schema, fleet.settings.kafka, fleet.topics.events("default")]
+    command = [
+        program("java"),
+        "-cp",
+        tools.kafka_classpath(),
+        source,
+        schema,
+        fleet.settings.kafka,
+        fleet.topics.events("default"),
+    ]
     run_id = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     eventually(lambda: fleet.count("runs WHERE state = 'sealed'"))
     done = cli("replay", run_id, "--json")
-    assert (done.status, done.json["status"], done.json["outcome"], done.json["calls_served"]) == (0, "FULL_REPLAY", "Take an umbrella.", 1)
+    assert (done.status, done.json["status"], done.json["outcome"], done.json["calls_served"]) == (
+        0,
+        "FULL_REPLAY",
+        "Take an umbrella.",
+        1,
+    )
 
 
 def test_events_that_retention_deletes_first_are_reported_loudly(fleet):
@@ -220,7 +257,9 @@ def test_a_tenants_topic_cannot_speak_for_another_tenant(make_fleet):
         pass
     eventually(lambda: fleet.count("runs WHERE tenant = 'acme' AND state = 'sealed'"))
     assert fleet.records(fleet.topics.manifests("acme")) and not fleet.records(fleet.topics.events("default"))
-    assert {letter["reason"][:11] for letter in eventually(lambda: cli("dead-letters", "--redrive", "--json").json)} == {"wrong topic"}
+    assert {
+        letter["reason"][:11] for letter in eventually(lambda: cli("dead-letters", "--redrive", "--json").json)
+    } == {"wrong topic"}
     assert fleet.count("runs") == 1
 
 
@@ -236,18 +275,24 @@ def test_an_erased_run_stays_erased_after_late_events_and_both_rebuilds(fleet):
     late = Chain(key, "late")
     late.emit(Observation("late", source="late"))
     late.close()
-    send(fleet, [*late.raw, *(m.value() for m in fleet.records(fleet.topics.events("default"))), *small_run("after").raw])
+    send(
+        fleet, [*late.raw, *(m.value() for m in fleet.records(fleet.topics.events("default"))), *small_run("after").raw]
+    )
     eventually(lambda: fleet.count("runs WHERE run_id = 'after'"))
     archive = open_deployment().archive
     for words in (None, [], ["--from-archive"]):
         if words is not None:
             Warehouse(fleet.settings).drop()
             assert cli("rebuild", *words).status == 0
-        assert fleet.query(f"SELECT erased, events, subjects FROM runs WHERE run_id = '{key.run_id}'") == [{"erased": True, "events": 0, "subjects": []}]
+        assert fleet.query(f"SELECT erased, events, subjects FROM runs WHERE run_id = '{key.run_id}'") == [
+            {"erased": True, "events": 0, "subjects": []}
+        ]
         assert fleet.count(f"event_rows WHERE run_id = '{key.run_id}'") == 0
         assert [name.split("/")[-1][:7] for name in archive.names(key)] == ["marker-"]
         assert (cli("verify", key.run_id, "--json").codes, cli("verify", run.id).status) == ({"RUN_ERASED"}, 0)
-    latest = {m.key(): m.value() for m in fleet.records(fleet.topics.manifests("default")) if key.run_id.encode() in m.key()}
+    latest = {
+        m.key(): m.value() for m in fleet.records(fleet.topics.manifests("default")) if key.run_id.encode() in m.key()
+    }
     assert list(latest.values()) == [None]
 
 
@@ -263,20 +308,36 @@ def test_a_planted_violation_reaches_alertmanager_and_secrets_reach_nothing(make
         backtrail.conclude("shipped", passed=True)
 
     def alerts():
-        return [a for a in json.loads(get(stack.url("alertmanager") + "/api/v2/alerts")[1]) if a["labels"]["tenant"] == fleet.settings.tenant]
+        return [
+            a
+            for a in json.loads(get(stack.url("alertmanager") + "/api/v2/alerts")[1])
+            if a["labels"]["tenant"] == fleet.settings.tenant
+        ]
 
     (alert,) = eventually(alerts)
     assert (alert["labels"]["alertname"], alert["annotations"]["run_id"]) == ("VERIFICATION_EVIDENCE_DETACHED", run.id)
-    assert alert["generatorURL"].endswith(f"/runs/{fleet.settings.tenant}/{run.id}#{alert['annotations']['finding_id']}")
+    assert alert["generatorURL"].endswith(
+        f"/runs/{fleet.settings.tenant}/{run.id}#{alert['annotations']['finding_id']}"
+    )
     everywhere = [m.value() for topic in fleet.topics.configs(1) for m in fleet.records(topic)]
-    everywhere += [json.dumps([alert, *(fleet.query(f"SELECT * FROM {t}") for t in ("run_rows", "event_rows"))]).encode()]
+    everywhere += [
+        json.dumps([alert, *(fleet.query(f"SELECT * FROM {t}") for t in ("run_rows", "event_rows"))]).encode()
+    ]
     everywhere += [(fleet.folder / "fleet.log").read_bytes()]
-    assert not any(secret.encode() in place for place in everywhere) and any(b"[REDACTED:" in place for place in everywhere)
+    assert not any(secret.encode() in place for place in everywhere) and any(
+        b"[REDACTED:" in place for place in everywhere
+    )
 
 
 def test_the_compose_file_and_the_alert_rules_are_valid():
     for file in ("docker-compose.yml", "infra/docker-compose.yml"):
-        config = subprocess.run([tools.docker_compose(), "-f", ROOT / file, "config", "--format", "json"], capture_output=True, check=True)
+        config = subprocess.run(
+            [tools.docker_compose(), "-f", ROOT / file, "config", "--format", "json"], capture_output=True, check=True
+        )
         services = json.loads(config.stdout)["services"]
-        assert all(services[name]["healthcheck"]["test"] for name in ("kafka", "clickhouse", "minio", "processor", "alerter"))
-    subprocess.run([program("promtool"), "check", "rules", ROOT / "infra/prometheus-rules.yml"], check=True, capture_output=True)
+        assert all(
+            services[name]["healthcheck"]["test"] for name in ("kafka", "clickhouse", "minio", "processor", "alerter")
+        )
+    subprocess.run(
+        [program("promtool"), "check", "rules", ROOT / "infra/prometheus-rules.yml"], check=True, capture_output=True
+    )

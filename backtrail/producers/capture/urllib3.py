@@ -36,6 +36,8 @@ def _follow(response: Any, ticket: LiveHttp) -> None:
         response._raw_read, response._handle_chunk, response.read_chunked, response.close,
     )  # fmt: skip
 
+    reading: list[bool] = []
+
     def watched_read(*args: Any, **kwargs: Any) -> Any:
         try:
             data = raw_read(*args, **kwargs)
@@ -53,15 +55,25 @@ def _follow(response: Any, ticket: LiveHttp) -> None:
         return data
 
     def watched_chunks(*args: Any, **kwargs: Any) -> Iterator[bytes]:
+        chunks = read_chunked(*args, **kwargs)
         try:
-            yield from read_chunked(*args, **kwargs)
+            while True:
+                reading.append(True)
+                chunk = next(chunks, None)
+                reading.clear()
+                if chunk is None:
+                    break
+                yield chunk
         except BaseException as error:
             ticket.fail(error)
             raise
+        finally:
+            chunks.close()
         ticket.end(RETURNED)
 
     def watched_close() -> None:
-        ticket.end(ABANDONED)
+        if not reading:  # urllib3 closes a cut stream itself, just before it raises
+            ticket.end(ABANDONED)
         close()
 
     ticket.respond(response.status, response.reason or "", list(response.headers.iteritems()))

@@ -98,3 +98,4 @@ def drain(
         index.executemany("INSERT INTO writers VALUES (?, ?, ?)", kept)
     for reader in readers:
         reader.commit(everything=reader.owner not in alive)
+        reader.wipe()

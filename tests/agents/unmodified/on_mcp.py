@@ -19,8 +19,13 @@ async def main():
         tools = [{"type": "function", "function": {"name": t.name, "parameters": t.input_schema}} for t in listed]
         messages = [{"role": "user", "content": "Weather?"}]
         calls = (await ask(messages, tools)).tool_calls
-        results = await asyncio.gather(*(client.call_tool(c.function.name, json.loads(c.function.arguments)) for c in calls))
-        messages += [{"role": "tool", "tool_call_id": c.id, "content": r.content[0].text} for c, r in zip(calls, results, strict=True)]
+        results = await asyncio.gather(
+            *(client.call_tool(c.function.name, json.loads(c.function.arguments)) for c in calls)
+        )
+        messages += [
+            {"role": "tool", "tool_call_id": c.id, "content": r.content[0].text}
+            for c, r in zip(calls, results, strict=True)
+        ]
         print("ANSWER", (await ask(messages, tools)).content)
 
 

@@ -1,0 +1,147 @@
+"""What reading costs, and how that grows."""
+
+import subprocess
+import time
+from collections.abc import Callable
+from statistics import median
+from unittest.mock import patch
+
+from backtrail.console.queries import RunFilter, search_runs
+from backtrail.deployment import open_deployment
+from backtrail.deployment.base import Deployment
+from backtrail.governance.quality import fleet_report
+from backtrail.producers.writer import Writer
+from backtrail.replay.plan import FULL, Plan
+from backtrail.replay.runner import replay
+from backtrail.schemas.bodies import Task
+from backtrail.schemas.keys import RunKey
+from backtrail.settings import load_settings
+from benchmarks.harness import Bench, say
+
+
+def _recorded(bench: Bench) -> Deployment:
+    bench.subject("record_all", 1)
+    deployment = open_deployment(load_settings(bench.environment()))
+    deployment.catch_up()
+    return deployment
+
+
+def _wall_s(work: Callable[[], object], times: int = 5) -> float:
+    taken = []
+    for _ in range(times):
+        started = time.perf_counter()
+        work()
+        taken.append(time.perf_counter() - started)
+    return median(taken)
+
+
+def fetch_and_replay(bench: Bench) -> None:
+    """On the embedded store, which is filled up with runs of two events."""
+    deployment, costs = _recorded(bench), []
+    run_ids = [key.run_id for key in deployment.keys()]
+
+    def replay_all() -> None:
+        for run_id in run_ids:
+            assert (
+                replay(deployment.verify(deployment.resolve(run_id)), Plan(), deployment.settings).report.status == FULL
+            )
+
+    for start, size in ((len(run_ids), 1000), (1000, 100_000)):
+        with deployment.spooling() as sink:
+            for number in range(start, size):
+                (writer := Writer(RunKey("default", f"filler{number}"), sink, None)).emit(Task())
+                writer.close()
+        with patch("os.fsync"):  # filling need not be durable
+            deployment.catch_up()
+        costs.append(_wall_s(replay_all, 3) / len(run_ids))
+        say(f"one run among {size:,}", f"{costs[-1] * 1000:.1f} ms", costs[-1] / costs[0], "among 1,000")
+
+
+def replay_overhead(bench: Bench) -> None:
+    """10 KB requests. The bare client's transport answers from memory, so no round trip is credited to the replay."""
+    (timing := bench.folder / "timing").touch()
+    for calls in (50, 5000):
+        bench.subject("chat", calls, TIMING=str(timing))
+        added = []
+        for _ in range(3):
+            bench.subject("chat", calls, TIMING=str(timing), BACKTRAIL_ENABLED="false")
+            bare_s = float(timing.read_text())
+            command = [
+                *bench.command("")[:2],
+                "backtrail",
+                "replay",
+                "latest",
+                "--agent",
+                "benchmarks.subjects:chatter",
+                "--allow-write",
+                str(timing),
+            ]
+            subprocess.run(
+                command, env=bench.environment(TIMING=str(timing)), cwd=bench.folder, check=True, capture_output=True
+            )
+            added.append(float(timing.read_text()) - bare_s)
+        say(
+            f"added a call over the bare client, {calls:,} calls",
+            f"{median(added) * 1e6:,.0f} µs",
+            1 + median(added) / bare_s,
+            "the bare client",
+        )
+
+
+def long_run(bench: Bench) -> None:
+    costs = []
+    for events in (10_000, 100_000):
+        home = str(bench.folder / str(events))
+        bench.subject("record_long", events, BACKTRAIL_HOME=home)
+        costs.append(bench.subject("judge_long", BACKTRAIL_HOME=home))
+        say(f"a run of {events:,} events: CPU", f"{costs[-1][0]:.2f} s", costs[-1][0] / costs[0][0], "10,000")
+        say(
+            f"a run of {events:,} events: peak memory",
+            f"{costs[-1][1] / 1e6:.0f} MB",
+            costs[-1][1] / costs[0][1],
+            "10,000",
+        )
+
+
+def queries(bench: Bench) -> None:
+    """The recorded runs' rows, copied under other ids and dates. Wall time, since the engine uses every core."""
+    deployment, firsts, copies = _recorded(bench), dict[str, float](), 1
+    run_id = next(deployment.keys()).run_id
+    with deployment.warehouse() as warehouse:
+        warehouse.command("CREATE TABLE seed_runs ENGINE = Memory AS SELECT * FROM run_rows")
+        warehouse.command("CREATE TABLE seed_events ENGINE = Memory AS SELECT * FROM event_rows")
+        (seed,) = warehouse.query("SELECT count() AS runs, sum(events) AS events FROM runs")
+
+        def copy(table: str, start: int, end: int, more: str = "") -> None:
+            renamed = f"lower(hex(MD5(concat(run_id, toString(number))))) AS run_id{more}"
+            warehouse.command(
+                f"INSERT INTO {table}_rows SELECT s.* REPLACE ({renamed}) FROM numbers({start}, {end - start}) AS n, seed_{table}s AS s"
+            )
+
+        earlier = ", started_us - toInt64(number * 1e9) AS started_us"
+        work: dict[str, Callable[[], object]] = {
+            "fleet report": lambda: fleet_report(warehouse, None),
+            "one run's lineage": lambda: [
+                warehouse.query(f"SELECT * FROM {view} WHERE run_id = '{run_id}'") for view in ("events", "edges")
+            ],
+        }
+        for events in (1_000_000, 10_000_000):
+            start, copies = copies, -(-events // seed["events"])
+            copy("run", start, copies, earlier)
+            copy("event", start, copies)
+            for name, query in work.items():
+                taken = _wall_s(query)
+                say(
+                    f"{name}, {events:,} events",
+                    f"{taken * 1000:,.0f} ms",
+                    taken / firsts.setdefault(name, taken),
+                    "1,000,000",
+                )
+        copy("run", copies, 1_000_000 // seed["runs"], earlier)
+        for name, wanted in (
+            ("newest", RunFilter()),
+            ("searched", RunFilter(q="ab")),
+            ("violations", RunFilter(code="violation")),
+        ):
+            taken = _wall_s(lambda wanted=wanted: search_runs(warehouse, None, wanted))  # type: ignore[misc]
+            say(f"a page of 1,000,000 runs: {name}", f"{taken * 1000:,.0f} ms")

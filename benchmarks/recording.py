@@ -1,0 +1,81 @@
+"""What recording costs the agent."""
+
+import resource
+import subprocess
+import sys
+from statistics import median
+
+from benchmarks.harness import Bench, say, size_of
+from infra.fleet import TestFleet
+from infra.native import free_port
+
+ROUNDS = 5
+
+
+def beside_other_recorders(bench: Bench) -> None:
+    with bench.server() as url:
+        rounds = [
+            {name: bench.subject("play", name, url) for name in ("bare", "backtrail", "with-tools")}
+            for _ in range(ROUNDS)
+        ]
+        bare = median(each["bare"] for each in rounds)
+        added = {name: bench.subject("play", name, url) - bare for name in ("vcrpy", "reeltime")}
+    added |= {name: median(each[name] for each in rounds) - bare for name in ("backtrail", "with-tools")}
+    say("the bare client, CPU a model call", f"{bare * 1e6:,.0f} µs")
+    for name, cost in added.items():
+        say(
+            f"added by {'backtrail, recording the tools too' if name == 'with-tools' else name}",
+            f"{cost * 1e6:,.0f} µs",
+            cost / added["vcrpy"],
+            "vcrpy",
+        )
+    for name in ("vcrpy", "reeltime"):
+        say(f"stored by {name}", f"{size_of(bench.folder / name) / 1e6:.1f} MB")
+
+
+def beside_spans(bench: Bench) -> None:
+    with bench.server() as url, TestFleet(bench.stack(), bench.folder) as fleet:
+        for size in (2000, 40_000):
+            names = ("bare", "span", "backtrail", "langfuse")
+            rounds = [
+                {name: bench.subject("trace", name, size, url, **fleet.environment)[0] for name in names}
+                for _ in range(3)
+            ]
+            added = {name: median(each[name] - each["bare"] for each in rounds) for name in names[1:]}
+            for name, cost in added.items():
+                say(
+                    f"{size // 1000} KB: CPU added a call by {name}",
+                    f"{cost * 1e6:,.0f} µs",
+                    cost / added["span"],
+                    "the span",
+                )
+
+
+def while_kafka_is_down(bench: Bench) -> None:
+    with TestFleet(bench.stack(), bench.folder, FLUSH_S="0") as fleet:
+        down = {"BACKTRAIL_KAFKA": f"127.0.0.1:{free_port()}", "BACKTRAIL_HOME": str(bench.folder / "down")}
+        rounds = [
+            [bench.subject("trace", "offline", 2000, "", **fleet.environment | more)[1] for more in ({}, down)]
+            for _ in range(3)
+        ]
+    up_s, down_s = map(median, zip(*rounds, strict=True))
+    say("wall time a call, Kafka up", f"{up_s * 1e6:,.0f} µs")
+    say("wall time a call, Kafka down", f"{down_s * 1e6:,.0f} µs", down_s / up_s, "Kafka up")
+
+
+def startup(bench: Bench) -> None:
+    def cpu_s(*words: str) -> float:
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        subprocess.run([sys.executable, *words], check=True, capture_output=True, cwd=bench.folder)
+        return float(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
+
+    commands = {
+        "import openai": ("-c", "import openai"),
+        "import backtrail": ("-c", "import backtrail"),
+        "from backtrail import agent, tool": ("-c", "from backtrail import agent, tool"),
+        "backtrail --help": ("-m", "backtrail", "--help"),
+    }
+    rounds = [{name: cpu_s(*words) for name, words in commands.items()} for _ in range(2 * ROUNDS)]
+    medians = {name: median(each[name] for each in rounds) for name in commands}
+    for name, cost in medians.items():
+        say(name, f"{cost * 1000:,.0f} ms", cost / medians["import openai"], "import openai")

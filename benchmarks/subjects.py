@@ -1,0 +1,178 @@
+"""What is measured, each in a process of its own: `python -m benchmarks.subjects FUNCTION ARGUMENT...` prints its result."""
+
+import json
+import os
+import random
+import resource
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import backtrail
+from benchmarks.workload import answer, completion, content_of, conversations, converse, prose
+
+Around = Callable[[int], AbstractContextManager[Any]]
+
+
+def in_memory_client(respond: Callable[[bytes], bytes]) -> Callable[[Any], Any]:
+    """No socket, so that the few microseconds under test are not lost in a round trip's noise."""
+    import httpx2
+
+    def handle(request: Any) -> Any:
+        return httpx2.Response(
+            200, headers={"content-type": "application/json"}, stream=httpx2.ByteStream(respond(request.content))
+        )
+
+    client = httpx2.Client(transport=httpx2.MockTransport(handle), headers={"authorization": "Bearer " + "k" * 40})
+    return lambda body: client.post("http://model.invalid/v1/chat/completions", json=body).json()
+
+
+def _recorder(name: str) -> Around:
+    if name == "vcrpy":
+        import vcr
+
+        return lambda index: vcr.use_cassette(f"vcrpy/{index}.yaml", record_mode="all")
+    if name == "reeltime":
+        import reeltime
+
+        return lambda index: reeltime.session(tape_dir="reeltime")
+    return (lambda index: nullcontext()) if name == "bare" else lambda index: backtrail.run(task={"index": index})
+
+
+def play(name: str, url: str) -> float:
+    """CPU seconds a model call, for the whole process, once it is warm."""
+    import openai
+    from openai.types.chat import ChatCompletion
+
+    client, around = openai.OpenAI(base_url=f"{url}/v1", api_key="k" * 40), _recorder(name)
+    tool = backtrail.tool(content_of) if name == "with-tools" else content_of
+    for index in range(-1, len(conversations())):
+        if index == 0:
+            started = time.process_time()
+        with around(index):
+            converse(
+                max(index, 0), lambda body: client.post("/chat/completions", body=body, cast_to=ChatCompletion), tool
+            )
+    assert backtrail.flush(60)
+    return (time.process_time() - started) / sum(
+        m["role"] == "assistant" for messages in conversations() for m in messages
+    )
+
+
+def record_all(times: str, url: str = "") -> int:
+    import httpx2
+
+    client, tool = httpx2.Client(), backtrail.tool(content_of)
+    ask = (lambda body: client.post(f"{url}/v1/chat/completions", json=body)) if url else in_memory_client(answer)
+    for index in list(range(len(conversations()))) * int(times):
+        with backtrail.run(task={"index": index, "policy": conversations()[index][0]["content"]}):
+            converse(index, ask, tool)
+    assert backtrail.flush(60)
+    return len(conversations()) * int(times)
+
+
+def _tracer(name: str, url: str) -> tuple[Callable[..., Any], Callable[[], object]]:
+    if name == "langfuse":
+        from langfuse import Langfuse
+
+        langfuse = Langfuse(public_key="pk", secret_key="sk", base_url=url)
+
+        def generation(ask: Callable[[Any], Any], body: Any) -> None:
+            with langfuse.start_as_current_observation(
+                name="chat", as_type="generation", model="gpt-4o", input=body["messages"]
+            ) as span:
+                span.update(output=ask(body)["choices"][0]["message"])
+
+        return generation, langfuse.flush
+    if name != "span":
+        return (lambda ask, body: ask(body)), lambda: backtrail.flush(0 if name == "offline" else 60)
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{url}/v1/traces"), max_queue_size=100_000))
+    tracer = provider.get_tracer("benchmark")
+
+    def traced(ask: Callable[[Any], Any], body: Any) -> None:
+        attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.request.model": "gpt-4o",
+            "gen_ai.input.messages": json.dumps(body["messages"]),
+        }
+        with tracer.start_as_current_span("chat", attributes=attributes) as span:
+            reply = ask(body)
+            span.set_attributes({
+                "gen_ai.output.messages": json.dumps([reply["choices"][0]["message"]]), "gen_ai.response.model": reply["model"],
+                "gen_ai.usage.input_tokens": reply["usage"]["prompt_tokens"], "gen_ai.usage.output_tokens": reply["usage"]["completion_tokens"],
+            })  # fmt: skip
+
+    return traced, provider.force_flush
+
+
+def trace(name: str, size: str, url: str) -> list[float]:
+    """CPU and wall seconds a call, in runs of 12 calls whose conversation has this mean size and grows by a turn."""
+    chance, reply = random.Random(1), completion({"role": "assistant", "content": prose(random.Random(2), 200)})
+    ask, (call, flush) = in_memory_client(lambda _: reply), _tracer(name, url)
+    turn, runs = min(int(size) // 8, 500), []
+    for _ in range(20):
+        opening = [{"role": "system", "content": prose(chance, int(size) - turn * 13 // 2)}]
+        turns = [{"role": "user", "content": prose(chance, turn - 30)} for _ in range(12)]
+        runs.append([{"model": "gpt-4o", "messages": opening + turns[:count]} for count in range(1, 13)])
+    for number in range(-1, 400):
+        if number == 0:
+            flush()
+            started = time.process_time(), time.monotonic()
+        with backtrail.run() if name in ("backtrail", "offline") else nullcontext():
+            for body in runs[number % 20]:
+                call(ask, body)
+    wall_s = time.monotonic() - started[1]
+    flush()
+    return [(time.process_time() - started[0]) / 4800, wall_s / 4800]
+
+
+@backtrail.agent
+def chatter(calls: int) -> int:
+    """Leaves its own time a call in the file named by TIMING."""
+    reply = completion({"role": "assistant", "content": "Certainly."})
+    ask, text = in_memory_client(lambda _: reply), prose(random.Random(1), 10_000)
+    started = time.clock_gettime(time.CLOCK_MONOTONIC)
+    for number in range(calls):
+        ask(
+            {
+                "model": "gpt-4o",
+                "messages": [{"role": "system", "content": text}, {"role": "user", "content": str(number)}],
+            }
+        )
+    with open(os.environ["TIMING"], "w") as file:
+        file.write(str((time.clock_gettime(time.CLOCK_MONOTONIC) - started) / calls))
+    return calls
+
+
+def chat(calls: str) -> int:
+    return chatter(int(calls))
+
+
+def record_long(events: str) -> int:
+    step = backtrail.tool(lambda number: f"the result of step {number}", name="step")
+    with backtrail.run():
+        for number in range(int(events) // 2):
+            step(number)
+    return 0
+
+
+def judge_long() -> list[float]:
+    """CPU seconds and peak bytes to drain, archive and verify whatever is spooled."""
+    from backtrail.deployment import open_deployment
+
+    deployment = open_deployment()
+    started = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    deployment.catch_up()
+    assert deployment.verify(deployment.resolve("latest")).complete
+    return [time.process_time() - started[0], (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - started[1]) * 1024]
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,130 @@
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import cli, sql
+
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "text", "text": "Weather in Tromsø?"}]},
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "c1", "function": {"name": "weather", "arguments": '{"city": "Tromsø"}'}}],
+    },
+    {"role": "tool", "tool_call_id": "c1", "content": "snow"},
+    {"role": "assistant", "content": "Snow."},
+]
+LINES = "\n".join(json.dumps(message, ensure_ascii=False) for message in MESSAGES)
+CALLS = "SELECT count() AS runs, sum(model_calls) AS models, sum(tool_calls) AS tools FROM runs"
+# Model calls and tool calls, read off each file's spans.
+OTLP = {
+    "converted/any-agent-openai": (3, 2), "converted/kagent-k8s": (1, 0), "converted/openllmetry-langchain": (8, 5),
+    "converted/strands-evals-adk": (2, 1), "converted/strands-evals-autogen": (0, 1),
+    "converted/strands-evals-openai_agents_genai": (8, 5), "converted/strands-evals-openai_agents_openinference": (5, 4),
+    "converted/strands-evals-pydantic_ai": (2, 1), "converted/strands-evals-smolagents": (2, 2),
+    "native/agent-prism-rag_earnings_agent": (1, 1), "native/agentevals-tempo-batches": (2, 1), "native/otel-proto-trace": (0, 0),
+}  # fmt: skip
+
+
+def imported(content, name="file.json"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    return cli("import", name, "--json")
+
+
+def test_bare_and_wrapped_lists_import_as_partial_runs():
+    for content in (MESSAGES, {"messages": MESSAGES}, [{"traj": MESSAGES}, {"traj": MESSAGES}], {"history": MESSAGES}):
+        assert imported(content).status == 0
+    assert sql(CALLS) == [{"runs": 5, "models": 10, "tools": 5}]
+    done = cli("replay", "latest", "--json")
+    assert (done.status, done.json["status"], done.json["outcome"], done.codes) == (
+        3,
+        "PARTIAL_REPLAY",
+        "Snow.",
+        {"SOURCE_INCOMPLETE"},
+    )
+    assert "exact requests" in done.json["missing"][0] and cli("replay", "latest", "--agent", "a:b").status == 3
+    assert sql("SELECT DISTINCT toYear(started) > 2025 AS dated FROM runs") == [{"dated": 1}]
+
+
+def test_files_as_people_save_them_import_the_same_and_only_once():
+    clean = imported(MESSAGES).json[0]["run_id"]
+    saved = [
+        LINES.encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        LINES.encode("utf-16-be"),
+        gzip.compress(LINES.encode()),
+    ]
+    saved += [("\r\n" + LINES.replace("\n", "\r\n\r\n") + "\r\n").encode(), json.dumps(MESSAGES, indent=2).encode()]
+    assert [(run["run_id"], run["new"]) for content in saved for run in imported(content).json] == [(clean, False)] * 6
+    assert sql(CALLS) == [{"runs": 1, "models": 2, "tools": 1}]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "holds no runs"),
+        (LINES.encode()[:-5], "line 5"),
+        (LINES.encode("latin-1"), "save it as UTF-8"),
+        (gzip.compress(LINES.encode())[:-12], "cut short"),
+        (b"[" * 100_000, "nested too deeply"),
+        ({"rows": [1]}, "no format that Backtrail reads"),
+        ([{"messages": MESSAGES}, {"messages": [{"content": "x"}]}], 'run 2: message 1 has no "role"'),
+        ({"schema_version": "ATIF-v1.6", "steps": [{}]}, "step 1"),
+        ({"resourceSpans": [{"scopeSpans": [{"spans": [{"traceId": "zz"}]}]}]}, "traceId"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_file_names_its_cause_and_imports_nothing(content, cause):
+    done = imported(content)
+    assert done.status == 2 and cause in done.err and cli("runs", "--json").json == []
+
+
+def test_odd_values_do_not_cost_an_event():
+    assert (
+        imported(
+            b'[{"role":"user","content":"\\ud800 \\u0000","n":NaN,"big":99999999999999999999999},{"role":"assistant","content":7}]'
+        ).status
+        == 0
+    )
+    assert cli("verify", "latest", "--json").codes == {"SOURCE_INCOMPLETE"} and sql(CALLS)[0]["models"] == 1
+
+
+def test_the_public_trajectories_import_with_each_call_counted_once(data):
+    assert cli("import", *(data / "trajectories/tau-bench").iterdir()).status == 0
+    assert sql(CALLS) == [{"runs": 200, "models": 2454, "tools": 1164}]
+    files = sorted((data / "trajectories/atif").iterdir())
+    steps = [
+        s
+        for path in files
+        for s in json.loads(path.read_text())["steps"]
+        if s["source"] == "agent" and not s.get("is_copied_context")
+    ]
+    assert cli("import", *files, *files).status == 0
+    assert sql(f"{CALLS} WHERE source = 'atif'") == [
+        {"runs": 10, "models": len(steps), "tools": sum(len(s.get("tool_calls", ())) for s in steps)}
+    ]
+    assert sql("SELECT sum(input_tokens) AS n FROM runs")[0]["n"] == sum(
+        s.get("metrics", {}).get("prompt_tokens", 0) for s in steps
+    )
+    assert sql("SELECT DISTINCT state, violations FROM runs") == [{"state": "sealed", "violations": 0}]
+
+
+def test_the_public_traces_import_with_each_call_counted_once(data):
+    files = {str(path.relative_to(data / "otlp").with_suffix("")): path for path in (data / "otlp").glob("*/*.json")}
+    runs = cli("import", *files.values(), "--json").json
+    events = sql("SELECT count() FROM events")
+    rows = {row["run_id"]: row for row in sql("SELECT * FROM runs")}
+    counts = {
+        name: tuple(
+            sum(rows[run["run_id"]][column] for run in runs if run["file"] == str(path))
+            for column in ("model_calls", "tool_calls")
+        )
+        for name, path in files.items()
+    }
+    assert counts == OTLP and {(row["state"], row["violations"]) for row in rows.values()} == {("sealed", 0)}
+    assert sql(
+        "SELECT count() AS n FROM model_calls WHERE ending = 'returned' AND (input_tokens IS NULL OR model = '')"
+    ) == [{"n": 0}]
+    assert cli("import", *files.values()).status == 0 and sql("SELECT count() FROM events") == events

@@ -1,0 +1,185 @@
+"""Secrets never reach the disk, and runs that held them still replay."""
+
+import base64
+import gzip
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import backtrail
+from backtrail.deployment import open_deployment
+from backtrail.producers.redaction import Redactor
+from backtrail.producers.writer import Content
+from backtrail.schemas.bodies import ModelOutput, Observation
+from backtrail.schemas.model_calls import read_answer
+from backtrail.schemas.payloads import PayloadReader
+from tests.support import Chain, cli, codes, http_server, python, shell, sql, verified
+
+FILLER = "Zq3" * 14
+KEYS = [
+    f"sk-proj-{FILLER}", f"sk_live_{FILLER}", "AKIA" + "Q7" * 8, f"ghp_{FILLER}", f"AIza{FILLER[:35]}", f"xoxb-{FILLER}",
+    f"eyJ{FILLER}.eyJ{FILLER}.{FILLER}", f"-----BEGIN RSA PRIVATE KEY-----\n{FILLER}\n-----END RSA PRIVATE KEY-----",
+]  # fmt: skip
+CONTEXTS = [
+    "Authorization: Bearer {}", "postgres://app:{}@db/x", "https://h/p?a=1&access_token={}&b=2", "+export DB_PASSWORD={}",
+    'API_KEY="{}"', "run --api-key={} now", "client_secret={}&x=1", '{{"user": "u", "password": "{}"}}',
+]  # fmt: skip
+INNOCENT = [
+    "a task-force-of-twenty-or-more-letters", "sorted(rows, key=lambda row: row)", "https://h/p?page_token=abcdefghij&monkey=1",
+    "ssh://git@host/repo", '{"password": {"type": "string"}, "max_tokens": 5}', "token=self.token", "PASSWORD=$FROM_VAULT",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("text", [*KEYS, *(context.format(FILLER) for context in CONTEXTS)])
+def test_known_formats_are_redacted_however_deep_in_json(text):
+    redactor = Redactor(b"key", {})
+    assert b"Zq3Zq3" not in redactor.redact(text.encode()) and b"Q7Q7" not in redactor.redact(text.encode())
+    for wrapped in (json.dumps({"text": text}), json.dumps([json.dumps({"text": text})]), json.dumps(f"line\n{text}")):
+        redacted = redactor.redact(wrapped.encode())
+        assert json.loads(redacted) and b"Zq3Zq3" not in redacted and b"[REDACTED:" in redacted
+        assert redactor.redact(redacted) == redacted
+
+
+@pytest.mark.parametrize("text", INNOCENT)
+def test_ordinary_text_is_left_alone(text):
+    assert (
+        Redactor(b"key", {"TOKENIZERS_PARALLELISM": "lambda row", "KEY_FILE": "/a/b/c.pem"}).redact(text.encode())
+        == text.encode()
+    )
+
+
+def test_fingerprints_are_keyed():
+    first, again, other = (Redactor(key, {}).redact(KEYS[0].encode()) for key in (b"one", b"one", b"two"))
+    assert first == again != other
+
+
+@given(st.sampled_from(KEYS[:7]), st.integers(0, 40), st.integers(0, 300))
+def test_scanning_only_what_is_new_misses_no_secret_that_straddles_it(secret, split, at):
+    chain, text = Chain(), "some ordinary words " * 30
+    for inserted in (secret[: min(split, len(secret) - 20)], secret):
+        chain.emit(Observation(), [Content("request", f"{text[:at]} {inserted} {text[at:]}".encode())])
+    events = chain.events
+    assert secret.encode() not in PayloadReader({event.id: event for event in events}).get(events[1], "request")
+
+
+PROGRAM = """
+    import os, sys, httpx2
+    key, token, url = os.environ.get("ACME_API_KEY", ""), sys.argv[2], os.environ["URL"]
+    os.environ["LATE_SECRET"] = late = "loaded-" + "from-a-dotenv-file"
+
+    @backtrail.tool
+    def sign_in(key, late): return {"echo": key, "binary": b"\\xff" + key.encode(), "late": late}
+    @backtrail.tool
+    def fail(key): raise RuntimeError(f"bad key {key}")
+
+    signed = sign_in(key, late)
+    try:
+        fail(signed["echo"])
+    except RuntimeError as error:
+        message = str(error)
+    headers = {"Authorization": "Bearer " + "in-code-" * 3, "X-Api-Key": key, "Cookie": "session=" + "crumb" * 4}
+    body = {"model": "m", "messages": [{"role": "user", "content": message}]}
+    answer = httpx2.post(f"{url}/v1/chat/completions?key={key}", headers=headers, json=body).text
+    httpx2.post(f"{url}/gzip".replace("://", "://user:" + "pass-in-url" + "@"), content=f"key is {key}")
+"""
+
+
+def everything_stored(home):
+    """Every file as it is, and every payload as it decodes."""
+    stored = [path.read_bytes() for path in home.rglob("*") if path.is_file()]
+    deployment = open_deployment()
+    deployment.catch_up()
+    for key in deployment.keys(""):
+        graph = deployment.verify(key).graph
+        payloads = [graph.payloads.get(event, name) or b"" for event in graph.events for name in event.refs]
+        stored += [
+            *payloads,
+            *(read_answer(payload).text.encode() for payload in payloads),
+            *(e.raw for e in graph.events),
+        ]
+    return b"\n".join(
+        [*stored, json.dumps([sql(f"SELECT * FROM {t}") for t in ("run_rows", "event_rows", "record_rows")]).encode()]
+    )
+
+
+def test_planted_secrets_appear_nowhere_and_the_run_replays_with_another_key_or_none(module, home):
+    secret, flag, in_diff = "planted" + os.urandom(8).hex(), "flag" + os.urandom(8).hex(), KEYS[3]
+
+    def respond(handler, _):
+        if "gzip" in handler.path:
+            headers = {"Content-Encoding": "gzip", "Set-Cookie": "id=" + "biscuit" * 3}
+            handler.reply(gzip.compress(f"{secret} {'in-code-' * 3}".encode()), 401, headers)
+            return
+        text = f"Your keys are {secret} and {KEYS[0]}."
+        events = b"".join(
+            b"data: %s\n\n" % json.dumps({"choices": [{"delta": {"content": text[n : n + 3]}}]}).encode()
+            for n in range(0, len(text), 3)
+        )
+        handler.stream(events[n : n + 7] for n in range(0, len(events), 7))
+
+    Path("config.txt").write_text("")
+    for words in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "first"],
+    ):
+        subprocess.run(["git", *words], check=True, capture_output=True)
+    Path("config.txt").write_text(f"{in_diff} {secret}")
+    command = ["--", "python", module(PROGRAM.replace('"pass-in-url"', '"pass-" + "in-url"')), "--token", flag]
+    with http_server(respond) as (url, seen):
+        recorded = shell("record", *command, env={"ACME_API_KEY": secret, "URL": url})
+    assert recorded.status == 0 and seen[0][1]["X-Api-Key"] == secret, recorded.err
+    stored = everything_stored(home) + recorded.err.encode()
+    for other in ({"ACME_API_KEY": "quite-another-key"}, {"ACME_API_KEY": ""}, {}):
+        done = shell("replay", "latest", "--json", *command, env={"URL": url, **other})
+        assert (done.status, done.json["status"]) == (0, "FULL_REPLAY"), done
+        assert "ACME_API_KEY" in done.json["assumptions"][0]
+    stored += everything_stored(home)
+    planted = [
+        secret,
+        flag,
+        in_diff,
+        KEYS[0],
+        "in-code-" * 3,
+        "crumb" * 4,
+        "biscuit" * 3,
+        "pass-in-url",
+        "loaded-from-a-dotenv",
+    ]
+    assert [text for text in planted if text.encode() in stored] == [] and base64.b64encode(b"\xff" + secret.encode())[
+        :16
+    ] not in stored
+    graph = verified().graph
+    assert read_answer(graph.payloads.get(graph.of(ModelOutput)[0], "response")).text.startswith(
+        "Your keys are [REDACTED:ACME_API_KEY:"
+    )
+
+
+def test_field_rules_and_a_hook_hide_personal_data_and_replay_still_matches(module, monkeypatch, home):
+    module("import re\ndef hide(text): return re.sub(r'\\w+@example.com', '<email>', text)", "privacy")
+    module("""
+        @backtrail.tool
+        def customer(email): return {"born": 19900405, "nested": '{"born": "1990-04-05"}', "note": f"write to {email}"}
+        @backtrail.agent
+        def agent(): return customer("ada" + "@example.com")
+    """)  # fmt: skip
+    settings = {"BACKTRAIL_REDACT_FIELDS": "born", "BACKTRAIL_REDACT_HOOK": "privacy:hide"}
+    python("-c", "import app; app.agent()", env=settings)
+    assert not any(text in everything_stored(home) for text in (b"19900405", b"1990-04-05", b"ada@"))
+    done = shell("replay", "latest", "--agent", "app:agent", "--json", env=settings)
+    assert done.status == 0 and done.json["outcome"]["note"] == "write to <email>"
+
+
+def test_if_redaction_fails_the_payload_is_withheld(module, monkeypatch, home):
+    module("def hide(text): return 1 / 0 if 'private' in text else text", "failing")
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setenv("BACKTRAIL_REDACT_HOOK", "failing:hide")
+    with backtrail.run():
+        backtrail.observe("private" + "-words", source="s")
+    assert codes(verified()) == {"MISSING_OBSERVATION"} and "redaction failed" in cli("replay", "latest").out
+    assert b"private-words" not in everything_stored(home)
