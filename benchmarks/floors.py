@@ -1,4 +1,7 @@
-"""The least that a processor could do, on each engine. Each appends the events that it has handled to a file's length."""
+"""The least that a processor could do, on each engine.
+
+Each appends the events that it has handled to a file's length.
+"""
 
 import asyncio
 import sys

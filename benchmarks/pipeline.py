@@ -132,7 +132,10 @@ for number in range(int(sys.argv[1])):
 
 
 def alert_latency(bench: Bench, count: int = 200) -> None:
-    """From the end of the run to the time at which Alertmanager says that it had the alert. Each is in its own group."""
+    """From the end of the run to the time at which Alertmanager says that it had the alert.
+
+    Each is in its own group.
+    """
     (stack := bench.stack()).start("alertmanager")
 
     def arrivals() -> dict[str, float]:

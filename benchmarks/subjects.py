@@ -1,4 +1,6 @@
-"""What is measured, each in a process of its own: `python -m benchmarks.subjects FUNCTION ARGUMENT...` prints its result."""
+"""What is measured, each in a process of its own: `python -m benchmarks.subjects FUNCTION ARGUMENT...` prints
+its result.
+"""
 
 import json
 import os
@@ -75,6 +77,7 @@ def record_all(times: str, url: str = "") -> int:
 
 def _tracer(name: str, url: str) -> tuple[Callable[..., Any], Callable[[], object]]:
     if name == "langfuse":
+        os.environ["OTEL_BSP_MAX_QUEUE_SIZE"] = "100000"  # or it drops spans, and looks cheaper
         from langfuse import Langfuse
 
         langfuse = Langfuse(public_key="pk", secret_key="sk", base_url=url)
@@ -104,10 +107,14 @@ def _tracer(name: str, url: str) -> tuple[Callable[..., Any], Callable[[], objec
         }
         with tracer.start_as_current_span("chat", attributes=attributes) as span:
             reply = ask(body)
-            span.set_attributes({
-                "gen_ai.output.messages": json.dumps([reply["choices"][0]["message"]]), "gen_ai.response.model": reply["model"],
-                "gen_ai.usage.input_tokens": reply["usage"]["prompt_tokens"], "gen_ai.usage.output_tokens": reply["usage"]["completion_tokens"],
-            })  # fmt: skip
+            span.set_attributes(
+                {
+                    "gen_ai.output.messages": json.dumps([reply["choices"][0]["message"]]),
+                    "gen_ai.response.model": reply["model"],
+                    "gen_ai.usage.input_tokens": reply["usage"]["prompt_tokens"],
+                    "gen_ai.usage.output_tokens": reply["usage"]["completion_tokens"],
+                }
+            )
 
     return traced, provider.force_flush
 

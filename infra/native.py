@@ -81,9 +81,13 @@ class NativeStack:
     def spawn(self, name: str, command: Sequence[object], environment: Mapping[str, str] = {}) -> None:
         with (self.folder / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env={**os.environ, **environment},
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **environment},
                 start_new_session=True,
-            )  # fmt: skip
+            )
 
     def start(self, *names: str) -> None:
         checks = {name: getattr(self, f"_start_{name}")() for name in names or SERVICES if name not in self.processes}
@@ -140,9 +144,12 @@ class NativeStack:
             f"127.0.0.1:{self.ports['minio-console']}",
         ]
         environment = {
-            "MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off",
+            "MINIO_ROOT_USER": ACCESS_KEY,
+            "MINIO_ROOT_PASSWORD": SECRET_KEY,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",
-        }  # fmt: skip
+        }
         self.spawn("minio", [tools.minio(), "server", "--quiet", *addresses, self.folder / "minio"], environment)
         return lambda: answers(f"{self.url('minio')}/minio/health/cluster")
 
@@ -152,8 +159,14 @@ class NativeStack:
         return lambda: answers(f"{self.url('clickhouse')}/ping")
 
     def _start_alertmanager(self) -> Callable[[], bool]:
-        self.spawn("alertmanager", [
-            tools.alertmanager(), f"--config.file={Path(__file__).with_name('alertmanager.yml')}", "--cluster.listen-address=",
-            f"--storage.path={self.folder / 'alertmanager'}", f"--web.listen-address=127.0.0.1:{self.ports['alertmanager']}",
-        ])  # fmt: skip
+        self.spawn(
+            "alertmanager",
+            [
+                tools.alertmanager(),
+                f"--config.file={Path(__file__).with_name('alertmanager.yml')}",
+                "--cluster.listen-address=",
+                f"--storage.path={self.folder / 'alertmanager'}",
+                f"--web.listen-address=127.0.0.1:{self.ports['alertmanager']}",
+            ],
+        )
         return lambda: answers(f"{self.url('alertmanager')}/-/ready")

@@ -127,7 +127,6 @@ def reencoded(event, payloads=None, **changes):
         "refs": list(event.refs.values()),
         **changes,
     }
-    head["body"] = codec.tagged(head["body"])
     return codec.encode(head, list(event.payloads.values()) if payloads is None else payloads)[0]
 
 

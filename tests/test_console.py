@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import httpx2
@@ -136,7 +137,7 @@ def test_no_route_gives_one_tenants_token_another_tenants_data(monkeypatch):
         for role in ("metadata", "payloads", "ingest")
     }
     monkeypatch.setenv("BACKTRAIL_TOKENS", json.dumps([token["entry"] for token in made.values()]))
-    own, foreign = sum(routes_of(ours, ours, "acme"), []), sum(routes_of(theirs, theirs, "globex"), [])
+    own, foreign = ([*chain(*routes_of(run, run, name))] for run, name in ((ours, "acme"), (theirs, "globex")))
     lists = [
         "/",
         "/runs",
@@ -251,10 +252,14 @@ def test_a_request_that_is_too_large_or_malformed_is_refused_with_its_cause():
             return response.status_code, response.text
 
         cases = [
-            (post(b"{"), 400, "line 1"), (post(b"[1]"), 400, "resourceSpans"), (post(b"\xff\xff", "application/x-protobuf"), 400, "protobuf"),
-            (post(b"{}", encoding="gzip"), 400, "decompressed"), (post(b"{}", "text/plain"), 415, "content type"),
-            (post(gzip.compress(bytes(65 * 2**20)), encoding="gzip"), 413, "64 MB"), (post(iter([bytes(2**20)] * 65)), 413, "64 MB"),
-        ]  # fmt: skip
+            (post(b"{"), 400, "line 1"),
+            (post(b"[1]"), 400, "resourceSpans"),
+            (post(b"\xff\xff", "application/x-protobuf"), 400, "protobuf"),
+            (post(b"{}", encoding="gzip"), 400, "decompressed"),
+            (post(b"{}", "text/plain"), 415, "content type"),
+            (post(gzip.compress(bytes(65 * 2**20)), encoding="gzip"), 413, "64 MB"),
+            (post(iter([bytes(2**20)] * 65)), 413, "64 MB"),
+        ]
         assert [(status, cause in text) for (status, text), _, cause in cases] == [
             (status, True) for _, status, _ in cases
         ]

@@ -5,12 +5,16 @@ import collections
 import dataclasses
 import datetime
 import enum
+import io
 import json
 import struct
 import sys
+import types
+import typing
 import zoneinfo
 from typing import NamedTuple
 
+import fastavro
 import orjson
 import pydantic
 import pytest
@@ -26,8 +30,9 @@ from backtrail.producers.spool import HEADER, Spool, SpoolReader, scan_frames
 from backtrail.producers.writer import Content
 from backtrail.schemas import bundle, codec, dsse, merkle
 from backtrail.schemas.avro import current_schema
-from backtrail.schemas.bodies import BODIES, Observation
+from backtrail.schemas.bodies import BODIES, Body, Observation
 from backtrail.schemas.difference import MAX_DEPTH, copy
+from backtrail.schemas.events import Head, StoredPayload
 from backtrail.schemas.findings import Code
 from backtrail.schemas.manifests import canonical
 from backtrail.schemas.models import EventModel
@@ -231,6 +236,35 @@ def test_every_body_survives_the_codec_and_its_pydantic_model():
     assert [EventModel.of(event).kind for event in chain.events] == [body.KIND for body in BODIES]
     with pytest.raises(pydantic.ValidationError):
         EventModel(**{**dict(EventModel.of(chain.events[0])), "body": {"tier": "high"}})
+
+
+SCHEMA = fastavro.parse_schema(json.loads(codec.schema_text()))
+LABELS = st.text(max_size=80)
+LONGS = st.integers(-(2**63), 2**63 - 1)
+
+
+@given(st.sampled_from(BODIES), st.data())
+def test_we_write_exactly_the_bytes_that_fastavro_would(body, data):
+    def of(hint):
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if typing.is_typeddict(hint):
+            return st.fixed_dictionaries({name: of(inner) for name, inner in hint.__annotations__.items()})
+        if hint is Body:
+            return st.builds(body, **{field.name: of(field.type) for field in dataclasses.fields(body)})
+        if origin is None:
+            return {str: LABELS, int: LONGS, float: st.floats(), bool: st.booleans(), bytes: st.binary()}[hint]
+        if origin is types.UnionType:
+            return st.none() | of(arguments[0])
+        return (
+            st.dictionaries(LABELS, of(arguments[1]), max_size=2)
+            if arguments[1:]
+            else st.lists(of(arguments[0]), max_size=2)
+        )
+
+    head, payloads, out = data.draw(of(Head)), data.draw(of(list[StoredPayload])), io.BytesIO()
+    record = {**head, "body": (f"backtrail.{body.__name__}", vars(head["body"])), "payloads": payloads}
+    fastavro.schemaless_writer(out, SCHEMA, record)
+    assert codec.encode(head, payloads)[0][10:] == out.getvalue()
 
 
 def test_the_newest_schema_file_matches_the_bodies():

@@ -18,10 +18,23 @@ PROGRAMS = AGENTS / "unmodified"
 def model(handler, body):
     """Asks for three tools at once, and then streams a digest of their results."""
     results = [message["content"] for message in json.loads(body)["messages"] if message["role"] == "tool"]
-    deltas = [{"content": letter} for letter in hashlib.sha256(repr(results).encode()).hexdigest()[:8]] if results else [
-        {"tool_calls": [{"index": n, "id": f"call_{n}", "type": "function", "function": {"name": "forecast", "arguments": json.dumps({"city": city})}}]}
-        for n, city in enumerate(("Oslo", "Lima", "Oslo"))
-    ]  # fmt: skip
+    deltas = (
+        [{"content": letter} for letter in hashlib.sha256(repr(results).encode()).hexdigest()[:8]]
+        if results
+        else [
+            {
+                "tool_calls": [
+                    {
+                        "index": n,
+                        "id": f"call_{n}",
+                        "type": "function",
+                        "function": {"name": "forecast", "arguments": json.dumps({"city": city})},
+                    }
+                ]
+            }
+            for n, city in enumerate(("Oslo", "Lima", "Oslo"))
+        ]
+    )
     choices = [
         {"delta": {"role": "assistant"}},
         *({"delta": d} for d in deltas),

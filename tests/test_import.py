@@ -20,12 +20,19 @@ LINES = "\n".join(json.dumps(message, ensure_ascii=False) for message in MESSAGE
 CALLS = "SELECT count() AS runs, sum(model_calls) AS models, sum(tool_calls) AS tools FROM runs"
 # Model calls and tool calls, read off each file's spans.
 OTLP = {
-    "converted/any-agent-openai": (3, 2), "converted/kagent-k8s": (1, 0), "converted/openllmetry-langchain": (8, 5),
-    "converted/strands-evals-adk": (2, 1), "converted/strands-evals-autogen": (0, 1),
-    "converted/strands-evals-openai_agents_genai": (8, 5), "converted/strands-evals-openai_agents_openinference": (5, 4),
-    "converted/strands-evals-pydantic_ai": (2, 1), "converted/strands-evals-smolagents": (2, 2),
-    "native/agent-prism-rag_earnings_agent": (1, 1), "native/agentevals-tempo-batches": (2, 1), "native/otel-proto-trace": (0, 0),
-}  # fmt: skip
+    "converted/any-agent-openai": (3, 2),
+    "converted/kagent-k8s": (1, 0),
+    "converted/openllmetry-langchain": (8, 5),
+    "converted/strands-evals-adk": (2, 1),
+    "converted/strands-evals-autogen": (0, 1),
+    "converted/strands-evals-openai_agents_genai": (8, 5),
+    "converted/strands-evals-openai_agents_openinference": (5, 4),
+    "converted/strands-evals-pydantic_ai": (2, 1),
+    "converted/strands-evals-smolagents": (2, 2),
+    "native/agent-prism-rag_earnings_agent": (1, 1),
+    "native/agentevals-tempo-batches": (2, 1),
+    "native/otel-proto-trace": (0, 0),
+}
 
 
 def imported(content, name="file.json"):

@@ -55,14 +55,17 @@ def test_what_was_never_declared_lowers_completeness_and_pages_nobody():
 
 
 def test_users_add_invariants_as_plain_functions(module, monkeypatch):
-    module("""
+    module(
+        """
         from backtrail.invariants import Finding, SideEffect
         def one_refund(run):
             for effect in run.of(SideEffect)[1:]:
                 yield Finding("TOO_MANY_REFUNDS", "a second refund", at=effect, remedy="Take it back.")
         def broken(run):
             return 1 / 0
-    """, "house_rules")  # fmt: skip
+    """,
+        "house_rules",
+    )
     monkeypatch.syspath_prepend(".")
     monkeypatch.setenv("BACKTRAIL_INVARIANTS", "house_rules:one_refund,house_rules:broken")
     with backtrail.run():

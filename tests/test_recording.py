@@ -145,7 +145,8 @@ def test_a_full_disk_is_a_counted_gap(full_disk):
 
 
 def test_a_write_that_really_fails_half_way_leaves_the_spool_whole(module):
-    python(module("""
+    python(
+        module("""
         import resource, signal, os
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         echo = backtrail.tool(lambda size: os.urandom(size).hex())
@@ -153,7 +154,8 @@ def test_a_write_that_really_fails_half_way_leaves_the_spool_whole(module):
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
             assert len(echo(100_000)) == 200_000
             echo(1)
-    """))  # fmt: skip
+    """)
+    )
     assert codes(verified()) == {"EVENTS_LOST"} and verified().state == "sealed"
 
 
@@ -219,7 +221,8 @@ def test_two_tenants_that_share_a_pool_never_get_each_others_events():
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_run_is_carried_to_other_processes(module, method):
-    python(module(f"""
+    python(
+        module(f"""
         import multiprocessing, os, subprocess, sys
         from concurrent.futures import ProcessPoolExecutor
         @backtrail.tool
@@ -237,7 +240,8 @@ def test_a_run_is_carried_to_other_processes(module, method):
                     echo("fork")
                     os._exit(0)
                 os.waitpid(child, 0)
-    """))  # fmt: skip
+    """)
+    )
     assert (
         results("latest") == ["executor", "fork", "pool", "token"]
         and verified().complete

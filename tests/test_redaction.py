@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import backtrail
 from backtrail.deployment import open_deployment
+from backtrail.producers import secret_formats
 from backtrail.producers.redaction import Redactor
 from backtrail.producers.writer import Content
 from backtrail.schemas.bodies import ModelOutput, Observation
@@ -22,17 +24,34 @@ from tests.support import Chain, cli, codes, http_server, python, shell, sql, ve
 
 FILLER = "Zq3" * 14
 KEYS = [
-    f"sk-proj-{FILLER}", f"sk_live_{FILLER}", "AKIA" + "Q7" * 8, f"ghp_{FILLER}", f"AIza{FILLER[:35]}", f"xoxb-{FILLER}",
-    f"eyJ{FILLER}.eyJ{FILLER}.{FILLER}", f"-----BEGIN RSA PRIVATE KEY-----\n{FILLER}\n-----END RSA PRIVATE KEY-----",
-]  # fmt: skip
+    f"sk-proj-{FILLER}",
+    f"sk_live_{FILLER}",
+    "AKIA" + "Q7" * 8,
+    f"ghp_{FILLER}",
+    f"AIza{FILLER[:35]}",
+    f"xoxb-{FILLER}",
+    f"eyJ{FILLER}.eyJ{FILLER}.{FILLER}",
+    f"-----BEGIN RSA PRIVATE KEY-----\n{FILLER}\n-----END RSA PRIVATE KEY-----",
+]
 CONTEXTS = [
-    "Authorization: Bearer {}", "postgres://app:{}@db/x", "https://h/p?a=1&access_token={}&b=2", "+export DB_PASSWORD={}",
-    'API_KEY="{}"', "run --api-key={} now", "client_secret={}&x=1", '{{"user": "u", "password": "{}"}}',
-]  # fmt: skip
+    "Authorization: Bearer {}",
+    "postgres://app:{}@db/x",
+    "https://h/p?a=1&access_token={}&b=2",
+    "+export DB_PASSWORD={}",
+    'API_KEY="{}"',
+    "run --api-key={} now",
+    "client_secret={}&x=1",
+    '{{"user": "u", "password": "{}"}}',
+]
 INNOCENT = [
-    "a task-force-of-twenty-or-more-letters", "sorted(rows, key=lambda row: row)", "https://h/p?page_token=abcdefghij&monkey=1",
-    "ssh://git@host/repo", '{"password": {"type": "string"}, "max_tokens": 5}', "token=self.token", "PASSWORD=$FROM_VAULT",
-]  # fmt: skip
+    "a task-force-of-twenty-or-more-letters",
+    "sorted(rows, key=lambda row: row)",
+    "https://h/p?page_token=abcdefghij&monkey=1",
+    "ssh://git@host/repo",
+    '{"password": {"type": "string"}, "max_tokens": 5}',
+    "token=self.token",
+    "PASSWORD=$FROM_VAULT",
+]
 
 
 @pytest.mark.parametrize("text", [*KEYS, *(context.format(FILLER) for context in CONTEXTS)])
@@ -51,6 +70,20 @@ def test_ordinary_text_is_left_alone(text):
         Redactor(b"key", {"TOKENIZERS_PARALLELISM": "lambda row", "KEY_FILE": "/a/b/c.pem"}).redact(text.encode())
         == text.encode()
     )
+
+
+@given(
+    st.lists(
+        st.sampled_from([*KEYS, *(c.format(FILLER) for c in CONTEXTS), *INNOCENT, " ", "\n", "a few words ", "=" * 70]),
+        max_size=8,
+    )
+)
+def test_skipping_ahead_finds_all_that_a_full_scan_does(pieces):
+    text = " ".join(pieces).encode()
+    with patch.object(secret_formats, "_SHORT_BYTES", 2**30):
+        scanned_in_full = Redactor(b"key", {}).scrub(text)
+    with patch.object(secret_formats, "_SHORT_BYTES", 0):
+        assert Redactor(b"key", {}).scrub(text) == scanned_in_full
 
 
 def test_fingerprints_are_keyed():
@@ -167,7 +200,7 @@ def test_field_rules_and_a_hook_hide_personal_data_and_replay_still_matches(modu
         def customer(email): return {"born": 19900405, "nested": '{"born": "1990-04-05"}', "note": f"write to {email}"}
         @backtrail.agent
         def agent(): return customer("ada" + "@example.com")
-    """)  # fmt: skip
+    """)
     settings = {"BACKTRAIL_REDACT_FIELDS": "born", "BACKTRAIL_REDACT_HOOK": "privacy:hide"}
     python("-c", "import app; app.agent()", env=settings)
     assert not any(text in everything_stored(home) for text in (b"19900405", b"1990-04-05", b"ada@"))

@@ -11,9 +11,19 @@ from tests.agents import escapes
 from tests.support import cli, http_server, python
 
 DETECTED = [
-    "raw_socket", "uvloop", "thread_pool", "subprocess", "multiprocessing_fork", "multiprocessing_spawn", "process_pool",
-    "sqlite_write", "write_file", "rename", "libc_connect", "libc_system",
-]  # fmt: skip
+    "raw_socket",
+    "uvloop",
+    "thread_pool",
+    "subprocess",
+    "multiprocessing_fork",
+    "multiprocessing_spawn",
+    "process_pool",
+    "sqlite_write",
+    "write_file",
+    "rename",
+    "libc_connect",
+    "libc_system",
+]
 UNSEEN = ["libc_unlink", "libc_chmod"]
 
 

@@ -49,11 +49,22 @@ def report(arguments: Namespace) -> int:
     say_table([], ([title, shown(metric, fleet[metric])] for metric, title in METRICS.items()), "  ")
     rates = ("manifest_completeness", "artifact_availability_rate", "full_replay_success_rate")
     tables: list[tuple[list[str], list[list[object]]]] = [
-        (["RELEASE", "NAME", "RUNS", "COMPLETE", "AVAILABLE", "FULL REPLAY"],
-         [[r["release"][:12] or "(none)", r["name"], r["runs"], *(shown(m, r[m]) for m in rates)] for r in found["by_release"]]),
-        (["FINDING", "SEVERITY", "RUNS"], [[f["code"], styled(f["severity"], SEVERITY_STYLES[f["severity"]]), f["runs"]] for f in found["findings"]]),
-        (["MOST OFTEN MISSING", "RUNS", "TIMES"], [[m["artifact"], m["affected"], m["total"]] for m in found["missing"]]),
-    ]  # fmt: skip
+        (
+            ["RELEASE", "NAME", "RUNS", "COMPLETE", "AVAILABLE", "FULL REPLAY"],
+            [
+                [r["release"][:12] or "(none)", r["name"], r["runs"], *(shown(m, r[m]) for m in rates)]
+                for r in found["by_release"]
+            ],
+        ),
+        (
+            ["FINDING", "SEVERITY", "RUNS"],
+            [[f["code"], styled(f["severity"], SEVERITY_STYLES[f["severity"]]), f["runs"]] for f in found["findings"]],
+        ),
+        (
+            ["MOST OFTEN MISSING", "RUNS", "TIMES"],
+            [[m["artifact"], m["affected"], m["total"]] for m in found["missing"]],
+        ),
+    ]
     for header, rows in tables:
         if rows:
             say()

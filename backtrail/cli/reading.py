@@ -52,12 +52,20 @@ def runs(arguments: Namespace) -> int:
     say_table(
         ["RUN", *["TENANT"] * tenants, "STARTED (UTC)", "AGENT", "RELEASE", "STATE", "EVENTS", "OUTCOME", "VIOLATIONS"],
         (
-            [r["run_id"][:12], *[r["tenant"]] * tenants, "" if r["erased"] else r["started"][:19], clipped(r["agent"], 24),
-             clipped(r["release_name"], 16) or r["release"][:12], "erased" if r["erased"] else r["state"], r["events"],
-             r["verdict"] or r["ending"], styled(r["violations"] or "", "red")]
+            [
+                r["run_id"][:12],
+                *[r["tenant"]] * tenants,
+                "" if r["erased"] else r["started"][:19],
+                clipped(r["agent"], 24),
+                clipped(r["release_name"], 16) or r["release"][:12],
+                "erased" if r["erased"] else r["state"],
+                r["events"],
+                r["verdict"] or r["ending"],
+                styled(r["violations"] or "", "red"),
+            ]
             for r in rows[:limit]
         ),
-    )  # fmt: skip
+    )
     if len(rows) > limit:
         say(styled(f"These are the newest {limit}; --limit shows more.", "dim"))
     if not rows:
@@ -160,8 +168,15 @@ def why(arguments: Namespace) -> int:
             {"id": s.event.id, "kind": s.event.kind, "summary": explain.headline(s.event), **s._asdict()}
             for s in supports
         ]
-        say_json({"run_id": key.run_id, "outcome": graph.outcome and explain.headline(graph.outcome), "findings": findings,
-                  "evidence": [{k: v for k, v in item.items() if k != "event"} for item in evidence], "pruned_branches_that_passed": passed})  # fmt: skip
+        say_json(
+            {
+                "run_id": key.run_id,
+                "outcome": graph.outcome and explain.headline(graph.outcome),
+                "findings": findings,
+                "evidence": [{k: v for k, v in item.items() if k != "event"} for item in evidence],
+                "pruned_branches_that_passed": passed,
+            }
+        )
         return 0 if graph.outcome else 3
     say_heading(verified)
     if graph.outcome is None:
@@ -216,8 +231,10 @@ def diff(arguments: Namespace) -> int:
             {"runs": [left.evidence.key.run_id, right.evidence.key.run_id], **aligned._asdict(), "changes": changes}
         )
     else:
-        say(styled(aligned.verdict, "bold"),
-            f"{counted(aligned.matched, 'step')} match; the releases {'are the same' if aligned.same_release else 'differ'}.")  # fmt: skip
+        say(
+            styled(aligned.verdict, "bold"),
+            f"{counted(aligned.matched, 'step')} match; the releases {'are the same' if aligned.same_release else 'differ'}.",
+        )
         for change in aligned.changes[:12]:
             say(
                 styled(f"{change.cause:>9}", "yellow"),

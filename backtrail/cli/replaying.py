@@ -40,6 +40,7 @@ def _plan(arguments: Namespace) -> Plan:
         raise InputError("give only one of --agent, --policy, --verifier, --retriever and -- CMD")
     if bool(arguments.run) == bool(arguments.where):
         raise InputError("give a RUN, or --where with a condition")
+    mode: Mode
     mode, function = named[0] if named else ("logical" if arguments.command else "artifact", "")
     steering = (
         arguments.live,
@@ -52,12 +53,22 @@ def _plan(arguments: Namespace) -> Plan:
     if mode == "artifact" and any(steering):
         raise InputError("those options steer code, so name some: --agent MODULE:FUNCTION, or -- CMD")
     return Plan(
-        mode=mode, function=function, command=arguments.command, live=arguments.live, doubles=_pairs("--double", arguments.double),
+        mode=mode,
+        function=function,
+        command=arguments.command,
+        live=arguments.live,
+        doubles=_pairs("--double", arguments.double),
         overrides={name: _json_value(text) for name, text in _pairs("--override", arguments.override).items()},
-        fork_at=arguments.fork_at, accept=parse_contract(arguments.accept), check_schedule=arguments.check_schedule,
-        partial=arguments.partial, sandbox=not arguments.no_sandbox, allow_exec=arguments.allow_exec,
-        allow_write=arguments.allow_write, timeout_s=arguments.timeout, quiet=bool(arguments.where),
-    )  # fmt: skip
+        fork_at=arguments.fork_at,
+        accept=parse_contract(arguments.accept),
+        check_schedule=arguments.check_schedule,
+        partial=arguments.partial,
+        sandbox=not arguments.no_sandbox,
+        allow_exec=arguments.allow_exec,
+        allow_write=arguments.allow_write,
+        timeout_s=arguments.timeout,
+        quiet=bool(arguments.where),
+    )
 
 
 def replay_stored(deployment: Deployment, verified: Verification, plan: Plan) -> Report:
@@ -163,8 +174,11 @@ def _replay_all(deployment: Deployment, plan: Plan, keys: list[RunKey], jobs: in
 
 
 def _say_fleet(summary: dict[str, Any], ranked: list[list[Report]], unknown: dict[str, str]) -> None:
-    say(styled(counted(summary["runs"], "run") + ":", "bold"), f"{summary['same']} the same, {summary['diverged']} diverged, {summary['unknown']} unknown.",
-        f"Coverage {summary['coverage']:.0%} (runs that reached an outcome).")  # fmt: skip
+    say(
+        styled(counted(summary["runs"], "run") + ":", "bold"),
+        f"{summary['same']} the same, {summary['diverged']} diverged, {summary['unknown']} unknown.",
+        f"Coverage {summary['coverage']:.0%} (runs that reached an outcome).",
+    )
     for group in ranked[:10]:
         say(styled(counted(len(group), "run"), "red"), styled(f"such as {group[0].run_id[:12]}", "dim"))
         if group[0].divergence:

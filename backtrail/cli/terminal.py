@@ -82,7 +82,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: s
     numeric = (
         [all(type(row[i]) in (int, float) or row[i] == "" for row in body) for i in range(len(body[0]))] if body else []
     )
-    lines = [*([[styled(name, "bold") for name in header]] if header and body else []), *body]
+    lines: list[Sequence[object]] = [*([[styled(name, "bold") for name in header]] if header and body else []), *body]
     widths = [max(width_of(line[i]) for line in lines) for i in range(len(numeric))]
     for line in lines:
         pads = (" " * (width - width_of(cell)) for width, cell in zip(widths, line, strict=True))

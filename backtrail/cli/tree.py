@@ -35,9 +35,14 @@ def say_tree(verified: Verification) -> None:
     pending = [(event, "", event is children[""][-1]) for event in reversed(children[""])]
     while pending:
         event, indent, last = pending.pop()
-        number = styled(f"{numbers[event.id]}." if event.id in numbers else "", "bold")
-        line = joined(styled(indent + ("└─" if last else "├─"), "dim"), number, styled(event.kind, NATURE_STYLES[nature(event)]),
-                      headline(event), *flagged[event.id])  # fmt: skip
+        step = styled(f"{numbers[event.id]}." if event.id in numbers else "", "bold")
+        line = joined(
+            styled(indent + ("└─" if last else "├─"), "dim"),
+            step,
+            styled(event.kind, NATURE_STYLES[nature(event)]),
+            headline(event),
+            *flagged[event.id],
+        )
         say(line, styled(clipped(preview(graph, event), columns() - width_of(line) - 2), "dim"))
         inner = indent + ("   " if last else "│  ") if len(indent) < 3 * _MAX_INDENT else indent
         pending += [(child, inner, child is children[event.id][-1]) for child in reversed(children[event.id])]

@@ -75,10 +75,21 @@ def timeline(graph: Lineage, steps: Sequence[Step]) -> list[Bar]:
     chosen = list(spans.values())[:MAX_BARS]
     first, last = min((span[3] for span in chosen), default=0), max((span[4] for span in chosen), default=0)
     scale = 99.5 / max(last - first, 1)
-    return [
-        Bar(label, state, style, round((start - first) * scale, 2), round(max((end - start) * scale, 0.5), 2), (end - start) / 1000)
-        for label, state, style, start, end in sorted(chosen, key=lambda span: span[3])
-    ] if last > first else []  # fmt: skip
+    return (
+        [
+            Bar(
+                label,
+                state,
+                style,
+                round((start - first) * scale, 2),
+                round(max((end - start) * scale, 0.5), 2),
+                (end - start) / 1000,
+            )
+            for label, state, style, start, end in sorted(chosen, key=lambda span: span[3])
+        ]
+        if last > first
+        else []
+    )
 
 
 def trend(days: Sequence[Mapping[str, Any]], metric: str) -> list[tuple[float, float, str, float]]:

@@ -1,4 +1,7 @@
-"""Renders pages. Recorded text is hostile: templates escape everything, and the content security policy allows no script."""
+"""Renders pages.
+
+Recorded text is hostile: templates escape everything, and the content security policy allows no script.
+"""
 
 import base64
 import json
@@ -94,7 +97,8 @@ def run_page(
     size = MAX_EXPORTED_EVENTS if standalone else EVENTS_A_PAGE
     pages = max(-(-len(drawable) // size), 1)
     visible = drawable[(min(page, pages) - 1) * size :][:size]
-    flags, violated = defaultdict(list), {}
+    flags = defaultdict(list)
+    violated: dict[tuple[str, str], str] = {}
     for finding in findings:
         if finding["events"] and finding["severity"] != "notice":
             flags[finding["events"][0]].append(finding)
@@ -103,18 +107,38 @@ def run_page(
     steps = [step for step in steps_of(graph) if step.start.id in ids]
     numbers = {step.start.id: step.number for step in steps}
     rows = [
-        {"event": event, "at": figures.node_position(event, row), "nature": explain.nature(event), "step": numbers.get(event.id),
-         "headline": explain.headline(event), "preview": explain.preview(graph, event) if payloads else "", "flags": flags[event.id]}
+        {
+            "event": event,
+            "at": figures.node_position(event, row),
+            "nature": explain.nature(event),
+            "step": numbers.get(event.id),
+            "headline": explain.headline(event),
+            "preview": explain.preview(graph, event) if payloads else "",
+            "flags": flags[event.id],
+        }
         for row, event in enumerate(visible)
-    ]  # fmt: skip
+    ]
     calls = [event for event in visible if isinstance(event.body, ModelOutput)]
     return render(
-        "run", run=run, task=graph.task, findings=findings, rows=rows, arcs=figures.arcs(graph, visible, violated),
-        height=len(rows) * figures.ROW_PX, page=min(page, pages), pages=pages, total=len(drawable), payloads=payloads,
-        page_of={event.id: number // size + 1 for number, event in enumerate(drawable)}, bars=figures.timeline(graph, steps),
+        "run",
+        run=run,
+        task=graph.task,
+        findings=findings,
+        rows=rows,
+        arcs=figures.arcs(graph, visible, violated),
+        height=len(rows) * figures.ROW_PX,
+        page=min(page, pages),
+        pages=pages,
+        total=len(drawable),
+        payloads=payloads,
+        page_of={event.id: number // size + 1 for number, event in enumerate(drawable)},
+        bars=figures.timeline(graph, steps),
         calls=[(e, numbers.get(e.id), conversation(graph, e, whole=False) if payloads else []) for e in calls],
-        effects=graph.of(SideEffect)[:size], checklist=checklist(verified), replays=replays, standalone=standalone,
-    )  # fmt: skip
+        effects=graph.of(SideEffect)[:size],
+        checklist=checklist(verified),
+        replays=replays,
+        standalone=standalone,
+    )
 
 
 def standalone_page(verified: Verification) -> str:
@@ -129,7 +153,15 @@ def event_page(verified: Verification, event: Event[Body], *, payloads: bool) ->
     ]
     kept = {name: graph.payloads.get(event, name) is not None for name in event.refs}
     return render(
-        "event", run=summarise(verified), event=event, fields=vars(event.body), edges=edges, users=users[:100], kept=kept,
-        headline=explain.headline, nature=explain.nature, values={name: graph.value(event, name) for name in event.refs if payloads},
+        "event",
+        run=summarise(verified),
+        event=event,
+        fields=vars(event.body),
+        edges=edges,
+        users=users[:100],
+        kept=kept,
+        headline=explain.headline,
+        nature=explain.nature,
+        values={name: graph.value(event, name) for name in event.refs if payloads},
         turns=conversation(graph, event, whole=True) if payloads and isinstance(event.body, ModelOutput) else [],
-    )  # fmt: skip
+    )

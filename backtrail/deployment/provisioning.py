@@ -104,7 +104,8 @@ def _tables(deployment: Deployment, mend: bool) -> Iterator[Check]:
 def _kafka(deployment: Fleet, mend: bool) -> Iterator[Check]:
     settings, causes = deployment.settings, []
     try:
-        admin = AdminClient({**client_config(settings), "error_cb": lambda error: causes.append(error.str())})
+        config: dict[str, Any] = {**client_config(settings), "error_cb": lambda error: causes.append(error.str())}
+        admin = AdminClient(config)
     except KafkaException as error:
         yield _failed("kafka", f"bad kafka_options: {error.args[0].str()}")
         return

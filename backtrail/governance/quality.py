@@ -36,7 +36,7 @@ def fleet_report(warehouse: Warehouse, tenant: str | None, days: int = 0) -> dic
 
     grouped = query(f"""
         SELECT grouping(release, day) AS level, release, day, {RATES} FROM _quality WHERE {_WITHIN}
-        GROUP BY GROUPING SETS ((), (release), (day))""")  # fmt: skip
+        GROUP BY GROUPING SETS ((), (release), (day))""")
     names = {
         r["release"]: r["name"]
         for r in query("SELECT release, any(release_name) AS name FROM run_rows GROUP BY release")

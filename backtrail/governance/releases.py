@@ -94,8 +94,14 @@ def promotions(deployment: Deployment, release: Stored, *, payloads: bool = True
             {"name": n, "sha256": digest, "text": text(f"evidence:{n}")} for n, digest in event.body.evidence.items()
         ]
         trusted = verified.intact and verified.signed
-        return {"stage": event.body.stage, "actor": event.body.actor, "time_us": event.time_us, "reason": text("reason"),
-                "evidence": evidence, "verified": trusted}  # fmt: skip
+        return {
+            "stage": event.body.stage,
+            "actor": event.body.actor,
+            "time_us": event.time_us,
+            "reason": text("reason"),
+            "evidence": evidence,
+            "verified": trusted,
+        }
 
     records = map(deployment.verify, deployment.archive.keys(f"{release.tenant}/promotion/{release.id}/"))
     found = [describe(verified, event) for verified in records for event in verified.graph.of(Promotion)]

@@ -74,8 +74,13 @@ def apply(deployment: Deployment, changes: Sequence[Change], purpose: str) -> No
     deployment.log_access([change.key for change in changes if change.action == "erase"], "erase", purpose)
     with deployment.spooling() as sink:
         for change in tracked(changes, "applying retention"):
-            marker = Marker(action=change.action, tier=change.tier, time_us=time.time_ns() // 1000,
-                            actor=label(deployment.actor), purpose=label(purpose))  # fmt: skip
+            marker = Marker(
+                action=change.action,
+                tier=change.tier,
+                time_us=time.time_ns() // 1000,
+                actor=label(deployment.actor),
+                purpose=label(purpose),
+            )
             deletes = change.action in ("lower", "erase")
             for key in (change.key, *(replays_of(deployment, change.key) if deletes else ())):
                 _mark(deployment, key, marker)
@@ -99,7 +104,10 @@ def _mark(deployment: Deployment, key: RunKey, marker: Marker) -> None:
 
 
 def sweep(deployment: Deployment, key: RunKey) -> bool:
-    """Remove whatever the run's markers forbid, and say if there was any. A marker that nobody trusted signed deletes nothing."""
+    """Remove whatever the run's markers forbid, and say if there was any.
+
+    A marker that nobody trusted signed deletes nothing.
+    """
     archive, trust = deployment.archive, deployment.keyring.trust()
     names = archive.names(key)
     markers = list(filter(is_marker, names))

@@ -23,10 +23,22 @@ from backtrail.schemas.model_calls import (
 MAX_TOOL_CALLS = 256
 
 
-def _sha256(value: Any) -> str:
-    if not value:
-        return ""
-    return sha256(value.encode() if isinstance(value, str) else orjson.dumps(value)).hexdigest()
+class _Hasher:
+    """Prompts and schemas recur call after call, and comparing one with the last is cheaper than hashing it."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, str] = (None, "")
+
+    def __call__(self, value: Any) -> str:
+        if not value:
+            return ""
+        content, last = value if isinstance(value, str) else orjson.dumps(value), self._last
+        if type(content) is not type(last[0]) or content != last[0]:
+            last = self._last = content, sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+        return last[1]
+
+
+_system_sha256, _tools_sha256, _schema_sha256 = _Hasher(), _Hasher(), _Hasher()
 
 
 def describe_model_call(
@@ -55,9 +67,9 @@ def describe_model_call(
         "max_output_tokens": integer(*map(config.get, limits)),
         "input_tokens": answer.input_tokens,
         "output_tokens": answer.output_tokens,
-        "system_sha256": _sha256(system),
-        "tools_sha256": _sha256(asked.get("tools") or asked.get("functions")),
-        "schema_sha256": _sha256(schema or config.get("responseSchema") or config.get("responseJsonSchema")),
+        "system_sha256": _system_sha256(system),
+        "tools_sha256": _tools_sha256(asked.get("tools") or asked.get("functions")),
+        "schema_sha256": _schema_sha256(schema or config.get("responseSchema") or config.get("responseJsonSchema")),
         "user_digest": payload_digest(salt, orjson.dumps(user)).hex() if user else "",
         "response_id": answer.response_id[:128],
         "finish_reason": answer.finish_reason[:64],

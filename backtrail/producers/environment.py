@@ -44,13 +44,25 @@ def _sha256(path: Path) -> str:
 
 
 def worktree_state(folder: Path, *, sources: bool, suffixes: tuple[str, ...] = (".py",)) -> dict[str, Any] | None:
-    """None outside a repository. Of untracked files only those with one of `suffixes` are copied; the rest are hashed."""
+    """None outside a repository.
+
+    Of untracked files only those with one of `suffixes` are copied; the rest are hashed.
+    """
     facts = _text(git(folder, "rev-parse", "--show-toplevel", "HEAD", "--abbrev-ref", "HEAD")).splitlines()
     if len(facts) != 3:
         return None
     root = Path(facts[0])
-    diff = git(root, "diff", "--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/",
-               "--dst-prefix=b/", "HEAD")  # fmt: skip
+    diff = git(
+        root,
+        "diff",
+        "--binary",
+        "--no-color",
+        "--no-ext-diff",
+        "--no-textconv",
+        "--src-prefix=a/",
+        "--dst-prefix=b/",
+        "HEAD",
+    )
     listing = git(root, "ls-files", "--others", "--exclude-standard", "-z")
     names = [name for name in _text(listing).split("\0") if name]
     untracked, copies, room = {}, {}, _MAX_DIFF_BYTES

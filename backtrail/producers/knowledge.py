@@ -85,9 +85,18 @@ def _micros(moment: datetime | None) -> int | None:
 
 def _memory(item: MemoryItem, access: str, as_of: datetime | None = None) -> Memory:
     return Memory(
-        item.id, access, content_sha256(item.content), _micros(item.written_at), _micros(item.superseded_at),
-        _micros(as_of), item.source_run, item.schema_version, as_number(item.confidence), bool(item.verified), item.policy,
-    )  # fmt: skip
+        item.id,
+        access,
+        content_sha256(item.content),
+        _micros(item.written_at),
+        _micros(item.superseded_at),
+        _micros(as_of),
+        item.source_run,
+        item.schema_version,
+        as_number(item.confidence),
+        bool(item.verified),
+        item.policy,
+    )
 
 
 def memory(*, name: str = "", version: str | None = None) -> Callable[[F], F]:

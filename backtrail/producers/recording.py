@@ -50,7 +50,7 @@ class Recording:
         self.closed = False
         self.candidates: dict[str, str] = {}
         self.open_calls: dict[Live, None] = {}
-        self.writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
+        self.writer: Writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
         self._sink, self._redactor, self._effects = sink, redactor, effects
         self._pid = os.getpid()
         self._ambient_reads = 0

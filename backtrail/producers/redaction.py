@@ -221,7 +221,8 @@ class Redactor:
 
 
 def _replace(data: bytes, cuts: Iterable[tuple[int, int, bytes]]) -> bytes:
-    chunks, position = [], 0
+    chunks: list[bytes] = []
+    position = 0
     for start, end, mark in cuts:
         chunks += (data[position:start], mark)
         position = end

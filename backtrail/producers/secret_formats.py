@@ -23,6 +23,13 @@ _FORMATS: Final = re.compile(
     rb"|://[^\s/@\"'\\]{3,512}+@"
     rb"|=(?:[^\s&\"'\\#=\[(;,<>]{1,4096}+=*+|(?:\\*+\"|')[^\s\"'\\\[]{8,4096}+)"
 )
+_CLASSES: Final = bytes(
+    ord("a" if re.fullmatch(rb"[\w.~+/-]", bytes([byte])) else "!" if byte in b"=@" else " " if byte == 32 else ".")
+    for byte in range(256)
+)
+_SIGNS: Final = (b"!", b"a" * 15)
+_SHORT_BYTES: Final = 1024
+_STRIDE: Final = 64  # text that is dense with signs is scanned in stretches, not word by word
 _WORDS: Final = r"(?:key|apikey|token|secret|password|passwd|pass|signature|sig|credentials?|auth|authorization|jwt)"
 _HARMLESS: Final = re.compile(r"(?i)page|next|cursor|continuation|sort|idempotency|cache|primary|partition|public|max")
 _SECRET_NAME: Final = re.compile(rf"(?i:(?:^|[_.-]){_WORDS}$)|[a-z](?:Key|Token|Secret|Password)$|PASSWORD$|_KEY_ID$")
@@ -52,11 +59,26 @@ def is_secret_header(name: str) -> bool:
 
 def known_formats(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
     """Where `data[start:end]` holds a secret of a known format."""
-    while match := _FORMATS.search(data, start, end):
-        span = _secret_in(data, match)
-        if span:
-            yield span
-        start = span[1] if span else match.start() + 1
+    for position, limit in _suspect_stretches(data, start, end):
+        while match := _FORMATS.search(data, position, limit):
+            span = _secret_in(data, match)
+            if span:
+                yield span
+            position = span[1] if span else match.start() + 1
+
+
+def _suspect_stretches(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Every format but PEM holds `=`, `@` or a long unbroken word. Finding those costs a tenth of what `re` does."""
+    if end - start < _SHORT_BYTES or data.find(b"-----BEGIN", start, end) >= 0:
+        yield start, end
+        return
+    classes, position = data[start:end].translate(_CLASSES), 0
+    ahead = [classes.find(sign) for sign in _SIGNS]
+    while found := [at for at in ahead if at >= 0]:
+        first = max(classes.rfind(b" ", position, min(found)), position) - len(b"Bearer")
+        position = classes.find(b" ", min(found) + _STRIDE) % (len(classes) + 1)
+        yield start + max(first, 0), start + position
+        ahead = [classes.find(s, position) if 0 <= at < position else at for s, at in zip(_SIGNS, ahead, strict=True)]
 
 
 def _secret_in(data: bytes, match: re.Match[bytes]) -> tuple[int, int] | None:

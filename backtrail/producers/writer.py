@@ -60,6 +60,7 @@ class _Base(NamedTuple):
     seq: int
     data: bytes
     depth: int
+    redacted: bool
 
 
 class _Prepared(NamedTuple):
@@ -180,7 +181,8 @@ class Writer:
             "size": len(data),
             "digest": payload_digest(self.salt, data),
             "withheld": withheld or ("tier" if content.tier > self._tier else ""),
-            "redacted": b"[REDACTED:" in data,
+            "redacted": b"[REDACTED:"
+            in (data if not base or base.redacted else data[max(prefix - 9, 0) : len(data) - suffix + 9]),
             "lossy": content.lossy,
         }
         if base is None or base.depth >= MAX_DEPTH:
@@ -226,7 +228,7 @@ class Writer:
             spent = used if used and (not shared or _continues(used.data, shared)) else None
             others = (base for base in self._bases.get(slot, ()) if base is not spent)
             depth = used.depth + 1 if used and shared else 0
-            self._bases[slot] = (_Base(seq, item.data, depth), *others)[:_BASES]
+            self._bases[slot] = (_Base(seq, item.data, depth, item.ref["redacted"]), *others)[:_BASES]
 
     def _in_pieces(self, parts: list[Part], tier: int, time_us: int | None) -> list[Part]:
         data, pieces = parts[0]["literal"], []
@@ -265,7 +267,7 @@ class Writer:
             "span_id": place.span_id,
             "edges": links,
             "refs": refs,
-            "body": codec.tagged(body),
+            "body": body,
         }
         raw, digest = codec.encode(head, payloads)
         if len(raw) > MAX_EVENT_BYTES:

@@ -1,4 +1,7 @@
-"""A recorded call, as the answer to a replayed one. Returned, raised, cancelled and missing are four different things."""
+"""A recorded call, as the answer to a replayed one.
+
+Returned, raised, cancelled and missing are four different things.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -48,7 +51,9 @@ class Recorded(Served):
             if not isinstance(error, BaseException):
                 self._gateway.lack(f"the error of step {self._step.number}, which could not be recorded")
             raise error
-        self._gateway.beyond(self._step, f"the original call was {self.ending} here, so what would follow is unknown")
+        return self._gateway.beyond(
+            self._step, f"the original call was {self.ending} here, so what would follow is unknown"
+        )
 
     def items(self) -> Sequence[Any]:
         return list(self._gateway.restore(self._end, "items"))

@@ -52,7 +52,7 @@ def _descend(old: Any, new: Any) -> tuple[str, Any, Any] | None:
         members = [(_member(name, old), old.get(name, ABSENT), new.get(name, ABSENT)) for name in names]
     elif isinstance(old, list) and isinstance(new, list):
         padded = ([*items, ABSENT] for items in (old, new))
-        members = [(f"[{index}]", *pair) for index, pair in enumerate(zip(*padded, strict=False))][
+        members = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip(*padded, strict=False))][
             : max(len(old), len(new))
         ]
     elif isinstance(old, str) and isinstance(new, str) and old.startswith(("{", "[")):

@@ -40,8 +40,8 @@ def describe_miss(
     recorded = [(step, found) for step in candidates if (found := recorded_request(graph, step))]
     if recorded:
         step, nearest = min(recorded, key=lambda pair: _distance(pair[1].text, request.text))
-        found = difference(nearest.tree, request.tree)
-        return diverged("changed", f"the request to {request.title} changed", step, found, call_site())
+        change = difference(nearest.tree, request.tree)
+        return diverged("changed", f"the request to {request.title} changed", step, change, call_site())
     instead = f"the original called {due.title} here" if due else "the original made no further call"
     shown = difference(None, request.tree)
     added = shown._replace(words=[word for word in shown.words if word[0] == "added"]) if shown else None

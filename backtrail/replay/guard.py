@@ -1,4 +1,7 @@
-"""Names what a replay tried to touch, and latches it. The kernel does the barring; audit hooks only supply the message."""
+"""Names what a replay tried to touch, and latches it.
+
+The kernel does the barring; audit hooks only supply the message.
+"""
 
 import os
 import sys
@@ -19,9 +22,17 @@ _PROGRAMS: Final = frozenset(
 )
 # For each event that changes a file: which arguments are paths, and which is the folder that they are relative to.
 _FILES: Final = {
-    "os.remove": ((0,), 1), "os.rmdir": ((0,), 1), "os.mkdir": ((0,), 2), "os.rename": ((0, 1), 2), "os.link": ((1,), 3),
-    "os.symlink": ((1,), 2), "os.truncate": ((0,), None), "os.chmod": ((0,), 2), "os.chown": ((0,), 3), "os.utime": ((0,), 3),
-}  # fmt: skip
+    "os.remove": ((0,), 1),
+    "os.rmdir": ((0,), 1),
+    "os.mkdir": ((0,), 2),
+    "os.rename": ((0, 1), 2),
+    "os.link": ((1,), 3),
+    "os.symlink": ((1,), 2),
+    "os.truncate": ((0,), None),
+    "os.chmod": ((0,), 2),
+    "os.chown": ((0,), 3),
+    "os.utime": ((0,), 3),
+}
 _WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _SQLITE_WRITES: Final = {9: "DELETE", 11: "DROP", 18: "INSERT", 23: "UPDATE", 26: "ALTER"}
 _WATCHED: Final = _NETWORK | _LOOKUPS | _PROGRAMS | _FILES.keys() | {"open", "os.kill", "os.killpg"}

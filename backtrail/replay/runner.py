@@ -1,4 +1,7 @@
-"""Runs a replay and judges it. Each is an experiment: it is stored with its assumptions, and never alters the original."""
+"""Runs a replay and judges it.
+
+Each is an experiment: it is stored with its assumptions, and never alters the original.
+"""
 
 import os
 import time

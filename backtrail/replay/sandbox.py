@@ -1,4 +1,5 @@
-"""Has the Linux kernel bar this process from the network, from starting programs, and from writing outside some folders.
+"""Has the Linux kernel bar this process from the network, from starting programs, and from writing outside
+some folders.
 
 Seccomp stops a process that reaches for the network or a new program, so no error handler can hide the attempt.
 Landlock refuses the writes. Reading stays open, since the agent's code must load: this keeps an honest agent from
@@ -34,14 +35,32 @@ _NEWER_METADATA: Final = (452, 463, 466, 469)
 _IO_URING, _CLONE3, _PIDFD_SIGNAL = 425, 435, 424
 _ARCHITECTURES: Final = {
     "x86_64": _Calls(
-        0xC000003E, 317, 41, 44, 56, 62, (42, 46, 307, 50), 49, (57, 58, 59, 322),
-        (90, 91, 92, 93, 94, 132, 235, 260, 261, 268, 280, 188, 189, 190, 197, 198, 199), (101, 29, 64, 68, 69, 240, 311, 76),
+        0xC000003E,
+        317,
+        41,
+        44,
+        56,
+        62,
+        (42, 46, 307, 50),
+        49,
+        (57, 58, 59, 322),
+        (90, 91, 92, 93, 94, 132, 235, 260, 261, 268, 280, 188, 189, 190, 197, 198, 199),
+        (101, 29, 64, 68, 69, 240, 311, 76),
     ),
     "aarch64": _Calls(
-        0xC00000B7, 277, 198, 206, 220, 129, (203, 211, 269, 201), 200, (221, 281),
-        (52, 53, 54, 55, 88, 5, 6, 7, 14, 15, 16), (117, 194, 190, 186, 189, 180, 271, 45),
+        0xC00000B7,
+        277,
+        198,
+        206,
+        220,
+        129,
+        (203, 211, 269, 201),
+        200,
+        (221, 281),
+        (52, 53, 54, 55, 88, 5, 6, 7, 14, 15, 16),
+        (117, 194, 190, 186, 189, 180, 271, 45),
     ),
-}  # fmt: skip
+}
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _TRAP, _ERRNO = 0x7FFF0000, 0x00030000, 0x00050000
 _CLONE_THREAD: Final = 0x10000

@@ -111,7 +111,7 @@ class Session:
             self._ended(b.RETURNED, inner[0] if value is None and inner and inner[0] is not NO_VALUE else value)
         except BaseException as error:
             self._ended(ending_of(error), error)
-        if self.gateway.on_run:
+        if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))
 
     def _own(self, events: list[Event[Any]], function: Callable[..., Any], what: str) -> list[Event[Any]]:
@@ -214,7 +214,8 @@ class Session:
         recorded = self._graph.outcome.body if self._graph.outcome else None
         claim = {"verdict": gateway.conclusion.verdict, "candidate": gateway.conclusion.candidate}
         if recorded and self._task.entry != "command" and not gateway.has_stopped and not self._is_redacted():
-            if found := difference({"verdict": recorded.verdict, "candidate": recorded.candidate}, claim):
+            found = difference({"verdict": recorded.verdict, "candidate": recorded.candidate}, claim)
+            if found:
                 observed.differences.append(
                     diverged("outcome", "the run concludes otherwise", self._graph.outcome, found)
                 )

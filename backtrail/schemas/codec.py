@@ -17,13 +17,13 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from backtrail.errors import FormatError
 from backtrail.schemas.bodies import BODIES, Body
+from backtrail.schemas.encoding import encode_head, encode_payloads
 from backtrail.schemas.events import MAX_EVENT_BYTES, Event, Head, PayloadRef, StoredPayload
 from backtrail.schemas.keys import RunKey, is_name
 
 SCHEMA_FILES: Final = ("event.v1.avsc",)  # every writer schema ever released, oldest first
 _MAGIC: Final = b"\xc3\x01"
 _CLASSES: Final = {f"backtrail.{body.__name__}": body for body in BODIES}
-_NAMES: Final = {body: name for name, body in _CLASSES.items()}
 _MAX_SEQ: Final = 2**40
 
 
@@ -44,7 +44,8 @@ def _versions() -> dict[bytes, _Version]:
         schema = json.loads(schema_text(name))
         header = _MAGIC + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
         *head, payloads = schema["fields"]
-        versions[header] = _Version(header, parse_schema({**schema, "fields": head}), parse_schema(payloads["type"]))
+        halves = (parse_schema({**schema, "fields": fields}) for fields in (head, [payloads]))
+        versions[header] = _Version(header, *halves)
     return versions
 
 
@@ -53,19 +54,10 @@ def _current() -> _Version:
     return list(_versions().values())[-1]
 
 
-def tagged(body: Body) -> tuple[str, dict[str, Any]]:
-    """Name the union branch: left to itself, fastavro picks the first branch of the same shape."""
-    return _NAMES[type(body)], vars(body)
-
-
 def encode(head: Head, payloads: Sequence[StoredPayload]) -> tuple[bytes, bytes]:
     """Return the event's bytes and its hash."""
-    version, out = _current(), BytesIO()
-    out.write(version.header)
-    schemaless_writer(out, version.head, head)
-    digest = sha256(out.getvalue()).digest()
-    schemaless_writer(out, version.payloads, payloads)
-    return out.getvalue(), digest
+    hashed = _current().header + encode_head(head)
+    return b"".join((hashed, *encode_payloads(payloads))), sha256(hashed).digest()
 
 
 def decode(raw: bytes) -> Event[Body]:
@@ -81,7 +73,7 @@ def decode(raw: bytes) -> Event[Body]:
     try:
         head: Any = schemaless_reader(source, version.head, None, True)
         head_size = source.tell()
-        payloads: Any = schemaless_reader(source, version.payloads, None)
+        tail: Any = schemaless_reader(source, version.payloads, None)
     except Exception as error:  # fastavro has no error type of its own for damaged input
         raise FormatError(f"undecodable event: {type(error).__name__}") from None
     key, writer, seq = RunKey(head["tenant"], head["run_id"]), head["writer"], head["seq"]
@@ -93,7 +85,7 @@ def decode(raw: bytes) -> Event[Body]:
     return Event(
         f"{writer}:{seq}", key, writer, seq, head["prev"], head["time_us"], head["lane"], head["branch"],
         head["parent"], head["trace_id"], head["span_id"], head["edges"], {ref["name"]: ref for ref in head["refs"]},
-        _body(_CLASSES[name], fields, version), {payload["name"]: payload for payload in payloads},
+        _body(_CLASSES[name], fields, version), {payload["name"]: payload for payload in tail["payloads"]},
         sha256(raw[:head_size]).digest(), raw, head_size,
     )  # fmt: skip
 
@@ -111,5 +103,5 @@ def keep_payloads(event: Event[Body], keep: Callable[[PayloadRef], bool]) -> byt
     kept = [payload for name, payload in event.payloads.items() if name in event.refs and keep(event.refs[name])]
     out = BytesIO()
     out.write(event.raw[: event.head_size])
-    schemaless_writer(out, _versions()[event.raw[:10]].payloads, kept)
+    schemaless_writer(out, _versions()[event.raw[:10]].payloads, {"payloads": kept})
     return out.getvalue()

@@ -64,7 +64,7 @@ class StoredPayload(TypedDict):
 
 
 class Head(TypedDict):
-    """The hashed fields of an event, in the form that the Avro writer takes."""
+    """The hashed fields of an event."""
 
     tenant: str
     run_id: str
@@ -79,7 +79,7 @@ class Head(TypedDict):
     span_id: str
     edges: list[Link]
     refs: list[PayloadRef]
-    body: tuple[str, Mapping[str, object]]
+    body: Body
 
 
 class Event(NamedTuple, Generic[B]):

@@ -81,11 +81,17 @@ def text_of(value: Any) -> str:
 
 
 def integer(*values: Any) -> int | None:
-    return next((value for value in values if type(value) is int and abs(value) < 2**63), None)
+    for value in values:
+        if type(value) is int and abs(value) < 2**63:
+            return value
+    return None
 
 
 def number(*values: Any) -> float | None:
-    return next((float(value) for value in values if type(value) in (int, float) and math.isfinite(value)), None)
+    for value in values:
+        if type(value) in (int, float) and math.isfinite(value):
+            return float(value)
+    return None
 
 
 def read_answer(response: bytes) -> Answer:
@@ -119,8 +125,9 @@ def _read_frame(answer: Answer, frame: dict[str, Any]) -> None:
         read = usage.get
         sent = integer(read("prompt_tokens"), read("input_tokens"), read("promptTokenCount"))
         if sent is not None:  # Anthropic counts cached input apart
-            cached = (integer(read(f"cache_{how}_input_tokens")) or 0 for how in ("read", "creation"))
-            answer.input_tokens = integer(sent + sum(cached))
+            for name in ("cache_read_input_tokens", "cache_creation_input_tokens"):
+                sent += (integer(usage[name]) or 0) if name in usage else 0
+            answer.input_tokens = integer(sent)
         made = (read("completion_tokens"), read("output_tokens"), read("candidatesTokenCount"))
         answer.output_tokens = integer(*made, answer.output_tokens)
     if "choices" in whole:

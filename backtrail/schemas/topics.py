@@ -46,7 +46,10 @@ class Topics:
 
 
 def partition_of(key: bytes, partitions: int) -> int:
-    """The murmur2 partitioner of the Java client. Needed where a record's partition follows another key than its own."""
+    """The murmur2 partitioner of the Java client.
+
+    Needed where a record's partition follows another key than its own.
+    """
     mix, mask = 0x5BD1E995, 0xFFFFFFFF
     whole = len(key) - len(key) % 4
     state = 0x9747B28C ^ len(key)

@@ -217,14 +217,22 @@ def _timestamp(time_s: float) -> str:
 def _alertmanager(route: Route, notice: Notice) -> Request:
     first, group = notice.examples[0], notice.group
     alert = {
-        "labels": {"alertname": group.code, "service": "backtrail", "tenant": group.tenant, "release": group.release or "unknown"},
+        "labels": {
+            "alertname": group.code,
+            "service": "backtrail",
+            "tenant": group.tenant,
+            "release": group.release or "unknown",
+        },
         "annotations": {
-            "summary": notice.summary, "description": first.detail, "remedy": first.remedy, "run_id": first.run_id,
+            "summary": notice.summary,
+            "description": first.detail,
+            "remedy": first.remedy,
+            "run_id": first.run_id,
             "finding_id": first.id,
         },
         "endsAt": _timestamp(notice.now_s + (_FIRING_FOR_S if notice.firing else 0)),
         **({"generatorURL": notice.link} if notice.link else {}),
-    }  # fmt: skip
+    }
     headers = {"Authorization": f"Bearer {route.secret.get_secret_value()}"} if route.secret else {}
     return f"{route.url.rstrip('/').removesuffix('/api/v2/alerts')}/api/v2/alerts", headers, orjson.dumps([alert])
 

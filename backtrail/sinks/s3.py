@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import urllib3
 from minio import Minio
-from minio.credentials import ChainedProvider, EnvAWSProvider, IamAwsProvider
+from minio.credentials.providers import ChainedProvider, EnvAWSProvider, IamAwsProvider
 from minio.error import MinioException, S3Error
 
 from backtrail.errors import InputError, ServiceError

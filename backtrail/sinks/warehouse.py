@@ -189,7 +189,10 @@ def _server_message(text: str) -> str:
 
 
 def row_policies(database: str, tenant: str) -> str:
-    """A role for one tenant. Once a table has a policy, other users need one too, or they see no rows or all of them."""
+    """A role for one tenant.
+
+    Once a table has a policy, other users need one too, or they see no rows or all of them.
+    """
     role = f"`backtrail_{tenant}`"
     policies = (
         f"CREATE ROW POLICY OR REPLACE {role} ON {database}.{table} FOR SELECT USING tenant = '{tenant}' TO {role};"

@@ -59,28 +59,58 @@ def _answers(verified: Verification) -> Iterator[Answer]:
         (*lost, Code.HASH_MISMATCH, Code.UNCAPTURED_INPUT),
         f"{len(observations)} observations",
     )
-    yield unless("Is observation kept apart from inference?", (Code.OBSERVATION_UNSOURCED,),
-                 f"{len(observations)} observed, {len(models) + len(graph.of(b.Inference))} inferred", graph.events)  # fmt: skip
+    yield unless(
+        "Is observation kept apart from inference?",
+        (Code.OBSERVATION_UNSOURCED,),
+        f"{len(observations)} observed, {len(models) + len(graph.of(b.Inference))} inferred",
+        graph.events,
+    )
     yield unless("Can routing, search and budget decisions be rebuilt?", (), f"{len(decisions)} recorded", decisions)
     yield unless(
         "Is every side effect identified?",
-        (Code.SIDE_EFFECT_PROVENANCE_MISSING, Code.EFFECT_OUTCOME_UNKNOWN, Code.DUPLICATE_COMMIT, Code.UNCAPTURED_INPUT, *lost[1:]),
-        f"{len(effects)} recorded", effects,
-    )  # fmt: skip
+        (
+            Code.SIDE_EFFECT_PROVENANCE_MISSING,
+            Code.EFFECT_OUTCOME_UNKNOWN,
+            Code.DUPLICATE_COMMIT,
+            Code.UNCAPTURED_INPUT,
+            *lost[1:],
+        ),
+        f"{len(effects)} recorded",
+        effects,
+    )
     yield unless(
         "Is verification bound to the exact candidate?",
-        (Code.VERIFICATION_EVIDENCE_DETACHED, Code.VERIFICATION_EVIDENCE_MISSING, Code.VERDICT_CONTRADICTED, Code.CANDIDATE_HASH_MISSING),
-        f"{len(graph.of(b.VerifierEvidence))} verdicts recorded", graph.of(b.VerifierEvidence),
-    )  # fmt: skip
-    yield Answer("Would a change to the evidence show?", "yes" if verified.signed else "partly",
-                 "chained and signed" if verified.signed else "chained, but signed by no key that you trust")  # fmt: skip
-    yield unless("Can it be replayed without touching production?", (*lost, Code.UNCAPTURED_INPUT, Code.VALUE_NOT_RESTORABLE),
-                 "every call has its recorded answer")  # fmt: skip
-    yield unless("Are its nondeterministic parts known?", (Code.UNCAPTURED_INPUT, Code.SOURCE_INCOMPLETE),
-                 f"{len(models)} model calls, {len(graph.of(b.Ambient))} clock or random reads, "
-                 f"{len(graph.of(b.WorkDone))} concurrent tasks")  # fmt: skip
-    yield given("Is replay told apart from live revalidation?", graph.events,
-                "each replay is stored beside the run, with what it called live", "there is nothing to replay")  # fmt: skip
+        (
+            Code.VERIFICATION_EVIDENCE_DETACHED,
+            Code.VERIFICATION_EVIDENCE_MISSING,
+            Code.VERDICT_CONTRADICTED,
+            Code.CANDIDATE_HASH_MISSING,
+        ),
+        f"{len(graph.of(b.VerifierEvidence))} verdicts recorded",
+        graph.of(b.VerifierEvidence),
+    )
+    yield Answer(
+        "Would a change to the evidence show?",
+        "yes" if verified.signed else "partly",
+        "chained and signed" if verified.signed else "chained, but signed by no key that you trust",
+    )
+    yield unless(
+        "Can it be replayed without touching production?",
+        (*lost, Code.UNCAPTURED_INPUT, Code.VALUE_NOT_RESTORABLE),
+        "every call has its recorded answer",
+    )
+    yield unless(
+        "Are its nondeterministic parts known?",
+        (Code.UNCAPTURED_INPUT, Code.SOURCE_INCOMPLETE),
+        f"{len(models)} model calls, {len(graph.of(b.Ambient))} clock or random reads, "
+        f"{len(graph.of(b.WorkDone))} concurrent tasks",
+    )
+    yield given(
+        "Is replay told apart from live revalidation?",
+        graph.events,
+        "each replay is stored beside the run, with what it called live",
+        "there is nothing to replay",
+    )
     yield given(
         "Is what is missing named?", verified.intact, f"{missing} gaps, each in a finding", "the evidence was altered"
     )
@@ -90,5 +120,9 @@ def _answers(verified: Verification) -> Iterator[Answer]:
         "replay it with --agent",
         "it has no replayable task",
     )
-    yield Answer("Is privacy kept?", "yes" if task and task.body.subjects else "partly",
-                 f"{redacted} payloads redacted; " + ("erasable by subject" if task and task.body.subjects else "no subject declared"))  # fmt: skip
+    yield Answer(
+        "Is privacy kept?",
+        "yes" if task and task.body.subjects else "partly",
+        f"{redacted} payloads redacted; "
+        + ("erasable by subject" if task and task.body.subjects else "no subject declared"),
+    )

@@ -22,7 +22,7 @@ def drawn(graph: Lineage) -> list[Event[b.Body]]:
 def nature(event: Event[b.Body]) -> str:
     """Whether an event was seen in the world, concluded by a model or policy, or done to the world."""
     body = event.body
-    if isinstance(body, b.SideEffect) or getattr(body, "effect", ""):
+    if isinstance(body, b.SideEffect) or (isinstance(body, b.ToolAction) and body.effect):
         return "effect"
     if isinstance(body, b.ModelOutput | b.Inference | b.PolicyDecision | b.Candidate):
         return "inference"

@@ -65,7 +65,7 @@ class Store(Protocol):
     def load(self, key: RunKey, fits: Callable[[int, int], bool] | None = None) -> Evidence:
         """Unless `fits(events, bytes)`, only the markers are read, and `unread` counts the events."""
 
-    def add(self, bundle: Bundle) -> None: ...
+    def add(self, bundle: Bundle) -> object: ...
 
 
 class Outputs(Protocol):
@@ -191,7 +191,10 @@ class Processor:
             self._clock.pop(partition, None)
 
     def flush(self, *, sweep: bool = True, everything: bool = False) -> None:
-        """Judge the runs that are due. With `sweep`, look at every open run's age; with `everything`, archive them all."""
+        """Judge the runs that are due.
+
+        With `sweep`, look at every open run's age; with `everything`, archive them all.
+        """
         if self._dead:
             self._outputs.dead_letters(self._dead)
             self.totals["dead_letters"] += len(self._dead)
@@ -293,6 +296,7 @@ class Processor:
         if self._signer is None:
             return None
         manifest = assessment.manifest
+        manifests: list[bytes]
         if previous and previous.seal.manifest == manifest and previous.seal.state == state:
             seal, manifests = previous, []
         elif previous and not _extends(previous.seal.manifest, assessment):

@@ -1,4 +1,7 @@
-"""The invariants. Each is one function that reads like its rule. What was never declared is a notice, not a violation."""
+"""The invariants.
+
+Each is one function that reads like its rule. What was never declared is a notice, not a violation.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -91,9 +94,12 @@ def effects_have_a_known_outcome(graph: Lineage) -> Iterator[Finding]:
             ending = graph.endings.get(action.id)
             if ending is None or getattr(ending.body, "state", "") == "unknown":
                 yield Finding(
-                    Code.EFFECT_OUTCOME_UNKNOWN, f"{action.body.name} began, and whether it took effect is not known",
-                    at=action, severity=None if action.body.effect == DECLARED else Severity.NOTICE, artifact="effect outcome",
-                )  # fmt: skip
+                    Code.EFFECT_OUTCOME_UNKNOWN,
+                    f"{action.body.name} began, and whether it took effect is not known",
+                    at=action,
+                    severity=None if action.body.effect == DECLARED else Severity.NOTICE,
+                    artifact="effect outcome",
+                )
 
 
 def operations_commit_once(graph: Lineage) -> Iterator[Finding]:
@@ -194,8 +200,14 @@ def _once_each(code: Code, events: Iterable[Event[Body]], what: str, artifact: s
 def identities_are_immutable(graph: Lineage) -> Iterator[Finding]:
     if (task := graph.task) and not is_sha256(task.body.release):
         detail = f"the release is known only as {task.body.release}" if task.body.release else "no release is named"
-        yield Finding(Code.MISSING_RELEASE_ARTIFACT, detail, at=task, severity=Severity.NOTICE, artifact="release",
-                      remedy="Let Backtrail derive the release, or declare one with `Release`.")  # fmt: skip
+        yield Finding(
+            Code.MISSING_RELEASE_ARTIFACT,
+            detail,
+            at=task,
+            severity=Severity.NOTICE,
+            artifact="release",
+            remedy="Let Backtrail derive the release, or declare one with `Release`.",
+        )
     if task and not task.body.environment:
         yield Finding(Code.MISSING_ENVIRONMENT_SNAPSHOT, "no environment was captured", at=task, artifact="environment")
     answered = (e for e in graph.of(ModelOutput) if e.body.ending == RETURNED and e.body.status < 400)

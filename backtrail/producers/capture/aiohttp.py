@@ -6,6 +6,7 @@ A replayed response is a real `ClientResponse`: aiohttp parses its head from a c
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from backtrail.producers.capture.patching import Function, replace
@@ -60,13 +61,12 @@ def _pull_from(module: Any, response: Any, source: Callable[[], Awaitable[bytes]
 
     reader = type("Pulled", (module.StreamReader,), {"_wait": wait})
     response.content = reader(Idle(), 2**16, loop=asyncio.get_running_loop())
-    for name in ("close", "release"):
 
-        def ending(original: Callable[[], Any] = getattr(response, name)) -> Any:
-            closed()
-            return original()
+    def ending(original: Callable[[], Any]) -> Any:
+        closed()
+        return original()
 
-        setattr(response, name, ending)
+    response.close, response.release = partial(ending, response.close), partial(ending, response.release)
 
 
 def _follow(module: Any, response: Any, ticket: LiveHttp, decoded: bool) -> None:

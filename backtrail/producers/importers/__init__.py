@@ -1,4 +1,7 @@
-"""Turns trajectories and traces into runs. The same content always gives the same run, so importing twice adds nothing."""
+"""Turns trajectories and traces into runs.
+
+The same content always gives the same run, so importing twice adds nothing.
+"""
 
 from collections import Counter
 from collections.abc import Iterator

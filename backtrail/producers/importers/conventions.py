@@ -10,11 +10,14 @@ from backtrail.schemas.model_calls import content_text, integer, members, object
 
 _KIND_KEYS: Final = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "llm.request.type")
 _ROLES: Final = {
-    **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings", "embedding", "call_llm", "llm", "completion"), "model"),
+    **dict.fromkeys(
+        ("chat", "text_completion", "generate_content", "embeddings", "embedding", "call_llm", "llm", "completion"),
+        "model",
+    ),
     **dict.fromkeys(("execute_tool", "tool"), "tool"),
     **dict.fromkeys(("retrieval", "retriever"), "retriever"),
     **dict.fromkeys(("invoke_agent", "create_agent", "agent", "invoke_workflow", "workflow"), "agent"),
-}  # fmt: skip
+}
 _INPUTS: Final = (
     "gen_ai.tool.call.arguments", "gen_ai.tool.args", "gcp.vertex.agent.tool_call_args", "gen_ai.input.messages",
     "input.value", "traceloop.entity.input", "gen_ai.prompt", "gcp.vertex.agent.llm_request",
@@ -44,7 +47,7 @@ class Span(NamedTuple):
     def text(self, *names: str) -> str:
         return text_of(self.get(*names))
 
-    def count(self, *names: str) -> int | None:
+    def tokens(self, *names: str) -> int | None:
         value = self.get(*names)
         return integer(int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else value)
 
@@ -107,7 +110,7 @@ def write_span(span: Span, target: Target, *, is_root: bool) -> None:
 
 def _from_events(span: Span, *suffixes: str) -> list[Any]:
     """The conventions once put messages in span events."""
-    found = []
+    found: list[Any] = []
     for event in span.events:
         if event["name"].startswith("gen_ai.") and event["name"].endswith(suffixes):
             fields = {name: parsed(value) for name, value in event["attributes"].items()}
@@ -144,19 +147,23 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
     messages = members(given).get("messages") or members(given).get("contents") or given
     asked = {
         **members(parsed(span.get("llm.invocation_parameters"))),
-        **{n: span.get(f"gen_ai.request.{n}") for n in ("temperature", "top_p", "seed", "max_tokens") if span.get(f"gen_ai.request.{n}") is not None},
+        **{
+            n: span.get(f"gen_ai.request.{n}")
+            for n in ("temperature", "top_p", "seed", "max_tokens")
+            if span.get(f"gen_ai.request.{n}") is not None
+        },
         "model": span.text("gen_ai.request.model", "llm.model_name", "embedding.model_name", "gen_ai.response.model"),
         "system": parsed(span.get("gen_ai.system_instructions")),
         "tools": parsed(span.get("gen_ai.tool.definitions")) or span.indexed("llm.request.functions", "llm.tools"),
         "messages": messages,
-    }  # fmt: skip
+    }
     said = span.indexed("gen_ai.completion", "llm.output_messages") or _from_events(span, ".choice", ".completion")
     said = said or parsed(span.get(*_OUTPUTS))
     usage = {
-        "prompt_tokens": span.count(
+        "prompt_tokens": span.tokens(
             "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"
         ),
-        "completion_tokens": span.count(
+        "completion_tokens": span.tokens(
             "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"
         ),
     }
@@ -165,7 +172,12 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
     reasons = span.get("gen_ai.response.finish_reasons")
     response["choices"][0]["finish_reason"] = reasons[0] if isinstance(reasons, list) and reasons else None
     transcript.model(
-        asked, {**response, "id": span.text("gen_ai.response.id")}, span.end_us, latency_us=latency_us,
-        provider=target.redactor.label(span.text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")),
+        asked,
+        {**response, "id": span.text("gen_ai.response.id")},
+        span.end_us,
+        latency_us=latency_us,
+        provider=target.redactor.label(
+            span.text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
+        ),
         ending=bodies.RAISED if span.error else bodies.RETURNED,
-    )  # fmt: skip
+    )

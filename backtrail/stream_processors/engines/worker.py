@@ -121,7 +121,7 @@ class Worker:
             partition = cast(Partition, name)
             if partition not in self._next:
                 continue
-            batch = []
+            batch: list[Record] = []
             for record in group:
                 if record.offset > self._next[partition] + len(batch):
                     self._take(partition, batch)

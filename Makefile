@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint up down chaos bench constraints
+
+demo: .venv/.demo
+	@$(BIN)/backtrail demo
+	@echo "First: . .venv/bin/activate"
+
+# Tests that need a missing program or the public test data skip with the reason, except when CI=true.
+test: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+up down: .venv/.dev
+	$(BIN)/python -m infra.stack $@
+
+chaos: .venv/.dev
+	$(BIN)/python -m infra.chaos $(ARGS)
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(if $(TRAJECTORIES),--trajectories $(TRAJECTORIES)) $(ARGS)
+
+constraints:
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Backtrail and the ClickHouse engine into .venv; this takes a minute."
+	$(PIP) -e ".[local,console]"
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/pip
+	$(PIP) -e ".[all]" -r requirements-dev.txt
+	@touch $@ .venv/.demo
