@@ -1,0 +1,52 @@
+"""The manual's code and commands run, and its tables are complete."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from backtrail.schemas.findings import Code
+from backtrail.settings import Settings
+from tests.support import ROOT, cli, python, sql
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.stem)
+def test_the_code_and_commands_run(page):
+    for source in blocks(PAGES[0], "python") + blocks(page, "python"):
+        Path(source.split()[1]).write_text(source)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for line in "".join(blocks(page, "sh")).splitlines():
+        done = subprocess.run(line, shell=True, env=environment, capture_output=True, text=True)
+        assert done.returncode == int((re.findall(r"# exits (\d)", line) or [0])[0]), (line, done.stdout, done.stderr)
+
+
+def test_the_sql_recipes_find_rows():
+    assert cli("demo").status == 0 and python(ROOT / "examples/devops.py").status == 0
+    recipes = blocks(ROOT / "docs/sql.md", "sql")
+    assert len(recipes) > 3 and all(sql(recipe) for recipe in recipes)
+    assert "Manifest completeness" in cli("report").out
+
+
+def test_the_settings_shown_are_valid():
+    shown = [Settings(**tomllib.loads(block)) for page in PAGES for block in blocks(page, "toml")]
+    assert shown and all(settings != Settings() for settings in shown)
+
+
+def test_every_setting_code_column_command_and_link_is_real_or_documented():
+    manual = "\n".join(page.read_text() for page in PAGES)
+    surface = (ROOT / "tests/golden/surface.txt").read_text()
+    names = [*Settings.model_fields, *Code.__members__, *re.findall(r"^view \w+\.(\w+)", surface, re.MULTILINE)]
+    assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
+    assert [word for word in re.findall(r"`backtrail ([a-z-]+)", manual) if f"$ backtrail {word} " not in surface] == []
+    links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([\w/.]+)", page.read_text())]
+    assert links and [link for link in links if not link.exists()] == []
