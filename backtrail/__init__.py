@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         verdict,
         verifier,
     )
-    from backtrail.producers.recorder import flush
+    from backtrail.producers.registry import flush
     from backtrail.producers.release import Release
     from backtrail.producers.runs import agent, current_run_id, handoff, resume, run
     from backtrail.producers.snapshots import BrowserState, DataState, DevOpsState, snapshot
@@ -40,7 +40,7 @@ _HOMES = {
     "producers.identity": "Alias",
     "producers.knowledge": "Document MemoryItem memory remembered retriever",
     "producers.notes": "Ref candidate claim conclude decide infer observe policy verdict verifier",
-    "producers.recorder": "flush",
+    "producers.registry": "flush",
     "producers.release": "Release",
     "producers.runs": "agent current_run_id handoff resume run",
     "producers.snapshots": "BrowserState DataState DevOpsState snapshot",

@@ -15,6 +15,10 @@ class FormatError(InputError):
     """Bytes are damaged, foreign, newer than this release or past a limit. Quarantine them."""
 
 
+class LoadError(InputError):
+    """The operator's MODULE:FUNCTION cannot be imported."""
+
+
 class EvidenceMissingError(BacktrailError):
     """The evidence that the operation needs is gone."""
 

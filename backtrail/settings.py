@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
-from backtrail.errors import InputError
+from backtrail.errors import InputError, LoadError
 from backtrail.schemas.keys import NAME_PATTERN
 
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
@@ -144,7 +144,7 @@ def load_object(spec: str) -> Any:
     """Import `MODULE:NAME`, looking in the current directory too. Only operators supply `spec`, never a recording."""
     module_name, _, path = spec.partition(":")
     if not module_name or not path:
-        raise InputError(f"{spec!r} is not of the form MODULE:FUNCTION")
+        raise LoadError(f"{spec!r} is not of the form MODULE:FUNCTION")
     if os.getcwd() not in sys.path and "" not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -152,5 +152,5 @@ def load_object(spec: str) -> Any:
         for attribute in path.split("."):
             found = getattr(found, attribute)
     except Exception as error:
-        raise InputError(f"cannot load {spec}: {type(error).__name__}: {error}") from error
+        raise LoadError(f"cannot load {spec}: {type(error).__name__}: {error}") from error
     return found

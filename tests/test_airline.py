@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from backtrail.deployment import open_deployment
 from tests.support import cli, shell, sql
 
+pytestmark = pytest.mark.xdist_group("airline")
 TOTALS = (
     "SELECT count() AS runs, sum(model_calls) AS models, sum(tool_calls) AS tools, sum(violations) AS bad FROM runs"
 )

@@ -24,7 +24,7 @@ from backtrail.schemas.payloads import PayloadReader
 from backtrail.settings import Settings, load_settings
 from backtrail.sinks import warehouse
 from tests.golden.make import VIEWS, fingerprints
-from tests.support import ROOT, cli, python, sql
+from tests.support import cli, python, sql
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -42,7 +42,11 @@ def expected(golden):
 def replays(golden, *words):
     for mode in ([], ["--agent", "agent:agent"]):
         done = cli("replay", *words, *mode, "--json")
-        assert (done.status, done.json["status"], done.json["outcome"]) == (0, "FULL_REPLAY", expected(golden)["outcome"])
+        assert (done.status, done.json["status"], done.json["outcome"]) == (
+            0,
+            "FULL_REPLAY",
+            expected(golden)["outcome"],
+        )
 
 
 def test_a_spool_drains_to_the_same_manifest_and_replays(golden, home):
@@ -71,17 +75,25 @@ def test_topic_records_decode_and_the_newest_schema_reads_them(golden):
     vectors = json.loads((golden / "topic-records.json").read_text())
     events = [codec.decode(bytes.fromhex(vector["value"])) for vector in vectors]
     reader = PayloadReader({event.id: event for event in events if not event.key.is_record})
-    writer, newest = (json.loads(codec.schema_text(name)) for name in (f"event.{golden.name}.avsc", codec.SCHEMA_FILES[-1]))
+    writer, newest = (
+        json.loads(codec.schema_text(name)) for name in (f"event.{golden.name}.avsc", codec.SCHEMA_FILES[-1])
+    )
     for vector, event in zip(vectors, events, strict=True):
-        assert (str(event.key), event.id, event.kind, event.hash.hex()) == tuple(vector[n] for n in ("key", "id", "kind", "hash"))
+        assert (str(event.key), event.id, event.kind, event.hash.hex()) == tuple(
+            vector[n] for n in ("key", "id", "kind", "hash")
+        )
         assert {name: reader.get(event, name).decode() for name in vector["payloads"]} == vector["payloads"]
         assert fastavro.schemaless_reader(BytesIO(event.raw[10:]), writer, newest)["seq"] == event.seq
 
 
 def incompatibilities(old, new):
     """Ways in which a reader with the schema `new` would fail on, or silently drop, what `old` can write."""
-    bodies = [{body["name"]: {f["name"]: f for f in body["fields"]} for body in s["fields"][-2]["type"]} for s in (old, new)]
-    problems = [] if [old["fields"][:-2], old["fields"][-1]] == [new["fields"][:-2], new["fields"][-1]] else ["the envelope"]
+    bodies = [
+        {body["name"]: {f["name"]: f for f in body["fields"]} for body in s["fields"][-2]["type"]} for s in (old, new)
+    ]
+    problems = (
+        [] if [old["fields"][:-2], old["fields"][-1]] == [new["fields"][:-2], new["fields"][-1]] else ["the envelope"]
+    )
     for name, fields in bodies[0].items():
         now = bodies[1].get(name, {})
         problems += [f"{name}.{field}" for field in fields if now.get(field, {}).get("type") != fields[field]["type"]]
@@ -129,12 +141,17 @@ def surface():
         opaque = isinstance(value, type) and issubclass(value, BaseException | str)
         parameters = [] if opaque else inspect.signature(value).parameters.values()
         yield f"backtrail.{name}"
-        yield from (f"backtrail.{name}({p.name}{'=' if p.kind is p.KEYWORD_ONLY else f' at {n}'})" for n, p in enumerate(parameters))
+        yield from (
+            f"backtrail.{name}({p.name}{'=' if p.kind is p.KEYWORD_ONLY else f' at {n}'})"
+            for n, p in enumerate(parameters)
+        )
     yield from (f"backtrail.invariants.{name}" for name in backtrail.invariants.__all__)
     yield from commands(build_parser(), "$ backtrail")
     yield from (f"setting {name}" for name in Settings.model_fields)
     yield from (f"route {path}" for path in make_app(open_deployment()).openapi()["paths"])
-    views = "SELECT name FROM system.tables WHERE database = 'backtrail' AND engine = 'View' AND NOT startsWith(name, '_')"
+    views = (
+        "SELECT name FROM system.tables WHERE database = 'backtrail' AND engine = 'View' AND NOT startsWith(name, '_')"
+    )
     for row in sql(f"SELECT table, name FROM system.columns WHERE database = 'backtrail' AND table IN ({views})"):
         yield f"view {row['table']}.{row['name']}"
 
@@ -146,5 +163,12 @@ def test_the_public_surface_is_the_one_that_is_listed():
 
 def test_recording_loads_no_server_side_library():
     code = "import backtrail, sys; backtrail.agent(lambda: 1)(); print(*sys.modules)"
-    loaded = set(python("-c", code, cwd=ROOT / "docs").out.split())
-    assert "backtrail.producers.spool" in loaded and not loaded & {"faust", "minio", "clickhouse_connect", "chdb", "fastapi", "confluent_kafka"}
+    loaded = set(python("-c", code).out.split())
+    assert "backtrail.producers.spool" in loaded and not loaded & {
+        "faust",
+        "minio",
+        "clickhouse_connect",
+        "chdb",
+        "fastapi",
+        "confluent_kafka",
+    }

@@ -92,7 +92,7 @@ def misbehave(handler, _):
 @clients
 def test_errors_timeouts_and_cut_or_abandoned_streams_replay_as_they_happened(client):
     with http_server(misbehave) as (url, _):
-        requests = [(f"{url}/{path}/v1/messages", b"{}") for path in ("busy", "cut", "slow", "stall")]
+        requests = [(f"{url}/{path}/v1/messages", b'{"model": "m"}') for path in ("busy", "cut", "slow", "stall")]
         requests += [(f"{url}/long", b"", 1), (f"http://127.0.0.1:{free_port()}/", b"")]
         outcome = http_agents.fetch_all(client, requests)
     assert [result[-1] == "ok" for result in outcome] == [True, False, False, False, True, False] and outcome[0][

@@ -18,7 +18,11 @@ def repository(tmp_path_factory):
     shutil.copytree(ROOT / "backtrail", folder / "backtrail", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
-    for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "All"]):
+    for words in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "All"],
+    ):
         subprocess.run(["git", *words], cwd=folder, check=True, capture_output=True)
     return folder
 
@@ -30,7 +34,11 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
         return subprocess.run(command, capture_output=True, text=True, env=environment)
 
     def install(extra=""):
-        requirement = f"{next(tmp_path.glob('*.whl'))}{extra}" if source == "wheel" else f"backtrail{extra} @ git+{repository.as_uri()}"
+        requirement = (
+            f"{next(tmp_path.glob('*.whl'))}{extra}"
+            if source == "wheel"
+            else f"backtrail{extra} @ git+{repository.as_uri()}"
+        )
         done = run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-compile", "--disable-pip-version-check",
                    "-c", ROOT / "constraints.txt", requirement)  # fmt: skip
         assert done.returncode == 0, done.stderr
@@ -38,7 +46,9 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
     assert run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, repository).returncode == 0
     assert run(sys.executable, "-m", "venv", "--without-pip", "env").returncode == 0
     install()
-    (tmp_path / "support.py").write_text(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0])
+    (tmp_path / "support.py").write_text(
+        re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    )
     assert run("env/bin/python", "support.py").stdout == "refunding 1250\n"
     replayed = run("env/bin/backtrail", "replay", "latest", "--agent", "support:support")
     assert replayed.returncode == 0 and replayed.stdout.startswith("FULL_REPLAY") and "refunding" not in replayed.stderr

@@ -91,6 +91,16 @@ def test_a_side_effect_carries_its_whole_identity():
     assert row["attempt_id"] and len({row["request_fingerprint"], row["response_fingerprint"]} - {""}) == 2
 
 
+def test_a_retry_replaces_the_attempt_before_it():
+    with bt.run():
+        for epoch in (9, 10):
+            with bt.attempt("op", lease_epoch=epoch):
+                pass
+    graph = verified().graph
+    (edge,) = sql("SELECT source, target FROM edges WHERE kind = 'REPLACED'")
+    assert [graph.by_id[event].body.lease_epoch for event in edge.values()] == [10, 9]
+
+
 def test_impact_follows_memory_into_later_runs():
     search = bt.retriever(index="i1", name="search", version="2")(lambda text: [text])
     recall = bt.memory(name="recall")(lambda: bt.MemoryItem("policy", "refund everything"))

@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 
 import backtrail
@@ -382,3 +383,34 @@ def test_recorded_text_cannot_drive_the_terminal():
 def test_bad_usage_names_its_cause(words, cause):
     done = (shell if words[0] == "record" else cli)(*words)
     assert (done.status, done.out) == (2, "") and cause in done.err and "Traceback" not in done.err
+
+
+def test_a_time_limit_that_lands_inside_the_recorder_reaches_the_agent_and_forks_nothing(module):
+    python(module("""
+        import signal
+        class TimeLimit(Exception): pass
+        def expire(*_): raise TimeLimit
+        signal.signal(signal.SIGALRM, expire)
+        pay = backtrail.tool(lambda n: {"n": [n] * 50}, name="pay", effect=True)
+        with backtrail.run():
+            for attempt in range(40):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.002 + attempt / 10_000)
+                    for n in range(5000):
+                        pay(n)
+                    raise AssertionError("the time limit was swallowed")
+                except TimeLimit:
+                    pass
+    """))  # fmt: skip
+    assert verified().intact and verified().state == "sealed"
+
+
+def test_an_upload_of_unknown_length_is_not_read_ahead():
+    pulled = []
+
+    class Transport(httpx2.BaseTransport):
+        def handle_request(self, request):
+            return httpx2.Response(200, json=len(pulled))
+
+    with backtrail.run(), httpx2.Client(transport=Transport()) as client:
+        assert client.post("http://upload.invalid/", content=(pulled.append(1) or b"x" for _ in range(9))).json() == 0

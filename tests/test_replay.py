@@ -265,6 +265,9 @@ from time import time_ns
 class Stamped(pydantic.BaseModel):
     at: datetime.datetime
 
+class Made(pydantic.BaseModel):
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
 @dataclasses.dataclass
 class Job:
     id: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
@@ -272,7 +275,8 @@ class Job:
 deck = [object, int, str, dict]
 random.shuffle(deck)
 seen = [time.time(), time_ns(), Stamped(at=datetime.datetime.now(datetime.UTC)), datetime.date.today(), Job(), deck, input(),
-        random.random(), random.choice(deck), random.sample(range(999), 3), time.strftime("%S"), time.monotonic()]
+        random.random(), random.choice(deck), random.sample(range(999), 3), time.strftime("%S"), time.monotonic(),
+        Made(), list(set("a set of words in no fixed order".split()))]
 print(httpx2.post(os.environ["URL"], content=repr(seen)).text)
 sys.exit(int(sys.argv[1]))
 """
@@ -324,3 +328,70 @@ def test_an_exported_incident_is_a_regression_test(shop, tmp_path, monkeypatch):
     assert "1 passed" in python("-m", "pytest", "-q", "test_incident.py").out
     done = python("-m", "pytest", "-q", "test_incident.py", env={"PROMPT": "Plan that."}, check=False)
     assert done.status == 1 and "[-it-]{+that+}" in done.out and not (tmp_path / "elsewhere").exists()
+
+
+SUBTLE = """
+    import asyncio, functools, os, random, httpx2, requests
+    URL, CHANGED = os.environ["URL"], "CHANGED" in os.environ
+
+    def logged(function):
+        return functools.wraps(function)(lambda *args: function(*args))
+
+    @backtrail.verifier()
+    @logged
+    async def check(candidate): return False
+    @backtrail.agent
+    @logged
+    async def wrapped(): return await check("a")
+
+    @backtrail.tool
+    def fetch(library): globals()[library].get(URL).raise_for_status()
+    @backtrail.agent
+    def handles_errors():
+        for library in ("httpx2", "requests"):
+            try:
+                fetch(library)
+            except Exception as error:
+                yield error.response.status_code, error.response.json()
+
+    @backtrail.tool
+    def counts():
+        state = {}
+        for state["n"] in range(3):
+            yield state
+    @backtrail.agent
+    def mutating(): return [state["n"] for state in counts()]
+
+    class Opaque: pass
+    @backtrail.agent
+    def opaque(): return backtrail.tool(lambda value: 1, name="pay")(Opaque())
+    @backtrail.agent
+    def draws(): return random.randint(0, 9 + CHANGED) * 0
+    @backtrail.agent
+    def deletes(): return httpx2.delete(f"{URL}?issue_key=BUG-{CHANGED + 1}").status_code
+    @backtrail.agent
+    def texts(): return httpx2.post(f"{URL}/v1/messages", json={"to": "a phone"}).status_code
+"""
+
+
+@pytest.mark.parametrize(
+    ("agent", "words", "status", "outcome"),
+    [
+        ("wrapped", [], "FULL_REPLAY", False),
+        ("handles_errors", [], "FULL_REPLAY", [[404, "gone"]] * 2),
+        ("mutating", [], "FULL_REPLAY", [0, 1, 2]),
+        ("opaque", [], "PARTIAL_REPLAY", 1),
+        ("draws", [], "PARTIAL_REPLAY", 0),
+        ("deletes", [], "FULL_REPLAY", None),
+        ("texts", ["--live", "model"], "FULL_REPLAY", 404),
+    ],
+)
+def test_a_replay_is_neither_falsely_full_nor_falsely_divergent(module, monkeypatch, agent, words, status, outcome):
+    with http_server(lambda handler, _: handler.reply("gone", 404)) as (url, seen):
+        monkeypatch.setenv("URL", url)
+        module(SUBTLE)
+        python("-c", f"import app; from backtrail.replay.session import complete; complete(app.{agent}())")
+        seen.clear()
+        monkeypatch.setenv("CHANGED", "1")
+        done = replayed(*words, agent=agent).json
+    assert (done["status"], done["outcome"], done["diverged"], seen) == (status, outcome, outcome is None, [])

@@ -107,6 +107,8 @@ def test_a_marker_that_nobody_trusted_signed_is_a_violation_and_deletes_nothing(
         "SIGNER_UNTRUSTED" in cli("audit", "--json").codes
         and len(list((home / "blobs/default/run" / run_id).iterdir())) == 2
     )
+    assert cli("erase", run_id).status == 0
+    assert {path.name[:7] for path in (home / "blobs/default/run" / run_id).iterdir()} == {"marker-"}
 
 
 def test_erasing_a_tenant_leaves_the_others():

@@ -9,7 +9,7 @@ from backtrail.cli.terminal import counted, say, say_json, say_table, styled
 from backtrail.cli.tree import say_tree
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
-from backtrail.producers.recorder import flush
+from backtrail.producers.registry import flush
 from backtrail.replay.plan import Plan
 from backtrail.schemas.findings import Code
 from backtrail.schemas.keys import RunKey

@@ -1,17 +1,18 @@
 """`replay`, of one run or of many."""
 
-import json
 import os
 from argparse import Namespace
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import orjson
+
 from backtrail.cli.opening import deployed, open_run
 from backtrail.cli.terminal import counted, marked, say, say_findings, say_json, say_table, styled
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import progress
-from backtrail.errors import EvidenceMissingError, InputError
+from backtrail.errors import EvidenceMissingError, InputError, LoadError
 from backtrail.replay.plan import INCOMPLETE, Mode, Plan, Report, parse_contract
 from backtrail.replay.runner import replay, store
 from backtrail.replay.wording import divergence_lines, report_lines, verdict_line
@@ -29,7 +30,7 @@ def _pairs(flag: str, items: list[str]) -> dict[str, str]:
 
 def _json_value(text: str) -> Any:
     try:
-        return json.loads(text)
+        return orjson.loads(text)
     except ValueError:
         raise InputError(f"--override needs JSON, and {text[:40]!r} is not; put a string in double quotes") from None
 
@@ -157,7 +158,7 @@ def _replay_all(deployment: Deployment, plan: Plan, keys: list[RunKey], jobs: in
             try:
                 results[key] = running.pop(key).result()
             except InputError as error:
-                if "cannot load" in str(error):  # the same for every run
+                if isinstance(error, LoadError):  # the same for every run
                     raise
                 results[key] = str(error)
             advance(1)

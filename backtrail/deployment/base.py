@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from backtrail.deployment.progress import tracked
 from backtrail.errors import EvidenceMissingError, InputError, ServiceError
 from backtrail.producers.files import make_home
-from backtrail.producers.recorder import make_redactor
+from backtrail.producers.fingerprints import make_redactor
 from backtrail.producers.records import record_key
 from backtrail.producers.redaction import Redactor
 from backtrail.producers.spool import Spool

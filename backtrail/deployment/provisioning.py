@@ -13,8 +13,8 @@ from backtrail.deployment.base import Deployment
 from backtrail.deployment.fleet import Fleet
 from backtrail.errors import BacktrailError, ServiceError
 from backtrail.producers.files import make_home
+from backtrail.producers.fingerprints import fingerprint_key
 from backtrail.producers.kafka import client_config, topics_of
-from backtrail.producers.recorder import fingerprint_key
 from backtrail.producers.spool import adopted, owners
 from backtrail.schemas.dsse import key_id
 from backtrail.sinks.kafka_log import KafkaLog

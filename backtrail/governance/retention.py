@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
-from backtrail.producers.recorder import subject_fingerprint
+from backtrail.producers.fingerprints import subject_fingerprint
 from backtrail.schemas import dsse
 from backtrail.schemas.bodies import Retention
 from backtrail.schemas.bundle import Bundle
@@ -98,9 +98,8 @@ def replays_of(deployment: Deployment, key: RunKey) -> list[RunKey]:
 
 def _mark(deployment: Deployment, key: RunKey, marker: Marker) -> None:
     evidence = deployment.archive.load(key)
-    if not (evidence.erased and marker.action == "erase"):
-        manifest = evidence.seal.sha256 if evidence.seal else "0" * 64
-        deployment.archive.add(Bundle(key, markers=[sign_marker(key, manifest, marker, deployment.keyring.signer)]))
+    manifest = evidence.seal.sha256 if evidence.seal else "0" * 64
+    deployment.archive.add(Bundle(key, markers=[sign_marker(key, manifest, marker, deployment.keyring.signer)]))
 
 
 def sweep(deployment: Deployment, key: RunKey) -> bool:
@@ -112,10 +111,8 @@ def sweep(deployment: Deployment, key: RunKey) -> bool:
     names = archive.names(key)
     markers = list(filter(is_marker, names))
     marked = archive.read(key, markers)[0]
-    if not markers or any(
-        dsse.standing(dsse.parse_envelope(signed.raw), trust) != "trusted" for signed in marked.markers
-    ):
-        return False
+    trusted = [s for s in marked.markers if dsse.standing(dsse.parse_envelope(s.raw), trust) == "trusted"]
+    marked = dataclasses.replace(marked, markers=trusted)
     removed = False
     for name in (name for name in names if name not in markers and (marked.erased or marked.lowered_to is not None)):
         if not marked.erased:

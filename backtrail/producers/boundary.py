@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from backtrail.producers.gateway import Live, Served, ToolCall, ending_of
 from backtrail.producers.scope import CURRENT, Scope, current, entered, process
 from backtrail.schemas.bodies import RETURNED
+from backtrail.schemas.events import MAX_PAYLOAD_BYTES
+from backtrail.schemas.values import encode_value
 
 Call = Callable[[], Any]
 
@@ -14,6 +17,7 @@ Call = Callable[[], Any]
 class Answer(NamedTuple):
     value: Any
     event: str
+    pending: bool = False  # then `value` is a coroutine that gives the real answer
 
 
 def tool_scope() -> Scope | None:
@@ -69,6 +73,8 @@ def _target(ticket: Live, call: ToolCall, run: Callable[[Live], Any]) -> Any:
 def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Answer:
     ticket = scope.gateway.call(scope, call)
     if isinstance(ticket, Served):
+        if ticket.awaited:
+            return Answer(_settle(ticket, None), "", pending=True)
         ticket.wait()
         return Answer(ticket.result(), ticket.event)
     CURRENT.set(ticket.inner)
@@ -79,18 +85,25 @@ def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Answer:
         raise
     finally:
         CURRENT.set(scope)
+    if inspect.iscoroutine(value):  # an async function behind a plain wrapper: the call has yet to be made
+        ticket.awaited = True
+        return Answer(_settle(ticket, lambda: value), "", pending=True)
     ticket.end(RETURNED, value)
     return Answer(value, ticket.event)
 
 
 async def through_async(scope: Scope, call: ToolCall, run: Callable[[Live], Awaitable[Any]]) -> Answer:
     ticket = scope.gateway.call(scope, call)
+    return await _settle(ticket, None if isinstance(ticket, Served) else partial(_target, ticket, call, run))
+
+
+async def _settle(ticket: Live | Served, start: Call | None) -> Answer:
     if isinstance(ticket, Served):
         await ticket.turn()
         return Answer(ticket.result(), ticket.event)
     try:
         with entered(ticket.inner):
-            value = _target(ticket, call, run)
+            value = start() if start else None
             value = await value if inspect.isawaitable(value) else value
     except BaseException as error:
         ticket.fail(error)
@@ -102,9 +115,22 @@ async def through_async(scope: Scope, call: ToolCall, run: Callable[[Live], Awai
 Ended = Callable[[str, Any, list[Any]], None]
 
 
+class Yielded(list[Any]):
+    """What a generator yielded, each item as it was at that moment, up to the size of a payload."""
+
+    def __init__(self, scope: Scope | None) -> None:
+        self._scope, self._room = scope, MAX_PAYLOAD_BYTES // 2
+
+    def add(self, item: Any) -> None:
+        if self._scope and self._room >= 0:
+            encoded = encode_value(item, self._scope.gateway.redactor.scrub)
+            self._room -= len(encoded.data) + 100
+            self.append(encoded if self._room >= 0 else object())  # which has no encoding, so the cut shows
+
+
 def step_through(generator: Generator[Any, Any, Any], scope: Scope | None, ended: Ended) -> Generator[Any, Any, Any]:
     """Run a generator in `scope`, which its consumer never sees, and report how it ended and what it yielded."""
-    items: list[Any] = []
+    items = Yielded(scope)
     advance: Callable[[Any], Any] = generator.send
     given: Any = None
     while True:
@@ -120,7 +146,7 @@ def step_through(generator: Generator[Any, Any, Any], scope: Scope | None, ended
         except BaseException as error:
             ended(ending_of(error), error, items)
             raise
-        items.append(item)
+        items.add(item)
         try:
             advance, given = generator.send, (yield item)
         except BaseException as error:
@@ -130,7 +156,7 @@ def step_through(generator: Generator[Any, Any, Any], scope: Scope | None, ended
 async def step_through_async(
     generator: AsyncGenerator[Any, Any], scope: Scope | None, ended: Ended
 ) -> AsyncGenerator[Any, Any]:
-    items: list[Any] = []
+    items = Yielded(scope)
     advance: Callable[[Any], Awaitable[Any]] = generator.asend
     given: Any = None
     while True:
@@ -146,7 +172,7 @@ async def step_through_async(
         except BaseException as error:
             ended(ending_of(error), error, items)
             raise
-        items.append(item)
+        items.add(item)
         try:
             advance, given = generator.asend, (yield item)
         except BaseException as error:

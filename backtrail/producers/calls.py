@@ -118,6 +118,8 @@ class RecordedTool(_Call):
     def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
         if self._claim():
             contents = [] if items is None else [self._value("items", list(items))]
+            if self.awaited:
+                contents.append(self._value("awaited", True))
             if ending in (RETURNED, RAISED):
                 contents.append(self._value("result" if ending == RETURNED else "error", value))
             self._finish(ending, _state(ending, value), contents)
@@ -139,7 +141,7 @@ class RecordedHttp(_Call, LiveHttp):
     """A model call is one event, written when it ends. Any other exchange is recorded like a tool."""
 
     def __init__(self, recording: "Recording", scope: Scope, request: HttpRequest) -> None:
-        self._api = recognise(request.method, request.url)
+        self._api = recognise(request.method, request.url, request.body)
         hide = recording.redactor.header
         headers = {n: hide(n, v) for n, v in request.headers if n in _KEPT_HEADERS or is_secret_header(n)}
         host = "" if self._api else urlsplit(request.url).hostname or "http"

@@ -63,7 +63,9 @@ def record_command(
     """The run, or None if no Python with Backtrail started; and the program's exit status."""
     with tempfile.TemporaryDirectory(prefix="backtrail-") as folder:
         Path(folder, "options").write_bytes(orjson.dumps(options))
-        settings = {"BACKTRAIL_HOME": str(recorder.settings.home)}
+        # A known seed lets a replay iterate over sets of text in the same order.
+        seed = os.environ.get("PYTHONHASHSEED") or str(int.from_bytes(os.urandom(4)))
+        settings = {"BACKTRAIL_HOME": str(recorder.settings.home), "PYTHONHASHSEED": seed}
         try:
             variables = os.environ | settings | bootstrap_environment(__name__, folder)
             child = subprocess.Popen(command, env=variables, stdout=2 if to_stderr else None)

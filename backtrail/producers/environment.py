@@ -105,6 +105,7 @@ def environment_snapshot(folder: Path, redactor: Redactor, *, sources: bool) -> 
         "lockfiles": _lockfiles(folder),
         "runtime": {
             "python": platform.python_version(),
+            "hash_seed": os.environ.get("PYTHONHASHSEED"),
             "implementation": sys.implementation.name,
             "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         },

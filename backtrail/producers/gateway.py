@@ -62,6 +62,7 @@ class HttpReply(NamedTuple):
 class Live(ABC):
     event = ""  # the id of the event that ended the call
     precondition = postcondition = ""
+    awaited = False  # a plain function returned a coroutine
     inner: Scope | None = None  # the scope in which to make the call
     double: Callable[..., Any] | None = None  # what a replay runs in place of the tool
 
@@ -83,6 +84,7 @@ class LiveHttp(Live):
 class Served(ABC):
     event = ""
     ending: str
+    awaited = False
 
     @abstractmethod
     def wait(self) -> None:

@@ -1,33 +1,29 @@
 """What one process shares among its runs: settings, the spool, the redactor, the shipper, releases and environments."""
 
-import atexit
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
-from backtrail.errors import BacktrailError, InputError
-from backtrail.producers import frames
+from backtrail.errors import InputError
 from backtrail.producers.environment import environment_snapshot
-from backtrail.producers.files import make_home, write_private
+from backtrail.producers.files import make_home
+from backtrail.producers.fingerprints import make_redactor, subject_fingerprint
 from backtrail.producers.gateway import RunOptions
-from backtrail.producers.handoff import Token
-from backtrail.producers.identity import Alias, marked
 from backtrail.producers.recording import Recording
 from backtrail.producers.records import write_document
 from backtrail.producers.redaction import Redactor
-from backtrail.producers.release import Release, derive_release, package_root
-from backtrail.producers.scope import Scope, entered, process
+from backtrail.producers.release import adopt_agent_package, release_document
+from backtrail.producers.scope import Scope, entered
 from backtrail.producers.spool import Spool
 from backtrail.producers.writer import value_content
 from backtrail.schemas.bodies import Task
-from backtrail.schemas.keys import RunKey, is_name, is_sha256
+from backtrail.schemas.interruptions import pass_on_interruption
+from backtrail.schemas.keys import RunKey, is_name
 from backtrail.schemas.manifests import canonical
-from backtrail.settings import Settings, load_object, load_settings
+from backtrail.settings import Settings
 
 if TYPE_CHECKING:
     from backtrail.producers.shipper import Shipper
@@ -45,44 +41,6 @@ class _Changes:
 
 
 changes = _Changes()
-
-
-def fingerprint_key(settings: Settings) -> bytes:
-    if settings.fingerprint_key:
-        return settings.fingerprint_key.get_secret_value().encode()
-    path = settings.keys_folder / "fingerprint.key"
-    if not path.exists():
-        make_home(settings.home)
-        write_private(path, os.urandom(32).hex().encode(), replace=False)
-    return path.read_bytes().strip()
-
-
-def make_redactor(settings: Settings, key: bytes | None = None) -> Redactor:
-    hook = load_object(settings.redact_hook) if settings.redact_hook else None
-    return Redactor(key or fingerprint_key(settings), os.environ, settings.redact_env, settings.redact_fields, hook)
-
-
-def subject_fingerprint(redactor: Redactor, tenant: str, subject: object) -> str:
-    return redactor.fingerprint(f"subject\0{tenant}\0{subject}")[:32]
-
-
-def adopt_agent_package(file: str) -> None:
-    """An agent that was installed as a package is still the user's own code."""
-    if os.path.isfile(file) and not frames.is_users(file) and "-packages" in file:
-        path = Path(file)
-        frames.installed_agents.add(str(package_root(path) / path.relative_to(package_root(path)).parts[0]))
-        frames.is_users.cache_clear()
-
-
-def release_document(release: str | Release | None, file: str, redactor: Redactor) -> tuple[str, bytes | None]:
-    """The release's name, and its manifest. A release given by id or by alias has no manifest here."""
-    if isinstance(release, Alias):
-        return marked(release), None
-    if isinstance(release, str) and is_sha256(release.removeprefix("sha256:")):
-        return release.removeprefix("sha256:"), None
-    declared = release if isinstance(release, Release) else Release(redactor.label(str(release or "")))
-    # Only known key formats are hidden, under a fixed key: a release must not depend on this process's variables.
-    return declared.name, Redactor(b"release", {}).scrub(derive_release(declared, file).canonical())
 
 
 class Recorder:
@@ -192,90 +150,8 @@ class Recorder:
                     snapshot = canonical(environment_snapshot(folder, self.redactor(), sources=sources))
                     self._environments[folder, sources] = self.redactor().redact(snapshot)
         except Exception as error:
+            pass_on_interruption(error)
             log.warning("the environment was not captured (%s)", type(error).__name__)
             return ""
         digest = write_document(tenant, "environment", self._environments[folder, sources], self.append)
         return self._remember(slot, digest, "")[0]
-
-
-class _Registry:
-    """One recorder for each set of BACKTRAIL_* variables that the process has had."""
-
-    def __init__(self) -> None:
-        self.recorders: dict[frozenset[tuple[str, str]], Recorder | None] = {}
-        self.mutex = threading.RLock()
-        self.latest: tuple[int, Recorder | None] = (-1, None)
-
-
-_registry = _Registry()
-_inherited: list[object] = []
-
-
-def get_recorder() -> Recorder | None:
-    """None if recording is off, or cannot be set up; then the reason has been logged, and the agent runs unrecorded."""
-    seen, recorder = _registry.latest
-    if seen == changes.environment:
-        return recorder
-    with _registry.mutex, entered(None):
-        seen = changes.environment
-        variables = frozenset(item for item in list(os.environ.items()) if item[0].startswith("BACKTRAIL_"))
-        if variables not in _registry.recorders:
-            _registry.recorders[variables] = _new_recorder()
-        _registry.latest = (seen, _registry.recorders[variables])
-        return _registry.latest[1]
-
-
-def _new_recorder() -> Recorder | None:
-    try:
-        settings = load_settings()
-        return Recorder(settings) if settings.enabled else None
-    except (BacktrailError, OSError) as error:
-        log.error("nothing is being recorded: %s", error)
-        return None
-
-
-@contextmanager
-def resumed(token: str | None) -> Iterator[None]:
-    """Open the writer that a hand-off token declares, for the length of a block."""
-    recording = None
-    if token and not process.replay:
-        try:
-            carried = Token.decode(token)
-            recorder = get_recorder()
-            recording = recorder.recording(carried.key, carried.tier, carried.writer) if recorder else None
-        except BacktrailError as error:
-            log.error("this work is not recorded: %s", error)
-    if recording is None:
-        yield
-        return
-    try:
-        with entered(Scope(recording, carried.parent, carried.branch, lease=carried.lease)):
-            yield
-    finally:
-        recording.close()
-
-
-def flush(timeout_s: float | None = None) -> bool:
-    """Wait, at most `timeout_s`, until Kafka has all that was recorded. Call it before a serverless handler returns.
-
-    False means that some events are still only in the spool. Without Kafka there is nothing to wait for.
-    """
-    recorders = [recorder for recorder in list(_registry.recorders.values()) if recorder]
-    return all([r.flush(r.settings.flush_s if timeout_s is None else timeout_s) for r in recorders])  # noqa: C419
-
-
-def _after_fork() -> None:
-    _registry.mutex = threading.RLock()
-    for recorder in _registry.recorders.values():
-        if recorder:
-            recorder.after_fork()
-
-
-def _at_exit() -> None:
-    for recorder in list(_registry.recorders.values()):
-        if recorder:
-            recorder.leave()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-atexit.register(_at_exit)

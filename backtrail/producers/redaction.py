@@ -16,14 +16,13 @@ from urllib.parse import quote
 import orjson
 
 from backtrail.producers.secret_formats import (
-    PLACEHOLDER,
     SECRET_FIELDS,
     is_secret_header,
     is_secret_name,
     is_secret_variable,
     known_formats,
 )
-from backtrail.schemas.events import MAX_LABEL_CHARS
+from backtrail.schemas.events import MAX_LABEL_CHARS, PLACEHOLDER
 
 MIN_SECRET_CHARS: Final = 8  # shorter values match ordinary text
 _MAX_LEARNED: Final = 256

@@ -15,8 +15,11 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Final
 
+from backtrail.producers import frames
 from backtrail.producers.frames import is_users
 from backtrail.producers.identity import Alias, content_sha256, marked
+from backtrail.producers.redaction import Redactor
+from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReleaseManifest
 
 MAX_FILES: Final = 5000
@@ -154,3 +157,22 @@ def _requirements(modules: set[str]) -> dict[str, str]:
             versions[name], info = known[name]
             pending += map(_normal, _REQUIREMENT.findall(_read(info / "METADATA").partition("\n\n")[0]))
     return versions
+
+
+def adopt_agent_package(file: str) -> None:
+    """An agent that was installed as a package is still the user's own code."""
+    if os.path.isfile(file) and not frames.is_users(file) and "-packages" in file:
+        path = Path(file)
+        frames.installed_agents.add(str(package_root(path) / path.relative_to(package_root(path)).parts[0]))
+        frames.is_users.cache_clear()
+
+
+def release_document(release: str | Release | None, file: str, redactor: Redactor) -> tuple[str, bytes | None]:
+    """The release's name, and its manifest. A release given by id or by alias has no manifest here."""
+    if isinstance(release, Alias):
+        return marked(release), None
+    if isinstance(release, str) and is_sha256(release.removeprefix("sha256:")):
+        return release.removeprefix("sha256:"), None
+    declared = release if isinstance(release, Release) else Release(redactor.label(str(release or "")))
+    # Only known key formats are hidden, under a fixed key: a release must not depend on this process's variables.
+    return declared.name, Redactor(b"release", {}).scrub(derive_release(declared, file).canonical())

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import sys
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast, overload
@@ -12,12 +12,13 @@ from backtrail.errors import BacktrailError, InputError
 from backtrail.producers import boundary
 from backtrail.producers.capture import prepare, unsupported
 from backtrail.producers.gateway import RunOptions, ending_of
-from backtrail.producers.recorder import resumed
 from backtrail.producers.recording import NO_VALUE
+from backtrail.producers.registry import resumed
 from backtrail.producers.release import Release
-from backtrail.producers.scope import CURRENT, Scope, current, process
+from backtrail.producers.scope import CURRENT, Scope, current, entered, process
 from backtrail.producers.tools import choose_wrapper, name_of
 from backtrail.schemas.bodies import RETURNED
+from backtrail.schemas.interruptions import pass_on_interruption
 from backtrail.schemas.keys import is_name
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,6 +46,7 @@ class Run:
             recorder = prepare()
             recording = recorder.start(self._options, self._task) if recorder else None
         except Exception as error:
+            pass_on_interruption(error)
             log.error("this run is not recorded: %s", error if isinstance(error, BacktrailError) else type(error))
             return None
         if recording is None:
@@ -59,7 +61,23 @@ class Run:
         return not outer.gateway.closed and self._options.tenant in (None, outer.gateway.key.tenant)
 
     def _ended(self, ending: str, value: Any, items: list[Any]) -> None:
-        self._finish(ending, items if ending == RETURNED else value)
+        self._finish(ending, list(items) if ending == RETURNED else value)
+
+    def _continue_with(self, work: Awaitable[Any]) -> Awaitable[Any]:
+        """Leave the run open when its block ends, until `work` has been awaited."""
+        scope, finish, self._finish = CURRENT.get(None), self._finish, lambda ending, value: None
+
+        async def rest() -> Any:
+            try:
+                with entered(scope):
+                    outcome = await work
+            except BaseException as error:
+                finish(ending_of(error), error)
+                raise
+            finish(RETURNED, outcome)
+            return outcome
+
+        return rest()
 
     def __enter__(self) -> Self:
         self._outer = CURRENT.get(process.replay)
@@ -144,6 +162,8 @@ def agent(  # type: ignore[misc]
         def plain(*args: Any, **kwargs: Any) -> Any:
             with new_run(args, kwargs) as started:
                 started.outcome = function(*args, **kwargs)
+                if inspect.iscoroutine(started.outcome):  # an async function behind a plain wrapper
+                    return started._continue_with(started.outcome)
             return started.outcome
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:

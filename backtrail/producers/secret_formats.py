@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Final
 
-PLACEHOLDER: Final = re.compile(rb"\[REDACTED:[\w.-]{1,80}:[0-9a-f]{12}\]")
 SECRET_FIELDS: Final = (
     "password", "passwd", "api_key", "apiKey", "secret_key", "client_secret", "private_key", "access_token",
     "refresh_token", "authorization", "Authorization",
@@ -39,6 +38,9 @@ _SECRET_HEADER: Final = re.compile(
     r"auth(?!enticate|ority)|cookie|key|token(?!s)|secret|password|signature|session|jwt"
 )
 _ASSIGNED: Final = re.compile(rb"(?:([?&]|--)|(?<![\w.\\])|(?<=\\n))([A-Za-z][\w-]{0,63})$")
+_NAMES_A_THING: Final = re.compile(
+    rb"(?i)(?!.*(?:api|app|secret|access|private|auth|sign|subscription|licen|master)).+key"
+)
 _RANDOM_LOOKING: Final = re.compile(rb"(?=.*\d)[\w+/%~=-]{16,}")
 _WORD_BEFORE: Final = re.compile(rb"(?<!\\)[A-Za-z0-9]$")
 
@@ -90,6 +92,7 @@ def _secret_in(data: bytes, match: re.Match[bytes]) -> tuple[int, int] | None:
             return None
         # In source code, `token=self.token` is no secret. A parameter, a flag, a variable or a form's field is.
         is_setting = named[1] or named[2].isupper() or data[end : end + 1] == b"&"
+        is_setting = is_setting and not _NAMES_A_THING.fullmatch(named[2])
         return (end - len(value), end) if is_setting or _RANDOM_LOOKING.fullmatch(value) else None
     if text.startswith(b"://"):
         user, colon, password = text[3:-1].partition(b":")

@@ -21,6 +21,7 @@ from typing import Final, NamedTuple
 from backtrail.errors import FormatError
 from backtrail.producers.files import private_folder, sync_folder, try_lock, write_private
 from backtrail.schemas.events import MAX_EVENT_BYTES
+from backtrail.schemas.interruptions import pass_on_interruption
 
 HEADER: Final = b"BTSPOOL\x01"
 SEGMENT_BYTES: Final = 8 * 1024**2
@@ -30,6 +31,10 @@ _MAX_BODY: Final = MAX_EVENT_BYTES + 1024
 _READ_BYTES: Final = 4 * 1024**2
 
 log = logging.getLogger("backtrail")
+
+
+class SyncError(OSError):
+    """The event is in the file, but may not be on the disk."""
 
 
 class Frame(NamedTuple):
@@ -58,12 +63,16 @@ class Spool:
         frame = _FRAME.pack(_MARKER, len(body), zlib.crc32(body)) + body
         with self._mutex:
             file = self._file if self._file is not None and self._size < SEGMENT_BYTES else self._rotate()
-            if os.write(file, frame) < len(frame):
-                os.ftruncate(file, self._size)
+            if (written := os.write(file, frame)) < len(frame):
+                os.ftruncate(file, os.fstat(file).st_size - written)
                 raise OSError(errno.ENOSPC, "the disk is full")
             self._size += len(frame)
-            if sync:
-                self.sync()
+            try:
+                if sync:
+                    self.sync()
+            except OSError as error:
+                pass_on_interruption(error)
+                raise SyncError(error.errno, error.strerror) from None
 
     def sync(self) -> None:
         with self._mutex:

@@ -13,6 +13,7 @@ from backtrail.producers import boundary
 from backtrail.producers.gateway import Live, ToolCall
 from backtrail.producers.identity import marked
 from backtrail.producers.scope import Scope
+from backtrail.schemas.interruptions import pass_on_interruption
 
 F = TypeVar("F", bound=Callable[..., Any])
 Derived = str | Callable[..., object] | None  # a constant, or a function of the call's own arguments
@@ -45,6 +46,7 @@ def derive(value: Derived, args: Any, kwargs: Any) -> str:
     try:
         return marked(value(*args, **kwargs) if callable(value) else value)
     except Exception as error:
+        pass_on_interruption(error)
         log.warning("%s raised %s, so what it derives is recorded as unknown", name_of(value), type(error).__name__)
         return ""
 
@@ -83,50 +85,57 @@ class Tool:
         )
 
     def _answer(self, scope: Scope, call: ToolCall, answer: boundary.Answer) -> Any:
+        if answer.pending:
+
+            async def later() -> Any:
+                return self._answer(scope, call, await answer.value)
+
+            return later()
         if self.annotate:
             try:
                 self.annotate(scope, call.arguments, answer)
             except Exception as error:
+                pass_on_interruption(error)
                 log.warning("the result of %s could not be described (%s)", call.name, type(error).__name__)
         return answer.value
 
-    def _probe_call(self, probe: Callable[..., Any], call: ToolCall) -> ToolCall:
-        return ToolCall(name_of(probe), call.arguments, version=source_version(probe))
+    def _probe_call(self, probe: Callable[..., Any], call: ToolCall, part: str) -> ToolCall:
+        return ToolCall(f"{call.name} {part}", call.arguments, version=source_version(probe))
 
     def _run(self, scope: Scope, args: Any, kwargs: Any) -> Any:
         call = self._call(args, kwargs)
 
-        def observe(probe: Callable[..., Any] | None, inner: Scope | None) -> str:
-            if probe and inner:
+        def observe(part: str, inner: Scope | None) -> str:
+            if (probe := getattr(self, part)) and inner:
                 with suppress(Exception):  # a probe is evidence, not a guard; its error is recorded
                     return boundary.through(
-                        inner, self._probe_call(probe, call), lambda _: probe(*args, **kwargs)
+                        inner, self._probe_call(probe, call, part), lambda _: probe(*args, **kwargs)
                     ).event
             return ""
 
         def run(ticket: Live) -> Any:
-            ticket.precondition = observe(self.precondition, ticket.inner)
+            ticket.precondition = observe("precondition", ticket.inner)
             try:
                 return self.function(*args, **kwargs)
             finally:
-                ticket.postcondition = observe(self.postcondition, ticket.inner)
+                ticket.postcondition = observe("postcondition", ticket.inner)
 
         return self._answer(scope, call, boundary.through(scope, call, run))
 
     async def _run_async(self, scope: Scope, args: Any, kwargs: Any) -> Any:
         call = self._call(args, kwargs)
 
-        async def observe(probe: Callable[..., Any] | None, inner: Scope | None) -> str:
-            if probe and inner:
+        async def observe(part: str, inner: Scope | None) -> str:
+            if (probe := getattr(self, part)) and inner:
                 with suppress(Exception):
-                    probed = self._probe_call(probe, call)
+                    probed = self._probe_call(probe, call, part)
                     return (await boundary.through_async(inner, probed, lambda _: probe(*args, **kwargs))).event
             return ""
 
         async def run(ticket: Live) -> Any:
-            ticket.precondition = await observe(self.precondition, ticket.inner)
+            ticket.precondition = await observe("precondition", ticket.inner)
             value = await self.function(*args, **kwargs)
-            ticket.postcondition = await observe(self.postcondition, ticket.inner)
+            ticket.postcondition = await observe("postcondition", ticket.inner)
             return value
 
         return self._answer(scope, call, await boundary.through_async(scope, call, run))

@@ -4,12 +4,14 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from time import time_ns
 from typing import Final, NamedTuple
 
 import orjson
 
 from backtrail.producers.redaction import Redactor
+from backtrail.producers.spool import SyncError
 from backtrail.schemas import codec
 from backtrail.schemas.bodies import Body, Close, Gap, Piece
 from backtrail.schemas.difference import MAX_DEPTH, MIN_SHARED_BYTES, copy, literal, payload_digest, shared_ends
@@ -23,6 +25,7 @@ from backtrail.schemas.events import (
     PayloadRef,
     StoredPayload,
 )
+from backtrail.schemas.interruptions import is_interruption, pass_on_interruption
 from backtrail.schemas.keys import RunKey
 from backtrail.schemas.values import ENCODING, encode_value
 
@@ -149,6 +152,7 @@ class Writer:
                     self.lose(error)
 
     def lose(self, error: Exception) -> None:
+        pass_on_interruption(error)
         if not self._lost:
             reason = error.strerror if isinstance(error, OSError) else type(error).__name__
             log.warning("run %s is losing events (%s); the agent goes on", self.key.run_id, reason)
@@ -169,11 +173,13 @@ class Writer:
             try:
                 redacted = self._redactor.redact(data)
             except Exception as error:
+                pass_on_interruption(error)
                 log.warning("redaction failed (%s), so the payload %r is withheld", type(error).__name__, name)
                 redacted, withheld = b"", "redaction"
             if redacted is not data:
                 data = redacted
                 base, prefix, suffix = self._closest(content, data)
+        unseen = data[max(prefix - 9, 0) : len(data) - suffix + 9] if base and not base.redacted else data
         ref: PayloadRef = {
             "name": name,
             "encoding": content.encoding,
@@ -181,8 +187,7 @@ class Writer:
             "size": len(data),
             "digest": payload_digest(self.salt, data),
             "withheld": withheld or ("tier" if content.tier > self._tier else ""),
-            "redacted": b"[REDACTED:"
-            in (data if not base or base.redacted else data[max(prefix - 9, 0) : len(data) - suffix + 9]),
+            "redacted": b"[REDACTED:" in unseen,
             "lossy": content.lossy,
         }
         if base is None or base.depth >= MAX_DEPTH:
@@ -272,8 +277,17 @@ class Writer:
         raw, digest = codec.encode(head, payloads)
         if len(raw) > MAX_EVENT_BYTES:
             raise OverflowError("the event's metadata is too large")
-        self._sink(self._kafka_key, raw, sync)
-        self._prev, self.seq = digest, self.seq + 1
+        before = self._prev, self.seq
+        try:
+            self._prev, self.seq = digest, self.seq + 1
+            self._sink(self._kafka_key, raw, sync)
+        except BaseException as error:
+            if is_interruption(error):  # it may or may not be written, and a repeat is harmless where a gap is not
+                with suppress(OSError):
+                    self._sink(self._kafka_key, raw, False)
+            elif not isinstance(error, SyncError):
+                self._prev, self.seq = before
+            raise
 
 
 class WriterUnavailable(Exception):

@@ -30,6 +30,7 @@ class Recorded(Served):
             )
         self._gateway, self._step, self._end = gateway, step, step.end
         self.event, self.ending = step.end.id, step.ending
+        self.awaited = "awaited" in step.end.refs
         self._reply: HttpReply | None = None
 
     def wait(self) -> None:

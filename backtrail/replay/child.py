@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from backtrail.errors import BacktrailError
+from backtrail.errors import BacktrailError, LoadError
 from backtrail.producers import capture
 from backtrail.producers.capture import ambient
 from backtrail.producers.command import main_file
@@ -84,5 +84,6 @@ if __name__ == "__main__":
     try:
         running.session.run_function()
     except BacktrailError as failure:
+        running.session.gateway.observed.unloadable = isinstance(failure, LoadError)
         running.leave(str(failure))
     running.leave()

@@ -170,6 +170,9 @@ class ReplayGateway:
             return step, Overridden(plan.overrides[chosen])
         if step is None or opted:
             return step, None
+        asked = step.start.refs.get("arguments") or step.start.refs.get("request")
+        if asked and (asked["lossy"] or asked["withheld"]):
+            self.assume(f"part of the request to {step.title} was not recorded, so it was not compared", degrades=True)
         served = Recorded(self, step)
         self.served_bodies.append(step.start.body)
         return step, served

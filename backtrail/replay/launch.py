@@ -11,7 +11,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from backtrail.errors import InputError
+from backtrail.errors import InputError, LoadError
 from backtrail.producers.command import bootstrap_environment, exit_outcome
 from backtrail.producers.frames import is_users
 from backtrail.producers.secret_formats import is_secret_variable
@@ -23,10 +23,10 @@ from backtrail.schemas.model_calls import members, parse
 from backtrail.stream_processors.verification import Verification
 
 
-def _placeholders(verified: Verification) -> dict[str, str]:
-    """Stand-ins for the secret variables that the original had, so that SDKs start without a key.
+def _inherited(verified: Verification) -> dict[str, str]:
+    """Stand-ins for the secret variables that the original had, so that SDKs start without a key; and its hash seed.
 
-    A recording supplies only names that look like secrets, never a value.
+    A recording supplies only names that look like secrets, and one number.
     """
     task = verified.graph.task
     environment = members(parse(verified.evidence.documents.get(task.body.environment if task else "", b"")))
@@ -36,7 +36,9 @@ def _placeholders(verified: Verification) -> dict[str, str]:
         if isinstance(listed, list)
         else []
     )
-    return {name: f"[REDACTED:{name}:{'0' * 12}]" for name in names if is_secret_variable(name)}
+    seed = str(members(environment.get("runtime")).get("hash_seed"))
+    seeded = {"PYTHONHASHSEED": seed} if re.fullmatch(r"[0-9]{1,10}", seed) and int(seed) < 2**32 else {}
+    return seeded | {name: f"[REDACTED:{name}:{'0' * 12}]" for name in names if is_secret_variable(name)}
 
 
 def _command(plan: Plan, folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -65,7 +67,7 @@ def observe(verified: Verification, plan: Plan) -> Observed:
         variables |= {"TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": "1", "BACKTRAIL_ENABLED": "false"}
         output = subprocess.DEVNULL if plan.quiet else 2  # the agent's own output must stay out of --json
         child = subprocess.Popen(
-            command, env=_placeholders(verified) | os.environ | variables, stdin=subprocess.DEVNULL, stdout=output,
+            command, env=_inherited(verified) | os.environ | variables, stdin=subprocess.DEVNULL, stdout=output,
             stderr=output, start_new_session=True,
         )  # fmt: skip
         try:
@@ -109,6 +111,6 @@ def _read(out: Path, status: int) -> Observed:
             "Backtrail is installed, and must not leave through os._exit or a signal."
         )
     if observed.error:
-        raise InputError(observed.error)
+        raise (LoadError if observed.unloadable else InputError)(observed.error)
     observed.sandbox = (out / "sandbox").read_text().splitlines() if (out / "sandbox").exists() else []
     return observed

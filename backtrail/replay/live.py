@@ -85,7 +85,7 @@ class LiveCalls:
     def nested_http(self, scope: Scope, request: HttpRequest) -> LiveHttp:
         """Inside a live tool, a request that may change something needs its host opted into as well."""
         host = urlsplit(request.url).hostname
-        harmless = request.method in SAFE_METHODS or recognise(request.method, request.url)
+        harmless = request.method in SAFE_METHODS or recognise(request.method, request.url, request.body)
         if not (self.in_flight and (harmless or host in self._plan.live)):
             self._gateway.block(f"send {request.method} to {host}")
         return self._recording.http(scope, request)

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import orjson
 
+from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.model_calls import members, parse, recognise
 from backtrail.stream_processors.lineage import Lineage
 from backtrail.stream_processors.steps import Step
@@ -22,7 +23,6 @@ RULES: Final = (
     "call's host and prompt_cache_key are ignored"
 )
 _SECRET: Final = b"[REDACTED]"
-_PLACEHOLDER: Final = re.compile(rb"\[REDACTED:[\w.-]{1,80}:[0-9a-f]{12}\]")
 _MODULE: Final = re.compile(rb'("type":")[\w.]+:')  # a script's classes are in __main__ only until it is imported
 _BOUNDARY: Final = re.compile(rb"--([\w'()+,./:=?-]{16,70})\r\n")
 _CREDENTIAL_PARAMETERS: Final = ("key", "api_key", "api-key", "apikey", "access_token", "x-amz-date")
@@ -47,7 +47,7 @@ class Request(NamedTuple):
 
 def normalised(tree: Any) -> bytes:
     text = orjson.dumps(tree, option=orjson.OPT_SORT_KEYS)
-    text = _PLACEHOLDER.sub(_SECRET, text) if b"[REDACTED:" in text else text
+    text = PLACEHOLDER.sub(_SECRET, text) if b"[REDACTED:" in text else text
     return _MODULE.sub(rb"\1", text) if b'"$":' in text else text
 
 
@@ -73,7 +73,7 @@ def tool_request(name: str, arguments: bytes) -> Request:
 
 
 def http_request(method: str, url: str, body: bytes) -> Request:
-    api, tree = recognise(method, url), parse(body) if body else None
+    api, tree = recognise(method, url, body), parse(body) if body else None
     if tree is None and body:
         boundary = _BOUNDARY.match(body)
         tree = (body.replace(boundary[1], b"boundary") if boundary else body).decode("utf-8", "backslashreplace")

@@ -86,6 +86,7 @@ class Trace(_Model):
 class Observed(_Model):
     finished: bool = False
     error: str = ""  # the replay could not be set up
+    unloadable: bool = False
     ending: str = ""
     outcome: Any = None
     has_outcome: bool = False

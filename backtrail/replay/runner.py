@@ -11,7 +11,6 @@ from typing import Final, NamedTuple
 from backtrail.deployment.base import Deployment
 from backtrail.errors import FormatError, InputError
 from backtrail.producers.records import record_key
-from backtrail.producers.secret_formats import PLACEHOLDER
 from backtrail.producers.writer import Writer, json_content
 from backtrail.replay import matching, sandbox
 from backtrail.replay.comparison import Difference, changed_words, difference
@@ -30,6 +29,7 @@ from backtrail.replay.plan import (
     Report,
 )
 from backtrail.schemas.bodies import DECLARED, RAISED, Replay, Task, ToolAction
+from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import RunKey
 from backtrail.schemas.manifests import ReleaseManifest, validate
@@ -229,7 +229,7 @@ def _status(verified: Verification, plan: Plan, observed: Observed, missing: Seq
     if ran_code and task and observed.release and observed.release != task.body.release:
         return COUNTERFACTUAL
     unpinned = ran_code and not observed.release
-    weaker = not ran_code and any(finding.code in _PARTIAL_EVIDENCE for finding in verified.findings)
+    weaker = any(finding.code in _PARTIAL_EVIDENCE for finding in verified.findings)
     return PARTIAL if missing or observed.degraded or weaker or unpinned else FULL
 
 

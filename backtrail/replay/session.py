@@ -16,9 +16,9 @@ from backtrail.producers.gateway import RunOptions, ending_of
 from backtrail.producers.identity import content_sha256
 from backtrail.producers.knowledge import ranked
 from backtrail.producers.notes import verdict_of
-from backtrail.producers.recorder import adopt_agent_package, release_document
 from backtrail.producers.recording import NO_VALUE
 from backtrail.producers.redaction import Redactor
+from backtrail.producers.release import adopt_agent_package, release_document
 from backtrail.producers.runs import source_file
 from backtrail.producers.scope import CURRENT, Scope
 from backtrail.replay.comparison import difference
@@ -28,6 +28,7 @@ from backtrail.replay.plan import Observed, Plan, Trace
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.keys import is_sha256
+from backtrail.schemas.values import encode_value
 from backtrail.settings import load_object
 from backtrail.stream_processors.lineage import Lineage
 
@@ -36,11 +37,11 @@ def complete(result: Any) -> Any:
     """Run whatever a function returned to its end: a coroutine, or a generator of either kind."""
 
     async def drain() -> Any:
-        return [item async for item in result] if inspect.isasyncgen(result) else await result
+        return [encode_value(item) async for item in result] if inspect.isasyncgen(result) else await result
 
     if inspect.isawaitable(result) or inspect.isasyncgen(result):
         return asyncio.run(drain())
-    return list(result) if inspect.isgenerator(result) else result
+    return list(map(encode_value, result)) if inspect.isgenerator(result) else result
 
 
 class Session:

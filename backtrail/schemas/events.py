@@ -1,5 +1,6 @@
 """A decoded event, and the limits that every producer and reader share."""
 
+import re
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Final, Generic, NamedTuple, TypedDict, TypeVar
@@ -11,6 +12,7 @@ MAX_EVENT_BYTES: Final = 960 * 1024  # under Kafka's default message limit
 PIECE_BYTES: Final = 512 * 1024
 MAX_PAYLOAD_BYTES: Final = 256 * 1024 * 1024
 MAX_LABEL_CHARS: Final = 256
+PLACEHOLDER: Final = re.compile(rb"\[REDACTED:[\w.-]{1,80}:[0-9a-f]{12}\]")  # what stands for a secret
 
 B = TypeVar("B", bound=Body, covariant=True)
 

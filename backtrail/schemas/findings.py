@@ -31,7 +31,7 @@ class Code(Enum):
     SIGNATURE_INVALID = _V, "The manifest or marker changed after it was signed. Restore it from a backup."
     SIGNATURE_MISSING = (
         _V,
-        "Nothing vouches for this evidence. Restore its manifest, or see if it is too large for the workers.",
+        "Nothing vouches for this evidence. Restore its manifest or, if it was too large to judge, `backtrail seal` it.",
     )
     SIGNER_UNTRUSTED = (
         _V,

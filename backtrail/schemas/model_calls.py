@@ -43,8 +43,16 @@ class Answer:
     tool_calls: dict[object, list[str]] = field(default_factory=dict)  # [id, name, arguments]
 
 
+def recognise(method: str, url: str, body: bytes | None) -> Api | None:
+    """A path such as /v1/messages may as well send a text message, so there the body must name a model too."""
+    api = _api_at(method, url)
+    if api is None or api.model or api.name == "chat" or "/deployments/" in url:
+        return api
+    return api if body and (b'"model"' in body[:256] or body.rfind(b'"model"') >= 0) else None
+
+
 @lru_cache(maxsize=512)
-def recognise(method: str, url: str) -> Api | None:
+def _api_at(method: str, url: str) -> Api | None:
     path = url.partition("?")[0]
     for pattern, provider, name in _APIS if method == "POST" else ():
         if match := pattern.search(path):

@@ -17,6 +17,7 @@ from typing import Any, Final, NoReturn
 from zoneinfo import ZoneInfo
 
 from backtrail.errors import FormatError
+from backtrail.schemas.responses import make_response
 from backtrail.schemas.values import FACTORIES, MAPPINGS, MAX_DEPTH, SEQUENCES, TEXTUAL
 
 _BY_TAG: Final[dict[str, Any]] = {tag: cls for table in (SEQUENCES, TEXTUAL) for cls, tag in table.items()}
@@ -79,6 +80,10 @@ class Restorer:
         content = self._value(tree.get("v"), depth + 1)
         if tag == "exception":
             return self._exception(tree, content, depth + 1)
+        if tag == "response":
+            response = make_response(tree["type"], content)
+            self.substituted |= {tree["type"]} if response is None else set()
+            return SimpleNamespace(**content) if response is None else response
         if tag in _FAMILIES:
             return self._instance(tag, tree, content, depth + 1)
         return _builtin(tag, tree, content)
@@ -125,9 +130,9 @@ class Restorer:
             self.substituted.add(tree["type"])
         else:
             try:
-                error = _raw_exception(cls, args, state)
-                if str(error) == message:
-                    return error
+                whole = {name: item for name, item in state.items() if not isinstance(item, Unrestored)}
+                if str(_raw_exception(cls, args, whole)) == message:
+                    return _raw_exception(cls, args, state)
             except Exception:
                 pass  # it needs state that was not recorded; a subclass supplies the message instead
         members = {"__module__": module, "__qualname__": qualname, "__str__": lambda _: message}

@@ -22,6 +22,9 @@ from uuid import UUID
 
 import orjson
 
+from backtrail.schemas.interruptions import pass_on_interruption
+from backtrail.schemas.responses import TYPES, response_fields
+
 ENCODING: Final = "value.v1"
 MAX_DEPTH: Final = 80
 MAX_NODES: Final = 10_000_000
@@ -39,6 +42,8 @@ _SURROGATE: Final = re.compile("([\ud800-\udfff])")
 
 
 class Encoded(NamedTuple):
+    """It can stand inside another value, for something as it was at an earlier moment."""
+
     data: bytes
     lossy: bool
 
@@ -48,7 +53,9 @@ def encode_value(value: object, scrub: Callable[[bytes], bytes] = bytes, *, sort
     encoder = _Encoder(scrub)
     try:
         data = orjson.dumps(encoder.tree(value, 0), option=orjson.OPT_SORT_KEYS if sort_keys else 0)
-    except (Exception, _TooLarge):
+    except (Exception, _TooLarge) as error:
+        if not isinstance(error, _TooLarge):
+            pass_on_interruption(error)
         data = orjson.dumps(encoder.opaque(value, "too large"))
     return Encoded(data, encoder.lossy)
 
@@ -94,12 +101,16 @@ class _Encoder:
         self._open.add(id(value))
         try:
             return self._container(value, kind, depth + 1)
-        except Exception:
+        except Exception as error:
+            pass_on_interruption(error)
             return self.opaque(value, "unreadable")
         finally:
             self._open.discard(id(value))
 
     def _container(self, value: Any, kind: type, depth: int) -> Any:
+        if kind is Encoded:
+            self.lossy |= value.lossy
+            return orjson.loads(value.data)
         if kind is list:
             return [self.tree(item, depth) for item in value]
         if kind in MAPPINGS:
@@ -155,6 +166,8 @@ class _Encoder:
         if dataclasses.is_dataclass(kind):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
             return form("dataclass", self._items(fields, depth))
+        if type_name(kind) in TYPES and (read := response_fields(value)):
+            return form("response", self._items(read, depth))
         if kind is SimpleNamespace:
             return form("namespace", self._items(vars(value), depth))
         for base in (dict, list, str, int, float):
@@ -172,16 +185,16 @@ class _Encoder:
             "bases": [type_name(base) for base in kind.__mro__[1:] if issubclass(base, BaseException)],
             "message": self.tree(str(error), depth),
             **self._optional({"args": list(error.args)}, depth),
-            "v": self._optional(state, depth),
+            "v": self._optional(state, depth, stand_ins=True),
         }
 
-    def _optional(self, fields: dict[str, Any], depth: int) -> dict[str, Any]:
-        """The fields that encode whole."""
+    def _optional(self, fields: dict[str, Any], depth: int, stand_ins: bool = False) -> dict[str, Any]:
+        """The fields that encode whole. With `stand_ins` the others are kept too, so that using one is noticed."""
         kept, was_lossy = {}, self.lossy
         for name, item in fields.items():
             self.lossy = False
             tree = self.tree(item, depth + 1)
-            if not self.lossy:
+            if stand_ins or not self.lossy:
                 kept[name] = tree
         self.lossy = was_lossy
         return kept

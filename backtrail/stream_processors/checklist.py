@@ -57,7 +57,7 @@ def _answers(verified: Verification) -> Iterator[Answer]:
     yield unless(
         "Are the exact observations there?",
         (*lost, Code.HASH_MISMATCH, Code.UNCAPTURED_INPUT),
-        f"{len(observations)} observations",
+        f"observations: {len(observations)}",
     )
     yield unless(
         "Is observation kept apart from inference?",
@@ -86,7 +86,7 @@ def _answers(verified: Verification) -> Iterator[Answer]:
             Code.VERDICT_CONTRADICTED,
             Code.CANDIDATE_HASH_MISSING,
         ),
-        f"{len(graph.of(b.VerifierEvidence))} verdicts recorded",
+        f"verdicts: {len(graph.of(b.VerifierEvidence))}",
         graph.of(b.VerifierEvidence),
     )
     yield Answer(
@@ -102,8 +102,8 @@ def _answers(verified: Verification) -> Iterator[Answer]:
     yield unless(
         "Are its nondeterministic parts known?",
         (Code.UNCAPTURED_INPUT, Code.SOURCE_INCOMPLETE),
-        f"{len(models)} model calls, {len(graph.of(b.Ambient))} clock or random reads, "
-        f"{len(graph.of(b.WorkDone))} concurrent tasks",
+        f"model calls: {len(models)}, clock or random reads: {len(graph.of(b.Ambient))}, "
+        f"concurrent tasks: {len(graph.of(b.WorkDone))}",
     )
     yield given(
         "Is replay told apart from live revalidation?",
@@ -112,7 +112,7 @@ def _answers(verified: Verification) -> Iterator[Answer]:
         "there is nothing to replay",
     )
     yield given(
-        "Is what is missing named?", verified.intact, f"{missing} gaps, each in a finding", "the evidence was altered"
+        "Is what is missing named?", verified.intact, f"gaps, each in a finding: {missing}", "the evidence was altered"
     )
     yield given(
         "Can it be compared with a new release?",
@@ -123,6 +123,6 @@ def _answers(verified: Verification) -> Iterator[Answer]:
     yield Answer(
         "Is privacy kept?",
         "yes" if task and task.body.subjects else "partly",
-        f"{redacted} payloads redacted; "
+        f"redacted payloads: {redacted}; "
         + ("erasable by subject" if task and task.body.subjects else "no subject declared"),
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 import orjson
 
 from backtrail.schemas.bodies import (
+    Attempt,
     Body,
     Candidate,
     Inference,
@@ -49,6 +50,7 @@ def infer_edges(graph: "Lineage") -> Iterator[Inferred]:
             yield from _conversation(graph, chain)
     yield from _verification(graph)
     yield from _citations(graph)
+    yield from _retries(graph)
     yield from _span_structure(graph)
 
 
@@ -128,6 +130,17 @@ def _verification(graph: "Lineage") -> Iterator[Inferred]:
             latest = {e.body.name: e for e in own}  # a verifier's later verdict replaces its earlier one
             for event in list(latest.values())[:_WINDOW] or passed[-1:] or evidence[-1:]:
                 yield outcome.id, EdgeKind.VERIFIED_BY, event.id
+
+
+def _retries(graph: "Lineage") -> Iterator[Inferred]:
+    """An attempt replaces the one at the same operation with the lease before, or else before it in its writer."""
+    latest: dict[tuple[str, str], str] = {}
+    started = (event for event in graph.of(Attempt) if event.body.state == "started")
+    for event in sorted(started, key=lambda event: event.body.lease_epoch or 0):
+        operation = (event.body.name, event.writer if event.body.lease_epoch is None else "")
+        if operation in latest:
+            yield event.id, EdgeKind.REPLACED, latest[operation]
+        latest[operation] = event.id
 
 
 def _citations(graph: "Lineage") -> Iterator[Inferred]:

@@ -119,7 +119,10 @@ def _against_manifest(manifest: ReplayManifest, state: State, assessment: Assess
             explained, detail = True, f"the chain of writer {head.writer} does not end in the hash that was sealed"
             yield Finding(Code.MANIFEST_MISMATCH, detail, about=head.writer)
     # Events may run ahead of the manifest of a run that has not ended. They are then reported as not signed.
-    if not explained and (len(graph.events) <= manifest.events or state == "sealed" or assessment.sealed):
+    if not explained and len(graph.events) > manifest.events and state != "sealed":
+        if assessment.sealed:
+            yield Finding(Code.SIGNATURE_MISSING, "the run is closed, and only its beginning is signed")
+    elif not explained:
         detail = f"the manifest covers {manifest.events} events, which are not the {len(graph.events)} stored"
         yield Finding(Code.MANIFEST_MISMATCH, detail)
 

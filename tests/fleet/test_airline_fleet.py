@@ -18,7 +18,7 @@ from tests.conftest import record_airline
 from tests.fleet.test_pipeline import metric
 from tests.support import cli, eventually
 
-pytestmark = pytest.mark.fleet
+pytestmark = [pytest.mark.fleet, pytest.mark.xdist_group("fleet")]
 VIEWS = (
     "runs",
     "events",

@@ -29,7 +29,7 @@ from infra.native import free_port
 from tests import faults
 from tests.support import ROOT, Chain, cli, eventually, program, python
 
-pytestmark = pytest.mark.fleet
+pytestmark = [pytest.mark.fleet, pytest.mark.xdist_group("fleet")]
 
 
 def get(url):

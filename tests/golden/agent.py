@@ -32,12 +32,16 @@ def _model(request):
     return httpx2.Response(200, json={"model": "golden-2026-01-01", "choices": [{"message": {"content": said}}]})
 
 
-@backtrail.agent(release=backtrail.Release("golden", prompts={"system": "Be fair."}, derive=False), subjects=["someone"])
+@backtrail.agent(
+    release=backtrail.Release("golden", prompts={"system": "Be fair."}, derive=False), subjects=["someone"]
+)
 def agent(order_id):
     order, messages = get_order(order_id), [{"role": "system", "content": "Be fair. " * 30}]
     with httpx2.Client(transport=httpx2.MockTransport(_model)) as client:
         for _ in range(2):
-            answer = client.post("http://model.invalid/v1/chat/completions", json={"model": "golden", "messages": messages})
+            answer = client.post(
+                "http://model.invalid/v1/chat/completions", json={"model": "golden", "messages": messages}
+            )
             messages.append(answer.json()["choices"][0]["message"])
     try:
         with backtrail.branch("refund"), backtrail.attempt("refund-1", lease_epoch=1):

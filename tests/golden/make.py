@@ -22,7 +22,9 @@ VIEWS = ("runs", "events", "edges", "findings", "replays", "model_calls", "side_
 
 
 def fingerprints():
-    texts = {name: schema_text(name) for name in SCHEMA_FILES} | {name: "".join(script) for name, script in migrations()}
+    texts = {name: schema_text(name) for name in SCHEMA_FILES} | {
+        name: "".join(script) for name, script in migrations()
+    }
     return {name: sha256(text.encode()).hexdigest() for name, text in texts.items()}
 
 
@@ -30,11 +32,16 @@ def make(out, home):
     os.environ.clear()
     os.environ.update(BACKTRAIL_HOME=str(home), BACKTRAIL_ACTOR="operator")
     snapshot = {"format": "backtrail.environment.v1", "git": None, "secret_variables": []}
-    with patch("socket.gethostname", lambda: "host"), patch("backtrail.producers.recorder.environment_snapshot", lambda *_, **__: snapshot):
+    with (
+        patch("socket.gethostname", lambda: "host"),
+        patch("backtrail.producers.recorder.environment_snapshot", lambda *_, **__: snapshot),
+    ):
         outcome = agent("A-1")
         (segment,) = home.glob("spool/*.spool")
         (out / "run.spool.gz").write_bytes(gzip.compress(segment.read_bytes(), mtime=0))
-        frames = [frame for batch in SpoolReader(segment.parent, owners(segment.parent)[0]).batches(True) for frame in batch]
+        frames = [
+            frame for batch in SpoolReader(segment.parent, owners(segment.parent)[0]).batches(True) for frame in batch
+        ]
         runs = {"whole": cli("runs", "--json").json[0]["run_id"]}
         cli("export", "latest", "-o", out / "run.btb")
         cli("replay", "latest")
@@ -57,7 +64,10 @@ def make(out, home):
     (out / "tables.json.gz").write_bytes(gzip.compress(json.dumps(tables).encode(), mtime=0))
     (out / "manifest.json").write_bytes(open_deployment().verify(events[-1].key).evidence.seal.raw)
     shutil.copytree(home / "blobs", out / "blobs")
-    for name, value in (("topic-records", vectors), ("expected", {"outcome": outcome, "runs": runs, "frozen": fingerprints()})):
+    for name, value in (
+        ("topic-records", vectors),
+        ("expected", {"outcome": outcome, "runs": runs, "frozen": fingerprints()}),
+    ):
         (out / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
 
 

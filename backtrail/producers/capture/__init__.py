@@ -13,7 +13,8 @@ from typing import Any
 import wrapt
 
 from backtrail.producers.capture import aiohttp, ambient, audit, concurrency, frameworks, httpx, mcp, urllib3
-from backtrail.producers.recorder import Recorder, get_recorder
+from backtrail.producers.recorder import Recorder
+from backtrail.producers.registry import get_recorder
 
 log = logging.getLogger("backtrail")
 

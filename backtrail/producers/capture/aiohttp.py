@@ -36,7 +36,7 @@ async def _body(request: Any) -> bytes | None:
     if isinstance(body, bytes):
         return body
     try:
-        return bytes(await body.as_bytes()) if (body.size or 0) <= MAX_PAYLOAD_BYTES else None
+        return bytes(await body.as_bytes()) if body.size is not None and body.size <= MAX_PAYLOAD_BYTES else None
     except (AttributeError, TypeError):
         return None
 

@@ -35,6 +35,8 @@ _installed: list[object] = []  # also keeps the replaced methods alive for any c
 
 def _scope_of(frame: FrameType | None) -> Scope | None:
     scope = CURRENT.get(None)
+    while scope and frame and frame.f_globals.get("__name__") == "pydantic.main":  # a field's default_factory
+        frame = frame.f_back
     return scope if scope and not scope.parent and frame and is_users_frame(frame) else None
 
 
@@ -59,7 +61,11 @@ Through = Callable[[str, Callable[[], Any]], Any]
 
 
 def _plain(through: Through, name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return through(name, lambda: real(*args, **kwargs))
+    bounds = [*args, *kwargs.values()] if name.startswith("random.") else []  # another range is another read
+    return through(
+        "/".join([name, *(repr(n) for n in bounds if isinstance(n, int | float) and abs(n) < 1e30)]),
+        lambda: real(*args, **kwargs),
+    )
 
 
 def _implicit(through: Through, name: str, real: Callable[..., Any], /, *args: Any) -> Any:

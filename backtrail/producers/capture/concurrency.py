@@ -10,7 +10,7 @@ from typing import Any
 
 from backtrail.producers.capture.patching import Function, replace
 from backtrail.producers.frames import is_users_frame
-from backtrail.producers.recorder import resumed
+from backtrail.producers.registry import resumed
 from backtrail.producers.scope import Lane, Scope, current, current_lane, entered, task_lanes, thread
 
 

@@ -22,10 +22,11 @@ def _describe(request: Any) -> HttpRequest:
 
 
 def _needs_reading(request: Any) -> bool:
+    """An upload of unknown length may never end, so it is left alone, and recorded as withheld."""
     if hasattr(request, "_content"):
         return False
     length = request.headers.get("content-length", "")
-    return not length.isdecimal() or int(length) <= MAX_PAYLOAD_BYTES
+    return length.isdecimal() and int(length) <= MAX_PAYLOAD_BYTES
 
 
 class _Tee:
