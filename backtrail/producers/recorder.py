@@ -41,6 +41,7 @@ class _Changes:
 
 
 changes = _Changes()
+_inherited: list[object] = []
 
 
 class Recorder:

@@ -26,7 +26,6 @@ class _Registry:
 
 
 _registry = _Registry()
-_inherited: list[object] = []
 
 
 def get_recorder() -> Recorder | None:

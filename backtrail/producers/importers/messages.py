@@ -46,7 +46,7 @@ def _write(run_id: str, messages: list[dict[str, Any]], metadata: dict[str, Any]
     asked: list[tuple[str, str, Any]] = []
     answer = None
     for position, message in list(enumerate(messages))[opening:]:
-        role, content = message["role"].lower(), message.get("content")
+        role, content = message["role"].strip().lower(), message.get("content")
         if role == "assistant":
             for call_id, name, arguments in asked:  # asked for, with no result in the source
                 transcript.action(name, arguments, call_id)
