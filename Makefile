@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
 demo: .venv/.demo
 	@$(BIN)/backtrail demo
-	@echo "First: . .venv/bin/activate"
+	@echo "Those commands are in .venv: . .venv/bin/activate"
 
 # Tests that need a missing program or the public test data skip with the reason, except when CI=true.
 test: .venv/.dev

@@ -31,7 +31,7 @@ GOLDEN = Path(__file__).parent / "golden"
 
 @pytest.fixture(params=sorted(GOLDEN.glob("v*")), ids=lambda path: path.name)
 def golden(request, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(GOLDEN))
+    monkeypatch.setenv("PYTHONPATH", str(GOLDEN.parents[1]))
     return request.param
 
 
@@ -40,7 +40,7 @@ def expected(golden):
 
 
 def replays(golden, *words):
-    for mode in ([], ["--agent", "agent:agent"]):
+    for mode in ([], ["--agent", "tests.golden.agent:agent"]):
         done = cli("replay", *words, *mode, "--json")
         assert (done.status, done.json["status"], done.json["outcome"]) == (
             0,

@@ -288,6 +288,7 @@ def test_an_unmodified_program_replays_with_its_clock_random_and_uuid_reads(tmp_
         monkeypatch.setenv("URL", url)
         recorded = shell("record", "--", "python", "script.py", "5", input="typed\n")
         assert (recorded.status, recorded.out) == (5, "thanks\n") and "recorded run" in recorded.err
+        assert shell("runs", "--json").json[0]["ending"] == "raised"
         done = shell("replay", "latest", "--json", "--", "python", "script.py", "5")
         assert (done.status, done.json["status"], done.json["outcome"], len(seen)) == (
             0,

@@ -50,7 +50,7 @@ def report(arguments: Namespace) -> int:
     rates = ("manifest_completeness", "artifact_availability_rate", "full_replay_success_rate")
     tables: list[tuple[list[str], list[list[object]]]] = [
         (
-            ["RELEASE", "NAME", "RUNS", "COMPLETE", "AVAILABLE", "FULL REPLAY"],
+            ["RELEASE", "NAME", "RUNS", "MANIFEST", "ARTIFACTS", "FULL REPLAY"],
             [
                 [r["release"][:12] or "(none)", r["name"], r["runs"], *(shown(m, r[m]) for m in rates)]
                 for r in found["by_release"]

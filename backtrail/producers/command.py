@@ -22,7 +22,7 @@ from backtrail.producers.gateway import RunOptions
 from backtrail.producers.handoff import Token
 from backtrail.producers.recorder import Recorder
 from backtrail.producers.scope import CURRENT, Scope
-from backtrail.schemas.bodies import RETURNED
+from backtrail.schemas.bodies import RAISED, RETURNED
 from backtrail.schemas.keys import RunKey
 
 
@@ -41,8 +41,9 @@ def main_file() -> str:
     return next(filter(os.path.isfile, names), "")
 
 
-def exit_outcome(status: int) -> dict[str, int]:
-    return {"exit_status": status}
+def exit_outcome(status: int) -> tuple[str, dict[str, int]]:
+    """A program that fails ends as an agent that raises does, so that one filter finds both."""
+    return RAISED if status else RETURNED, {"exit_status": status}
 
 
 def bootstrap(folder: str) -> None:
@@ -77,5 +78,5 @@ def record_command(
         if not Path(folder, "token").exists():
             return None, status
         token = Token.decode(Path(folder, "token").read_text(encoding="ascii"))
-    recorder.recording(token.key, token.tier, token.writer).finish(RETURNED, exit_outcome(status))
+    recorder.recording(token.key, token.tier, token.writer).finish(*exit_outcome(status))
     return token.key, status

@@ -17,7 +17,6 @@ from backtrail.producers.frames import is_users
 from backtrail.producers.secret_formats import is_secret_variable
 from backtrail.replay import sandbox
 from backtrail.replay.plan import Observed, Plan
-from backtrail.schemas.bodies import RETURNED
 from backtrail.schemas.bundle import pack
 from backtrail.schemas.model_calls import members, parse
 from backtrail.stream_processors.verification import Verification
@@ -84,7 +83,7 @@ def observe(verified: Verification, plan: Plan) -> Observed:
         and task.body.entry == "command"
         and not (observed.stopped or observed.missing or observed.blocked)
     ):
-        observed.ending, observed.outcome, observed.has_outcome = RETURNED, exit_outcome(status), True
+        (observed.ending, observed.outcome), observed.has_outcome = exit_outcome(status), True
     return observed
 
 
