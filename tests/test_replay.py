@@ -296,9 +296,8 @@ def test_an_unmodified_program_replays_with_its_clock_random_and_uuid_reads(tmp_
             {"exit_status": 5},
             1,
         )
-    assert (
-        shell("replay", "latest", "--json", "--", "python", "script.py", "0").json["divergence"]["diff"] == "[-5-]{+0+}"
-    )
+    changed = shell("replay", "latest", "--json", "--", "python", "script.py", "6")
+    assert changed.json["divergence"]["diff"] == "[-5-]{+6+}"
     assert "start-up hook" in cli("replay", "latest", "--", "python", "-I", "script.py").err
 
 
