@@ -2,6 +2,8 @@
 its result.
 """
 
+import importlib
+import io
 import json
 import os
 import random
@@ -9,7 +11,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
 
 import backtrail
@@ -171,13 +173,17 @@ def record_long(events: str) -> int:
 
 
 def judge_long() -> list[float]:
-    """CPU seconds and peak bytes to drain, archive and verify whatever is spooled."""
-    from backtrail.deployment import open_deployment
+    """CPU seconds and peak bytes for `backtrail verify` to drain, archive and verify whatever is spooled."""
+    from backtrail.cli.main import main
 
-    deployment = open_deployment()
+    importlib.import_module("backtrail.cli.reading")
     started = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    deployment.catch_up()
-    assert deployment.verify(deployment.resolve("latest")).complete
+    sys.argv[1:] = ["verify", "latest"]
+    try:
+        with redirect_stdout(io.StringIO()):
+            main()
+    except SystemExit as leaving:
+        assert leaving.code == 0
     return [time.process_time() - started[0], (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - started[1]) * 1024]
 
 

@@ -13,7 +13,7 @@ import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.errors import ServiceError
 from backtrail.producers.writer import Content
-from backtrail.schemas.bodies import Observation, SideEffect, Task, ToolAction
+from backtrail.schemas.bodies import Observation, Outcome, SideEffect, Task, ToolAction
 from backtrail.schemas.codec import decode
 from backtrail.schemas.events import EdgeKind, link
 from backtrail.schemas.evidence import gather
@@ -209,6 +209,23 @@ def test_the_budget_holds_however_many_runs_are_open_or_however_long_one_lasts()
     processor.flush(everything=True)
     assert sum(len(gather(key, bundles).events) for key, bundles in sinks.bundles.items()) == 801
     assert [finding["code"] for finding in sinks.runs[endless.writer.key]["findings"]] == ["RUN_TOO_LARGE"]
+
+
+def test_a_command_stores_a_long_run_piece_by_piece_and_judges_it_once(monkeypatch):
+    monkeypatch.setattr("backtrail.stream_processors.processor._MAX_OBJECT_BYTES", 50_000)
+    sinks, chain, judged = Sinks(), Chain(), []
+    processor = Processor(sinks, sinks, SIGNER, Policy(10**9, invariants=[judged.append], judges_any_size=True))
+    chain.emit(Task("long"))
+    for _ in range(100):
+        chain.emit(Observation("o", source="s"))
+    chain.emit(Outcome())
+    chain.writer.close()
+    for record in records(chain.raw):
+        processor.accept([record])
+        processor.flush(sweep=False)
+    key = chain.writer.key
+    assert (len(judged), sinks.runs[key]["state"], len(sinks.bundles[key]) > 5) == (1, "sealed", True)
+    assert len(gather(key, sinks.bundles[key]).events) == len(chain.raw)
 
 
 def test_findings_and_metrics_equal_the_planted_truth_on_a_thousand_runs(impatient):

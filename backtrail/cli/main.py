@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it runs, so `--help` is quick."""
 
+import gc
 import importlib
 import logging
 import os
@@ -45,6 +46,8 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> None:
+    # Decoded events make no cycles, and the collector's default pace would scan them over and over.
+    gc.set_threshold(50_000, 20, 100)
     logging.basicConfig(format="backtrail: %(message)s", level=logging.WARNING)
     logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)  # it logs the errors that it also raises
     logging.getLogger("urllib3").setLevel(logging.ERROR)

@@ -47,9 +47,7 @@ def run_worker(deployment: Deployment, engine: str, listen: str | None) -> None:
         monitoring = _engine_module("monitoring")
         monitoring.serve_monitoring(listen, lambda: monitoring.Reading(*_worker_reading(worker)))
     _stop_on_signals(worker.stopping)
-    # Held events make no cycles, and the collector's default pace would scan them over and over.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    gc.freeze()  # what is loaded by now stays, so no collection need scan it
     log.info("processing %s with the %s engine", ", ".join(topics_of(settings).all_events), engine)
     with suppress(Stopped):
         module.run(settings, worker)

@@ -199,11 +199,26 @@ class Processor:
             self._outputs.dead_letters(self._dead)
             self.totals["dead_letters"] += len(self._dead)
             self._dead = []
+        if self._policy.judges_any_size and self._signer:
+            self._put_off_unfinished()
         due = dict.fromkeys(self._open if sweep or everything else self._pressing, everything)
         self._settle((key, archive) for key, archive in due.items() if archive or self._is_due(self._open[key]))
         self._pressing = {}
         if self.is_full:
             self._settle(self._evictions())
+
+    def _put_off_unfinished(self) -> None:
+        """A command pages nobody, so it stores a long run piece by piece and judges it once, not after each piece."""
+        for key, run in [(key, self._open[key]) for key in self._pressing]:
+            if not (run.closing or run.ended):
+                if run.size > _MAX_OBJECT_BYTES:
+                    self._store_unjudged(self._store.load(key, lambda *_: False), run)
+                    self._release(key, run, True, False)
+                self._pressing.pop(key, None)
+
+    def _store_unjudged(self, stored: Evidence, run: _Open) -> None:
+        if self._signer and run.events and not stored.erased:
+            self._store.add(Bundle(stored.key, stored_order(stored.obey_markers(run.events.values()))))
 
     def _is_due(self, run: _Open) -> bool:
         now = self._clock.get(run.partition, 0.0)
@@ -313,8 +328,7 @@ class Processor:
     def _pass_over(self, stored: Evidence, run: _Open) -> tuple[Judged, Callable[[], None]]:
         """Keep the evidence of a run that is too large to judge here, and say so."""
         key, archived = stored.key, stored.unread + len(run.events)
-        if self._signer and run.events:
-            self._store.add(Bundle(key, stored_order(stored.obey_markers(run.events.values()))))
+        self._store_unjudged(stored, run)
         finding = Finding(Code.RUN_TOO_LARGE, "the run does not fit this worker's memory budget", artifact="judgement")
         # Sequence numbers bound the count from below, so a later full judgement still replaces this row.
         at_least = sum({event.writer: event.seq + 1 for event in run.events.values()}.values())
