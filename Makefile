@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint up down chaos bench constraints
+.PHONY: demo test lint up down chaos bench compiled constraints
 
 demo: .venv/.demo
 	@$(BIN)/backtrail demo
 	@echo "Those commands are in .venv: . .venv/bin/activate"
 
 # Tests that need a missing program or the public test data skip with the reason, except when CI=true.
-test: .venv/.dev
+test: compiled
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
@@ -24,8 +24,12 @@ up down: .venv/.dev
 chaos: .venv/.dev
 	$(BIN)/python -m infra.chaos $(ARGS)
 
-bench: .venv/.dev
+bench: compiled
 	$(BIN)/python -m benchmarks $(if $(TRAJECTORIES),--trajectories $(TRAJECTORIES)) $(ARGS)
+
+# As an install from a wheel is. Otherwise, where PYTHONDONTWRITEBYTECODE is set, each new process compiles it all.
+compiled: .venv/.dev
+	@$(BIN)/python -m compileall -q backtrail infra
 
 constraints:
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
