@@ -17,6 +17,7 @@ settings.load_profile("quick")
 for name in [name for name in os.environ if name.startswith("BACKTRAIL_") and name != "BACKTRAIL_TEST_DATA"]:
     del os.environ[name]
 os.environ.update(
+    PATH=os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"])),  # `python` is this one
     PYTHONPATH=os.pathsep.join((str(AGENTS), str(DATA.parent / "workloads"))),
     OPENAI_AGENTS_DISABLE_TRACING="1",
     LANGSMITH_TRACING="false",

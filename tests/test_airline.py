@@ -49,17 +49,16 @@ def test_one_word_changed_at_the_end_of_the_policy_is_shown(airline):
 
 
 def test_asking_before_each_cancellation_diverges_on_exactly_the_runs_that_cancel(airline):
-    cancelling = {
-        row["run_id"] for row in sql("SELECT run_id FROM model_calls WHERE has(tool_calls, 'cancel_reservation')")
-    }
-    done = cli("replay", "--where", "true", "--agent", "airline_changed:asks_before_cancelling", "--json")
+    """On a quarter of the runs, since each replay starts a process that imports the SDK."""
+    some = "run_id IN (SELECT run_id FROM runs ORDER BY started, run_id LIMIT 50)"
+    cancels = f"SELECT run_id FROM model_calls WHERE has(tool_calls, 'cancel_reservation') AND {some}"
+    cancelling = {row["run_id"] for row in sql(cancels)}
+    done = cli("replay", "--where", some, "--agent", "airline_changed:asks_before_cancelling", "--json")
     (group,) = done.json["groups"]
-    assert (
-        set(group["runs"]) == cancelling and len(cancelling) > 20 and "ask_customer" in group["divergence"]["message"]
-    )
-    assert (done.status, done.json["same"], done.json["unknown"]) == (1, 200 - len(cancelling), 0)
+    assert set(group["runs"]) == cancelling and len(cancelling) > 5 and "ask_customer" in group["divergence"]["message"]
+    assert (done.status, done.json["same"], done.json["unknown"]) == (1, 50 - len(cancelling), 0)
     (quality,) = sql("SELECT max(counterfactual_coverage) AS coverage FROM replay_quality")
-    assert quality["coverage"] == done.json["coverage"] == (200 - len(cancelling)) / 200
+    assert quality["coverage"] == done.json["coverage"] == (50 - len(cancelling)) / 50
 
 
 def test_sql_gives_the_same_answers_after_a_rebuild(airline):

@@ -1,9 +1,7 @@
 """The manual's code and commands run, and its tables are complete."""
 
-import os
 import re
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -24,9 +22,8 @@ def blocks(page, language):
 def test_the_code_and_commands_run(page):
     for source in blocks(PAGES[0], "python") + blocks(page, "python"):
         Path(source.split()[1]).write_text(source)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for line in "".join(blocks(page, "sh")).splitlines():
-        done = subprocess.run(line, shell=True, env=environment, capture_output=True, text=True)
+        done = subprocess.run(line, shell=True, capture_output=True, text=True)
         assert done.returncode == int((re.findall(r"# exits (\d)", line) or [0])[0]), (line, done.stdout, done.stderr)
 
 

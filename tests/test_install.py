@@ -37,7 +37,7 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
         requirement = (
             f"{next(tmp_path.glob('*.whl'))}{extra}"
             if source == "wheel"
-            else f"backtrail{extra} @ git+{repository.as_uri()}"
+            else f"backtrail{extra} @ git+file://localhost{repository}"  # older pips want a host
         )
         done = run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-compile", "--disable-pip-version-check",
                    "-c", ROOT / "constraints.txt", requirement)  # fmt: skip
