@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -414,3 +415,9 @@ def test_an_upload_of_unknown_length_is_not_read_ahead():
 
     with backtrail.run(), httpx2.Client(transport=Transport()) as client:
         assert client.post("http://upload.invalid/", content=(pulled.append(1) or b"x" for _ in range(9))).json() == 0
+
+
+def test_a_python_that_chdb_cannot_run_on_gets_an_error_and_not_an_abort(monkeypatch):
+    monkeypatch.setattr("backtrail.sinks.warehouse.sys", SimpleNamespace(version_info=(3, 99)))
+    done = cli("sql", "SELECT 1")
+    assert done.status == 2 and "does not run on Python 3.99" in done.err

@@ -1,8 +1,10 @@
 """ClickHouse, on a server or in process (chDB), through one client and one set of migrations."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
@@ -50,6 +52,14 @@ def migrations() -> list[tuple[str, list[str]]]:
     return [(name, [s for s in text.replace("$RATES", RATES).split(";\n") if s.strip()]) for name, text in scripts]
 
 
+def _check_chdb_fits() -> None:
+    """Its wheel installs on any Python, and aborts the process on one that it has no library for."""
+    spec, version = find_spec("chdb"), "{}.{}".format(*sys.version_info)
+    libraries = list(Path(spec.origin).parent.glob("libpybind11nonlimitedapi_chdb_*")) if spec and spec.origin else []
+    if libraries and not any(path.stem.endswith(f"_{version}") for path in libraries):
+        raise InputError(f"SQL needs chDB, and this one does not run on Python {version}; use an earlier Python")
+
+
 class Warehouse:
     def __init__(self, settings: Settings, local_folder: Path | None = None) -> None:
         self.database = settings.clickhouse_database
@@ -57,6 +67,7 @@ class Warehouse:
             import clickhouse_connect
 
             if local_folder:
+                _check_chdb_fits()
                 import chdb  # noqa: F401
         except ImportError:
             raise MissingExtraError("local" if local_folder else "pipeline", "SQL") from None
