@@ -44,6 +44,8 @@ def test_every_setting_code_column_command_and_link_is_real_or_documented():
     surface = (ROOT / "tests/golden/surface.txt").read_text()
     names = [*Settings.model_fields, *Code.__members__, *re.findall(r"^view \w+\.(\w+)", surface, re.MULTILINE)]
     assert [name for name in names if not re.search(rf"`{name}\b", manual)] == []
-    assert [word for word in re.findall(r"`backtrail ([a-z-]+)", manual) if f"$ backtrail {word} " not in surface] == []
+    assert [
+        word for word in re.findall(r"`backtrail (\w[a-z-]+)", manual) if f"$ backtrail {word} " not in surface
+    ] == []
     links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([\w/.]+)", page.read_text())]
     assert links and [link for link in links if not link.exists()] == []
