@@ -74,16 +74,17 @@ def test_it_replays_with_no_request_at_the_server_and_no_tool_run(program, tmp_p
     records_and_replays(tmp_path, *program.split())
 
 
-def test_mcp_over_http_replays_too(tmp_path):
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+def test_mcp_over_http_replays_too(transport, path, tmp_path):
     port = free_port()
 
     def is_listening():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    with subprocess.Popen([sys.executable, PROGRAMS / "mcp_server.py", str(port)]) as server:
+    with subprocess.Popen([sys.executable, PROGRAMS / "mcp_server.py", transport, str(port)]) as server:
         try:
             eventually(is_listening)
-            records_and_replays(tmp_path, "on_mcp", f"http://127.0.0.1:{port}/mcp")
+            records_and_replays(tmp_path, "on_mcp", f"http://127.0.0.1:{port}/{path}")
         finally:
             server.kill()

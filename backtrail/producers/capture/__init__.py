@@ -30,6 +30,7 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
     "agents.run_internal.tool_execution": frameworks.patch_agents_sdk,
     "pydantic_ai.toolsets.function": frameworks.patch_pydantic_ai,
     "mcp.client.session": mcp.patch_session,
+    "mcp.client.sse": mcp.patch_sse,
     "mcp.client.stdio": mcp.patch_stdio,
     "mcp.client.streamable_http": mcp.patch_http,
 }

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from backtrail.producers.boundary import through_async, tool_scope
@@ -59,3 +59,17 @@ def patch_http(module: Any) -> None:
     replace(module, "streamable_http_client")(_offline)
     for name in ("post_writer", "handle_get_stream", "terminate_session", "_handle_post_request"):
         replace(module.StreamableHTTPTransport, name)(_beneath)
+
+
+def patch_sse(module: Any) -> None:
+    replace(module, "sse_client")(_offline)
+    replace(module, "request_within_origin")(_beneath)
+
+    @replace(module, "sse_within_origin")
+    def _(listen: Function) -> Function:
+        @asynccontextmanager
+        async def unrecorded(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+            async with AsyncExitStack() as stack:  # only the opening is beneath: the agent runs inside the block
+                yield await _beneath(stack.enter_async_context)(listen(*args, **kwargs))
+
+        return unrecorded

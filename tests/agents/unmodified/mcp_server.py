@@ -5,4 +5,4 @@ from weather import forecast
 
 server = MCPServer("weather", log_level="ERROR")
 server.tool()(forecast)
-server.run("streamable-http", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+server.run(sys.argv[1], port=int(sys.argv[2])) if sys.argv[1:] else server.run()

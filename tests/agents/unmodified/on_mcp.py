@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from mcp import Client, StdioServerParameters, stdio_client
+from mcp.client.sse import sse_client
 from openai import AsyncOpenAI
 
 
@@ -14,7 +15,8 @@ async def ask(messages, tools):
 
 async def main():
     program = StdioServerParameters(command=sys.executable, args=[str(Path(__file__).with_name("mcp_server.py"))])
-    async with Client(sys.argv[1] if sys.argv[1:] else stdio_client(program)) as client:
+    url = "".join(sys.argv[1:])
+    async with Client(sse_client(url) if url.endswith("/sse") else url or stdio_client(program)) as client:
         listed = (await client.list_tools()).tools
         tools = [{"type": "function", "function": {"name": t.name, "parameters": t.input_schema}} for t in listed]
         messages = [{"role": "user", "content": "Weather?"}]
