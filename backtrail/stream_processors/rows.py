@@ -18,6 +18,7 @@ from backtrail.stream_processors.verification import TAMPERING
 Row = dict[str, Any]
 ERASED_VERSION: Final = 2**63 - 1
 _MAX_TIME_US: Final = 9_000_000_000_000_000  # DateTime64 ends in 2299
+_UNDECLARED: Final = ("outcome", "verification", "memory_provenance")  # these lower completeness with no finding
 
 _IDENTITIES: Final[dict[type, tuple[str, ...]]] = {
     bodies.Task: ("release", "environment"),
@@ -83,7 +84,7 @@ def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: 
         "payloads": assessment.counts["payloads"],
         "payloads_available": assessment.counts["payloads_available"],
         "intact": all(finding.code not in TAMPERING for finding in findings),
-        "missing": dict(assessment.missing),
+        "missing": {**assessment.missing, **{name: 1 for name in _UNDECLARED if not assessment.facets.get(name, True)}},
     }
 
 
