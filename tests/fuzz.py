@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["backtrail"]):
     from backtrail.schemas.values import plain
     from backtrail.stream_processors.checklist import checklist
     from backtrail.stream_processors.explain import headline, preview
-    from backtrail.stream_processors.processor import project
+    from backtrail.stream_processors.judgement import project
     from backtrail.stream_processors.summary import describe_run
     from backtrail.stream_processors.verification import verify
 

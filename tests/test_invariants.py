@@ -1,6 +1,5 @@
 """The processor's judgement: each invariant, and its independence of delivery."""
 
-import json
 import random
 from collections import Counter
 
@@ -52,6 +51,8 @@ def test_what_was_never_declared_lowers_completeness_and_pages_nobody():
     notices = {"MISSING_RELEASE_ARTIFACT", "TOOL_VERSION_UNAVAILABLE", "RETRIEVAL_SNAPSHOT_UNAVAILABLE"}
     assert (done.status, done.codes, {f["code"] for f in done.json["findings"]}) == (0, set(), notices)
     assert done.json["completeness"] == 5 / 9 and not any(finding.pages(True) for finding in verified().findings)
+    missing = {row["artifact"] for row in cli("report", "--json").json["missing"]}
+    assert missing == {"release", "tool version", "retrieval snapshot", "verification"}
 
 
 def test_users_add_invariants_as_plain_functions(module, monkeypatch):
@@ -89,15 +90,16 @@ class Sinks:
         if self.fail_in == 0:
             raise ServiceError("down")
 
-    def load(self, key, fits=None):
-        evidence = gather(key, self.bundles.get(key, []))
-        if fits(len(evidence.events), sum(len(event.raw) for event in evidence.events)):
-            return evidence
-        return type(evidence)(key, unread=len(evidence.events))
+    def load_each(self, keys, fits):
+        for key in keys:
+            evidence = gather(key, self.bundles.get(key, []))
+            whole = fits(len(evidence.events), sum(len(event.raw) for event in evidence.events))
+            yield evidence if whole else type(evidence)(key, unread=len(evidence.events))
 
-    def add(self, bundle):
-        self._maybe_fail()
-        self.bundles.setdefault(bundle.key, []).append(bundle)
+    def add_all(self, bundles):
+        for bundle in bundles:
+            self._maybe_fail()
+            self.bundles.setdefault(bundle.key, []).append(bundle)
 
     def dead_letters(self, letters):
         raise AssertionError(letters)
@@ -211,8 +213,24 @@ def test_the_budget_holds_however_many_runs_are_open_or_however_long_one_lasts()
     assert [finding["code"] for finding in sinks.runs[endless.writer.key]["findings"]] == ["RUN_TOO_LARGE"]
 
 
+def test_runs_that_fit_the_budget_as_bytes_cost_one_object_each():
+    sinks, chains = Sinks(), [Chain(RunKey("default", f"slow{number}")) for number in range(50)]
+    processor = Processor(sinks, sinks, SIGNER, Policy(10**6))
+    for chain in chains:
+        chain.emit(Task("slow"))
+        for _ in range(10):
+            chain.emit(Observation("o", source="s"))
+        chain.close()
+    log = records([raw for turn in zip(*(chain.raw for chain in chains), strict=True) for raw in turn])
+    for record in log:
+        processor.accept([record])
+        processor.flush(sweep=False)
+    assert [len(bundles) for bundles in sinks.bundles.values()] == [1] * 50
+    assert (sinks.final(), processor.memory_bytes) == (process([record.value for record in log]), 0)
+
+
 def test_a_command_stores_a_long_run_piece_by_piece_and_judges_it_once(monkeypatch):
-    monkeypatch.setattr("backtrail.stream_processors.processor._MAX_OBJECT_BYTES", 50_000)
+    monkeypatch.setattr("backtrail.stream_processors.processor._MAX_HELD_BYTES", 50_000)
     sinks, chain, judged = Sinks(), Chain(), []
     processor = Processor(sinks, sinks, SIGNER, Policy(10**9, invariants=[judged.append], judges_any_size=True))
     chain.emit(Task("long"))
@@ -266,4 +284,4 @@ def test_findings_and_metrics_equal_the_planted_truth_on_a_thousand_runs(impatie
     }
     assert {name: report["fleet"][name] for name in expected} == pytest.approx(expected)
     assert {row["code"]: row["runs"] for row in report["findings"] if row["severity"] != "notice"} == counts
-    assert report["missing"][0]["affected"] == lacking["release"], json.dumps(report["missing"])
+    assert {row["artifact"]: row["affected"] for row in report["missing"]}["release"] == lacking["release"]

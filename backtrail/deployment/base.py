@@ -29,7 +29,7 @@ from backtrail.sinks.keyring import Keyring
 from backtrail.sinks.warehouse import Row, Warehouse
 from backtrail.stream_processors.assessment import assess
 from backtrail.stream_processors.engines.policy import invariants_of
-from backtrail.stream_processors.processor import Judged, is_reportable, project
+from backtrail.stream_processors.judgement import Judged, is_reportable, project
 from backtrail.stream_processors.rows import erased_row
 from backtrail.stream_processors.rules import Invariant
 from backtrail.stream_processors.verification import Verification, state_of, verify

@@ -19,7 +19,7 @@ from backtrail.schemas.bodies import Audit
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import RunKey
 from backtrail.sinks.warehouse import Warehouse
-from backtrail.stream_processors.processor import alert_of
+from backtrail.stream_processors.judgement import alert_of
 from backtrail.stream_processors.rules import CLOCK_SKEW_US
 from backtrail.stream_processors.verification import TAMPERING, unresolved_release
 

@@ -11,9 +11,10 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from itertools import groupby
-from typing import Final
+from typing import Final, TypeVar
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -25,12 +26,24 @@ from backtrail.schemas.evidence import Evidence, gather
 from backtrail.schemas.findings import Code, Finding
 from backtrail.schemas.keys import RunKey, is_sha256
 from backtrail.schemas.payloads import PayloadReader
-from backtrail.sinks.blobs import BlobStore
+from backtrail.sinks.blobs import PARALLEL_REQUESTS, BlobStore
 from backtrail.sinks.keyring import Keyring
 
 _SEALED: Final = b"BTSEALED\x01"
 _NAME: Final = re.compile(r"/(?:(\d+)-(\d+)|marker)-([0-9a-f]{32})\.bundle$")
 _MAX_RELISTINGS: Final = 3
+_LISTED_AHEAD: Final = 128
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def _overlapped(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """One request after another would hold a worker to the store's latency. The first failure cancels the rest."""
+    if len(items) < 2:
+        return list(map(request, items))
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return list(pool.map(request, items))
 
 
 def _key_id(key: bytes) -> bytes:
@@ -46,14 +59,21 @@ class Archive:
         self.blobs, self._keyring = blobs, keyring
 
     def add(self, bundle: Bundle) -> str:
+        name, data = self._object_of(bundle)
+        self.blobs.put(name, data)
+        return name
+
+    def add_all(self, bundles: Sequence[Bundle]) -> None:
+        _overlapped(lambda item: self.blobs.put(*item), [self._object_of(bundle) for bundle in bundles])
+
+    def _object_of(self, bundle: Bundle) -> tuple[str, bytes]:
         data = pack(bundle)
         kind = "marker" if bundle.markers else f"{len(bundle.events)}-{sum(map(len, bundle.events))}"
         name = f"{bundle.key.prefix}{kind}-{sha256(data).hexdigest()[:32]}.bundle"
         if key := self._keyring.tenant_key(bundle.key.tenant):
             nonce = os.urandom(12)
             data = _SEALED + _key_id(key) + nonce + AESGCM(key).encrypt(nonce, data, bundle.key.prefix.encode())
-        self.blobs.put(name, data)
-        return name
+        return name, data
 
     def names(self, key: RunKey) -> list[str]:
         return list(self.blobs.objects(key.prefix))
@@ -63,15 +83,25 @@ class Archive:
         return (key for key, _ in groupby(named, RunKey.of_object) if key.is_valid)
 
     def load(self, key: RunKey, fits: Callable[[int, int], bool] | None = None) -> Evidence:
+        return self._load(key, self.names(key), fits)
+
+    def load_each(self, keys: Sequence[RunKey], fits: Callable[[int, int], bool]) -> Iterator[Evidence]:
+        """Only the listings are fetched ahead, so one run's objects are in memory at a time."""
+        for start in range(0, len(keys), _LISTED_AHEAD):
+            chunk = keys[start : start + _LISTED_AHEAD]
+            for key, names in zip(chunk, _overlapped(self.names, chunk), strict=True):
+                yield self._load(key, names, fits)
+
+    def _load(self, key: RunKey, names: Sequence[str], fits: Callable[[int, int], bool] | None) -> Evidence:
         for _ in range(_MAX_RELISTINGS):
-            names = self.names(key)
             sizes = [(int(m[1]), int(m[2])) for name in names if (m := _NAME.search(name)) and m[1]]
             events, size = sum(count for count, _ in sizes), sum(size for _, size in sizes)
             if fits and not fits(events, size):
                 return dataclasses.replace(self.read(key, list(filter(is_marker, names)))[0], unread=events)
             evidence, whole = self.read(key, names)
-            if whole:  # else retention replaced an object between the listing and the read
+            if whole:
                 break
+            names = self.names(key)  # retention replaced an object between the listing and the read
         return evidence
 
     def read(self, key: RunKey, names: Sequence[str]) -> tuple[Evidence, bool]:

@@ -4,13 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Final, Protocol
 
 from backtrail.errors import ServiceError
 from backtrail.producers.files import write_private
 
+PARALLEL_REQUESTS: Final = 16
+
 
 class BlobStore(Protocol):
+    """Thread-safe."""
+
     def put(self, name: str, data: bytes) -> None: ...
     def get(self, name: str, max_bytes: int) -> bytes | None:
         """At most `max_bytes` of the object, or None if there is none."""

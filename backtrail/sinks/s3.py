@@ -12,6 +12,7 @@ from minio.error import MinioException, S3Error
 
 from backtrail.errors import InputError, ServiceError
 from backtrail.settings import Settings
+from backtrail.sinks.blobs import PARALLEL_REQUESTS
 
 _SINGLE_PUT_BYTES = 1024**3  # above any bundle, so that an upload is never in parts
 
@@ -27,7 +28,7 @@ class S3Blobs:
             timeout=urllib3.Timeout(connect=3, read=20),
             retries=urllib3.Retry(1, backoff_factor=0.1),
             ca_certs=str(settings.ca_file) if settings.ca_file else None,
-            maxsize=8,
+            maxsize=PARALLEL_REQUESTS,
         )
         secret = settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None
         ambient = None if settings.s3_access_key else ChainedProvider([EnvAWSProvider(), IamAwsProvider()])

@@ -17,7 +17,8 @@ from backtrail.schemas.keys import RunKey
 from backtrail.settings import Settings
 from backtrail.sinks.archive import Archive
 from backtrail.stream_processors.engines.policy import policy_of
-from backtrail.stream_processors.processor import DeadLetter, Judged, Processor, Record
+from backtrail.stream_processors.judgement import Judged
+from backtrail.stream_processors.processor import DeadLetter, Processor, Record
 
 # A cache of the bundles, which `rebuild` makes anew. `stale` marks what ClickHouse has not been given yet.
 INDEX_SCHEMA: Final = """

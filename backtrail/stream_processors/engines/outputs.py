@@ -12,7 +12,8 @@ from backtrail.schemas.topics import partition_of
 from backtrail.settings import Settings
 from backtrail.sinks.compacted import manifest_key
 from backtrail.sinks.warehouse import Warehouse
-from backtrail.stream_processors.processor import DeadLetter, Judged
+from backtrail.stream_processors.judgement import Judged
+from backtrail.stream_processors.processor import DeadLetter
 
 _MAX_DEAD_LETTER_BYTES: Final = 15 * 1024**2
 

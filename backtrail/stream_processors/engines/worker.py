@@ -24,7 +24,8 @@ from backtrail.sinks.archive import Archive
 from backtrail.sinks.kafka_log import KafkaLog, Partition
 from backtrail.stream_processors.engines.outputs import FleetOutputs
 from backtrail.stream_processors.engines.policy import policy_of
-from backtrail.stream_processors.processor import Processor, Record, alert_of
+from backtrail.stream_processors.judgement import alert_of
+from backtrail.stream_processors.processor import Processor, Record
 
 T = TypeVar("T")
 FLUSH_S: Final = 0.5  # ClickHouse wants few large inserts, and a page should arrive within two seconds

@@ -1,0 +1,139 @@
+"""Judges one run: from what is stored and what has arrived since, to a bundle, a signed manifest, rows and alerts."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+from backtrail.schemas import bodies, dsse
+from backtrail.schemas.bundle import Bundle
+from backtrail.schemas.events import Event
+from backtrail.schemas.evidence import Evidence, stored_order
+from backtrail.schemas.findings import Code, Finding
+from backtrail.schemas.keys import RunKey
+from backtrail.schemas.manifests import ReplayManifest, Seal, SignedSeal, State, sign_seal
+from backtrail.stream_processors import rows
+from backtrail.stream_processors.assessment import Assessment, assess
+from backtrail.stream_processors.open_runs import OpenRun
+from backtrail.stream_processors.rules import Invariant
+from backtrail.stream_processors.verification import state_of
+
+_MAX_RAISED: Final = 1000
+_NORMAL_WHILE_OPEN: Final = (Code.WRITER_NOT_CLOSED.name, Code.EFFECT_OUTCOME_UNKNOWN.name, Code.CHAIN_GAP.name)
+
+
+class Judged(NamedTuple):
+    """What the sinks are told about one run."""
+
+    key: RunKey
+    run: rows.Row
+    events: Sequence[rows.Row] = ()
+    seal: SignedSeal | None = None
+    release: bytes | None = None
+    alerts: Sequence[dict[str, Any]] = ()
+
+
+class Judgement(NamedTuple):
+    judged: Judged
+    bundle: Bundle | None  # to be added to the store
+    archived: bool  # whether the held events may then be dropped
+    settled: bool  # whether the run may then be forgotten
+    raised: dict[str, str] | None  # the codes of the findings that have paged, by id
+
+
+def judge(
+    stored: Evidence, run: OpenRun, archive: bool, invariants: Sequence[Invariant], signer: dsse.Signer | None
+) -> Judgement:
+    """A run that has ended is archived whatever `archive` says. Without a signer there is never a bundle."""
+    key = stored.key
+    if stored.erased:
+        return Judgement(Judged(key, rows.erased_row(key)), None, True, True, None)
+    if stored.unread:
+        return _pass_over(stored, run, signer)
+    known = {event.raw for event in stored.events}
+    fresh = [event for event in stored.obey_markers(run.events()) if event.raw not in known]
+    merged = dataclasses.replace(stored, events=[*stored.events, *fresh])
+    assessment = assess(key, merged.events, invariants, stored.lowered_to)
+    state = state_of(merged, assessment)
+    state = "abandoned" if state == "open" and run.ended and signer else state
+    settled = state != "open" or run.ended
+    findings = [f for f in (*stored.damage, *assessment.findings) if is_reportable(f, state)]
+    raised = {f.id(key): f for f in findings if f.pages(state != "open")}
+    codes = {name: finding.code for name, finding in raised.items()}
+    seal = bundle = None
+    if (archive or settled) and merged.events and signer:
+        seal = _seal(merged.seal, assessment, state, codes, signer)
+        bundle = _addition(stored, fresh, seal)
+    judged = project(assessment, merged, state, findings)._replace(
+        seal=seal, release=_release_in(assessment), alerts=_alerts(assessment, stored, run.raised or {}, raised)
+    )
+    return Judgement(judged, bundle, archive or settled, settled, codes or None)
+
+
+def unjudged_bundle(stored: Evidence, run: OpenRun) -> Bundle | None:
+    return _addition(stored, stored.obey_markers(run.events()), None)
+
+
+def _addition(stored: Evidence, events: Sequence[Event[bodies.Body]], seal: SignedSeal | None) -> Bundle | None:
+    manifests = [seal.raw] if seal and seal is not stored.seal else []
+    return Bundle(stored.key, stored_order(events), manifests) if events or manifests else None
+
+
+def _seal(
+    previous: SignedSeal | None, assessment: Assessment, state: State, raised: Mapping[str, str], signer: dsse.Signer
+) -> SignedSeal:
+    manifest = assessment.manifest
+    if previous and previous.seal.manifest == manifest and previous.seal.state == state:
+        return previous
+    if previous and not _extends(previous.seal.manifest, assessment):
+        return previous  # evidence was removed or altered, which a new signature must not hide
+    codes = dict(list(raised.items())[:_MAX_RAISED])
+    described = Seal(manifest=manifest, state=state, previous=previous and previous.sha256, raised=codes)
+    return sign_seal(described, manifest.sha256(), signer)
+
+
+def _extends(earlier: ReplayManifest, assessment: Assessment) -> bool:
+    hashes = {event.hash.hex() for event in assessment.graph.events}
+    return len(hashes) >= earlier.events and all(writer.head in hashes for writer in earlier.writers)
+
+
+def _pass_over(stored: Evidence, run: OpenRun, signer: dsse.Signer | None) -> Judgement:
+    """Keep the evidence of a run that is too large to judge here, and say so."""
+    finding = Finding(Code.RUN_TOO_LARGE, "the run does not fit this worker's memory budget", artifact="judgement")
+    # Sequence numbers bound the count from below, so a later full judgement still replaces this row.
+    at_least = sum({event.writer: event.seq + 1 for event in run.events()}.values())
+    row = rows.bare_run_row(stored.key, "open", max(rows.version_of(at_least, stored, "open") - 1, 1), [finding])
+    judged = Judged(stored.key, row | {"events": stored.unread + len(run.held)})
+    bundle = unjudged_bundle(stored, run) if signer else None
+    return Judgement(judged, bundle, True, run.ended or run.closing, run.raised)
+
+
+def is_reportable(finding: Finding, state: State) -> bool:
+    return state != "open" or finding.code not in _NORMAL_WHILE_OPEN
+
+
+def project(assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding]) -> Judged:
+    run = rows.run_row(assessment, evidence, state, findings)
+    return Judged(evidence.key, run, list(rows.event_rows(assessment.graph, run["version"])))
+
+
+def _release_in(assessment: Assessment) -> bytes | None:
+    graph = assessment.graph
+    documents = graph.of(bodies.Document) if graph.key.run_id.startswith("release:") and assessment.sealed else ()
+    return graph.payloads.get(documents[0], "document") if documents else None
+
+
+def alert_of(key: RunKey, release: str, status: str, finding: dict[str, Any]) -> dict[str, Any]:
+    return {"version": 1, "status": status, "tenant": key.tenant, "run_id": key.run_id, "release": release, **finding}
+
+
+def _alerts(
+    assessment: Assessment, stored: Evidence, sent: dict[str, str], raised: Mapping[str, Finding]
+) -> list[dict[str, Any]]:
+    """A finding is sent again after a redelivery, since the first sending may have failed. Its id is the same."""
+    key, task = stored.key, assessment.graph.task
+    release = task.body.release if task else ""
+    before = {name: code for signed in stored.seals for name, code in signed.seal.raised.items()} | sent
+    present = {finding.id(key) for finding in assessment.findings} if before else set()
+    alerts = [alert_of(key, release, "firing", f.describe(key)) for name, f in raised.items() if name not in sent]
+    cured = {name: code for name, code in before.items() if name not in present and name not in raised}
+    return alerts + [alert_of(key, release, "resolved", {"id": name, "code": code}) for name, code in cured.items()]

@@ -1,0 +1,85 @@
+"""What the processor holds of a run that has not ended, what that costs, and when the run is due to be judged."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Final
+
+from backtrail.schemas import bodies
+from backtrail.schemas.codec import decode
+from backtrail.schemas.events import Event
+
+# What each takes beyond the bytes of its events, as measured with tracemalloc.
+RUN_OVERHEAD_BYTES: Final = 900
+_RAW_OVERHEAD_BYTES: Final = 120
+_DECODED_OVERHEAD_BYTES: Final = 3400
+
+_FIRST_LOOK_S: Final = 5.0
+_CHEAP_EVENTS: Final = 500  # a larger open run is judged again only once it has grown by a quarter
+
+
+def decoded_size(events: int, raw_bytes: int) -> int:
+    return 2 * raw_bytes + events * (_RAW_OVERHEAD_BYTES + _DECODED_OVERHEAD_BYTES)
+
+
+@dataclass(slots=True)
+class OpenRun:
+    partition: Hashable
+    floor: int  # its first offset that is not archived; once all are, its last, so that a successor learns of the run
+    since_s: float
+    last_s: float = 0.0
+    last_offset: int = 0
+    held: dict[bytes, Event[bodies.Body] | None] = field(default_factory=dict)  # None once compacted
+    raw_bytes: int = 0
+    size: int = 0  # the memory that `held` takes now
+    seen: int = 0
+    judged_at: int = 0  # `seen` when it was last judged
+    closing: bool = False
+    urgent: bool = False
+    ended: bool = False
+    raised: dict[str, str] | None = None
+
+    def add(self, event: Event[bodies.Body], offset: int, now_s: float) -> int:
+        """Return the memory that this took."""
+        if not self.held:
+            self.floor, self.since_s = offset, now_s
+        self.last_s, self.last_offset = now_s, offset
+        if event.raw in self.held:
+            return 0
+        size = decoded_size(1, len(event.raw))
+        self.held[event.raw] = event
+        self.raw_bytes, self.size, self.seen = self.raw_bytes + len(event.raw), self.size + size, self.seen + 1
+        self.closing = self.closing or isinstance(event.body, bodies.Close)
+        self.urgent = self.urgent or self.closing or _may_violate(event.body)
+        return size
+
+    def events(self) -> list[Event[bodies.Body]]:
+        return [event or decode(raw) for raw, event in self.held.items()]
+
+    def compact(self) -> int:
+        """Keep only the events' bytes, a fraction of their decoded size. Return the memory that this freed."""
+        before, self.size = self.size, self.raw_bytes + _RAW_OVERHEAD_BYTES * len(self.held)
+        if self.size < before:
+            self.held = dict.fromkeys(self.held)
+        return before - self.size
+
+    def drop_events(self) -> int:
+        """They are archived. Return the memory that this freed."""
+        before, self.held, self.raw_bytes, self.size, self.floor = self.size, {}, 0, 0, self.last_offset
+        return before
+
+    def outgrows(self, limit_bytes: int) -> bool:
+        return decoded_size(len(self.held), self.raw_bytes) > limit_bytes
+
+    def deserves_a_look(self, now_s: float) -> bool:
+        grown = self.seen > self.judged_at and (self.seen <= _CHEAP_EVENTS or self.seen >= self.judged_at * 1.25)
+        overdue = now_s - self.since_s >= _FIRST_LOOK_S and self.seen >= self.judged_at * 2
+        return bool(self.held) and (self.closing or (grown and (self.urgent or overdue)))
+
+
+def _may_violate(body: bodies.Body) -> bool:
+    """Whether this event alone can bring a finding that should not wait for the run to end."""
+    if isinstance(body, bodies.SideEffect):
+        return not body.operation_id.startswith("op-")
+    if isinstance(body, bodies.Observation):
+        return not body.source or (body.freshness != "live" and not body.snapshot)
+    return isinstance(body, bodies.Attempt | bodies.Memory | bodies.VerifierEvidence)
