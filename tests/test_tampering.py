@@ -185,27 +185,52 @@ def test_a_checkpoint_finds_a_deleted_a_replaced_and_a_rolled_back_run(home):
         backtrail.observe(1, source="late")
     assert cli("checkpoint", "-o", "second.json", "--after", "first.json").status == cli("erase", erased).status == 0
     both = ["--checkpoint", "first.json", "--checkpoint", "second.json", "--json"]
-    assert (
-        cli("audit", *both).json["findings"] == []
-        and cli("verify", untouched, "--checkpoint", "second.json").status == 0
-    )
+    done = cli("audit", *both)
+    assert (done.status, [(f["run_id"], f["code"]) for f in done.json["findings"]]) == (0, [(erased, "RUN_ERASED")])
+    assert cli("verify", untouched, "--checkpoint", "second.json").status == 0
 
     shutil.rmtree(home / "blobs/default/run" / deleted)
     for path in set((home / "blobs/default/run" / grown.id).iterdir()) - early:
         path.unlink()
     rewrite_bundles(replaced, lambda b: {"events": rehashed(b), "manifests": []})
     assert cli("rebuild").status == 0  # the operator covers the tracks
-    done = cli("audit", *both)
-    found = {(f["run_id"], f["code"]) for f in done.json["findings"] if f["code"].startswith("RUN_")}
-    assert (done.status, found) == (
-        1,
-        {(deleted, "RUN_DELETED"), (replaced, "RUN_REPLACED"), (grown.id, "RUN_ROLLED_BACK")},
-    )
+    assert cli("checkpoint", "-o", "third.json", "--after", "second.json").status == 0  # which must hide nothing
+    for checkpoints in (both, [*both, "--checkpoint", "third.json"]):
+        done = cli("audit", *checkpoints)
+        found = {(f["run_id"], f["code"]) for f in done.json["findings"] if f["code"].startswith("RUN_")}
+        assert (done.status, found - {(erased, "RUN_ERASED")}) == (
+            1,
+            {(deleted, "RUN_DELETED"), (replaced, "RUN_REPLACED"), (grown.id, "RUN_ROLLED_BACK")},
+        )
 
     assert cli("checkpoint", "-o", "rewritten.json").status == 0
     assert "does not extend" in cli("audit", "--checkpoint", "second.json", "--checkpoint", "rewritten.json").err
     Path("second.json").write_text(Path("second.json").read_text().replace(deleted, untouched))
     assert "was altered" in cli("audit", "--checkpoint", "second.json").err
+
+
+def test_a_rollback_before_the_first_revision_was_checkpointed_is_not_hidden_by_the_next(home):
+    with backtrail.run() as run:
+        token = backtrail.handoff()
+    assert verified().state == "open"
+    early = set((home / "blobs/default/run" / run.id).iterdir())
+    with backtrail.resume(token):
+        backtrail.observe(1, source="late")
+    assert cli("checkpoint", "-o", "first.json").status == 0
+    for path in set((home / "blobs/default/run" / run.id).iterdir()) - early:
+        path.unlink()
+    assert cli("audit", "--json").codes == {"RUN_ROLLED_BACK"}  # it reads as open, but was seen to end
+    assert cli("rebuild").status == cli("checkpoint", "-o", "second.json", "--after", "first.json").status == 0
+    assert "RUN_ROLLED_BACK" in cli("verify", run.id, "--checkpoint", "second.json", "--json").codes
+
+
+@pytest.mark.parametrize("kind", ["run", "access"])
+def test_an_audit_finds_a_cut_bundle(kind, home):
+    assert cli("show", record()).status == cli("audit").status == 0
+    (bundle,) = (home / "blobs/default" / kind).rglob("*.bundle")
+    bundle.write_bytes(bundle.read_bytes()[:-10])
+    done = cli("audit", "--json")
+    assert (done.status, done.codes) == (1, {"HASH_MISMATCH"})
 
 
 def test_an_audit_makes_the_metrics_reflect_the_store_as_it_is_today(home):

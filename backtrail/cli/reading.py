@@ -137,7 +137,7 @@ def verify(arguments: Namespace) -> int:
         checkpoint, key = read_checkpoints([arguments.checkpoint], trust), verified.evidence.key
         if not checkpoint.proves(key):
             raise InputError(f"{arguments.checkpoint} does not cover this run")
-        findings = [*against_checkpoint(verified.evidence, *checkpoint.entries()[key]), *verified.findings]
+        findings = [*against_checkpoint(verified.evidence, checkpoint.entries()[key]), *verified.findings]
         verified = dataclasses.replace(verified, findings=findings)
     run = summarise(verified)
     if arguments.json:

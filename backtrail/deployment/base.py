@@ -47,11 +47,14 @@ class Summary(NamedTuple):
     tier: int
     ended_us: int
     subjects: Sequence[str]
+    events: int
 
     @classmethod
     def of(cls, row: Row) -> "Summary":
         key = RunKey(row["tenant"], row["run_id"])
-        return cls(key, row["state"], row.get("tier", 3), row.get("ended_us", 0), row.get("subjects", ()))
+        return cls(
+            key, row["state"], row.get("tier", 3), row.get("ended_us", 0), row.get("subjects", ()), row.get("events", 0)
+        )
 
 
 class Deployment(ABC):
@@ -139,6 +142,11 @@ class Deployment(ABC):
 
     def _exists(self, key: RunKey) -> bool:
         return key.is_valid and bool(self.archive.names(key))
+
+    def _gone(self, keys: Sequence[RunKey]) -> list[RunKey]:
+        """Those that are erased, or whose objects were removed."""
+        loaded = self.archive.load_each(keys, lambda *_: False)
+        return [stored.key for stored in loaded if stored.erased or not (stored.unread or stored.markers)]
 
     def _stored(self, key: RunKey) -> Evidence:
         return self.archive.load(key)

@@ -18,10 +18,10 @@ from backtrail.producers.writer import Writer
 from backtrail.schemas.bodies import Audit
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import RunKey
-from backtrail.sinks.warehouse import Warehouse
+from backtrail.sinks.warehouse import Row, Warehouse
 from backtrail.stream_processors.judgement import alert_of
 from backtrail.stream_processors.rules import CLOCK_SKEW_US
-from backtrail.stream_processors.verification import TAMPERING, unresolved_release
+from backtrail.stream_processors.verification import TAMPERING, Verification, unresolved_release
 
 RELEASE_GRACE_S: Final = 60  # a release travels on another partition than the runs that name it
 _MAX_FINDINGS: Final = 100
@@ -54,7 +54,6 @@ HAVING countIf(w.content = r.content) > 0
 class Result(NamedTuple):
     findings: Sequence[Finding]
     payloads_available: int = 0
-    release: str = ""
 
 
 class Audited(NamedTuple):
@@ -66,39 +65,48 @@ class Audited(NamedTuple):
 
 def audit(deployment: Deployment, *, store: bool, checkpoint: Checkpoint | None) -> Audited:
     scopes: dict[str, dict[RunKey, Result]] = {}
-    checked = swept = 0
+    checked, swept = 0, list[RunKey]()
     if store:
         scopes["store"], checked, swept = _check_store(deployment)
     if checkpoint:
         scopes["checkpoint"] = _check_checkpoint(deployment, checkpoint)
     deployment.catch_up()
-    skipped, before, judged = "", [], set()
+    skipped, before, judged, releases, leftovers = "", [], set(), {}, []
     try:
         with deployment.warehouse() as warehouse:
             scopes["fleet"] = _across_runs(warehouse, RELEASE_GRACE_S if deployment.settings.kafka else 0)
-            before = warehouse.query("SELECT tenant, run_id, scope, ids, codes FROM _audits WHERE notEmpty(ids)")
+            before = warehouse.query("SELECT * EXCEPT latest FROM _audits WHERE notEmpty(ids)")
             sql = "SELECT finding_id FROM _findings WHERE found_by = 'processor' AND severity != 'notice'"
             judged = {row["finding_id"] for row in warehouse.query(sql)}
+            concerned = [*map(_key_of, before), *(key for results in scopes.values() for key in results)]
+            releases = warehouse.releases_of(concerned)
+            leftovers = warehouse.unpurged() if store else []
     except MissingExtraError as error:
         skipped = str(error)
+
+    def is_visible(key: RunKey) -> bool:
+        return deployment.settings.tenant in (None, key.tenant)
+
+    if swept := sorted({*swept, *filter(is_visible, leftovers)}):
+        deployment.reproject(swept)
     found: dict[RunKey, dict[str, Finding]] = defaultdict(dict)
     for scope, results in scopes.items():
-        results = {key: result for key, result in results.items() if deployment.settings.tenant in (None, key.tenant)}
-        earlier = {
-            RunKey(r["tenant"], r["run_id"]): dict(zip(r["ids"], r["codes"], strict=True))
-            for r in before
-            if r["scope"] == scope
-        }
-        earlier = {key: ids for key, ids in earlier.items() if deployment.settings.tenant in (None, key.tenant)}
-        _publish(deployment, scope, results, earlier, judged)
+        results = {key: result for key, result in results.items() if is_visible(key)}
+        earlier = {_key_of(row): row for row in before if row["scope"] == scope and is_visible(_key_of(row))}
+        _publish(deployment, scope, results, earlier, judged, releases)
         for key, result in results.items():
             found[key].update((finding.id(key), finding) for finding in result.findings)
-    return Audited(checked, swept, {key: list(findings.values()) for key, findings in found.items()}, skipped)
+    return Audited(checked, len(swept), {key: list(findings.values()) for key, findings in found.items()}, skipped)
 
 
-def _check_store(deployment: Deployment) -> tuple[dict[RunKey, Result], int, int]:
-    projected = {run.key for run in deployment.summaries() if run.state != "open"}
-    keys, results, swept = sorted({*deployment.keys(), *projected}), {}, []
+def _key_of(row: Row) -> RunKey:
+    return RunKey(row["tenant"], row["run_id"])
+
+
+def _check_store(deployment: Deployment) -> tuple[dict[RunKey, Result], int, list[RunKey]]:
+    """Returns what was found, how many runs were checked, and the streams whose other copies are out of date."""
+    projected = {run.key: run.events for run in deployment.summaries() if run.state != "open"}
+    keys, results, swept = sorted({*deployment.keys(""), *projected}), {}, []
     for key in tracked(keys, "auditing"):
         swept += [key] * sweep(deployment, key)
         try:
@@ -108,16 +116,22 @@ def _check_store(deployment: Deployment) -> tuple[dict[RunKey, Result], int, int
             continue
         if verified.evidence.erased and verified.signed:
             _erase_late_replays(deployment, key)
-            swept += [key] * (key in projected and key not in swept[-1:])
-        findings = [
-            f for f in verified.findings if f.severity is not Severity.NOTICE and f.code != Code.RUN_ERASED.name
-        ]
-        if findings and verified.state != "open":
-            release = verified.graph.task.body.release if verified.graph.task else ""
-            results[key] = Result(findings, verified.assessment.counts["payloads_available"], release)
-    if swept:
-        deployment.reproject(swept)
-    return results, len(keys), len(swept)
+            swept += [key] * (key in projected)
+        if findings := _wrong_with(verified, projected.get(key, 0)):
+            results[key] = Result(findings, verified.assessment.counts["payloads_available"])
+    return results, sum(not key.is_record for key in keys), swept
+
+
+def _wrong_with(verified: Verification, events_at_its_end: int) -> list[Finding]:
+    """A run whose last object was damaged or removed reads as open, so being open excuses only what is missing."""
+    findings = [f for f in verified.findings if f.severity is not Severity.NOTICE and f.code != Code.RUN_ERASED.name]
+    if verified.state == "open" or verified.evidence.key.is_record:
+        findings = [f for f in findings if f.code in TAMPERING or f.code == Code.SIGNER_UNTRUSTED.name]
+    stored = len(verified.graph.events)
+    if stored < events_at_its_end and verified.intact and not verified.evidence.erased:
+        detail = f"the run ended with {events_at_its_end} events, and the store holds {stored}"
+        findings.append(Finding(Code.RUN_ROLLED_BACK, detail))
+    return findings
 
 
 def _erase_late_replays(deployment: Deployment, key: RunKey) -> None:
@@ -128,9 +142,9 @@ def _erase_late_replays(deployment: Deployment, key: RunKey) -> None:
 
 def _check_checkpoint(deployment: Deployment, checkpoint: Checkpoint) -> dict[RunKey, Result]:
     results = {}
-    for key, (sha256, events) in tracked(list(checkpoint.entries().items()), "checking the checkpoint"):
+    for key, seen in tracked(list(checkpoint.entries().items()), "checking the checkpoint"):
         if deployment.settings.tenant in (None, key.tenant):
-            results[key] = Result(list(against_checkpoint(deployment.archive.load(key), sha256, events)))
+            results[key] = Result(list(against_checkpoint(deployment.archive.load(key), seen)))
     return {key: result for key, result in results.items() if result.findings}
 
 
@@ -163,26 +177,29 @@ def _publish(
     deployment: Deployment,
     scope: str,
     results: Mapping[RunKey, Result],
-    earlier: Mapping[RunKey, Mapping[str, str]],
+    earlier: Mapping[RunKey, Row],
     judged: set[str],
+    releases: Mapping[RunKey, str],
 ) -> None:
     """Alerts go before the record, so that a crash between the two repeats them rather than loses them."""
     bodies: dict[str, list[Audit]] = defaultdict(list)
     alerts: list[dict[str, Any]] = []
     for key in sorted({*results, *earlier}):
-        result, before = results.get(key, Result([])), earlier.get(key, {})
-        news = {name: f for f in result.findings[:_MAX_FINDINGS] if (name := f.id(key)) not in judged or name in before}
+        result, row, release = results.get(key, Result([])), earlier.get(key), releases.get(key, "")
+        before = dict(zip(row["ids"], zip(row["codes"], row["severities"], strict=True), strict=True)) if row else {}
+        findings = [f for f in result.findings[:_MAX_FINDINGS] if f.severity is not Severity.NOTICE]
+        news = {name: f for f in findings if (name := f.id(key)) not in judged or name in before}
         if news.keys() == before.keys():
             continue
         alerts += [
-            alert_of(key, result.release, "firing", f.describe(key))
+            alert_of(key, release, "firing", f.describe(key))
             for n, f in news.items()
             if n not in before and f.pages(True)
         ]
         alerts += [
-            alert_of(key, result.release, "resolved", {"id": n, "code": code})
-            for n, code in before.items()
-            if n not in news
+            alert_of(key, release, "resolved", {"id": name, "code": code})
+            for name, (code, severity) in before.items()
+            if name not in news and Finding(code, severity=severity).pages(True)
         ]
         listed = list(news.values())
         bodies[key.tenant].append(Audit(

@@ -1,4 +1,4 @@
-"""Checkpoints: a signed Merkle root over every run's manifest, to be kept where the store's owner cannot reach.
+"""Checkpoints: a signed Merkle root over the manifests of runs and logs, to be kept where the store's owner cannot reach.
 
 The file is JSON: a DSSE envelope, and the leaves, each `tenant/run manifest-sha256 events`. One made `after` another
 only appends to its tree, and carries the proof of that.
@@ -17,11 +17,12 @@ from backtrail.deployment.progress import tracked
 from backtrail.errors import FormatError, InputError
 from backtrail.schemas import dsse, merkle
 from backtrail.schemas.evidence import Evidence
-from backtrail.schemas.findings import Code, Finding
+from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import RunKey
 from backtrail.schemas.manifests import Format, validate
 
 CHECKPOINT_TYPE: Final = "urn:backtrail:checkpoint:v1"
+_COVERED: Final = ("run", "access", "retention", "promotion")
 
 
 class _Predicate(Format):
@@ -42,10 +43,12 @@ class Checkpoint(NamedTuple):
     predicate: _Predicate
     leaves: Sequence[bytes]
 
-    def entries(self) -> dict[RunKey, tuple[str, int]]:
-        """Each run's latest manifest hash and event count."""
-        split = (leaf.decode().split(" ") for leaf in self.leaves)
-        return {RunKey.parse(name): (sha256, int(events)) for name, sha256, events in split}
+    def entries(self) -> dict[RunKey, list[tuple[str, int]]]:
+        """Every manifest hash and event count of each run. The latest alone would let a new checkpoint hide a rollback."""
+        found: dict[RunKey, list[tuple[str, int]]] = {}
+        for name, sha256, events in (leaf.decode().split(" ") for leaf in self.leaves):
+            found.setdefault(RunKey.parse(name), []).append((sha256, int(events)))
+        return found
 
     def proves(self, key: RunKey) -> bool:
         """Whether an audit path leads from the run's latest leaf to the signed root."""
@@ -61,7 +64,7 @@ class Checkpoint(NamedTuple):
 def make_checkpoint(deployment: Deployment, after: Checkpoint | None) -> tuple[bytes, Checkpoint]:
     leaves = list(after.leaves) if after else []
     known = set(leaves)
-    for key in tracked(deployment.keys(), "reading manifests"):
+    for key in tracked((key for kind in _COVERED for key in deployment.keys(kind)), "reading manifests"):
         signed = deployment.archive.load(key).seal
         if signed and (leaf := f"{key} {signed.sha256} {signed.seal.manifest.events}".encode()) not in known:
             leaves.append(leaf)
@@ -105,17 +108,20 @@ def _read(path: Path, trust: dsse.Trust) -> Checkpoint:
     return Checkpoint(bytes.fromhex(root), validate(_Predicate, predicate), leaves)
 
 
-def against_checkpoint(evidence: Evidence, sha256: str, events: int) -> Iterator[Finding]:
+def against_checkpoint(evidence: Evidence, seen: Sequence[tuple[str, int]]) -> Iterator[Finding]:
     """A run may have grown since, or been erased on the record. It may not have shrunk or changed."""
-    if evidence.erased:
+    if erasure := evidence.latest("erase"):
+        detail = f"the checkpoint lists this run, which {erasure.actor} has erased"
+        yield Finding(Code.RUN_ERASED, detail, severity=Severity.NOTICE)
         return
-    then = next((signed.seal.manifest for signed in evidence.seals if signed.sha256 == sha256), None)
-    hashes = {event.hash.hex() for event in evidence.events}
+    manifests = {signed.sha256: signed.seal.manifest for signed in evidence.seals}
+    hashes, events = {event.hash.hex() for event in evidence.events}, max(events for _, events in seen)
+    gone = [name for name, _ in seen if name not in manifests or {w.head for w in manifests[name].writers} - hashes]
     if not hashes:
         yield Finding(
             Code.RUN_DELETED, "the checkpoint lists this run, and the store does not hold it", artifact="bundle"
         )
     elif len(hashes) < events:
         yield Finding(Code.RUN_ROLLED_BACK, f"the checkpoint saw {events} events, and the store holds {len(hashes)}")
-    elif then is None or any(writer.head not in hashes for writer in then.writers):
-        yield Finding(Code.RUN_REPLACED, f"the store no longer holds what manifest {sha256[:12]} sealed")
+    elif gone:
+        yield Finding(Code.RUN_REPLACED, f"the store no longer holds what manifest {gone[0][:12]} sealed")

@@ -18,6 +18,8 @@ from backtrail.settings import Settings
 Row = dict[str, Any]
 
 TABLES: Final = ("run_rows", "event_rows", "record_rows", "erased_rows")
+_PURGED: Final = (("event_rows", ""), ("record_rows", ""), ("run_rows", " AND NOT erased"))
+_AMONG: Final = "run_id IN %(ids)s AND concat(tenant, '/', run_id) IN %(names)s"
 MAX_RESULT_BYTES: Final = 1024**3
 # The metrics, over rows of `_quality`. Dividing by nullIf makes a rate with no data null, never 100%.
 RATES: Final = """
@@ -149,7 +151,7 @@ class Warehouse:
         if rows:
             with self._translated():
                 self._select_database()
-                block = b"\n".join(map(orjson.dumps, rows))
+                block = orjson.dumps(rows)  # JSONEachRow takes an array too
                 # An asynchronous insert would be acknowledged, and its offsets committed, before it is stored.
                 settings = {"async_insert": 0, "input_format_skip_unknown_fields": 0}
                 self._client.raw_insert(
@@ -183,15 +185,29 @@ class Warehouse:
             data = self._client.raw_query(sql, parameters or None, dict(settings), fmt="JSONEachRow")
         return [orjson.loads(line) for line in data.splitlines()]
 
+    def releases_of(self, keys: Sequence[RunKey]) -> dict[RunKey, str]:
+        sql = f"SELECT tenant, run_id, release FROM run_rows FINAL WHERE {_AMONG}"
+        rows = (row for parameters in _in_batches(keys) for row in self.query(sql, **parameters))
+        return {RunKey(row["tenant"], row["run_id"]): row["release"] for row in rows}
+
+    def unpurged(self) -> list[RunKey]:
+        """Erased streams that still have rows, because a stale worker wrote them or a purge failed."""
+        erased = "(run_id, tenant) IN (SELECT run_id, tenant FROM erased_rows)"
+        each = (f"SELECT DISTINCT tenant, run_id FROM {table} WHERE {erased}{more}" for table, more in _PURGED)
+        return [RunKey(**row) for sql in each for row in self.query(sql)]
+
     def purge(self, keys: Sequence[RunKey]) -> None:
         """Rewrite the parts that hold these runs' rows. A lightweight DELETE would only mask them until a merge."""
-        for start in range(0, len(keys), 500):
-            names = [str(key) for key in keys[start : start + 500]]
-            ids = [key.run_id for key in keys[start : start + 500]]
-            match = "run_id IN {ids:Array(String)} AND concat(tenant, '/', run_id) IN {names:Array(String)}"
-            for table, more in (("event_rows", ""), ("record_rows", ""), ("run_rows", " AND NOT erased")):
-                sql = f"ALTER TABLE {table} DELETE WHERE {match}{more} SETTINGS mutations_sync = 2"
-                self.command(sql, {"ids": ids, "names": names})
+        for parameters in _in_batches(keys):
+            for table, more in _PURGED:
+                self.command(f"ALTER TABLE {table} DELETE WHERE {_AMONG}{more} SETTINGS mutations_sync = 2", parameters)
+
+
+def _in_batches(keys: Sequence[RunKey]) -> Iterator[dict[str, Any]]:
+    """For `_AMONG`. The client puts these in the query's text, which may be 256 KB; a URL may be much less."""
+    for start in range(0, len(keys), 300):
+        batch = keys[start : start + 300]
+        yield {"ids": [key.run_id for key in batch], "names": list(map(str, batch))}
 
 
 def _server_message(text: str) -> str:
