@@ -77,6 +77,14 @@ def test_routes_filter_by_code_and_tenant_and_text_stays_text():
     assert "&lt;!channel&gt;" in firing and "acme/r3" in firing and "resolved" in resolved
 
 
+def test_a_cure_whose_finding_came_before_a_restart_closes_no_group():
+    with http_server(lambda handler, _: handler.reply(b"")) as (url, seen):
+        alerter = Alerter([Route(kind="slack", url=url)], 0)
+        alerter.accept(violation(1).model_copy(update={"status": "resolved"}), 0, 0, 0)
+        settle(alerter, 1)
+    assert (seen, alerter.floor()) == ([], {})
+
+
 def test_a_webhook_without_a_secret_is_refused_at_the_start():
     with pytest.raises(InputError, match="whsec_"):
         Alerter([Route(kind="webhook", url="http://127.0.0.1:1")], 0)

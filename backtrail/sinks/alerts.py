@@ -104,7 +104,7 @@ class Alerter:
 
     def accept(self, violation: Violation, partition: Hashable, offset: int, now_s: float) -> None:
         before = self._status.get(violation.id)
-        if before == violation.status:
+        if (before or "resolved") == violation.status:  # after a restart, one cure must not close a whole group
             return
         self._status[violation.id] = violation.status
         if len(self._status) > _MAX_REMEMBERED:
@@ -115,7 +115,7 @@ class Alerter:
             ):
                 key = GroupKey(number, violation.tenant, violation.code, violation.release)
                 group = self._groups.setdefault(key, _Group())
-                group.firing = max(group.firing + (1 if violation.status == "firing" else -(before == "firing")), 0)
+                group.firing = max(group.firing + (1 if violation.status == "firing" else -1), 0)
                 group.last_s = now_s
                 group.waiting.count += 1
                 group.waiting.floors.setdefault(partition, offset)
