@@ -8,15 +8,25 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
 from backtrail.errors import InputError, LoadError
 from backtrail.schemas.keys import NAME_PATTERN
 
+
+def _well_formed(url: str) -> str:
+    try:
+        _ = urlsplit(url).port
+    except ValueError:  # its message can quote a password
+        raise ValueError("its host or port is malformed; percent-encode any of /?#[] in a password") from None
+    return url
+
+
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Tier = Annotated[int, Field(ge=0, le=3)]
-Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
+Url = Annotated[str, Field(pattern=r"^https?://[^/]"), AfterValidator(_well_formed)]
 Role = Literal["metadata", "payloads", "ingest"]
 
 
