@@ -8,8 +8,9 @@ import pytest
 
 import backtrail
 from backtrail.deployment import open_deployment
+from backtrail.governance import retention
 from backtrail.schemas.keys import RunKey
-from tests.support import cli, codes, spool, sql, verified
+from tests.support import cli, codes, python, spool, sql, verified
 from tests.test_redaction import everything_stored
 
 # Put together here, since the environment snapshot of a dirty checkout holds this file's own text.
@@ -111,12 +112,36 @@ def test_a_marker_that_nobody_trusted_signed_is_a_violation_and_deletes_nothing(
     assert {path.name[:7] for path in (home / "blobs/default/run" / run_id).iterdir()} == {"marker-"}
 
 
-def test_erasing_a_tenant_leaves_the_others():
+def test_erasing_a_tenant_leaves_the_others(home):
     gone, other = record(tenant="acme"), record(tenant="globex")
     assert cli("erase", "--tenant", "acme", "--dry-run").status == 0 and codes(verified(gone)) == set()
     assert cli("erase", "--tenant", "acme").status == 0
     assert (codes(verified(gone)), codes(verified(other))) == ({"RUN_ERASED"}, set())
     assert [row["tenant"] for row in cli("release", "list", "--json").json] == ["globex"]
+    assert not list(home.glob("blobs/acme/environment/*/*"))
+
+
+def test_a_tenant_that_was_erased_can_record_the_same_code_again(module):
+    agent = module("with backtrail.run(): pass")
+    for _ in range(2):
+        python(agent)
+        assert cli("verify", "latest").status == cli("audit").status == cli("erase", "--tenant", "default").status == 0
+
+
+def test_a_hold_that_is_placed_while_a_job_runs_keeps_its_run():
+    run_id, deployment = verified(record()).evidence.key.run_id, open_deployment()
+    planned = retention.erasures(deployment, retention.streams_of_tenant(deployment, "default"))
+    assert cli("hold", run_id).status == 0 and not any(change.held for change in planned)
+    assert all(change.held for change in retention.apply(deployment, planned, "a test"))
+    assert kept(run_id) == {1, 2, 3} and codes(verified(run_id)) == set()
+
+
+def test_erasing_a_subject_finds_a_run_that_has_no_row_and_a_killed_writes_draft(home, monkeypatch):
+    folder = home / "blobs/default/run" / verified(record("ada")).evidence.key.run_id
+    shutil.copy(next(folder.iterdir()), folder / ".0123.draft")
+    monkeypatch.setattr("backtrail.deployment.embedded.Embedded.summaries", lambda _: iter(()))
+    assert [row["run_id"] for row in cli("erase", "--subject", "ada", "--json").json] == [folder.name]
+    assert [path.name[:7] for path in folder.iterdir()] == ["marker-"]
 
 
 def test_one_tenants_settings_and_keys_cannot_read_or_replay_anothers_run(monkeypatch, home):

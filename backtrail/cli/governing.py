@@ -13,9 +13,12 @@ from backtrail.governance import retention
 from backtrail.governance.audit import audit
 from backtrail.governance.checkpoints import make_checkpoint, read_checkpoints
 from backtrail.producers.files import write_private
+from backtrail.producers.fingerprints import has_fingerprint_key
 from backtrail.schemas.findings import exit_status
 
 _MAX_LINES = 50
+
+log = logging.getLogger("backtrail")
 
 
 def audit_command(arguments: Namespace) -> int:
@@ -23,7 +26,7 @@ def audit_command(arguments: Namespace) -> int:
         try:
             _audit_once(arguments)
         except ServiceError as error:
-            logging.getLogger("backtrail").warning("%s", error)
+            log.warning("%s", error)
         print(end="", flush=True)
         time.sleep(arguments.every)
     return _audit_once(arguments)
@@ -76,11 +79,17 @@ def checkpoint(arguments: Namespace) -> int:
 
 def _apply(
     deployment: Deployment, changes: Sequence[retention.Change], purpose: str, arguments: Namespace, done: str
-) -> None:
+) -> int:
+    """Return how many runs a legal hold kept."""
     dry_run = getattr(arguments, "dry_run", False)
     if not dry_run:
-        retention.apply(deployment, changes, purpose)
+        changes = retention.apply(deployment, changes, purpose)
     runs = [change for change in changes if not change.key.is_record]
+    _say_changes(runs, dry_run, arguments, done)
+    return 0 if dry_run else sum(change.held for change in runs)
+
+
+def _say_changes(runs: Sequence[retention.Change], dry_run: bool, arguments: Namespace, done: str) -> None:
     if arguments.json:
         say_json(
             [
@@ -130,6 +139,8 @@ def erase(arguments: Namespace) -> int:
         if arguments.run:
             keys = [deployment.resolve(arguments.run)]
         elif arguments.subject:
+            if deployment.settings.kafka and not has_fingerprint_key(deployment.settings):
+                raise InputError("subjects are found by keyed fingerprint; set `fingerprint_key` as the agents have it")
             keys = [
                 key
                 for key in retention.runs_of_subject(deployment, arguments.subject)
@@ -137,8 +148,9 @@ def erase(arguments: Namespace) -> int:
             ]
         else:
             keys = retention.streams_of_tenant(deployment, arguments.tenant)
-        changes = retention.erasures(deployment, keys)
-        _apply(deployment, changes, arguments.purpose, arguments, "erased")
-    if held := sum(change.held for change in changes) * (not arguments.dry_run):
+        held = _apply(deployment, retention.erasures(deployment, keys), arguments.purpose, arguments, "erased")
+    if arguments.subject and not keys:
+        log.warning("no run matched; if you expected one, check that `fingerprint_key` is the one that the agents have")
+    if held:
         raise InputError(f"{counted(held, 'run')} on legal hold stayed; `backtrail hold RUN --lift` lifts a hold")
     return 0

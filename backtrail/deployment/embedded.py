@@ -112,8 +112,7 @@ class Embedded(Deployment):
     def reproject(self, keys: Sequence[RunKey]) -> None:
         with self._index() as index:
             self.project(keys, IndexOutputs(self.settings, index).rows, "indexing")
-        erased = [key for key in keys if self.archive.load(key, lambda *_: False).erased]
-        if erased:
+        if self._gone(keys):
             # Rewriting parts leaves the old ones on disk until a cleaner runs, which a short command never lets it do.
             with locked(self.settings.home / "clickhouse.lock"):
                 shutil.rmtree(self.settings.home / "clickhouse", ignore_errors=True)

@@ -15,6 +15,7 @@ from backtrail.producers.shipper import ship_orphans
 from backtrail.schemas.bundle import Bundle
 from backtrail.schemas.evidence import Evidence, gather
 from backtrail.schemas.keys import RunKey
+from backtrail.schemas.topics import Topics
 from backtrail.sinks.blobs import BlobStore
 from backtrail.sinks.compacted import CompactedIndex
 from backtrail.sinks.kafka_log import KafkaLog
@@ -103,7 +104,7 @@ class Fleet(Deployment):
             return warehouse.query(sql, tenant=self.settings.tenant or "", limit=limit)
 
     def summaries(self) -> Iterator[Summary]:
-        sql = """SELECT tenant, run_id, state, tier, ended_us, subjects FROM run_rows FINAL
+        sql = """SELECT tenant, run_id, state, tier, ended_us, subjects, events FROM run_rows FINAL
                  WHERE tenant = {tenant:String} AND run_id > {after:String} AND NOT erased AND position(run_id, ':') = 0
                  ORDER BY run_id LIMIT 100000"""
         with self.warehouse() as warehouse:
@@ -115,12 +116,12 @@ class Fleet(Deployment):
                     after = rows[-1]["run_id"]
 
     def reproject(self, keys: Sequence[RunKey]) -> None:
-        topics = topics_of(self.settings)
-        erased = [key for key in keys if self.archive.load(key, lambda *_: False).erased]
-        for key in erased:
-            topic = (topics.releases if key.is_record else topics.manifests)(key.tenant)
-            self._outputs.tombstones(topic, key, list(self._compacted.lookup(topic, key)))
-            self._compacted.lookup(topic, key)  # reads the tombstones back, which clears the local index
+        gone = self._gone(keys)
+        own, shared = topics_of(self.settings), Topics(self.settings.topic_prefix)  # a tenant may have moved
+        for key in gone:
+            for topic in {(t.releases if key.is_record else t.manifests)(key.tenant) for t in (own, shared)}:
+                self._outputs.tombstones(topic, key, list(self._compacted.lookup(topic, key)))
+                self._compacted.lookup(topic, key)  # reads the tombstones back, which clears the local index
         self.project(keys, self._outputs.rows, "updating ClickHouse")
         with self.warehouse() as warehouse:
-            warehouse.purge(erased)
+            warehouse.purge(gone)

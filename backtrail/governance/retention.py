@@ -2,19 +2,20 @@
 
 Each writes a permanent signed marker first, then any replacement, and removes the original last. Readers and workers
 obey the marker, so a crash in between, or a stale worker's late write, leaves only something for `sweep` to remove.
+Releases and environments get no marker: their content names them, so one would refuse every later run of the same code.
 """
 
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
 from backtrail.producers.fingerprints import subject_fingerprint
 from backtrail.schemas import dsse
-from backtrail.schemas.bodies import Retention
+from backtrail.schemas.bodies import Retention, Task
 from backtrail.schemas.bundle import Bundle
 from backtrail.schemas.evidence import Evidence
 from backtrail.schemas.keys import RunKey
@@ -22,6 +23,7 @@ from backtrail.schemas.manifests import Marker, sign_marker
 from backtrail.sinks.archive import is_marker
 
 Action = Literal["lower", "erase", "hold", "unhold"]
+_DOCUMENTS: Final = ("release", "environment")
 
 
 class Change(NamedTuple):
@@ -53,10 +55,13 @@ def erasures(deployment: Deployment, keys: Sequence[RunKey]) -> list[Change]:
 
 
 def runs_of_subject(deployment: Deployment, subject: str) -> list[RunKey]:
-    fingerprints = {
-        tenant: subject_fingerprint(deployment.redactor, tenant, subject) for tenant in deployment.tenants()
-    }
-    return [run.key for run in deployment.summaries() if fingerprints.get(run.key.tenant) in run.subjects]
+    """The archive has the last word: a run that ClickHouse lacks, or has only a bare row for, is read from it."""
+    prints = {tenant: subject_fingerprint(deployment.redactor, tenant, subject) for tenant in deployment.tenants()}
+    known = {run.key: prints.get(run.key.tenant) in run.subjects for run in deployment.summaries() if run.ended_us}
+    for key in tracked([key for key in deployment.keys() if key not in known], "reading runs that have no row"):
+        bodies = (event.body for event in deployment.archive.load(key).events)
+        known[key] = any(isinstance(body, Task) and prints.get(key.tenant) in body.subjects for body in bodies)
+    return [key for key, matches in known.items() if matches]
 
 
 def streams_of_tenant(deployment: Deployment, tenant: str) -> list[RunKey]:
@@ -64,32 +69,44 @@ def streams_of_tenant(deployment: Deployment, tenant: str) -> list[RunKey]:
     runs = list(deployment.keys("run", tenant))
     if any(markers_of(deployment, key).held for key in runs):
         return runs
-    return runs + [key for kind in ("release", "environment", "promotion") for key in deployment.keys(kind, tenant)]
+    return runs + [key for kind in (*_DOCUMENTS, "promotion") for key in deployment.keys(kind, tenant)]
 
 
-def apply(deployment: Deployment, changes: Sequence[Change], purpose: str) -> None:
-    """A run's replays quote it, so they are lowered and erased with it."""
-    changes = [change for change in changes if not change.held]
-    label, touched = deployment.redactor.label, []
-    deployment.log_access([change.key for change in changes if change.action == "erase"], "erase", purpose)
+def apply(deployment: Deployment, changes: Sequence[Change], purpose: str) -> list[Change]:
+    """Return the changes as they turned out: a hold that is placed while this runs still keeps its run."""
+    deployment.log_access([c.key for c in changes if c.action == "erase" and not c.held], "erase", purpose)
+    label, done, touched, holding = deployment.redactor.label, [], [], set()
     with deployment.spooling() as sink:
         for change in tracked(changes, "applying retention"):
-            marker = Marker(
-                action=change.action,
-                tier=change.tier,
-                time_us=time.time_ns() // 1000,
-                actor=label(deployment.actor),
-                purpose=label(purpose),
+            key, deletes = change.key, change.action in ("lower", "erase")
+            held = (
+                key.tenant in holding
+                if key.is_record
+                else change.held or (deletes and markers_of(deployment, key).held)
             )
-            deletes = change.action in ("lower", "erase")
-            for key in (change.key, *(replays_of(deployment, change.key) if deletes else ())):
+            done.append(change._replace(held=held))
+            if held:
+                holding.add(key.tenant)
+                continue
+            actor, now_us = label(deployment.actor), time.time_ns() // 1000
+            marker = Marker(action=change.action, tier=change.tier, time_us=now_us, actor=actor, purpose=label(purpose))
+            if deletes:  # a run's replays quote it, so they are lowered and erased with it
+                touched += [_delete(deployment, each, marker) for each in (key, *replays_of(deployment, key))]
+            else:
                 _mark(deployment, key, marker)
-                if deletes:
-                    sweep(deployment, key)
-                    touched.append(key)
-            body = Retention(change.key.run_id, change.action, change.tier, marker.actor)
-            deployment.record(sink, change.key.tenant, "retention", body)
+            deployment.record(sink, key.tenant, "retention", Retention(key.run_id, change.action, change.tier, actor))
     deployment.reproject(touched)
+    return done
+
+
+def _delete(deployment: Deployment, key: RunKey, marker: Marker) -> RunKey:
+    if key.is_record and key.run_id.partition(":")[0] in _DOCUMENTS:
+        for name in deployment.archive.names(key):
+            deployment.archive.blobs.delete(name)
+    else:
+        _mark(deployment, key, marker)
+        sweep(deployment, key)
+    return key
 
 
 def replays_of(deployment: Deployment, key: RunKey) -> list[RunKey]:

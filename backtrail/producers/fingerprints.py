@@ -6,11 +6,17 @@ from backtrail.producers.files import make_home, write_private
 from backtrail.producers.redaction import Redactor
 from backtrail.settings import Settings, load_object
 
+_KEY_FILE = "fingerprint.key"
+
+
+def has_fingerprint_key(settings: Settings) -> bool:
+    return bool(settings.fingerprint_key) or (settings.keys_folder / _KEY_FILE).exists()
+
 
 def fingerprint_key(settings: Settings) -> bytes:
     if settings.fingerprint_key:
         return settings.fingerprint_key.get_secret_value().encode()
-    path = settings.keys_folder / "fingerprint.key"
+    path = settings.keys_folder / _KEY_FILE
     if not path.exists():
         make_home(settings.home)
         write_private(path, os.urandom(32).hex().encode(), replace=False)

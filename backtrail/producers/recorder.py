@@ -52,6 +52,7 @@ class Recorder:
             self._redactor = make_redactor(settings)
         except OSError:  # a full or read-only disk: go on, so that each run counts what it loses
             self._redactor = make_redactor(settings, os.urandom(32))
+        self._key_is_private = bool(settings.kafka) and not (settings.fingerprint_key or settings.keys)
         self._environment_seen = changes.environment
         self._spool = Spool(settings.spool_folder, settings.max_spool_mb * 1024**2)
         self._shipper: Shipper | None = None
@@ -109,6 +110,9 @@ class Recorder:
             release, release_name = self._release(tenant, options)
             environment = self._environment(tenant, options.file, sources=tier == 3)
         subjects = [options.subjects] if isinstance(options.subjects, str | int) else options.subjects
+        if subjects and self._key_is_private:
+            self._key_is_private = False
+            log.warning("`fingerprint_key` is not set, so `backtrail erase --subject` may not find this host's runs")
         body = Task(
             redactor.label(options.name), options.entry, "native", release, redactor.label(release_name), environment,
             tier, [subject_fingerprint(redactor, tenant, subject) for subject in subjects],

@@ -45,7 +45,9 @@ class LocalBlobs:
             return None
 
     def delete(self, name: str) -> None:
-        (self._root / name).unlink(missing_ok=True)
+        """A write that was killed leaves a hidden draft, which must not outlive an erasure."""
+        for path in (self._root / name, *(self._root / name).parent.glob(".*.draft")):
+            path.unlink(missing_ok=True)
 
     def objects(self, folder: str) -> Iterator[str]:
         for path, inner, files in os.walk(self._root / folder):

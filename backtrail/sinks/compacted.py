@@ -1,6 +1,7 @@
 """A local index of the compacted topics, caught up one partition at a time, so a lookup never reads a whole topic."""
 
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from backtrail.schemas.keys import RunKey
 from backtrail.schemas.topics import partition_of
 from backtrail.sinks.kafka_log import KafkaLog, Partition
 
+_TOMBSTONE_LIFE_S = 24 * 3600  # the default of delete.retention.ms
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS positions (topic TEXT, part INTEGER, next INTEGER, PRIMARY KEY (topic, part));
+CREATE TABLE IF NOT EXISTS positions (topic TEXT, part INTEGER, next INTEGER, read_s REAL, PRIMARY KEY (topic, part));
 CREATE TABLE IF NOT EXISTS entries (topic TEXT, key TEXT, part INTEGER, value BLOB, PRIMARY KEY (topic, key));
 """
 
@@ -44,13 +46,13 @@ class CompactedIndex:
 
     def _catch_up(self, database: sqlite3.Connection, partition: Partition) -> None:
         low, high = self._log.bounds(partition)
-        (start,) = database.execute(
-            "SELECT max(next) FROM positions WHERE topic = ? AND part = ?", partition
-        ).fetchone()
-        if start == high:
+        sql, now_s = "SELECT next, read_s FROM positions WHERE topic = ? AND part = ?", time.time()
+        start, read_s = database.execute(sql, partition).fetchone() or (0, 0)
+        if start == high and now_s - read_s < 3600:
             return
         with database:
-            if start is None or start > high:  # the topic was made anew
+            # The topic was made anew, or a tombstone may have come and gone since it was read.
+            if start > high or (start < high and now_s - read_s > _TOMBSTONE_LIFE_S):
                 database.execute("DELETE FROM entries WHERE topic = ? AND part = ?", partition)
                 start = low
             for messages in self._log.read(partition, max(start, low), high):
@@ -62,4 +64,4 @@ class CompactedIndex:
                         database.execute(
                             "REPLACE INTO entries VALUES (?, ?, ?, ?)", (partition[0], name, partition[1], value)
                         )
-            database.execute("REPLACE INTO positions VALUES (?, ?, ?)", (*partition, high))
+            database.execute("REPLACE INTO positions VALUES (?, ?, ?, ?)", (*partition, high, now_s))
