@@ -106,10 +106,13 @@ services:
     <<: *service
     command: alerts --listen 0.0.0.0:9464
 
+  # It has no health check, not even a disabled one, on which `up --wait` fails in some versions of Compose.
   auditor:
-    <<: *service
+    <<: *backtrail
+    restart: unless-stopped
     command: audit --across-runs --every 300
-    healthcheck: {disable: true}
+    depends_on:
+      init: {condition: service_completed_successfully}
 
 volumes:
   kafka:

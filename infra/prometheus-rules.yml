@@ -11,13 +11,19 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: A worker is waiting for Kafka, the object store or ClickHouse. Its /readyz says which.
+          summary: A worker or the alerter is waiting for Kafka, the object store or ClickHouse. Its /readyz says which.
       - alert: BacktrailNoWorker
         expr: absent(backtrail_lag_events)
         for: 5m
         labels: {severity: page}
         annotations:
           summary: No worker is being scraped, so nothing is archived or checked.
+      - alert: BacktrailNoAlerter
+        expr: absent(backtrail_alerts_delivered_total)
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: No alerter is being scraped, so violations page nobody.
       - alert: BacktrailFallingBehind
         expr: sum(backtrail_lag_events) > 100000 and sum(delta(backtrail_lag_events[15m])) > 0
         for: 15m

@@ -14,7 +14,7 @@ from typing import Protocol
 import psutil
 
 from infra import tools
-from infra.native import SECRET_KEY, SERVICES, NativeStack, settings_for
+from infra.native import SECRET_KEY, SERVICES, NativeStack, is_free, settings_for
 
 ROOT = Path(__file__).parents[1]
 STATE = ROOT / ".services"
@@ -59,6 +59,8 @@ def _up_with_docker() -> dict[str, str]:
 def _up_natively() -> dict[str, str]:
     if (STATE / "pids.json").exists():
         raise RuntimeError("the services are already up, or were not stopped; run `make down` first")
+    if taken := [str(port) for port in _PORTS.values() if not is_free(port)]:
+        raise RuntimeError(f"another program listens on port {', '.join(taken)}; stop it first")
     stack, backtrail = NativeStack(STATE, _PORTS), [sys.executable, "-m", "backtrail"]
     alerts = json.dumps([{"kind": "alertmanager", "url": stack.url("alertmanager")}])
     environment = stack.settings | {
