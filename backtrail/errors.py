@@ -31,6 +31,10 @@ class ServiceError(BacktrailError):
     exit_status = 4
 
 
+class TopicError(ServiceError):
+    """Kafka answers, but one topic is absent or closed to this client. Work for other topics can go on."""
+
+
 class RecordingError(BacktrailError):
     """Strict mode refused a side effect, because its intent could not be written to disk."""
 

@@ -16,7 +16,7 @@ import httpx2
 import pytest
 
 import backtrail
-from backtrail.producers.spool import Spool
+from backtrail.producers.spool import Spool, SpoolReader
 from backtrail.schemas.bodies import Gap, Observation, ToolAction
 from backtrail.schemas.codec import decode, keep_payloads
 from tests.support import cli, codes, python, rewrite_bundles, shell, verified
@@ -421,3 +421,16 @@ def test_a_python_that_chdb_cannot_run_on_gets_an_error_and_not_an_abort(monkeyp
     monkeypatch.setattr("backtrail.sinks.warehouse.sys", SimpleNamespace(version_info=(3, 99)))
     done = cli("sql", "SELECT 1")
     assert done.status == 2 and "does not run on Python 3.99" in done.err
+
+
+def test_a_full_spool_takes_events_again_once_they_are_delivered(tmp_path, monkeypatch):
+    monkeypatch.setattr("backtrail.producers.spool.SEGMENT_BYTES", 1000)
+    spool = Spool(tmp_path / "full", max_bytes=1000)
+    spool.append(b"key", bytes(1000))
+    with pytest.raises(OSError, match="max_spool_mb"):
+        spool.append(b"key", b"refused")
+    reader = SpoolReader(tmp_path / "full", spool.owner)
+    assert len(list(reader.batches(False))) == 1
+    reader.commit()
+    spool.append(b"key", b"taken")
+    assert [frame.value for frames in reader.batches(False) for frame in frames] == [b"taken"]

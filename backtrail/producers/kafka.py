@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 
-from backtrail.errors import InputError, ServiceError
+from backtrail.errors import InputError, ServiceError, TopicError
 from backtrail.schemas.topics import Topics
 from backtrail.settings import Settings
 
@@ -14,6 +14,7 @@ from backtrail.settings import Settings
 _client_log = logging.getLogger("backtrail.kafka")
 _client_log.addHandler(logging.NullHandler())
 _client_log.propagate = False
+_REFUSALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.MSG_SIZE_TOO_LARGE)
 
 
 class Outgoing(NamedTuple):
@@ -81,6 +82,7 @@ class Sender:
             "message.timeout.ms": int(timeout_s * 1000),
         }
         self._producer = self._connect()
+        self._found: set[str] = set()
 
     def _connect(self) -> Producer:
         try:
@@ -94,14 +96,23 @@ class Sender:
         except KafkaException as error:
             raise self._unreachable(error.args[0]) from None
         if found.error or not found.partitions:
-            raise ServiceError(f"Kafka has no usable topic {topic}; run `backtrail init`")
+            raise TopicError(f"Kafka has no usable topic {topic}; run `backtrail init`")
         return len(found.partitions)
+
+    def require(self, topics: Iterable[str]) -> None:
+        """A record for an absent topic only times out, which cannot be told from an outage."""
+        for topic in set(topics) - self._found:
+            self.partitions(topic, min(self._timeout_s, 10))
+            self._found.add(topic)
 
     def send(self, records: Iterable[Outgoing]) -> None:
         errors: list[KafkaError] = []
+        topic = ""
 
-        def delivered(error: KafkaError | None, _: Message) -> None:
+        def delivered(error: KafkaError | None, message: Message) -> None:
+            nonlocal topic
             if error:
+                topic = topic if errors else message.topic() or ""
                 errors.append(error)
 
         produce = self._producer.produce
@@ -118,7 +129,9 @@ class Sender:
             errors.append(KafkaError(KafkaError._QUEUE_FULL))
         if errors:
             self._producer.purge()
-            self._producer = self._connect()  # an idempotent producer may be left in a fatal state
+            self._producer, self._found = self._connect(), set()  # an idempotent one may be left in a fatal state
+            if errors[0].code() in _REFUSALS:
+                raise TopicError(f"Kafka refuses records for topic {topic}: {errors[0].str()}")
             raise self._unreachable(errors[0])
 
     def _unreachable(self, error: KafkaError) -> ServiceError:

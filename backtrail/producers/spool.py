@@ -125,11 +125,20 @@ class Spool:
 
 
 def _bytes_in(folder: Path) -> int:
+    """What is not yet delivered. Counting the rest would stop the very rotation that lets it be removed."""
     total = 0
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):
-            total += entry.stat().st_size
+            total += -_read_place(Path(entry))[1] if entry.name.endswith(".place") else entry.stat().st_size
     return total
+
+
+def _read_place(path: Path) -> tuple[str, int]:
+    try:
+        name, offset = path.read_text(encoding="ascii").split()
+        return name, int(offset)
+    except (OSError, ValueError):
+        return "", 0
 
 
 class Scan(NamedTuple):
@@ -166,12 +175,7 @@ class SpoolReader:
         self._folder = folder
         self._place = folder / f"{owner}.place"
         self._damaged: set[str] = set()
-        try:
-            name, offset = self._place.read_text(encoding="ascii").split()
-            self._name, self._offset = name, int(offset)
-        except (OSError, ValueError):
-            self._name, self._offset = "", 0
-        self._began = (self._name, self._offset)
+        self._began = self._name, self._offset = _read_place(self._place)
 
     @property
     def has_moved_on(self) -> bool:
