@@ -162,10 +162,12 @@ def _progress(deployment: Fleet, admin: AdminClient) -> Iterator[Check]:
     settings, topics = deployment.settings, topics_of(deployment.settings)
     log = KafkaLog(settings, floor_group_of(settings))
     bounds = {partition: log.bounds(partition) for topic in topics.all_events for partition in log.partitions(topic)}
-    floors = log.committed(bounds)
-    if any(floors.get(partition, low) < low for partition, (low, _) in bounds.items()):
+    floors = dict.fromkeys(bounds, 0) | {partition: floor for partition, (floor, _) in log.committed(bounds).items()}
+    if any(floors[partition] < low for partition, (low, _) in bounds.items()):
         yield _failed("workers", "Kafka has deleted events that were never archived; raise the topic's retention")
-    behind = sum(high - floors.get(partition, low) for partition, (low, high) in bounds.items())
+    if any(floors[partition] > high for partition, (_, high) in bounds.items()):
+        yield _failed("workers", "Kafka has lost the end of a partition; a worker reports which, and reads it again")
+    behind = sum(max(high - max(floors[partition], low), 0) for partition, (low, high) in bounds.items())
     (group,) = admin.describe_consumer_groups([group_of(settings)], request_timeout=_TIMEOUT_S).values()
     members = 0 if group.exception() else len(group.result().members)
     advice = "" if members else "; start one with `backtrail process`"

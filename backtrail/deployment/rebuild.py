@@ -40,7 +40,7 @@ def _rewind(settings: Settings, archive: Archive, warehouse: Warehouse, since_s:
     log, ranges = KafkaLog(settings, f"{settings.topic_prefix}.reader"), {}
     for partition in (p for topic in topics_of(settings).all_events for p in log.partitions(topic)):
         low, high = log.bounds(partition)
-        start = low if since_s is None else log.offset_at(partition, since_s)
+        start = low if since_s is None else log.offset_at(partition, int(since_s * 1000))
         ranges[partition] = (high if start is None else start, high)
     processor, admits = (
         Processor(archive, RowsOnly(warehouse), None, policy_of(settings, once=True)),

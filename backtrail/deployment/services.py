@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any, cast
 
-from confluent_kafka import KafkaException, TopicPartition
+from confluent_kafka import Consumer, KafkaException, TopicPartition
 from pydantic import ValidationError
 
 from backtrail.deployment.base import Deployment
@@ -22,6 +22,7 @@ from backtrail.stream_processors.engines.worker import Stopped, Worker
 
 _STUCK_S = 300
 _COMMIT_S = 1.0
+_PROBE_S = 5.0
 
 log = logging.getLogger("backtrail")
 
@@ -72,6 +73,18 @@ def _worker_reading(worker: Worker) -> tuple[Any, ...]:
     return gauges, counters, findings, worker.blocked_by, time.monotonic() - worker.active_s > _STUCK_S
 
 
+def _kafka_problem(consumer: Consumer, topic: str, before: str) -> str:
+    """A consumer that has lost its brokers just stays silent, as it does when all is well."""
+    try:
+        error = consumer.list_topics(topic, timeout=2).topics[topic].error
+    except KafkaException as failure:
+        error = failure.args[0]
+    problem = f"Kafka failed on {topic}: {error.str()}" if error else ""
+    if problem != before:
+        log.warning("%s", f"waiting: {problem}" if problem else "going on")
+    return problem
+
+
 def run_alerter(settings: Settings, listen: str | None) -> None:
     if not settings.alerts:
         raise InputError("no route is set; add an [[alerts]] table with `kind` and `url` to backtrail.toml")
@@ -80,7 +93,8 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
     Sender(settings).partitions(topic)
     consumer = make_consumer(settings, f"{settings.topic_prefix}.alerter")
     read: dict[Partition, int] = {}
-    committed_s = time.monotonic()
+    committed_s = probed_s = time.monotonic()
+    problem = ""
     if listen:
         monitoring = _engine_module("monitoring")
 
@@ -88,7 +102,8 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
             counters = {
                 f"alerts_{n}": (f"Notifications {n}", alerter.totals[n]) for n in ("delivered", "retried", "dropped")
             }
-            return monitoring.Reading({}, counters, {}, "", time.monotonic() - committed_s > _STUCK_S)
+            gauges = {"blocked": ("1 while the alerter waits for Kafka", bool(problem))}
+            return monitoring.Reading(gauges, counters, {}, problem, time.monotonic() - committed_s > _STUCK_S)
 
         monitoring.serve_monitoring(listen, reading)
 
@@ -116,5 +131,7 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
         if time.monotonic() - committed_s > _COMMIT_S:
             commit()
             committed_s = time.monotonic()
+        if time.monotonic() - probed_s > _PROBE_S:
+            problem, probed_s = _kafka_problem(consumer, topic, problem), time.monotonic()
     commit()
     consumer.close()

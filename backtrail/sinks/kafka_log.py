@@ -48,22 +48,25 @@ class KafkaLog:
             raise ServiceError(f"Kafka at {self._brokers} did not answer in time")
         return found
 
-    def offset_at(self, partition: Partition, time_s: float) -> int | None:
+    def offset_at(self, partition: Partition, time_ms: int, timeout_s: float = _TIMEOUT_S) -> int | None:
         with self._translated():
-            asked = [TopicPartition(*partition, int(time_s * 1000))]
-            offset: int = self._consumer.offsets_for_times(asked, timeout=_TIMEOUT_S)[0].offset
-        return offset if offset >= 0 else None
+            asked = [TopicPartition(*partition, time_ms)]
+            found = self._consumer.offsets_for_times(asked, timeout=timeout_s)[0]
+            if found.error:
+                raise KafkaException(found.error)
+        return found.offset if found.offset >= 0 else None
 
-    def committed(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+    def committed(self, partitions: Iterable[Partition]) -> dict[Partition, tuple[int, str]]:
+        """Each offset, with the note that was committed beside it."""
         with self._translated():
             found = self._consumer.committed([TopicPartition(*p) for p in partitions], timeout=_TIMEOUT_S)
             if failed := next((p.error for p in found if p.error), None):
                 raise KafkaException(failed)
-        return {(p.topic, p.partition): p.offset for p in found if p.offset >= 0}
+        return {(p.topic, p.partition): (p.offset, p.metadata or "") for p in found if p.offset >= 0}
 
-    def commit(self, offsets: Mapping[Partition, int], *, wait: bool = True) -> None:
+    def commit(self, offsets: Mapping[Partition, tuple[int, str]], *, wait: bool = True) -> None:
         if offsets:
-            listed = [TopicPartition(*partition, offset) for partition, offset in offsets.items()]
+            listed = [TopicPartition(*partition, *noted) for partition, noted in offsets.items()]
             with self._translated():
                 if wait:
                     self._consumer.commit(offsets=listed, asynchronous=False)

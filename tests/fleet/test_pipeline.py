@@ -22,12 +22,14 @@ from backtrail.schemas import codec
 from backtrail.schemas.bodies import Observation, Task
 from backtrail.schemas.keys import RunKey
 from backtrail.schemas.topics import partition_of
+from backtrail.sinks.kafka_log import KafkaLog
 from backtrail.sinks.warehouse import Warehouse
+from backtrail.stream_processors.engines.worker import floor_group_of
 from infra import tools
 from infra.chaos import Chaos, discrepancies
-from infra.native import free_port
+from infra.native import NativeStack, free_port
 from tests import faults
-from tests.support import ROOT, Chain, cli, eventually, program, python
+from tests.support import ROOT, Chain, cli, eventually, program, python, spool
 
 pytestmark = [pytest.mark.fleet, pytest.mark.xdist_group("fleet")]
 
@@ -238,6 +240,55 @@ def test_events_that_retention_deletes_first_are_reported_loudly(fleet):
     assert "DATA LOSS" in (fleet.folder / "fleet.log").read_text()
 
 
+def test_deleted_events_are_reported_when_kafka_has_forgotten_the_workers(fleet):
+    send(fleet, small_run("unseen").raw)
+    doomed = TopicPartition(fleet.topics.events("default"), partition_of(b"default/unseen", 4), 3)
+    admin = AdminClient(client_config(fleet.settings))
+    admin.delete_records([doomed])[doomed].result()
+    fleet.worker()
+    assert [alert["code"] for alert in eventually(lambda: violations(fleet))] == ["EVENTS_EXPIRED"]
+
+
+def test_a_log_that_lost_its_end_is_read_again_by_a_worker_and_by_its_successor(make_fleet, stack, engine):
+    if not isinstance(stack, NativeStack):
+        pytest.skip("this cuts a broker's files, which only the native stack has at hand")
+    fleet, port = make_fleet(PARTITIONS="1", SESSION_TIMEOUT_S="6"), free_port()
+    worker, topic = fleet.worker(engine, "--listen", str(port)), fleet.topics.events("default")
+    segment = stack.folder / "kafka" / f"{topic}-0" / f"{0:020}.log"
+
+    def arrives(*names):
+        send(fleet, [raw for name in names for raw in small_run(name).raw])
+        return lambda: fleet.count(f"runs WHERE state = 'sealed' AND run_id IN {list(names)}") == len(names)
+
+    eventually(arrives("kept"))
+    size = segment.stat().st_size
+    eventually(arrives("lost"))
+    floors = KafkaLog(fleet.settings, floor_group_of(fleet.settings))
+    eventually(lambda: [floor for floor, _ in floors.committed([(topic, 0)]).values()] == [6])
+    stack.stop("kafka")
+    eventually(lambda: "Kafka" in get(f"http://127.0.0.1:{port}/readyz")[1] and metric(port, "backtrail_blocked") == 1)
+    os.truncate(segment, size)
+    stack.start("kafka")
+    eventually(arrives("first", "second"))
+    assert {alert["detail"] for alert in violations(fleet)} == {f"offsets 3 to 5 of {topic}[0] were lost by the broker"}
+    worker.terminate()
+    worker.wait()
+    ((floor, note),) = floors.committed([(topic, 0)]).values()
+    arrived = arrives("third", "fourth")
+    floors.commit({(topic, 0): (floor + 3, f"{floor + 3} {note.split()[1]}")})  # as if it had read another run there
+    fleet.worker(engine)
+    eventually(arrived)
+
+
+def test_a_spool_for_an_absent_topic_holds_up_no_other(fleet, monkeypatch):
+    for number, tenant in enumerate(["acme", "default"] * 4):
+        spool(small_run(f"run{number}", tenant).raw)
+    monkeypatch.setenv("BACKTRAIL_TENANT_TOPICS", "acme")
+    done = cli("ship")
+    assert (done.status, len(fleet.records(fleet.topics.events("default")))) == (4, 12) and "events.acme" in done.err
+    assert cli("init").status == 0 and cli("ship", "--json").json == {"events": 12}
+
+
 def test_init_is_idempotent_and_doctor_names_the_remedy(fleet, monkeypatch):
     assert cli("init").status == cli("doctor").status == 0
     assert "start one with `backtrail process`" in cli("doctor").out
@@ -294,6 +345,10 @@ def test_an_erased_run_stays_erased_after_late_events_and_both_rebuilds(fleet):
         m.key(): m.value() for m in fleet.records(fleet.topics.manifests("default")) if key.run_id.encode() in m.key()
     }
     assert list(latest.values()) == [None]
+    with open_deployment().warehouse() as warehouse:  # as a stale worker would write it
+        warehouse.insert("event_rows", [key._asdict()])
+        warehouse.purge([RunKey("t" * 128, f"replay:{number:0128}:{'0' * 128}") for number in range(300)])
+    assert cli("audit", "--json").json["swept"] == 1 and fleet.count(f"event_rows WHERE run_id = '{key.run_id}'") == 0
 
 
 def test_a_planted_violation_reaches_alertmanager_and_secrets_reach_nothing(make_fleet, stack, monkeypatch):

@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, Final, TypeVar, cast
 
@@ -24,6 +25,7 @@ from backtrail.sinks.archive import Archive
 from backtrail.sinks.kafka_log import KafkaLog, Partition
 from backtrail.stream_processors.engines.outputs import FleetOutputs
 from backtrail.stream_processors.engines.policy import policy_of
+from backtrail.stream_processors.engines.position import PROBE_TIMEOUT_S, Mark, Position
 from backtrail.stream_processors.judgement import alert_of
 from backtrail.stream_processors.processor import Processor, Record
 
@@ -68,14 +70,16 @@ class Worker:
         self._outputs = FleetOutputs(settings)
         self.processor = Processor(archive, self._outputs, signer, policy_of(settings))
         self.stopping = threading.Event()
-        self.blocked_by = ""
         self.lag = self.archive_lag = 0
         self._log = KafkaLog(settings, floor_group_of(settings))
         self._admits = admission(settings)
-        self._next: dict[Partition, int] = {}
-        self._moved_s: dict[Partition, float] = {}
-        self._committed: dict[Partition, int] = {}
+        self._positions: dict[Partition, Position] = {}
+        self._waiting_for = self._kafka_problem = ""
         self._flushed_s = self._swept_s = self.active_s = time.monotonic()
+
+    @property
+    def blocked_by(self) -> str:
+        return self._waiting_for or self._kafka_problem
 
     def _insist(self, step: Callable[[], T]) -> T:
         delay_s = 0.2
@@ -83,82 +87,102 @@ class Worker:
             try:
                 result = step()
             except ServiceError as error:
-                if str(error) != self.blocked_by:
+                if str(error) != self._waiting_for:
                     log.warning("waiting: %s", error)
-                self.blocked_by, self.active_s = str(error), time.monotonic()
+                self._waiting_for, self.active_s = str(error), time.monotonic()
                 if self.stopping.wait(delay_s):
                     raise Stopped from None
                 delay_s = min(delay_s * 2, 3.0)
                 continue
-            if self.blocked_by:
+            if self._waiting_for:
                 log.info("going on")
-            self.blocked_by = ""
+            self._waiting_for = ""
             return result
 
     def assign(self, partitions: Sequence[Partition]) -> dict[Partition, int]:
         """Return where each partition must be read from."""
-        new = [partition for partition in partitions if partition not in self._next]
+        new = [partition for partition in partitions if partition not in self._positions]
         floors = self._insist(lambda: self._log.committed(new)) if new else {}
         for partition in new:
+            # Kafka forgets the offsets of a group that is away for a week. What it deleted since is then unaccounted for.
+            floor, note = floors.get(partition, (0, ""))
+            self._positions[partition] = Position(floor, floor, Mark.parse(note), Mark.parse(note))
             low, high = self._bounds(partition)
-            floor = floors.get(partition, low)
-            self._next[partition] = floor if floor <= high else low  # past the end: the topic was made anew
-            self._moved_s[partition] = time.monotonic()
+            self._insist(partial(self._follow_rewrite, partition, high))
+            if self._positions[partition].next > high:
+                self._positions[partition].next = low
             self._skip_expired(partition, low)
-        log.info("working on %d partitions", len(self._next))
-        return {partition: self._next[partition] for partition in partitions}
+        log.info("working on %d partitions", len(self._positions))
+        return {partition: self._positions[partition].next for partition in partitions}
 
     def revoke(self, partitions: Sequence[Partition]) -> None:
         self.processor.forget(partitions)
         for partition in partitions:
-            self._next.pop(partition, None)
-            self._committed.pop(partition, None)
+            self._positions.pop(partition, None)
 
     def _bounds(self, partition: Partition) -> tuple[int, int]:
         return self._insist(lambda: self._log.bounds(partition))
 
     def feed(self, records: Sequence[Record]) -> None:
+        if records and self._kafka_problem:  # it is back, perhaps with another log
+            self._look_at_the_log()
         for name, group in groupby(records, lambda record: record.partition):
             partition = cast(Partition, name)
-            if partition not in self._next:
+            if (position := self._positions.get(partition)) is None:
                 continue
             batch: list[Record] = []
             for record in group:
-                if record.offset > self._next[partition] + len(batch):
-                    self._take(partition, batch)
+                if record.offset > position.next + len(batch):
+                    self._take(position, batch)
                     self._read_for_itself(partition, record.offset)
                     batch = []
-                if record.offset == self._next[partition] + len(batch):
+                if record.offset == position.next + len(batch):
                     batch.append(record)
-            self._take(partition, batch)
+            self._take(position, batch)
 
-    def _take(self, partition: Partition, records: Sequence[Record]) -> None:
+    def _take(self, position: Position, records: Sequence[Record]) -> None:
         if records:
             self.processor.accept(records, self._admits)
-            self._next[partition], self._moved_s[partition] = records[-1].offset + 1, time.monotonic()
+            position.next, position.moved_s = records[-1].offset + 1, time.monotonic()
+            newest_ms = round(max(record.time_s for record in records) * 1000)
+            position.read = Mark(max(position.next, position.read.offset), max(newest_ms, position.read.time_ms))
             if self.processor.is_full:
                 self._flush(sweep=False)
 
     def _read_for_itself(self, partition: Partition, end: int) -> None:
+        position = self._positions[partition]
+
         def read() -> None:
-            for messages in self._log.read(partition, self._next[partition], end):
-                self._take(partition, records_of(messages))
+            for messages in self._log.read(partition, position.next, end):
+                self._take(position, records_of(messages))
 
         self._skip_expired(partition, self._bounds(partition)[0])
         self._insist(read)
-        self._next[partition] = max(end, self._next[partition])  # what is left is transaction markers
+        position.next = max(end, position.next)  # what is left is transaction markers
 
     def _skip_expired(self, partition: Partition, low: int) -> None:
-        if (start := self._next[partition]) < low:
-            detail = (
-                f"offsets {start} to {low - 1} of {partition[0]}[{partition[1]}] were deleted before being archived"
-            )
-            log.critical("DATA LOSS: %s", detail)
-            key = RunKey("_fleet", "_processor")
-            alert: dict[str, Any] = Finding(Code.EVENTS_EXPIRED, detail, about=detail).describe(key)
-            self._insist(lambda: self._outputs.alerts([alert_of(key, "", "firing", alert)]))
-            self.processor.totals["expired"] += low - start
-            self._next[partition] = low
+        position = self._positions[partition]
+        if position.next < low:
+            self._report_loss(partition, position.next, low, "were deleted, and are not known to have been archived")
+            position.next = low
+
+    def _follow_rewrite(self, partition: Partition, high: int) -> None:
+        position = self._positions[partition]
+        if (start := position.to_check.rewritten_from(self._log, partition, high)) is not None:
+            self._flush(sweep=False, everything=True)  # what it holds may now be nowhere else
+            remedy = "Runs that were under way may have gaps. Keep three replicas, and unclean elections off."
+            self._report_loss(partition, start, position.to_check.offset, "were lost by the broker", remedy)
+            position.next = min(position.next, start)
+            position.read = Mark(start, position.read.time_ms)
+        position.to_check = position.read
+
+    def _report_loss(self, partition: Partition, start: int, end: int, how: str, remedy: str = "") -> None:
+        detail = f"offsets {start} to {end - 1} of {partition[0]}[{partition[1]}] {how}"
+        log.critical("DATA LOSS: %s", detail)
+        key = RunKey("_fleet", "_processor")
+        alert: dict[str, Any] = Finding(Code.EVENTS_EXPIRED, detail, about=detail, remedy=remedy).describe(key)
+        self._insist(lambda: self._outputs.alerts([alert_of(key, "", "firing", alert)]))
+        self.processor.totals["expired"] += end - start
 
     def tick(self) -> None:
         now = self.active_s = time.monotonic()
@@ -170,36 +194,48 @@ class Worker:
             self._flush(sweep=False)
 
     def _look_at_the_log(self) -> None:
-        lag = archive_lag = 0
-        for partition in self._next:
-            now_s = time.time()
-            try:
-                high = self._log.bounds(partition, timeout_s=2)[1]
-            except ServiceError as error:
-                self.blocked_by = str(error)
-                return
-            if high > self._next[partition] and time.monotonic() - self._moved_s[partition] > _STALL_S:
-                # The engine believes this partition done, as Faust does after a restart, or is busy with others.
-                self._read_for_itself(partition, min(high, self._next[partition] + _CATCH_UP_RECORDS))
-                self._moved_s[partition] = 0.0
-            if high <= self._next[partition]:
-                self.processor.advance(partition, now_s)
-                self._moved_s[partition] = time.monotonic()
-            lag += max(high - self._next[partition], 0)
-            archive_lag += max(high - self._committed.get(partition, self._next[partition]), 0)
-        self.lag, self.archive_lag, self.blocked_by = lag, archive_lag, ""
+        try:
+            ends = [(position, self._look_at(partition)) for partition, position in self._positions.items()]
+        except ServiceError as error:
+            if not self._kafka_problem:
+                log.warning("waiting: %s", error)
+                for position in self._positions.values():
+                    position.to_check = position.read
+            self._kafka_problem = str(error)
+            return
+        if self._kafka_problem:
+            log.info("going on")
+        self._kafka_problem = ""
+        self.lag = sum(max(high - position.next, 0) for position, high in ends)
+        self.archive_lag = sum(max(high - position.committed, 0) for position, high in ends)
+
+    def _look_at(self, partition: Partition) -> int:
+        position, now_s = self._positions[partition], time.time()
+        high = self._log.bounds(partition, PROBE_TIMEOUT_S)[1]
+        self._follow_rewrite(partition, high)
+        if high > position.next and time.monotonic() - position.moved_s > _STALL_S:
+            # The engine believes this partition done, as Faust does after a restart, or is busy with others.
+            self._read_for_itself(partition, min(high, position.next + _CATCH_UP_RECORDS))
+            position.moved_s = 0.0
+        if high <= position.next:
+            self.processor.advance(partition, now_s)
+            position.moved_s = time.monotonic()
+        return high
 
     def _flush(self, sweep: bool, everything: bool = False) -> None:
         self._flushed_s = time.monotonic()
         self._insist(lambda: self.processor.flush(sweep=sweep, everything=everything))
         if sweep:
             # Offsets go last: a crash here repeats work, which the sinks absorb. The other order loses it.
-            floors = self._next | cast(dict[Partition, int], self.processor.floor())
+            held = self.processor.floor()
+            floors = {p: (min(at.next, held.get(p, at.next)), str(at.read)) for p, at in self._positions.items()}
             try:
                 self._log.commit(floors, wait=everything)
-                self._committed = floors
             except ServiceError as error:
                 log.warning("offsets were not committed, so a successor repeats some work: %s", error)
+                return
+            for partition, (floor, _) in floors.items():
+                self._positions[partition].committed = floor
 
     def finish(self) -> None:
         self._flush(sweep=True, everything=True)
