@@ -19,7 +19,7 @@ from backtrail.schemas.evidence import gather
 from backtrail.schemas.keys import RunKey
 from backtrail.stream_processors.processor import Policy, Processor, Record
 from tests import faults
-from tests.support import Chain, cli, spool, sql, verified
+from tests.support import Chain, cli, reencoded, spool, sql, verified
 
 
 @pytest.fixture
@@ -195,6 +195,23 @@ def test_a_curable_finding_waits_then_pages_and_is_resolved_by_late_evidence():
         "EFFECT_OUTCOME_UNKNOWN": "resolved",
     }
     assert sinks.runs[chain.writer.key]["state"] == "sealed" and sinks.seals[chain.writer.key].seal.previous
+
+
+def test_a_successor_resolves_what_an_open_run_paged_for():
+    sinks, chain = Sinks(), Chain()
+    chain.emit(Task("agent"))
+    chain.emit(Observation("o", source="s"))
+    chain.close()
+    twin = reencoded(chain.events[1], time_us=1)
+    log = records([twin, chain.raw[2], *chain.raw])
+    for delivered in (log[:2], log):
+        processor = Processor(sinks, sinks, SIGNER, Policy(2**30))
+        processor.accept(delivered)
+        processor.flush()
+    assert {a["code"]: a["status"] for a in sinks.alerts.values()} == {
+        "HASH_MISMATCH": "resolved",
+        "CHAIN_FORKED": "firing",
+    }
 
 
 def test_the_budget_holds_however_many_runs_are_open_or_however_long_one_lasts():

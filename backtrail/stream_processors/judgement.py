@@ -43,7 +43,7 @@ class Judgement(NamedTuple):
 def judge(
     stored: Evidence, run: OpenRun, archive: bool, invariants: Sequence[Invariant], signer: dsse.Signer | None
 ) -> Judgement:
-    """A run that has ended is archived whatever `archive` says. Without a signer there is never a bundle."""
+    """A run that has ended or paged is archived whatever `archive` says. Without a signer there is never a bundle."""
     key = stored.key
     if stored.erased:
         return Judgement(Judged(key, rows.erased_row(key)), None, True, True, None)
@@ -60,13 +60,15 @@ def judge(
     raised = {f.id(key): f for f in findings if f.pages(state != "open")}
     codes = {name: finding.code for name, finding in raised.items()}
     seal = bundle = None
-    if (archive or settled) and merged.events and signer:
+    # What pages is archived, since only the seal can tell a successor to resolve it.
+    archive = archive or settled or not codes.keys() <= (run.raised or {}).keys()
+    if archive and merged.events and signer:
         seal = _seal(merged.seal, assessment, state, codes, signer)
         bundle = _addition(stored, fresh, seal)
     judged = project(assessment, merged, state, findings)._replace(
         seal=seal, release=_release_in(assessment), alerts=_alerts(assessment, stored, run.raised or {}, raised)
     )
-    return Judgement(judged, bundle, archive or settled, settled, codes or None)
+    return Judgement(judged, bundle, archive, settled, codes or None)
 
 
 def unjudged_bundle(stored: Evidence, run: OpenRun) -> Bundle | None:
