@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import cli, sql
+from tests.support import cli, sql, verified
 
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
@@ -135,3 +135,31 @@ def test_the_public_traces_import_with_each_call_counted_once(data):
         "SELECT count() AS n FROM model_calls WHERE ending = 'returned' AND (input_tokens IS NULL OR model = '')"
     ) == [{"n": 0}]
     assert cli("import", *files.values()).status == 0 and sql("SELECT count() FROM events") == events
+
+
+@pytest.mark.parametrize(
+    "exchange",
+    [
+        [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "refund", "input": {"n": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "done"}]},
+        ],
+        [
+            {"type": "reasoning", "summary": []},
+            {"type": "function_call", "call_id": "c", "name": "refund", "arguments": '{"n": 1}'},
+            {"type": "function_call_output", "call_id": "c", "output": "done"},
+        ],
+    ],
+    ids=["anthropic", "responses"],
+)
+def test_tool_calls_in_other_styles_of_message_list_are_tool_calls(exchange):
+    Path("log.json").write_text(json.dumps([{"role": "user", "content": "Refund me."}, *exchange]))
+    assert cli("import", "log.json").status == 0
+    graph = verified().graph
+    ((action, result),) = [(graph.by_id[name], ending) for name, ending in graph.endings.items()]
+    assert (action.body.name, graph.value(action, "arguments"), graph.value(result, "result")) == (
+        "refund",
+        {"n": 1},
+        "done",
+    )
+    assert [target.kind for target in graph.targets(action)] == ["MODEL_OUTPUT"]

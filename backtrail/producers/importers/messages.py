@@ -1,4 +1,4 @@
-"""OpenAI-style message lists, bare or wrapped."""
+"""Message lists in the style of OpenAI chat, OpenAI Responses or Anthropic, bare or wrapped."""
 
 from functools import partial
 from typing import Any, Final
@@ -9,10 +9,42 @@ from backtrail.producers.importers.transcript import Importable, Target, Transcr
 from backtrail.schemas.model_calls import content_text, members, objects, text_of
 
 _WRAPPERS: Final = ("messages", "traj", "history")
+_ITEMS: Final = ("function_call", "function_call_output", "reasoning")  # of the Responses API, which have no role
 
 
 def is_message(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("role"), str)
+    return isinstance(item, dict) and (isinstance(item.get("role"), str) or item.get("type") in _ITEMS)
+
+
+def _as_chat(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The other two styles put calls and their results in items or blocks of their own."""
+    chat: list[dict[str, Any]] = []
+    for message in messages:
+        if isinstance(message.get("role"), str):
+            chat += _without_blocks(message)
+        elif message["type"] == "function_call_output":
+            chat.append({"role": "tool", "tool_call_id": message.get("call_id"), "content": message.get("output")})
+        elif message["type"] == "function_call":
+            asking = chat.pop() if chat and chat[-1]["role"] == "assistant" else {"role": "assistant"}
+            call = _call(message.get("call_id"), message.get("name"), message.get("arguments"))
+            chat.append({**asking, "tool_calls": [*objects(asking.get("tool_calls")), call]})
+    return chat
+
+
+def _without_blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
+    blocks = objects(message.get("content"))
+    uses, results = ([b for b in blocks if b.get("type") == kind] for kind in ("tool_use", "tool_result"))
+    if not (uses or results):
+        return [message]
+    rest = {**message, "content": [b for b in blocks if b.get("type") not in ("tool_use", "tool_result")]}
+    if uses:
+        rest["tool_calls"] = [_call(use.get("id"), use.get("name"), text_of(use.get("input"))) for use in uses]
+    answers = [{"role": "tool", "tool_call_id": r.get("tool_use_id"), "content": r.get("content")} for r in results]
+    return answers + [rest] * bool(uses or rest["content"])
+
+
+def _call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def read(item: Any, run_id: str, where: str) -> Importable:
@@ -26,7 +58,7 @@ def read(item: Any, run_id: str, where: str) -> Importable:
     if (bad := next((n for n, message in enumerate(messages, 1) if not is_message(message)), None)) is not None:
         raise InputError(f'{where}: message {bad} has no "role"')
     metadata = {name: value for name, value in members(item).items() if name != wrapper}
-    return Importable(run_id, "messages", partial(_write, run_id, storable(messages), storable(metadata)))
+    return Importable(run_id, "messages", partial(_write, run_id, _as_chat(storable(messages)), storable(metadata)))
 
 
 def _calls(message: dict[str, Any]) -> list[tuple[str, str, Any]]:
