@@ -362,7 +362,7 @@ SUBTLE = """
     @backtrail.agent
     def mutating(): return [state["n"] for state in counts()]
 
-    class Opaque: pass
+    class Opaque: __slots__ = ()
     @backtrail.agent
     def opaque(): return backtrail.tool(lambda value: 1, name="pay")(Opaque())
     @backtrail.agent

@@ -1,23 +1,10 @@
-"""Tells the user's own code from libraries."""
+"""Finds the user's own code on the stack."""
 
 import os
 import sys
-import sysconfig
-from functools import lru_cache
 from types import FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DEMO = os.path.join(_PACKAGE, "demo", "")
-_STANDARD = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
-
-installed_agents: set[str] = set()  # folders of agents that were themselves installed as packages
-
-
-@lru_cache(maxsize=8192)
-def is_users(file: str) -> bool:
-    if file.startswith((_DEMO, *installed_agents)):
-        return True
-    return not (file.startswith((_PACKAGE, *_STANDARD)) or "site-packages" in file or "dist-packages" in file)
+from backtrail.schemas.ownership import is_users
 
 
 def is_users_frame(frame: FrameType) -> bool:

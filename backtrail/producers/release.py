@@ -15,12 +15,11 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Final
 
-from backtrail.producers import frames
-from backtrail.producers.frames import is_users
 from backtrail.producers.identity import Alias, content_sha256, marked
 from backtrail.producers.redaction import Redactor
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReleaseManifest
+from backtrail.schemas.ownership import installed_agents, is_users
 
 MAX_FILES: Final = 5000
 _REQUIREMENT: Final = re.compile(r"^Requires-Dist: ([\w.-]+)(?!.*\bextra\b)", re.MULTILINE)
@@ -161,10 +160,10 @@ def _requirements(modules: set[str]) -> dict[str, str]:
 
 def adopt_agent_package(file: str) -> None:
     """An agent that was installed as a package is still the user's own code."""
-    if os.path.isfile(file) and not frames.is_users(file) and "-packages" in file:
+    if os.path.isfile(file) and not is_users(file) and "-packages" in file:
         path = Path(file)
-        frames.installed_agents.add(str(package_root(path) / path.relative_to(package_root(path)).parts[0]))
-        frames.is_users.cache_clear()
+        installed_agents.add(str(package_root(path) / path.relative_to(package_root(path)).parts[0]))
+        is_users.cache_clear()
 
 
 def release_document(release: str | Release | None, file: str, redactor: Redactor) -> tuple[str, bytes | None]:

@@ -13,16 +13,24 @@ from pathlib import Path
 
 from backtrail.errors import InputError, LoadError
 from backtrail.producers.command import bootstrap_environment, exit_outcome
-from backtrail.producers.frames import is_users
 from backtrail.producers.secret_formats import is_secret_variable
 from backtrail.replay import sandbox
 from backtrail.replay.plan import Observed, Plan
 from backtrail.schemas.bundle import pack
 from backtrail.schemas.model_calls import members, parse
+from backtrail.schemas.ownership import is_users
 from backtrail.stream_processors.verification import Verification
 
 
-def _inherited(verified: Verification) -> dict[str, str]:
+def _in_dotenv() -> list[str]:
+    """The variables that `.env` gives. Loaders of that file leave one alone that is already set, even to a stand-in."""
+    try:
+        return re.findall(r"(?m)^[ \t]*(?:export +)?(\w+) *=", Path(".env").read_text("utf-8-sig", "replace"))
+    except OSError:
+        return []
+
+
+def _inherited(verified: Verification, spared: list[str]) -> dict[str, str]:
     """Stand-ins for the secret variables that the original had, so that SDKs start without a key; and its hash seed.
 
     A recording supplies only names that look like secrets, and one number.
@@ -37,7 +45,9 @@ def _inherited(verified: Verification) -> dict[str, str]:
     )
     seed = str(members(environment.get("runtime")).get("hash_seed"))
     seeded = {"PYTHONHASHSEED": seed} if re.fullmatch(r"[0-9]{1,10}", seed) and int(seed) < 2**32 else {}
-    return seeded | {name: f"[REDACTED:{name}:{'0' * 12}]" for name in names if is_secret_variable(name)}
+    return seeded | {
+        name: f"[REDACTED:{name}:{'0' * 12}]" for name in names if is_secret_variable(name) and name not in spared
+    }
 
 
 def _command(plan: Plan, folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -65,9 +75,10 @@ def observe(verified: Verification, plan: Plan) -> Observed:
         command, variables = _command(plan, folder)
         variables |= {"TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": "1", "BACKTRAIL_ENABLED": "false"}
         output = subprocess.DEVNULL if plan.quiet else 2  # the agent's own output must stay out of --json
+        is_piped = plan.command and not plan.quiet and not os.isatty(0)
         child = subprocess.Popen(
-            command, env=_inherited(verified) | os.environ | variables, stdin=subprocess.DEVNULL, stdout=output,
-            stderr=output, start_new_session=True,
+            command, env=_inherited(verified, _in_dotenv() if plan.live else []) | os.environ | variables,
+            stdin=None if is_piped else subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True,
         )  # fmt: skip
         try:
             status = _wait(child, plan.timeout_s)

@@ -1,7 +1,8 @@
 """Turns `value.v1` back into Python values.
 
 Nothing that a recording names is imported or called. A class is used only if the program has already loaded it and it
-is of the recorded family (dataclass, pydantic model, enum, named tuple, exception), and no `__init__` runs.
+is of the recorded family (dataclass, pydantic model, enum, named tuple, exception, or a plain class of the user's own),
+and no `__init__` runs. `libraries` has the few other types that are rebuilt.
 """
 
 import dataclasses
@@ -17,8 +18,9 @@ from typing import Any, Final, NoReturn
 from zoneinfo import ZoneInfo
 
 from backtrail.errors import FormatError
-from backtrail.schemas.responses import make_response
-from backtrail.schemas.values import FACTORIES, MAPPINGS, MAX_DEPTH, SEQUENCES, TEXTUAL
+from backtrail.schemas.libraries import VALIDATION_ERROR, make_validation_error, make_value
+from backtrail.schemas.ownership import is_users_plain_class
+from backtrail.schemas.values import FACTORIES, MAPPINGS, MAX_DEPTH, SEQUENCES, TEXTUAL, Unrestored
 
 _BY_TAG: Final[dict[str, Any]] = {tag: cls for table in (SEQUENCES, TEXTUAL) for cls, tag in table.items()}
 _MAPPING_BY_TAG: Final[dict[str, Any]] = {tag: cls for cls, tag in MAPPINGS.items()}
@@ -28,29 +30,10 @@ _FAMILIES: Final[dict[str, Callable[[type], bool]]] = {
     "namedtuple": lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"),
     "model": lambda cls: hasattr(cls, "__pydantic_fields_set__"),
     "dataclass": dataclasses.is_dataclass,
+    "object": is_users_plain_class,
     "namespace": lambda cls: cls is SimpleNamespace,
     "subclass": lambda cls: issubclass(cls, dict | list | str | int | float),
 }
-
-
-class Unrestored:
-    """Stands for a value that was not recorded. It can be passed along; using it calls `on_use`."""
-
-    def __init__(self, name: str, on_use: Callable[[str], NoReturn]) -> None:
-        vars(self).update(recorded_type=name, _on_use=on_use)
-
-    def __repr__(self) -> str:
-        return f"<{self.recorded_type}: not recorded>"
-
-    def _use(self, *_: object, **__: object) -> Any:
-        self._on_use(self.recorded_type)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self._use()
-
-    __call__ = __iter__ = __len__ = __getitem__ = __bool__ = __contains__ = __enter__ = __str__ = _use
 
 
 class Restorer:
@@ -76,14 +59,13 @@ class Restorer:
         if tag is None:
             return {key: self._value(item, depth + 1) for key, item in tree.items()}
         if tag == "opaque":
-            return Unrestored(str(tree["type"]), self._on_use)
+            return Unrestored(str(tree["type"]), str(tree.get("why")), self._on_use)
         content = self._value(tree.get("v"), depth + 1)
         if tag == "exception":
             return self._exception(tree, content, depth + 1)
-        if tag == "response":
-            response = make_response(tree["type"], content)
-            self.substituted |= {tree["type"]} if response is None else set()
-            return SimpleNamespace(**content) if response is None else response
+        if tag == "library":
+            made = make_value(tree["type"], content)
+            return Unrestored(tree["type"], "not loaded", self._on_use) if made is None else made
         if tag in _FAMILIES:
             return self._instance(tag, tree, content, depth + 1)
         return _builtin(tag, tree, content)
@@ -116,11 +98,15 @@ class Restorer:
             }
         elif any(name.startswith("__") for name in fields):
             raise ValueError("not a field")
+        elif tag == "object":
+            fields = {"__dict__": fields}  # past any property's setter
         for name, item in fields.items():
             object.__setattr__(instance, name, item)
         return instance
 
     def _exception(self, tree: dict[str, Any], state: dict[str, Any], depth: int) -> BaseException:
+        if tree["type"] == VALIDATION_ERROR and (invalid := make_validation_error(state)):
+            return invalid
         names, message = [tree["type"], *tree["bases"]], str(self._value(tree["message"], depth))
         found = (self._find(name, lambda cls: issubclass(cls, BaseException)) for name in names)
         cls: Any = next(filter(None, found), Exception)

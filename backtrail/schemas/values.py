@@ -17,13 +17,14 @@ from enum import Enum
 from fractions import Fraction
 from pathlib import PurePath
 from types import SimpleNamespace
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, NoReturn
 from uuid import UUID
 
 import orjson
 
 from backtrail.schemas.interruptions import pass_on_interruption
-from backtrail.schemas.responses import TYPES, response_fields
+from backtrail.schemas.libraries import FORMS, VALIDATION_ERROR
+from backtrail.schemas.ownership import is_users_plain_class
 
 ENCODING: Final = "value.v1"
 MAX_DEPTH: Final = 80
@@ -46,6 +47,26 @@ class Encoded(NamedTuple):
 
     data: bytes
     lossy: bool
+
+
+class Unrestored:
+    """Stands for a value that was not recorded. It can be passed along; using it calls `on_use`."""
+
+    def __init__(self, name: str, why: str, on_use: Callable[[str], NoReturn]) -> None:
+        vars(self).update(recorded_type=name, recorded_why=why, _on_use=on_use)
+
+    def __repr__(self) -> str:
+        return f"<{self.recorded_type}: not recorded>"
+
+    def _use(self, *_: object, **__: object) -> Any:
+        self._on_use(self.recorded_type)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._use()
+
+    __call__ = __iter__ = __len__ = __getitem__ = __bool__ = __contains__ = __enter__ = __str__ = _use
 
 
 def encode_value(value: object, scrub: Callable[[bytes], bytes] = bytes, *, sort_keys: bool = False) -> Encoded:
@@ -111,6 +132,8 @@ class _Encoder:
         if kind is Encoded:
             self.lossy |= value.lossy
             return orjson.loads(value.data)
+        if kind is Unrestored:
+            return self.opaque(value, value.recorded_why) | {"type": value.recorded_type}
         if kind is list:
             return [self.tree(item, depth) for item in value]
         if kind in MAPPINGS:
@@ -166,19 +189,26 @@ class _Encoder:
         if dataclasses.is_dataclass(kind):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
             return form("dataclass", self._items(fields, depth))
-        if type_name(kind) in TYPES and (read := response_fields(value)):
-            return form("response", self._items(read, depth))
+        if (known := FORMS.get(type_name(kind))) and (read := known.read(value)):
+            return form("library", self._items(read, depth))
         if kind is SimpleNamespace:
             return form("namespace", self._items(vars(value), depth))
         for base in (dict, list, str, int, float):
             if issubclass(kind, base):
                 return form("subclass", self.tree(str.__str__(value) if base is str else base(value), depth))
+        if is_users_plain_class(kind):  # one that holds a connection or a client is a handle, whose state is no input
+            fields = dict(vars(value))
+            if len(kept := self._optional(fields, depth)) == len(fields) and "$" not in kept:
+                return form("object", kept)
         return self.opaque(value, "no encoding")
 
     def _exception(self, error: BaseException, kind: type, depth: int) -> dict[str, Any]:
         """Exceptions carry live objects (requests, pools) that a handler rarely needs; the message stands for them."""
         state = {name: getattr(error, name, None) for name in ("errno", "strerror", "filename", "code", "name")}
         state = {name: item for name, item in state.items() if item is not None} | vars(error)
+        if type_name(kind) == VALIDATION_ERROR:
+            invalid: Any = error
+            state = {"title": invalid.title, "errors": invalid.errors(include_url=False)}
         return {
             "$": "exception",
             "type": type_name(kind),

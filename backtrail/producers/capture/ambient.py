@@ -13,16 +13,17 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, MutableSequence, Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import Any, Final
 
-from backtrail.producers.frames import is_users, is_users_frame
+from backtrail.producers.frames import is_users_frame
 from backtrail.producers.scope import CURRENT, Scope
+from backtrail.schemas.ownership import is_users
 
 _PLAIN: Final[dict[Any, tuple[str, ...]]] = {
     time: ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"),
     uuid: ("uuid1", "uuid4", "uuid7"),
-    builtins: ("input",),
     random: (
         "random", "uniform", "randint", "randrange", "getrandbits", "randbytes", "gauss", "normalvariate",
         "expovariate", "betavariate", "triangular", "lognormvariate",
@@ -66,6 +67,17 @@ def _plain(through: Through, name: str, real: Callable[..., Any], /, *args: Any,
         "/".join([name, *(repr(n) for n in bounds if isinstance(n, int | float) and abs(n) < 1e30)]),
         lambda: real(*args, **kwargs),
     )
+
+
+def _input(through: Through, name: str, real: Callable[..., Any], /, *args: Any) -> Any:
+    def read() -> Any:
+        with suppress(EOFError):
+            return real(*args)
+        return None
+
+    if (line := through(name, read)) is None:
+        raise EOFError("EOF when reading a line")
+    return line
 
 
 def _implicit(through: Through, name: str, real: Callable[..., Any], /, *args: Any) -> Any:
@@ -123,7 +135,7 @@ def install() -> None:
     _installed.append(True)
     wanted: list[tuple[Any, str, Callable[..., Any]]] = [(m, n, _plain) for m, names in _PLAIN.items() for n in names]
     wanted += [(time, name, _implicit) for name in _IMPLICIT_CLOCKS]
-    wanted += [(random, "choice", _choice), (random, "shuffle", _shuffle)]
+    wanted += [(random, "choice", _choice), (random, "shuffle", _shuffle), (builtins, "input", _input)]
     wanted += [(random, "choices", _several), (random, "sample", _several)]
     replaced = {}
     for module, name, how in wanted:

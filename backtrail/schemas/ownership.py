@@ -1,0 +1,32 @@
+"""Tells the user's own files and classes from those of libraries."""
+
+import abc
+import sys
+import sysconfig
+from functools import lru_cache
+from typing import Final, Generic
+
+_PACKAGE: Final = __file__.rsplit("/", 2)[0] + "/"
+_DEMO: Final = _PACKAGE + "demo/"
+_STANDARD: Final = (sysconfig.get_path("stdlib") + "/", sysconfig.__file__.partition("/sysconfig")[0] + "/", "<frozen")
+_NOT_PLAIN: Final = frozenset(("__del__", "__getattr__", "__getattribute__", "__slots__"))
+
+installed_agents: set[str] = set()  # folders of agents that were themselves installed as packages
+
+
+@lru_cache(maxsize=8192)
+def is_users(file: str) -> bool:
+    if file.startswith((_DEMO, *installed_agents)):
+        return True
+    return not (file.startswith((_PACKAGE, *_STANDARD)) or "site-packages" in file or "dist-packages" in file)
+
+
+def is_users_plain_class(cls: type) -> bool:
+    """Whether an instance is no more than its attributes, so that making one runs none of anybody's code."""
+    bases = [base for base in cls.__mro__[:-1] if base not in (abc.ABC, Generic)]
+    return bool(bases) and all(_is_users_class(base) and _NOT_PLAIN.isdisjoint(vars(base)) for base in bases)
+
+
+def _is_users_class(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
+    return file.endswith(".py") and is_users(file) if isinstance(file, str) else cls.__module__ == "__main__"
