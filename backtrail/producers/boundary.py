@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any, Final, NamedTuple
 
 from backtrail.producers.gateway import Live, Served, ToolCall, ending_of
 from backtrail.producers.scope import CURRENT, Scope, current, entered, process
@@ -12,6 +13,11 @@ from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 from backtrail.schemas.values import encode_value
 
 Call = Callable[[], Any]
+_STREAMED_BODIES: Final = {
+    "starlette.responses": "body_iterator",
+    "werkzeug.wrappers.response": "response",
+    "django.http.response": "_iterator",
+}
 
 
 class Answer(NamedTuple):
@@ -126,6 +132,32 @@ class Yielded(list[Any]):
             encoded = encode_value(item, self._scope.gateway.redactor.scrub)
             self._room -= len(encoded.data) + 100
             self.append(encoded if self._room >= 0 else object())  # which has no encoding, so the cut shows
+
+
+def _body_attribute(value: Any) -> str | None:
+    names = [_STREAMED_BODIES.get(base.__module__) for base in type(value).__mro__]
+    return next((name for name in names if name and _is_stream(vars(value).get(name))), None)
+
+
+def _is_stream(value: Any) -> bool:
+    return type(value) in (GeneratorType, AsyncGeneratorType)
+
+
+def stream_of(value: Any) -> Any:
+    """The generator that a function returned, bare or as the body of a web framework's response; or None."""
+    if _is_stream(value):
+        return value
+    return vars(value)[name] if (name := _body_attribute(value)) else None
+
+
+def with_stream_followed(value: Any, scope: Scope | None, ended: Ended) -> Any:
+    """`value`, whose `stream_of` now runs in `scope`."""
+    stream = stream_of(value)
+    followed = (step_through if inspect.isgenerator(stream) else step_through_async)(stream, scope, ended)
+    if name := _body_attribute(value):
+        vars(value)[name] = followed
+        return value
+    return followed
 
 
 def step_through(generator: Generator[Any, Any, Any], scope: Scope | None, ended: Ended) -> Generator[Any, Any, Any]:

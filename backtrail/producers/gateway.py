@@ -43,6 +43,7 @@ class ToolCall(NamedTuple):
     freshness: str = "live"
     authority: str = ""
     scope: str = ""
+    is_method: bool = False
 
 
 class HttpRequest(NamedTuple):

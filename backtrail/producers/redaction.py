@@ -29,6 +29,8 @@ _MAX_LEARNED: Final = 256
 _DELTA: Final = re.compile(
     rb'"(content|text|delta|arguments|partial_json|thinking|reasoning_content)":\s?"((?:[^"\\]++|\\.)*+)"'
 )
+_COOKIE: Final = re.compile(r"\s*([\w.-]{1,80})=([^;]*)")
+_COOKIE_SCOPE: Final = re.compile(r"(?i);\s*(?:path|domain)=[\w./-]{1,200}")
 
 Span = tuple[int, int, str]
 
@@ -87,6 +89,9 @@ class Redactor:
         """A credential is also remembered, since servers echo it in their errors."""
         if not is_secret_header(name):
             return value
+        if name == "set-cookie" and (cookie := _COOKIE.match(value)):  # a replay's client must still find it by name
+            scoping = "".join(match[0] for match in _COOKIE_SCOPE.finditer(value))
+            return f"{cookie[1]}={self.placeholder(cookie[2], 'header')}{scoping}"
         if (known := self._cache.get((name, value))) is None:
             credential = value.rpartition(" ")[2]
             if "cookie" not in name and len(credential) >= 12 and credential.encode() not in self._learned:

@@ -63,21 +63,26 @@ class Run:
     def _ended(self, ending: str, value: Any, items: list[Any]) -> None:
         self._finish(ending, list(items) if ending == RETURNED else value)
 
-    def _continue_with(self, work: Awaitable[Any]) -> Awaitable[Any]:
-        """Leave the run open when its block ends, until `work` has been awaited."""
-        scope, finish, self._finish = CURRENT.get(None), self._finish, lambda ending, value: None
+    def _returning(self, value: Any) -> Any:
+        """Called inside the block. If `value` is work that has yet to be done, the run stays open until it is."""
+        scope, self.outcome = CURRENT.get(None), value
+        if scope is None or not (inspect.iscoroutine(value) or boundary.stream_of(value)):
+            return value
+        rest = Run(self._options, self._task)
+        rest._finish, self._finish = self._finish, rest._finish
+        if inspect.iscoroutine(value):  # an async function behind a plain wrapper
+            return rest._awaiting(value, scope)
+        return boundary.with_stream_followed(value, scope, rest._ended)
 
-        async def rest() -> Any:
-            try:
-                with entered(scope):
-                    outcome = await work
-            except BaseException as error:
-                finish(ending_of(error), error)
-                raise
-            finish(RETURNED, outcome)
-            return outcome
-
-        return rest()
+    async def _awaiting(self, work: Awaitable[Any], scope: Scope) -> Any:
+        try:
+            with entered(scope):
+                outcome = self._returning(await work)
+        except BaseException as error:
+            self._finish(ending_of(error), error)
+            raise
+        self._finish(RETURNED, outcome)
+        return outcome
 
     def __enter__(self) -> Self:
         self._outer = CURRENT.get(process.replay)
@@ -161,15 +166,12 @@ def agent(  # type: ignore[misc]
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             with new_run(args, kwargs) as started:
-                started.outcome = function(*args, **kwargs)
-                if inspect.iscoroutine(started.outcome):  # an async function behind a plain wrapper
-                    return started._continue_with(started.outcome)
-            return started.outcome
+                return started._returning(function(*args, **kwargs))
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             with new_run(args, kwargs) as started:
-                started.outcome = await function(*args, **kwargs)
-            return started.outcome
+                value = await function(*args, **kwargs)
+                return value if inspect.iscoroutine(value) else started._returning(value)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             steps, started = function(*args, **kwargs), new_run(args, kwargs)

@@ -72,9 +72,21 @@ def current() -> Scope | None:
     return scope if scope is None or scope.lingers or not scope.gateway.closed else None
 
 
-def current_lane(scope: Scope) -> Lane:
+def adopt_lane(lane: Lane) -> None:
+    """Make this the lane of the running task, or else of this thread."""
+    if task := _current_task():
+        task_lanes[task] = lane
+    else:
+        thread.lane = lane
+
+
+def _current_task() -> "asyncio.Task[Any] | None":
     loop = asyncio._get_running_loop()
-    task = asyncio.current_task(loop) if loop else None
+    return asyncio.current_task(loop) if loop else None
+
+
+def current_lane(scope: Scope) -> Lane:
+    task = _current_task()
     lane = (task_lanes.get(task) if task else None) or thread.lane
     if lane and lane.gateway is scope.gateway:
         return lane

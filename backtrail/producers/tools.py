@@ -51,6 +51,11 @@ def derive(value: Derived, args: Any, kwargs: Any) -> str:
         return ""
 
 
+def _is_method(function: Any) -> bool:
+    signature = boundary.signature_of(function)
+    return inspect.ismethod(function) or next(iter(signature.parameters if signature else ()), "") == "self"
+
+
 def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
@@ -217,7 +222,7 @@ def tool(  # type: ignore[misc]
     def decorate(function: F) -> F:
         template = ToolCall(
             str(name or name_of(function)), {}, effect=effect, source=str(source), freshness=str(freshness),
-            authority=str(authority), scope=str(scope),
+            authority=str(authority), scope=str(scope), is_method=_is_method(function),
         )  # fmt: skip
         described = Tool(function, template, version, operation, idempotency_key, snapshot, precondition, postcondition)
         return cast(F, described.wrapped())

@@ -4,7 +4,7 @@ Patching `Client.send` instead would change how the OpenAI SDK buffers. Chunks p
 """
 
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, Self
 
 from backtrail.producers.capture.patching import Function, replace
 from backtrail.producers.gateway import HttpRequest, LiveHttp, Served
@@ -29,6 +29,33 @@ def _needs_reading(request: Any) -> bool:
     return length.isdecimal() and int(length) <= MAX_PAYLOAD_BYTES
 
 
+class _AsyncChunks:
+    """No generator: the loop would finalise that apart from its neighbours, and log an error if a stream is left early."""
+
+    def __init__(self, chunks: Any, ticket: LiveHttp) -> None:
+        self._chunks, self._ticket = chunks, ticket
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            chunk: bytes = await anext(self._chunks)
+        except StopAsyncIteration:
+            self._ticket.end(RETURNED)
+            raise
+        except BaseException as error:
+            self._ticket.fail(error)
+            raise
+        self._ticket.receive(chunk)
+        return chunk
+
+    async def aclose(self) -> None:
+        self._ticket.end(ABANDONED)
+        if hasattr(self._chunks, "aclose"):
+            await self._chunks.aclose()
+
+
 class _Tee:
     def __init__(self, stream: Any, ticket: LiveHttp) -> None:
         self._stream, self._ticket = stream, ticket
@@ -43,15 +70,8 @@ class _Tee:
             raise
         self._ticket.end(RETURNED)
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
-            async for chunk in self._stream:
-                self._ticket.receive(chunk)
-                yield chunk
-        except BaseException as error:
-            self._ticket.fail(error)
-            raise
-        self._ticket.end(RETURNED)
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return _AsyncChunks(aiter(self._stream), self._ticket)
 
     def close(self) -> None:
         self._ticket.end(ABANDONED)

@@ -1,6 +1,7 @@
 """Captures urllib3, and so requests and boto3, below its retries and redirects: each attempt is one exchange."""
 
 import io
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,6 +89,12 @@ class _Recorded(io.RawIOBase):
     def __init__(self, served: Served) -> None:
         self._served, self._chunks, self._left = served, iter(served.reply().chunks), memoryview(b"")
         self._ended = False
+        self.msg = sys.modules["http.client"].HTTPMessage()  # where requests looks for cookies
+        for name, value in served.reply().headers:
+            self.msg[name] = value
+
+    def isclosed(self) -> bool:
+        return self._ended
 
     def readable(self) -> bool:
         return True
@@ -118,7 +125,7 @@ def _replay(module: Any, served: Served, method: str, url: str, options: dict[st
     body = _Recorded(served)
     response = module.HTTPResponse(
         body, module.HTTPHeaderDict(reply.headers), reply.status, 11, reason=reply.reason, preload_content=False,
-        request_method=method, request_url=url, enforce_content_length=False, **options,
+        request_method=method, request_url=url, enforce_content_length=False, original_response=body, **options,
     )  # fmt: skip
 
     def stream(amt: int | None = 2**16, decode_content: bool | None = None) -> Iterator[bytes]:
