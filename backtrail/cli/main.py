@@ -4,6 +4,7 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -53,4 +54,5 @@ def main() -> None:
     logging.getLogger("urllib3").setLevel(logging.ERROR)
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda **_: None)(errors="replace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch folders and child processes go too
     sys.exit(run(sys.argv[1:]))

@@ -1,5 +1,6 @@
 """Aligns two runs, and says which kind of thing changed first."""
 
+from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any, Final, NamedTuple
@@ -62,14 +63,16 @@ def align(left: Lineage, right: Lineage) -> Alignment:
     changes: list[Change] = []
     matched = 0
     matcher = SequenceMatcher(None, [i.title for i in ours], [i.title for i in theirs], autojunk=len(theirs) > 2000)
+    counts = [Counter(item.title for item in items) for items in (ours, theirs)]
+
+    def alone(item: _Item, run: str) -> str:
+        moved = counts[0][item.title] == counts[1][item.title]
+        return f"{item.title} moved: the {run} has it here" if moved else f"only the {run} has {item.title}"
+
     for tag, i, j, k, m in matcher.get_opcodes():
         if tag != "equal":
-            changes += [
-                Change(behaviour, f"only the first has {item.title}", item.event.id, "", None) for item in ours[i:j]
-            ]
-            changes += [
-                Change(behaviour, f"only the second has {item.title}", "", item.event.id, None) for item in theirs[k:m]
-            ]
+            changes += [Change(behaviour, alone(item, "first"), item.event.id, "", None) for item in ours[i:j]]
+            changes += [Change(behaviour, alone(item, "second"), "", item.event.id, None) for item in theirs[k:m]]
             continue
         for one, other in zip(ours[i:j], theirs[k:m], strict=True):
             found = _compare(left, right, one, other, behaviour) if len(changes) < MAX_CHANGES else []

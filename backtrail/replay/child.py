@@ -18,7 +18,7 @@ from backtrail.producers.scope import process
 from backtrail.replay.gateway import ReplayStopped
 from backtrail.replay.guard import Guard
 from backtrail.replay.plan import Plan
-from backtrail.replay.sandbox import confine
+from backtrail.replay.sandbox import confine, end_with_parent
 from backtrail.replay.session import Session
 from backtrail.schemas.bundle import unpack
 from backtrail.schemas.evidence import gather
@@ -27,7 +27,8 @@ from backtrail.stream_processors.lineage import Lineage
 
 class _Child:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._pid = folder, os.getpid()
+        self._folder, self._pid, self._reporting = folder, os.getpid(), threading.RLock()
+        end_with_parent()
         plan = Plan.model_validate_json((folder / "plan").read_bytes())
         writable = [str(folder / "out"), *plan.allow_write]
         # The kernel's refusal ends the process, and this leaves the line that caused it.
@@ -45,10 +46,13 @@ class _Child:
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
 
     def report(self, error: str = "") -> None:
+        """Once, since the timer that ends a stopped replay may fire just as it ends by itself."""
         if os.getpid() == self._pid:
-            observed = self.session.finish()
-            observed.error, observed.cpu_us = error, int(time.process_time() * 1e6)
-            (self._folder / "out" / "observed").write_text(observed.model_dump_json(), encoding="utf-8")
+            with self._reporting:
+                if not (path := self._folder / "out" / "observed").exists():
+                    observed = self.session.finish()
+                    observed.error, observed.cpu_us = error, int(time.process_time() * 1e6)
+                    path.write_text(observed.model_dump_json(), encoding="utf-8")
 
     def leave(self, error: str = "") -> NoReturn:
         """Without waiting for the agent's threads, or running its exit handlers."""

@@ -8,13 +8,15 @@ import orjson
 
 from backtrail.replay.matching import normalised, same
 from backtrail.schemas.model_calls import parse, text_of
-from backtrail.schemas.values import plain
+from backtrail.schemas.values import MAX_DEPTH, plain
 
 _CONTEXT_WORDS: Final = 8
 _MAX_ALIGNED: Final = 1500  # tokens; aligning is quadratic, so only the start of a long changed stretch is
 _MAX_SHOWN_CHARS: Final = 300
 _MAX_SEGMENTS: Final = 24
 _TOKEN: Final = re.compile(r"\w+|\s+|[^\w\s]")
+_FRAMEWORKS: Final = ("langchain_core.messages.", "pydantic_ai.", "agents.")
+_STAMP: Final = re.compile(r"_?(?:id|run_id|conversation_id|trace_id|duration|\w*timestamp)")
 ABSENT: Final = object()
 
 
@@ -39,6 +41,17 @@ def difference(recorded: Any, replayed: Any) -> Difference | None:
     if texts[0] == texts[1]:  # they differ only in type
         texts = ["" if value is ABSENT else orjson.dumps(value).decode() for value in (old, new)]
     return Difference(path, changed_words(*texts))
+
+
+def without_stamps(tree: Any, depth: int = 0) -> Any:
+    """An encoded value, less the ids and times that frameworks give their messages anew on every run."""
+    if depth > 3 * MAX_DEPTH or not isinstance(tree, list | dict):
+        return tree
+    if isinstance(tree, list):
+        return [without_stamps(item, depth + 1) for item in tree]
+    if "$" in tree and str(tree.get("type")).startswith(_FRAMEWORKS) and isinstance(tree.get("v"), dict):
+        tree = tree | {"v": {name: item for name, item in tree["v"].items() if not _STAMP.fullmatch(name)}}
+    return {name: without_stamps(item, depth + 1) for name, item in tree.items()}
 
 
 def _equal(recorded: Any, replayed: Any) -> bool:

@@ -14,9 +14,10 @@ from backtrail.errors import FormatError
 from backtrail.producers.frames import call_site
 from backtrail.producers.gateway import HttpRequest, Live, LiveHttp, Note, RunOptions, Served, ToolCall
 from backtrail.producers.redaction import Redactor
-from backtrail.producers.scope import Lane, Scope, current_lane
+from backtrail.producers.scope import Lane, Scope, adopt_lane, current_lane, entered
 from backtrail.producers.writer import value_content
 from backtrail.replay.answers import Overridden, Recorded
+from backtrail.replay.comparison import difference
 from backtrail.replay.divergences import describe_miss, diverged
 from backtrail.replay.live import LiveCalls
 from backtrail.replay.matching import CallIndex, Request, http_request, tool_request
@@ -32,6 +33,7 @@ from backtrail.stream_processors.steps import Step, steps_of
 
 T = TypeVar("T")
 _MAX_STOPS: Final = 100  # an agent that swallows even this would otherwise loop for ever
+_STOP_GRACE_S: Final = 3.0  # an agent may be waiting for the very thread that was stopped
 _MAX_NOTES: Final = 1_000_000
 
 
@@ -53,7 +55,7 @@ class ReplayGateway:
         self.own_steps = [step for step in self.steps if graph.task and step.start.writer == graph.task.writer]
         self.index = CallIndex(graph, self.steps)
         self.schedule = Schedule(graph, self.own_steps, plan.order)
-        self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which has no encoding"))
+        self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
         self.live = LiveCalls(self)
         self.notes: list[Body] = []
         self.made: list[tuple[str, str]] = []  # the kind and name of each request
@@ -73,6 +75,12 @@ class ReplayGateway:
     def has_stopped(self) -> bool:
         return self._stops > 0
 
+    def begin_here(self) -> None:
+        """The original's run began in its root lane, whichever thread or task it was called in."""
+        if not self.made:
+            self.root = Lane(self)
+            adopt_lane(self.root)
+
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
         self.observed.degraded |= degrades
         if assumption not in self.observed.assumptions and len(self.observed.assumptions) < _MAX_STOPS:
@@ -81,6 +89,11 @@ class ReplayGateway:
     def _stop(self, reason: str) -> NoReturn:
         self._stops += 1
         self.schedule.release_all()
+        if self._stops == 1:
+            timer = threading.Timer(_STOP_GRACE_S, self._give_up)
+            timer.daemon = True
+            with entered(None):
+                timer.start()
         if self._stops > _MAX_STOPS:
             self._give_up()
         raise ReplayStopped(reason)
@@ -133,7 +146,18 @@ class ReplayGateway:
             return self.live.nested_call(scope, call)
         request = tool_request(self.redactor.label(call.name), self.encoded(call.arguments))
         step, served = self._answer(scope, request, call.name)
+        if step and call.effect:
+            self._check_operation(call, step)
         return served or self.live.call(scope, call, step)
+
+    def _check_operation(self, call: ToolCall, step: Step) -> None:
+        """`self` is no argument, so only the declared operation says what a method was called on."""
+        recorded = getattr(step.start.body, "operation_id", "")
+        if call.operation_id is None or recorded.startswith("op-"):
+            if call.is_method:
+                self.assume(f"what {call.name} was called on was not compared; give the tool an `operation`")
+        elif found := difference(recorded[:200], self.redactor.label(call.operation_id)[:200]):
+            self.miss(diverged("changed", f"the operation of {step.title} changed", step, found, call_site()))
 
     def http(self, scope: Scope, request: HttpRequest) -> LiveHttp | Served:
         if scope.parent:

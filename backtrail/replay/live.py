@@ -3,9 +3,10 @@
 A side effect is never among them: it runs only as the test double that the operator named for it.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 from urllib.parse import urlsplit
 
 from backtrail.producers.calls import SAFE_METHODS
@@ -26,6 +27,8 @@ from backtrail.stream_processors.steps import Step
 
 if TYPE_CHECKING:
     from backtrail.replay.gateway import ReplayGateway
+
+_STAND_IN: Final = re.compile(r"\[REDACTED:(\w+):0{12}\]")
 
 
 class LiveCalls:
@@ -78,7 +81,7 @@ class LiveCalls:
     def http(self, scope: Scope, request: HttpRequest, asked: Request, step: Step | None) -> LiveHttp:
         if asked.kind != "model" and (request.method not in SAFE_METHODS or asked.name in self._doubles):
             self._gateway.block(f"send {request.method} to {asked.name}")
-        ticket = self._recording.http(scope, request)
+        ticket = self._send(scope, request)
         self._opened("model" if asked.kind == "model" else asked.name, ticket, None if asked.kind == "model" else step)
         return ticket
 
@@ -88,6 +91,11 @@ class LiveCalls:
         harmless = request.method in SAFE_METHODS or recognise(request.method, request.url, request.body)
         if not (self.in_flight and (harmless or host in self._plan.live)):
             self._gateway.block(f"send {request.method} to {host}")
+        return self._send(scope, request)
+
+    def _send(self, scope: Scope, request: HttpRequest) -> LiveHttp:
+        if stand_in := _STAND_IN.search(" ".join([request.url, *(value for _, value in request.headers)])):
+            self._gateway.lack(f"the value of {stand_in[1]}, which a live call needs; set that variable")
         return self._recording.http(scope, request)
 
     def _opened(self, name: str, ticket: Live, step: Step | None) -> None:

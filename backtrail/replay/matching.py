@@ -19,11 +19,12 @@ from backtrail.stream_processors.lineage import Lineage
 from backtrail.stream_processors.steps import Step
 
 RULES: Final = (
-    "matching rules v1: headers, the order of JSON keys, secrets, multipart boundaries, loopback ports, and a model "
-    "call's host and prompt_cache_key are ignored"
+    "matching rules v1: headers, the order of JSON keys, secrets, multipart boundaries, loopback ports, temporary "
+    "files' names, and a model call's host and prompt_cache_key are ignored"
 )
 _SECRET: Final = b"[REDACTED]"
 _MODULE: Final = re.compile(rb'("type":")[\w.]+:')  # a script's classes are in __main__ only until it is imported
+_TEMPORARY: Final = re.compile(rb"(?:/[\w.-]{1,80}+){1,12}?/tmp[a-z0-9_]{8}\b")  # as `tempfile` names them
 _BOUNDARY: Final = re.compile(rb"--([\w'()+,./:=?-]{16,70})\r\n")
 _CREDENTIAL_PARAMETERS: Final = ("key", "api_key", "api-key", "apikey", "access_token", "x-amz-date")
 _IN_PLACE_OF_A_SECRET: Final = re.compile(rb'[^"\s]{0,4096}')
@@ -48,6 +49,7 @@ class Request(NamedTuple):
 def normalised(tree: Any) -> bytes:
     text = orjson.dumps(tree, option=orjson.OPT_SORT_KEYS)
     text = PLACEHOLDER.sub(_SECRET, text) if b"[REDACTED:" in text else text
+    text = _TEMPORARY.sub(b"(temporary)", text) if b"/tmp" in text else text
     return _MODULE.sub(rb"\1", text) if b'"$":' in text else text
 
 

@@ -1,7 +1,8 @@
 """The `replay_incident` fixture: an exported run as a regression test. Loading this costs other test runs nothing."""
 
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ import pytest
 def _replay_incident(request: Any) -> Callable[..., Any]:
     """Replay an export with `MODULE:FUNCTION` in the sandbox; fail unless it replays; return what the code returned.
 
-    A relative path is looked for beside the test, and then from the current directory. `accept` names a contract, as
-    `--accept` does. Violations that the incident itself holds do not fail the test: they are why it was kept.
+    A relative path is looked for beside the test, and then from the current directory. `accept` and `allow_write` are
+    as the flags are. Violations that the incident itself holds do not fail the test: they are why it was kept.
     """
 
-    def replay_incident(export: str | Path, agent: str, *, accept: str = "") -> Any:
+    def replay_incident(export: str | Path, agent: str, *, accept: str = "", allow_write: Sequence[str] = ()) -> Any:
         from backtrail.errors import BacktrailError
         from backtrail.replay.files import verify_file
         from backtrail.replay.plan import INCOMPLETE, Plan, parse_contract
@@ -27,7 +28,13 @@ def _replay_incident(request: Any) -> Callable[..., Any]:
         beside = request.path.parent / export
         try:
             settings = load_settings()
-            plan = Plan(mode="logical", function=agent, accept=parse_contract(accept), search_path=list(sys.path))
+            plan = Plan(
+                mode="logical",
+                function=agent,
+                accept=parse_contract(accept),
+                search_path=list(sys.path),
+                allow_write=list(map(str, allow_write)),
+            )
             report = replay(verify_file(beside if beside.exists() else Path(export), settings), plan, settings).report
         except BacktrailError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
@@ -35,6 +42,8 @@ def _replay_incident(request: Any) -> Callable[..., Any]:
             lines = [f"{label}: {text}" for label, text in report_lines(report)]
             lines += [f"{f['code']}: {f['detail']}" for f in report.findings if f["severity"] == "violation"]
             pytest.fail("\n".join([f"{export}: {report.status}", *lines]), pytrace=False)
+        for assumption in (text for text in report.assumptions if "not compared" in text):
+            warnings.warn(f"{export}: {assumption}", stacklevel=2)
         return report.outcome
 
     return replay_incident

@@ -6,6 +6,7 @@ Each is an experiment: it is stored with its assumptions, and never alters the o
 import os
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Final, NamedTuple
 
 from backtrail.deployment.base import Deployment
@@ -13,7 +14,7 @@ from backtrail.errors import FormatError, InputError
 from backtrail.producers.records import record_key
 from backtrail.producers.writer import Writer, json_content
 from backtrail.replay import matching, sandbox
-from backtrail.replay.comparison import Difference, changed_words, difference
+from backtrail.replay.comparison import Difference, changed_words, difference, without_stamps
 from backtrail.replay.divergences import contract_breaches, diverged, trace_of
 from backtrail.replay.launch import observe
 from backtrail.replay.plan import (
@@ -59,6 +60,7 @@ def replay(verified: Verification, plan: Plan, settings: Settings) -> Experiment
     record = record_key(key.tenant, "replay", key.run_id.replace(":", "."))
     plan = _completed(plan, settings, record)
     _check(plan, graph, steps)
+    _create_writable(plan)
     # Code is not run on evidence that was altered, or that has no task to give it.
     runs_code = (
         plan.mode != "artifact"
@@ -132,10 +134,24 @@ def _check(plan: Plan, graph: Lineage, steps: Sequence[Step]) -> None:
         raise InputError(f"--fork-at needs --live model, and a step from 1 to {len(steps) + 1}")
     if beyond := [name for name in plan.overrides if name.isdecimal() and not 1 <= int(name) <= len(steps)]:
         raise InputError(f"the run has no step {beyond[0]}; `backtrail show` numbers its {len(steps)} steps")
-    if absent := [path for path in plan.allow_write if not os.path.exists(path)]:
-        raise InputError(f"--allow-write {absent[0]}: no such file or folder")
+    for step in steps:
+        body = plan.overrides.get(str(step.number), plan.overrides.get(MODEL))
+        if (
+            step.kind == "model"
+            and isinstance(body, str)
+            and not body.lstrip().startswith(("{", "[", "data:", "event:"))
+        ):
+            raise InputError(f"step {step.number} is a model call, so its override must be a whole response body")
     if plan.mode == "logical" and plan.function and graph.task and graph.task.body.entry == "command":
         raise InputError("this run is a whole program's; replay it with `-- python PROGRAM ...`")
+
+
+def _create_writable(plan: Plan) -> None:
+    """The kernel can allow only what exists, and on a fresh checkout a log file does not."""
+    for path in (path for path in plan.allow_write if not os.path.exists(path)):
+        if not (os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(path))):
+            raise InputError(f"--allow-write {path}: no such file or folder")
+        Path(path).touch()
 
 
 def _recorded_outcome(graph: Lineage) -> tuple[bool, object]:
@@ -184,7 +200,7 @@ def _outcome_divergence(graph: Lineage, observed: Observed) -> Divergence | None
         message = f"the original {graph.outcome.body.ending}, and this run {observed.ending}"
         return diverged("outcome", message, graph.outcome, Difference("$", changed_words(*texts)))
     old, new = (plain(recorded), plain(observed.outcome)) if observed.ending == RAISED else (recorded, observed.outcome)
-    found = difference(old, new) if known and observed.has_outcome else None
+    found = difference(without_stamps(old), without_stamps(new)) if known and observed.has_outcome else None
     return diverged("outcome", "the outcome differs", graph.outcome, found) if found else None
 
 
@@ -205,7 +221,9 @@ def _schedule_sensitivity(
 
 def _findings(observed: Observed, divergence: Divergence | None, sensitive: bool | None) -> Iterator[Finding]:
     for attempt in dict.fromkeys(observed.blocked):
-        yield Finding(Code.LIVE_CALL_IN_REPLAY, f"the code tried to {attempt}; that was blocked", about=attempt)
+        detail, writes = f"the code tried to {attempt}; that was blocked", attempt.startswith("write to")
+        remedy = "If the write is harmless, as a log's is, pass `--allow-write PATH`; else wrap it in a tool."
+        yield Finding(Code.LIVE_CALL_IN_REPLAY, detail, about=attempt, remedy=remedy if writes else "")
     if sensitive:
         yield Finding(Code.SCHEDULE_SENSITIVITY, "the result depends on the order in which calls complete")
     if stopped := observed.stopped:

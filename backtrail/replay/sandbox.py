@@ -11,6 +11,7 @@ import errno
 import json
 import os
 import platform
+import signal
 import struct
 import sys
 from collections.abc import Sequence
@@ -154,6 +155,13 @@ def _drop_capabilities(libc: ctypes.CDLL) -> None:
     libc.capset(
         ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), struct.pack("6I", kept, kept, 0, 0, 0, 0)
     )
+
+
+def end_with_parent() -> None:
+    """This process leads its own session, so nothing else ends it if the command that started it is killed."""
+    if sys.platform == "linux":
+        set_death_signal = 1
+        ctypes.CDLL(None).prctl(set_death_signal, ctypes.c_ulong(signal.SIGKILL))
 
 
 def confine(writable: Sequence[str], *, network: bool, programs: bool) -> list[str]:

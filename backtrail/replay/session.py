@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 import orjson
 
 from backtrail.errors import InputError
-from backtrail.producers.boundary import call_with
+from backtrail.producers.boundary import call_with, stream_of
 from backtrail.producers.gateway import RunOptions, ending_of
 from backtrail.producers.identity import content_sha256
 from backtrail.producers.knowledge import ranked
@@ -32,16 +32,25 @@ from backtrail.schemas.values import encode_value
 from backtrail.settings import load_object
 from backtrail.stream_processors.lineage import Lineage
 
+_OTHER_TASK: Final = "the task of the program's first run is another; to replay a later run, use --agent"
 
-def complete(result: Any) -> Any:
-    """Run whatever a function returned to its end: a coroutine, or a generator of either kind."""
+
+def complete(result: Any, begin: Callable[[], None] = lambda: None) -> Any:
+    """Run whatever a function returned to its end: a coroutine, a generator of either kind, or a streamed response."""
+
+    def taken(value: Any) -> Any:
+        stream = stream_of(value)
+        return list(map(encode_value, stream)) if inspect.isgenerator(stream) else value
 
     async def drain() -> Any:
-        return [encode_value(item) async for item in result] if inspect.isasyncgen(result) else await result
+        begin()
+        value = await result if inspect.isawaitable(result) else result
+        stream = stream_of(value)
+        return [encode_value(item) async for item in stream] if inspect.isasyncgen(stream) else taken(value)
 
-    if inspect.isawaitable(result) or inspect.isasyncgen(result):
-        return asyncio.run(drain())
-    return list(map(encode_value, result)) if inspect.isgenerator(result) else result
+    return (
+        asyncio.run(drain()) if inspect.isawaitable(result) or inspect.isasyncgen(stream_of(result)) else taken(result)
+    )
 
 
 class Session:
@@ -71,14 +80,16 @@ class Session:
         self.gateway.live.load_doubles()
         if self._task.entry == "command":
             self._identify(None, file)
+            self.gateway.assume("what the program printed was not compared; only its calls and exit status were")
             CURRENT.set(self.scope)
             return
 
         def first_run(task: Any, options: RunOptions) -> Callable[[str, Any], None]:
+            self.gateway.begin_here()
             self._identify(options.release, options.file)
             recorded = self._graph.payloads.json(self._graph.task, "task") if self._graph.task else None
             if found := difference(recorded, orjson.loads(self.gateway.encoded(task))):
-                self._observed.differences.append(diverged("changed", "the task changed", self._graph.task, found))
+                self._observed.differences.append(diverged("changed", _OTHER_TASK, self._graph.task, found))
             return self._ended
 
         self.gateway.on_run = first_run
@@ -100,15 +111,19 @@ class Session:
         task, inner = self.gateway.restore(self._graph.task, "task"), []
 
         def first_run(_: Any, options: RunOptions) -> Callable[[str, Any], None]:
+            if options.name == self._task.name:  # else it may be an agent that this one calls
+                self.gateway.begin_here()
             self._identify(options.release if options.release is not None else "", options.file)
             return lambda ending, value: inner.append(value)
 
         self.gateway.on_run = first_run
+        self.gateway.begin_here()
         try:
             if self._task.entry == "function":
-                value = complete(call_with(function, task))
+                started = call_with(function, task)
             else:
-                value = complete(function(task) if inspect.signature(function).parameters else function())
+                started = function(task) if inspect.signature(function).parameters else function()
+            value = complete(started, self.gateway.begin_here)
             self._ended(b.RETURNED, inner[0] if value is None and inner and inner[0] is not NO_VALUE else value)
         except BaseException as error:
             self._ended(ending_of(error), error)
