@@ -90,7 +90,7 @@ def test_a_method_is_told_apart_by_its_operation_or_else_the_report_says_that_it
 
 def test_library_values_errors_and_cookies_come_back(module):
     source = """
-    import os, pathlib, sqlite3, subprocess, tempfile, httpx2, numpy, pydantic, requests
+    import asyncio, os, pathlib, sqlite3, subprocess, tempfile, aiohttp, httpx2, numpy, pydantic, requests
     class Age(pydantic.BaseModel):
         years: int = pydantic.Field(gt=0)
     @backtrail.tool
@@ -101,12 +101,14 @@ def test_library_values_errors_and_cookies_come_back(module):
     @backtrail.tool
     def failing(how):
         Age(years=-1) if how == "age" else globals()[how].get(os.environ["URL"] + "/absent").raise_for_status()
+    async def cookies():
+        async with aiohttp.request("GET", os.environ["URL"]) as response: return list(response.cookies)
     @backtrail.agent
     def main():
         with tempfile.TemporaryDirectory() as folder:
             (path := pathlib.Path(folder, "note")).write_text("hello")
             process, row, matrix, count = values(str(path))
-        seen = [process.stdout, row['a"b'], dict(row), float((matrix * count).sum())]
+        seen = [process.stdout, row['a"b'], dict(row), float((matrix * count).sum()), asyncio.run(cookies())]
         for how in ("httpx2", "requests"):
             seen.append(list(globals()[how].get(os.environ["URL"]).cookies.keys()))
             try: failing(how)
@@ -123,7 +125,15 @@ def test_library_values_errors_and_cookies_come_back(module):
     with http_server(respond) as (url, _):
         python(module(source), env={"URL": url})
     assert not any(cookie.encode() in event.raw for event in verified().graph.events)
-    assert assert_same(URL=url)["outcome"][:-1] == ["hello", 7, {'a"b': 7}, 6, *[["sid"], "/absent"] * 2, {"gt": 0}]
+    assert assert_same(URL=url)["outcome"][:-1] == [
+        "hello",
+        7,
+        {'a"b': 7},
+        6,
+        ["sid"],
+        *[["sid"], "/absent"] * 2,
+        {"gt": 0},
+    ]
 
 
 def test_the_ids_and_times_that_frameworks_stamp_on_an_outcome_are_no_divergence(module):

@@ -152,7 +152,8 @@ def patch(module: Any) -> None:
             loop = asyncio.get_running_loop()
             protocol = module.client_proto.ResponseHandler(loop)
             protocol.connection_made(_Nowhere())
-            head = f"HTTP/1.1 {reply.status} {reply.reason}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+            cookies = "".join(f"{n}: {v}\r\n" for n, v in reply.headers if n == "set-cookie" and v.isprintable())
+            head = f"HTTP/1.1 {reply.status} {reply.reason}\r\n{cookies}Content-Length: 0\r\nConnection: close\r\n\r\n"
             protocol.data_received(head.encode("latin-1", "replace"))
             return module.connector.Connection(self, request.connection_key, protocol, loop)
 
