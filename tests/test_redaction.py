@@ -216,3 +216,18 @@ def test_if_redaction_fails_the_payload_is_withheld(module, monkeypatch, home):
         backtrail.observe("private" + "-words", source="s")
     assert codes(verified()) == {"MISSING_OBSERVATION"} and "redaction failed" in cli("replay", "latest").out
     assert b"private-words" not in everything_stored(home)
+
+
+def test_what_the_hook_itself_does_is_no_part_of_the_run(module):
+    source = """
+    import time
+    def hook(text): return text.replace("Ada", "someone") if time.time() else text
+    if __name__ == "__main__":
+        with backtrail.run("Ada"): pass
+    """
+    assert python(module(source), env={"BACKTRAIL_REDACT_HOOK": "app:hook"}).err == ""
+    graph = verified().graph
+    assert ([event.kind for event in graph.events], graph.value(graph.task, "task")) == (
+        ["TASK", "OUTCOME", "CLOSE"],
+        "someone",
+    )

@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 import orjson
 
+from backtrail.producers.scope import entered
 from backtrail.producers.secret_formats import (
     SECRET_FIELDS,
     is_secret_header,
@@ -202,7 +203,10 @@ class Redactor:
             return f"{match[1]}{self.placeholder(match[3], 'field')}" if named else match[0]
 
         text = re.sub(r'("([\w-]{1,80})"\s*:\s*")(?!\[REDACTED)((?:[^"\\]++|\\.)++)', hide, text)
-        return self._hook(text) + "" if self._hook else text
+        if self._hook is None:
+            return text
+        with entered(None):  # or its own clock reads and requests would be recorded, and so redacted, without end
+            return self._hook(text) + ""
 
     def _walk(self, tree: Any) -> Any:
         if isinstance(tree, dict):
