@@ -1,6 +1,7 @@
 """The processor's judgement: each invariant, and its independence of delivery."""
 
 import random
+import threading
 from collections import Counter
 
 import pytest
@@ -13,6 +14,7 @@ from backtrail.deployment import open_deployment
 from backtrail.errors import ServiceError
 from backtrail.producers.writer import Content
 from backtrail.schemas.bodies import Observation, Outcome, SideEffect, Task, ToolAction
+from backtrail.schemas.bundle import Bundle
 from backtrail.schemas.codec import decode
 from backtrail.schemas.events import EdgeKind, link
 from backtrail.schemas.evidence import gather
@@ -302,3 +304,16 @@ def test_findings_and_metrics_equal_the_planted_truth_on_a_thousand_runs(impatie
     assert {name: report["fleet"][name] for name in expected} == pytest.approx(expected)
     assert {row["code"]: row["runs"] for row in report["findings"] if row["severity"] != "notice"} == counts
     assert {row["artifact"]: row["affected"] for row in report["missing"]}["release"] == lacking["release"]
+
+
+def test_requests_to_the_store_overlap(monkeypatch):
+    archive, together = open_deployment().archive, threading.Barrier(4, timeout=30)
+    for name in ("put", "objects"):
+        request = getattr(archive.blobs, name)
+        monkeypatch.setattr(archive.blobs, name, lambda *a, request=request: (together.wait(), request(*a))[1])
+    chains = [Chain(RunKey("default", f"run{number}")) for number in range(4)]
+    for chain in chains:
+        chain.emit(Task("agent"))
+    archive.add_all([Bundle(chain.writer.key, chain.raw) for chain in chains])
+    loaded = archive.load_each([chain.writer.key for chain in chains], lambda *_: True)
+    assert [evidence.events for evidence in loaded] == [chain.events for chain in chains]
