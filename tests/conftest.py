@@ -38,6 +38,15 @@ def data():
     return shared_data()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the cases that are sampled to keep CI short")
+
+
+@pytest.fixture
+def full(request):
+    return request.config.getoption("--full")
+
+
 @pytest.fixture
 def module(tmp_path):
     """Writes a module into the test's folder."""

@@ -31,13 +31,19 @@ def test_the_bundles_are_small(airline):
     assert sum(path.stat().st_size for path in (airline.home / "blobs").rglob("*.bundle")) <= 3_000_000
 
 
-def test_each_replays_in_a_new_process_to_the_same_outcome_with_nothing_live(airline):
-    ledger = airline.ledger.read_text()
-    done = cli("replay", "--where", "true", "--agent", "airline_agent:support", "--json")
-    assert (done.status, done.json["same"], done.json["coverage"]) == (0, 200, 1)
-    assert {replay["run_id"]: replay["outcome"] for replay in done.json["replays"]} == airline.outcomes
+def sample(full):
+    """A quarter of the runs, since each replay starts a process that imports the SDK; with --full, all."""
+    count = 200 if full else 50
+    return count, f"run_id IN (SELECT run_id FROM runs ORDER BY started, run_id LIMIT {count})"
+
+
+def test_each_replays_in_a_new_process_to_the_same_outcome_with_nothing_live(airline, full):
+    ledger, (count, some) = airline.ledger.read_text(), sample(full)
+    done = cli("replay", "--where", some, "--agent", "airline_agent:support", "--json")
+    assert (done.status, done.json["same"], done.json["coverage"]) == (0, count, 1)
+    assert all(replay["outcome"] == airline.outcomes[replay["run_id"]] for replay in done.json["replays"])
     assert airline.ledger.read_text() == ledger and ledger.count("\n") == 2454 + 1164 + 1490
-    assert sql("SELECT status, count() AS n FROM replays GROUP BY status") == [{"status": "FULL_REPLAY", "n": 200}]
+    assert sql("SELECT status, count() AS n FROM replays GROUP BY status") == [{"status": "FULL_REPLAY", "n": count}]
 
 
 def test_one_word_changed_at_the_end_of_the_policy_is_shown(airline):
@@ -48,17 +54,16 @@ def test_one_word_changed_at_the_end_of_the_policy_is_shown(airline):
     assert "airline.py:" in done.out and "COUNTERFACTUAL_OUTCOME_UNKNOWN" in done.out
 
 
-def test_asking_before_each_cancellation_diverges_on_exactly_the_runs_that_cancel(airline):
-    """On a quarter of the runs, since each replay starts a process that imports the SDK."""
-    some = "run_id IN (SELECT run_id FROM runs ORDER BY started, run_id LIMIT 50)"
+def test_asking_before_each_cancellation_diverges_on_exactly_the_runs_that_cancel(airline, full):
+    count, some = sample(full)
     cancels = f"SELECT run_id FROM model_calls WHERE has(tool_calls, 'cancel_reservation') AND {some}"
     cancelling = {row["run_id"] for row in sql(cancels)}
     done = cli("replay", "--where", some, "--agent", "airline_changed:asks_before_cancelling", "--json")
     (group,) = done.json["groups"]
     assert set(group["runs"]) == cancelling and len(cancelling) > 5 and "ask_customer" in group["divergence"]["message"]
-    assert (done.status, done.json["same"], done.json["unknown"]) == (1, 50 - len(cancelling), 0)
+    assert (done.status, done.json["same"], done.json["unknown"]) == (1, count - len(cancelling), 0)
     (quality,) = sql("SELECT max(counterfactual_coverage) AS coverage FROM replay_quality")
-    assert quality["coverage"] == done.json["coverage"] == (50 - len(cancelling)) / 50
+    assert quality["coverage"] == done.json["coverage"] == (count - len(cancelling)) / count
 
 
 def test_sql_gives_the_same_answers_after_a_rebuild(airline):
