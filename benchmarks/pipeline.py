@@ -98,15 +98,18 @@ def throughput(bench: Bench) -> None:
         used = _cpu_for(fleet, workers, frames, lambda: sum(metric(port, "runs_total") for port in ports) >= runs)
         return used, [metric(port, "events_total") for port in ports]
 
-    for engine in ("confluent", "faust"):
-        with fleet_for(f"{engine}-floor") as fleet:
+    def beside_floor(engine: str, name: str) -> tuple[float, float]:
+        with fleet_for(f"{name}-floor") as fleet:
             (progress := fleet.folder / "progress").touch()
             floor = fleet.spawn(bench.command("floors", engine, progress), bench.environment(**fleet.environment))
-            floor_s = _cpu_for(
-                fleet, [floor], frames, lambda progress=progress: progress.stat().st_size >= len(frames)
-            )[0]  # type: ignore[misc]
-        with fleet_for(engine) as fleet:
-            used_s = work(fleet, engine, 1)[0][0]
+            floor_s = _cpu_for(fleet, [floor], frames, lambda: progress.stat().st_size >= len(frames))[0]
+        with fleet_for(name) as fleet:
+            return floor_s, work(fleet, engine, 1)[0][0]
+
+    for engine in ("confluent", "faust"):
+        rounds = [beside_floor(engine, f"{engine}{number}") for number in range(3)]
+        floor_s, used_s = map(median, zip(*rounds, strict=True))
+        say(f"{engine}: the ratio in each round", ", ".join(f"{floor / used:.2f}" for floor, used in rounds))
         say(f"{engine}: the floor, events a CPU-second", f"{len(frames) / floor_s:,.0f}")
         say(
             f"{engine}: the processor, over {len(frames):,} events",

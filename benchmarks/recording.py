@@ -1,6 +1,7 @@
 """What recording costs the agent."""
 
 import resource
+import shutil
 import subprocess
 import sys
 from statistics import median
@@ -13,14 +14,15 @@ ROUNDS = 5
 
 
 def beside_other_recorders(bench: Bench) -> None:
+    def play(name: str, url: str) -> float:
+        shutil.rmtree(bench.folder / name, ignore_errors=True)  # or a peer would first load its last round
+        return float(bench.subject("play", name, url))
+
+    names = ("vcrpy", "reeltime", "backtrail", "with-tools")
     with bench.server() as url:
-        rounds = [
-            {name: bench.subject("play", name, url) for name in ("bare", "backtrail", "with-tools")}
-            for _ in range(ROUNDS)
-        ]
-        bare = median(each["bare"] for each in rounds)
-        added = {name: bench.subject("play", name, url) - bare for name in ("vcrpy", "reeltime")}
-    added |= {name: median(each[name] for each in rounds) - bare for name in ("backtrail", "with-tools")}
+        rounds = [{name: play(name, url) for name in ("bare", *names)} for _ in range(ROUNDS)]
+    bare = median(each["bare"] for each in rounds)
+    added = {name: median(each[name] for each in rounds) - bare for name in names}
     say("the bare client, CPU a model call", f"{bare * 1e6:,.0f} µs")
     for name, cost in added.items():
         say(

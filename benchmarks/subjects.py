@@ -7,7 +7,6 @@ import io
 import json
 import os
 import random
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -172,19 +171,25 @@ def record_long(events: str) -> int:
     return 0
 
 
+def _peak_bytes() -> int:
+    """Not `ru_maxrss`, which starts at the parent's."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
 def judge_long() -> list[float]:
     """CPU seconds and peak bytes for `backtrail verify` to drain, archive and verify whatever is spooled."""
     from backtrail.cli.main import main
 
     importlib.import_module("backtrail.cli.reading")
-    started = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    started = time.process_time(), _peak_bytes()
     sys.argv[1:] = ["verify", "latest"]
     try:
         with redirect_stdout(io.StringIO()):
             main()
     except SystemExit as leaving:
         assert leaving.code == 0
-    return [time.process_time() - started[0], (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - started[1]) * 1024]
+    return [time.process_time() - started[0], _peak_bytes() - started[1]]
 
 
 if __name__ == "__main__":
