@@ -89,18 +89,16 @@ def replay_overhead(bench: Bench) -> None:
 
 
 def long_run(bench: Bench) -> None:
-    costs = []
-    for events in (10_000, 100_000):
-        home = str(bench.folder / str(events))
+    def cost(events: int, number: int) -> list[float]:
+        home = str(bench.folder / f"{events}-{number}")
         bench.subject("record_long", events, BACKTRAIL_HOME=home)
-        costs.append(bench.subject("judge_long", BACKTRAIL_HOME=home))
-        say(f"a run of {events:,} events: CPU", f"{costs[-1][0]:.2f} s", costs[-1][0] / costs[0][0], "10,000")
-        say(
-            f"a run of {events:,} events: peak memory",
-            f"{costs[-1][1] / 1e6:.0f} MB",
-            costs[-1][1] / costs[0][1],
-            "10,000",
-        )
+        return list(bench.subject("judge_long", BACKTRAIL_HOME=home))
+
+    rounds = [{events: cost(events, number) for events in (10_000, 100_000)} for number in range(3)]
+    costs = {events: [median(each[events][part] for each in rounds) for part in (0, 1)] for events in rounds[0]}
+    for events, (cpu_s, peak) in costs.items():
+        say(f"a run of {events:,} events: CPU", f"{cpu_s:.2f} s", cpu_s / costs[10_000][0], "10,000")
+        say(f"a run of {events:,} events: peak memory", f"{peak / 1e6:.0f} MB", peak / costs[10_000][1], "10,000")
 
 
 def queries(bench: Bench) -> None:
