@@ -226,7 +226,7 @@ def test_the_budget_holds_however_many_runs_are_open_or_however_long_one_lasts()
         endless.emit(Observation("o", source="s"), [Content("result", random.randbytes(500))])
         processor.accept(records(short.raw + endless.raw[number + bool(number) :], number, 3 * number))
         processor.flush(sweep=False)
-        assert processor.memory_bytes <= budget // 2
+        assert processor.memory_bytes <= budget * 3 // 8
     processor.flush(everything=True)
     assert sum(len(gather(key, bundles).events) for key, bundles in sinks.bundles.items()) == 801
     assert [finding["code"] for finding in sinks.runs[endless.writer.key]["findings"]] == ["RUN_TOO_LARGE"]

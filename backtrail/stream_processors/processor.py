@@ -85,8 +85,8 @@ class Processor:
 
     @property
     def is_full(self) -> bool:
-        """The other half of the budget is for judging, and for what the allocator keeps."""
-        return self.memory_bytes > self._policy.memory_bytes // 2
+        """The rest of the budget is for the interpreter, for judging, and for what the allocator keeps."""
+        return self.memory_bytes > self._policy.memory_bytes * 3 // 8
 
     @property
     def is_pressed(self) -> bool:
@@ -183,7 +183,7 @@ class Processor:
         if (surplus := len(self._open) - budget // 4 // RUN_OVERHEAD_BYTES) > 0:
             for run in sorted(self._open.values(), key=lambda run: run.last_s)[:surplus]:
                 run.ended = True
-        excess = self.memory_bytes - budget * 7 // 16
+        excess = self.memory_bytes - budget * 11 // 32
         for key, run in sorted(self._open.items(), key=lambda item: -item[1].size):
             if (excess > 0 and run.size) or run.ended:
                 chosen.append(key)
