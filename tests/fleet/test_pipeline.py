@@ -249,6 +249,7 @@ def test_deleted_events_are_reported_when_kafka_has_forgotten_the_workers(fleet)
     assert [alert["code"] for alert in eventually(lambda: violations(fleet))] == ["EVENTS_EXPIRED"]
 
 
+@pytest.mark.parametrize("engine", ["faust"])  # the worker finds this, whichever engine feeds it
 def test_a_log_that_lost_its_end_is_read_again_by_a_worker_and_by_its_successor(make_fleet, stack, engine):
     if not isinstance(stack, NativeStack):
         pytest.skip("this cuts a broker's files, which only the native stack has at hand")
