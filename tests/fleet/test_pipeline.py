@@ -130,6 +130,7 @@ def test_an_outage_is_back_pressure_and_a_successor_reads_from_the_floor(fleet, 
     assert cli("verify", "slow").status == 0
 
 
+@pytest.mark.parametrize("engine", ["faust"])  # `make chaos` runs both
 def test_chaos_loses_nothing_and_the_oracle_can_fail(stack, engine, tmp_path):
     chaos = Chaos(stack, tmp_path, engine, seed=7, events=8000)
     with chaos.fleet as fleet:
