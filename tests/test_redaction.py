@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import os
+import sqlite3
 import subprocess
 from pathlib import Path
 from unittest.mock import patch
@@ -231,3 +232,12 @@ def test_what_the_hook_itself_does_is_no_part_of_the_run(module):
         ["TASK", "OUTCOME", "CLOSE"],
         "someone",
     )
+
+
+def test_field_rules_reach_the_columns_of_a_row():
+    connection, secret = sqlite3.connect(":memory:"), "hunter" + "2"
+    connection.row_factory = sqlite3.Row
+    with backtrail.run():
+        backtrail.observe(connection.execute("SELECT ? AS password", (secret,)).fetchone(), source="users")
+    stored = b"".join(event.raw for event in verified().graph.events)
+    assert secret.encode() not in stored and b"[REDACTED:field:" in stored

@@ -54,12 +54,18 @@ def _make_process(subprocess: Any, fields: Fields) -> Any:
     return subprocess.CompletedProcess(*(fields[name] for name in ("args", "returncode", "stdout", "stderr")))
 
 
+def _read_row(row: Any) -> Fields:
+    """Each value stands under its column's name, where redaction's field rules look. Names can repeat."""
+    return {"columns": [{name: value} for name, value in zip(row.keys(), row, strict=True)]}
+
+
 def _make_row(sqlite3: Any, fields: Fields) -> Any:
     """A row takes its names from a cursor. They are quoted, and the database is in memory."""
-    columns = ", ".join('NULL AS "{}"'.format(name.replace('"', '""')) for name in fields["names"])
+    names, values = zip(*(pair for column in fields["columns"] for pair in column.items()), strict=True)
+    columns = ", ".join('NULL AS "{}"'.format(name.replace('"', '""')) for name in names)
     connection = sqlite3.connect(":memory:")
     try:
-        return sqlite3.Row(connection.execute(f"SELECT {columns}"), tuple(fields["values"]))
+        return sqlite3.Row(connection.execute(f"SELECT {columns}"), values)
     finally:
         connection.close()
 
@@ -86,7 +92,7 @@ FORMS: Final[dict[str, Form]] = {
     "requests.models:Response": Form(_read_response, _make_requests_response),
     "requests.models:PreparedRequest": Form(_read_request, _make_prepared_request),
     "subprocess:CompletedProcess": Form(vars, _make_process),
-    "sqlite3:Row": Form(lambda row: {"names": row.keys(), "values": list(row)}, _make_row),
+    "sqlite3:Row": Form(_read_row, _make_row),
     "numpy:ndarray": Form(_read_array, _make_array),
     **{f"numpy:{name}": _NUMBER for name in ("bool", "int32", "int64", "float32")},
 }
