@@ -1,8 +1,6 @@
 """What a release stored opens whole in every later one, and what it offered goes on working."""
 
-import argparse
 import gzip
-import inspect
 import json
 import shutil
 from contextlib import closing
@@ -13,18 +11,15 @@ from unittest.mock import patch
 import fastavro
 import pytest
 
-import backtrail
-import backtrail.invariants
-from backtrail.cli.parser import build_parser
-from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
 from backtrail.schemas import codec
 from backtrail.schemas.manifests import read_seal
 from backtrail.schemas.payloads import PayloadReader
-from backtrail.settings import Settings, load_settings
+from backtrail.settings import load_settings
 from backtrail.sinks import warehouse
 from tests.golden.make import VIEWS, fingerprints
-from tests.support import cli, python, sql
+from tests.golden.surface import FLEET_ONLY, LISTED, surface
+from tests.support import cli, python
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -127,38 +122,9 @@ def test_tables_migrate_and_give_the_same_views(golden, tmp_path):
             assert sorted(map(json.dumps, rows)) == sorted(map(json.dumps, tables[view]))
 
 
-def surface():
-    def commands(parser, path):
-        for action in parser._actions:
-            if isinstance(action, argparse._SubParsersAction):
-                for name, inner in action.choices.items():
-                    yield from commands(inner, f"{path} {name}")
-            else:
-                yield from (f"{path} {flag}" for flag in action.option_strings or [action.dest.upper()] if flag != "-h")
-
-    for name in backtrail.__all__:
-        value = getattr(backtrail, name)
-        opaque = isinstance(value, type) and issubclass(value, BaseException | str)
-        parameters = [] if opaque else inspect.signature(value).parameters.values()
-        yield f"backtrail.{name}"
-        yield from (
-            f"backtrail.{name}({p.name}{'=' if p.kind is p.KEYWORD_ONLY else f' at {n}'})"
-            for n, p in enumerate(parameters)
-        )
-    yield from (f"backtrail.invariants.{name}" for name in backtrail.invariants.__all__)
-    yield from commands(build_parser(), "$ backtrail")
-    yield from (f"setting {name}" for name in Settings.model_fields)
-    yield from (f"route {path}" for path in make_app(open_deployment()).openapi()["paths"])
-    views = (
-        "SELECT name FROM system.tables WHERE database = 'backtrail' AND engine = 'View' AND NOT startsWith(name, '_')"
-    )
-    for row in sql(f"SELECT table, name FROM system.columns WHERE database = 'backtrail' AND table IN ({views})"):
-        yield f"view {row['table']}.{row['name']}"
-
-
 def test_the_public_surface_is_the_one_that_is_listed():
     """Lines may be added to the list, on purpose. None may be removed."""
-    assert sorted(surface()) == (GOLDEN / "surface.txt").read_text().splitlines()
+    assert surface() == [line for line in LISTED.read_text().splitlines() if not line.startswith(FLEET_ONLY)]
 
 
 def test_recording_loads_no_server_side_library():

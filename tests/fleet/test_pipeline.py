@@ -29,6 +29,7 @@ from infra import tools
 from infra.chaos import Chaos, discrepancies
 from infra.native import NativeStack, free_port
 from tests import faults
+from tests.golden.surface import fields, listed_fields
 from tests.support import ROOT, Chain, cli, eventually, program, python, spool
 
 pytestmark = [pytest.mark.fleet, pytest.mark.xdist_group("fleet")]
@@ -102,6 +103,8 @@ def test_bad_records_become_dead_letters_and_block_nothing(fleet, engine):
     reasons = sorted(letter["reason"].split(":")[0].split(" 0")[0] for letter in cli("dead-letters", "--json").json)
     assert reasons == ["oversized event", *["undecodable event"] * 3, "unknown schema", *["wrong key"] * 3]
     assert metric(port, "backtrail_dead_letters_total") == 8
+    assert fields(cli("dead-letters", "--json").json) == listed_fields("dead-letters")
+    assert fields(cli("ship", "--json").json) == listed_fields("ship")
     assert "8 dead letters; 3 sent back" in cli("dead-letters", "--redrive").out
     eventually(lambda: fleet.count("runs WHERE state = 'sealed' AND run_id = 'misfiled'"))
 
