@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint up down chaos bench compiled constraints
+.PHONY: demo check test lint up down chaos bench compiled constraints
 
 demo: .venv/.demo
 	@$(BIN)/backtrail demo
@@ -11,6 +11,12 @@ demo: .venv/.demo
 # Tests that need a missing program or the public test data skip with the reason, except when CI=true.
 test: compiled
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+# In about a minute: lint, and the tests of the core that start no service and few processes.
+QUICK := formats golden golden_home invariants layout store worker import retention
+check: compiled
+	$(MAKE) --no-print-directory lint
+	$(BIN)/pytest -q -n 2 $(QUICK:%=tests/test_%.py) -k "not thousand"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from backtrail.errors import BacktrailError, RecordingError
-    from backtrail.producers.identity import Alias
-    from backtrail.producers.knowledge import Document, MemoryItem, memory, remembered, retriever
-    from backtrail.producers.notes import (
+    from backtrail.producers.api.agents import agent, current_run_id, handoff, resume, run
+    from backtrail.producers.api.branches import attempt, branch
+    from backtrail.producers.api.knowledge import Document, MemoryItem, memory, remembered, retriever
+    from backtrail.producers.api.notes import (
         Ref,
         candidate,
         claim,
@@ -19,12 +20,11 @@ if TYPE_CHECKING:
         verdict,
         verifier,
     )
-    from backtrail.producers.registry import flush
-    from backtrail.producers.release import Release
-    from backtrail.producers.runs import agent, current_run_id, handoff, resume, run
-    from backtrail.producers.snapshots import BrowserState, DataState, DevOpsState, snapshot
-    from backtrail.producers.structure import attempt, branch
-    from backtrail.producers.tools import tool
+    from backtrail.producers.api.snapshots import BrowserState, DataState, DevOpsState, snapshot
+    from backtrail.producers.api.tools import tool
+    from backtrail.producers.release.manifest import Release
+    from backtrail.producers.runtime.lifecycle import flush
+    from backtrail.producers.values.identity import Alias
 
 __version__ = "1.0.0"
 
@@ -37,15 +37,15 @@ __all__ = [
 
 _HOMES = {
     "errors": "BacktrailError RecordingError",
-    "producers.identity": "Alias",
-    "producers.knowledge": "Document MemoryItem memory remembered retriever",
-    "producers.notes": "Ref candidate claim conclude decide infer observe policy verdict verifier",
-    "producers.registry": "flush",
-    "producers.release": "Release",
-    "producers.runs": "agent current_run_id handoff resume run",
-    "producers.snapshots": "BrowserState DataState DevOpsState snapshot",
-    "producers.structure": "attempt branch",
-    "producers.tools": "tool",
+    "producers.api.agents": "agent current_run_id handoff resume run",
+    "producers.api.branches": "attempt branch",
+    "producers.api.knowledge": "Document MemoryItem memory remembered retriever",
+    "producers.api.notes": "Ref candidate claim conclude decide infer observe policy verdict verifier",
+    "producers.api.snapshots": "BrowserState DataState DevOpsState snapshot",
+    "producers.api.tools": "tool",
+    "producers.release.manifest": "Release",
+    "producers.runtime.lifecycle": "flush",
+    "producers.values.identity": "Alias",
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """What a custom invariant needs: a plain function from a `Lineage` to `Finding`s, named in the `invariants` setting."""
 
+from backtrail.evidence.lineage import Lineage
 from backtrail.schemas.bodies import (
     Attempt,
     Branch,
@@ -19,7 +20,6 @@ from backtrail.schemas.bodies import (
 )
 from backtrail.schemas.events import EdgeKind
 from backtrail.schemas.findings import Finding
-from backtrail.stream_processors.lineage import Lineage
 
 __all__ = [
     "Attempt", "Branch", "Candidate", "EdgeKind", "Finding", "Inference", "Lineage", "Memory", "ModelOutput",

@@ -6,6 +6,7 @@ import os
 import sys
 import tomllib
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
 from urllib.parse import urlsplit
@@ -66,6 +67,7 @@ class Settings(_Section):
     strict: bool = False
     tier: Tier = 3
     capture_ambient: bool = True
+    disabled_integrations: tuple[str, ...] = ()
     effects: tuple[str, ...] = ()
     max_spool_mb: int = Field(8192, gt=0)
     flush_s: float = Field(3.0, ge=0)
@@ -112,6 +114,11 @@ class Settings(_Section):
     @property
     def spool_folder(self) -> Path:
         return self.home / "spool"
+
+    @cached_property
+    def not_captured(self) -> frozenset[str]:
+        """The names of the integrations that are switched off."""
+        return frozenset((*self.disabled_integrations, *([] if self.capture_ambient else ["ambient"])))
 
     @property
     def own_tenant(self) -> str:

@@ -11,11 +11,12 @@ from typing import Any, BinaryIO
 
 import zstandard
 
-from backtrail.producers.kafka import make_consumer, topics_of
-from backtrail.schemas.codec import decode
+from backtrail.common.kafka import make_consumer, topics_of
+from backtrail.schemas.wire.codec import decode
 from backtrail.settings import load_settings
-from backtrail.sinks.s3 import S3Blobs
-from backtrail.sinks.warehouse import Warehouse
+from backtrail.sinks.clickhouse.warehouse import Warehouse
+from backtrail.sinks.store.run_store import folder_of
+from backtrail.sinks.store.s3 import S3Blobs
 
 
 def confluent(progress: BinaryIO) -> None:
@@ -44,7 +45,7 @@ def confluent(progress: BinaryIO) -> None:
             )
             if event.kind == "CLOSE":
                 data = zstandard.compress(b"".join(runs.pop(event.key)))
-                blobs.put(f"{event.key.prefix}{sha256(data).hexdigest()}", data)
+                blobs.put(f"{folder_of(event.key)}{sha256(data).hexdigest()}", data)
         if len(rows) >= 4000 or not messages:
             warehouse.insert("event_rows", rows)
             progress.write(b"." * len(rows))

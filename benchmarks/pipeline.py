@@ -15,12 +15,12 @@ from statistics import median, quantiles
 
 import psutil
 
+from backtrail.common.kafka import Outgoing, Sender
 from backtrail.deployment import open_deployment
-from backtrail.producers.kafka import Outgoing, Sender
-from backtrail.producers.spool import Frame, SpoolReader, owners
-from backtrail.producers.writer import Content, Writer
+from backtrail.producers.log.spool import Frame, SpoolReader, owners
+from backtrail.producers.log.writer import Content, Writer
 from backtrail.schemas.bodies import Observation, Outcome, Task
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
 from benchmarks.harness import Bench, cpu_s, say, size_of, wait_for
 from infra.fleet import TestFleet
 from infra.native import NativeStack, free_port
@@ -54,7 +54,7 @@ def bytes_stored_and_sent(bench: Bench) -> None:
         runs = bench.subject("record_all", 1, url, **fleet.environment)
         fleet.worker()
         wait_for(lambda: fleet.count("runs WHERE state = 'sealed'") == runs)
-        blobs, topic = open_deployment(fleet.settings).archive.blobs, fleet.topics.events("default")
+        blobs, topic = open_deployment(fleet.settings).blobs, fleet.topics.events("default")
         say(
             f"stored for {runs} runs",
             f"{sum(len(blobs.get(name, 2**30) or b'') for name in blobs.objects('')) / 1e6:.2f} MB",
@@ -174,7 +174,9 @@ def soak(bench: Bench) -> None:
 
     def start() -> Writer:
         writer = Writer(
-            RunKey("default", chance.randbytes(16).hex()), lambda key, value, _: pending.append(Frame(key, value)), None
+            StreamKey("default", chance.randbytes(16).hex()),
+            lambda key, value, _: pending.append(Frame(key, value)),
+            None,
         )
         writer.emit(Task("soak"), [Content("task", chance.randbytes(200))])
         return writer

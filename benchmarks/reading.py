@@ -6,15 +6,15 @@ from collections.abc import Callable
 from statistics import median
 from unittest.mock import patch
 
-from backtrail.console.queries import RunFilter, search_runs
 from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
-from backtrail.governance.quality import fleet_report
-from backtrail.producers.writer import Writer
+from backtrail.producers.log.writer import Writer
+from backtrail.queries.quality import fleet_report
+from backtrail.queries.runs import RunFilter, search_runs
+from backtrail.replay.host.runner import replay
 from backtrail.replay.plan import FULL, Plan
-from backtrail.replay.runner import replay
 from backtrail.schemas.bodies import Task
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
 from backtrail.settings import load_settings
 from benchmarks.harness import Bench, say
 
@@ -38,18 +38,21 @@ def _wall_s(work: Callable[[], object], times: int = 5) -> float:
 def fetch_and_replay(bench: Bench) -> None:
     """On the embedded store, which is filled up with runs of two events."""
     deployment, costs = _recorded(bench), []
-    run_ids = [key.run_id for key in deployment.keys()]
+    run_ids = [key.run_id for key in deployment.reader.keys()]
 
     def replay_all() -> None:
         for run_id in run_ids:
             assert (
-                replay(deployment.verify(deployment.resolve(run_id)), Plan(), deployment.settings).report.status == FULL
+                replay(
+                    deployment.reader.verify(deployment.reader.resolve(run_id)), Plan(), deployment.settings
+                ).report.status
+                == FULL
             )
 
     for start, size in ((len(run_ids), 1000), (1000, 100_000)):
-        with deployment.spooling() as sink:
+        with deployment.journal.spooling() as sink:
             for number in range(start, size):
-                (writer := Writer(RunKey("default", f"filler{number}"), sink, None)).emit(Task())
+                (writer := Writer(StreamKey("default", f"filler{number}"), sink, None)).emit(Task())
                 writer.close()
         with patch("os.fsync"):  # filling need not be durable
             deployment.catch_up()
@@ -104,7 +107,7 @@ def long_run(bench: Bench) -> None:
 def queries(bench: Bench) -> None:
     """The recorded runs' rows, copied under other ids and dates. Wall time, since the engine uses every core."""
     deployment, firsts, copies = _recorded(bench), dict[str, float](), 1
-    run_id = next(deployment.keys()).run_id
+    run_id = next(deployment.reader.keys()).run_id
     with deployment.warehouse() as warehouse:
         warehouse.command("CREATE TABLE seed_runs ENGINE = Memory AS SELECT * FROM run_rows")
         warehouse.command("CREATE TABLE seed_events ENGINE = Memory AS SELECT * FROM event_rows")

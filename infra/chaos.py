@@ -19,12 +19,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import backtrail
+from backtrail.common.kafka import Outgoing, Sender
 from backtrail.deployment import open_deployment
 from backtrail.errors import BacktrailError
-from backtrail.producers.kafka import Outgoing, Sender
-from backtrail.producers.spool import Spool
-from backtrail.schemas.codec import decode
-from backtrail.schemas.keys import RunKey
+from backtrail.producers.log.spool import Spool
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire.codec import decode
 from backtrail.settings import load_settings
 from infra.fleet import TestFleet
 from infra.stack import Stack, temporary_stack
@@ -89,7 +89,7 @@ def discrepancies(fleet: TestFleet, ledgers: list[Path], killed: int) -> list[st
         if run.get("violations") or ("CLOSE" in expected.values() and run.get("state") != "sealed"):
             problems.append(f"{run_id}: it is judged wrongly")
         try:
-            verified = deployment.verify(RunKey("default", run_id))
+            verified = deployment.reader.verify(StreamKey("default", run_id))
             if {event.hash.hex() for event in verified.graph.events} != set(hashes) or not (
                 verified.intact and verified.signed
             ):

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from confluent_kafka import Message
 
-from backtrail.producers.kafka import topics_of
+from backtrail.common.kafka import topics_of
 from backtrail.settings import load_settings
-from backtrail.sinks.kafka_log import KafkaLog
-from backtrail.sinks.warehouse import Warehouse
+from backtrail.sinks.clickhouse.warehouse import Warehouse
+from backtrail.sinks.topics.kafka_log import KafkaLog
 from infra.stack import Stack
 
 

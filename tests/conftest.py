@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from tests.support import AGENTS, DATA, cli, python, shared_data
 
+pytest.register_assert_rewrite("tests.store_contract")
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -36,15 +37,6 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def data():
     return shared_data()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the cases that are sampled to keep CI short")
-
-
-@pytest.fixture
-def full(request):
-    return request.config.getoption("--full")
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from unittest.mock import patch
 import backtrail as bt
 from backtrail.deployment import open_deployment
 from backtrail.governance import audit
-from backtrail.producers.writer import Content
+from backtrail.producers.log.writer import Content
 from backtrail.schemas.bodies import Observation, Replay, Task, ToolAction
-from backtrail.schemas.codec import decode
 from backtrail.schemas.events import EdgeKind, link
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire.codec import decode
 from tests.support import Chain, reencoded, spool, sql
 
 QUIET = {"WRITER_NOT_CLOSED", "CHAIN_GAP", "MISSING_OBSERVATION"}  # incomplete, and no reason to wake anyone
@@ -200,7 +200,7 @@ def effect_begun(broken, chain):
 
 
 def _replay_record(body):
-    chain = Chain(RunKey("default", f"replay:gone:{unique()}"))
+    chain = Chain(StreamKey("default", f"replay:gone:{unique()}"))
     chain.emit(body)
     spool(_closed(chain))
     return chain.writer.key.run_id
@@ -219,7 +219,7 @@ def plant_all():
                 scenario(broken)
             plant(run.id, name, code)
         for name, (code, scenario) in FORGED.items():
-            chain = Chain(RunKey("default", unique()))
+            chain = Chain(StreamKey("default", unique()))
             chain.emit(Task(name))
             spool(scenario(broken, chain))
             plant(decode(chain.raw[0]).key.run_id, name, code)

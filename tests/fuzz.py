@@ -12,16 +12,16 @@ import zstandard
 
 with atheris.instrument_imports(include=["backtrail"]):
     from backtrail.errors import FormatError
-    from backtrail.producers.spool import scan_frames
-    from backtrail.schemas import bundle
-    from backtrail.schemas.evidence import gather
-    from backtrail.schemas.restoration import Restorer
+    from backtrail.evidence.gathering import gather
+    from backtrail.evidence.verification import verify
+    from backtrail.forensics.checklist import checklist
+    from backtrail.forensics.explain import headline, preview
+    from backtrail.forensics.summary import describe_run
+    from backtrail.producers.log.spool import scan_frames
+    from backtrail.producers.values.restoration import Restorer
     from backtrail.schemas.values import plain
-    from backtrail.stream_processors.checklist import checklist
-    from backtrail.stream_processors.explain import headline, preview
+    from backtrail.schemas.wire import bundle
     from backtrail.stream_processors.judgement import project
-    from backtrail.stream_processors.summary import describe_run
-    from backtrail.stream_processors.verification import verify
 
 
 def refuse(name):

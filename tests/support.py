@@ -18,16 +18,17 @@ import pytest
 
 from backtrail.cli.main import run
 from backtrail.deployment import open_deployment
-from backtrail.producers.redaction import Redactor
-from backtrail.producers.writer import Writer
-from backtrail.schemas import codec
-from backtrail.schemas.bundle import unpack
-from backtrail.schemas.keys import RunKey
+from backtrail.producers.log.writer import Writer
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire import codec
+from backtrail.schemas.wire.bundle import unpack
+from backtrail.sinks.store.run_store import folder_of
 
 ROOT = Path(__file__).parents[1]
 AGENTS = ROOT / "tests" / "agents"
 DATA = Path(os.environ.get("BACKTRAIL_TEST_DATA") or ROOT.parent / "shared" / "data").absolute()
-KEY = RunKey("default", "run1")
+KEY = StreamKey("default", "run1")
 
 
 def unavailable(reason):
@@ -89,7 +90,7 @@ def shell(*words, env=None, **options):
 def verified(reference="latest"):
     deployment = open_deployment()
     deployment.catch_up()
-    return deployment.verify(deployment.resolve(reference))
+    return deployment.reader.verify(deployment.reader.resolve(reference))
 
 
 def codes(judged, notices=False):
@@ -131,18 +132,22 @@ def reencoded(event, payloads=None, **changes):
 
 
 def spool(raws):
-    with open_deployment().spooling() as sink:
+    with open_deployment().journal.spooling() as sink:
         for raw in raws:
             sink(str(codec.decode(raw).key).encode(), raw, False)
 
 
+def objects_of(run_id, tenant="default"):
+    return list(open_deployment().blobs.objects(folder_of(StreamKey(tenant, run_id))))
+
+
 def rewrite_bundles(run_id, change, tenant="default"):
     """Replace a run's objects as someone with write access to the store could."""
-    archive = open_deployment().archive
-    for name in archive.names(RunKey(tenant, run_id)):
-        bundle = unpack(archive.blobs.get(name, 2**30))
-        archive.blobs.delete(name)
-        archive.add(dataclasses.replace(bundle, **change(bundle)))
+    deployment = open_deployment()
+    for name in objects_of(run_id, tenant):
+        bundle = unpack(deployment.blobs.get(name, 2**30))
+        deployment.blobs.delete(name)
+        deployment.store.append([dataclasses.replace(bundle, **change(bundle))])
 
 
 @contextlib.contextmanager
@@ -185,7 +190,14 @@ def http_server(respond):
         def log_message(self, *_):
             pass
 
-    server = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256})(("127.0.0.1", 0), Handler)
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+        def handle_error(self, *details):
+            if not isinstance(sys.exception(), ConnectionError):  # a client may leave early
+                super().handle_error(*details)
+
+    server = Server(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}", seen

@@ -17,8 +17,9 @@ TOTALS = (
 
 def test_every_conversation_is_sealed_signed_and_free_of_findings(airline):
     deployment = open_deployment()
-    runs = [deployment.verify(key) for key in deployment.keys()]
-    assert {run.evidence.key.run_id for run in runs} == set(airline.outcomes) and len(runs) == 200
+    runs = [deployment.reader.verify(key) for key in deployment.reader.keys()]
+    assert {run.evidence.key.run_id for run in runs} == set(airline.outcomes)
+    assert len(runs) == 200
     assert all(run.state == "sealed" and run.intact and run.signed and run.complete for run in runs)
     assert [finding for run in runs for finding in run.findings] == []
     redacted = {
@@ -31,39 +32,38 @@ def test_the_bundles_are_small(airline):
     assert sum(path.stat().st_size for path in (airline.home / "blobs").rglob("*.bundle")) <= 3_000_000
 
 
-def sample(full):
-    """A quarter of the runs, since each replay starts a process that imports the SDK; with --full, all."""
-    count = 200 if full else 50
-    return count, f"run_id IN (SELECT run_id FROM runs ORDER BY started, run_id LIMIT {count})"
-
-
-def test_each_replays_in_a_new_process_to_the_same_outcome_with_nothing_live(airline, full):
-    ledger, (count, some) = airline.ledger.read_text(), sample(full)
-    done = cli("replay", "--where", some, "--agent", "airline_agent:support", "--json")
-    assert (done.status, done.json["same"], done.json["coverage"]) == (0, count, 1)
+def test_each_replays_in_a_new_process_to_the_same_outcome_with_nothing_live(airline):
+    ledger = airline.ledger.read_text()
+    done = cli("replay", "--where", "true", "--agent", "airline_agent:support", "--json")
+    assert (done.status, done.json["same"], done.json["coverage"]) == (0, 200, 1)
     assert all(replay["outcome"] == airline.outcomes[replay["run_id"]] for replay in done.json["replays"])
-    assert airline.ledger.read_text() == ledger and ledger.count("\n") == 2454 + 1164 + 1490
-    assert sql("SELECT status, count() AS n FROM replays GROUP BY status") == [{"status": "FULL_REPLAY", "n": count}]
+    assert airline.ledger.read_text() == ledger
+    assert ledger.count("\n") == 2454 + 1164 + 1490
+    assert sql("SELECT status, count() AS n FROM replays GROUP BY status") == [{"status": "FULL_REPLAY", "n": 200}]
 
 
 def test_one_word_changed_at_the_end_of_the_policy_is_shown(airline):
     assert cli("replay", "latest", "--agent", "airline_agent:support", "--json").json["release_changes"] == []
     done = cli("replay", "latest", "--agent", "airline_changed:last_word_changed")
     assert done.status == 1
-    assert "{+zeppelin+}" in done.out and "$.messages[0].content" in done.out and "at step 2" in done.out
-    assert "airline.py:" in done.out and "COUNTERFACTUAL_OUTCOME_UNKNOWN" in done.out
+    assert "{+zeppelin+}" in done.out
+    assert "$.messages[0].content" in done.out
+    assert "at step 2" in done.out
+    assert "airline.py:" in done.out
+    assert "COUNTERFACTUAL_OUTCOME_UNKNOWN" in done.out
 
 
-def test_asking_before_each_cancellation_diverges_on_exactly_the_runs_that_cancel(airline, full):
-    count, some = sample(full)
-    cancels = f"SELECT run_id FROM model_calls WHERE has(tool_calls, 'cancel_reservation') AND {some}"
+def test_asking_before_each_cancellation_diverges_on_exactly_the_runs_that_cancel(airline):
+    cancels = "SELECT run_id FROM model_calls WHERE has(tool_calls, 'cancel_reservation')"
     cancelling = {row["run_id"] for row in sql(cancels)}
-    done = cli("replay", "--where", some, "--agent", "airline_changed:asks_before_cancelling", "--json")
+    done = cli("replay", "--where", "true", "--agent", "airline_changed:asks_before_cancelling", "--json")
     (group,) = done.json["groups"]
-    assert set(group["runs"]) == cancelling and len(cancelling) > 5 and "ask_customer" in group["divergence"]["message"]
-    assert (done.status, done.json["same"], done.json["unknown"]) == (1, count - len(cancelling), 0)
+    assert set(group["runs"]) == cancelling
+    assert len(cancelling) > 5
+    assert "ask_customer" in group["divergence"]["message"]
+    assert (done.status, done.json["same"], done.json["unknown"]) == (1, 200 - len(cancelling), 0)
     (quality,) = sql("SELECT max(counterfactual_coverage) AS coverage FROM replay_quality")
-    assert quality["coverage"] == done.json["coverage"] == (count - len(cancelling)) / count
+    assert quality["coverage"] == done.json["coverage"] == (200 - len(cancelling)) / 200
 
 
 def test_sql_gives_the_same_answers_after_a_rebuild(airline):

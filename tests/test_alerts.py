@@ -7,7 +7,8 @@ from standardwebhooks import Webhook
 
 from backtrail.errors import InputError
 from backtrail.settings import Route
-from backtrail.sinks.alerts import Alerter, Violation
+from backtrail.sinks.alerts.alerter import Alerter
+from backtrail.sinks.alerts.formats import Violation
 from infra.native import free_port
 from tests.support import http_server
 
@@ -41,7 +42,8 @@ def test_a_bad_release_pages_once_and_then_once_an_interval():
             alerter.accept(violation(number // 2), 0, number, now_s)
             if number % 1000 == 0:
                 settle(alerter, now_s)
-        assert len(seen) == 1 and alerter.floor() == {0: 2}
+        assert len(seen) == 1
+        assert alerter.floor() == {0: 2}
         settle(alerter, now_s + 61)
     first, summary = (Webhook(SECRET).verify(body, headers)["data"] for _, headers, body in seen)
     assert (first["new"], summary["new"], summary["open"], alerter.floor()) == (1, 4999, 5000, {})
@@ -58,8 +60,10 @@ def test_a_retry_keeps_its_id_and_a_dead_route_delays_no_other():
         alerter.accept(violation(1), 0, 5, 0)
         for now_s in (0, 10, 20, 30):
             settle(alerter, now_s)
-    assert len(seen) == 3 and len({headers["Webhook-Id"] for _, headers, _ in seen}) == 1
-    assert alerter.floor() == {0: 5} and alerter.totals["delivered"] == 1
+    assert len(seen) == 3
+    assert len({headers["Webhook-Id"] for _, headers, _ in seen}) == 1
+    assert alerter.floor() == {0: 5}
+    assert alerter.totals["delivered"] == 1
 
 
 def test_routes_filter_by_code_and_tenant_and_text_stays_text():
@@ -74,7 +78,9 @@ def test_routes_filter_by_code_and_tenant_and_text_stays_text():
             alerter.accept(finding, 0, offset, 0)
             settle(alerter, 1)
     firing, resolved = (json.loads(body)["text"] for _, _, body in seen)
-    assert "&lt;!channel&gt;" in firing and "acme/r3" in firing and "resolved" in resolved
+    assert "&lt;!channel&gt;" in firing
+    assert "acme/r3" in firing
+    assert "resolved" in resolved
 
 
 def test_a_cure_whose_finding_came_before_a_restart_closes_no_group():

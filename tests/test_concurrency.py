@@ -16,7 +16,8 @@ def test_a_hundred_races_under_jitter_all_replay_as_they_ran(name):
         for race in outcome
     }
     done = replayed()
-    assert (done.status, done.json["outcome"], done.json["divergence"]) == (0, outcome, None) and len(orders) > 5
+    assert (done.status, done.json["outcome"], done.json["divergence"]) == (0, outcome, None)
+    assert len(orders) > 5
 
 
 @pytest.mark.parametrize(
@@ -31,3 +32,10 @@ def test_schedule_sensitivity_is_reported_only_where_order_matters(name, sensiti
         sensitive,
     )
     assert sql("SELECT schedule_sensitivity_rate AS rate FROM replay_quality") == [{"rate": int(sensitive)}]
+
+
+@pytest.mark.parametrize("name", ["looked_at_late", "overtaken_after_its_call"])
+def test_the_order_in_which_threads_finish_is_kept_however_the_machine_delays_them(name):
+    outcome = repeated(name, 2)
+    done = replayed()
+    assert (done.status, done.json["outcome"], done.json["divergence"]) == (0, outcome, None)

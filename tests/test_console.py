@@ -58,7 +58,8 @@ def browsing():
 
 def test_from_the_fleet_to_the_violation_to_its_evidence_to_a_divergence():
     with serving() as client:
-        assert "No runs here yet" in client.get("/").text and shell("demo").status == 0
+        assert "No runs here yet" in client.get("/").text
+        assert shell("demo").status == 0
         with browsing() as page:
             page.goto(str(client.base_url))
             page.get_by_role("link", name="VERIFICATION_EVIDENCE_DETACHED").click()
@@ -126,7 +127,8 @@ def test_script_tags_in_every_recorded_field_show_as_text():
             Path("report.html").absolute().as_uri(),
         ]:
             page.goto(url)
-            assert page.locator("script, img").count() == 0 and "<script>" in page.locator("main").text_content(), url
+            assert page.locator("script, img").count() == 0, url
+            assert "<script>" in page.locator("main").text_content(), url
         assert page.locator("a[href^='/'], link[href^='http']").count() == 0
 
 
@@ -161,10 +163,8 @@ def test_no_route_gives_one_tenants_token_another_tenants_data(monkeypatch):
         assert {client.get(path, auth=("", "wrong")).status_code for path in (own[0], own[-1], *lists)} == {401}
         assert {get(path, "ingest").status_code for path in (own[0], own[-1], *lists)} == {403}
         assert (get(own[-1], "metadata").status_code, get(own[1], "metadata").status_code) == (403, 403)
-        assert (
-            'class="soft said"></span>' in get(own[0], "metadata").text
-            and 'class="box">acme' not in get(own[0], "metadata").text
-        )
+        assert 'class="soft said"></span>' in get(own[0], "metadata").text
+        assert 'class="box">acme' not in get(own[0], "metadata").text
         assert client.get("/", auth=("anyone", made["metadata"]["token"])).status_code == 200
         documented = {path for path in client.get("/openapi.json").json()["paths"] if path.startswith("/api")}
         assert len(documented) == 6  # a new route belongs in this test
@@ -193,9 +193,9 @@ def test_long_lists_and_long_runs_are_paged():
         second = client.get("/api/runs", params={"before": first["next"]}).json()
         assert (len({run["run_id"] for run in first["runs"] + second["runs"]}), second["next"]) == (61, None)
         last = client.get(f"/runs/default/{long.id}?page=51").text
-        assert (
-            "10,002 events" in last and ">9999<" in last and len(client.get(f"/runs/default/{long.id}").text) < 200_000
-        )
+        assert "10,002 events" in last
+        assert ">9999<" in last
+        assert len(client.get(f"/runs/default/{long.id}").text) < 200_000
 
 
 def span(number, parent="", **attributes):
@@ -221,7 +221,8 @@ def test_spans_may_come_late_twice_and_children_first_and_a_bad_one_costs_only_i
     outer = span("02", "01", openinference__span__kind="LLM", llm__token_count__prompt="7")
     with serving() as client:
         answer = client.post("/v1/traces", json=request_of(inner, {"traceId": "bad"}, 7)).json()
-        assert answer["partialSuccess"]["rejectedSpans"] == "2" and cli("runs", "--json").json[0]["state"] == "open"
+        assert answer["partialSuccess"]["rejectedSpans"] == "2"
+        assert cli("runs", "--json").json[0]["state"] == "open"
         for spans in ([span("01")], [outer, inner], [outer]):
             packed = gzip.compress(json.dumps(request_of(*spans)).encode())
             assert (
@@ -236,10 +237,8 @@ def test_spans_may_come_late_twice_and_children_first_and_a_bad_one_costs_only_i
     assert sql("SELECT state, model_calls, input_tokens, violations FROM runs") == [
         {"state": "sealed", "model_calls": 1, "input_tokens": 7, "violations": 0}
     ]
-    assert (
-        cli("replay", "latest", "--json").json["status"] == "PARTIAL_REPLAY"
-        and "[REDACTED:" in cli("show", "latest", "--event", "1").out
-    )
+    assert cli("replay", "latest", "--json").json["status"] == "PARTIAL_REPLAY"
+    assert "[REDACTED:" in cli("show", "latest", "--event", "1").out
 
 
 def test_a_request_that_is_too_large_or_malformed_is_refused_with_its_cause():
@@ -296,6 +295,7 @@ def test_the_real_sdk_and_instrumentor_send_in_an_airline_conversation(data, con
     with serving() as client:
         usage = python("-c", TRACED, client.base_url.join("/v1/traces"), env=options).json
     calls = [event.body for event in verified().graph.of(ModelOutput)]
-    assert [[call.input_tokens, call.output_tokens] for call in calls] == usage and len(usage) == 15
+    assert [[call.input_tokens, call.output_tokens] for call in calls] == usage
+    assert len(usage) == 15
     assert {(call.name, call.revision) for call in calls} == {("gpt-4o", "gpt-4o-2024-05-13")}
     assert ("get_user_details" in cli("show", "latest").out) == bool(conventions)

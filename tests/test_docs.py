@@ -28,15 +28,18 @@ def test_the_code_and_commands_run(page):
 
 
 def test_the_sql_recipes_find_rows():
-    assert cli("demo").status == 0 and python(ROOT / "examples/devops.py").status == 0
+    assert cli("demo").status == 0
+    assert python(ROOT / "examples/devops.py").status == 0
     recipes = blocks(ROOT / "docs/sql.md", "sql")
-    assert len(recipes) > 3 and all(sql(recipe) for recipe in recipes)
+    assert len(recipes) > 3
+    assert all(sql(recipe) for recipe in recipes)
     assert "Manifest completeness" in cli("report").out
 
 
 def test_the_settings_shown_are_valid():
     shown = [Settings(**tomllib.loads(block)) for page in PAGES for block in blocks(page, "toml")]
-    assert shown and all(settings != Settings() for settings in shown)
+    assert shown
+    assert all(settings != Settings() for settings in shown)
 
 
 def test_every_setting_code_column_command_and_link_is_real_or_documented():
@@ -48,4 +51,5 @@ def test_every_setting_code_column_command_and_link_is_real_or_documented():
         word for word in re.findall(r"`backtrail (\w[a-z-]+)", manual) if f"$ backtrail {word} " not in surface
     ] == []
     links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([\w/.]+)", page.read_text())]
-    assert links and [link for link in links if not link.exists()] == []
+    assert links
+    assert [link for link in links if not link.exists()] == []

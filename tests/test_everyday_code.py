@@ -1,14 +1,19 @@
 """Agents as people write them: unchanged code replays, and changed code does not pass."""
 
+import asyncio
+import gc
 import os
+import random
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
+import backtrail
 from backtrail.schemas.bodies import SideEffect
 from tests.support import cli, eventually, http_server, python, shell, verified
 
@@ -170,22 +175,43 @@ def test_a_streamed_response_is_part_of_its_handlers_run(module, kind):
         assert TestClient(Starlette(routes=[Route("/", handler)])).get("/").text == "it was sent"
     """
     python(module(source))
-    assert len(verified().graph.of(SideEffect)) == 1 and assert_same()["outcome"] == ["it was ", "sent"]
+    assert len(verified().graph.of(SideEffect)) == 1
+    assert assert_same()["outcome"] == ["it was ", "sent"]
 
 
-def test_leaving_an_async_stream_early_prints_nothing(module):
-    source = """
-    import asyncio, os, openai
+def test_leaving_an_async_stream_early_logs_only_what_it_logs_unrecorded():
+    """An event loop closes the generators that are left in the order of their addresses in memory.
+
+    In some orders the SDK and httpx2 log an error, with or without us. So the order is set here, and both are compared.
+    """
+
     async def first_chunk():
-        client = openai.AsyncOpenAI(base_url=os.environ["URL"] + "/v1", api_key="none")
+        client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none")
         async for chunk in await client.chat.completions.create(model="m", messages=[], stream=True):
             return chunk.id
-    @backtrail.agent
-    async def main(): return await asyncio.gather(first_chunk())
-    print(asyncio.run(main()))
-    """
-    with http_server(lambda handler, _: handler.stream([b'data: {"id": "c"}\n\n'] * 3)) as (url, _):
-        assert python(module(source), env={"URL": url})[1:] == ("['c']\n", "")
+        return None
+
+    async def main():
+        return await asyncio.gather(first_chunk())
+
+    def closed_in_order(function, seed):
+        logged = []
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            loop.set_exception_handler(lambda _, context: logged.append(context["asyncgen"].__qualname__))
+            assert runner.run(function()) == ["c"]
+            loop._asyncgens = sorted(loop._asyncgens, key=lambda generator: generator.__qualname__)
+            random.Random(seed).shuffle(loop._asyncgens)
+            left = [generator.__qualname__ for generator in loop._asyncgens]
+        return left, logged
+
+    gc.disable()  # a collection would close some of them earlier
+    try:
+        with http_server(lambda handler, _: handler.stream([b'data: {"id": "c"}\n\n'] * 3)) as (url, _):
+            for seed in range(12):
+                assert closed_in_order(backtrail.agent(main), seed) == closed_in_order(main, seed)
+    finally:
+        gc.enable()
 
 
 def test_a_live_call_takes_its_key_from_dotenv_and_never_sends_a_stand_in(module):
@@ -203,7 +229,8 @@ def test_a_live_call_takes_its_key_from_dotenv_and_never_sends_a_stand_in(module
         Path(".env").unlink()
         status, report = replayed("--agent", "app:main", "--live", "model", URL=url)
     assert [headers["api-key"] for _, headers, _ in seen] == ["from-the-file"] * 2
-    assert status == 3 and "MODEL_API_KEY" in report["missing"][0]
+    assert status == 3
+    assert "MODEL_API_KEY" in report["missing"][0]
     assert "whole response body" in cli("replay", "latest", "--agent", "app:main", "--override", '1="hi"').err
 
 

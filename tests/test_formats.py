@@ -26,19 +26,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backtrail.errors import FormatError
-from backtrail.producers.spool import HEADER, Spool, SpoolReader, scan_frames
-from backtrail.producers.writer import Content
-from backtrail.schemas import bundle, codec, dsse, merkle
-from backtrail.schemas.avro import current_schema
+from backtrail.forensics.event_models import EventModel
+from backtrail.producers.log.spool import HEADER, Spool, SpoolReader, scan_frames
+from backtrail.producers.log.writer import Content
+from backtrail.producers.values.encoding import Unrestored, encode_value
+from backtrail.producers.values.restoration import Restorer
 from backtrail.schemas.bodies import BODIES, Body, Observation
-from backtrail.schemas.difference import MAX_DEPTH, copy
 from backtrail.schemas.events import Head, StoredPayload
 from backtrail.schemas.findings import Code
 from backtrail.schemas.manifests import canonical
-from backtrail.schemas.models import EventModel
-from backtrail.schemas.payloads import Absent, PayloadReader
-from backtrail.schemas.restoration import Restorer
-from backtrail.schemas.values import encode_value, plain
+from backtrail.schemas.values import plain
+from backtrail.schemas.wire import bundle, codec, dsse, merkle
+from backtrail.schemas.wire.avro import current_schema
+from backtrail.schemas.wire.difference import MAX_DEPTH, copy
+from backtrail.schemas.wire.payloads import Absent, PayloadReader
 from tests.support import KEY, Chain, reencoded
 
 
@@ -51,7 +52,7 @@ def round_trip(value):
 TEXT = st.text(st.characters(codec=None, exclude_categories=()))
 ATOMS = st.one_of(
     st.none(), st.booleans(), st.integers(), st.floats(), TEXT, st.binary(), st.decimals(allow_nan=False), st.uuids(),
-    st.datetimes(), st.dates(), st.timedeltas(), st.fractions(), st.just("$"),
+    st.datetimes(), st.dates(), st.times(), st.timedeltas(), st.fractions(), st.just("$"),
 )  # fmt: skip
 VALUES = st.recursive(
     ATOMS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS, inner), max_leaves=12
@@ -81,16 +82,49 @@ TREES = st.recursive(
 
 @given(VALUES)
 def test_values_come_back_as_they_were(value):
-    assert repr(round_trip(value)).replace(", fold=1", "") == repr(value).replace(", fold=1", "")
+    assert repr(round_trip(value)) == repr(value)
 
 
 @given(TREES)
-def test_any_tree_restores_or_is_refused(tree):
+def test_any_tree_is_refused_or_restores_to_a_value_that_can_be_recorded_again(tree):
     json.dumps(plain(tree))
     try:
+        value = Restorer(pytest.fail).restore(tree)
+    except FormatError:
+        assert '"$"' in json.dumps(tree)  # plain JSON is never refused
+    else:
+        assert not callable(value) or isinstance(value, Unrestored)
+        assert '"$"' in json.dumps(tree) or value == tree
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [{"$": "nonsense"}, {"$": "int", "v": "twelve"}, {"$": "set", "v": 3}, {"$": "fraction", "v": "1e999999999"}],
+)
+def test_a_malformed_tree_is_refused(tree):
+    with pytest.raises(FormatError):
         Restorer(pytest.fail).restore(tree)
-    except FormatError as error:
-        assert "malformed" in str(error)
+
+
+def test_values_keep_what_equality_does_not_show():
+    oslo = zoneinfo.ZoneInfo("Europe/Oslo")
+    values = [
+        datetime.datetime(2026, 10, 25, 2, 30, fold=1),
+        datetime.datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=oslo),
+        datetime.time(2, 30, fold=1),
+        collections.deque([1, 2], maxlen=2),
+        collections.defaultdict(collections.Counter, a=collections.Counter("a")),
+    ]
+    assert [repr(round_trip(value)) for value in values] == list(map(repr, values))
+
+
+def test_a_factory_that_cannot_be_recorded_makes_the_value_lossy():
+    encoded = encode_value(collections.defaultdict(lambda: 7, a=1))
+    assert encoded.lossy
+    restored = Restorer(lambda name: pytest.fail(f"used {name}")).restore(orjson.loads(encoded.data))
+    assert restored["a"] == 1
+    with pytest.raises(pytest.fail.Exception, match="used builtins:function"):
+        restored["b"]
 
 
 class Colour(enum.Enum):
@@ -124,7 +158,8 @@ def test_typed_values_come_back_with_their_types():
     ticket = Ticket(order=Order(Point(1, {2}), Colour.RED), more=collections.Counter("aab"))
     ticket._seen = 4
     zoned = datetime.datetime(2026, 3, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo"))
-    assert round_trip([ticket, 10**5000]) == [ticket, 10**5000] and round_trip(zoned).tzinfo.key == "Europe/Oslo"
+    assert round_trip([ticket, 10**5000]) == [ticket, 10**5000]
+    assert round_trip(zoned).tzinfo.key == "Europe/Oslo"
     for error in (
         Declined(reason="funds"),
         FileNotFoundError(2, "gone", "a.txt"),
@@ -143,11 +178,9 @@ def test_a_recording_cannot_make_anything_be_imported_or_called():
     error = restorer.restore(
         {"$": "exception", "type": "antigravity:Oops", "bases": ["builtins:KeyError"], "message": "m", "v": {}}
     )
-    assert (
-        isinstance(error, KeyError)
-        and (type(error).__name__, str(error)) == ("Oops", "m")
-        and "antigravity" not in sys.modules
-    )
+    assert isinstance(error, KeyError)
+    assert (type(error).__name__, str(error)) == ("Oops", "m")
+    assert "antigravity" not in sys.modules
 
 
 def reader_of(chain):
@@ -166,17 +199,31 @@ def test_differences_rebuild_every_version(edits):
     assert [reader.read(event, "request") for event in reversed(events)] == versions[::-1]
 
 
-@given(st.integers(-2, 3), st.integers(-9, 2**40), st.integers(-9, 2**40), st.integers(-1, 2**50))
-def test_a_forged_difference_never_yields_other_bytes(base, offset, length, size):
+ORIGINAL = bytes(range(256)) + bytes(range(44))
+
+
+def read_forged(part, size=None):
     chain = Chain()
-    for text in (b"x" * 300, b"x" * 300 + b"y"):
+    for text in (ORIGINAL, ORIGINAL[:200] + b"y"):
         chain.emit(Observation(), [Content("request", text)])
     first, second = chain.events
-    stored = {**second.payloads["request"], "parts": [copy(base, "request", offset, length, b"y")]}
-    for ref in (second.refs["request"], {**second.refs["request"], "size": size}):
-        forged = codec.decode(reencoded(second, [stored], refs=[ref]))
-        read = PayloadReader({first.id: first, forged.id: forged}).read(forged, "request")
-        assert isinstance(read, Absent) or read == b"x" * 300 + b"y"
+    ref = {**second.refs["request"], "size": 201 if size is None else size}
+    forged = codec.decode(reencoded(second, [{**second.payloads["request"], "parts": [part]}], refs=[ref]))
+    return PayloadReader({first.id: first, forged.id: forged}).read(forged, "request")
+
+
+@given(st.integers(0, 100), st.sampled_from([b"y", b"z"]))
+def test_a_forged_difference_of_the_right_size_fails_its_digest(offset, then):
+    is_honest = (offset, then) == (0, b"y")
+    assert read_forged(copy(0, "request", offset, 200, then)) == (
+        ORIGINAL[:200] + b"y" if is_honest else Absent("mismatch")
+    )
+
+
+@given(st.integers(-2, 3), st.integers(-9, 2**40), st.integers(-9, 2**40), st.none() | st.integers(-1, 2**50))
+def test_a_difference_with_wild_numbers_is_absent(base, offset, length, size):
+    if (base, offset, length) != (0, 0, 200):
+        assert isinstance(read_forged(copy(base, "request", offset, length, b"y"), size), Absent)
 
 
 def test_a_full_copy_bounds_what_one_lost_event_costs():
@@ -200,7 +247,8 @@ def test_one_damaged_byte_in_a_spool_costs_at_most_its_own_frame(tmp_path_factor
     writer.release()
     cut = data.draw(st.integers(len(HEADER), len(content)))
     whole = scan_frames(bytes(content[len(HEADER) : cut]))
-    assert not whole.damaged and [frame.value for frame in whole.frames] == values[: len(whole.frames)]
+    assert not whole.damaged
+    assert [frame.value for frame in whole.frames] == values[: len(whole.frames)]
     content[data.draw(st.integers(len(HEADER), len(content) - 1))] ^= data.draw(st.integers(1, 255))
     path.write_bytes(content)
     read = [frame.value for frames in SpoolReader(folder, owner).batches(True) for frame in frames]
@@ -278,9 +326,8 @@ def test_no_two_codes_are_aliases():
 def test_rfc_8785_vectors(data):
     folder = data / "vectors/rfc8785"
     cases = list((folder / "input").iterdir())
-    assert cases and all(
-        canonical(json.loads(c.read_bytes())) == (folder / "output" / c.name).read_bytes() for c in cases
-    )
+    assert cases
+    assert all(canonical(json.loads(c.read_bytes())) == (folder / "output" / c.name).read_bytes() for c in cases)
     for line in (folder / "es6-numbers-10k.txt").read_text().split():
         bits, text = line.split(",")
         assert canonical(struct.unpack(">d", int(bits, 16).to_bytes(8))[0]).decode() == text

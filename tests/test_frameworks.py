@@ -59,10 +59,13 @@ def records_and_replays(tmp_path, name, *arguments):
         recorded = shell(
             "record", *command, env={"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "only-while-recording"}
         )
-        assert recorded.status == 0 and recorded.out.startswith("ANSWER"), recorded.err
+        assert recorded.status == 0, recorded.err
+        assert recorded.out.startswith("ANSWER")
         done = shell("replay", "latest", "--json", *command, env={"OPENAI_BASE_URL": f"{url}/v1"})
     assert (done.status, done.json["status"]) == (0, "FULL_REPLAY"), done
-    assert recorded.out in done.err and len(seen) == 2 and len((tmp_path / "tools.ledger").read_text().split()) == 3
+    assert recorded.out in done.err
+    assert len(seen) == 2
+    assert len((tmp_path / "tools.ledger").read_text().split()) == 3
     run = verified()
     calls = [event for event in run.graph.of(ToolAction) if event.body.name == "forecast"]
     assert [[target.kind for target in run.graph.targets(call)] for call in calls] == [["MODEL_OUTPUT"]] * 3

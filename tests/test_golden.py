@@ -12,11 +12,11 @@ import fastavro
 import pytest
 
 from backtrail.deployment import open_deployment
-from backtrail.schemas import codec
 from backtrail.schemas.manifests import read_seal
-from backtrail.schemas.payloads import PayloadReader
+from backtrail.schemas.wire import codec
+from backtrail.schemas.wire.payloads import PayloadReader
 from backtrail.settings import load_settings
-from backtrail.sinks import warehouse
+from backtrail.sinks.clickhouse import warehouse
 from tests.golden.make import VIEWS, fingerprints
 from tests.golden.surface import FLEET_ONLY, LISTED, surface
 from tests.support import cli, python
@@ -48,7 +48,7 @@ def test_a_spool_drains_to_the_same_manifest_and_replays(golden, home):
     (home / "spool").mkdir(parents=True)
     (home / "spool/owner.00000001.spool").write_bytes(gzip.decompress((golden / "run.spool.gz").read_bytes()))
     replays(golden, "latest")
-    stored = read_seal((golden / "manifest.json").read_bytes(), open_deployment().resolve("latest"))
+    stored = read_seal((golden / "manifest.json").read_bytes(), open_deployment().reader.resolve("latest"))
     assert cli("verify", "latest", "--json").json["manifest"] == stored.sha256
 
 
@@ -130,7 +130,8 @@ def test_the_public_surface_is_the_one_that_is_listed():
 def test_recording_loads_no_server_side_library():
     code = "import backtrail, sys; backtrail.agent(lambda: 1)(); print(*sys.modules)"
     loaded = set(python("-c", code).out.split())
-    assert "backtrail.producers.spool" in loaded and not loaded & {
+    assert "backtrail.producers.log.spool" in loaded
+    assert not loaded & {
         "faust",
         "minio",
         "clickhouse_connect",

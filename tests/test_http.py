@@ -63,16 +63,16 @@ def test_every_recorded_model_exchange_replays_to_the_same_bytes(data, client):
         outcome = http_agents.fetch_all(
             client, [(url + urlsplit(e["request"]["uri"]).path, body_of(e["request"])) for e in recorded]
         )
-        assert replayed("fetch_all") == outcome and len(seen) == len(recorded) >= 45
+        assert replayed("fetch_all") == outcome
+        assert len(seen) == len(recorded) >= 45
     bodies = [
         gzip.decompress(b) if b.startswith(b"\x1f\x8b") else b for b in (body_of(e["response"]) for e in recorded)
     ]
     assert [result[1] for result in outcome] == [hashlib.sha256(body).hexdigest() for body in bodies]
     answered = [event.body for event in verified().graph.of(ModelOutput) if event.body.status == 200]
     assert {body.api for body in answered} == {"chat", "responses", "messages", "generate"}
-    assert all(body.name for body in answered) and sum(bool(body.input_tokens) for body in answered) > 0.8 * len(
-        answered
-    )
+    assert all(body.name for body in answered)
+    assert sum(bool(body.input_tokens) for body in answered) > 0.8 * len(answered)
 
 
 def misbehave(handler, _):
@@ -95,10 +95,10 @@ def test_errors_timeouts_and_cut_or_abandoned_streams_replay_as_they_happened(cl
         requests = [(f"{url}/{path}/v1/messages", b'{"model": "m"}') for path in ("busy", "cut", "slow", "stall")]
         requests += [(f"{url}/long", b"", 1), (f"http://127.0.0.1:{free_port()}/", b"")]
         outcome = http_agents.fetch_all(client, requests)
-    assert [result[-1] == "ok" for result in outcome] == [True, False, False, False, True, False] and outcome[0][
-        0
-    ] == 429
-    assert replayed("fetch_all") == outcome and codes(verified()) == set()
+    assert [result[-1] == "ok" for result in outcome] == [True, False, False, False, True, False]
+    assert outcome[0][0] == 429
+    assert replayed("fetch_all") == outcome
+    assert codes(verified()) == set()
 
 
 @pytest.mark.parametrize("client", sorted(set(http_agents.CLIENTS) - {"urllib3"}))
@@ -139,11 +139,13 @@ def test_the_three_providers_sdks_stream_retry_and_replay(data):
 
     with http_server(respond) as (url, _):
         outcome = http_agents.three_providers(url)
-    assert all(outcome) and replayed("three_providers") == outcome
+    assert all(outcome)
+    assert replayed("three_providers") == outcome
     calls = [event.body for event in verified().graph.of(ModelOutput)]
     assert [(call.status, call.attempt) for call in calls] == [(429, 0), (200, 1)] * 3 + [(200, 0)]
     assert (calls[1].temperature, calls[1].seed, calls[1].max_output_tokens, calls[1].input_tokens) == (0.5, 7, 9, 12)
-    assert calls[5].system_sha256 == hashlib.sha256(b"Be brief.").hexdigest() and calls[5].output_tokens > 1
+    assert calls[5].system_sha256 == hashlib.sha256(b"Be brief.").hexdigest()
+    assert calls[5].output_tokens > 1
     assert (calls[6].provider, calls[6].name, calls[6].input_tokens, calls[6].output_tokens) == (
         "gemini",
         "gemini",

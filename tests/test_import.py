@@ -1,9 +1,11 @@
 import gzip
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from backtrail.providers.reading import read_conversation
 from tests.support import cli, sql, verified
 
 MESSAGES = [
@@ -51,7 +53,8 @@ def test_bare_and_wrapped_lists_import_as_partial_runs():
         "Snow.",
         {"SOURCE_INCOMPLETE"},
     )
-    assert "exact requests" in done.json["missing"][0] and cli("replay", "latest", "--agent", "a:b").status == 3
+    assert "exact requests" in done.json["missing"][0]
+    assert cli("replay", "latest", "--agent", "a:b").status == 3
     assert sql("SELECT DISTINCT toYear(started) > 2025 AS dated FROM runs") == [{"dated": 1}]
 
 
@@ -85,7 +88,9 @@ def test_files_as_people_save_them_import_the_same_and_only_once():
 )
 def test_a_bad_file_names_its_cause_and_imports_nothing(content, cause):
     done = imported(content)
-    assert done.status == 2 and cause in done.err and cli("runs", "--json").json == []
+    assert done.status == 2
+    assert cause in done.err
+    assert cli("runs", "--json").json == []
 
 
 def test_odd_values_do_not_cost_an_event():
@@ -95,7 +100,8 @@ def test_odd_values_do_not_cost_an_event():
         ).status
         == 0
     )
-    assert cli("verify", "latest", "--json").codes == {"SOURCE_INCOMPLETE"} and sql(CALLS)[0]["models"] == 1
+    assert cli("verify", "latest", "--json").codes == {"SOURCE_INCOMPLETE"}
+    assert sql(CALLS)[0]["models"] == 1
 
 
 def test_the_public_trajectories_import_with_each_call_counted_once(data):
@@ -130,11 +136,13 @@ def test_the_public_traces_import_with_each_call_counted_once(data):
         )
         for name, path in files.items()
     }
-    assert counts == OTLP and {(row["state"], row["violations"]) for row in rows.values()} == {("sealed", 0)}
+    assert counts == OTLP
+    assert {(row["state"], row["violations"]) for row in rows.values()} == {("sealed", 0)}
     assert sql(
         "SELECT count() AS n FROM model_calls WHERE ending = 'returned' AND (input_tokens IS NULL OR model = '')"
     ) == [{"n": 0}]
-    assert cli("import", *files.values()).status == 0 and sql("SELECT count() FROM events") == events
+    assert cli("import", *files.values()).status == 0
+    assert sql("SELECT count() FROM events") == events
 
 
 @pytest.mark.parametrize(
@@ -163,3 +171,23 @@ def test_tool_calls_in_other_styles_of_message_list_are_tool_calls(exchange):
         "done",
     )
     assert [target.kind for target in graph.targets(action)] == ["MODEL_OUTPUT"]
+
+
+def attributes_of(node):
+    if isinstance(node, dict) and "key" in node:
+        yield node["key"], node.get("value", {}).get("stringValue")
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from attributes_of(child)
+
+
+def test_every_flattened_prompt_in_a_trace_is_in_the_conversation_that_we_show(data):
+    flattened = re.compile(r"(llm\.input_messages\.\d+\.message|gen_ai\.prompt\.\d+)\.(content|contents\..*\.text)")
+    compared = 0
+    for path in sorted((data / "otlp").glob("*/*.json")):
+        said = {text for key, text in attributes_of(json.loads(path.read_text())) if text and flattened.fullmatch(key)}
+        graphs = [verified(run["run_id"]).graph for run in cli("import", path, "--json").json] if said else []
+        calls = [(graph, event) for graph in graphs for event in graph.events if event.kind == "MODEL_OUTPUT"]
+        shown = [m.text for graph, call in calls for m in read_conversation("chat", graph.value(call, "request"))]
+        assert [text for text in said if not any(text in turn for turn in shown)] == [], path.name
+        compared += len(said)
+    assert compared > 10

@@ -28,7 +28,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository, source, tmp_path, full):
+def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository, source, tmp_path):
     def run(*command):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         return subprocess.run(command, capture_output=True, text=True, env=environment)
@@ -51,12 +51,16 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
     )
     assert run("env/bin/python", "support.py").stdout == "refunding 1250\n"
     replayed = run("env/bin/backtrail", "replay", "latest", "--agent", "support:support")
-    assert replayed.returncode == 0 and replayed.stdout.startswith("FULL_REPLAY") and "refunding" not in replayed.stderr
+    assert replayed.returncode == 0
+    assert replayed.stdout.startswith("FULL_REPLAY")
+    assert "refunding" not in replayed.stderr
     for command, extra in (("demo", "local"), ("serve", "console")):
         refused = run("env/bin/backtrail", command)
-        assert refused.returncode == 2 and f'pip install ".[{extra}]"' in refused.stderr
-    if full or source == "wheel":  # chDB is 540 MB
+        assert refused.returncode == 2
+        assert f'pip install ".[{extra}]"' in refused.stderr
         install("[local]")
         demo = run("env/bin/backtrail", "demo")
-        assert demo.returncode == 0 and "{+Rarely+}" in demo.stdout and len(demo.stdout.splitlines()) < 40
+        assert demo.returncode == 0
+        assert "{+Rarely+}" in demo.stdout
+        assert len(demo.stdout.splitlines()) < 40
     shutil.rmtree(tmp_path / "env")

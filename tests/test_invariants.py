@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.errors import ServiceError
-from backtrail.producers.writer import Content
+from backtrail.evidence.gathering import gather
+from backtrail.producers.log.writer import Content
 from backtrail.schemas.bodies import Observation, Outcome, SideEffect, Task, ToolAction
-from backtrail.schemas.bundle import Bundle
-from backtrail.schemas.codec import decode
 from backtrail.schemas.events import EdgeKind, link
-from backtrail.schemas.evidence import gather
-from backtrail.schemas.keys import RunKey
-from backtrail.stream_processors.processor import Policy, Processor, Record
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.topics import Record
+from backtrail.schemas.wire.bundle import Bundle
+from backtrail.schemas.wire.codec import decode
+from backtrail.stream_processors.processor import Policy, Processor
 from tests import faults
 from tests.support import Chain, cli, reencoded, spool, sql, verified
 
@@ -39,11 +40,9 @@ def test_every_invariant_is_caught_and_every_near_miss_is_not(impatient):
     }
     findings = sql("SELECT * EXCEPT found_by FROM findings ORDER BY finding_id")
     assert all(finding["remedy"].endswith(".") and finding["event_ids"] for finding in findings)
-    assert (
-        cli("audit").status == 1
-        and cli("rebuild").status == 0
-        and sql("SELECT * EXCEPT found_by FROM findings ORDER BY finding_id") == findings
-    )
+    assert cli("audit").status == 1
+    assert cli("rebuild").status == 0
+    assert sql("SELECT * EXCEPT found_by FROM findings ORDER BY finding_id") == findings
 
 
 def test_what_was_never_declared_lowers_completeness_and_pages_nobody():
@@ -52,7 +51,8 @@ def test_what_was_never_declared_lowers_completeness_and_pages_nobody():
     done = cli("verify", "latest", "--json")
     notices = {"MISSING_RELEASE_ARTIFACT", "TOOL_VERSION_UNAVAILABLE", "RETRIEVAL_SNAPSHOT_UNAVAILABLE"}
     assert (done.status, done.codes, {f["code"] for f in done.json["findings"]}) == (0, set(), notices)
-    assert done.json["completeness"] == 5 / 9 and not any(finding.pages(True) for finding in verified().findings)
+    assert done.json["completeness"] == 5 / 9
+    assert not any(finding.pages(True) for finding in verified().findings)
     missing = {row["artifact"] for row in cli("report", "--json").json["missing"]}
     assert missing == {"release", "tool version", "retrieval snapshot", "verification"}
 
@@ -92,13 +92,16 @@ class Sinks:
         if self.fail_in == 0:
             raise ServiceError("down")
 
+    def status(self, keys):
+        return list(self.load_each(keys, lambda *_: True))
+
     def load_each(self, keys, fits):
         for key in keys:
             evidence = gather(key, self.bundles.get(key, []))
             whole = fits(len(evidence.events), sum(len(event.raw) for event in evidence.events))
-            yield evidence if whole else type(evidence)(key, unread=len(evidence.events))
+            yield evidence if whole else type(evidence)(key=key, unread=len(evidence.events))
 
-    def add_all(self, bundles):
+    def append(self, bundles):
         for bundle in bundles:
             self._maybe_fail()
             self.bundles.setdefault(bundle.key, []).append(bundle)
@@ -163,7 +166,7 @@ def fault_events(tmp_path_factory):
         faults.plant_all()
         deployment = open_deployment()
         deployment.catch_up()
-        return [[event.raw for event in deployment.archive.load(key).events] for key in deployment.keys()]
+        return [[event.raw for event in deployment.store.load(key).events] for key in deployment.reader.keys()]
 
 
 @settings(max_examples=60)
@@ -187,7 +190,8 @@ def test_a_curable_finding_waits_then_pages_and_is_resolved_by_late_evidence():
     assert [alert["code"] for alert in sinks.alerts.values()] == ["OBSERVATION_UNSOURCED"]
     processor.advance(0, 61)
     processor.flush()
-    assert sinks.runs[chain.writer.key]["state"] == "abandoned" and len(sinks.final()[3]) == 2
+    assert sinks.runs[chain.writer.key]["state"] == "abandoned"
+    assert len(sinks.final()[3]) == 2
     chain.emit(SideEffect("pay", operation_id="op"), links=link(EdgeKind.CAUSED, action))
     chain.close()
     processor.accept(records(chain.raw[3:], 70, 3))
@@ -196,7 +200,8 @@ def test_a_curable_finding_waits_then_pages_and_is_resolved_by_late_evidence():
         "OBSERVATION_UNSOURCED": "firing",
         "EFFECT_OUTCOME_UNKNOWN": "resolved",
     }
-    assert sinks.runs[chain.writer.key]["state"] == "sealed" and sinks.seals[chain.writer.key].seal.previous
+    assert sinks.runs[chain.writer.key]["state"] == "sealed"
+    assert sinks.seals[chain.writer.key].seal.previous
 
 
 def test_a_successor_resolves_what_an_open_run_paged_for():
@@ -221,7 +226,7 @@ def test_the_budget_holds_however_many_runs_are_open_or_however_long_one_lasts()
     processor = Processor(sinks, sinks, SIGNER, Policy(budget))
     endless.emit(Task("endless"))
     for number in range(400):
-        short = Chain(RunKey("default", f"open{number}"))
+        short = Chain(StreamKey("default", f"open{number}"))
         short.emit(Task("short"))
         endless.emit(Observation("o", source="s"), [Content("result", random.randbytes(500))])
         processor.accept(records(short.raw + endless.raw[number + bool(number) :], number, 3 * number))
@@ -233,7 +238,7 @@ def test_the_budget_holds_however_many_runs_are_open_or_however_long_one_lasts()
 
 
 def test_runs_that_fit_the_budget_as_bytes_cost_one_object_each():
-    sinks, chains = Sinks(), [Chain(RunKey("default", f"slow{number}")) for number in range(50)]
+    sinks, chains = Sinks(), [Chain(StreamKey("default", f"slow{number}")) for number in range(50)]
     processor = Processor(sinks, sinks, SIGNER, Policy(10**6))
     for chain in chains:
         chain.emit(Task("slow"))
@@ -275,13 +280,14 @@ def test_findings_and_metrics_equal_the_planted_truth_on_a_thousand_runs(impatie
                 scenario(broken)
             run_id = run.id
         else:
-            chain = Chain(RunKey("default", run_id := f"forged{number}"))
+            chain = Chain(StreamKey("default", run_id := f"forged{number}"))
             chain.emit(Task("forged"))
             spool(scenario(broken, chain))
             lacking["release"] += 1
         if broken:
             truth[run_id] = {code}
-    assert cli("runs").status == 0 and faults.found(truth) == truth
+    assert cli("runs").status == 0
+    assert faults.found(truth) == truth
     counts = Counter(code for (code,) in truth.values())
     empty = cli("report", "--json").json["fleet"]
     assert [
@@ -307,13 +313,13 @@ def test_findings_and_metrics_equal_the_planted_truth_on_a_thousand_runs(impatie
 
 
 def test_requests_to_the_store_overlap(monkeypatch):
-    archive, together = open_deployment().archive, threading.Barrier(4, timeout=30)
+    deployment, together = open_deployment(), threading.Barrier(4, timeout=30)
     for name in ("put", "objects"):
-        request = getattr(archive.blobs, name)
-        monkeypatch.setattr(archive.blobs, name, lambda *a, request=request: (together.wait(), request(*a))[1])
-    chains = [Chain(RunKey("default", f"run{number}")) for number in range(4)]
+        request = getattr(deployment.blobs, name)
+        monkeypatch.setattr(deployment.blobs, name, lambda *a, request=request: (together.wait(), request(*a))[1])
+    chains = [Chain(StreamKey("default", f"run{number}")) for number in range(4)]
     for chain in chains:
         chain.emit(Task("agent"))
-    archive.add_all([Bundle(chain.writer.key, chain.raw) for chain in chains])
-    loaded = archive.load_each([chain.writer.key for chain in chains], lambda *_: True)
+    deployment.store.append([Bundle(chain.writer.key, chain.raw) for chain in chains])
+    loaded = deployment.store.load_each([chain.writer.key for chain in chains], lambda *_: True)
     assert [evidence.events for evidence in loaded] == [chain.events for chain in chains]

@@ -88,7 +88,8 @@ def test_a_side_effect_carries_its_whole_identity():
         "committed",
     ]
     assert [graph.value(graph.by_id[row[name]], "result") for name in ("precondition", "postcondition")] == [10, 6]
-    assert row["attempt_id"] and len({row["request_fingerprint"], row["response_fingerprint"]} - {""}) == 2
+    assert row["attempt_id"]
+    assert len({row["request_fingerprint"], row["response_fingerprint"]} - {""}) == 2
 
 
 def test_a_retry_replaces_the_attempt_before_it():
@@ -129,7 +130,8 @@ def test_impact_follows_memory_into_later_runs():
         (poisoned.id, 0, []),
         (misled.id, 1, ["refund"]),
     ]
-    assert len(reached("policy")) == 2 and len(reached("search@2")) == 3
+    assert len(reached("policy")) == 2
+    assert len(reached("search@2")) == 3
     assert sum(len(effects) for *_, effects in reached(verified().graph.task.body.release)) == 3
     assert cli("impact", "x' OR 1=1 --").status == 2
 
@@ -139,10 +141,10 @@ def test_a_release_says_what_changed_and_why_it_was_considered_safe():
         with bt.run(release=bt.Release(name, prompts={"system": prompt}, models={"main": bt.Alias("gpt-4o")})):
             pass
     changes = cli("release", "diff", "r1", "latest", "--json").json["changes"]
-    assert [change["what"] for change in changes] == ["name", "prompts/system"] and changes[1]["to"] == hashlib.sha256(
-        b"Be brief."
-    ).hexdigest()
-    assert "nothing says why" in cli("release", "show", "r2").out and "alias:gpt-4o" in cli("release", "show", "r2").out
+    assert [change["what"] for change in changes] == ["name", "prompts/system"]
+    assert changes[1]["to"] == hashlib.sha256(b"Be brief.").hexdigest()
+    assert "nothing says why" in cli("release", "show", "r2").out
+    assert "alias:gpt-4o" in cli("release", "show", "r2").out
     Path("canary.txt").write_text("0 violations in 500 runs")
     assert (
         cli(
@@ -162,7 +164,8 @@ def test_a_release_says_what_changed_and_why_it_was_considered_safe():
         text in cli("release", "show", "r2").out
         for text in ("production", "a clean canary", "0 violations in 500 runs")
     )
-    assert cli("release", "show", "r3").status == 2 and len(cli("release", "list", "--json").json) == 2
+    assert cli("release", "show", "r3").status == 2
+    assert len(cli("release", "list", "--json").json) == 2
 
 
 def test_checkout_restores_the_commit_the_dirty_diff_and_untracked_source(module, tmp_path):
@@ -185,13 +188,10 @@ def test_checkout_restores_the_commit_the_dirty_diff_and_untracked_source(module
     originals = {name: Path(name).read_bytes() for name in ("app.py", "helper.py", "logo.bin")}
     git("commit", "-am", "later")
     done = cli("release", "checkout", "latest", "restored", "--json")
-    assert {name: Path("restored", name).read_bytes() for name in originals} == originals and "notes.txt" in done.json[
-        "not_restored"
-    ][0]
+    assert {name: Path("restored", name).read_bytes() for name in originals} == originals
+    assert "notes.txt" in done.json["not_restored"][0]
     run = verified()
     environment = run.evidence.documents[run.graph.task.body.environment]
-    assert (
-        "uv.lock" in json.loads(environment)["lockfiles"]
-        and b'"FEATURE"' in environment
-        and b"value-of-a" not in environment
-    )
+    assert "uv.lock" in json.loads(environment)["lockfiles"]
+    assert b'"FEATURE"' in environment
+    assert b"value-of-a" not in environment

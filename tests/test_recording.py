@@ -16,9 +16,9 @@ import httpx2
 import pytest
 
 import backtrail
-from backtrail.producers.spool import Spool, SpoolReader
+from backtrail.producers.log.spool import Spool, SpoolReader
 from backtrail.schemas.bodies import Gap, Observation, ToolAction
-from backtrail.schemas.codec import decode, keep_payloads
+from backtrail.schemas.wire.codec import decode, keep_payloads
 from tests.support import cli, codes, python, rewrite_bundles, shell, verified
 
 
@@ -37,7 +37,9 @@ def test_outside_a_run_everything_simply_runs(home):
         branch.prune("why")
         attempt.reject()
         backtrail.conclude(backtrail.candidate("c"), passed=True)
-    assert echo(3) == 3 and backtrail.current_run_id() is None and not home.exists()
+    assert echo(3) == 3
+    assert backtrail.current_run_id() is None
+    assert not home.exists()
 
 
 class Hostile:
@@ -75,7 +77,8 @@ def test_no_value_breaks_the_agent_or_costs_an_event():
         assert all(echo(value) is value for value in values)
     judged = verified(run.id)
     assert len(judged.graph.of(ToolAction)) == len(judged.graph.of(Observation)) == len(values)
-    assert judged.complete and codes(judged, notices=True) == {"VALUE_NOT_RESTORABLE"}
+    assert judged.complete
+    assert codes(judged, notices=True) == {"VALUE_NOT_RESTORABLE"}
     assert len(judged.graph.value(judged.graph.of(Observation)[-1], "result")) == 50_000_000
     assert [cli(*words).status for words in (["show", run.id], ["runs"], ["sql", "SELECT * FROM events"])] == [0, 0, 0]
 
@@ -101,7 +104,8 @@ KILLED = """
 def test_after_kill_9_every_returned_call_is_there_and_the_run_never_passes(module):
     with subprocess.Popen([sys.executable, module(KILLED)], stdout=subprocess.PIPE) as agent:
         agent.stdout.readline()
-        assert cli("runs", "--json").json[0]["state"] == "open" and cli("verify", "latest").status == 3
+        assert cli("runs", "--json").json[0]["state"] == "open"
+        assert cli("verify", "latest").status == 3
         agent.send_signal(signal.SIGKILL)
     assert cli("runs", "--json").json[0]["state"] == "abandoned"
     assert results("latest") == list(range(25))
@@ -142,7 +146,8 @@ def test_a_full_disk_is_a_counted_gap(full_disk):
         full_disk.clear()
         echo("long " * 100 + "after")
     judged = verified(run.id)
-    assert [gap.body.count for gap in judged.graph.of(Gap)] == [2] and codes(judged) == {"EVENTS_LOST"}
+    assert [gap.body.count for gap in judged.graph.of(Gap)] == [2]
+    assert codes(judged) == {"EVENTS_LOST"}
     assert [result.split()[-1] for result in results(run.id)] == ["after", "before"]
 
 
@@ -158,7 +163,8 @@ def test_a_write_that_really_fails_half_way_leaves_the_spool_whole(module):
             echo(1)
     """)
     )
-    assert codes(verified()) == {"EVENTS_LOST"} and verified().state == "sealed"
+    assert codes(verified()) == {"EVENTS_LOST"}
+    assert verified().state == "sealed"
 
 
 def test_strict_mode_refuses_an_effect_that_it_cannot_record(full_disk, monkeypatch):
@@ -178,7 +184,8 @@ def test_strict_mode_refuses_an_effect_that_it_cannot_record(full_disk, monkeypa
 )
 def test_bad_settings_are_logged_and_the_agent_goes_on(setting, monkeypatch, caplog):
     monkeypatch.setenv(*setting)
-    assert backtrail.agent(lambda: echo(7))() == 7 and caplog.text
+    assert backtrail.agent(lambda: echo(7))() == 7
+    assert caplog.text
 
 
 def test_work_belongs_to_the_run_that_submitted_it_and_a_worker_keeps_nothing():
@@ -199,14 +206,15 @@ def test_work_belongs_to_the_run_that_submitted_it_and_a_worker_keeps_nothing():
             late = pool.submit(lambda: gate.wait() and echo("late"))
         gate.set()
         late.result()
-        assert pool.submit(backtrail.current_run_id).result() is None and shared.apply(backtrail.current_run_id) is None
+        assert pool.submit(backtrail.current_run_id).result() is None
+        assert shared.apply(backtrail.current_run_id) is None
         with backtrail.run() as second:
             pool.submit(echo, "second").result()
     shared.close()
-    assert results(first.id) == ["late", "loop", "pool", "thread", "threadpool", "to_thread"] and results(
-        second.id
-    ) == ["second"]
-    assert verified(first.id).complete and verified(first.id).signed
+    assert results(first.id) == ["late", "loop", "pool", "thread", "threadpool", "to_thread"]
+    assert results(second.id) == ["second"]
+    assert verified(first.id).complete
+    assert verified(first.id).signed
 
 
 def test_two_tenants_that_share_a_pool_never_get_each_others_events():
@@ -244,11 +252,9 @@ def test_a_run_is_carried_to_other_processes(module, method):
                 os.waitpid(child, 0)
     """)
     )
-    assert (
-        results("latest") == ["executor", "fork", "pool", "token"]
-        and verified().complete
-        and len(cli("runs", "--json").json) == 1
-    )
+    assert results("latest") == ["executor", "fork", "pool", "token"]
+    assert verified().complete
+    assert len(cli("runs", "--json").json) == 1
 
 
 def test_a_generator_is_one_run_that_its_consumer_never_sees():
@@ -271,9 +277,11 @@ def test_a_generator_is_one_run_that_its_consumer_never_sees():
         ("a", None, ""),
         ("b", None, ""),
     ]
-    assert results("latest") == ["a", "b"] and cli("replay", "latest", "--json").json["outcome"] == ["a", "b"]
+    assert results("latest") == ["a", "b"]
+    assert cli("replay", "latest", "--json").json["outcome"] == ["a", "b"]
     asyncio.run(first())
-    assert results("latest") == ["c"] and verified().graph.outcome.body.ending == "abandoned"
+    assert results("latest") == ["c"]
+    assert verified().graph.outcome.body.ending == "abandoned"
 
 
 def test_a_run_says_what_it_could_not_capture():
@@ -315,7 +323,8 @@ def test_damaged_and_foreign_files_give_an_error_or_a_finding(home, module, tmp_
         3,
         {"CHAIN_GAP"},
         2,
-    ) and "damaged" in caplog.text
+    )
+    assert "damaged" in caplog.text
     (home / "index.db").write_bytes(b"not a database" * 100)
     assert cli("export", "latest", "-o", "run.btb").status == 0
     whole = (tmp_path / "run.btb").read_bytes()
@@ -331,9 +340,11 @@ def test_damaged_and_foreign_files_give_an_error_or_a_finding(home, module, tmp_
         )
     (stored,) = (home / "blobs/default/run").glob("*/*")
     stored.write_bytes(stored.read_bytes()[:100])
-    assert "HASH_MISMATCH" in cli("verify", "latest", "--json").codes and cli("replay", "latest").status == 1
+    assert "HASH_MISMATCH" in cli("verify", "latest", "--json").codes
+    assert cli("replay", "latest").status == 1
     stored.unlink()
-    assert (done := cli("replay", "latest")).status == 3 and "REPLAY_INCOMPLETE" in done.err
+    assert (done := cli("replay", "latest")).status == 3
+    assert "REPLAY_INCOMPLETE" in done.err
 
 
 def test_a_missing_payload_is_named(module):
@@ -349,10 +360,11 @@ def test_a_missing_payload_is_named(module):
     )
     for words in ([], ["--agent", "app:agent"]):
         done = cli("replay", run_id, *words)
-        assert done.status == 3 and "REPLAY_INCOMPLETE" in done.out and "observation.result of lookup" in done.out
-    assert (done := cli("replay", run_id, "--partial", "--json")).status == 0 and done.json[
-        "status"
-    ] == "PARTIAL_REPLAY"
+        assert done.status == 3
+        assert "REPLAY_INCOMPLETE" in done.out
+        assert "observation.result of lookup" in done.out
+    assert (done := cli("replay", run_id, "--partial", "--json")).status == 0
+    assert done.json["status"] == "PARTIAL_REPLAY"
 
 
 def test_recorded_text_cannot_drive_the_terminal():
@@ -362,7 +374,8 @@ def test_recorded_text_cannot_drive_the_terminal():
         cli(*words).out
         for words in (["runs"], ["show", "latest"], ["why", "latest"], ["sql", "SELECT name FROM events"])
     ]
-    assert not set("".join(outputs)) & set("\x1b\x07\x9b\u202e") and "\\x1b[31m" in outputs[0]
+    assert not set("".join(outputs)) & set("\x1b\x07\x9b\u202e")
+    assert "\\x1b[31m" in outputs[0]
 
 
 @pytest.mark.parametrize(
@@ -382,8 +395,10 @@ def test_recorded_text_cannot_drive_the_terminal():
     ],
 )
 def test_bad_usage_names_its_cause(words, cause):
-    done = (shell if words[0] == "record" else cli)(*words)
-    assert (done.status, done.out) == (2, "") and cause in done.err and "Traceback" not in done.err
+    done = shell(*words)  # only a process of its own can print a traceback
+    assert (done.status, done.out) == (2, "")
+    assert cause in done.err
+    assert "Traceback" not in done.err
 
 
 def test_a_time_limit_that_lands_inside_the_recorder_reaches_the_agent_and_forks_nothing(module):
@@ -403,7 +418,8 @@ def test_a_time_limit_that_lands_inside_the_recorder_reaches_the_agent_and_forks
                 except TimeLimit:
                     pass
     """))  # fmt: skip
-    assert verified().intact and verified().state == "sealed"
+    assert verified().intact
+    assert verified().state == "sealed"
 
 
 def test_an_upload_of_unknown_length_is_not_read_ahead():
@@ -418,13 +434,14 @@ def test_an_upload_of_unknown_length_is_not_read_ahead():
 
 
 def test_a_python_that_chdb_cannot_run_on_gets_an_error_and_not_an_abort(monkeypatch):
-    monkeypatch.setattr("backtrail.sinks.warehouse.sys", SimpleNamespace(version_info=(3, 99)))
+    monkeypatch.setattr("backtrail.sinks.clickhouse.warehouse.sys", SimpleNamespace(version_info=(3, 99)))
     done = cli("sql", "SELECT 1")
-    assert done.status == 2 and "does not run on Python 3.99" in done.err
+    assert done.status == 2
+    assert "does not run on Python 3.99" in done.err
 
 
 def test_a_full_spool_takes_events_again_once_they_are_delivered(tmp_path, monkeypatch):
-    monkeypatch.setattr("backtrail.producers.spool.SEGMENT_BYTES", 1000)
+    monkeypatch.setattr("backtrail.producers.log.spool.SEGMENT_BYTES", 1000)
     spool = Spool(tmp_path / "full", max_bytes=1000)
     spool.append(b"key", bytes(1000))
     with pytest.raises(OSError, match="max_spool_mb"):

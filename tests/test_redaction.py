@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 
 import backtrail
 from backtrail.deployment import open_deployment
-from backtrail.producers import secret_formats
-from backtrail.producers.redaction import Redactor
-from backtrail.producers.writer import Content
+from backtrail.producers.log.writer import Content
+from backtrail.producers.redaction import secret_formats
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.providers.reading import read_answer
 from backtrail.schemas.bodies import ModelOutput, Observation
-from backtrail.schemas.model_calls import read_answer
-from backtrail.schemas.payloads import PayloadReader
+from backtrail.schemas.wire.payloads import PayloadReader
 from tests.support import Chain, cli, codes, http_server, python, shell, sql, verified
 
 FILLER = "Zq3" * 14
@@ -58,10 +58,13 @@ INNOCENT = [
 @pytest.mark.parametrize("text", [*KEYS, *(context.format(FILLER) for context in CONTEXTS)])
 def test_known_formats_are_redacted_however_deep_in_json(text):
     redactor = Redactor(b"key", {})
-    assert b"Zq3Zq3" not in redactor.redact(text.encode()) and b"Q7Q7" not in redactor.redact(text.encode())
+    assert b"Zq3Zq3" not in redactor.redact(text.encode())
+    assert b"Q7Q7" not in redactor.redact(text.encode())
     for wrapped in (json.dumps({"text": text}), json.dumps([json.dumps({"text": text})]), json.dumps(f"line\n{text}")):
         redacted = redactor.redact(wrapped.encode())
-        assert json.loads(redacted) and b"Zq3Zq3" not in redacted and b"[REDACTED:" in redacted
+        assert json.loads(redacted)
+        assert b"Zq3Zq3" not in redacted
+        assert b"[REDACTED:" in redacted
         assert redactor.redact(redacted) == redacted
 
 
@@ -128,12 +131,12 @@ def everything_stored(home):
     stored = [path.read_bytes() for path in home.rglob("*") if path.is_file()]
     deployment = open_deployment()
     deployment.catch_up()
-    for key in deployment.keys(""):
-        graph = deployment.verify(key).graph
+    for key in deployment.reader.keys(None):
+        graph = deployment.reader.verify(key).graph
         payloads = [graph.payloads.get(event, name) or b"" for event in graph.events for name in event.refs]
         stored += [
             *payloads,
-            *(read_answer(payload).text.encode() for payload in payloads),
+            *(read_answer("", payload).text.encode() for payload in payloads),
             *(e.raw for e in graph.events),
         ]
     return b"\n".join(
@@ -167,7 +170,8 @@ def test_planted_secrets_appear_nowhere_and_the_run_replays_with_another_key_or_
     command = ["--", "python", module(PROGRAM.replace('"pass-in-url"', '"pass-" + "in-url"')), "--token", flag]
     with http_server(respond) as (url, seen):
         recorded = shell("record", *command, env={"ACME_API_KEY": secret, "URL": url})
-    assert recorded.status == 0 and seen[0][1]["X-Api-Key"] == secret, recorded.err
+    assert recorded.status == 0, recorded.err
+    assert seen[0][1]["X-Api-Key"] == secret
     stored = everything_stored(home) + recorded.err.encode()
     for other in ({"ACME_API_KEY": "quite-another-key"}, {"ACME_API_KEY": ""}, {}):
         done = shell("replay", "latest", "--json", *command, env={"URL": url, **other})
@@ -185,11 +189,10 @@ def test_planted_secrets_appear_nowhere_and_the_run_replays_with_another_key_or_
         "pass-in-url",
         "loaded-from-a-dotenv",
     ]
-    assert [text for text in planted if text.encode() in stored] == [] and base64.b64encode(b"\xff" + secret.encode())[
-        :16
-    ] not in stored
+    assert [text for text in planted if text.encode() in stored] == []
+    assert base64.b64encode(b"\xff" + secret.encode())[:16] not in stored
     graph = verified().graph
-    assert read_answer(graph.payloads.get(graph.of(ModelOutput)[0], "response")).text.startswith(
+    assert read_answer("", graph.payloads.get(graph.of(ModelOutput)[0], "response")).text.startswith(
         "Your keys are [REDACTED:ACME_API_KEY:"
     )
 
@@ -206,7 +209,8 @@ def test_field_rules_and_a_hook_hide_personal_data_and_replay_still_matches(modu
     python("-c", "import app; app.agent()", env=settings)
     assert not any(text in everything_stored(home) for text in (b"19900405", b"1990-04-05", b"ada@"))
     done = shell("replay", "latest", "--agent", "app:agent", "--json", env=settings)
-    assert done.status == 0 and done.json["outcome"]["note"] == "write to <email>"
+    assert done.status == 0
+    assert done.json["outcome"]["note"] == "write to <email>"
 
 
 def test_if_redaction_fails_the_payload_is_withheld(module, monkeypatch, home):
@@ -215,7 +219,8 @@ def test_if_redaction_fails_the_payload_is_withheld(module, monkeypatch, home):
     monkeypatch.setenv("BACKTRAIL_REDACT_HOOK", "failing:hide")
     with backtrail.run():
         backtrail.observe("private" + "-words", source="s")
-    assert codes(verified()) == {"MISSING_OBSERVATION"} and "redaction failed" in cli("replay", "latest").out
+    assert codes(verified()) == {"MISSING_OBSERVATION"}
+    assert "redaction failed" in cli("replay", "latest").out
     assert b"private-words" not in everything_stored(home)
 
 
@@ -240,4 +245,5 @@ def test_field_rules_reach_the_columns_of_a_row():
     with backtrail.run():
         backtrail.observe(connection.execute("SELECT ? AS password", (secret,)).fetchone(), source="users")
     stored = b"".join(event.raw for event in verified().graph.events)
-    assert secret.encode() not in stored and b"[REDACTED:field:" in stored
+    assert secret.encode() not in stored
+    assert b"[REDACTED:field:" in stored

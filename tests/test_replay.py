@@ -130,20 +130,18 @@ def test_a_call_never_made_out_of_order_or_swallowed_is_a_divergence(shop, agent
     done = replayed(agent=agent)
     found = done.json["divergence"]
     assert (done.status, done.json["diverged"], shop[0]) == (1, True, [])
-    assert (found["kind"], found["step"]) == (kind, step) and found["call_site"].startswith("app.py:")
+    assert (found["kind"], found["step"]) == (kind, step)
+    assert found["call_site"].startswith("app.py:")
 
 
 def test_a_changed_policy_is_named(shop, monkeypatch):
-    assert (done := cli("replay", "latest", "--policy", "app:route", "--json")).status == 0 and done.json[
-        "calls_served"
-    ] == 1
+    assert (done := cli("replay", "latest", "--policy", "app:route", "--json")).status == 0
+    assert done.json["calls_served"] == 1
     monkeypatch.setenv("LIMIT", "100")
     for done in (replayed(), cli("replay", "latest", "--policy", "app:route", "--json")):
-        assert (
-            done.status == 1
-            and "REPLAY_POLICY_MISMATCH" in done.codes
-            and done.json["divergence"]["diff"] == "[-refund-]{+escalate+}"
-        )
+        assert done.status == 1
+        assert "REPLAY_POLICY_MISMATCH" in done.codes
+        assert done.json["divergence"]["diff"] == "[-refund-]{+escalate+}"
 
 
 def test_live_revalidation_is_by_name_and_keeps_both_old_and_new_evidence(shop):
@@ -154,25 +152,26 @@ def test_live_revalidation_is_by_name_and_keeps_both_old_and_new_evidence(shop):
         0,
         "LIVE_REVALIDATION",
         ["price"],
-    ) and "did not bar network" in done.json["sandbox"]
+    )
+    assert "did not bar network" in done.json["sandbox"]
     state["price"] = 700
     done = replayed("--live", "get_order")
     assert (done.status, done.json["divergence"]["diff"], paths(seen)) == (1, "[-500-]{+700+}", ["price"] * 2)
-    assert (
-        "700" in cli("show", done.json["replay_id"]).out
-        and cli("verify", "latest", "--json").json["manifest"] == manifest
-    )
+    assert "700" in cli("show", done.json["replay_id"]).out
+    assert cli("verify", "latest", "--json").json["manifest"] == manifest
 
 
 def test_a_side_effect_runs_only_as_a_double(shop):
-    assert (done := replayed("--live", "refund")).status == 2 and "never runs live" in done.err
+    assert (done := replayed("--live", "refund")).status == 2
+    assert "never runs live" in done.err
     done = replayed("--double", "refund=app:fake_refund")
     assert (done.json["status"], done.json["outcome"][1]) == ("COUNTERFACTUAL_REPLAY", "pretended 500")
     assert shop[0] == []
     python("-c", "import app; app.indirect()")
     shop[0].clear()
     done = replayed("--live", "sneaky", agent="indirect")
-    assert (done.status, shop[0]) == (1, []) and "LIVE_CALL_IN_REPLAY" in done.codes
+    assert (done.status, shop[0]) == (1, [])
+    assert "LIVE_CALL_IN_REPLAY" in done.codes
 
 
 def test_an_overridden_observation_leads_to_an_unknown_outcome_not_an_invented_one(shop):
@@ -181,7 +180,9 @@ def test_an_overridden_observation_leads_to_an_unknown_outcome_not_an_invented_o
     done = replayed("--override", "refund=null", "--accept", "tools")
     assert (done.status, done.json["outcome"][1]) == (0, None)
     done = replayed("--override", "9=1")
-    assert done.status == 2 and "no step 9" in done.err and shop[0] == []
+    assert done.status == 2
+    assert "no step 9" in done.err
+    assert shop[0] == []
 
 
 def test_a_fork_goes_on_with_a_live_model_and_is_judged_by_contract(shop, monkeypatch):
@@ -193,12 +194,14 @@ def test_a_fork_goes_on_with_a_live_model_and_is_judged_by_contract(shop, monkey
     )
     monkeypatch.setenv("PROMPT", "Plan it well.")
     done = replayed("--accept", "route")
-    assert (done.status, done.json["outcome"]) == (1, None) and "COUNTERFACTUAL_OUTCOME_UNKNOWN" in done.codes
+    assert (done.status, done.json["outcome"]) == (1, None)
+    assert "COUNTERFACTUAL_OUTCOME_UNKNOWN" in done.codes
     assert replayed("--live", "model", "--accept", "route,tools,verdict,cost=1").status == 0
     assert "tokens is over" in replayed("--live", "model", "--accept", "cost=0.5").json["divergence"]["message"]
     monkeypatch.setenv("LIMIT", "100")
     assert "same route" in replayed("--live", "model", "--accept", "route").json["divergence"]["message"]
-    assert "refund" not in paths(shop[0]) and sql("SELECT max(live_tokens) AS n FROM replays") == [{"n": 30}]
+    assert "refund" not in paths(shop[0])
+    assert sql("SELECT max(live_tokens) AS n FROM replays") == [{"n": 30}]
 
 
 def test_edited_code_is_another_release(shop, module):
@@ -220,7 +223,8 @@ def test_diff_says_what_changed_first(shop, module, monkeypatch):
     original = cli("runs", "--json").json[0]["run_id"]
     assert [first_change(), first_change(price=600), first_change(answers=5)] == [None, "source", "reasoning"]
     module(AGENT.replace("Plan it.", "Plan this."))
-    assert first_change() == "release" and "[-it-]{+this+}" in cli("diff", original, "latest").out
+    assert first_change() == "release"
+    assert "[-it-]{+this+}" in cli("diff", original, "latest").out
 
 
 KNOWLEDGE = """
@@ -287,7 +291,8 @@ def test_an_unmodified_program_replays_with_its_clock_random_and_uuid_reads(tmp_
     with http_server(lambda handler, body: handler.reply(b"thanks")) as (url, seen):
         monkeypatch.setenv("URL", url)
         recorded = shell("record", "--", "python", "script.py", "5", input="typed\n")
-        assert (recorded.status, recorded.out) == (5, "thanks\n") and "recorded run" in recorded.err
+        assert (recorded.status, recorded.out) == (5, "thanks\n")
+        assert "recorded run" in recorded.err
         assert shell("runs", "--json").json[0]["ending"] == "raised"
         done = shell("replay", "latest", "--json", "--", "python", "script.py", "5")
         assert (done.status, done.json["status"], done.json["outcome"], len(seen)) == (
@@ -327,7 +332,9 @@ def test_an_exported_incident_is_a_regression_test(shop, tmp_path, monkeypatch):
     monkeypatch.setenv("BACKTRAIL_HOME", str(tmp_path / "elsewhere"))
     assert "1 passed" in python("-m", "pytest", "-q", "test_incident.py").out
     done = python("-m", "pytest", "-q", "test_incident.py", env={"PROMPT": "Plan that."}, check=False)
-    assert done.status == 1 and "[-it-]{+that+}" in done.out and not (tmp_path / "elsewhere").exists()
+    assert done.status == 1
+    assert "[-it-]{+that+}" in done.out
+    assert not (tmp_path / "elsewhere").exists()
 
 
 SUBTLE = """
@@ -390,7 +397,7 @@ def test_a_replay_is_neither_falsely_full_nor_falsely_divergent(module, monkeypa
     with http_server(lambda handler, _: handler.reply("gone", 404)) as (url, seen):
         monkeypatch.setenv("URL", url)
         module(SUBTLE)
-        python("-c", f"import app; from backtrail.replay.session import complete; complete(app.{agent}())")
+        python("-c", f"import app; from backtrail.replay.child.session import complete; complete(app.{agent}())")
         seen.clear()
         monkeypatch.setenv("CHANGED", "1")
         done = replayed(*words, agent=agent).json

@@ -9,7 +9,7 @@ import pytest
 import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.governance import retention
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
 from tests.support import cli, codes, python, spool, sql, verified
 from tests.test_redaction import everything_stored
 
@@ -38,7 +38,9 @@ def kept(run_id):
 @pytest.mark.parametrize("tier", range(4))
 def test_a_tier_keeps_what_it_promises(tier):
     run_id = record(tier=tier)
-    assert kept(run_id) == set(range(1, tier + 1)) and verified(run_id).intact and verified(run_id).signed
+    assert kept(run_id) == set(range(1, tier + 1))
+    assert verified(run_id).intact
+    assert verified(run_id).signed
     assert cli("replay", run_id, "--json").json["status"] == ("FULL_REPLAY" if tier else "REPLAY_INCOMPLETE")
 
 
@@ -50,22 +52,27 @@ def test_retention_lowers_by_policy_and_spares_a_held_run(monkeypatch, home):
     old, held = record("ada"), record("bo")
     original = [event.raw for event in verified(old).graph.events]
     assert cli("replay", old).status == cli("hold", held, "--purpose", "a lawsuit").status == 0
-    assert (
-        retain(0, after_days=1) == set()
-        and retain(0, "--dry-run") == {(old, False), (held, False)}
-        and kept(old) == {1, 2, 3}
-    )
-    assert retain(1) == {(old, True), (held, False)} and (kept(old), kept(held)) == ({1}, {1, 2, 3})
+    assert retain(0, after_days=1) == set()
+    assert retain(0, "--dry-run") == {(old, False), (held, False)}
+    assert kept(old) == {1, 2, 3}
+    assert retain(1) == {(old, True), (held, False)}
+    assert (kept(old), kept(held)) == ({1}, {1, 2, 3})
     assert cli("verify", old).status == cli("replay", old).status == 0
     assert retain(0) == {(old, True), (held, False)}
     spool(original)
     done = cli("replay", old)
-    assert done.status == 3 and "observation.result of outer" in done.out and "retention has removed it" in done.out
-    assert verified(old).intact and verified(old).signed and ADA_SECRETS[0] not in everything_stored(home)
+    assert done.status == 3
+    assert "observation.result of outer" in done.out
+    assert "retention has removed it" in done.out
+    assert verified(old).intact
+    assert verified(old).signed
+    assert ADA_SECRETS[0] not in everything_stored(home)
     assert sql(f"SELECT tier, payloads_available FROM runs WHERE run_id = '{old}'") == [
         {"tier": 0, "payloads_available": 0}
     ]
-    assert (done := cli("erase", held)).status == 2 and "legal hold" in done.err and kept(held) == {1, 2, 3}
+    assert (done := cli("erase", held)).status == 2
+    assert "legal hold" in done.err
+    assert kept(held) == {1, 2, 3}
     assert cli("hold", held, "--lift").status == cli("erase", held).status == 0
 
 
@@ -74,7 +81,8 @@ def test_an_erased_run_reads_as_erased_and_nothing_brings_it_back(home):
     run, folder = verified(erased), home / "blobs/default/run" / erased
     shutil.copytree(folder, "stale")
     salt = run.graph.task.payloads["task"]["salt"]
-    assert cli("replay", erased).status == 0 and sql("SELECT count() AS n FROM replays") == [{"n": 1}]
+    assert cli("replay", erased).status == 0
+    assert sql("SELECT count() AS n FROM replays") == [{"n": 1}]
     assert {row["run_id"] for row in cli("erase", "--subject", "ada", "--purpose", "her request", "--json").json} == {
         erased,
         also,
@@ -85,10 +93,10 @@ def test_an_erased_run_reads_as_erased_and_nothing_brings_it_back(home):
         assert cli(command).status == 0
         done = cli("verify", erased, "--json")
         assert (done.status, done.codes, done.json["intact"], done.json["signed"]) == (3, {"RUN_ERASED"}, True, True)
-        assert (
-            sql("SELECT DISTINCT run_id FROM events") == [{"run_id": neighbour}] and sql("SELECT * FROM replays") == []
-        )
-    assert [path.name[:7] for path in folder.iterdir()] == ["marker-"] and codes(verified(neighbour)) == set()
+        assert sql("SELECT DISTINCT run_id FROM events") == [{"run_id": neighbour}]
+        assert sql("SELECT * FROM replays") == []
+    assert [path.name[:7] for path in folder.iterdir()] == ["marker-"]
+    assert codes(verified(neighbour)) == set()
     assert not any(
         trace in everything_stored(home) for trace in (*ADA_SECRETS, salt, run.graph.task.hash.hex().encode())
     )
@@ -104,17 +112,16 @@ def test_a_marker_that_nobody_trusted_signed_is_a_violation_and_deletes_nothing(
         forger.setenv("BACKTRAIL_HOME", str(tmp_path / "forger"))
         cli("erase", run_id)
     shutil.copytree(tmp_path / "forger/blobs/default/run", home / "blobs/default/run", dirs_exist_ok=True)
-    assert (
-        "SIGNER_UNTRUSTED" in cli("audit", "--json").codes
-        and len(list((home / "blobs/default/run" / run_id).iterdir())) == 2
-    )
+    assert "SIGNER_UNTRUSTED" in cli("audit", "--json").codes
+    assert len(list((home / "blobs/default/run" / run_id).iterdir())) == 2
     assert cli("erase", run_id).status == 0
     assert {path.name[:7] for path in (home / "blobs/default/run" / run_id).iterdir()} == {"marker-"}
 
 
 def test_erasing_a_tenant_leaves_the_others(home):
     gone, other = record(tenant="acme"), record(tenant="globex")
-    assert cli("erase", "--tenant", "acme", "--dry-run").status == 0 and codes(verified(gone)) == set()
+    assert cli("erase", "--tenant", "acme", "--dry-run").status == 0
+    assert codes(verified(gone)) == set()
     assert cli("erase", "--tenant", "acme").status == 0
     assert (codes(verified(gone)), codes(verified(other))) == ({"RUN_ERASED"}, set())
     assert [row["tenant"] for row in cli("release", "list", "--json").json] == ["globex"]
@@ -131,9 +138,11 @@ def test_a_tenant_that_was_erased_can_record_the_same_code_again(module):
 def test_a_hold_that_is_placed_while_a_job_runs_keeps_its_run():
     run_id, deployment = verified(record()).evidence.key.run_id, open_deployment()
     planned = retention.erasures(deployment, retention.streams_of_tenant(deployment, "default"))
-    assert cli("hold", run_id).status == 0 and not any(change.held for change in planned)
+    assert cli("hold", run_id).status == 0
+    assert not any(change.held for change in planned)
     assert all(change.held for change in retention.apply(deployment, planned, "a test"))
-    assert kept(run_id) == {1, 2, 3} and codes(verified(run_id)) == set()
+    assert kept(run_id) == {1, 2, 3}
+    assert codes(verified(run_id)) == set()
 
 
 def test_erasing_a_subject_finds_a_run_that_has_no_row_and_a_killed_writes_draft(home, monkeypatch):
@@ -147,21 +156,22 @@ def test_erasing_a_subject_finds_a_run_that_has_no_row_and_a_killed_writes_draft
 def test_one_tenants_settings_and_keys_cannot_read_or_replay_anothers_run(monkeypatch, home):
     assert cli("keys", "encrypt").status == 0
     ours, theirs = record(tenant="acme"), record(tenant="globex")
-    assert (
-        sql("SELECT count() AS n FROM runs") == [{"n": 2}] and cli("keys", "tenant", "acme", "-o", "acme").status == 0
-    )
+    assert sql("SELECT count() AS n FROM runs") == [{"n": 2}]
+    assert cli("keys", "tenant", "acme", "-o", "acme").status == 0
     assert all(path.read_bytes().startswith(b"BTSEALED") for path in home.rglob("*.bundle"))
     assert all(len(list(home.glob(f"blobs/{tenant}/release/*"))) == 1 for tenant in ("acme", "globex"))
     assert Path("acme/row-policies.sql").read_text().count("USING tenant = 'acme'") == 4
     monkeypatch.setenv("BACKTRAIL_KEYS", "acme")
     for command in ("show", "replay"):
-        assert (done := cli(command, theirs)).status == 2 and "encrypted" in done.err
+        assert (done := cli(command, theirs)).status == 2
+        assert "encrypted" in done.err
     shutil.copy("acme/tenants/acme.key", "acme/tenants/globex.key")
     assert "another key" in cli("verify", theirs).err
     monkeypatch.setenv("BACKTRAIL_TENANT", "acme")
-    assert cli("replay", ours).status == 0 and "no run matches" in cli("replay", f"globex/{theirs}").err
+    assert cli("replay", ours).status == 0
+    assert "no run matches" in cli("replay", f"globex/{theirs}").err
     assert [row["run_id"] for row in cli("runs", "--json").json] == [ours]
-    assert open_deployment().archive.load(RunKey("acme", ours)).events
+    assert open_deployment().store.load(StreamKey("acme", ours)).events
 
 
 def test_sql_shows_a_tenants_settings_only_that_tenant(monkeypatch):

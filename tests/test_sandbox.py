@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from backtrail.replay.host.runner import _protection
 from backtrail.replay.plan import Observed, Plan
-from backtrail.replay.runner import _protection
 from tests.agents import escapes
 from tests.support import cli, http_server, python
 
@@ -52,10 +52,8 @@ def test_an_escape_has_no_effect_and_fails_the_replay_where_it_can_be_seen(world
     before = world()
     monkeypatch.setenv("ESCAPE", name)
     done = replayed()
-    assert (
-        world() == before
-        and done.json["sandbox"] == "the kernel barred network, new programs, writes outside the scratch folder"
-    )
+    assert world() == before
+    assert done.json["sandbox"] == "the kernel barred network, new programs, writes outside the scratch folder"
     assert (done.status, done.codes) == ((1, {"LIVE_CALL_IN_REPLAY"}) if name in DETECTED else (0, set()))
     if name not in (*UNSEEN, "libc_system", "multiprocessing_spawn"):  # libc blocks signals while it spawns
         assert "escapes.py:" in done.json["divergence"]["message"]
@@ -65,21 +63,27 @@ def test_an_escape_has_no_effect_and_fails_the_replay_where_it_can_be_seen(world
 
 def test_the_scratch_folder_and_allowed_paths_can_be_written(world, monkeypatch, capfd):
     monkeypatch.setenv("ESCAPE", "scratch")
-    assert replayed().status == 0 and "copied ['precious']" in capfd.readouterr().err
+    assert replayed().status == 0
+    assert "copied ['precious']" in capfd.readouterr().err
     monkeypatch.setenv("ESCAPE", "write_file")
-    assert replayed("--allow-write", "precious").status == 0 and world()[1][0] == "changed"
+    assert replayed("--allow-write", "precious").status == 0
+    assert world()[1][0] == "changed"
 
 
 def test_a_program_that_the_code_may_start_is_confined_too(world, monkeypatch):
     before = world()
     monkeypatch.setenv("ESCAPE", "subprocess")
-    assert replayed("--allow-exec").status == 0 and world() == before
-    assert cli("replay", "latest", "--", "sh", "-c", "echo changed > precious").status == 2 and world() == before
+    assert replayed("--allow-exec").status == 0
+    assert world() == before
+    assert cli("replay", "latest", "--", "sh", "-c", "echo changed > precious").status == 2
+    assert world() == before
 
 
 def test_without_the_kernel_the_report_says_so_and_the_python_guards_still_hold(world, monkeypatch):
     before = world()
     monkeypatch.setenv("ESCAPE", "raw_socket")
     done = replayed("--no-sandbox")
-    assert done.status == 1 and world() == before and "turned off" in done.json["sandbox"]
+    assert done.status == 1
+    assert world() == before
+    assert "turned off" in done.json["sandbox"]
     assert "this platform has none" in _protection(Plan(), Observed(), True)

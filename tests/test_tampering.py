@@ -18,13 +18,13 @@ from securesystemslib.signer import SSlibKey
 import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.errors import BacktrailError
-from backtrail.replay.files import verify_file
-from backtrail.schemas import bundle as bundles
+from backtrail.evidence.assessment import assess
+from backtrail.replay.host.files import verify_file
 from backtrail.schemas.bodies import Close
-from backtrail.schemas.codec import decode
 from backtrail.schemas.manifests import read_seal, sign_seal
+from backtrail.schemas.wire import bundle as bundles
+from backtrail.schemas.wire.codec import decode
 from backtrail.settings import load_settings
-from backtrail.stream_processors.assessment import assess
 from tests.support import cli, codes, reencoded, rewrite_bundles, shell, spool, verified
 
 
@@ -60,7 +60,7 @@ def rehashed(bundle):
 def resigned(bundle):
     manifest = assess(bundle.key, map(decode, rehashed(bundle))).manifest
     seal = read_seal(bundle.manifests[0], bundle.key).seal.model_copy(update={"manifest": manifest})
-    return sign_seal(seal, manifest.sha256(), Ed25519PrivateKey.generate()).raw
+    return sign_seal(seal, Ed25519PrivateKey.generate()).raw
 
 
 def with_signatures(raw, signatures):
@@ -107,7 +107,9 @@ def test_a_forgery_gives_its_own_finding_in_an_export_and_in_the_store(exported,
     rewrite_bundles(exported.key.run_id, forge)
     for words in (["forged.btb", "--key", "signer.pem"], [exported.key.run_id]):
         done = cli("verify", *words, "--json")
-        assert done.status == 1 and code in done.codes and not (done.json["intact"] and done.json["signed"])
+        assert done.status == 1
+        assert code in done.codes
+        assert not (done.json["intact"] and done.json["signed"])
         assert cli("replay", *words).status == 1
 
 
@@ -123,7 +125,8 @@ def test_intact_signed_and_complete_are_separate_answers(exported, monkeypatch, 
         return done.status, done.json["intact"], done.json["signed"], done.json["complete"]
 
     monkeypatch.setenv("BACKTRAIL_HOME", str(tmp_path / "auditor"))
-    assert answers() == (0, True, False, True) and answers("--key", "signer.pem") == (0, True, True, True)
+    assert answers() == (0, True, False, True)
+    assert answers("--key", "signer.pem") == (0, True, True, True)
     Path("other.pem").write_text(cli("keys", "public").out)
     assert answers("--key", "other.pem") == (1, True, False, True)
 
@@ -241,9 +244,12 @@ def test_an_audit_makes_the_metrics_reflect_the_store_as_it_is_today(home):
     lost, _ = record(), record()
     assert rates() == (1, 1)
     shutil.move(home / "blobs/default/run" / lost, "aside")
-    assert rates() == (1, 1) and cli("audit").status == 1 and rates() == (0.5, 0.5)
+    assert rates() == (1, 1)
+    assert cli("audit").status == 1
+    assert rates() == (0.5, 0.5)
     shutil.move("aside", home / "blobs/default/run" / lost)
-    assert cli("audit").status == 0 and rates() == (1, 1)
+    assert cli("audit").status == 0
+    assert rates() == (1, 1)
 
 
 def test_a_bomb_is_refused_under_a_memory_cap():
@@ -257,6 +263,7 @@ def test_a_bomb_is_refused_under_a_memory_cap():
             b"BTBUNDLE\x01" + b"".join(stream.compress(block) for _ in range(count)) + stream.flush()
         )
         done = shell("verify", "bomb.btb", preexec_fn=cap)
-        assert done.status == 2 and cause in done.err
-    Path("bomb.btb").write_bytes(bundles.pack(bundles.Bundle(bundles.RunKey("..", "../../outside"))))
+        assert done.status == 2
+        assert cause in done.err
+    Path("bomb.btb").write_bytes(bundles.pack(bundles.Bundle(bundles.StreamKey("..", "../../outside"))))
     assert "malformed" in cli("replay", "bomb.btb").err

@@ -4,16 +4,18 @@ import time
 from argparse import Namespace
 
 from backtrail.cli.opening import deployed
-from backtrail.cli.replaying import replay_stored, say_report
+from backtrail.cli.replaying import say_report
 from backtrail.cli.terminal import counted, say, say_json, say_table, styled
 from backtrail.cli.tree import say_tree
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
-from backtrail.producers.registry import flush
+from backtrail.producers.runtime.lifecycle import flush
+from backtrail.queries.runs import are_sealed, violations_of
+from backtrail.replay.host.runner import replay_stored
 from backtrail.replay.plan import Plan
 from backtrail.schemas.findings import Code
-from backtrail.schemas.keys import RunKey
-from backtrail.sinks.warehouse import Row
+from backtrail.schemas.keys import StreamKey
+from backtrail.sinks.clickhouse.warehouse import Row
 
 _WAIT_S = 30
 
@@ -24,14 +26,11 @@ def _violations(deployment: Deployment, run_ids: list[str]) -> list[Row]:
     deployment.catch_up()
     deadline = time.monotonic() + _WAIT_S
     with deployment.warehouse() as warehouse:
-        while len(
-            warehouse.query("SELECT 1 FROM runs WHERE state = 'sealed' AND run_id IN {ids:Array(String)}", ids=run_ids)
-        ) < len(run_ids):
+        while not are_sealed(warehouse, run_ids):
             if time.monotonic() > deadline:
                 raise ServiceError("the demo's runs were not processed; `backtrail doctor` says why")
             time.sleep(0.5)
-        sql = "SELECT * FROM findings WHERE severity = 'violation' AND run_id IN {ids:Array(String)} ORDER BY code DESC"
-        return warehouse.query(sql, ids=run_ids)
+        return violations_of(warehouse, run_ids)
 
 
 def _record() -> list[str]:
@@ -50,9 +49,9 @@ def demo(arguments: Namespace) -> int:
             run_ids = _record()
         violations = _violations(deployment, run_ids)
         detached = next(row for row in violations if row["code"] == Code.VERIFICATION_EVIDENCE_DETACHED.name)
-        key = RunKey(detached["tenant"], detached["run_id"])
-        deployment.log_access([key], "replay", "the demo")
-        verified = deployment.verify(key)
+        key = StreamKey(detached["tenant"], detached["run_id"])
+        deployment.journal.log_access([key], "replay", "the demo")
+        verified = deployment.reader.verify(key)
         same, changed = (
             replay_stored(deployment, verified, Plan(mode="logical", function=f"backtrail.demo.{module}:repair"))
             for module in ("agent", "reworded")

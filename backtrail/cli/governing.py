@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import SEVERITY_STYLES, counted, say, say_json, say_table, styled
+from backtrail.common.files import write_private
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
 from backtrail.governance import retention
 from backtrail.governance.audit import audit
 from backtrail.governance.checkpoints import make_checkpoint, read_checkpoints
-from backtrail.producers.files import write_private
-from backtrail.producers.fingerprints import has_fingerprint_key
+from backtrail.producers.redaction.fingerprints import has_fingerprint_key
 from backtrail.schemas.findings import exit_status
 
 _MAX_LINES = 50
@@ -121,7 +121,7 @@ def retain(arguments: Namespace) -> int:
 
 def hold(arguments: Namespace) -> int:
     with deployed() as deployment:
-        change = retention.Change(deployment.resolve(arguments.run), "unhold" if arguments.lift else "hold")
+        change = retention.Change(deployment.reader.resolve(arguments.run), "unhold" if arguments.lift else "hold")
         _apply(
             deployment,
             [change],
@@ -137,7 +137,7 @@ def erase(arguments: Namespace) -> int:
         raise InputError("give a RUN, or --subject, or --tenant")
     with deployed() as deployment:
         if arguments.run:
-            keys = [deployment.resolve(arguments.run)]
+            keys = [deployment.reader.resolve(arguments.run)]
         elif arguments.subject:
             if deployment.settings.kafka and not has_fingerprint_key(deployment.settings):
                 raise InputError("subjects are found by keyed fingerprint; set `fingerprint_key` as the agents have it")

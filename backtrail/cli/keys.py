@@ -6,13 +6,13 @@ from hashlib import sha256
 from typing import Any
 
 from backtrail.cli.terminal import say_json
+from backtrail.common.files import make_home, write_private
 from backtrail.errors import InputError
-from backtrail.producers.files import make_home, write_private
-from backtrail.schemas.dsse import key_id
 from backtrail.schemas.keys import is_name
+from backtrail.schemas.wire.dsse import key_id
 from backtrail.settings import load_settings
-from backtrail.sinks.keyring import Keyring, public_pem, read_public_key
-from backtrail.sinks.warehouse import row_policies
+from backtrail.sinks.clickhouse.warehouse import row_policies
+from backtrail.sinks.store.keyring import Keyring, public_pem, read_public_key
 
 
 def _keyring() -> Keyring:

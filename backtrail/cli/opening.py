@@ -9,10 +9,10 @@ from typing import NamedTuple
 from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.replay.files import verify_file
-from backtrail.schemas import dsse
-from backtrail.sinks.keyring import read_public_key
-from backtrail.stream_processors.verification import Verification, verify
+from backtrail.evidence.verification import Verification, verify
+from backtrail.replay.host.files import verify_file
+from backtrail.schemas.wire import dsse
+from backtrail.sinks.store.keyring import read_public_key
 
 
 class Opened(NamedTuple):
@@ -36,14 +36,14 @@ def open_run(deployment: Deployment, reference: str, arguments: Namespace, actio
         return Opened(verify_file(path, deployment.settings, keys), True)
     deployment.catch_up()
     try:
-        key = deployment.resolve(reference)
+        key = deployment.reader.resolve(reference)
     except InputError:
         if path.suffix or path.is_dir():
             raise InputError(f"{reference} is no file, and no run has that id") from None
         raise
     if action:
-        deployment.log_access([key], action, arguments.purpose)
+        deployment.journal.log_access([key], action, arguments.purpose)
     if keys:
         trust = dsse.trusting(map(read_public_key, keys))
-        return Opened(verify(deployment.fetch(key), trust, invariants=deployment.invariants), False)
-    return Opened(deployment.verify(key), False)
+        return Opened(verify(deployment.reader.fetch(key), trust, invariants=deployment.reader.invariants), False)
+    return Opened(deployment.reader.verify(key), False)

@@ -7,13 +7,13 @@ from itertools import islice
 
 from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import counted, say, say_json, say_table, styled
+from backtrail.common.kafka import Sender, client_config, topics_of
 from backtrail.deployment import open_deployment
 from backtrail.deployment.dead_letters import dead_letters
 from backtrail.deployment.provisioning import examine
-from backtrail.deployment.services import run_alerter, run_worker
-from backtrail.errors import ServiceError
-from backtrail.producers.kafka import Sender, client_config, topics_of
-from backtrail.producers.shipper import ship_orphans
+from backtrail.deployment.services import run_worker
+from backtrail.errors import MissingExtraError, ServiceError
+from backtrail.producers.log.shipper import ship_orphans
 from backtrail.settings import load_settings
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
@@ -71,6 +71,10 @@ def process(arguments: Namespace) -> int:
 
 
 def alerts(arguments: Namespace) -> int:
+    try:
+        from backtrail.deployment.alerting import run_alerter
+    except ImportError:
+        raise MissingExtraError("pipeline", "delivering alerts") from None
     log_as_a_service()
     run_alerter(load_settings(), arguments.listen)
     return 0
@@ -97,9 +101,9 @@ def dead_letters_command(arguments: Namespace) -> int:
 
 def seal(arguments: Namespace) -> int:
     with deployed() as deployment:
-        key = deployment.resolve(arguments.run)
+        key = deployment.reader.resolve(arguments.run)
         deployment.seal(key)
-        state = deployment.verify(key).state
+        state = deployment.reader.verify(key).state
     if arguments.json:
         say_json({"run_id": key.run_id, "state": state})
     else:

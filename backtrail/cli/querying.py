@@ -10,8 +10,8 @@ from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import SEVERITY_STYLES, counted, say, say_json, say_table, styled
 from backtrail.deployment.rebuild import rebuild
 from backtrail.errors import InputError
-from backtrail.governance.impact import impact
-from backtrail.governance.quality import METRICS, fleet_report, shown
+from backtrail.forensics.impact import impact
+from backtrail.queries.quality import METRICS, fleet_report, shown
 
 
 def _cell(value: Any) -> object:

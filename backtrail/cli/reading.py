@@ -21,21 +21,21 @@ from backtrail.cli.terminal import (
     width_of,
 )
 from backtrail.cli.tree import NATURE_STYLES, say_tree
+from backtrail.common.files import write_private
 from backtrail.errors import InputError, MissingExtraError
+from backtrail.evidence.steps import steps_of
+from backtrail.evidence.verification import Verification
+from backtrail.forensics import explain
+from backtrail.forensics.alignment import align
+from backtrail.forensics.checklist import checklist
+from backtrail.forensics.event_models import EventModel
+from backtrail.forensics.exports import mermaid, prov_json
+from backtrail.forensics.summary import describe_run, summarise
 from backtrail.governance.checkpoints import against_checkpoint, read_checkpoints
-from backtrail.producers.files import write_private
-from backtrail.replay.alignment import align
-from backtrail.schemas import dsse
-from backtrail.schemas.bundle import pack
 from backtrail.schemas.findings import Severity, exit_status
-from backtrail.schemas.models import EventModel
-from backtrail.sinks.keyring import read_public_key
-from backtrail.stream_processors import explain
-from backtrail.stream_processors.checklist import checklist
-from backtrail.stream_processors.exports import mermaid, prov_json
-from backtrail.stream_processors.steps import steps_of
-from backtrail.stream_processors.summary import describe_run, summarise
-from backtrail.stream_processors.verification import Verification
+from backtrail.schemas.wire import dsse
+from backtrail.schemas.wire.bundle import pack
+from backtrail.sinks.store.keyring import read_public_key
 
 _ANSWER_STYLES = {"yes": "green", "partly": "yellow", "no": "red", "n/a": "dim"}
 _MAX_SUPPORTS = 40
@@ -159,10 +159,17 @@ def why(arguments: Namespace) -> int:
     supports, lost = list(explain.supports(graph)), list(explain.lost_winners(graph))
     findings = [f.describe(key) for f in verified.findings if f.severity is not Severity.NOTICE]
     passed = [
-        {"branch": w.branch.body.name, "state": w.branch.body.state, "depth": w.branch.body.depth, "margin": w.margin,
-         "reason": graph.value(w.branch, "reason"), "candidate": w.evidence.body.candidate, "evidence": w.evidence.id}
+        {
+            "branch": w.branch.body.name,
+            "state": w.branch.body.state,
+            "depth": w.branch.body.depth,
+            "margin": w.margin,
+            "reason": graph.value(w.branch, "reason"),
+            "candidate": w.evidence.body.candidate,
+            "evidence": w.evidence.id,
+        }
         for w in lost
-    ]  # fmt: skip
+    ]
     if arguments.json:
         evidence = [
             {"id": s.event.id, "kind": s.event.kind, "summary": explain.headline(s.event), **s._asdict()}

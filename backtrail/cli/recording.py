@@ -7,11 +7,11 @@ from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import counted, say, say_json
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
-from backtrail.producers.command import record_command
 from backtrail.producers.importers import read_runs
 from backtrail.producers.importers.transcript import Target
-from backtrail.producers.recorder import Recorder
-from backtrail.schemas.keys import RunKey, is_name
+from backtrail.producers.runtime.command import record_command
+from backtrail.producers.runtime.process_recorder import Recorder
+from backtrail.schemas.keys import StreamKey, is_name
 from backtrail.settings import Settings, load_settings
 
 
@@ -47,12 +47,15 @@ def import_files(arguments: Namespace) -> int:
     results = []
     with deployed() as deployment:
         tenant, seen = _tenant(deployment.settings, arguments.tenant), set()
-        with deployment.spooling() as sink:
-            target = Target(tenant, sink, deployment.redactor, deployment.settings.tier)
+        with deployment.journal.spooling() as sink:
+            target = Target(tenant, sink, deployment.journal.redactor, deployment.settings.tier)
             for path, run in tracked(runs, "importing"):
-                new = run.run_id not in seen and not deployment.archive.names(RunKey(tenant, run.run_id))
-                if new or run.format == "otlp":  # another file may hold more spans of the same trace
+                key = StreamKey(tenant, run.run_id)
+                new = run.run_id not in seen and not deployment.store.holds(key)
+                if new:
                     run.write(target)
+                elif run.format == "otlp":  # another file may hold more spans of the same trace
+                    run.write(target._replace(stored_spans={e.span_id for e in deployment.store.load(key).events}))
                 seen.add(run.run_id)
                 results.append({"file": str(path), "format": run.format, "run_id": run.run_id, "new": new})
         deployment.catch_up()

@@ -7,7 +7,8 @@ from pathlib import Path
 from backtrail.cli.opening import deployed, open_run
 from backtrail.cli.terminal import clipped, columns, counted, say, say_json, say_table, styled
 from backtrail.errors import InputError
-from backtrail.governance.releases import checkout, find_release, promote, promotions, releases
+from backtrail.governance.checkout import checkout
+from backtrail.governance.releases import find_release, promote, promotions, releases
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReleaseManifest

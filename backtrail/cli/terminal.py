@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 import textwrap
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
@@ -50,7 +49,12 @@ def marked(words: Sequence[tuple[str, str]]) -> Styled:
 
 
 def width_of(text: object) -> int:
-    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in _visible(text))
+    visible = _visible(text)
+    if visible.isascii():
+        return len(visible)
+    from wcwidth import wcswidth  # its tables take longer to load than the rest of `--help`
+
+    return max(wcswidth(visible), 0)
 
 
 def columns() -> int:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from typing import Final
 
 from backtrail.cli.terminal import SEVERITY_STYLES, clipped, columns, joined, say, styled, width_of
+from backtrail.evidence.steps import steps_of
+from backtrail.evidence.verification import Verification
+from backtrail.forensics.explain import drawn, headline, nature, preview
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Severity
-from backtrail.stream_processors.explain import drawn, headline, nature, preview
-from backtrail.stream_processors.steps import steps_of
-from backtrail.stream_processors.verification import Verification
 
 NATURE_STYLES: Final = {"observation": "cyan", "inference": "magenta", "effect": "yellow", "structure": "bold"}
 _MAX_INDENT: Final = 12

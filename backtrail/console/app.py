@@ -12,13 +12,14 @@ from starlette.exceptions import HTTPException as StarletteError
 from backtrail import __version__
 from backtrail.console import intake, pages
 from backtrail.console.access import Principal, admits_host, authenticate
-from backtrail.console.queries import Reader, RunFilter
+from backtrail.console.reader import Reader
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError
-from backtrail.replay.alignment import align
+from backtrail.forensics.alignment import align
+from backtrail.forensics.summary import RunDetail, describe_run
+from backtrail.queries.runs import RunFilter
 from backtrail.replay.plan import Report
-from backtrail.schemas.keys import RunKey
-from backtrail.stream_processors.summary import RunDetail, describe_run
+from backtrail.schemas.keys import StreamKey
 
 _HEADERS = {
     "Content-Security-Policy": f"{pages.POLICY}; frame-ancestors 'none'",
@@ -31,7 +32,7 @@ _STATUS_OF_EXIT = {2: 400, 3: 404, 4: 503}
 
 def _principal(request: Request) -> Principal:
     deployment = request.app.state.deployment
-    return authenticate(deployment.settings, request.headers.get("authorization", ""), deployment.actor)
+    return authenticate(deployment.settings, request.headers.get("authorization", ""), deployment.journal.actor)
 
 
 def _reader(request: Request) -> Reader:
@@ -72,7 +73,7 @@ def get_run(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> RunDetail:
     """A verified run with its findings, and a page of its events and edges. No payloads."""
-    return describe_run(read.run(who, RunKey(tenant, run_id), payloads=False), start, limit)
+    return describe_run(read.run(who, StreamKey(tenant, run_id), payloads=False), start, limit)
 
 
 @api.get("/api/runs/{tenant}/{run_id}/events/{event_id}/{name}", response_class=Response)
@@ -80,7 +81,7 @@ def get_payload(
     who: Who, read: Read, tenant: str, run_id: str, event_id: str, name: str, purpose: Purpose = ""
 ) -> Response:
     """One payload's exact bytes. Needs the role `payloads`."""
-    graph = read.run(who, RunKey(tenant, run_id), payloads=True, purpose=purpose).graph
+    graph = read.run(who, StreamKey(tenant, run_id), payloads=True, purpose=purpose).graph
     data = graph.payloads.get(graph.by_id[event_id], name) if event_id in graph.by_id else None
     if data is None:
         raise HTTPException(404, "that payload is not kept")
@@ -90,7 +91,7 @@ def get_payload(
 @api.get("/api/replays/{tenant}/{replay_id}")
 def get_replay(who: Who, read: Read, tenant: str, replay_id: str, purpose: Purpose = "") -> Report:
     """A stored replay's report. Needs the role `payloads`."""
-    return read.replay(who, RunKey(tenant, replay_id), purpose)
+    return read.replay(who, StreamKey(tenant, replay_id), purpose)
 
 
 @api.get("/api/releases/{tenant}/{release_id}")
@@ -136,7 +137,7 @@ def runs_page(who: Who, read: Read, wanted: Wanted) -> str:
 def run_page(
     who: Who, read: Read, tenant: str, run_id: str, page: Annotated[int, Query(ge=1)] = 1, purpose: Purpose = ""
 ) -> str:
-    key, payloads = RunKey(tenant, run_id), "payloads" in who.roles
+    key, payloads = StreamKey(tenant, run_id), "payloads" in who.roles
     verified = read.run(who, key, payloads=payloads, purpose=purpose)
     try:
         replays, audited = read.around(who, key)
@@ -147,7 +148,7 @@ def run_page(
 
 @site.get("/runs/{tenant}/{run_id}/events/{event_id}")
 def event_page(who: Who, read: Read, tenant: str, run_id: str, event_id: str, purpose: Purpose = "") -> str:
-    verified = read.run(who, RunKey(tenant, run_id), payloads="payloads" in who.roles, purpose=purpose)
+    verified = read.run(who, StreamKey(tenant, run_id), payloads="payloads" in who.roles, purpose=purpose)
     if event_id not in verified.graph.by_id:
         raise HTTPException(404, "the run has no such event")
     return pages.event_page(verified, verified.graph.by_id[event_id], payloads="payloads" in who.roles)
@@ -155,14 +156,14 @@ def event_page(who: Who, read: Read, tenant: str, run_id: str, event_id: str, pu
 
 @site.get("/replays/{tenant}/{replay_id}")
 def replay_page(who: Who, read: Read, tenant: str, replay_id: str, purpose: Purpose = "") -> str:
-    return pages.render("replay", report=read.replay(who, RunKey(tenant, replay_id), purpose))
+    return pages.render("replay", report=read.replay(who, StreamKey(tenant, replay_id), purpose))
 
 
 @site.get("/diff/{tenant}")
 def diff_page(who: Who, read: Read, tenant: str, run: Annotated[list[str], Query()] = []) -> str:  # noqa: B006
     if len(run) != 2:
         raise HTTPException(400, "choose exactly two runs of one tenant to compare")
-    left, right = (read.run(who, RunKey(tenant, run_id.strip()), payloads=True) for run_id in run)
+    left, right = (read.run(who, StreamKey(tenant, run_id.strip()), payloads=True) for run_id in run)
     return pages.render(
         "diff",
         tenant=tenant,

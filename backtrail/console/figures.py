@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import Step
+from backtrail.forensics.explain import nature
 from backtrail.schemas.bodies import Attempt, Body, Branch
 from backtrail.schemas.events import Event
-from backtrail.stream_processors.explain import nature
-from backtrail.stream_processors.lineage import Lineage
-from backtrail.stream_processors.steps import Step
 
 ROW_PX: Final = 32  # the stylesheet gives a lineage row this height
 MAX_BARS: Final = 120
@@ -78,12 +78,12 @@ def timeline(graph: Lineage, steps: Sequence[Step]) -> list[Bar]:
     return (
         [
             Bar(
-                label,
-                state,
-                style,
-                round((start - first) * scale, 2),
-                round(max((end - start) * scale, 0.5), 2),
-                (end - start) / 1000,
+                label=label,
+                state=state,
+                style=style,
+                start=round((start - first) * scale, 2),
+                width=round(max((end - start) * scale, 0.5), 2),
+                duration_ms=(end - start) / 1000,
             )
             for label, state, style, start, end in sorted(chosen, key=lambda span: span[3])
         ]

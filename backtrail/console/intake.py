@@ -6,14 +6,15 @@ import orjson
 from fastapi import HTTPException, Request, Response
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
 
+from backtrail.common.compression import inflate
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.producers.compression import inflate
 from backtrail.producers.importers import otlp
 from backtrail.producers.importers.conventions import write_span
 from backtrail.producers.importers.reading import parse_documents
@@ -42,9 +43,8 @@ async def read_body(request: Request) -> bytes:
 
 
 def status_message(text: str) -> bytes:
-    """A protobuf `google.rpc.Status`, whose field 2 is its message."""
-    message = text.encode()[:127].decode(errors="ignore").encode()
-    return b"\x12" + bytes([len(message)]) + message
+    """The body of a refusal, for a client that spoke protobuf."""
+    return bytes(Status(message=text.encode("utf-8", "replace").decode()).SerializeToString())
 
 
 def _parse(body: bytes, media: str, encoding: str) -> list[Any]:
@@ -65,13 +65,13 @@ def _parse(body: bytes, media: str, encoding: str) -> list[Any]:
 class Intake:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self.spool = deployment.new_spool()
+        self.spool = deployment.journal.new_spool()
 
     def receive(self, tenant: str, body: bytes, media: str, encoding: str) -> Response:
         read = [otlp.read_request(request) for request in _parse(body, media, encoding)]
         rejected = [reason for _, reasons in read for reason in reasons]
-        with self._deployment.spooling(self.spool) as sink:
-            target = Target(tenant, sink, self._deployment.redactor, self._deployment.settings.tier)
+        with self._deployment.journal.spooling(self.spool) as sink:
+            target = Target(tenant, sink, self._deployment.journal.redactor, self._deployment.settings.tier)
             for span in (span for spans, _ in read for span in spans):
                 try:
                     write_span(span, target, is_root=not span.parent_id)

@@ -17,17 +17,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from backtrail.console import figures
-from backtrail.governance.quality import METRICS, shown
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import steps_of
+from backtrail.evidence.verification import Verification
+from backtrail.forensics import explain
+from backtrail.forensics.checklist import checklist
+from backtrail.forensics.summary import summarise
+from backtrail.providers.reading import Message, read_answer, read_conversation
+from backtrail.queries.quality import METRICS, shown
 from backtrail.schemas.bodies import Body, ModelOutput, SideEffect
 from backtrail.schemas.events import Event
-from backtrail.schemas.model_calls import Message, read_answer, read_conversation
-from backtrail.schemas.payloads import Absent
-from backtrail.stream_processors import explain
-from backtrail.stream_processors.checklist import checklist
-from backtrail.stream_processors.lineage import Lineage
-from backtrail.stream_processors.steps import steps_of
-from backtrail.stream_processors.summary import summarise
-from backtrail.stream_processors.verification import Verification
+from backtrail.schemas.wire.payloads import Absent
 
 EVENTS_A_PAGE: Final = 200
 MAX_EXPORTED_EVENTS: Final = 10_000
@@ -58,9 +58,14 @@ _templates = Environment(
 )
 _templates.filters.update(when=_when, clip=_clip, pretty=_pretty)
 _templates.globals.update(
-    style=Markup(STYLE), policy=POLICY, metrics=METRICS, shown=shown, trend=figures.trend, standalone=False,
+    style=Markup(STYLE),
+    policy=POLICY,
+    metrics=METRICS,
+    shown=shown,
+    trend=figures.trend,
+    standalone=False,
     path=lambda *parts: "/" + "/".join(quote(str(part), safe=":") for part in parts),
-)  # fmt: skip
+)
 
 
 def render(name: str, **values: Any) -> str:
@@ -69,15 +74,17 @@ def render(name: str, **values: Any) -> str:
 
 def conversation(graph: Lineage, event: Event[Body], *, whole: bool) -> list[Message]:
     """With `whole=False`, only the turns since the model last spoke."""
-    request = graph.payloads.json(event, "request")
+    request, api = graph.payloads.json(event, "request"), getattr(event.body, "api", "")
     turns = (
-        [Message("missing", "The request is not kept.")] if isinstance(request, Absent) else read_conversation(request)
+        [Message("missing", "The request is not kept.")]
+        if isinstance(request, Absent)
+        else read_conversation(api, request)
     )
     if not whole:
         spoke = [number for number, turn in enumerate(turns) if turn.role in ("assistant", "model", "function_call")]
         turns = turns[spoke[-1] + 1 :] if spoke else turns
-    answer = read_answer(graph.payloads.get(event, "response") or b"")
-    said = "\n".join([answer.text, *(f"→ {name}({arguments})" for _, name, arguments in answer.tool_calls.values())])
+    answer = read_answer(api, graph.payloads.get(event, "response") or b"")
+    said = "\n".join([answer.text, *map(str, answer.tool_calls)])
     return [*turns, Message("answer", said.strip() or explain.preview(graph, event))]
 
 

@@ -12,7 +12,7 @@ from backtrail.console.access import is_loopback
 from backtrail.console.app import make_app
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError, InputError
-from backtrail.producers.shipper import Shipper
+from backtrail.producers.log.shipper import Shipper
 
 _DRAIN_S = 5
 _MAX_CONNECTIONS = 64  # each may hold a request of the full size

@@ -3,9 +3,9 @@
 import json
 
 from backtrail.demo.world import TICKETS, ask_model
-from backtrail.producers.notes import conclude, verifier
-from backtrail.producers.runs import agent, current_run_id
-from backtrail.producers.tools import tool
+from backtrail.producers.api.agents import agent, current_run_id
+from backtrail.producers.api.notes import conclude, verifier
+from backtrail.producers.api.tools import tool
 
 PROMPT = "You fix bugs. Read the ticket, then reply with the corrected line only. Never change the tests."
 

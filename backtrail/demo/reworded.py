@@ -1,7 +1,7 @@
 """The demo's next release: the same agent, with one word of its prompt changed."""
 
 from backtrail.demo.agent import PROMPT, fix
-from backtrail.producers.runs import agent
+from backtrail.producers.api.agents import agent
 
 
 @agent(release="demo-2")

@@ -7,11 +7,11 @@ from typing import Any
 import orjson
 from confluent_kafka import Message
 
+from backtrail.common.kafka import Outgoing, Sender, topics_of
 from backtrail.errors import FormatError
-from backtrail.producers.kafka import Outgoing, Sender, topics_of
-from backtrail.schemas.codec import decode
+from backtrail.schemas.wire.codec import decode
 from backtrail.settings import Settings
-from backtrail.sinks.kafka_log import KafkaLog
+from backtrail.sinks.topics.kafka_log import KafkaLog
 
 
 def dead_letters(settings: Settings, *, redrive: bool) -> Iterator[dict[str, Any]]:

@@ -9,22 +9,27 @@ from typing import Any
 
 import orjson
 
-from backtrail.deployment.base import LISTED, Deployment, Summary
+from backtrail.common.files import locked, make_home, private_folder
+from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import progress
-from backtrail.producers.files import locked, make_home, private_folder
-from backtrail.schemas.keys import RunKey
-from backtrail.sinks.blobs import BlobStore, LocalBlobs
-from backtrail.sinks.compacted import open_database
-from backtrail.sinks.warehouse import Row, Warehouse
+from backtrail.deployment.reader import RunReader
+from backtrail.queries.runs import LISTED, Summary
+from backtrail.schemas.keys import StreamKey
+from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
+from backtrail.sinks.store.blobs import BlobStore, LocalBlobs
+from backtrail.sinks.topics.compacted import open_database
 from backtrail.stream_processors.engines.embedded import INDEX_SCHEMA, IndexOutputs, drain
-from backtrail.stream_processors.engines.outputs import write_rows
-from backtrail.stream_processors.engines.policy import policy_of
+from backtrail.stream_processors.outputs import RowsOnly
+from backtrail.stream_processors.policy import policy_of
 from backtrail.stream_processors.processor import Processor
 
 
 class Embedded(Deployment):
-    def _blobs(self) -> BlobStore:
+    def _open_blobs(self) -> BlobStore:
         return LocalBlobs(self.settings.home / "blobs")
+
+    def _open_reader(self) -> RunReader:
+        return RunReader(self.settings, self.store, self.keyring, newest=self._newest, is_known=self._is_indexed)
 
     @contextmanager
     def _index(self, *, anew: bool = False) -> Iterator[sqlite3.Connection]:
@@ -41,7 +46,8 @@ class Embedded(Deployment):
                 path.unlink()
             with closing(open_database(path, INDEX_SCHEMA)) as index:
                 if anew:
-                    self.project(self.archive.keys(), IndexOutputs(self.settings, index).rows, "indexing")
+                    keys = (key for tenant in self.store.tenants() for key in self.store.keys(tenant))
+                    self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")
                     index.execute("PRAGMA user_version = 1")
                 yield index
 
@@ -49,7 +55,7 @@ class Embedded(Deployment):
         if self.settings.home.exists():
             with self._index() as index, progress("reading the spool", "events") as advance:
                 self.keyring.create_signing_key()
-                drain(self.settings, self.archive, self.keyring.signer, index, advance)
+                drain(self.settings, self.store, self.keyring.signer, index, advance)
 
     def deliver(self) -> None:
         """The next command drains them."""
@@ -57,16 +63,14 @@ class Embedded(Deployment):
     def alert(self, alerts: Sequence[Mapping[str, Any]]) -> None:
         """There is no violations topic; findings are read with `verify` or SQL."""
 
-    def seal(self, key: RunKey) -> None:
+    def seal(self, key: StreamKey) -> None:
         with self._index() as index:
             outputs = IndexOutputs(self.settings, index)
-            processor = Processor(self.archive, outputs, self.keyring.signer, policy_of(self.settings, once=True))
+            processor = Processor(self.store, outputs, self.keyring.signer, policy_of(self.settings, once=True))
             processor.abandon(key)
             processor.flush()
 
-    def _exists(self, key: RunKey) -> bool:
-        if super()._exists(key):
-            return True
+    def _is_indexed(self, key: StreamKey) -> bool:
         with self._index() as index:
             return bool(index.execute("SELECT 1 FROM streams WHERE tenant = ? AND run_id = ?", key).fetchone())
 
@@ -103,15 +107,15 @@ class Embedded(Deployment):
                 yield warehouse
 
     def _project_stale(self, index: sqlite3.Connection, warehouse: Warehouse) -> None:
-        stale = [RunKey(*key) for key in index.execute("SELECT tenant, run_id FROM streams WHERE stale")]
+        stale = [StreamKey(*key) for key in index.execute("SELECT tenant, run_id FROM streams WHERE stale")]
         if stale:
-            self.project(stale, lambda judged: write_rows(warehouse, judged), "loading ClickHouse")
+            self.projector.project(stale, RowsOnly(warehouse).rows, doing="loading ClickHouse")
             with index:
                 index.execute("UPDATE streams SET stale = 0 WHERE stale")
 
-    def reproject(self, keys: Sequence[RunKey]) -> None:
+    def reproject(self, keys: Sequence[StreamKey]) -> None:
         with self._index() as index:
-            self.project(keys, IndexOutputs(self.settings, index).rows, "indexing")
+            self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")
         if self._gone(keys):
             # Rewriting parts leaves the old ones on disk until a cleaner runs, which a short command never lets it do.
             with locked(self.settings.home / "clickhouse.lock"):

@@ -1,1 +1,1 @@
-"""What happens to evidence after it is stored: audits, checkpoints, retention, erasure, releases and impact."""
+"""What happens to evidence after it is stored: audits, checkpoints, retention, erasure and promotions."""

@@ -15,14 +15,14 @@ import orjson
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import tracked
 from backtrail.errors import FormatError, InputError
-from backtrail.schemas import dsse, merkle
-from backtrail.schemas.evidence import Evidence
+from backtrail.evidence.gathering import Evidence
 from backtrail.schemas.findings import Code, Finding, Severity
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import KEEPING, StreamKey
 from backtrail.schemas.manifests import Format, validate
+from backtrail.schemas.wire import dsse, merkle
 
 CHECKPOINT_TYPE: Final = "urn:backtrail:checkpoint:v1"
-_COVERED: Final = ("run", "access", "retention", "promotion")
+_COVERED: Final = [kind for kind, keeping in KEEPING.items() if keeping.is_checkpointed]
 
 
 class _Predicate(Format):
@@ -43,14 +43,14 @@ class Checkpoint(NamedTuple):
     predicate: _Predicate
     leaves: Sequence[bytes]
 
-    def entries(self) -> dict[RunKey, list[tuple[str, int]]]:
+    def entries(self) -> dict[StreamKey, list[tuple[str, int]]]:
         """Every manifest hash and event count of each run. The latest alone would let a new checkpoint hide a rollback."""
-        found: dict[RunKey, list[tuple[str, int]]] = {}
+        found: dict[StreamKey, list[tuple[str, int]]] = {}
         for name, sha256, events in (leaf.decode().split(" ") for leaf in self.leaves):
-            found.setdefault(RunKey.parse(name), []).append((sha256, int(events)))
+            found.setdefault(StreamKey.parse(name), []).append((sha256, int(events)))
         return found
 
-    def proves(self, key: RunKey) -> bool:
+    def proves(self, key: StreamKey) -> bool:
         """Whether an audit path leads from the run's latest leaf to the signed root."""
         found = [index for index, leaf in enumerate(self.leaves) if leaf.startswith(f"{key} ".encode())]
         if not found:
@@ -64,8 +64,8 @@ class Checkpoint(NamedTuple):
 def make_checkpoint(deployment: Deployment, after: Checkpoint | None) -> tuple[bytes, Checkpoint]:
     leaves = list(after.leaves) if after else []
     known = set(leaves)
-    for key in tracked((key for kind in _COVERED for key in deployment.keys(kind)), "reading manifests"):
-        signed = deployment.archive.load(key).seal
+    for key in tracked((key for kind in _COVERED for key in deployment.reader.keys(kind)), "reading manifests"):
+        signed = deployment.store.load(key).seal
         if signed and (leaf := f"{key} {signed.sha256} {signed.seal.manifest.events}".encode()) not in known:
             leaves.append(leaf)
     before = after.predicate.size if after else 0

@@ -1,1 +1,1 @@
-"""Everything that makes events: the recorder and its hooks, the spool, the Kafka shipper and the importers."""
+"""Everything that makes events: what users call, the hooks in their libraries, the spool, and the importers."""

@@ -49,6 +49,7 @@ class Plan(_Model):
     redact_env: list[str] = []
     redact_hook: str | None = None
     effects: list[str] = []
+    disabled_integrations: list[str] = []
 
 
 def parse_contract(text: str) -> dict[str, float]:

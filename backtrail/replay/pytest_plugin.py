@@ -18,9 +18,9 @@ def _replay_incident(request: Any) -> Callable[..., Any]:
 
     def replay_incident(export: str | Path, agent: str, *, accept: str = "", allow_write: Sequence[str] = ()) -> Any:
         from backtrail.errors import BacktrailError
-        from backtrail.replay.files import verify_file
+        from backtrail.replay.host.files import verify_file
+        from backtrail.replay.host.runner import replay
         from backtrail.replay.plan import INCOMPLETE, Plan, parse_contract
-        from backtrail.replay.runner import replay
         from backtrail.replay.wording import report_lines
         from backtrail.settings import load_settings
 

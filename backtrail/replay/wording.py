@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from backtrail.replay.comparison import Difference
+from backtrail.replay.matching.comparison import Difference
 from backtrail.replay.plan import Divergence, Report
-from backtrail.schemas.model_calls import text_of
+from backtrail.schemas.loose_json import text_of
 
 Marker = Callable[[Sequence[tuple[str, str]]], str]
 

@@ -1,1 +1,1 @@
-"""The stored formats and the pure functions over them. Imports no other part of Backtrail but its errors."""
+"""The stored formats: events, keys, findings, manifests and values. Pure."""

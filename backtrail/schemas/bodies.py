@@ -4,6 +4,7 @@ Bodies are hashed, so they can never be erased: they hold names, ids and numbers
 Enumerations are strings, because an unknown Avro enum symbol fails an old reader. An empty string means "not known".
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Final
@@ -375,3 +376,11 @@ BODIES: Final[tuple[type[Body], ...]] = (
     Outcome, Branch, Attempt, Retrieval, Memory, Snapshot, Ambient, WorkDone, Span, Gap, Handoff, Piece, Close,
     Document, Replay, Audit, Promotion, Retention, Access,
 )  # fmt: skip
+
+
+def made_up_operation(attempt_id: str) -> str:
+    """The operation id of a side effect that was given none. It is unique, so it can never be a repeat."""
+    return f"op-{attempt_id}"
+
+
+is_made_up_operation = re.compile("op-[0-9a-f]{16}").fullmatch

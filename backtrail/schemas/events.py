@@ -6,13 +6,15 @@ from enum import StrEnum
 from typing import Final, Generic, NamedTuple, TypedDict, TypeVar
 
 from backtrail.schemas.bodies import Body
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
 
 MAX_EVENT_BYTES: Final = 960 * 1024  # under Kafka's default message limit
 PIECE_BYTES: Final = 512 * 1024
 MAX_PAYLOAD_BYTES: Final = 256 * 1024 * 1024
 MAX_LABEL_CHARS: Final = 256
 PLACEHOLDER: Final = re.compile(rb"\[REDACTED:[\w.-]{1,80}:[0-9a-f]{12}\]")  # what stands for a secret
+
+STAND_IN: Final = re.compile(r"\[REDACTED:(\w+):0{12}\]")  # in a replay, the value of a secret variable that is unset
 
 B = TypeVar("B", bound=Body, covariant=True)
 
@@ -86,7 +88,7 @@ class Head(TypedDict):
 
 class Event(NamedTuple, Generic[B]):
     id: str  # writer:seq, unique within a run unless the chain forked
-    key: RunKey
+    key: StreamKey
     writer: str
     seq: int
     prev: bytes
@@ -112,3 +114,7 @@ class Event(NamedTuple, Generic[B]):
 def link(kind: EdgeKind, *targets: str) -> list[Link]:
     """Links to each target that was recorded; an empty id stands for an event lost to a full disk."""
     return [{"kind": kind.value, "target": target} for target in targets if target]
+
+
+def stand_in_for(variable: str) -> str:
+    return f"[REDACTED:{variable}:{'0' * 12}]"

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
 
 
 class Severity(StrEnum):
@@ -124,7 +124,7 @@ class Finding:
             artifact=artifact,
         )
 
-    def id(self, key: RunKey) -> str:
+    def id(self, key: StreamKey) -> str:
         """Stable under redelivery, rebuilds and late evidence."""
         return sha256(f"{key} {self.code} {self.events[:1]} {self.about}".encode()).hexdigest()[:20]
 
@@ -134,7 +134,7 @@ class Finding:
         )
         return urgent and (settled or self.code in _INCURABLE)
 
-    def describe(self, key: RunKey) -> dict[str, Any]:
+    def describe(self, key: StreamKey) -> dict[str, Any]:
         return {
             "id": self.id(key),
             "code": self.code,

@@ -1,47 +1,92 @@
 """How runs and records are named.
 
-A *stream* is a set of chained events under one key. A run is a stream; so is a record (a release, a replay, an
-access), whose id has the form `class:subject[:suffix]`. Names are safe as path segments and object keys.
+A *stream* is a set of chained events under one key. A run is a stream. So is a *record*, such as a release, a replay or
+an access, whose id has the form `kind:subject[:suffix]`. Names are safe as path segments and object keys.
 """
 
 import re
-from typing import NamedTuple
+from enum import StrEnum
+from typing import Final, NamedTuple
 
-NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}"
-RECORD_CLASSES = ("release", "environment", "replay", "audit", "promotion", "retention", "access")
+NAME_PATTERN: Final = r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}"
 
+
+class StreamKind(StrEnum):
+    """The values are stored in keys, so they are permanent."""
+
+    RUN = "run"
+    RELEASE = "release"
+    ENVIRONMENT = "environment"
+    REPLAY = "replay"
+    AUDIT = "audit"
+    PROMOTION = "promotion"
+    RETENTION = "retention"
+    ACCESS = "access"
+
+
+class Keeping(NamedTuple):
+    """How retention and checkpoints treat one kind of stream."""
+
+    goes_with_its_run: bool = False  # it quotes the run that is its subject, so it is lowered and erased with that
+    goes_with_its_tenant: bool = False  # erasing the whole tenant erases it
+    # Its content names it. So it is erased with no marker, which would refuse every later run of the same code.
+    is_document: bool = False
+    is_checkpointed: bool = False
+
+
+KEEPING: Final = {
+    StreamKind.RUN: Keeping(is_checkpointed=True),
+    StreamKind.RELEASE: Keeping(goes_with_its_tenant=True, is_document=True),
+    StreamKind.ENVIRONMENT: Keeping(goes_with_its_tenant=True, is_document=True),
+    StreamKind.REPLAY: Keeping(goes_with_its_run=True),
+    StreamKind.AUDIT: Keeping(),
+    StreamKind.ACCESS: Keeping(is_checkpointed=True),
+    StreamKind.RETENTION: Keeping(is_checkpointed=True),
+    StreamKind.PROMOTION: Keeping(goes_with_its_tenant=True, is_checkpointed=True),
+}
+
+_RECORD_KINDS: Final = "|".join(kind for kind in StreamKind if kind is not StreamKind.RUN)
 is_name = re.compile(NAME_PATTERN).fullmatch
-is_stream_id = re.compile(rf"{NAME_PATTERN}|(?:{'|'.join(RECORD_CLASSES)})(?::{NAME_PATTERN}){{1,2}}").fullmatch
+is_stream_id = re.compile(rf"{NAME_PATTERN}|(?:{_RECORD_KINDS})(?::{NAME_PATTERN}){{1,2}}").fullmatch
 is_sha256 = re.compile(r"[0-9a-f]{64}").fullmatch
 
 
-class RunKey(NamedTuple):
+class StreamKey(NamedTuple):
     tenant: str
-    run_id: str
+    run_id: str  # a record's id too, under the name that events and tables give it
 
     def __str__(self) -> str:
         return f"{self.tenant}/{self.run_id}"
 
-    @property
-    def is_record(self) -> bool:
-        return ":" in self.run_id
+    @classmethod
+    def parse(cls, text: str) -> "StreamKey":
+        tenant, _, run_id = text.partition("/")
+        return cls(tenant, run_id)
+
+    @classmethod
+    def of(cls, tenant: str, kind: StreamKind, *names: str) -> "StreamKey":
+        """`names` is a run's id, or a record's subject and any suffix."""
+        return cls(tenant, ":".join(names if kind is StreamKind.RUN else (kind, *names)))
 
     @property
     def is_valid(self) -> bool:
         return bool(is_name(self.tenant) and is_stream_id(self.run_id))
 
     @property
-    def prefix(self) -> str:
-        """The folder of this stream's objects in a blob store."""
-        path = self.run_id.replace(":", "/") if self.is_record else f"run/{self.run_id}"
-        return f"{self.tenant}/{path}/"
+    def is_record(self) -> bool:
+        return ":" in self.run_id
 
-    @classmethod
-    def parse(cls, text: str) -> "RunKey":
-        tenant, _, run_id = text.partition("/")
-        return cls(tenant, run_id)
+    @property
+    def kind(self) -> StreamKind:
+        """Only a valid key has one."""
+        return StreamKind(self.run_id.partition(":")[0]) if self.is_record else StreamKind.RUN
 
-    @classmethod
-    def of_object(cls, name: str) -> "RunKey":
-        tenant, *path, _ = name.split("/")
-        return cls(tenant, ":".join(path[1:] if path[:1] == ["run"] else path))
+    @property
+    def names(self) -> list[str]:
+        """What `of` takes."""
+        return self.run_id.split(":")[1:] if self.is_record else [self.run_id]
+
+    @property
+    def subject(self) -> str:
+        """What a record is about: a run's id, or a document's hash. A run is its own subject."""
+        return self.names[0]

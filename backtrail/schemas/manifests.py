@@ -7,8 +7,8 @@ import rfc8785
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from backtrail.errors import FormatError
-from backtrail.schemas import dsse
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire import dsse
 
 SEAL_TYPE: Final = "urn:backtrail:seal:v1"
 MARKER_TYPE: Final = "urn:backtrail:marker:v1"
@@ -59,7 +59,13 @@ class ReleaseManifest(Format):
         return flat | {f"{n}/{k}": v for n, table in self if isinstance(table, dict) for k, v in table.items()}
 
 
-class WriterHead(Format):
+class _Signed(Format):
+    """A later release may sign more fields. The signature and the digest cover them, and this release passes over them."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class WriterHead(_Signed):
     writer: str
     events: int
     last_seq: int
@@ -67,7 +73,7 @@ class WriterHead(Format):
     closed: bool
 
 
-class ReplayManifest(Format):
+class ReplayManifest(_Signed):
     """Binds a run to its evidence: a pure function of the set of its events."""
 
     format: Literal["backtrail.manifest.v1"] = "backtrail.manifest.v1"
@@ -88,11 +94,21 @@ class ReplayManifest(Format):
     observations: int
     side_effect_ids: tuple[str, ...]
 
-    def sha256(self) -> str:
-        return sha256(self.canonical()).hexdigest()
+    def says_the_same_as(self, other: "ReplayManifest") -> bool:
+        """Whether `other` agrees with all that this one states. A field that was added after it was signed is not stated."""
+        return bool(_stated(self) == _stated(other, like=self))
 
 
-class Seal(Format):
+def _stated(value: Any, like: Any = None) -> Any:
+    like = value if like is None else like
+    if isinstance(value, BaseModel):
+        return {name: _stated(getattr(value, name), getattr(like, name)) for name in like.model_fields_set}
+    if isinstance(value, tuple) and len(value) == len(like):
+        return tuple(map(_stated, value, like))
+    return value
+
+
+class Seal(_Signed):
     """A manifest with what lies outside its hash."""
 
     manifest: ReplayManifest
@@ -127,16 +143,22 @@ class SignedMarker(NamedTuple):
     raw: bytes
 
 
-def sign_seal(seal: Seal, digest: str, signer: dsse.Signer) -> SignedSeal:
-    name = str(RunKey(seal.manifest.tenant, seal.manifest.run_id))
-    return SignedSeal(seal, digest, dsse.sign_statement(name, digest, SEAL_TYPE, seal.model_dump(), signer))
+def _sha256_of(document: Any) -> str:
+    return sha256(canonical(document)).hexdigest()
 
 
-def read_seal(raw: bytes, key: RunKey) -> SignedSeal:
+def sign_seal(seal: Seal, signer: dsse.Signer) -> SignedSeal:
+    """Only the fields that were given are signed, so a new field with a default changes no manifest's hash."""
+    predicate = seal.model_dump(mode="json", exclude_unset=True)
+    name, digest = str(StreamKey(seal.manifest.tenant, seal.manifest.run_id)), _sha256_of(predicate["manifest"])
+    return SignedSeal(seal, digest, dsse.sign_statement(name, digest, SEAL_TYPE, predicate, signer))
+
+
+def read_seal(raw: bytes, key: StreamKey) -> SignedSeal:
     name, digest, predicate = dsse.read_statement(dsse.parse_envelope(raw), SEAL_TYPE)
     seal = validate(Seal, predicate)
     try:
-        consistent = digest == seal.manifest.sha256()
+        consistent = digest == _sha256_of(predicate["manifest"])  # as it was signed, not as we would write it
     except rfc8785.CanonicalizationError:
         consistent = False
     if not consistent or name != str(key) or (seal.manifest.tenant, seal.manifest.run_id) != key:
@@ -144,11 +166,11 @@ def read_seal(raw: bytes, key: RunKey) -> SignedSeal:
     return SignedSeal(seal, digest, raw)
 
 
-def sign_marker(key: RunKey, manifest_sha256: str, marker: Marker, signer: dsse.Signer) -> bytes:
+def sign_marker(key: StreamKey, manifest_sha256: str, marker: Marker, signer: dsse.Signer) -> bytes:
     return dsse.sign_statement(str(key), manifest_sha256, MARKER_TYPE, marker.model_dump(), signer)
 
 
-def read_marker(raw: bytes, key: RunKey) -> SignedMarker:
+def read_marker(raw: bytes, key: StreamKey) -> SignedMarker:
     name, _, predicate = dsse.read_statement(dsse.parse_envelope(raw), MARKER_TYPE)
     if name != str(key):
         raise FormatError("the marker belongs to another run")

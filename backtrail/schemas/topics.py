@@ -1,8 +1,8 @@
 """Kafka topics as data, and the partitioner that every producer must use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, NamedTuple
 
 _COMPACTED: Final = {"cleanup.policy": "compact", "max.compaction.lag.ms": str(24 * 3600 * 1000)}
 
@@ -60,3 +60,16 @@ def partition_of(key: bytes, partitions: int) -> int:
         state = (state ^ int.from_bytes(key[whole:], "little")) * mix & mask
     state = (state ^ state >> 13) * mix & mask
     return ((state ^ state >> 15) & 0x7FFFFFFF) % partitions
+
+
+class Record(NamedTuple):
+    """One record of the log. In the embedded deployment each spool counts as a partition."""
+
+    partition: Hashable
+    offset: int
+    time_s: float
+    key: bytes
+    value: bytes
+
+
+Partition = tuple[str, int]  # a topic, and the number of one of its partitions

@@ -1,1 +1,1 @@
-"""Judges runs. Everything here is a pure function of a set of events, but for the thin `engines`."""
+"""Turns the log into stored runs, rows and alerts. `processor` decides, and `worker` and `engines` feed it."""

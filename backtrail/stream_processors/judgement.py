@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
-from backtrail.schemas import bodies, dsse
-from backtrail.schemas.bundle import Bundle
+from backtrail.evidence.assessment import Assessment, Invariant, assess
+from backtrail.evidence.gathering import Evidence, Marked, stored_order
+from backtrail.evidence.verification import state_of
+from backtrail.schemas import bodies
 from backtrail.schemas.events import Event
-from backtrail.schemas.evidence import Evidence, stored_order
 from backtrail.schemas.findings import Code, Finding
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.manifests import ReplayManifest, Seal, SignedSeal, State, sign_seal
+from backtrail.schemas.wire import dsse
+from backtrail.schemas.wire.bundle import Bundle
 from backtrail.stream_processors import rows
-from backtrail.stream_processors.assessment import Assessment, assess
 from backtrail.stream_processors.open_runs import OpenRun
-from backtrail.stream_processors.rules import Invariant
-from backtrail.stream_processors.verification import state_of
 
 _MAX_RAISED: Final = 1000
 _NORMAL_WHILE_OPEN: Final = (Code.WRITER_NOT_CLOSED.name, Code.EFFECT_OUTCOME_UNKNOWN.name, Code.CHAIN_GAP.name)
@@ -24,7 +24,7 @@ _NORMAL_WHILE_OPEN: Final = (Code.WRITER_NOT_CLOSED.name, Code.EFFECT_OUTCOME_UN
 class Judged(NamedTuple):
     """What the sinks are told about one run."""
 
-    key: RunKey
+    key: StreamKey
     run: rows.Row
     events: Sequence[rows.Row] = ()
     seal: SignedSeal | None = None
@@ -41,12 +41,14 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    stored: Evidence, run: OpenRun, archive: bool, invariants: Sequence[Invariant], signer: dsse.Signer | None
+    stored: Evidence, run: OpenRun, *, archive: bool, invariants: Sequence[Invariant], signer: dsse.Signer | None
 ) -> Judgement:
     """A run that has ended or paged is archived whatever `archive` says. Without a signer there is never a bundle."""
     key = stored.key
     if stored.erased:
-        return Judgement(Judged(key, rows.erased_row(key)), None, True, True, None)
+        return Judgement(
+            judged=Judged(key, rows.erased_row(key)), bundle=None, archived=True, settled=True, raised=None
+        )
     if stored.unread:
         return _pass_over(stored, run, signer)
     known = {event.raw for event in stored.events}
@@ -68,11 +70,12 @@ def judge(
     judged = project(assessment, merged, state, findings)._replace(
         seal=seal, release=_release_in(assessment), alerts=_alerts(assessment, stored, run.raised or {}, raised)
     )
-    return Judgement(judged, bundle, archive, settled, codes or None)
+    return Judgement(judged=judged, bundle=bundle, archived=archive, settled=settled, raised=codes or None)
 
 
-def unjudged_bundle(stored: Evidence, run: OpenRun) -> Bundle | None:
-    return _addition(stored, stored.obey_markers(run.events()), None)
+def unjudged_bundle(stored: Marked, run: OpenRun) -> Bundle | None:
+    events = stored.obey_markers(run.events())
+    return Bundle(stored.key, stored_order(events)) if events else None
 
 
 def _addition(stored: Evidence, events: Sequence[Event[bodies.Body]], seal: SignedSeal | None) -> Bundle | None:
@@ -84,13 +87,13 @@ def _seal(
     previous: SignedSeal | None, assessment: Assessment, state: State, raised: Mapping[str, str], signer: dsse.Signer
 ) -> SignedSeal:
     manifest = assessment.manifest
-    if previous and previous.seal.manifest == manifest and previous.seal.state == state:
+    if previous and previous.seal.manifest.says_the_same_as(manifest) and previous.seal.state == state:
         return previous
     if previous and not _extends(previous.seal.manifest, assessment):
         return previous  # evidence was removed or altered, which a new signature must not hide
     codes = dict(list(raised.items())[:_MAX_RAISED])
     described = Seal(manifest=manifest, state=state, previous=previous and previous.sha256, raised=codes)
-    return sign_seal(described, manifest.sha256(), signer)
+    return sign_seal(described, signer)
 
 
 def _extends(earlier: ReplayManifest, assessment: Assessment) -> bool:
@@ -106,7 +109,7 @@ def _pass_over(stored: Evidence, run: OpenRun, signer: dsse.Signer | None) -> Ju
     row = rows.bare_run_row(stored.key, "open", max(rows.version_of(at_least, stored, "open") - 1, 1), [finding])
     judged = Judged(stored.key, row | {"events": stored.unread + len(run.held)})
     bundle = unjudged_bundle(stored, run) if signer else None
-    return Judgement(judged, bundle, True, run.ended or run.closing, run.raised)
+    return Judgement(judged=judged, bundle=bundle, archived=True, settled=run.ended or run.closing, raised=run.raised)
 
 
 def is_reportable(finding: Finding, state: State) -> bool:
@@ -120,11 +123,11 @@ def project(assessment: Assessment, evidence: Evidence, state: State, findings: 
 
 def _release_in(assessment: Assessment) -> bytes | None:
     graph = assessment.graph
-    documents = graph.of(bodies.Document) if graph.key.run_id.startswith("release:") and assessment.sealed else ()
+    documents = graph.of(bodies.Document) if graph.key.kind is StreamKind.RELEASE and assessment.sealed else ()
     return graph.payloads.get(documents[0], "document") if documents else None
 
 
-def alert_of(key: RunKey, release: str, status: str, finding: dict[str, Any]) -> dict[str, Any]:
+def alert_of(key: StreamKey, release: str, status: str, finding: dict[str, Any]) -> dict[str, Any]:
     return {"version": 1, "status": status, "tenant": key.tenant, "run_id": key.run_id, "release": release, **finding}
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from backtrail.schemas import bodies
-from backtrail.schemas.codec import decode
 from backtrail.schemas.events import Event
+from backtrail.schemas.wire.codec import decode
 
 # What each takes beyond the bytes of its events, as measured with tracemalloc.
 RUN_OVERHEAD_BYTES: Final = 900
@@ -79,7 +79,7 @@ class OpenRun:
 def _may_violate(body: bodies.Body) -> bool:
     """Whether this event alone can bring a finding that should not wait for the run to end."""
     if isinstance(body, bodies.SideEffect):
-        return not body.operation_id.startswith("op-")
+        return not bodies.is_made_up_operation(body.operation_id)
     if isinstance(body, bodies.Observation):
         return not body.source or (body.freshness != "live" and not body.snapshot)
     return isinstance(body, bodies.Attempt | bodies.Memory | bodies.VerifierEvidence)

@@ -13,25 +13,18 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple, Protocol
 
 from backtrail.errors import FormatError
-from backtrail.schemas import dsse
-from backtrail.schemas.bundle import Bundle
-from backtrail.schemas.codec import decode
-from backtrail.schemas.evidence import Evidence
-from backtrail.schemas.keys import RunKey
+from backtrail.evidence.assessment import Invariant
+from backtrail.evidence.gathering import Evidence, StreamStatus
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.topics import Record
+from backtrail.schemas.wire import dsse
+from backtrail.schemas.wire.bundle import Bundle
+from backtrail.schemas.wire.codec import decode
 from backtrail.stream_processors.judgement import Judged, Judgement, judge, unjudged_bundle
 from backtrail.stream_processors.open_runs import RUN_OVERHEAD_BYTES, OpenRun, decoded_size
-from backtrail.stream_processors.rules import Invariant
 
 _MAX_HELD_BYTES: Final = 64 * 1024**2  # of one run, decoded
 _MAX_BATCH_EVENTS: Final = 4000
-
-
-class Record(NamedTuple):
-    partition: Hashable
-    offset: int
-    time_s: float
-    key: bytes
-    value: bytes
 
 
 class DeadLetter(NamedTuple):
@@ -40,17 +33,29 @@ class DeadLetter(NamedTuple):
 
 
 class Store(Protocol):
-    def load_each(self, keys: Sequence[RunKey], fits: Callable[[int, int], bool]) -> Iterator[Evidence]:
-        """In order. Unless `fits(events, bytes)`, only a run's markers are read, and `unread` counts its events."""
+    """The part of `RunStore` that the processor needs. Its methods say what they promise."""
 
-    def add_all(self, bundles: Sequence[Bundle]) -> None: ...
+    def status(self, keys: Sequence[StreamKey]) -> list[StreamStatus]: ...
+
+    def load_each(self, keys: Sequence[StreamKey], fits: Callable[[int, int], bool]) -> Iterator[Evidence]: ...
+
+    def append(self, bundles: Sequence[Bundle]) -> None: ...
 
 
 class Outputs(Protocol):
-    def dead_letters(self, letters: Sequence[DeadLetter]) -> None: ...
-    def manifests(self, judged: Sequence[Judged]) -> None: ...
-    def rows(self, judged: Sequence[Judged]) -> None: ...
-    def violations(self, judged: Sequence[Judged]) -> None: ...
+    """Each method returns only once what it was given is durable, or raises ServiceError. Each may be given it again."""
+
+    def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
+        """Keep records that are no usable events, with the reason."""
+
+    def manifests(self, judged: Sequence[Judged]) -> None:
+        """Publish seals and releases. Their bundles are already in the store."""
+
+    def rows(self, judged: Sequence[Judged]) -> None:
+        """Make the runs visible to queries. A row never replaces one of a higher version."""
+
+    def violations(self, judged: Sequence[Judged]) -> None:
+        """Raise and resolve alerts. The runs that they name can already be looked up."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,8 @@ class Processor:
     def __init__(self, store: Store, outputs: Outputs, signer: dsse.Signer | None, policy: Policy) -> None:
         """Without a signer nothing is archived: that is a rebuild, which writes only rows."""
         self._store, self._outputs, self._signer, self._policy = store, outputs, signer, policy
-        self._open: dict[RunKey, OpenRun] = {}
-        self._pressing: dict[RunKey, None] = {}
+        self._open: dict[StreamKey, OpenRun] = {}
+        self._pressing: dict[StreamKey, None] = {}
         self._dead: list[DeadLetter] = []
         self._next: dict[Hashable, int] = {}
         self._clock: dict[Hashable, float] = {}
@@ -76,7 +81,7 @@ class Processor:
         self.totals: Counter[str] = Counter()
 
     @property
-    def open_runs(self) -> Collection[RunKey]:
+    def open_runs(self) -> Collection[StreamKey]:
         return self._open.keys()
 
     @property
@@ -92,7 +97,7 @@ class Processor:
     def is_pressed(self) -> bool:
         return self.is_full or bool(self._pressing or self._dead)
 
-    def accept(self, records: Iterable[Record], admits: Callable[[Record, RunKey], bool] | None = None) -> None:
+    def accept(self, records: Iterable[Record], admits: Callable[[Record, StreamKey], bool] | None = None) -> None:
         for record in records:
             self._next[record.partition] = record.offset + 1
             now = self._clock[record.partition] = max(record.time_s, self._clock.get(record.partition, 0.0))
@@ -117,7 +122,7 @@ class Processor:
         """The partition has been read to its end, so its time is the present."""
         self._clock[partition] = max(now_s, self._clock.get(partition, 0.0))
 
-    def abandon(self, key: RunKey) -> None:
+    def abandon(self, key: StreamKey) -> None:
         """The engine knows that this run's writers are gone."""
         self._open.setdefault(key, OpenRun(None, 0, 0.0)).ended = True
         self._pressing[key] = None
@@ -163,8 +168,8 @@ class Processor:
         for key, run in [(key, self._open[key]) for key in self._pressing]:
             if not (run.closing or run.ended):
                 if run.outgrows(self._max_held_bytes):
-                    bundle = unjudged_bundle(next(self._store.load_each([key], lambda *_: False)), run)
-                    self._store.add_all([bundle] if bundle else [])
+                    bundle = unjudged_bundle(self._store.status([key])[0], run)
+                    self._store.append([bundle] if bundle else [])
                     self._held_bytes -= run.drop_events()
                 del self._pressing[key]
 
@@ -177,7 +182,7 @@ class Processor:
         age_s = self._clock.get(run.partition, 0.0) - run.since_s
         return bool(run.held) and (age_s >= self._policy.archive_after_s or run.outgrows(self._max_held_bytes))
 
-    def _evictions(self) -> list[RunKey]:
+    def _evictions(self) -> list[StreamKey]:
         """The largest runs. If the open runs are too many even to remember, also give up on the stalest."""
         budget, chosen = self._policy.memory_bytes, []
         if (surplus := len(self._open) - budget // 4 // RUN_OVERHEAD_BYTES) > 0:
@@ -193,12 +198,13 @@ class Processor:
     def _fits(self, events: int, raw_bytes: int) -> bool:
         return self._policy.judges_any_size or decoded_size(events, raw_bytes) <= self._policy.memory_bytes // 2
 
-    def _settle(self, keys: Sequence[RunKey], archive: bool) -> None:
+    def _settle(self, keys: Sequence[StreamKey], archive: bool) -> None:
         batch: list[Judgement] = []
         events = 0
         for stored in self._store.load_each(keys, self._fits):
             run = self._open[stored.key]
-            batch.append(judge(stored, run, archive or self._is_old(run), self._policy.invariants, self._signer))
+            due = archive or self._is_old(run)
+            batch.append(judge(stored, run, archive=due, invariants=self._policy.invariants, signer=self._signer))
             events += len(batch[-1].judged.events) + 1
             if events >= _MAX_BATCH_EVENTS:
                 self._publish(batch)
@@ -212,7 +218,7 @@ class Processor:
         Memory is released last: a crash or an outage here repeats work, which the sinks absorb. The other order loses it.
         """
         judged = [item.judged for item in batch]
-        self._store.add_all([item.bundle for item in batch if item.bundle])
+        self._store.append([item.bundle for item in batch if item.bundle])
         self._outputs.manifests(judged)
         self._outputs.rows(judged)
         self._outputs.violations(judged)

@@ -5,15 +5,15 @@ from typing import Any, Final
 
 import orjson
 
+from backtrail.evidence.assessment import Assessment
+from backtrail.evidence.gathering import Evidence
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.verification import TAMPERING
 from backtrail.schemas import bodies
 from backtrail.schemas.events import Event
-from backtrail.schemas.evidence import Evidence
 from backtrail.schemas.findings import Finding
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.manifests import STATE_RANK, State
-from backtrail.stream_processors.assessment import Assessment
-from backtrail.stream_processors.lineage import Lineage
-from backtrail.stream_processors.verification import TAMPERING
 
 Row = dict[str, Any]
 ERASED_VERSION: Final = 2**63 - 1
@@ -45,12 +45,12 @@ def _time(event: Event[bodies.Body]) -> int:
     return min(max(event.time_us, 0), _MAX_TIME_US)
 
 
-def bare_run_row(key: RunKey, state: State, version: int, findings: Sequence[Finding] = ()) -> Row:
+def bare_run_row(key: StreamKey, state: State, version: int, findings: Sequence[Finding] = ()) -> Row:
     described = [finding.describe(key) for finding in findings]
     return {"tenant": key.tenant, "run_id": key.run_id, "version": version, "state": state, "findings": described}
 
 
-def erased_row(key: RunKey) -> Row:
+def erased_row(key: StreamKey) -> Row:
     return {**bare_run_row(key, "sealed", ERASED_VERSION), "erased": True}
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import itertools
+import os
 import secrets
 import time
 
@@ -65,3 +66,26 @@ def repeated(name, times):
     """Each round is a fresh race, whose winner is part of the outcome."""
     function = globals()[name]
     return [asyncio.run(result) if asyncio.iscoroutine(result := function()) else result for _ in range(times)]
+
+
+def _after(delay_s, prompt):
+    answer = sample(prompt)
+    time.sleep(delay_s)
+    return answer
+
+
+def looked_at_late():
+    """Every future is done before `as_completed` first looks, as happens by chance on a busy machine."""
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        futures = [pool.submit(work, prompt) for prompt in "abcdefgh"]
+    return sample(" ".join(future.result() for future in concurrent.futures.as_completed(futures)))
+
+
+def overtaken_after_its_call():
+    """The first call ends before the second begins, and yet its thread finishes last. The delay is not replayed."""
+    delay_s = 0 if os.environ.get("BACKTRAIL_ENABLED") == "false" else 0.3
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(_after, delay_s, "a")]
+        time.sleep(0.1)
+        futures.append(pool.submit(_after, 0, "b"))
+        return sample(" ".join(future.result() for future in concurrent.futures.as_completed(futures)))

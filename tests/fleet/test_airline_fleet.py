@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 import pytest
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
+from backtrail.common.kafka import Outgoing, Sender, client_config
 from backtrail.deployment import open_deployment
-from backtrail.producers.kafka import Outgoing, Sender, client_config
+from backtrail.replay.host.runner import replay
 from backtrail.replay.plan import Plan
-from backtrail.replay.runner import replay
-from backtrail.schemas.codec import decode
+from backtrail.schemas.wire.codec import decode
 from backtrail.settings import load_settings
-from backtrail.sinks.warehouse import Warehouse
+from backtrail.sinks.clickhouse.warehouse import Warehouse
 from infra.native import free_port
 from tests.conftest import record_airline
 from tests.fleet.test_pipeline import metric
@@ -58,9 +58,9 @@ def test_four_producers_through_two_workers_give_the_embedded_answers(fleet, eng
 
 def load(fleet, airline_recording):
     """The recorded runs' events, interleaved as a busy fleet would send them."""
-    archive = open_deployment(load_settings({"BACKTRAIL_HOME": str(airline_recording.home)})).archive
+    recorded = open_deployment(load_settings({"BACKTRAIL_HOME": str(airline_recording.home)})).store
     events = sorted(
-        (event for key in archive.keys() for event in archive.load(key).events), key=lambda event: event.seq
+        (event for key in recorded.keys("default") for event in recorded.load(key).events), key=lambda event: event.seq
     )
     for part in (events[: len(events) // 2], events[len(events) // 2 :]):
         middle = datetime.now(UTC)
@@ -99,7 +99,7 @@ def test_runs_replay_with_no_events_topic_no_clickhouse_and_compacted_manifests(
 
     deployment = open_deployment()
     for run_id, outcome in airline_recording.outcomes.items():
-        run = deployment.verify(deployment.resolve(run_id))
+        run = deployment.reader.verify(deployment.reader.resolve(run_id))
         report = replay(run, Plan(), deployment.settings).report
         assert (report.status, report.outcome, report.exit_status, run.signed) == ("FULL_REPLAY", outcome, 0, True)
     logical = cli("replay", run_id[:10], "--agent", "airline_agent:support", "--json")
@@ -118,7 +118,9 @@ def test_each_kind_of_rebuild_restores_the_same_answers_and_alerts_nobody(fleet,
     worker.terminate()
     worker.wait()
     before, alerts = answers(fleet.query), len(fleet.records(fleet.topics.violations))
-    assert before["replays"] and before["findings"] and alerts == 2
+    assert before["replays"]
+    assert before["findings"]
+    assert alerts == 2
 
     for words in ([], ["--from-archive"]):
         Warehouse(fleet.settings).drop()
@@ -130,5 +132,6 @@ def test_each_kind_of_rebuild_restores_the_same_answers_and_alerts_nobody(fleet,
     rebuilt = cli("rebuild", "--since", middle.isoformat(), "--database", beside, "--json").json
     assert 100 < rebuilt["runs"] < 208  # it entered most runs in their middle, and missed the shortest
     partial = answers(lambda sql: fleet.query(sql.replace("FROM ", f"FROM {beside}.")))
-    assert partial["findings"] == before["findings"] and set(partial["runs"]) < set(before["runs"])
+    assert partial["findings"] == before["findings"]
+    assert set(partial["runs"]) < set(before["runs"])
     assert len(fleet.records(fleet.topics.violations)) == alerts

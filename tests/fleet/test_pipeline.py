@@ -16,21 +16,21 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 import backtrail
+from backtrail.common.kafka import Outgoing, Sender, client_config
 from backtrail.deployment import open_deployment
-from backtrail.producers.kafka import Outgoing, Sender, client_config
-from backtrail.schemas import codec
 from backtrail.schemas.bodies import Observation, Task
-from backtrail.schemas.keys import RunKey
+from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import partition_of
-from backtrail.sinks.kafka_log import KafkaLog
-from backtrail.sinks.warehouse import Warehouse
-from backtrail.stream_processors.engines.worker import floor_group_of
+from backtrail.schemas.wire import codec
+from backtrail.sinks.clickhouse.warehouse import Warehouse
+from backtrail.sinks.topics.kafka_log import KafkaLog
+from backtrail.stream_processors.policy import floor_group_of
 from infra import tools
 from infra.chaos import Chaos, discrepancies
 from infra.native import NativeStack, free_port
 from tests import faults
 from tests.golden.surface import fields, listed_fields
-from tests.support import ROOT, Chain, cli, eventually, program, python, spool
+from tests.support import ROOT, Chain, cli, eventually, objects_of, program, python, spool
 
 pytestmark = [pytest.mark.fleet, pytest.mark.xdist_group("fleet")]
 
@@ -57,7 +57,7 @@ def send(fleet, raws, topic=None):
 
 
 def small_run(name, tenant="default", close=True):
-    chain = Chain(RunKey(tenant, name))
+    chain = Chain(StreamKey(tenant, name))
     chain.emit(Task("agent"))
     chain.emit(Observation("clock", source="clock"))
     if close:
@@ -117,10 +117,8 @@ def test_an_outage_is_back_pressure_and_a_successor_reads_from_the_floor(fleet, 
     fleet.stack.stop("minio")
     send(fleet, small_run("waiting").raw)
     eventually(lambda: get(f"http://127.0.0.1:{port}/readyz")[0] == 503)
-    assert (
-        "object store" in get(f"http://127.0.0.1:{port}/readyz")[1]
-        and get(f"http://127.0.0.1:{port}/healthz")[0] == 200
-    )
+    assert "object store" in get(f"http://127.0.0.1:{port}/readyz")[1]
+    assert get(f"http://127.0.0.1:{port}/healthz")[0] == 200
     assert cli("doctor").status == 4
     fleet.stack.start("minio")
     eventually(lambda: fleet.count("runs WHERE state = 'sealed'") == 1)
@@ -133,11 +131,11 @@ def test_an_outage_is_back_pressure_and_a_successor_reads_from_the_floor(fleet, 
     assert cli("verify", "slow").status == 0
 
 
-@pytest.mark.parametrize("engine", ["faust"])  # `make chaos` runs both
 def test_chaos_loses_nothing_and_the_oracle_can_fail(stack, engine, tmp_path):
     chaos = Chaos(stack, tmp_path, engine, seed=7, events=8000)
     with chaos.fleet as fleet:
-        assert chaos.run(rounds=1) == [] and chaos.spooled() >= 8000
+        assert chaos.run(rounds=1) == []
+        assert chaos.spooled() >= 8000
     first, second, third = (
         row["run_id"] for row in fleet.query("SELECT run_id FROM runs WHERE state = 'sealed' LIMIT 3")
     )
@@ -149,14 +147,12 @@ def test_chaos_loses_nothing_and_the_oracle_can_fail(stack, engine, tmp_path):
         warehouse.command(
             f"INSERT INTO event_rows SELECT * REPLACE ('again' AS writer) FROM event_rows WHERE run_id = '{second}' LIMIT 1"
         )
-    for name in deployment.archive.names(RunKey("default", third)):
-        deployment.archive.blobs.delete(name)
+    for name in objects_of(third):
+        deployment.blobs.delete(name)
     problems = "\n".join(discrepancies(fleet, chaos.ledgers, chaos.killed))
-    assert (
-        f"{first}: ClickHouse lacks 1" in problems
-        and f"{second}: events are miscounted" in problems
-        and third in problems
-    )
+    assert f"{first}: ClickHouse lacks 1" in problems
+    assert f"{second}: events are miscounted" in problems
+    assert third in problems
 
 
 AGENT = """
@@ -172,7 +168,8 @@ def test_a_run_made_while_kafka_is_down_arrives_afterwards(make_fleet, module):
     fleet = make_fleet(FLUSH_S="0.5")
     fleet.stack.stop("kafka")
     done = python(module(AGENT + "    print(agent('offline'), backtrail.flush(0.2))"))
-    assert done.out == "7 False\n" and list(fleet.settings.spool_folder.glob("*.spool"))
+    assert done.out == "7 False\n"
+    assert list(fleet.settings.spool_folder.glob("*.spool"))
     assert cli("ship").status == 4
     fleet.stack.start("kafka")
     fleet.worker()
@@ -201,7 +198,8 @@ def test_a_stock_avro_reader_decodes_a_kafka_value_and_partitions_agree_with_mur
     schema = fastavro.parse_schema(json.loads(codec.schema_text()))
     for record in fleet.records(fleet.topics.events("default")):
         event = fastavro.schemaless_reader(BytesIO(record.value()[10:]), schema, None, True)
-        assert record.key().decode() == f"default/{event['run_id']}" and event["body"][0].startswith("backtrail.")
+        assert record.key().decode() == f"default/{event['run_id']}"
+        assert event["body"][0].startswith("backtrail.")
         assert record.partition() == partition_of(record.key(), 4)
 
 
@@ -253,7 +251,6 @@ def test_deleted_events_are_reported_when_kafka_has_forgotten_the_workers(fleet)
     assert [alert["code"] for alert in eventually(lambda: violations(fleet))] == ["EVENTS_EXPIRED"]
 
 
-@pytest.mark.parametrize("engine", ["faust"])  # the worker finds this, whichever engine feeds it
 def test_a_log_that_lost_its_end_is_read_again_by_a_worker_and_by_its_successor(make_fleet, stack, engine):
     if not isinstance(stack, NativeStack):
         pytest.skip("this cuts a broker's files, which only the native stack has at hand")
@@ -290,8 +287,10 @@ def test_a_spool_for_an_absent_topic_holds_up_no_other(fleet, monkeypatch):
         spool(small_run(f"run{number}", tenant).raw)
     monkeypatch.setenv("BACKTRAIL_TENANT_TOPICS", "acme")
     done = cli("ship")
-    assert (done.status, len(fleet.records(fleet.topics.events("default")))) == (4, 12) and "events.acme" in done.err
-    assert cli("init").status == 0 and cli("ship", "--json").json == {"events": 12}
+    assert (done.status, len(fleet.records(fleet.topics.events("default")))) == (4, 12)
+    assert "events.acme" in done.err
+    assert cli("init").status == 0
+    assert cli("ship", "--json").json == {"events": 12}
 
 
 def test_init_is_idempotent_and_doctor_names_the_remedy(fleet, monkeypatch):
@@ -301,7 +300,8 @@ def test_init_is_idempotent_and_doctor_names_the_remedy(fleet, monkeypatch):
         monkeypatch.setenv(f"BACKTRAIL_{setting}", "absent")
     done = cli("doctor", "--json")
     failed = [check for check in done.json if check["status"] == "failed"]
-    assert done.status == 2 and {check["subject"] for check in failed} == {"kafka", "object store", "clickhouse"}
+    assert done.status == 2
+    assert {check["subject"] for check in failed} == {"kafka", "object store", "clickhouse"}
     assert all("backtrail init" in check["detail"] for check in failed)
 
 
@@ -312,7 +312,8 @@ def test_a_tenants_topic_cannot_speak_for_another_tenant(make_fleet):
     with backtrail.run(tenant="acme"):
         pass
     eventually(lambda: fleet.count("runs WHERE tenant = 'acme' AND state = 'sealed'"))
-    assert fleet.records(fleet.topics.manifests("acme")) and not fleet.records(fleet.topics.events("default"))
+    assert fleet.records(fleet.topics.manifests("acme"))
+    assert not fleet.records(fleet.topics.events("default"))
     assert {
         letter["reason"][:11] for letter in eventually(lambda: cli("dead-letters", "--redrive", "--json").json)
     } == {"wrong topic"}
@@ -327,7 +328,7 @@ def test_an_erased_run_stays_erased_after_late_events_and_both_rebuilds(fleet):
         assert backtrail.flush(30)
     eventually(lambda: fleet.count("runs WHERE state = 'sealed'") == 2 and fleet.count("_records") == 4)
     (erased,) = cli("erase", "--subject", "ada@example.com", "--purpose", "her request", "--json").json
-    key = RunKey("default", erased["run_id"])
+    key = StreamKey("default", erased["run_id"])
     late = Chain(key, "late")
     late.emit(Observation("late", source="late"))
     late.close()
@@ -335,7 +336,6 @@ def test_an_erased_run_stays_erased_after_late_events_and_both_rebuilds(fleet):
         fleet, [*late.raw, *(m.value() for m in fleet.records(fleet.topics.events("default"))), *small_run("after").raw]
     )
     eventually(lambda: fleet.count("runs WHERE run_id = 'after'"))
-    archive = open_deployment().archive
     for words in (None, [], ["--from-archive"]):
         if words is not None:
             Warehouse(fleet.settings).drop()
@@ -344,7 +344,7 @@ def test_an_erased_run_stays_erased_after_late_events_and_both_rebuilds(fleet):
             {"erased": True, "events": 0, "subjects": []}
         ]
         assert fleet.count(f"event_rows WHERE run_id = '{key.run_id}'") == 0
-        assert [name.split("/")[-1][:7] for name in archive.names(key)] == ["marker-"]
+        assert [name.split("/")[-1][:7] for name in objects_of(key.run_id)] == ["marker-"]
         assert (cli("verify", key.run_id, "--json").codes, cli("verify", run.id).status) == ({"RUN_ERASED"}, 0)
     latest = {
         m.key(): m.value() for m in fleet.records(fleet.topics.manifests("default")) if key.run_id.encode() in m.key()
@@ -352,8 +352,9 @@ def test_an_erased_run_stays_erased_after_late_events_and_both_rebuilds(fleet):
     assert list(latest.values()) == [None]
     with open_deployment().warehouse() as warehouse:  # as a stale worker would write it
         warehouse.insert("event_rows", [key._asdict()])
-        warehouse.purge([RunKey("t" * 128, f"replay:{number:0128}:{'0' * 128}") for number in range(300)])
-    assert cli("audit", "--json").json["swept"] == 1 and fleet.count(f"event_rows WHERE run_id = '{key.run_id}'") == 0
+        warehouse.purge([StreamKey("t" * 128, f"replay:{number:0128}:{'0' * 128}") for number in range(300)])
+    assert cli("audit", "--json").json["swept"] == 1
+    assert fleet.count(f"event_rows WHERE run_id = '{key.run_id}'") == 0
 
 
 def test_a_planted_violation_reaches_alertmanager_and_secrets_reach_nothing(make_fleet, stack, monkeypatch):
@@ -384,9 +385,8 @@ def test_a_planted_violation_reaches_alertmanager_and_secrets_reach_nothing(make
         json.dumps([alert, *(fleet.query(f"SELECT * FROM {t}") for t in ("run_rows", "event_rows"))]).encode()
     ]
     everywhere += [(fleet.folder / "fleet.log").read_bytes()]
-    assert not any(secret.encode() in place for place in everywhere) and any(
-        b"[REDACTED:" in place for place in everywhere
-    )
+    assert not any(secret.encode() in place for place in everywhere)
+    assert any(b"[REDACTED:" in place for place in everywhere)
 
 
 def test_the_compose_file_and_the_alert_rules_are_valid():

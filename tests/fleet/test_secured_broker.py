@@ -51,6 +51,7 @@ def test_every_client_works_through_sasl_over_tls(stack, tmp_path, module):
                     assert shell("replay", "latest", "--json", env=fleet.environment).json["status"] == "FULL_REPLAY"
         wrong = {"BACKTRAIL_KAFKA_OPTIONS": json.dumps(options | {"sasl.password": "wrong"})}
         refused = shell("doctor", env=fleet.environment | wrong)
-        assert refused.status == 4 and "Authentication failed" in refused.out
+        assert refused.status == 4
+        assert "Authentication failed" in refused.out
     finally:
         secured.stop()

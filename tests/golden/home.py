@@ -58,7 +58,7 @@ def _span(number, parent, name, **attributes):
     }
 
 
-def _write_sources():
+def write_sources():
     """Two layers trace each call, so what is made of the trace depends on the import's heuristics."""
     chat = {"operation__name": "chat", "request__model": "m", "input__messages": '[{"role": "user", "content": "Hi"}]'}
     tool = {"operation__name": "execute_tool", "tool__name": "look", "tool__call__arguments": "{}"}
@@ -142,7 +142,7 @@ def make(out, folder):
     os.environ.update(PATH=os.path.dirname(sys.executable), BACKTRAIL_ACTOR="operator", PYTHONDONTWRITEBYTECODE="1")
     os.chdir(folder)
     lay_out_agents(folder)
-    _write_sources()
+    write_sources()
     runs = _record()
     with tarfile.open(out / "home.tar.gz", "w:gz") as archive:
         for name in (".backtrail", "export.btb", "checkpoint.json"):

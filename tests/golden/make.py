@@ -11,10 +11,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from backtrail.deployment import open_deployment
-from backtrail.producers.spool import SpoolReader, owners
-from backtrail.schemas.codec import SCHEMA_FILES, decode, schema_text
-from backtrail.schemas.payloads import PayloadReader
-from backtrail.sinks.warehouse import TABLES, migrations
+from backtrail.producers.log.spool import SpoolReader, owners
+from backtrail.schemas.wire.codec import SCHEMA_FILES, decode, schema_text
+from backtrail.schemas.wire.payloads import PayloadReader
+from backtrail.sinks.clickhouse.warehouse import TABLES, migrations
 from tests.golden.agent import agent
 from tests.support import cli, sql
 
@@ -34,7 +34,7 @@ def make(out, home):
     snapshot = {"format": "backtrail.environment.v1", "git": None, "secret_variables": []}
     with (
         patch("socket.gethostname", lambda: "host"),
-        patch("backtrail.producers.recorder.environment_snapshot", lambda *_, **__: snapshot),
+        patch("backtrail.producers.runtime.process_recorder.environment_snapshot", lambda *_, **__: snapshot),
     ):
         outcome = agent("A-1")
         (segment,) = home.glob("spool/*.spool")
@@ -62,7 +62,7 @@ def make(out, home):
     ]  # fmt: skip
     tables = {name: sql(f"SELECT * FROM {name}") for name in (*TABLES, *VIEWS)}
     (out / "tables.json.gz").write_bytes(gzip.compress(json.dumps(tables).encode(), mtime=0))
-    (out / "manifest.json").write_bytes(open_deployment().verify(events[-1].key).evidence.seal.raw)
+    (out / "manifest.json").write_bytes(open_deployment().reader.verify(events[-1].key).evidence.seal.raw)
     shutil.copytree(home / "blobs", out / "blobs")
     for name, value in (
         ("topic-records", vectors),

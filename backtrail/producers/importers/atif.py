@@ -7,7 +7,8 @@ from typing import Any
 from backtrail.errors import InputError
 from backtrail.producers.importers.reading import storable
 from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response
-from backtrail.schemas.model_calls import content_text, members, objects, text_of
+from backtrail.providers.reading import content_text
+from backtrail.schemas.loose_json import members, objects, text_of
 
 
 def is_atif(item: Any) -> bool:

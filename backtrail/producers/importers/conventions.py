@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 from backtrail.producers.importers.transcript import Target, Transcript, chat_response, content_id, parsed
-from backtrail.producers.writer import Place
+from backtrail.producers.log.writer import Place
+from backtrail.providers.reading import content_text
 from backtrail.schemas import bodies
-from backtrail.schemas.model_calls import content_text, integer, members, objects, text_of
+from backtrail.schemas.loose_json import integer, members, objects, text_of
 
 _KIND_KEYS: Final = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "llm.request.type")
 _ROLES: Final = {
@@ -60,7 +61,8 @@ class Span(NamedTuple):
                     *path, leaf = name[len(prefix) + 1 :].split(".", _MAX_PATH)
                     node = tree
                     for part in path:
-                        node = node[part] = members(node.get(part))
+                        node[part] = members(node.get(part))
+                        node = node[part]
                     node[leaf] = value
         return list(_listed(tree)) if tree else []
 

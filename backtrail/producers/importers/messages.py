@@ -6,7 +6,8 @@ from typing import Any, Final
 from backtrail.errors import InputError
 from backtrail.producers.importers.reading import storable
 from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response
-from backtrail.schemas.model_calls import content_text, members, objects, text_of
+from backtrail.providers.reading import content_text
+from backtrail.schemas.loose_json import members, objects, text_of
 
 _WRAPPERS: Final = ("messages", "traj", "history")
 _ITEMS: Final = ("function_call", "function_call_output", "reasoning")  # of the Responses API, which have no role

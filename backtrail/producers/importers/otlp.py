@@ -14,7 +14,7 @@ from backtrail.errors import InputError
 from backtrail.producers.importers.conventions import Span, write_span
 from backtrail.producers.importers.reading import storable
 from backtrail.producers.importers.transcript import Importable, Target
-from backtrail.schemas.model_calls import members, objects, text_of
+from backtrail.schemas.loose_json import members, objects, text_of
 
 _ROOTS: Final = ("resourceSpans", "resource_spans", "batches")
 _SCOPES: Final = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
@@ -56,16 +56,16 @@ def _span(raw: Any, resource: dict[str, Any]) -> Span:
     status = members(raw.get("status"))
     events = [{"name": text_of(e.get("name")), "attributes": _attributes(e)} for e in objects(raw.get("events"))]
     return Span(
-        _identifier(_first(raw, "traceId", "trace_id"), 16, "traceId"),
-        _identifier(_first(raw, "spanId", "span_id"), 8, "spanId"),
-        _identifier(parent, 8, "parentSpanId") if text_of(parent).strip("0A=") else "",
-        storable(text_of(storable(raw.get("name")))),
-        _micros(_first(raw, "startTimeUnixNano", "start_time_unix_nano")),
-        _micros(_first(raw, "endTimeUnixNano", "end_time_unix_nano")),
-        (storable(status.get("message")) or "error") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
-        _attributes(raw),
-        events,
-        _attributes(resource),
+        trace_id=_identifier(_first(raw, "traceId", "trace_id"), 16, "traceId"),
+        span_id=_identifier(_first(raw, "spanId", "span_id"), 8, "spanId"),
+        parent_id=_identifier(parent, 8, "parentSpanId") if text_of(parent).strip("0A=") else "",
+        name=storable(text_of(storable(raw.get("name")))),
+        start_us=_micros(_first(raw, "startTimeUnixNano", "start_time_unix_nano")),
+        end_us=_micros(_first(raw, "endTimeUnixNano", "end_time_unix_nano")),
+        error=(storable(status.get("message")) or "error") if status.get("code") in (2, "STATUS_CODE_ERROR") else None,
+        attributes=_attributes(raw),
+        events=events,
+        resource=_attributes(resource),
     )
 
 
@@ -126,4 +126,5 @@ def _write_trace(spans: list[Span], target: Target) -> None:
     known = {span.span_id for span in spans}
     root = min(spans, key=lambda span: (bool(span.parent_id), span.parent_id in known, span.start_us, span.span_id))
     for span in spans:
-        write_span(span, target, is_root=span is root)
+        if span.span_id not in target.stored_spans:
+            write_span(span, target, is_root=span is root)

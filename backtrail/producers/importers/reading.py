@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Final
 
+from backtrail.common.compression import inflate
 from backtrail.errors import InputError
-from backtrail.producers.compression import inflate
 
 MAX_FILE_BYTES: Final = 1024**3
 _BLOCK_BYTES: Final = 16 * 1024**2

@@ -1,18 +1,24 @@
 """Writes an imported conversation as events, and says what its source could not supply."""
 
+import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
-from backtrail.producers.describe import describe_model_call
-from backtrail.producers.redaction import Redactor
-from backtrail.producers.writer import NOWHERE, Place, Sink, Writer, json_content, value_content
-from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, ModelOutput, Observation, Outcome, Task, ToolAction
+from backtrail.producers.log.model_outputs import describe_model_call
+from backtrail.producers.log.writer import NOWHERE, Place, Sink, Writer, json_content, value_content
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.providers.base import Api
+from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, Observation, Outcome, Task, ToolAction
 from backtrail.schemas.events import EdgeKind, link
-from backtrail.schemas.keys import RunKey
-from backtrail.schemas.model_calls import Api, parse
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.loose_json import parse
+from backtrail.schemas.wire.codec import SCHEMA_FILES
 
+# Raise this whenever the same source would give other events. A span that is sent again after an upgrade then gets a
+# writer of its own, and counts as a repeat. Under its old writer's id it would look like a forged chain.
+MAPPING_VERSION: Final = 2
 UNSUPPLIED: Final = ("exact requests and responses", "which calls had side effects")
 
 
@@ -21,6 +27,7 @@ class Target(NamedTuple):
     sink: Sink
     redactor: Redactor
     tier: int = 3
+    stored_spans: Collection[str] = ()  # the ids of those that the run already holds
 
 
 class Importable(NamedTuple):
@@ -43,9 +50,10 @@ class Transcript:
     """Writer id and salt are derived from `seed`, and times come from the source, so a repeat gives the same bytes."""
 
     def __init__(self, target: Target, run_id: str, seed: str, place: Place = NOWHERE) -> None:
-        secret = bytes.fromhex(target.redactor.fingerprint(f"import\0{target.tenant}\0{run_id}\0{seed}"))
+        identity = ("import", str(MAPPING_VERSION), SCHEMA_FILES[-1], target.tenant, run_id, seed)
+        secret = bytes.fromhex(target.redactor.fingerprint("\0".join(identity)))
         self._target, self._place, self._label = target, place, target.redactor.label
-        key = RunKey(target.tenant, run_id)
+        key = StreamKey(target.tenant, run_id)
         self.writer = Writer(
             key, target.sink, target.redactor, tier=target.tier, writer_id=secret[:8].hex(), salt=secret[16:]
         )
@@ -68,8 +76,8 @@ class Transcript:
 
         def describe(stored: Mapping[str, bytes]) -> Body:
             api = Api("", "chat", "")
-            fields = describe_model_call(api, stored["request"], stored["response"], self.writer.salt, self._label)
-            return ModelOutput(started_seq=self.writer.seq, **(fields | known))
+            output = describe_model_call(api, stored["request"], stored["response"], self.writer.salt, self._label)
+            return dataclasses.replace(output, started_seq=self.writer.seq, **known)
 
         contents = [json_content("request", request), json_content("response", response)]
         self.writer.emit(describe, contents, place=self._place, time_us=time_us)

@@ -4,10 +4,12 @@ import logging
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
+from backtrail.common.kafka import make_consumer, topics_of
 from backtrail.errors import ServiceError
-from backtrail.producers.kafka import make_consumer, topics_of
 from backtrail.settings import Settings
-from backtrail.stream_processors.engines.worker import Worker, group_of, records_of
+from backtrail.sinks.topics.kafka_log import records_of
+from backtrail.stream_processors.policy import group_of
+from backtrail.stream_processors.worker import Worker
 
 log = logging.getLogger("backtrail")
 

@@ -10,15 +10,16 @@ from typing import Final
 
 import orjson
 
-from backtrail.producers.files import write_private
-from backtrail.producers.spool import SpoolReader, adopted, owners
-from backtrail.schemas.dsse import Signer
-from backtrail.schemas.keys import RunKey
+from backtrail.common.files import write_private
+from backtrail.producers.log.spool import SpoolReader, adopted, owners
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.topics import Record
+from backtrail.schemas.wire.dsse import Signer
 from backtrail.settings import Settings
-from backtrail.sinks.archive import Archive
-from backtrail.stream_processors.engines.policy import policy_of
+from backtrail.sinks.store.run_store import RunStore
 from backtrail.stream_processors.judgement import Judged
-from backtrail.stream_processors.processor import DeadLetter, Processor, Record
+from backtrail.stream_processors.policy import policy_of
+from backtrail.stream_processors.processor import DeadLetter, Processor
 
 # A cache of the bundles, which `rebuild` makes anew. `stale` marks what ClickHouse has not been given yet.
 INDEX_SCHEMA: Final = """
@@ -54,40 +55,49 @@ class IndexOutputs:
             self._index.executemany(
                 "REPLACE INTO streams VALUES (?, ?, ?, ?, ?, ?, 1, ?)",
                 [
-                    (key.run_id, key.tenant, not key.is_record, run["state"], run.get("started_us", 0),
-                     run.get("ended_us", 0), orjson.dumps(run))
+                    (
+                        key.run_id,
+                        key.tenant,
+                        not key.is_record,
+                        run["state"],
+                        run.get("started_us", 0),
+                        run.get("ended_us", 0),
+                        orjson.dumps(run),
+                    )
                     for key, run, *_ in judged
                 ],
-            )  # fmt: skip
+            )
 
     def violations(self, judged: Sequence[Judged]) -> None:
         """Nobody is on call for a laptop."""
 
 
 def drain(
-    settings: Settings, archive: Archive, signer: Signer, index: sqlite3.Connection, progress: Callable[[int], object]
+    settings: Settings, store: RunStore, signer: Signer, index: sqlite3.Connection, progress: Callable[[int], object]
 ) -> None:
     """The caller holds the home's lock. A run is abandoned once every process that wrote to it is gone."""
-    processor = Processor(archive, IndexOutputs(settings, index), signer, policy_of(settings, once=True))
+    processor = Processor(store, IndexOutputs(settings, index), signer, policy_of(settings, once=True))
     folder, readers, alive = settings.spool_folder, [], set()
-    writers: defaultdict[RunKey, set[str]] = defaultdict(set)
+    writers: defaultdict[StreamKey, set[str]] = defaultdict(set)
     for run_id, tenant, owner in index.execute("SELECT * FROM writers"):
-        writers[RunKey(tenant, run_id)].add(owner)
+        writers[StreamKey(tenant, run_id)].add(owner)
     for owner in owners(folder):
         with adopted(folder, owner) as orphaned:
             alive |= set() if orphaned else {owner}
         readers.append(SpoolReader(folder, owner))
         for frames in readers[-1].batches(orphaned):
-            processor.accept(Record(owner, 0, 0.0, key, value) for key, value in frames)
+            processor.accept(
+                Record(partition=owner, offset=0, time_s=0.0, key=key, value=value) for key, value in frames
+            )
             processor.flush(sweep=False)
-            for key in {RunKey.parse(frame.key.decode(errors="replace")) for frame in frames} & set(
+            for key in {StreamKey.parse(frame.key.decode(errors="replace")) for frame in frames} & set(
                 processor.open_runs
             ):
                 writers[key].add(owner)
             progress(len(frames))
     idle_since_us = int((time.time() - settings.idle_s) * 1e6)
     waiting = index.execute("SELECT tenant, run_id, ended_us FROM streams WHERE state = 'open'").fetchall()
-    idle = {RunKey(*key): ended_us < idle_since_us for *key, ended_us in waiting}
+    idle = {StreamKey(*key): ended_us < idle_since_us for *key, ended_us in waiting}
     unsettled = idle | dict.fromkeys(processor.open_runs, False)
     for key, is_idle in unsettled.items():
         if is_idle or not writers[key] & alive:

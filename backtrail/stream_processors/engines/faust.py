@@ -15,11 +15,12 @@ from typing import Any, Final
 
 import faust
 
+from backtrail.common.kafka import client_config, topics_of
 from backtrail.errors import InputError
-from backtrail.producers.kafka import client_config, topics_of
+from backtrail.schemas.topics import Record
 from backtrail.settings import Settings
-from backtrail.stream_processors.engines.worker import Stopped, Worker, group_of
-from backtrail.stream_processors.processor import Record
+from backtrail.stream_processors.policy import group_of
+from backtrail.stream_processors.worker import Stopped, Worker
 
 _BATCH: Final = 500
 _WAIT_S: Final = 0.1
@@ -88,7 +89,16 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     def take(events: list[Any]) -> None:
         messages = (event.message for event in events)
         worker.feed(
-            [Record((m.topic, m.partition), m.offset, m.timestamp, m.key or b"", m.value or b"") for m in messages]
+            [
+                Record(
+                    partition=(m.topic, m.partition),
+                    offset=m.offset,
+                    time_s=m.timestamp,
+                    key=m.key or b"",
+                    value=m.value or b"",
+                )
+                for m in messages
+            ]
         )
         worker.tick()
 

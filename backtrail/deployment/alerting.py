@@ -1,0 +1,87 @@
+"""The alerter as a service: it reads the violations topic, and commits only what every route has been told."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from typing import Any, cast
+
+from confluent_kafka import Consumer, KafkaException, TopicPartition
+from pydantic import ValidationError
+
+from backtrail.common.kafka import Sender, make_consumer, topics_of
+from backtrail.deployment.services import STUCK_S, pipeline_module, stop_on_signals
+from backtrail.errors import InputError
+from backtrail.schemas.topics import Partition
+from backtrail.settings import Settings
+from backtrail.sinks.alerts.alerter import Alerter
+from backtrail.sinks.alerts.formats import Violation
+
+_COMMIT_S = 1.0
+_PROBE_S = 5.0
+
+log = logging.getLogger("backtrail")
+
+
+def _kafka_problem(consumer: Consumer, topic: str, before: str) -> str:
+    """A consumer that has lost its brokers just stays silent, as it does when all is well."""
+    try:
+        error = consumer.list_topics(topic, timeout=2).topics[topic].error
+    except KafkaException as failure:
+        error = failure.args[0]
+    problem = f"Kafka failed on {topic}: {error.str()}" if error else ""
+    if problem != before:
+        log.warning("%s", f"waiting: {problem}" if problem else "going on")
+    return problem
+
+
+def run_alerter(settings: Settings, listen: str | None) -> None:
+    if not settings.alerts:
+        raise InputError("no route is set; add an [[alerts]] table with `kind` and `url` to backtrail.toml")
+    topic, stopping = topics_of(settings).violations, threading.Event()
+    alerter = Alerter(settings.alerts, settings.alert_interval_s, settings.console_url)
+    Sender(settings).partitions(topic)
+    consumer = make_consumer(settings, f"{settings.topic_prefix}.alerter")
+    read: dict[Partition, int] = {}
+    committed_s = probed_s = time.monotonic()
+    problem = ""
+    if listen:
+        monitoring = pipeline_module("deployment.monitoring")
+
+        def reading() -> Any:
+            counters = {
+                f"alerts_{n}": (f"Notifications {n}", alerter.totals[n]) for n in ("delivered", "retried", "dropped")
+            }
+            gauges = {"blocked": ("1 while the alerter waits for Kafka", bool(problem))}
+            return monitoring.Reading(gauges, counters, {}, problem, time.monotonic() - committed_s > STUCK_S)
+
+        monitoring.serve_monitoring(listen, reading)
+
+    def commit() -> None:
+        floors = cast(dict[Partition, int], alerter.floor())
+        if read:
+            with suppress(KafkaException):  # then a successor sends some alerts again, under the same ids
+                consumer.commit(offsets=[TopicPartition(*p, floors.get(p, offset)) for p, offset in read.items()])
+
+    stop_on_signals(stopping)
+    consumer.subscribe([topic], on_revoke=lambda *_: read.clear(), on_assign=lambda *_: log.info("watching %s", topic))
+    while not stopping.is_set():
+        wait_s = 0.005 if alerter.is_sending else 0.05
+        for message in consumer.consume(500, wait_s) if not alerter.is_full or stopping.wait(wait_s) else ():
+            if not message.error():
+                partition, offset = (topic, message.partition() or 0), message.offset() or 0
+                read[partition] = offset + 1
+                try:
+                    alerter.accept(
+                        Violation.model_validate_json(message.value() or b""), partition, offset, time.time()
+                    )
+                except ValidationError:
+                    log.error("record %s of %s[%s] is no violation that this release knows", offset, *partition)
+        alerter.deliver(time.time())
+        if time.monotonic() - committed_s > _COMMIT_S:
+            commit()
+            committed_s = time.monotonic()
+        if time.monotonic() - probed_s > _PROBE_S:
+            problem, probed_s = _kafka_problem(consumer, topic, problem), time.monotonic()
+    commit()
+    consumer.close()

@@ -1,0 +1,78 @@
+"""Writes the records that a command makes: accesses, replays, audits, promotions and retention."""
+
+import getpass
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+from backtrail.common.files import make_home
+from backtrail.errors import ServiceError
+from backtrail.producers.log.documents import new_record_key
+from backtrail.producers.log.spool import Spool
+from backtrail.producers.log.writer import Content, Sink, Writer
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.runtime.redactors import make_redactor
+from backtrail.schemas.bodies import Access, Body
+from backtrail.schemas.keys import StreamKey, StreamKind
+from backtrail.settings import Settings
+
+
+class Journal:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return make_redactor(self._settings)
+
+    @property
+    def actor(self) -> str:
+        try:
+            return self._settings.actor or getpass.getuser()
+        except (KeyError, OSError):
+            return f"uid {os.getuid()}"
+
+    def new_spool(self) -> Spool:
+        make_home(self._settings.home)
+        return Spool(self._settings.spool_folder, self._settings.max_spool_mb * 1024**2, durable=True)
+
+    @contextmanager
+    def spooling(self, shared: Spool | None = None) -> Iterator[Sink]:
+        """A sink for events that this command makes. They are on disk when the block ends; `Deployment.deliver` sends them on."""
+        spool, failures = shared or self.new_spool(), []
+
+        def append(key: bytes, value: bytes, sync: bool) -> None:
+            try:
+                spool.append(key, value, sync)
+            except OSError as error:
+                failures.append(error.strerror)
+                raise
+
+        try:
+            yield append
+            spool.sync()
+        finally:
+            if not shared:
+                spool.release()
+        if failures:
+            raise ServiceError(f"cannot write to {self._settings.spool_folder}: {failures[0]}")
+
+    def record(
+        self, sink: Sink, tenant: str, kind: StreamKind, body: Body, contents: Sequence[Content] = ()
+    ) -> StreamKey:
+        """Write a record of one event, whose name is the record's subject."""
+        writer = Writer(new_record_key(tenant, kind, body.name), sink, self.redactor)
+        writer.emit(body, contents)
+        writer.close()
+        return writer.key
+
+    def log_access(self, keys: Iterable[StreamKey], action: str, purpose: str, actor: str = "") -> None:
+        """Called before the access, which does not happen if this fails."""
+        label = self.redactor.label
+        with self.spooling() as sink:
+            for key in keys:
+                access = Access(
+                    name=key.run_id, action=action, actor=label(actor or self.actor), purpose=label(purpose)
+                )
+                self.record(sink, key.tenant, StreamKind.ACCESS, access)

@@ -1,0 +1,53 @@
+"""A run's events, without duplicates and in order: the same whatever order or batches they came in."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar, cast
+
+from backtrail.evidence.spans import shadowed_writers
+from backtrail.schemas.bodies import Body, Outcome, Task
+from backtrail.schemas.events import Event
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire.payloads import PayloadReader
+
+B = TypeVar("B", bound=Body)
+
+
+class EventSet:
+    """`events` is in writing order for each writer, with the writer that began the run first."""
+
+    def __init__(self, key: StreamKey, events: Iterable[Event[Body]]) -> None:
+        self.key = key
+        distinct: dict[bytes, Event[Body]] = {}
+        for event in events:
+            known = distinct.setdefault(event.hash, event)
+            if known is not event and (len(event.payloads), event.raw) > (len(known.payloads), known.raw):
+                distinct[event.hash] = event
+        chains = defaultdict(list)
+        for event in distinct.values():
+            chains[event.writer].append(event)
+        for chain in chains.values():
+            chain.sort(key=lambda event: (event.seq, event.hash))
+        # Time only breaks the tie between writers, for display. No judgement depends on it.
+        order = sorted(chains, key=lambda w: (not isinstance(chains[w][0].body, Task), chains[w][0].time_us, w))
+        self.chains: Mapping[str, Sequence[Event[Body]]] = {writer: chains[writer] for writer in order}
+        self.events: Sequence[Event[Body]] = [event for chain in self.chains.values() for event in chain]
+        self.by_id: Mapping[str, Event[Body]] = {event.id: event for event in reversed(self.events)}
+        self.payloads = PayloadReader(self.by_id)
+        self.shadowed = shadowed_writers(self.chains)
+        self._by_type: dict[type, list[Event[Body]]] = defaultdict(list)
+        for event in self.events:
+            if event.writer not in self.shadowed:
+                self._by_type[type(event.body)].append(event)
+
+    def of(self, body: type[B]) -> Sequence[Event[B]]:
+        """The events with this type of body. A call that several layers traced counts once."""
+        return cast(Sequence[Event[B]], self._by_type.get(body, ()))
+
+    @property
+    def task(self) -> Event[Task] | None:
+        return next(iter(self.of(Task)), None)
+
+    @property
+    def outcome(self) -> Event[Outcome] | None:
+        return next(iter(self.of(Outcome)), None)

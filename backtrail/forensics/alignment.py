@@ -1,0 +1,152 @@
+"""Aligns two runs, and says which kind of thing changed first."""
+
+from collections import Counter
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from typing import Any, Final, NamedTuple
+
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import Step, steps_of
+from backtrail.providers.reading import read_answer
+from backtrail.replay.matching.comparison import Difference, difference
+from backtrail.replay.matching.requests import recorded_request
+from backtrail.schemas import bodies as b
+from backtrail.schemas.events import Event
+from backtrail.schemas.loose_json import parse
+from backtrail.schemas.wire.payloads import Absent
+
+MAX_CHANGES: Final = 200
+_CAUSE_OF_ROLE: Final = {"retriever": "retrieval", "verifier": "verifier"}
+
+
+class Change(NamedTuple):
+    cause: str  # task, source, retrieval, release, reasoning, citation, verifier, outcome or unknown
+    what: str
+    left: str  # event ids; one is empty if only the other run has the step
+    right: str
+    difference: Difference | None
+
+
+class Alignment(NamedTuple):
+    first: str | None  # the cause of the first change; None if the runs are the same
+    same_release: bool
+    matched: int
+    changes: list[Change]
+
+    @property
+    def verdict(self) -> str:
+        special = {None: "The runs are the same.", "unknown": "What changed first is not known."}
+        return special.get(self.first, f"The {self.first} changed first.")
+
+
+class _Item(NamedTuple):
+    title: str
+    event: Event[b.Body]
+    step: Step | None = None
+
+
+def _items(graph: Lineage) -> list[_Item]:
+    items = [_Item(step.title if step.kind != "model" else "model", step.start, step) for step in steps_of(graph)]
+    noted = (b.Task, b.PolicyDecision, b.VerifierEvidence, b.Inference, b.Outcome)
+    observed = [event for event in graph.of(b.Observation) if not event.links]
+    for event in (e for e in (*observed, *(e for kind in noted for e in graph.of(kind))) if not e.parent):
+        name = "" if isinstance(event.body, b.Task | b.Outcome) else event.body.name
+        items.append(_Item(f"{event.kind.lower().replace('_', ' ')} {name}".strip(), event))
+    position = {event.id: number for number, event in enumerate(graph.events)}
+    return sorted(items, key=lambda item: (isinstance(item.event.body, b.Outcome), position[item.event.id]))
+
+
+def align(left: Lineage, right: Lineage) -> Alignment:
+    releases = [graph.task.body.release if graph.task else "" for graph in (left, right)]
+    # With the same evidence so far, a different request comes from the code if that changed, else from the agent.
+    behaviour = "reasoning" if releases[0] == releases[1] else "release"
+    ours, theirs = _items(left), _items(right)
+    changes: list[Change] = []
+    matched = 0
+    matcher = SequenceMatcher(None, [i.title for i in ours], [i.title for i in theirs], autojunk=len(theirs) > 2000)
+    counts = [Counter(item.title for item in items) for items in (ours, theirs)]
+
+    def alone(item: _Item, run: str) -> str:
+        moved = counts[0][item.title] == counts[1][item.title]
+        return f"{item.title} moved: the {run} has it here" if moved else f"only the {run} has {item.title}"
+
+    for tag, i, j, k, m in matcher.get_opcodes():
+        if tag != "equal":
+            changes += [
+                Change(cause=behaviour, what=alone(item, "first"), left=item.event.id, right="", difference=None)
+                for item in ours[i:j]
+            ]
+            changes += [
+                Change(cause=behaviour, what=alone(item, "second"), left="", right=item.event.id, difference=None)
+                for item in theirs[k:m]
+            ]
+            continue
+        for one, other in zip(ours[i:j], theirs[k:m], strict=True):
+            found = _compare(left, right, one, other, behaviour) if len(changes) < MAX_CHANGES else []
+            changes += found
+            matched += not found and len(changes) < MAX_CHANGES
+    first = changes[0].cause if changes else None if behaviour == "reasoning" else "release"
+    return Alignment(first, releases[0] == releases[1], matched, changes[:MAX_CHANGES])
+
+
+def _compare(left: Lineage, right: Lineage, one: _Item, other: _Item, behaviour: str) -> list[Change]:
+    title = f"step {one.step.number}, {one.step.title}" if one.step else one.title
+    changes = []
+    for (cause, part, old), (_, _, new) in zip(
+        _aspects(left, one, behaviour), _aspects(right, other, behaviour), strict=True
+    ):
+        if isinstance(old, Absent) or isinstance(new, Absent):
+            changes.append(
+                Change(
+                    cause="unknown",
+                    what=f"{title}: the {part} is missing",
+                    left=one.event.id,
+                    right=other.event.id,
+                    difference=None,
+                )
+            )
+        elif found := difference(old, new):
+            changes.append(
+                Change(
+                    cause=cause,
+                    what=f"{title}: the {part} differs",
+                    left=one.event.id,
+                    right=other.event.id,
+                    difference=found,
+                )
+            )
+    return changes
+
+
+def _payload(graph: Lineage, event: Event[b.Body] | None, *names: str) -> Any:
+    name = next((name for name in names if event and name in event.refs), None)
+    if event is None or name is None:
+        return None
+    data = graph.payloads.read(event, name)
+    return data if isinstance(data, Absent) else parse(data) or data.decode("utf-8", "replace")
+
+
+def _aspects(graph: Lineage, item: _Item, behaviour: str) -> Iterator[tuple[str, str, Any]]:
+    event, body, step = item.event, item.event.body, item.step
+    if step:
+        request = recorded_request(graph, step)
+        yield behaviour, "request", request.tree if request else _payload(graph, event, "request", "arguments")
+        if isinstance(body, b.ModelOutput):
+            response = graph.payloads.read(event, "response") if "response" in event.refs else b""
+            said = response if isinstance(response, Absent) else read_answer(body.api, response)
+            calls = [] if isinstance(said, Absent) else [[call.name, call.arguments] for call in said.tool_calls]
+            yield "reasoning", "answer", said if isinstance(said, Absent) else {"text": said.text, "tool_calls": calls}
+        else:
+            cause = _CAUSE_OF_ROLE.get(getattr(body, "role", ""), "source")
+            yield cause, "result", _payload(graph, step.end, "error", "items", "result", "response")
+    elif isinstance(body, b.PolicyDecision):
+        yield behaviour, "choice", body.selected
+    elif isinstance(body, b.VerifierEvidence):
+        yield behaviour, "candidate", body.candidate
+        yield "verifier", "verdict", {"verdict": body.verdict, "version": body.version}
+    elif isinstance(body, b.Inference):
+        yield "reasoning", "statement", _payload(graph, event, "statement")
+        yield "citation", "sources", list(body.documents)
+    else:
+        cause = {"TASK": "task", "OUTCOME": "outcome"}.get(event.kind, "source")
+        yield cause, "value", _payload(graph, event, "task", "result", "error")

@@ -1,0 +1,149 @@
+"""Says in words what an event is, and walks back from an outcome to the evidence that it rests on."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple
+
+from backtrail.evidence.lineage import Lineage
+from backtrail.providers.reading import read_answer
+from backtrail.schemas import bodies as b
+from backtrail.schemas.events import EdgeKind, Event
+from backtrail.schemas.loose_json import members, text_of
+
+_BOOKKEEPING: Final = (b.Close, b.Piece, b.WorkDone, b.Span)
+_PREVIEW_CHARS: Final = 400
+
+
+def drawn(graph: Lineage) -> list[Event[b.Body]]:
+    """The events that a person is shown, in reading order."""
+    events = [e for e in graph.events if not isinstance(e.body, _BOOKKEEPING) and e.writer not in graph.shadowed]
+    return sorted(events, key=lambda event: isinstance(event.body, b.Outcome))
+
+
+def nature(event: Event[b.Body]) -> str:
+    """Whether an event was seen in the world, concluded by a model or policy, or done to the world."""
+    body = event.body
+    if isinstance(body, b.SideEffect) or (isinstance(body, b.ToolAction) and body.effect):
+        return "effect"
+    if isinstance(body, b.ModelOutput | b.Inference | b.PolicyDecision | b.Candidate):
+        return "inference"
+    observed = b.Observation | b.ToolAction | b.Retrieval | b.Memory | b.Snapshot | b.Ambient | b.VerifierEvidence
+    return "observation" if isinstance(body, observed) else "structure"
+
+
+def headline(event: Event[b.Body]) -> str:
+    """From the metadata alone, so it may be shown to those who may not read payloads."""
+    body = event.body
+    ending = "" if getattr(body, "ending", b.RETURNED) == b.RETURNED else f" ({getattr(body, 'ending', '')})"
+    match body:
+        case b.ModelOutput():
+            status = f" (HTTP {body.status})" if body.status >= 400 else ""
+            return f"{body.name or 'model'}{status}{ending}"
+        case b.SideEffect():
+            return f"{body.name} {body.state}{ending}"
+        case b.PolicyDecision():
+            return f"{body.name} chose {body.selected}"
+        case b.Candidate():
+            return f"{body.sha256[:12]} {body.name}".strip()
+        case b.VerifierEvidence():
+            return f"{body.verdict} from {body.name} for {body.candidate[:12] or 'no exact candidate'}"
+        case b.Outcome():
+            selected = f" with {body.candidate[:12] or body.name}" if body.candidate or body.name else ""
+            return f"{body.verdict or body.ending}{selected}{ending if body.verdict else ''}"
+        case b.Branch():
+            scores = "".join(f" {name}={value:g}" for name, value in body.scores.items())
+            return f"{body.name} {body.state}{scores}"
+        case b.Attempt():
+            return f"{body.name} {body.state}" + ("" if body.lease_epoch is None else f", lease {body.lease_epoch}")
+        case b.Retrieval():
+            return f"{len(body.selected)} of {len(body.documents)} documents from {body.index_snapshot or 'an unnamed index'}"
+        case b.Memory():
+            return f"{body.access} {body.name}"
+        case b.Gap():
+            return f"{body.name}: " + {"lost": f"{body.count} lost", "source": "not in the source"}.get(
+                body.reason, "not captured"
+            )
+    return f"{body.name}{ending}"
+
+
+def preview(graph: Lineage, event: Event[b.Body]) -> str:
+    """The start of an event's main payload, on one line."""
+    if isinstance(event.body, b.ModelOutput) and (response := graph.payloads.get(event, "response")):
+        answer = read_answer(event.body.api, response)
+        calls = map(str, answer.tool_calls)
+        return _line(" ".join([answer.text, *calls]).strip() or graph.value(event, "response"))
+    if isinstance(event.body, b.ToolAction) and (target := members(graph.value(event, "http"))):
+        return _line(f"{target.get('method')} {target.get('url')}")
+    names = (
+        "error",
+        "items",
+        "result",
+        "response",
+        "arguments",
+        "task",
+        "statement",
+        "content",
+        "evidence",
+        "reason",
+        "state",
+    )
+    name = next((name for name in names if name in event.refs), None)
+    if name is None:
+        return ""
+    return _line(graph.value(event, name)) if graph.payloads.get(event, name) is not None else f"[{name} is missing]"
+
+
+def _line(value: Any) -> str:
+    return " ".join(text_of(value)[: 2 * _PREVIEW_CHARS].split())[:_PREVIEW_CHARS]
+
+
+class Support(NamedTuple):
+    event: Event[b.Body]
+    supports: str  # the event that rests on it
+    edge: str
+    inferred: bool
+    depth: int
+
+
+def supports(graph: Lineage) -> Iterator[Support]:
+    """The evidence behind the outcome, nearest first, each once."""
+    if graph.outcome is None:
+        return
+    seen, pending = {graph.outcome.id}, deque([(graph.outcome.id, 1)])
+    while pending:
+        source, depth = pending.popleft()
+        for edge in graph.edges.get(source, ()):
+            if edge.target in graph.by_id and edge.target not in seen:
+                seen.add(edge.target)
+                pending.append((edge.target, depth + 1))
+                yield Support(
+                    event=graph.by_id[edge.target], supports=source, edge=edge.kind, inferred=edge.inferred, depth=depth
+                )
+
+
+class LostWinner(NamedTuple):
+    branch: Event[b.Branch]  # the event that pruned or cancelled it
+    evidence: Event[b.VerifierEvidence]
+    margin: float | None  # by which the best sibling outscored it
+
+
+def lost_winners(graph: Lineage) -> Iterator[LostWinner]:
+    """Branches that were dropped although a candidate of theirs passed."""
+    parent = {event.id: event.branch for event in graph.of(b.Branch) if event.body.state == "opened"}
+    score = {e.body.node: sum(e.body.scores.values()) for e in graph.of(b.Branch) if e.body.scores}
+    dropped = {event.body.node: event for event in graph.of(b.Branch) if event.body.state in ("pruned", "cancelled")}
+    selected = graph.outcome.body.candidate if graph.outcome else ""
+    for evidence in graph.of(b.VerifierEvidence):
+        if evidence.body.verdict != b.PASS or evidence.body.candidate == selected:
+            continue
+        made = [e.branch for e in graph.targets(evidence, EdgeKind.DERIVED_FROM) if isinstance(e.body, b.Candidate)]
+        node, climbed = next(filter(None, made), evidence.branch), 0
+        while node and node not in dropped and (climbed := climbed + 1) <= len(parent):
+            node = parent.get(node, "")
+        if node in dropped:
+            rivals = [
+                value for other, value in score.items() if other != node and parent.get(other) == parent.get(node)
+            ]
+            yield LostWinner(
+                dropped.pop(node), evidence, max(rivals) - score[node] if rivals and node in score else None
+            )

@@ -1,0 +1,65 @@
+"""A verified run as JSON, for `--json` and the console's API. It holds no payloads."""
+
+from pydantic import BaseModel
+
+from backtrail.evidence.verification import Verification
+from backtrail.forensics.event_models import EdgeModel, EventModel
+from backtrail.schemas.bodies import Task
+
+
+class FindingModel(BaseModel):
+    id: str
+    code: str
+    severity: str
+    detail: str
+    remedy: str
+    events: list[str]
+
+
+class RunSummary(BaseModel):
+    run_id: str
+    tenant: str
+    state: str
+    erased: bool
+    held: bool
+    agent: str
+    release: str
+    release_name: str
+    manifest: str
+    intact: bool
+    signed: bool
+    complete: bool
+    completeness: float
+    findings: list[FindingModel]
+
+
+class RunDetail(RunSummary):
+    events: list[EventModel]
+    edges: list[EdgeModel]
+
+
+def summarise(verified: Verification) -> RunSummary:
+    evidence, task = verified.evidence, verified.graph.task.body if verified.graph.task else Task()
+    return RunSummary(
+        run_id=evidence.key.run_id,
+        tenant=evidence.key.tenant,
+        state=verified.state,
+        erased=evidence.erased,
+        held=evidence.held,
+        agent=task.name,
+        release=task.release,
+        release_name=task.release_name,
+        manifest=evidence.seal.sha256 if evidence.seal else "",
+        intact=verified.intact,
+        signed=verified.signed,
+        complete=verified.complete,
+        completeness=verified.assessment.completeness,
+        findings=[FindingModel(**finding.describe(evidence.key)) for finding in verified.findings],
+    )
+
+
+def describe_run(verified: Verification, start: int = 0, limit: int | None = None) -> RunDetail:
+    graph = verified.graph
+    events = graph.events[start:][:limit]
+    edges = [EdgeModel(**edge._asdict()) for event in events for edge in graph.edges.get(event.id, ())]
+    return RunDetail(**dict(summarise(verified)), events=[EventModel.of(event) for event in events], edges=edges)

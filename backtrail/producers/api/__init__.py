@@ -1,0 +1,1 @@
+"""What users call. `backtrail` exports these names."""

@@ -1,0 +1,215 @@
+"""`@agent`, `run`, `handoff` and `resume`: where a run begins and ends."""
+
+import inspect
+import logging
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Self, TypeVar, cast, overload
+
+from backtrail.common.interruptions import pass_on_interruption
+from backtrail.errors import BacktrailError, InputError
+from backtrail.producers.api.tools import choose_wrapper
+from backtrail.producers.release.manifest import Release
+from backtrail.producers.runtime.functions import name_of, named_arguments, signature_of, source_file
+from backtrail.producers.runtime.gateway import RunOptions, Scope, ending_of
+from backtrail.producers.runtime.hooks import prepare, unsupported
+from backtrail.producers.runtime.lifecycle import resumed
+from backtrail.producers.runtime.live_run import NO_VALUE
+from backtrail.producers.runtime.scope import CURRENT, current, entered, process
+from backtrail.producers.runtime.streams import step_through, step_through_async, stream_of, with_stream_followed
+from backtrail.schemas.bodies import RETURNED
+from backtrail.schemas.keys import is_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+log = logging.getLogger("backtrail")
+
+
+class Run:
+    """One run, as a `with` or `async with` block. `id` names it; set `outcome` to record what it came to."""
+
+    def __init__(self, options: RunOptions, task: Any) -> None:
+        self.id = ""
+        self.outcome: Any = NO_VALUE
+        self._options, self._task = options, task
+        self._scope: Scope | None = None
+        self._outer: Scope | None = None
+        self._finish: Callable[[str, Any], None] = lambda ending, value: None
+
+    def _begin(self) -> Scope | None:
+        outer = current() or process.replay
+        if outer and (outer.gateway.replaying or self._is_part_of(outer)):
+            self.id, self._finish = outer.gateway.key.run_id, outer.gateway.inner_run(self._task, self._options)
+            return outer
+        try:
+            recorder = prepare()
+            recording = recorder.start(self._options, self._task) if recorder else None
+        except Exception as error:
+            pass_on_interruption(error)
+            log.error("this run is not recorded: %s", error if isinstance(error, BacktrailError) else type(error))
+            return None
+        if recording is None:
+            return None
+        for library in unsupported:
+            recording.uncaptured(library)
+        self.id, self._finish = recording.key.run_id, recording.finish
+        return Scope(recording)
+
+    def _is_part_of(self, outer: Scope) -> bool:
+        """An agent called by an agent is part of its run, unless it works for another tenant."""
+        return not outer.gateway.closed and self._options.tenant in (None, outer.gateway.key.tenant)
+
+    def _ended(self, ending: str, value: Any, items: list[Any]) -> None:
+        self._finish(ending, list(items) if ending == RETURNED else value)
+
+    def _returning(self, value: Any) -> Any:
+        """Called inside the block. If `value` is work that has yet to be done, the run stays open until it is."""
+        scope, self.outcome = CURRENT.get(None), value
+        if scope is None or not (inspect.iscoroutine(value) or stream_of(value)):
+            return value
+        rest = Run(self._options, self._task)
+        rest._finish, self._finish = self._finish, rest._finish
+        if inspect.iscoroutine(value):  # an async function behind a plain wrapper
+            return rest._awaiting(value, scope)
+        return with_stream_followed(value, scope, rest._ended)
+
+    async def _awaiting(self, work: Awaitable[Any], scope: Scope) -> Any:
+        try:
+            with entered(scope):
+                outcome = self._returning(await work)
+        except BaseException as error:
+            self._finish(ending_of(error), error)
+            raise
+        self._finish(RETURNED, outcome)
+        return outcome
+
+    def __enter__(self) -> Self:
+        self._outer = CURRENT.get(process.replay)
+        CURRENT.set(self._begin())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        CURRENT.set(self._outer)
+        self._finish(ending_of(error) if error else RETURNED, error or self.outcome)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.__exit__(kind, error, traceback)
+
+
+def run(
+    task: Any = None,
+    *,
+    name: str | None = None,
+    release: str | Release | None = None,
+    tenant: str | None = None,
+    tier: int | None = None,
+    subjects: Sequence[str] = (),
+) -> Run:
+    """Record a block as one run. `subjects` names the people whose data it holds, so that it can be erased for them."""
+    caller = sys._getframe(1).f_code
+    return Run(
+        RunOptions(
+            name=str(name or caller.co_name),
+            entry="block",
+            file=caller.co_filename,
+            release=release,
+            tenant=tenant,
+            tier=tier,
+            subjects=subjects,
+        ),
+        task,
+    )
+
+
+@overload
+def agent(function: F, /, **options: Any) -> F: ...
+@overload
+def agent(
+    *,
+    name: str | None = ...,
+    release: str | Release | None = ...,
+    tenant: str | Callable[..., str] | None = ...,
+    tier: int | Callable[..., int] | None = ...,
+    subjects: Sequence[str] | Callable[..., Sequence[str]] = ...,
+) -> Callable[[F], F]: ...
+def agent(  # type: ignore[misc]
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    release: str | Release | None = None,
+    tenant: str | Callable[..., str] | None = None,
+    tier: int | Callable[..., int] | None = None,
+    subjects: Sequence[str] | Callable[..., Sequence[str]] = (),
+) -> F | Callable[[F], F]:
+    """Record each call as one run: the arguments are its task, and the result is its outcome.
+
+    `tenant`, `tier` and `subjects` are constants, or functions of the call's arguments.
+    """
+    if isinstance(tenant, str) and not is_name(tenant):
+        raise InputError(f"tenant {tenant!r} must be 1 to 128 letters, digits and _.@-")
+    if not (tier is None or callable(tier) or tier in (0, 1, 2, 3)):
+        raise InputError(f"tier must be 0, 1, 2 or 3, not {tier!r}")
+
+    def decorate(function: F) -> F:
+        signature, file = signature_of(function), source_file(function)
+        title = str(name or name_of(function))
+
+        def new_run(args: Any, kwargs: Any) -> Run:
+            try:
+                chosen: list[Any] = [v(*args, **kwargs) if callable(v) else v for v in (tenant, tier, subjects)]
+            except Exception as error:  # a run under a guessed tenant, tier or subject would be worse than none
+                log.error("the tenant, tier or subjects function of %s raised %s", title, type(error).__name__)
+                chosen = ["", None, ()]
+            options = RunOptions(title, "function", file, release, *chosen)
+            return Run(options, named_arguments(signature, args, kwargs))
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with new_run(args, kwargs) as started:
+                return started._returning(function(*args, **kwargs))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with new_run(args, kwargs) as started:
+                value = await function(*args, **kwargs)
+                return value if inspect.iscoroutine(value) else started._returning(value)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            steps, started = function(*args, **kwargs), new_run(args, kwargs)
+            return (yield from step_through(steps, started._begin(), started._ended))
+
+        def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            steps, started = function(*args, **kwargs), new_run(args, kwargs)
+            return step_through_async(steps, started._begin(), started._ended)
+
+        return cast(F, choose_wrapper(function, plain, coroutine, generator, async_generator))
+
+    return decorate if function is None else decorate(function)
+
+
+def current_run_id() -> str | None:
+    """The id of the run that this code belongs to, for logs and tickets."""
+    scope = current()
+    return scope.gateway.key.run_id if scope else None
+
+
+def handoff() -> str:
+    """A token with which one other process continues this run. The run is not sealed until that process has closed.
+
+    Outside a run the token is empty, and `resume` does nothing with it.
+    """
+    scope = current()
+    return scope.gateway.hand_off(scope) if scope else ""
+
+
+@contextmanager
+def resume(token: str | None) -> Iterator[None]:
+    """Record a block as part of the run that `token` came from. Use each token once."""
+    if token:
+        prepare()
+    with resumed(token):
+        yield

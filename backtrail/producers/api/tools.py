@@ -1,0 +1,221 @@
+"""`@tool`: makes a function a boundary, whose calls are recorded and, in a replay, answered from the recording."""
+
+import functools
+import inspect
+import logging
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, overload
+
+from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.runtime import boundary
+from backtrail.producers.runtime.functions import is_async, name_of, named_arguments, signature_of, source_version
+from backtrail.producers.runtime.gateway import Live, Scope, ToolCall
+from backtrail.producers.runtime.streams import delegating
+from backtrail.producers.values.identity import marked
+
+F = TypeVar("F", bound=Callable[..., Any])
+Derived = str | Callable[..., object] | None  # a constant, or a function of the call's own arguments
+Annotate = Callable[[Scope, Mapping[str, Any], boundary.Answer], None]
+
+log = logging.getLogger("backtrail")
+
+
+def derive(value: Derived, args: Any, kwargs: Any) -> str:
+    try:
+        return marked(value(*args, **kwargs) if callable(value) else value)
+    except Exception as error:
+        pass_on_interruption(error)
+        log.warning("%s raised %s, so what it derives is recorded as unknown", name_of(value), type(error).__name__)
+        return ""
+
+
+def _is_method(function: Any) -> bool:
+    signature = signature_of(function)
+    return inspect.ismethod(function) or next(iter(signature.parameters if signature else ()), "") == "self"
+
+
+@dataclass(frozen=True)
+class Tool:
+    function: Callable[..., Any]
+    template: ToolCall
+    version: str | None = None
+    operation: Derived = None
+    idempotency_key: Derived = None
+    snapshot: Derived = None
+    precondition: Callable[..., Any] | None = None
+    postcondition: Callable[..., Any] | None = None
+    annotate: Annotate | None = None  # notes what the answer means, in a replay too
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature | None:
+        return signature_of(self.function)
+
+    @functools.cached_property
+    def resolved_version(self) -> str:
+        return source_version(self.function) if self.version is None else marked(self.version)
+
+    def _call(self, args: Any, kwargs: Any) -> ToolCall:
+        return self.template._replace(
+            arguments=named_arguments(self._signature, args, kwargs),
+            version=self.resolved_version,
+            operation_id=None if self.operation is None else derive(self.operation, args, kwargs),
+            idempotency_key=derive(self.idempotency_key, args, kwargs),
+            snapshot=derive(self.snapshot, args, kwargs),
+        )
+
+    def _answer(self, scope: Scope, call: ToolCall, answer: boundary.Answer) -> Any:
+        if answer.pending:
+
+            async def later() -> Any:
+                return self._answer(scope, call, await answer.value)
+
+            return later()
+        if self.annotate:
+            try:
+                self.annotate(scope, call.arguments, answer)
+            except Exception as error:
+                pass_on_interruption(error)
+                log.warning("the result of %s could not be described (%s)", call.name, type(error).__name__)
+        return answer.value
+
+    def _probe_call(self, probe: Callable[..., Any], call: ToolCall, part: str) -> ToolCall:
+        return ToolCall(f"{call.name} {part}", call.arguments, version=source_version(probe))
+
+    def _run(self, scope: Scope, args: Any, kwargs: Any) -> Any:
+        call = self._call(args, kwargs)
+
+        def observe(part: str, inner: Scope | None) -> str:
+            if (probe := getattr(self, part)) and inner:
+                with suppress(Exception):  # a probe is evidence, not a guard; its error is recorded
+                    return boundary.through(
+                        inner, self._probe_call(probe, call, part), lambda _: probe(*args, **kwargs)
+                    ).event
+            return ""
+
+        def run(ticket: Live) -> Any:
+            ticket.precondition = observe("precondition", ticket.inner)
+            try:
+                return self.function(*args, **kwargs)
+            finally:
+                ticket.postcondition = observe("postcondition", ticket.inner)
+
+        return self._answer(scope, call, boundary.through(scope, call, run))
+
+    async def _run_async(self, scope: Scope, args: Any, kwargs: Any) -> Any:
+        call = self._call(args, kwargs)
+
+        async def observe(part: str, inner: Scope | None) -> str:
+            if (probe := getattr(self, part)) and inner:
+                with suppress(Exception):
+                    probed = self._probe_call(probe, call, part)
+                    return (await boundary.through_async(inner, probed, lambda _: probe(*args, **kwargs))).event
+            return ""
+
+        async def run(ticket: Live) -> Any:
+            ticket.precondition = await observe("precondition", ticket.inner)
+            value = await self.function(*args, **kwargs)
+            ticket.postcondition = await observe("postcondition", ticket.inner)
+            return value
+
+        return self._answer(scope, call, await boundary.through_async(scope, call, run))
+
+    def wrapped(self) -> Any:
+        function = self.function
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            scope = boundary.tool_scope()
+            return self._run(scope, args, kwargs) if scope else function(*args, **kwargs)
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            scope = boundary.tool_scope()
+            return await (self._run_async(scope, args, kwargs) if scope else function(*args, **kwargs))
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            scope, start = boundary.tool_scope(), functools.partial(function, *args, **kwargs)
+            return (yield from boundary.through_generator(scope, self._call(args, kwargs), start) if scope else start())
+
+        def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            scope, start = boundary.tool_scope(), functools.partial(function, *args, **kwargs)
+            return boundary.through_async_generator(scope, self._call(args, kwargs), start) if scope else start()
+
+        return choose_wrapper(function, plain, coroutine, generator, async_generator)
+
+
+def choose_wrapper(function: Any, plain: Any, coroutine: Any, generator: Any, async_generator: Any) -> Any:
+    """The wrapper of the same kind as `function`, carrying its name and signature."""
+    if not callable(function):
+        raise TypeError(f"expected a function, got {type(function).__name__}; options go by keyword")
+    if inspect.isasyncgenfunction(function):
+        return functools.wraps(function)(delegating(async_generator))
+    chosen = coroutine if is_async(function) else generator if inspect.isgeneratorfunction(function) else plain
+    return functools.wraps(function)(chosen)
+
+
+@overload
+def tool(function: F, /, **options: Any) -> F: ...
+@overload
+def tool(
+    *,
+    effect: bool = ...,
+    name: str | None = ...,
+    version: str | None = ...,
+    source: str = ...,
+    snapshot: Derived = ...,
+    freshness: str = ...,
+    authority: str = ...,
+    scope: str = ...,
+    operation: Derived = ...,
+    idempotency_key: Derived = ...,
+    precondition: Callable[..., Any] | None = ...,
+    postcondition: Callable[..., Any] | None = ...,
+) -> Callable[[F], F]: ...
+def tool(  # type: ignore[misc]
+    function: F | None = None,
+    /,
+    *,
+    effect: bool = False,
+    name: str | None = None,
+    version: str | None = None,
+    source: str = "",
+    snapshot: Derived = None,
+    freshness: str = "live",
+    authority: str = "",
+    scope: str = "",
+    operation: Derived = None,
+    idempotency_key: Derived = None,
+    precondition: Callable[..., Any] | None = None,
+    postcondition: Callable[..., Any] | None = None,
+) -> F | Callable[[F], F]:
+    """Record each call as an observation or, with `effect=True`, as a side effect whose intent is on disk first.
+
+    `snapshot`, `operation` and `idempotency_key` are constants or functions of the call's arguments. `precondition`
+    and `postcondition` take those arguments too, and what they return is kept as evidence. Outside a run, the function
+    simply runs.
+    """
+
+    def decorate(function: F) -> F:
+        template = ToolCall(
+            str(name or name_of(function)),
+            {},
+            effect=effect,
+            source=str(source),
+            freshness=str(freshness),
+            authority=str(authority),
+            scope=str(scope),
+            is_method=_is_method(function),
+        )
+        described = Tool(
+            function=function,
+            template=template,
+            version=version,
+            operation=operation,
+            idempotency_key=idempotency_key,
+            snapshot=snapshot,
+            precondition=precondition,
+            postcondition=postcondition,
+        )
+        return cast(F, described.wrapped())
+
+    return decorate if function is None else decorate(function)

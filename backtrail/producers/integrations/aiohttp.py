@@ -1,0 +1,164 @@
+"""Captures aiohttp with a client middleware, innermost, so that each redirect and retry is one exchange.
+
+A replayed response is a real `ClientResponse`: aiohttp parses its head from a connection that exists only in memory.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Final
+
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.gateway import HttpReply, HttpRequest, LiveHttp, Served
+from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.runtime.scope import current, entered
+from backtrail.schemas.bodies import ABANDONED, RETURNED
+from backtrail.schemas.events import MAX_PAYLOAD_BYTES
+
+_reply: ContextVar[HttpReply | None] = ContextVar("backtrail.aiohttp", default=None)
+
+
+class _Nowhere(asyncio.Transport):
+    def write(self, data: Any) -> None:
+        """A replayed request goes nowhere."""
+
+    def is_closing(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        """There is nothing to close."""
+
+    abort = pause_reading = resume_reading = close
+
+
+async def _body(request: Any) -> bytes | None:
+    body = request.body
+    if isinstance(body, bytes):
+        return body
+    try:
+        return bytes(await body.as_bytes()) if body.size is not None and body.size <= MAX_PAYLOAD_BYTES else None
+    except (AttributeError, TypeError):
+        return None
+
+
+def _pull_from(module: Any, response: Any, source: Callable[[], Awaitable[bytes]], closed: Callable[[], None]) -> None:
+    """Give the response a reader that takes a chunk from `source` whenever its consumer would wait."""
+
+    async def wait(self: Any, _: str) -> None:
+        if chunk := await source():
+            self.feed_data(chunk)
+        else:
+            self.feed_eof()
+
+    class Idle:
+        connected = True
+        _reading_paused = False
+
+        def pause_reading(self, *args: Any, **kwargs: Any) -> None:
+            """Flow control is left to the original reader."""
+
+        resume_reading = pause_reading
+
+    reader = type("Pulled", (module.StreamReader,), {"_wait": wait})
+    response.content = reader(Idle(), 2**16, loop=asyncio.get_running_loop())
+
+    def ending(original: Callable[[], Any]) -> Any:
+        closed()
+        return original()
+
+    response.close, response.release = partial(ending, response.close), partial(ending, response.release)
+
+
+def _follow(module: Any, response: Any, ticket: LiveHttp, decoded: bool) -> None:
+    content = response.content
+
+    async def source() -> bytes:
+        try:
+            chunk: bytes = await content.readany()
+        except BaseException as error:
+            ticket.fail(error)
+            raise
+        ticket.receive(chunk)
+        if not chunk:
+            ticket.end(RETURNED)
+        return chunk
+
+    ticket.respond(response.status, response.reason or "", list(response.headers.items()), decoded=decoded)
+    _pull_from(module, response, source, lambda: ticket.end(ABANDONED))
+
+
+async def _replay(module: Any, served: Served, request: Any, handler: Function) -> Any:
+    reply = served.reply()
+    if not reply.status:
+        await served.turn()
+        served.result()
+    chunks = iter(reply.chunks)
+
+    async def source() -> bytes:
+        if not (chunk := next(chunks, b"")):
+            await served.turn()
+            served.result()
+        return chunk
+
+    token = _reply.set(reply)
+    try:
+        with entered(None):
+            response = await handler(request)
+    finally:
+        _reply.reset(token)
+    response._headers = type(response.headers)(type(request.headers)(reply.headers))
+    response._cache.pop("headers", None)
+    _pull_from(module, response, source, served.skip_turn)
+    return response
+
+
+def patch(module: Any) -> None:
+    @replace(module.ClientSession, "_request")
+    def _(request: Function) -> Function:
+        async def captured(self: Any, *args: Any, **options: Any) -> Any:
+            if (scope := current()) is None:
+                return await request(self, *args, **options)
+            decoded = self.auto_decompress if options.get("auto_decompress") is None else options["auto_decompress"]
+
+            async def middleware(outgoing: Any, handler: Function) -> Any:
+                if "upgrade" in outgoing.headers:
+                    return await handler(outgoing)  # a WebSocket, which shows as an uncaptured socket
+                headers = [(name.lower(), value) for name, value in outgoing.headers.items()]
+                described = HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing))
+                ticket = scope.gateway.http(scope, described)
+                if isinstance(ticket, Served):
+                    return await _replay(module, ticket, outgoing, handler)
+                try:
+                    with entered(None):
+                        response = await handler(outgoing)
+                except BaseException as error:
+                    ticket.fail(error)
+                    raise
+                _follow(module, response, ticket, decoded)
+                return response
+
+            own = self._middlewares if options.get("middlewares") is None else options["middlewares"]
+            return await request(self, *args, **{**options, "middlewares": (*(own or ()), middleware)})
+
+        if not hasattr(module, "ClientMiddlewareType"):
+            raise AttributeError("aiohttp 3.12 is needed")
+        return captured
+
+    @replace(module.BaseConnector, "connect")
+    def _(connect: Function) -> Function:
+        async def in_memory(self: Any, request: Any, *args: Any, **options: Any) -> Any:
+            if (reply := _reply.get()) is None:
+                return await connect(self, request, *args, **options)
+            loop = asyncio.get_running_loop()
+            protocol = module.client_proto.ResponseHandler(loop)
+            protocol.connection_made(_Nowhere())
+            cookies = "".join(f"{n}: {v}\r\n" for n, v in reply.headers if n == "set-cookie" and v.isprintable())
+            head = f"HTTP/1.1 {reply.status} {reply.reason}\r\n{cookies}Content-Length: 0\r\nConnection: close\r\n\r\n"
+            protocol.data_received(head.encode("latin-1", "replace"))
+            return module.connector.Connection(self, request.connection_key, protocol, loop)
+
+        return in_memory
+
+
+INTEGRATION: Final = Integration(name="aiohttp", versions="aiohttp 3.12 or later", patches={"aiohttp": patch})

@@ -1,0 +1,157 @@
+"""Records the clock, random and uuid reads of the user's own code, and `input`.
+
+Libraries always get the real thing: a frozen clock hangs their retries, and a shared seed drifts when they retry.
+"""
+
+import builtins
+import ctypes
+import datetime
+import functools
+import gc
+import random
+import sys
+import time
+import uuid
+from collections.abc import Callable, MutableSequence, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Final
+
+from backtrail.common.ownership import is_users
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.frames import is_users_frame
+from backtrail.producers.runtime.gateway import Scope
+from backtrail.producers.runtime.scope import CURRENT
+
+_PLAIN: Final[dict[Any, tuple[str, ...]]] = {
+    time: ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"),
+    uuid: ("uuid1", "uuid4", "uuid7"),
+    random: (
+        "random", "uniform", "randint", "randrange", "getrandbits", "randbytes", "gauss", "normalvariate",
+        "expovariate", "betavariate", "triangular", "lognormvariate",
+    ),
+}  # fmt: skip
+_IMPLICIT_CLOCKS: Final = ("localtime", "gmtime", "ctime", "strftime")
+
+_replaced: list[object] = []  # kept alive for any code that has cached them
+
+
+def _scope_of(frame: FrameType | None) -> Scope | None:
+    scope = CURRENT.get(None)
+    while scope and frame and frame.f_globals.get("__name__") == "pydantic.main":  # a field's default_factory
+        frame = frame.f_back
+    return scope if scope and not scope.parent and frame and is_users_frame(frame) else None
+
+
+class _Read:
+    """An object, not a function: as a class attribute (`timer = time.time`) it must not become a method."""
+
+    def __init__(self, module: Any, name: str, how: Callable[..., Any]) -> None:
+        self._real, self._how, self._name = getattr(module, name), how, f"{module.__name__}.{name}"
+        functools.update_wrapper(self, self._real)
+        self.__module__, self.__qualname__ = module.__name__, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if CURRENT.get(None) and (scope := _scope_of(sys._getframe().f_back)):
+            return self._how(functools.partial(scope.gateway.ambient, scope), self._name, self._real, *args, **kwargs)
+        return self._real(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+
+Through = Callable[[str, Callable[[], Any]], Any]
+
+
+def _plain(through: Through, name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    bounds = [*args, *kwargs.values()] if name.startswith("random.") else []  # another range is another read
+    return through(
+        "/".join([name, *(repr(n) for n in bounds if isinstance(n, int | float) and abs(n) < 1e30)]),
+        lambda: real(*args, **kwargs),
+    )
+
+
+def _input(through: Through, name: str, real: Callable[..., Any], /, *args: Any) -> Any:
+    def read() -> Any:
+        with suppress(EOFError):
+            return real(*args)
+        return None
+
+    if (line := through(name, read)) is None:
+        raise EOFError("EOF when reading a line")
+    return line
+
+
+def _implicit(through: Through, name: str, real: Callable[..., Any], /, *args: Any) -> Any:
+    """`time.localtime()` and its kin read the clock only when they are given no time."""
+    if len(args) > (name == "time.strftime"):
+        return real(*args)
+    now = through(name, time.time)
+    return real(*args, time.localtime(now) if name == "time.strftime" else now)
+
+
+# Positions are recorded, not elements, which may be any object. Drawing from a range uses the same random numbers.
+def _choice(through: Through, name: str, real: Callable[..., Any], /, seq: Sequence[Any]) -> Any:
+    return seq[through(f"{name}/{len(seq)}", lambda: real(range(len(seq))))]
+
+
+def _several(through: Through, name: str, real: Any, /, population: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(population, Sequence):
+        return real(population, *args, **kwargs)
+    drawn = through(f"{name}/{len(population)}", lambda: real(range(len(population)), *args, **kwargs))
+    return [population[position] for position in drawn]
+
+
+def _shuffle(through: Through, name: str, real: Callable[..., Any], /, x: MutableSequence[Any]) -> None:
+    def draw() -> list[int]:
+        order = list(range(len(x)))
+        real(order)
+        return order
+
+    if not isinstance(x, list):
+        real(x)
+    else:
+        x[:] = [x[position] for position in through(f"{name}/{len(x)}", draw)]
+
+
+def _patch_class_method(cls: type, name: str) -> None:
+    """`datetime` cannot be assigned to, and a subclass in its place breaks pydantic, so write to its dictionary."""
+    members = gc.get_referents(vars(cls))[0]
+    real, label = members[name], f"{cls.__name__}.{name}"
+
+    def read(owner: type, /, *args: Any, **kwargs: Any) -> Any:
+        scope = _scope_of(sys._getframe().f_back) if owner in (datetime.date, datetime.datetime) else None
+        if scope is None:
+            return real(owner, *args, **kwargs)
+        return scope.gateway.ambient(scope, label, lambda: real(owner, *args, **kwargs))
+
+    read.__name__, read.__qualname__ = name, label
+    _replaced.append(real)
+    members[name] = classmethod(read)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+
+def _patch(_: Any) -> None:
+    wanted: list[tuple[Any, str, Callable[..., Any]]] = [(m, n, _plain) for m, names in _PLAIN.items() for n in names]
+    wanted += [(time, name, _implicit) for name in _IMPLICIT_CLOCKS]
+    wanted += [(random, "choice", _choice), (random, "shuffle", _shuffle), (builtins, "input", _input)]
+    wanted += [(random, "choices", _several), (random, "sample", _several)]
+    replaced = {}
+    for module, name, how in wanted:
+        if hasattr(module, name):
+            read = _Read(module, name, how)
+            replaced[id(getattr(module, name))] = read
+            setattr(module, name, read)
+    for module in list(sys.modules.values()):  # names bound earlier, by `from time import time`
+        members = getattr(module, "__dict__", {})
+        if isinstance(members.get("__file__"), str) and is_users(members["__file__"]):
+            members.update(
+                {name: replaced[id(value)] for name, value in list(members.items()) if id(value) in replaced}
+            )
+    if sys.implementation.name == "cpython":
+        for cls, name in ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")):
+            if name in vars(cls):
+                _patch_class_method(cls, name)
+
+
+INTEGRATION: Final = Integration(name="ambient", versions="CPython", patches={"time": _patch})

@@ -1,0 +1,213 @@
+"""Carries a run into threads, pools and tasks, and gives each piece of work a lane."""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Final
+from weakref import WeakKeyDictionary
+
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.frames import is_users_frame
+from backtrail.producers.runtime.gateway import Lane, Scope
+from backtrail.producers.runtime.hooks import prepare
+from backtrail.producers.runtime.lifecycle import resumed
+from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.runtime.scope import current, current_lane, entered, task_lanes, thread
+
+_FINISHING_WAIT_S: Final = 5
+_completions = itertools.count()
+_completion_of: "WeakKeyDictionary[Future[Any], list[int]]" = WeakKeyDictionary()
+
+
+def _lane_for(scope: Scope, work: Any) -> Lane:
+    """Work inside a call is not replayed, so it must not be counted among the lane's children."""
+    lane = current_lane(scope)
+    while isinstance(work, partial):
+        work = work.func
+    return Lane(scope.gateway, lane.name) if scope.parent else lane.child(getattr(work, "__qualname__", ""))
+
+
+def _run_in(scope: Scope | None, lane: Lane | None, work: Function, /, *args: Any, **kwargs: Any) -> Any:
+    previous, thread.lane = thread.lane, lane
+    try:
+        with entered(scope):
+            return work(*args, **kwargs)
+    finally:
+        thread.lane = previous
+
+
+def _ended(lane: Lane, _: object = None) -> None:
+    if lane.last_call:
+        lane.gateway.work_done(lane)
+
+
+def _start_thread(start: Function) -> Function:
+    def carried_start(self: threading.Thread) -> Any:
+        if scope := current():
+            run = self.run
+            if self.daemon and not is_users_frame(sys._getframe(1)):
+                # A library's own exporter or pool, which only happens to start during this run.
+                vars(self)["run"] = partial(_run_in, None, None, run)
+            else:
+                lane = _lane_for(scope, getattr(self, "_target", None) or run)
+                vars(self)["run"] = partial(_run_thread, scope._replace(lingers=not self.daemon), lane, run)
+        return start(self)
+
+    return carried_start
+
+
+def _run_thread(scope: Scope, lane: Lane, run: Callable[[], None]) -> None:
+    try:
+        _run_in(scope, lane, run)
+    finally:
+        scope.gateway.work_ending(lane)
+        _ended(lane)
+
+
+def _submit(submit: Function) -> Function:
+    def carried_submit(self: ThreadPoolExecutor, work: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if (scope := current()) is None:
+            return submit(self, work, *args, **kwargs)
+        lane, finishing = _lane_for(scope, work), scope.gateway.root.finishing
+        holding: list[bool] = []
+        completion: list[int] = []
+
+        def run() -> Any:
+            try:
+                return _run_in(scope, lane, work, *args, **kwargs)
+            finally:
+                scope.gateway.work_ending(lane)
+                # Held until the future is done, so that futures complete in the order in which that is recorded.
+                if lane.last_call and finishing.acquire(timeout=_FINISHING_WAIT_S):
+                    holding.append(True)
+                completion.append(next(_completions))
+
+        def done(_: Future[Any]) -> None:
+            _ended(lane)
+            if holding:
+                finishing.release()
+
+        with entered(None):  # a worker that this submission starts must keep nothing of the run
+            future = submit(self, run)
+        _completion_of[future] = completion
+        future.add_done_callback(done)
+        return future
+
+    return carried_submit
+
+
+def _create_task(create_task: Function) -> Function:
+    def laned_create_task(self: Any, coro: Any, **options: Any) -> Any:
+        if (scope := current()) is None:
+            return create_task(self, coro, **options)
+        lane = _lane_for(scope, coro)
+        task = create_task(self, coro, **options)
+        task_lanes[task] = lane
+        task.add_done_callback(partial(_ended, lane))
+        return task
+
+    return laned_create_task
+
+
+def _patch_threads(module: Any) -> None:
+    replace(module.Thread, "start")(_start_thread)
+
+
+def _patch_thread_executor(module: Any) -> None:
+    replace(module.ThreadPoolExecutor, "submit")(_submit)
+
+
+def _patch_as_completed(module: Any) -> None:
+    """Futures that are done before `as_completed` first looks come in the order of their addresses in memory.
+
+    No replay could repeat that. Within a run they come in the order in which they finished, as the others do.
+    """
+
+    @replace(module, "_yield_finished_futures")
+    def _(yield_finished: Function) -> Function:
+        def in_order(futures: list[Future[Any]], *args: Any, **kwargs: Any) -> Any:
+            if current():
+                futures.sort(key=lambda future: _completion_of.get(future, []), reverse=True)  # it pops from the end
+            return yield_finished(futures, *args, **kwargs)
+
+        return in_order
+
+
+def _patch_asyncio(module: Any) -> None:
+    replace(module.BaseEventLoop, "create_task")(_create_task)
+
+
+def _patch_uvloop(uvloop: Any) -> None:
+    replace(uvloop.Loop, "create_task")(_create_task)
+
+
+def _resumed(token: str, work: Function, /, *args: Any, **kwargs: Any) -> Any:
+    prepare()  # a spawned worker arrives here with no hook in place
+    with resumed(token):
+        return work(*args, **kwargs)
+
+
+def _patch_process_executor(module: Any) -> None:
+    @replace(module.ProcessPoolExecutor, "submit")
+    def _(submit: Function) -> Function:
+        def carried_submit(self: Any, work: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if (scope := current()) is None or scope.gateway.replaying:
+                return submit(self, work, *args, **kwargs)
+            token = scope.gateway.hand_off(scope)
+
+            def close_unless_run(future: Future[Any] | None) -> None:
+                if future is None or future.cancelled():
+                    _resumed(token, bool)
+
+            try:
+                with entered(None):
+                    future = submit(self, _resumed, token, work, *args, **kwargs)
+            except BaseException:
+                close_unless_run(None)
+                raise
+            future.add_done_callback(close_unless_run)
+            return future
+
+        return carried_submit
+
+
+def _patch_pool(module: Any) -> None:
+    @replace(module.Pool, "__init__")
+    def _(init: Function) -> Function:
+        def clean_init(self: Any, *args: Any, **kwargs: Any) -> None:
+            with entered(None):  # its workers must keep nothing of the run
+                init(self, *args, **kwargs)
+
+        return clean_init
+
+    def carrying(method: Function) -> Function:
+        def carried(self: Any, func: Function, *args: Any, **kwargs: Any) -> Any:
+            if scope := current():
+                if isinstance(self, module.ThreadPool):
+                    func = partial(_run_in, scope, None, func)
+                else:  # the function may run any number of times, so its writers cannot be declared
+                    func = partial(_resumed, scope.gateway.hand_off(scope, declared=False), func)
+            return method(self, func, *args, **kwargs)
+
+        return carried
+
+    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        replace(module.Pool, name)(carrying)
+
+
+INTEGRATION: Final = Integration(
+    name="concurrency",
+    versions="the standard library, and any uvloop",
+    patches={
+        "threading": _patch_threads,
+        "concurrent.futures.thread": _patch_thread_executor,
+        "concurrent.futures._base": _patch_as_completed,
+        "asyncio": _patch_asyncio,
+        "uvloop": _patch_uvloop,
+        "concurrent.futures.process": _patch_process_executor,
+        "multiprocessing.pool": _patch_pool,
+    },
+)

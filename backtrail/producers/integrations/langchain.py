@@ -1,0 +1,47 @@
+"""Makes the tools of LangChain and LangGraph into boundaries. Their own hook would have to be passed by the author."""
+
+from typing import Any, Final
+
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.boundary import through, through_async, tool_scope
+from backtrail.producers.runtime.functions import framework_call
+from backtrail.producers.runtime.gateway import ToolCall
+from backtrail.producers.runtime.patching import Function, replace
+
+
+def patch(module: Any) -> None:
+    def describe(tool: Any, given: Any, options: dict[str, Any]) -> ToolCall:
+        arguments = tool._filter_injected_args(given) if isinstance(given, dict) else given
+        function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
+        return framework_call(tool.name, arguments, options.get("tool_call_id"), function=function)
+
+    if not hasattr(module.BaseTool, "_filter_injected_args"):
+        raise AttributeError("langchain-core 1 is needed")
+
+    @replace(module.BaseTool, "run")
+    def _(run: Function) -> Function:
+        def captured(self: Any, tool_input: Any, *args: Any, **options: Any) -> Any:
+            if (scope := tool_scope()) is None:
+                return run(self, tool_input, *args, **options)
+            call = describe(self, tool_input, options)
+            return through(scope, call, lambda _: run(self, tool_input, *args, **options)).value
+
+        return captured
+
+    @replace(module.BaseTool, "arun")
+    def _(run: Function) -> Function:
+        async def captured(self: Any, tool_input: Any, *args: Any, **options: Any) -> Any:
+            if (scope := tool_scope()) is None:
+                return await run(self, tool_input, *args, **options)
+            call = describe(self, tool_input, options)
+            return (await through_async(scope, call, lambda _: run(self, tool_input, *args, **options))).value
+
+        return captured
+
+
+INTEGRATION: Final = Integration(
+    name="langchain",
+    versions="langchain-core 1",
+    patches={"langchain_core.tools.base": patch},
+    stamped_types=["langchain_core.messages."],
+)

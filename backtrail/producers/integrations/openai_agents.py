@@ -1,0 +1,44 @@
+"""Makes the function tools of the OpenAI Agents SDK into boundaries. Its own hooks can only observe."""
+
+import sys
+from typing import Any, Final
+
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.boundary import through_async, tool_scope
+from backtrail.producers.runtime.functions import framework_call
+from backtrail.producers.runtime.patching import Function, replace
+from backtrail.schemas.loose_json import parse
+
+
+def patch(module: Any) -> None:
+    tools = sys.modules["agents.tool"]
+    result_type = tools._FunctionToolInvocationResult
+
+    def wrap(invoke: Function) -> Function:
+        async def captured(*, function_tool: Any, context: Any, arguments: str) -> Any:
+            if (scope := tool_scope()) is None:
+                return await invoke(function_tool=function_tool, context=context, arguments=arguments)
+
+            async def run(_: object) -> Any:
+                result = await invoke(function_tool=function_tool, context=context, arguments=arguments)
+                return result if result.is_sdk_generated_error else result.output
+
+            named = parse(arguments.encode("utf-8", "replace")) or arguments or {}
+            call = framework_call(
+                function_tool.name, named, context.tool_call_id, schema=function_tool.params_json_schema
+            )
+            output = (await through_async(scope, call, run)).value
+            return output if isinstance(output, result_type) else result_type(output)
+
+        return captured
+
+    replace(tools, "_invoke_function_tool_with_metadata")(wrap)
+    replace(module, "_invoke_function_tool_with_metadata")(wrap)
+
+
+INTEGRATION: Final = Integration(
+    name="openai_agents",
+    versions="openai-agents 0.28",
+    patches={"agents.run_internal.tool_execution": patch},
+    stamped_types=["agents."],
+)

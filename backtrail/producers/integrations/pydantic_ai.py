@@ -1,0 +1,31 @@
+"""Makes Pydantic AI's tools into boundaries. Its own hook would have to be passed by the agent's author."""
+
+from typing import Any, Final
+
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.boundary import through_async, tool_scope
+from backtrail.producers.runtime.functions import framework_call
+from backtrail.producers.runtime.patching import Function, replace
+
+
+def patch(module: Any) -> None:
+    @replace(module.FunctionToolset, "call_tool")
+    def _(call_tool: Function) -> Function:
+        async def captured(self: Any, name: str, tool_args: dict[str, Any], ctx: Any, tool: Any) -> Any:
+            if (scope := tool_scope()) is None:
+                return await call_tool(self, name, tool_args, ctx, tool)
+            function = getattr(self.tools.get(name), "function", None)
+            call = framework_call(
+                name, tool_args, ctx.tool_call_id, function=function, schema=tool.tool_def.parameters_json_schema
+            )
+            return (await through_async(scope, call, lambda _: call_tool(self, name, tool_args, ctx, tool))).value
+
+        return captured
+
+
+INTEGRATION: Final = Integration(
+    name="pydantic_ai",
+    versions="pydantic-ai 2",
+    patches={"pydantic_ai.toolsets.function": patch},
+    stamped_types=["pydantic_ai."],
+)

@@ -1,0 +1,64 @@
+"""Describes a model call from its request and response, so that the facts outlive the payloads."""
+
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from backtrail.providers.base import Api
+from backtrail.providers.reading import read_answer, read_prompt, revision_of
+from backtrail.schemas.bodies import ModelOutput
+from backtrail.schemas.loose_json import members, parse
+from backtrail.schemas.wire.difference import payload_digest
+
+MAX_TOOL_CALLS = 256
+
+
+class _Hasher:
+    """Prompts and schemas recur call after call, and comparing one with the last is cheaper than hashing it."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, str] = (None, "")
+
+    def __call__(self, value: Any) -> str:
+        if not value:
+            return ""
+        content, last = value if isinstance(value, str) else orjson.dumps(value), self._last
+        if type(content) is not type(last[0]) or content != last[0]:
+            last = self._last = content, sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+        return last[1]
+
+
+_system_sha256, _tools_sha256, _schema_sha256 = _Hasher(), _Hasher(), _Hasher()
+
+
+def describe_model_call(
+    api: Api, request: bytes, response: bytes, salt: bytes, label: Callable[[str], str]
+) -> ModelOutput:
+    """As much of the event as the two (redacted) bodies supply."""
+    prompt, answer = read_prompt(api.name, parse(request)), read_answer(api.name, response)
+    first = members(prompt.turns[0]) if prompt.turns else {}
+    system = prompt.system or (first.get("content") if first.get("role") in ("system", "developer") else None)
+    user = next((turn for turn in reversed(prompt.turns) if members(turn).get("role") == "user"), None)
+    model, calls = prompt.model or api.model, answer.tool_calls[:MAX_TOOL_CALLS]
+    return ModelOutput(
+        name=label(model),
+        provider=api.provider,
+        api=api.name,
+        revision=label(revision_of(model, answer.model, answer.fingerprint)),
+        temperature=prompt.temperature,
+        top_p=prompt.top_p,
+        seed=prompt.seed,
+        max_output_tokens=prompt.max_output_tokens,
+        input_tokens=answer.input_tokens,
+        output_tokens=answer.output_tokens,
+        system_sha256=_system_sha256(system),
+        tools_sha256=_tools_sha256(prompt.tools),
+        schema_sha256=_schema_sha256(prompt.schema),
+        user_digest=payload_digest(salt, orjson.dumps(user)).hex() if user else "",
+        response_id=answer.response_id[:128],
+        finish_reason=answer.finish_reason[:64],
+        tool_calls=[call.name[:128] for call in calls],
+        tool_call_ids=[call.id[:128] for call in calls],
+    )

@@ -1,0 +1,306 @@
+"""One writer's hash chain: redacts, differences and digests payloads, and hands finished events to a sink."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from time import time_ns
+from typing import Final, NamedTuple
+
+import orjson
+
+from backtrail.common.interruptions import is_interruption, pass_on_interruption
+from backtrail.producers.log.spool import SyncError
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.values.encoding import encode_value
+from backtrail.schemas.bodies import Body, Close, Gap, Piece
+from backtrail.schemas.events import (
+    MAX_EVENT_BYTES,
+    MAX_PAYLOAD_BYTES,
+    PIECE_BYTES,
+    Head,
+    Link,
+    Part,
+    PayloadRef,
+    StoredPayload,
+)
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.values import ENCODING
+from backtrail.schemas.wire import codec
+from backtrail.schemas.wire.difference import MAX_DEPTH, MIN_SHARED_BYTES, copy, literal, payload_digest, shared_ends
+
+_DIFFERENCED: Final = ("request", "arguments", "state")
+_BASES: Final = 4  # conversations that one writer may interleave and still difference
+_MAX_BASE_BYTES: Final = 16 * 1024**2
+
+log = logging.getLogger("backtrail")
+
+Sink = Callable[[bytes, bytes, bool], None]  # key, event, whether to sync it to disk
+Describe = Callable[[Mapping[str, bytes]], Body]  # builds a body from the redacted payloads
+
+
+class Content(NamedTuple):
+    name: str
+    data: bytes
+    encoding: str = "bytes"
+    tier: int = 1
+    lossy: bool = False
+    withheld: str = ""
+
+
+class Place(NamedTuple):
+    lane: str = ""
+    branch: str = ""
+    parent: str = ""
+    trace_id: str = ""
+    span_id: str = ""
+
+
+NOWHERE: Final = Place()
+
+
+class _Base(NamedTuple):
+    seq: int
+    data: bytes
+    depth: int
+    redacted: bool
+
+
+class _Prepared(NamedTuple):
+    ref: PayloadRef
+    data: bytes
+    parts: list[Part]
+    base: _Base | None
+
+
+def value_content(name: str, value: object, redactor: Redactor | None, tier: int = 1) -> Content:
+    encoded = encode_value(value, redactor.scrub) if redactor else encode_value(value)
+    return Content(name=name, data=encoded.data, encoding=ENCODING, tier=tier, lossy=encoded.lossy)
+
+
+def json_content(name: str, value: object, tier: int = 1) -> Content:
+    try:
+        return Content(name, orjson.dumps(value), "json", tier)
+    except TypeError:  # a lone surrogate, or an integer past 64 bits
+        return value_content(name, value, None, tier)
+
+
+class Writer:
+    """Thread-safe. An event that cannot be written is counted, and the count is written once that is possible."""
+
+    def __init__(
+        self,
+        key: StreamKey,
+        sink: Sink,
+        redactor: Redactor | None,
+        *,
+        tier: int = 3,
+        writer_id: str = "",
+        salt: bytes = b"",
+    ) -> None:
+        self.key = key
+        self.id = writer_id or os.urandom(6).hex()
+        self.salt = salt or os.urandom(16)
+        self.seq = 0
+        self.closed = False
+        self._sink, self._redactor, self._tier = sink, redactor, tier
+        self._kafka_key = str(key).encode()
+        self._prev = b""
+        self._lost = 0
+        self._bases: dict[tuple[str, int], tuple[_Base, ...]] = {}
+        self._mutex = threading.RLock()
+        self._busy = False
+
+    def emit(
+        self,
+        body: Body | Describe,
+        contents: Sequence[Content] = (),
+        links: Sequence[Link] = (),
+        place: Place = NOWHERE,
+        *,
+        time_us: int | None = None,
+        sync: bool = False,
+    ) -> str:
+        """Return the event's id, or "" if it was lost. Raises `WriterUnavailable` if another writer must take it."""
+        try:
+            prepared = [self._prepare(content) for content in contents]
+            if not isinstance(body, Body):
+                body = body({item.ref["name"]: item.data for item in prepared})
+        except Exception as error:
+            self.lose(error)
+            return ""
+        with self._mutex:
+            if self.closed or self._busy:  # busy: a finaliser or a signal handler interrupted this very thread
+                raise WriterUnavailable
+            self._busy = True
+            try:
+                return self._write(body, prepared, list(links), place, time_us, sync)
+            except Exception as error:
+                self.lose(error)
+                return ""
+            finally:
+                self._busy = False
+
+    def close(self, time_us: int | None = None) -> None:
+        with self._mutex:
+            if not self.closed:
+                self.closed, self._bases = True, {}
+                try:
+                    self._confess(time_us)
+                    self._append(Close(count=self.seq, head=self._prev.hex()), [], [], [], NOWHERE, time_us, False)
+                except Exception as error:
+                    self.lose(error)
+
+    def lose(self, error: Exception) -> None:
+        pass_on_interruption(error)
+        if not self._lost:
+            reason = error.strerror if isinstance(error, OSError) else type(error).__name__
+            log.warning("run %s is losing events (%s); the agent goes on", self.key.run_id, reason)
+        self._lost += 1
+        self._bases = {}
+
+    def _confess(self, time_us: int | None) -> None:
+        if self._lost:
+            self._append(Gap("events", "lost", self._lost), [], [], [], NOWHERE, time_us, False)
+            self._lost = 0
+
+    def _prepare(self, content: Content) -> _Prepared:
+        name, data, withheld = content.name, content.data, content.withheld
+        if len(data) > MAX_PAYLOAD_BYTES:
+            data, withheld = b"", "size"
+        base, prefix, suffix = self._closest(content, data)
+        if self._redactor and not (base and self._redactor.is_clean(data, prefix, len(data) - suffix)):
+            try:
+                redacted = self._redactor.redact(data)
+            except Exception as error:
+                pass_on_interruption(error)
+                log.warning("redaction failed (%s), so the payload %r is withheld", type(error).__name__, name)
+                redacted, withheld = b"", "redaction"
+            if redacted is not data:
+                data = redacted
+                base, prefix, suffix = self._closest(content, data)
+        unseen = data[max(prefix - 9, 0) : len(data) - suffix + 9] if base and not base.redacted else data
+        ref: PayloadRef = {
+            "name": name,
+            "encoding": content.encoding,
+            "tier": content.tier,
+            "size": len(data),
+            "digest": payload_digest(self.salt, data),
+            "withheld": withheld or ("tier" if content.tier > self._tier else ""),
+            "redacted": b"[REDACTED:" in unseen,
+            "lossy": content.lossy,
+        }
+        if base is None or base.depth >= MAX_DEPTH:
+            return _Prepared(ref, data, [literal(data)], base)
+        parts = [copy(base.seq, name, 0, prefix, data[prefix : len(data) - suffix])]
+        return _Prepared(ref, data, [*parts, copy(base.seq, name, len(base.data) - suffix, suffix)], base)
+
+    def _closest(self, content: Content, data: bytes) -> tuple[_Base | None, int, int]:
+        best: tuple[_Base | None, int, int] = (None, MIN_SHARED_BYTES, 0)
+        for base in self._bases.get((content.name, content.tier), ()):
+            prefix, suffix = shared_ends(base.data, data)
+            if prefix + suffix > best[1] + best[2]:
+                best = (base, prefix, suffix)
+            if _continues(base.data, prefix + suffix):
+                break
+        return best
+
+    def _write(
+        self, body: Body, prepared: list[_Prepared], links: list[Link], place: Place, time_us: int | None, sync: bool
+    ) -> str:
+        self._confess(time_us)
+        payloads: list[StoredPayload] = []
+        room = PIECE_BYTES
+        for item in prepared:
+            if not item.ref["withheld"]:
+                parts, size = item.parts, len(item.parts[0]["literal"])
+                if size > room:
+                    parts = self._in_pieces(parts, item.ref["tier"], time_us)
+                else:
+                    room -= size
+                payloads.append({"name": item.ref["name"], "salt": self.salt, "parts": parts})
+        seq = self.seq
+        self._append(body, [item.ref for item in prepared], payloads, links, place, time_us, sync)
+        for item in prepared:
+            if item.ref["name"] in _DIFFERENCED and not item.ref["withheld"]:
+                self._remember(item, seq)
+        return f"{self.id}:{seq}"
+
+    def _remember(self, item: _Prepared, seq: int) -> None:
+        if MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES:
+            slot, used = (item.ref["name"], item.ref["tier"]), item.base
+            shared = sum(part["length"] for part in item.parts)
+            spent = used if used and (not shared or _continues(used.data, shared)) else None
+            others = (base for base in self._bases.get(slot, ()) if base is not spent)
+            depth = used.depth + 1 if used and shared else 0
+            self._bases[slot] = (_Base(seq, item.data, depth, item.ref["redacted"]), *others)[:_BASES]
+
+    def _in_pieces(self, parts: list[Part], tier: int, time_us: int | None) -> list[Part]:
+        data, pieces = parts[0]["literal"], []
+        for start in range(0, len(data), PIECE_BYTES):
+            piece = data[start : start + PIECE_BYTES]
+            ref: PayloadRef = {
+                "name": "piece",
+                "encoding": "bytes",
+                "tier": tier,
+                "size": len(piece),
+                "digest": payload_digest(self.salt, piece),
+                "withheld": "",
+                "redacted": False,
+                "lossy": False,
+            }
+            pieces.append(copy(self.seq, "piece", 0, len(piece)))
+            stored: StoredPayload = {"name": "piece", "salt": self.salt, "parts": [literal(piece)]}
+            self._append(Piece(), [ref], [stored], [], NOWHERE, time_us, False)
+        return [{**parts[0], "literal": b""}, *pieces, *parts[1:]]
+
+    def _append(
+        self,
+        body: Body,
+        refs: list[PayloadRef],
+        payloads: list[StoredPayload],
+        links: list[Link],
+        place: Place,
+        time_us: int | None,
+        sync: bool,
+    ) -> None:
+        head: Head = {
+            "tenant": self.key.tenant,
+            "run_id": self.key.run_id,
+            "writer": self.id,
+            "seq": self.seq,
+            "prev": self._prev,
+            "time_us": time_ns() // 1000 if time_us is None else time_us,
+            "lane": place.lane,
+            "branch": place.branch,
+            "parent": place.parent,
+            "trace_id": place.trace_id,
+            "span_id": place.span_id,
+            "edges": links,
+            "refs": refs,
+            "body": body,
+        }
+        raw, digest = codec.encode(head, payloads)
+        if len(raw) > MAX_EVENT_BYTES:
+            raise OverflowError("the event's metadata is too large")
+        before = self._prev, self.seq
+        try:
+            self._prev, self.seq = digest, self.seq + 1
+            self._sink(self._kafka_key, raw, sync)
+        except BaseException as error:
+            if is_interruption(error):  # it may or may not be written, and a repeat is harmless where a gap is not
+                with suppress(OSError):
+                    self._sink(self._kafka_key, raw, False)
+            elif not isinstance(error, SyncError):
+                self._prev, self.seq = before
+            raise
+
+
+class WriterUnavailable(Exception):
+    """The writer has closed, or is in the middle of another event on this thread."""
+
+
+def _continues(base: bytes, shared: int) -> bool:
+    """Whether a payload that shares this much with `base` is the next turn of the same conversation."""
+    return shared >= len(base) - 16

@@ -1,0 +1,1 @@
+"""Finds secrets and replaces them, before anything is written."""

@@ -1,0 +1,1 @@
+"""Describes what ran: the release's code and packages, and the environment."""

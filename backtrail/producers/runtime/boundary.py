@@ -1,0 +1,94 @@
+"""Takes a call across the gateway. The same code runs when recording and when replaying."""
+
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from functools import partial
+from typing import Any, NamedTuple
+
+from backtrail.producers.runtime.functions import call_with
+from backtrail.producers.runtime.gateway import Live, Scope, Served, ToolCall
+from backtrail.producers.runtime.scope import CURRENT, current, entered, process
+from backtrail.producers.runtime.streams import step_through, step_through_async
+from backtrail.schemas.bodies import RETURNED
+
+Call = Callable[[], Any]
+
+
+class Answer(NamedTuple):
+    value: Any
+    event: str
+    pending: bool = False  # then `value` is a coroutine that gives the real answer
+
+
+def tool_scope() -> Scope | None:
+    """In a replay's process no tool simply runs, not even on a thread that belongs to no run."""
+    return current() or process.replay
+
+
+def _target(ticket: Live, call: ToolCall, run: Callable[[Live], Any]) -> Any:
+    return call_with(ticket.double, call.arguments) if ticket.double else run(ticket)
+
+
+def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Answer:
+    ticket = scope.gateway.call(scope, call)
+    if isinstance(ticket, Served):
+        if ticket.awaited:
+            return Answer(_settle(ticket, None), "", pending=True)
+        ticket.wait()
+        return Answer(ticket.result(), ticket.event)
+    CURRENT.set(ticket.inner)
+    try:
+        value = _target(ticket, call, run)
+    except BaseException as error:
+        ticket.fail(error)
+        raise
+    finally:
+        CURRENT.set(scope)
+    if inspect.iscoroutine(value):  # an async function behind a plain wrapper: the call has yet to be made
+        ticket.awaited = True
+        return Answer(_settle(ticket, lambda: value), "", pending=True)
+    ticket.end(RETURNED, value)
+    return Answer(value, ticket.event)
+
+
+async def through_async(scope: Scope, call: ToolCall, run: Callable[[Live], Awaitable[Any]]) -> Answer:
+    ticket = scope.gateway.call(scope, call)
+    return await _settle(ticket, None if isinstance(ticket, Served) else partial(_target, ticket, call, run))
+
+
+async def _settle(ticket: Live | Served, start: Call | None) -> Answer:
+    if isinstance(ticket, Served):
+        await ticket.turn()
+        return Answer(ticket.result(), ticket.event)
+    try:
+        with entered(ticket.inner):
+            value = start() if start else None
+            value = await value if inspect.isawaitable(value) else value
+    except BaseException as error:
+        ticket.fail(error)
+        raise
+    ticket.end(RETURNED, value)
+    return Answer(value, ticket.event)
+
+
+def through_generator(scope: Scope, call: ToolCall, start: Call) -> Generator[Any, Any, Any]:
+    ticket = scope.gateway.call(scope, call)
+    if isinstance(ticket, Served):
+        yield from ticket.items()
+        ticket.wait()
+        return ticket.result()
+    return (yield from step_through(_target(ticket, call, lambda _: start()), ticket.inner, ticket.end))
+
+
+def through_async_generator(scope: Scope, call: ToolCall, start: Call) -> AsyncGenerator[Any, Any]:
+    ticket = scope.gateway.call(scope, call)
+    if isinstance(ticket, Served):
+        return _served_items(ticket)
+    return step_through_async(_target(ticket, call, lambda _: start()), ticket.inner, ticket.end)
+
+
+async def _served_items(ticket: Served) -> AsyncGenerator[Any, Any]:
+    for item in ticket.items():
+        yield item
+    await ticket.turn()
+    ticket.result()

@@ -1,0 +1,82 @@
+"""Records an unmodified Python program as one run.
+
+The program writes the run, from a start-up hook. Only its parent learns its exit status, so the parent writes the
+outcome, as a second writer that the program declares.
+"""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from backtrail.errors import InputError
+from backtrail.producers.runtime.gateway import RunOptions, Scope
+from backtrail.producers.runtime.handoff import Token
+from backtrail.producers.runtime.hooks import prepare
+from backtrail.producers.runtime.process_recorder import Recorder
+from backtrail.producers.runtime.scope import CURRENT
+from backtrail.schemas.bodies import RAISED, RETURNED
+from backtrail.schemas.keys import StreamKey
+
+
+def bootstrap_environment(module: str, folder: str | Path) -> dict[str, str]:
+    """Variables that make the next Python to start call `module.bootstrap(folder)` before the program."""
+    path = [str(Path(__file__).with_name("bootstrap")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(path), "_BACKTRAIL_BOOTSTRAP": f"{module}:{folder}"}
+
+
+def main_file() -> str:
+    """The program's source, during start-up, when it has not been loaded yet."""
+    if sys.argv[0] != "-m":
+        return os.path.abspath(sys.argv[0]) if os.path.isfile(sys.argv[0]) else ""
+    stem = sys.orig_argv[-len(sys.argv)].removeprefix("-m").replace(".", os.sep)
+    names = [os.path.join(folder, stem + end) for folder in (os.getcwd(), *sys.path) for end in (".py", "/__main__.py")]
+    return next(filter(os.path.isfile, names), "")
+
+
+def exit_outcome(status: int) -> tuple[str, dict[str, int]]:
+    """A program that fails ends as an agent that raises does, so that one filter finds both."""
+    return RAISED if status else RETURNED, {"exit_status": status}
+
+
+def bootstrap(folder: str) -> None:
+    options = orjson.loads(Path(folder, "options").read_bytes())
+    if (recorder := prepare()) is None:
+        return
+    file = main_file()
+    described = RunOptions(os.path.basename(file) or "python", "command", file, **options)
+    recording = recorder.start(described, {"argv": recorder.redactor().command(sys.orig_argv[1:])})
+    Path(folder, "token").write_text(recording.hand_off(Scope(recording)), encoding="ascii")
+    CURRENT.set(Scope(recording))
+    atexit.register(recording.close)
+
+
+def record_command(
+    recorder: Recorder, command: Sequence[str], options: Mapping[str, Any], to_stderr: bool
+) -> tuple[StreamKey | None, int]:
+    """The run, or None if no Python with Backtrail started; and the program's exit status."""
+    with tempfile.TemporaryDirectory(prefix="backtrail-") as folder:
+        Path(folder, "options").write_bytes(orjson.dumps(options))
+        # A known seed lets a replay iterate over sets of text in the same order.
+        seed = os.environ.get("PYTHONHASHSEED") or str(int.from_bytes(os.urandom(4)))
+        settings = {"BACKTRAIL_HOME": str(recorder.settings.home), "PYTHONHASHSEED": seed}
+        try:
+            variables = os.environ | settings | bootstrap_environment(__name__, folder)
+            child = subprocess.Popen(command, env=variables, stdout=2 if to_stderr else None)
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+        signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the program too
+        signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        status = child.wait()
+        if not Path(folder, "token").exists():
+            return None, status
+        token = Token.decode(Path(folder, "token").read_text(encoding="ascii"))
+    recorder.recording(token.key, token.tier, token.writer).finish(*exit_outcome(status))
+    return token.key, status

@@ -1,0 +1,1 @@
+"""Python values to and from the encoding `value.v1`."""

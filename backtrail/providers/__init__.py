@@ -1,0 +1,1 @@
+"""One module for each model API. `reading` finds them, and is what other packages call."""

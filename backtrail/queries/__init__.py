@@ -1,0 +1,1 @@
+"""Every query that Backtrail asks of ClickHouse."""

@@ -1,0 +1,1 @@
+"""The sandboxed process in which the agent's code runs again."""

@@ -1,0 +1,103 @@
+"""A recorded call, as the answer to a replayed one.
+
+Returned, raised, cancelled and missing are four different things.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Final
+
+import orjson
+
+from backtrail.evidence.steps import Step
+from backtrail.producers.runtime.gateway import HttpReply, Served
+from backtrail.replay.child.state import ReplayState
+from backtrail.schemas.bodies import CANCELLED, RAISED, RETURNED
+from backtrail.schemas.loose_json import members
+
+_CANCEL_GRACE_S: Final = 5.0
+_FRAMING: Final = ("content-encoding", "content-length")  # bodies are stored decoded and redacted
+
+
+class Recorded(Served):
+    def __init__(self, replay: ReplayState, step: Step) -> None:
+        if step.end is None:
+            replay.lack(
+                f"the ending of step {step.number}, {step.title}: the call began, and nothing says how it ended"
+            )
+        self._replay, self._step, self._end = replay, step, step.end
+        self.event, self.ending = step.end.id, step.ending
+        self.awaited = "awaited" in step.end.refs
+        self._reply: HttpReply | None = None
+
+    def wait(self) -> None:
+        self._replay.schedule.wait(self._step.number)
+
+    async def turn(self) -> None:
+        if self.ending == CANCELLED:  # the agent's own timeout, or a faster rival, should cancel it again
+            await asyncio.sleep(self._step.latency_s + _CANCEL_GRACE_S)
+        await self._replay.schedule.turn(self._step.number)
+
+    def skip_turn(self) -> None:
+        self._replay.schedule.finish(self._step.number)
+
+    def result(self) -> Any:
+        if self.ending == RETURNED:
+            return self._replay.restore(self._end, "result") if self._step.kind == "tool" else None
+        if self.ending == RAISED:
+            error = self._replay.restore(self._end, "error")
+            if not isinstance(error, BaseException):
+                self._replay.lack(f"the error of step {self._step.number}, which could not be recorded")
+            raise error
+        return self._replay.beyond(
+            self._step, f"the original call was {self.ending} here, so what would follow is unknown"
+        )
+
+    def items(self) -> Sequence[Any]:
+        return list(self._replay.restore(self._end, "items"))
+
+    def reply(self) -> HttpReply:
+        if self._reply is None:
+            self._reply = self._read_reply()
+        return self._reply
+
+    def _read_reply(self) -> HttpReply:
+        head = members(orjson.loads(self._replay.payload(self._end, "http")))
+        if not head.get("status"):
+            return HttpReply(0, "", (), ())
+        body = self._replay.payload(self._end, "response")
+        edges = [edge for edge in accumulate(head.get("chunks", ())) if 0 < edge < len(body)]
+        chunks = [body[start:end] for start, end in pairwise([0, *edges, len(body)]) if end > start]
+        headers = [(name, value) for name, value in head["headers"] if name not in _FRAMING]
+        for name, value in head["headers"]:
+            if name == "content-length":
+                headers.append((name, str(len(body)) if body and self.ending == RETURNED else value))
+        return HttpReply(head["status"], head["reason"], headers, chunks)
+
+
+class Overridden(Served):
+    """The operator's value in place of an observation. For an HTTP or model call it is the response's body."""
+
+    ending = RETURNED
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def wait(self) -> None:
+        """It has no place in the recorded schedule."""
+
+    skip_turn = wait
+
+    async def turn(self) -> None:
+        await asyncio.sleep(0)
+
+    def result(self) -> Any:
+        return self._value
+
+    def items(self) -> Sequence[Any]:
+        return self._value if isinstance(self._value, list) else [self._value]
+
+    def reply(self) -> HttpReply:
+        body = self._value.encode() if isinstance(self._value, str) else orjson.dumps(self._value)
+        return HttpReply(200, "OK", [("content-type", "application/json")], [body])

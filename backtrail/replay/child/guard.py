@@ -1,0 +1,113 @@
+"""Names what a replay tried to touch, and latches it.
+
+The kernel does the barring; audit hooks only supply the message.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Final
+
+import wrapt
+
+from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.runtime.scope import current
+from backtrail.producers.runtime.uncaptured import is_self_description
+from backtrail.replay.child.gateway import ReplayGateway
+
+_NETWORK: Final = frozenset(("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"))
+_LOOKUPS: Final = frozenset(("socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo", "socket.bind"))
+_PROGRAMS: Final = frozenset(
+    ("subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn")
+)
+# For each event that changes a file: which arguments are paths, and which is the folder that they are relative to.
+_FILES: Final = {
+    "os.remove": ((0,), 1),
+    "os.rmdir": ((0,), 1),
+    "os.mkdir": ((0,), 2),
+    "os.rename": ((0, 1), 2),
+    "os.link": ((1,), 3),
+    "os.symlink": ((1,), 2),
+    "os.truncate": ((0,), None),
+    "os.chmod": ((0,), 2),
+    "os.chown": ((0,), 3),
+    "os.utime": ((0,), 3),
+}
+_WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_SQLITE_WRITES: Final = {9: "DELETE", 11: "DROP", 18: "INSERT", 23: "UPDATE", 26: "ALTER"}
+_WATCHED: Final = _NETWORK | _LOOKUPS | _PROGRAMS | _FILES.keys() | {"open", "os.kill", "os.killpg"}
+
+
+class Guard:
+    def __init__(self, gateway: ReplayGateway, writable: Sequence[str]) -> None:
+        self._gateway = gateway
+        self._writable = tuple(os.path.join(os.path.realpath(path), "") for path in (*writable, os.devnull))
+
+    def install(self) -> None:
+        sys.addaudithook(self._hook)
+        wrapt.register_post_import_hook(self._watch_sqlite, "sqlite3")
+        # A process pool fails on its semaphores before it forks, with an error that the agent could swallow.
+        wrapt.register_post_import_hook(lambda module: self._watch_pool(module.Pool), "multiprocessing.pool")
+        wrapt.register_post_import_hook(
+            lambda module: self._watch_pool(module.ProcessPoolExecutor), "concurrent.futures.process"
+        )
+
+    def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _WATCHED and (what := self._offence(event, arguments)):
+            if event in _LOOKUPS or is_self_description():
+                raise PermissionError(f"a replay may not {what}")
+            if current() is None:  # a library's own background thread, which the recording left out too
+                self._gateway.assume(f"a library's background thread was not allowed to {what}")
+                raise PermissionError(f"a replay may not {what}")
+            self._gateway.block(what)
+
+    def _offence(self, event: str, arguments: tuple[Any, ...]) -> str | None:
+        if event in _NETWORK or event in _LOOKUPS:
+            address = arguments[:2] if event == "socket.getaddrinfo" else arguments[-1]
+            return None if self._gateway.live.in_flight else f"reach the network ({address})"
+        if event in _PROGRAMS:
+            return None if self._gateway.plan.allow_exec else "start a program"
+        if event in ("os.kill", "os.killpg"):
+            return None if arguments[0] == os.getpid() or self._gateway.plan.allow_exec else "signal a process"
+        if event == "open":
+            paths = arguments[:1] if arguments[2] & _WRITING else ()
+        else:
+            positions, folder = _FILES[event]
+            relative = folder is not None and arguments[folder] not in (None, -1)
+            paths = () if relative else tuple(arguments[position] for position in positions)
+        outside = next(filter(self._is_outside, paths), None)
+        return None if outside is None or (event == "os.mkdir" and os.path.isdir(outside)) else f"write to {outside}"
+
+    def _is_outside(self, path: Any) -> bool:
+        return not isinstance(path, int) and not os.path.join(os.path.realpath(os.fsdecode(path)), "").startswith(
+            self._writable
+        )
+
+    def _watch_pool(self, pool: Any) -> None:
+        original = pool.__init__
+
+        def init(instance: Any, *args: Any, **kwargs: Any) -> None:
+            if type(instance).__name__ != "ThreadPool" and not self._gateway.plan.allow_exec:
+                vars(instance)["_state"] = "INIT"
+                self._gateway.block("start a pool of processes")
+            original(instance, *args, **kwargs)
+
+        pool.__init__ = init
+
+    def _watch_sqlite(self, module: Any) -> None:
+        def watch(connect: Function) -> Function:
+            def guarded(database: Any, *args: Any, **kwargs: Any) -> Any:
+                connection, name = connect(database, *args, **kwargs), os.fsdecode(database)
+                if name and "memory" not in name and self._is_outside(name.removeprefix("file:").partition("?")[0]):
+                    connection.set_authorizer(lambda action, table, *_: self._authorise(action, table or "", name))
+                return connection
+
+            return guarded
+
+        replace(module, "connect")(watch)
+        replace(module.dbapi2, "connect")(watch)
+
+    def _authorise(self, action: int, table: str, database: str) -> int:
+        if action in _SQLITE_WRITES and not table.startswith("sqlite_"):
+            self._gateway.block(f"{_SQLITE_WRITES[action]} in {database}")  # SQLite takes the error as a refusal
+        return 0

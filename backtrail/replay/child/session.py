@@ -1,0 +1,252 @@
+"""One replay, inside its own process: runs the operator's code against the gateway, and gathers what happened."""
+
+import asyncio
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any, Final, NoReturn
+
+import orjson
+
+from backtrail.errors import InputError
+from backtrail.evidence.lineage import Lineage
+from backtrail.producers.api.knowledge import ranked
+from backtrail.producers.api.notes import verdict_of
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.release.manifest import adopt_agent_package, release_document
+from backtrail.producers.runtime.functions import call_with, source_file
+from backtrail.producers.runtime.gateway import RunOptions, Scope, ending_of
+from backtrail.producers.runtime.live_run import NO_VALUE
+from backtrail.producers.runtime.redactors import load_hook
+from backtrail.producers.runtime.scope import CURRENT
+from backtrail.producers.runtime.streams import stream_of
+from backtrail.producers.values.encoding import encode_value
+from backtrail.producers.values.identity import content_sha256
+from backtrail.replay.child.gateway import ReplayGateway
+from backtrail.replay.child.state import ReplayStopped
+from backtrail.replay.matching.comparison import difference
+from backtrail.replay.matching.divergences import decision_differences, diverged, tokens_of
+from backtrail.replay.plan import Observed, Plan, Trace
+from backtrail.schemas import bodies as b
+from backtrail.schemas.events import EdgeKind, Event
+from backtrail.schemas.keys import is_sha256
+from backtrail.settings import load_object
+
+_OTHER_TASK: Final = "the task of the program's first run is another; to replay a later run, use --agent"
+
+
+def complete(result: Any, begin: Callable[[], None] = lambda: None) -> Any:
+    """Run whatever a function returned to its end: a coroutine, a generator of either kind, or a streamed response."""
+
+    def taken(value: Any) -> Any:
+        stream = stream_of(value)
+        return list(map(encode_value, stream)) if inspect.isgenerator(stream) else value
+
+    async def drain() -> Any:
+        begin()
+        value = await result if inspect.isawaitable(result) else result
+        stream = stream_of(value)
+        return [encode_value(item) async for item in stream] if inspect.isasyncgen(stream) else taken(value)
+
+    return (
+        asyncio.run(drain()) if inspect.isawaitable(result) or inspect.isasyncgen(stream_of(result)) else taken(result)
+    )
+
+
+class Session:
+    def __init__(self, graph: Lineage, plan: Plan, give_up: Callable[[], NoReturn]) -> None:
+        hook = load_hook(plan.redact_hook)
+        self._graph, self._plan = graph, plan
+        self.redactor = Redactor(
+            key=os.urandom(32), environ=os.environ, variables=plan.redact_env, fields=plan.redact_fields, hook=hook
+        )
+        self.gateway = ReplayGateway(graph, plan, self.redactor, give_up)
+        self.scope = Scope(self.gateway)
+        self._observed = self.gateway.observed
+        self._task = graph.task.body if graph.task else b.Task()
+
+    def run_function(self) -> None:
+        with suppress(ReplayStopped):
+            function = load_object(self._plan.function)
+            if not callable(function):
+                raise InputError(f"{self._plan.function} is not a function")
+            self.gateway.live.load_doubles()
+            adopt_agent_package(source_file(function))
+            self.redactor.read_environment(os.environ)
+            CURRENT.set(self.scope)
+            modes = {"logical": self._run_agent, "policy": self._rerun_policy, "verifier": self._rerun_verifier}
+            modes.get(self._plan.mode, self._rerun_retriever)(function)
+
+    def attend_command(self, file: str) -> None:
+        """The program is about to start. It is the run itself, or else the first run that it begins is."""
+        self.gateway.live.load_doubles()
+        if self._task.entry == "command":
+            self._identify(None, file)
+            self.gateway.assume("what the program printed was not compared; only its calls and exit status were")
+            CURRENT.set(self.scope)
+            return
+
+        def first_run(task: Any, options: RunOptions) -> Callable[[str, Any], None]:
+            self.gateway.begin_here()
+            self._identify(options.release, options.file)
+            recorded = self._graph.payloads.json(self._graph.task, "task") if self._graph.task else None
+            if found := difference(recorded, orjson.loads(self.gateway.encoded(task))):
+                self._observed.differences.append(diverged("changed", _OTHER_TASK, self._graph.task, found))
+            return self._ended
+
+        self.gateway.on_run = first_run
+
+    def _identify(self, release: Any, file: str) -> None:
+        """Code that declares no release of its own is compared under the recorded release's name."""
+        name, document = release_document(self._task.release_name if release is None else release, file, self.redactor)
+        self._observed.release = sha256(document).hexdigest() if document else name if is_sha256(name) else ""
+        self._observed.release_document = (document or b"").decode()
+
+    def _ended(self, ending: str, value: Any) -> None:
+        if not self.gateway.has_stopped:
+            self._observed.ending, self._observed.has_outcome = ending, value is not NO_VALUE
+            self._observed.outcome = None if value is NO_VALUE else orjson.loads(self.gateway.encoded(value))
+
+    def _run_agent(self, function: Callable[..., Any]) -> None:
+        if self._graph.task is None:
+            self.gateway.lack("the event that began the run")
+        task, inner = self.gateway.restore(self._graph.task, "task"), []
+
+        def first_run(_: Any, options: RunOptions) -> Callable[[str, Any], None]:
+            if options.name == self._task.name:  # else it may be an agent that this one calls
+                self.gateway.begin_here()
+            self._identify(options.release if options.release is not None else "", options.file)
+            return lambda ending, value: inner.append(value)
+
+        self.gateway.on_run = first_run
+        self.gateway.begin_here()
+        try:
+            if self._task.entry == "function":
+                started = call_with(function, task)
+            else:
+                started = function(task) if inspect.signature(function).parameters else function()
+            value = complete(started, self.gateway.begin_here)
+            self._ended(b.RETURNED, inner[0] if value is None and inner and inner[0] is not NO_VALUE else value)
+        except BaseException as error:
+            self._ended(ending_of(error), error)
+        if self.gateway.on_run is first_run:
+            self._identify(None, source_file(function))
+
+    def _own(self, events: list[Event[Any]], function: Callable[..., Any], what: str) -> list[Event[Any]]:
+        """Those recorded under the function's name or, if the run has only one name, all of them."""
+        names = sorted({event.body.name for event in events})
+        wanted = names[0] if len(names) == 1 else getattr(function, "__name__", "")
+        if events and wanted not in names:
+            raise InputError(f"the run has several {what}: name the function after one of {', '.join(names)}")
+        if not events:
+            self.gateway.lack(f"{what}: the run recorded none")
+        return [event for event in events if event.body.name == wanted]
+
+    def _rerun(
+        self,
+        function: Callable[..., Any],
+        event: Event[Any],
+        arguments: dict[str, Any],
+        read: Callable[[Any], Any],
+        old: Any,
+    ) -> bool:
+        """Call the bare function on recorded inputs, and compare what `read` takes from its result."""
+        try:
+            with self.gateway.live.permitted(self.scope, event.body.name):
+                new = read(complete(call_with(inspect.unwrap(function), arguments)))
+        except Exception as error:
+            new = f"raised {type(error).__name__}: {error}"
+        self._observed.compared += 1
+        found = difference(old, orjson.loads(self.gateway.encoded(new)))
+        if found:
+            kind = {"policy": "decision", "verifier": "verdict"}.get(self._plan.mode, "retrieval")
+            self._observed.differences.append(
+                diverged(kind, f"{event.body.name} gives another {kind} at {event.id}", event, found)
+            )
+        return found is None
+
+    def _rerun_policy(self, function: Callable[..., Any]) -> None:
+        for event in self._own(list(self._graph.of(b.PolicyDecision)), function, "policy decisions"):
+            state = self.gateway.restore(event, "state")
+            self._rerun(function, event, state, lambda choice: self.redactor.label(str(choice)), event.body.selected)
+
+    def _arguments_behind(self, event: Event[b.Body]) -> dict[str, Any] | None:
+        for ending in self._graph.targets(event, EdgeKind.DERIVED_FROM):
+            for action in self._graph.targets(ending) if isinstance(ending.body, b.Observation) else ():
+                return dict(self.gateway.restore(action, "arguments"))
+        return None
+
+    def _rerun_verifier(self, function: Callable[..., Any]) -> None:
+        candidates = {event.body.sha256: event for event in self._graph.of(b.Candidate)}
+        for event in self._own(list(self._graph.of(b.VerifierEvidence)), function, "verdicts"):
+            if event.body.candidate not in candidates:
+                self.gateway.lack(f"the candidate that {event.id} judged")
+            arguments = self._arguments_behind(event) or {
+                "candidate": self.gateway.restore(candidates[event.body.candidate], "content")
+            }
+            self._observed.verdicts_agreed += self._rerun(function, event, arguments, verdict_of, event.body.verdict)
+            self._observed.verdicts += 1
+
+    def _rerun_retriever(self, function: Callable[..., Any]) -> None:
+        for event in self._own(list(self._graph.of(b.Retrieval)), function, "retrievals"):
+            old = [digest[:12] for digest in event.body.selected]
+
+            def selected(result: Any, old: list[str] = old, at: str = event.id) -> str:
+                new = [content_sha256(document.content)[:12] for document in ranked(result) if document.selected]
+                self.gateway.assume(
+                    f"at {at} the retriever selects {len(set(old) & set(new))} of the original {len(old)} documents"
+                )
+                return " ".join(new)
+
+            self._rerun(function, event, self._arguments_behind(event) or {}, selected, " ".join(old))
+
+    def finish(self) -> Observed:
+        gateway, observed = self.gateway, self._observed
+        gateway.live.finish()
+        for name in sorted(gateway.restorer.substituted):
+            gateway.assume(f"{name} is not loaded, so a look-alike stood in for it", degrades=True)
+        if self._plan.mode == "logical":
+            self._compare_with_the_recording()
+        observed.finished = True
+        return observed
+
+    def _compare_with_the_recording(self) -> None:
+        gateway, observed = self.gateway, self._observed
+        observed.served = len(gateway.served_bodies)
+        observed.differences[:0] = decision_differences(self._graph, gateway.notes, unmade=False)
+        owed = [step for step in gateway.own_steps if step.number in gateway.index.waiting]
+        if owed and not gateway.has_stopped:
+            observed.differences = [d for d in observed.differences if d.kind != "skipped" or d.step != owed[0].number]
+            more = f", nor were {len(owed) - 1} later calls" if owed[1:] else ""
+            observed.differences.append(
+                diverged("never_made", f"the recorded call to {owed[0].title} was never made{more}", owed[0])
+            )
+        if not gateway.has_stopped:
+            observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
+        if elsewhere := len(gateway.index.waiting) - len(owed):
+            gateway.assume(
+                f"{elsewhere} calls that other processes or late work made were not exercised", degrades=True
+            )
+        if gateway.schedule.departed and self._plan.order == "historical":
+            gateway.assume("the recorded completion order could not be kept throughout")
+        recorded = self._graph.outcome.body if self._graph.outcome else None
+        claim = {"verdict": gateway.conclusion.verdict, "candidate": gateway.conclusion.candidate}
+        if recorded and self._task.entry != "command" and not gateway.has_stopped and not self._is_redacted():
+            found = difference({"verdict": recorded.verdict, "candidate": recorded.candidate}, claim)
+            if found:
+                observed.differences.append(
+                    diverged("outcome", "the run concludes otherwise", self._graph.outcome, found)
+                )
+        observed.overlapping = bool(gateway.schedule.concurrent)
+        observed.trace = Trace(
+            route=[f"{body.name}={body.selected}" for body in gateway.notes if isinstance(body, b.PolicyDecision)],
+            tools=[name for kind, name in gateway.made if kind != "model"],
+            verdict=gateway.conclusion.verdict,
+            tokens=observed.live_tokens + sum(map(tokens_of, gateway.served_bodies)),
+        )
+
+    def _is_redacted(self) -> bool:
+        """A candidate that held a secret comes back with a placeholder, and so with another hash."""
+        return any(ref["redacted"] for event in self._graph.of(b.Candidate) for ref in event.refs.values())

@@ -1,0 +1,110 @@
+"""What a replay has observed so far, and the ways in which it stops.
+
+A stop is raised as a `BaseException` and is also remembered, because frameworks swallow errors or retry them.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Final, NoReturn
+
+import orjson
+
+from backtrail.errors import FormatError
+from backtrail.evidence.integrity import artifact_name
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import Step, steps_of
+from backtrail.producers.log.writer import value_content
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.runtime.frames import call_site
+from backtrail.producers.runtime.scope import entered
+from backtrail.producers.values.restoration import Restorer
+from backtrail.replay.child.schedule import Schedule
+from backtrail.replay.matching.divergences import diverged
+from backtrail.replay.plan import Divergence, Observed, Plan
+from backtrail.schemas.bodies import Body
+from backtrail.schemas.events import Event
+from backtrail.schemas.wire.payloads import Absent
+
+_MAX_STOPS: Final = 100  # an agent that swallows even this would otherwise loop for ever
+_STOP_GRACE_S: Final = 3.0  # an agent may be waiting for the very thread that was stopped
+
+
+class ReplayStopped(BaseException):
+    """The replay cannot go on. It is no `Exception`, so that retry loops and error handlers let it through."""
+
+
+class ReplayState:
+    def __init__(self, graph: Lineage, plan: Plan, redactor: Redactor, give_up: Callable[[], NoReturn]) -> None:
+        """`give_up` ends the process, if the agent does not end by itself once it has been stopped."""
+        self.key, self.graph, self.plan, self.redactor = graph.key, graph, plan, redactor
+        self.observed = Observed()
+        self.steps = steps_of(graph)
+        # Calls from other processes are served if they are asked for, but only the first writer's are owed.
+        self.own_steps = [step for step in self.steps if graph.task and step.start.writer == graph.task.writer]
+        self.schedule = Schedule(graph, self.own_steps, plan.order)
+        self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
+        self._give_up, self._stops = give_up, 0
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stops > 0
+
+    def assume(self, assumption: str, *, degrades: bool = False) -> None:
+        self.observed.degraded |= degrades
+        if assumption not in self.observed.assumptions and len(self.observed.assumptions) < _MAX_STOPS:
+            self.observed.assumptions.append(assumption)
+
+    def _stop(self, reason: str) -> NoReturn:
+        self._stops += 1
+        self.schedule.release_all()
+        if self._stops == 1:
+            timer = threading.Timer(_STOP_GRACE_S, self._give_up)
+            timer.daemon = True
+            with entered(None):
+                timer.start()
+        if self._stops > _MAX_STOPS:
+            self._give_up()
+        raise ReplayStopped(reason)
+
+    def lack(self, what: str) -> NoReturn:
+        if not self.has_stopped:
+            self.observed.missing.append(what)
+        self._stop(f"REPLAY_INCOMPLETE: {what}")
+
+    def miss(self, divergence: Divergence) -> NoReturn:
+        if not self.has_stopped:
+            self.observed.stopped = divergence
+        self._stop(divergence.message)
+
+    def beyond(self, step: Step, why: str) -> NoReturn:
+        self.miss(diverged("unrecorded", why, step, site=call_site()))
+
+    def block(self, what: str) -> NoReturn:
+        site = call_site()
+        if len(self.observed.blocked) < _MAX_STOPS:
+            self.observed.blocked.append(f"{what} at {site}" if site else what)
+        self._stop(f"a replay may not {what}")
+
+    def payload(self, event: Event[Body], name: str) -> bytes:
+        data = self.graph.payloads.read(event, name)
+        if isinstance(data, Absent):
+            self.lack(f"{artifact_name(event, name)} of {event.body.name or 'event'} ({event.id})")
+        return data
+
+    def restore(self, event: Event[Body], name: str) -> Any:
+        try:
+            value = self.restorer.restore(orjson.loads(self.payload(event, name)))
+        except (FormatError, orjson.JSONDecodeError):
+            self.lack(f"{artifact_name(event, name)} ({event.id}), which does not decode")
+        if event.refs[name]["lossy"]:
+            self.assume(f"part of the {name} of {event.body.name or event.id} was not recorded", degrades=True)
+        return value
+
+    def encoded(self, value: Any) -> bytes:
+        return self._redacted(value_content("", value, self.redactor).data)
+
+    def _redacted(self, data: bytes) -> bytes:
+        try:
+            return self.redactor.redact(data)
+        except Exception as error:
+            self.lack(f"a redacted request: the redaction hook raised {type(error).__name__}")

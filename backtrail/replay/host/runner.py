@@ -1,0 +1,329 @@
+"""Runs a replay and judges it.
+
+Each is an experiment: it is stored with its assumptions, and never alters the original.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from backtrail.deployment.base import Deployment
+from backtrail.errors import FormatError, InputError
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import Step, steps_of
+from backtrail.evidence.verification import Verification
+from backtrail.producers.integration import stamped_types
+from backtrail.producers.log.documents import new_record_key
+from backtrail.producers.log.writer import Writer, json_content
+from backtrail.replay.child import sandbox
+from backtrail.replay.host.launch import observe
+from backtrail.replay.matching.comparison import Difference, changed_words, difference, without_stamps
+from backtrail.replay.matching.divergences import contract_breaches, diverged, trace_of
+from backtrail.replay.matching.requests import RULES
+from backtrail.replay.plan import (
+    COUNTERFACTUAL,
+    FULL,
+    INCOMPLETE,
+    LIVE,
+    MODEL,
+    PARTIAL,
+    Divergence,
+    Observed,
+    Plan,
+    Report,
+)
+from backtrail.schemas.bodies import DECLARED, RAISED, Replay, Task, ToolAction
+from backtrail.schemas.events import PLACEHOLDER
+from backtrail.schemas.findings import Code, Finding, Severity
+from backtrail.schemas.keys import StreamKey, StreamKind
+from backtrail.schemas.loose_json import text_of
+from backtrail.schemas.manifests import ReleaseManifest, validate
+from backtrail.schemas.values import plain
+from backtrail.schemas.wire.payloads import Absent
+from backtrail.settings import Settings
+
+_NOT_LOST_EVIDENCE: Final = (Code.EFFECT_OUTCOME_UNKNOWN.name,)  # a recorded timeout replays as it happened
+_PARTIAL_EVIDENCE: Final = (Code.UNCAPTURED_INPUT.name, Code.VALUE_NOT_RESTORABLE.name)
+
+
+class Experiment(NamedTuple):
+    report: Report
+    body: Replay
+    record: StreamKey
+    live_events: Sequence[bytes]
+
+
+def replay(verified: Verification, plan: Plan, settings: Settings) -> Experiment:
+    started_ns, started_cpu = time.monotonic_ns(), time.thread_time_ns()
+    key, graph = verified.evidence.key, verified.graph
+    task, steps = graph.task.body if graph.task else Task(), steps_of(graph)
+    record = new_record_key(key.tenant, StreamKind.REPLAY, key.run_id)
+    plan = _completed(plan, settings, record)
+    _check(plan, graph, steps)
+    _create_writable(plan)
+    # Code is not run on evidence that was altered, or that has no task to give it.
+    runs_code = (
+        plan.mode != "artifact"
+        and verified.intact
+        and bool(graph.events)
+        and (task.source == "native" or plan.mode != "logical")
+    )
+    observed = observe(verified, plan) if runs_code else _from_artifacts(graph, steps, plan)
+    divergence = _first_divergence(graph, plan, observed) if runs_code else None
+    sensitive, reordered = (
+        _schedule_sensitivity(verified, plan, observed) if runs_code and not divergence else (None, None)
+    )
+    divergence = divergence or reordered
+    lost = [
+        f.detail for f in verified.findings if f.severity is Severity.INCOMPLETE and f.code not in _NOT_LOST_EVIDENCE
+    ]
+    missing = lost + [what for what in observed.missing if not any(what in known for known in lost)]
+    findings = [*_findings(observed, divergence, sensitive), *verified.findings]
+    status = _status(verified, plan, observed, missing, runs_code)
+    failed = divergence is not None or any(finding.severity is Severity.VIOLATION for finding in findings)
+    report = Report(
+        run_id=key.run_id,
+        tenant=key.tenant,
+        mode=plan.mode,
+        status=status,
+        diverged=divergence is not None,
+        divergence=divergence,
+        outcome=plain(observed.outcome),
+        ending=observed.ending,
+        findings=[finding.describe(key) for finding in findings],
+        missing=missing,
+        calls_recorded=len(steps) if plan.mode in ("artifact", "logical") else observed.compared,
+        calls_served=observed.served or observed.compared,
+        calls_unknown=int(observed.stopped is not None),
+        release=task.release,
+        replayed_release=observed.release,
+        release_changes=_release_changes(verified, observed),
+        live_called=observed.live_called,
+        schedule_sensitive=sensitive,
+        sandbox=_protection(plan, observed, runs_code),
+        assumptions=list(_assumptions(graph, plan, observed, runs_code)),
+        exit_status=1 if failed else 3 if missing and not plan.partial else 0,
+    )
+    body = Replay(
+        name=key.run_id,
+        mode=plan.mode,
+        status=status,
+        diverged=report.diverged,
+        release=task.release,
+        replayed_release=observed.release,
+        sandbox=", ".join(observed.sandbox),
+        calls_recorded=report.calls_recorded,
+        calls_served=report.calls_served,
+        calls_unknown=report.calls_unknown,
+        live_allowed=plan.live,
+        live_called=observed.live_called,
+        blocked=len(observed.blocked),
+        missing=len(missing),
+        schedule_sensitive=sensitive,
+        verdicts=observed.verdicts,
+        verdicts_agreed=observed.verdicts_agreed,
+        latency_us=(time.monotonic_ns() - started_ns) // 1000,
+        cpu_us=observed.cpu_us + (time.thread_time_ns() - started_cpu) // 1000,
+        live_tokens=observed.live_tokens,
+        codes=sorted({finding.code for finding in findings}),
+    )
+    return Experiment(report, body, record, [bytes.fromhex(event) for event in observed.live_events])
+
+
+def store(deployment: Deployment, experiment: Experiment) -> Report:
+    report = experiment.report.model_copy(update={"replay_id": experiment.record.run_id})
+    with deployment.journal.spooling() as sink:
+        for event in experiment.live_events:
+            sink(str(experiment.record).encode(), event, False)
+        writer = Writer(experiment.record, sink, deployment.journal.redactor)
+        writer.emit(experiment.body, [json_content("report", report.model_dump(mode="json"))])
+        writer.close()
+    return report
+
+
+def _completed(plan: Plan, settings: Settings, record: StreamKey) -> Plan:
+    from_settings = {
+        name: list(getattr(settings, name))
+        for name in ("redact_fields", "redact_env", "effects", "disabled_integrations")
+    }
+    writable = [os.path.abspath(path) for path in plan.allow_write]
+    return plan.model_copy(
+        update={
+            **from_settings,
+            "redact_hook": settings.redact_hook,
+            "record_id": record.run_id,
+            "allow_write": writable,
+        }
+    )
+
+
+def _check(plan: Plan, graph: Lineage, steps: Sequence[Step]) -> None:
+    effects = {event.body.name for event in graph.of(ToolAction) if event.body.effect == DECLARED} | set(plan.effects)
+    if refused := sorted(effects & set(plan.live)):
+        raise InputError(f"{refused[0]} is a side effect, and never runs live in a replay; route it to a --double")
+    if plan.fork_at is not None and not (MODEL in plan.live and 1 <= plan.fork_at <= len(steps) + 1):
+        raise InputError(f"--fork-at needs --live model, and a step from 1 to {len(steps) + 1}")
+    if beyond := [name for name in plan.overrides if name.isdecimal() and not 1 <= int(name) <= len(steps)]:
+        raise InputError(f"the run has no step {beyond[0]}; `backtrail show` numbers its {len(steps)} steps")
+    for step in steps:
+        body = plan.overrides.get(str(step.number), plan.overrides.get(MODEL))
+        if (
+            step.kind == "model"
+            and isinstance(body, str)
+            and not body.lstrip().startswith(("{", "[", "data:", "event:"))
+        ):
+            raise InputError(f"step {step.number} is a model call, so its override must be a whole response body")
+    if plan.mode == "logical" and plan.function and graph.task and graph.task.body.entry == "command":
+        raise InputError("this run is a whole program's; replay it with `-- python PROGRAM ...`")
+
+
+def _create_writable(plan: Plan) -> None:
+    """The kernel can allow only what exists, and on a fresh checkout a log file does not."""
+    for path in (path for path in plan.allow_write if not os.path.exists(path)):
+        if not (os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(path))):
+            raise InputError(f"--allow-write {path}: no such file or folder")
+        Path(path).touch()
+
+
+def _recorded_outcome(graph: Lineage) -> tuple[bool, object]:
+    outcome = graph.outcome
+    name = next((name for name in ("result", "error") if outcome and name in outcome.refs), None)
+    value = graph.payloads.json(outcome, name) if outcome and name else Absent("unrecorded")
+    return (False, None) if isinstance(value, Absent) else (True, value)
+
+
+def _from_artifacts(graph: Lineage, steps: Sequence[Step], plan: Plan) -> Observed:
+    """Verification has already read every payload against its digest."""
+
+    def is_whole(step: Step) -> bool:
+        events = (step.start, step.end)
+        return all(e and all(graph.payloads.get(e, name) is not None for name in e.refs) for e in events)
+
+    if plan.mode != "artifact":
+        return Observed()
+    ending = graph.outcome.body.ending if graph.outcome else ""
+    return Observed(ending=ending, outcome=_recorded_outcome(graph)[1], served=sum(map(is_whole, steps)))
+
+
+def _first_divergence(graph: Lineage, plan: Plan, observed: Observed) -> Divergence | None:
+    if observed.blocked:
+        return diverged("blocked", f"the code tried to {observed.blocked[0]}")
+    if plan.accept:
+        finished = not (observed.stopped or observed.missing)
+        return observed.stopped or next(
+            contract_breaches(plan.accept, trace_of(graph), observed.trace) if finished else iter(()), None
+        )
+    earlier = [found for found in observed.differences if found.kind != "never_made" or observed.ending != RAISED]
+    return (
+        next(iter(earlier), None)
+        or observed.stopped
+        or _outcome_divergence(graph, observed)
+        or next(iter(observed.differences), None)
+    )
+
+
+def _outcome_divergence(graph: Lineage, observed: Observed) -> Divergence | None:
+    if graph.outcome is None or not observed.ending:
+        return None
+    known, recorded = _recorded_outcome(graph)
+    if observed.ending != graph.outcome.body.ending:
+        texts = text_of(plain(recorded)), text_of(plain(observed.outcome))
+        message = f"the original {graph.outcome.body.ending}, and this run {observed.ending}"
+        return diverged("outcome", message, graph.outcome, Difference("$", changed_words(*texts)))
+    old, new = (plain(recorded), plain(observed.outcome)) if observed.ending == RAISED else (recorded, observed.outcome)
+    old, new = (without_stamps(value, stamped_types()) for value in (old, new))
+    found = difference(old, new) if known and observed.has_outcome else None
+    return diverged("outcome", "the outcome differs", graph.outcome, found) if found else None
+
+
+def _schedule_sensitivity(
+    verified: Verification, plan: Plan, historical: Observed
+) -> tuple[bool | None, Divergence | None]:
+    """Only a run that replays in its recorded order can show that the order is what matters."""
+    if not plan.check_schedule or historical.missing:
+        return None, None
+    for order in ("reversed", "launch") if historical.overlapping else ():
+        reordered = plan.model_copy(update={"order": order, "quiet": True})
+        if found := _first_divergence(verified.graph, reordered, observe(verified, reordered)):
+            return True, found.model_copy(
+                update={"message": f"with calls completing in {order} order, {found.message}"}
+            )
+    return False, None
+
+
+def _findings(observed: Observed, divergence: Divergence | None, sensitive: bool | None) -> Iterator[Finding]:
+    for attempt in dict.fromkeys(observed.blocked):
+        detail, writes = f"the code tried to {attempt}; that was blocked", attempt.startswith("write to")
+        remedy = "If the write is harmless, as a log's is, pass `--allow-write PATH`; else wrap it in a tool."
+        yield Finding(Code.LIVE_CALL_IN_REPLAY, detail, about=attempt, remedy=remedy if writes else "")
+    if sensitive:
+        yield Finding(Code.SCHEDULE_SENSITIVITY, "the result depends on the order in which calls complete")
+    if stopped := observed.stopped:
+        detail = f"the original never made this request at step {stopped.step}, so what would follow is not known"
+        yield Finding(Code.COUNTERFACTUAL_OUTCOME_UNKNOWN, detail, at=stopped.event or None)
+    if divergence and divergence.kind == "decision":
+        yield Finding(Code.REPLAY_POLICY_MISMATCH, divergence.message, at=divergence.event)
+
+
+def _status(verified: Verification, plan: Plan, observed: Observed, missing: Sequence[str], ran_code: bool) -> str:
+    task = verified.graph.task
+    imported = (
+        task is not None and task.body.source != "native" and plan.mode == "artifact" and verified.state == "sealed"
+    )
+    if not verified.intact or (missing and not (plan.partial or imported)):
+        return INCOMPLETE
+    if plan.overrides or plan.doubles or plan.fork_at or plan.mode not in ("artifact", "logical"):
+        return COUNTERFACTUAL
+    if observed.live_called:
+        return LIVE
+    if ran_code and task and observed.release and observed.release != task.body.release:
+        return COUNTERFACTUAL
+    unpinned = ran_code and not observed.release
+    weaker = any(finding.code in _PARTIAL_EVIDENCE for finding in verified.findings)
+    return PARTIAL if missing or observed.degraded or weaker or unpinned else FULL
+
+
+def _release_changes(verified: Verification, observed: Observed) -> list[str]:
+    task = verified.graph.task
+    documents = (
+        verified.evidence.documents.get(task.body.release if task else "", b""),
+        observed.release_document.encode(),
+    )
+    try:
+        recorded, replayed = (validate(ReleaseManifest, document) for document in documents)
+    except FormatError:
+        return []
+    return [name for name, _, _ in recorded.changes(replayed)]
+
+
+def _protection(plan: Plan, observed: Observed, ran_code: bool) -> str:
+    if not ran_code:
+        return "no code was run"
+    if not observed.sandbox:
+        why = "it was turned off" if not plan.sandbox else "this platform has none"
+        return f"no kernel sandbox ({why}); only Python-level guards were in force"
+    unbarred = [what for what in (sandbox.NETWORK, sandbox.PROGRAMS, sandbox.WRITES) if what not in observed.sandbox]
+    return f"the kernel barred {', '.join(observed.sandbox)}" + (
+        f"; it did not bar {', '.join(unbarred)}" if unbarred else ""
+    )
+
+
+def _assumptions(graph: Lineage, plan: Plan, observed: Observed, ran_code: bool) -> Iterator[str]:
+    payloads = (graph.payloads.get(e, name) for e in graph.events for name, ref in e.refs.items() if ref["redacted"])
+    if labels := {match[0].split(b":")[1].decode() for data in payloads for match in PLACEHOLDER.finditer(data or b"")}:
+        yield f"redacted in the recording: {', '.join(sorted(labels))}"
+    if ran_code and plan.mode == "logical":
+        yield RULES
+    if plan.accept:
+        yield f"judged by contract ({', '.join(plan.accept)}), not by identical content"
+    if plan.fork_at:
+        yield f"forked at step {plan.fork_at}"
+    yield from (f"writes to {path} were allowed" for path in plan.allow_write)
+    yield from observed.assumptions
+
+
+def replay_stored(deployment: Deployment, verified: Verification, plan: Plan) -> Report:
+    experiment = replay(verified, plan, deployment.settings)
+    return experiment.report if verified.evidence.erased else store(deployment, experiment)

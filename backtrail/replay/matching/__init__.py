@@ -1,0 +1,1 @@
+"""Compares a replay's requests and results with the recording's."""

@@ -1,0 +1,116 @@
+"""Finds where two values first differ, and which words changed there, however long they are."""
+
+import re
+from difflib import SequenceMatcher
+from typing import Any, Final, NamedTuple
+
+import orjson
+
+from backtrail.replay.matching.requests import normalised, same
+from backtrail.schemas.loose_json import parse, text_of
+from backtrail.schemas.values import MAX_DEPTH, plain
+
+_CONTEXT_WORDS: Final = 8
+_MAX_ALIGNED: Final = 1500  # tokens; aligning is quadratic, so only the start of a long changed stretch is
+_MAX_SHOWN_CHARS: Final = 300
+_MAX_SEGMENTS: Final = 24
+_TOKEN: Final = re.compile(r"\w+|\s+|[^\w\s]")
+_STAMP: Final = re.compile(r"_?(?:id|run_id|conversation_id|trace_id|duration|\w*timestamp)")
+ABSENT: Final = object()
+
+
+class Difference(NamedTuple):
+    path: str
+    words: list[tuple[str, str]]  # each is same, removed or added, with its text
+
+    def marked(self) -> str:
+        marks = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
+        return "".join(marks[change].format(text) for change, text in self.words)
+
+
+def difference(recorded: Any, replayed: Any) -> Difference | None:
+    """Both are parsed JSON. Secrets, and the order of keys, make no difference."""
+    if _equal(recorded, replayed):
+        return None
+    path, old, new = "$", recorded, replayed
+    while step := _descend(old, new):
+        suffix, old, new = step
+        path += suffix
+    texts = ["" if value is ABSENT else "null" if value is None else text_of(plain(value)) for value in (old, new)]
+    if texts[0] == texts[1]:  # they differ only in type
+        texts = ["" if value is ABSENT else orjson.dumps(value).decode() for value in (old, new)]
+    return Difference(path, changed_words(*texts))
+
+
+def without_stamps(tree: Any, stamped_types: tuple[str, ...], depth: int = 0) -> Any:
+    """An encoded value, less the ids and times that frameworks give their messages anew on every run."""
+    if depth > 3 * MAX_DEPTH or not isinstance(tree, list | dict):
+        return tree
+    if isinstance(tree, list):
+        return [without_stamps(item, stamped_types, depth + 1) for item in tree]
+    if "$" in tree and str(tree.get("type")).startswith(stamped_types) and isinstance(tree.get("v"), dict):
+        tree = tree | {"v": {name: item for name, item in tree["v"].items() if not _STAMP.fullmatch(name)}}
+    return {name: without_stamps(item, stamped_types, depth + 1) for name, item in tree.items()}
+
+
+def _equal(recorded: Any, replayed: Any) -> bool:
+    return recorded is not ABSENT and replayed is not ABSENT and same(normalised(recorded), normalised(replayed))
+
+
+def _descend(old: Any, new: Any) -> tuple[str, Any, Any] | None:
+    members: list[tuple[str, Any, Any]] = []
+    if isinstance(old, dict) and isinstance(new, dict) and old.get("$") == new.get("$"):
+        names = [name for name in {**old, **new} if not (name == "type" and "$" in old)]
+        members = [(_member(name, old), old.get(name, ABSENT), new.get(name, ABSENT)) for name in names]
+    elif isinstance(old, list) and isinstance(new, list):
+        padded = ([*items, ABSENT] for items in (old, new))
+        members = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip(*padded, strict=False))][
+            : max(len(old), len(new))
+        ]
+    elif isinstance(old, str) and isinstance(new, str) and old.startswith(("{", "[")):
+        inner = parse(old.encode()), parse(new.encode())
+        members = [("", *inner)] if all(isinstance(value, dict | list) for value in inner) else []
+    return next((member for member in members if not _equal(member[1], member[2])), None)
+
+
+def _member(name: str, owner: dict[str, Any]) -> str:
+    if name == "v" and "$" in owner:
+        return ""
+    return f".{name}" if re.fullmatch(r"[\w()-]+", name) else f"[{orjson.dumps(name).decode()}]"
+
+
+def changed_words(old: str, new: str) -> list[tuple[str, str]]:
+    start = _common_length(old, new)
+    end = _common_length(old[start:][::-1], new[start:][::-1])
+    # Tokenise only the changed stretch with a margin, so that the cost does not grow with what is the same.
+    left = max(start - 200, 0)
+    a, b = (
+        _TOKEN.findall(text[left : min(len(text) - end + 200, left + 20 * _MAX_ALIGNED)])[:_MAX_ALIGNED]
+        for text in (old, new)
+    )
+    codes = SequenceMatcher(None, a, b, autojunk=False).get_opcodes()
+    words: list[tuple[str, str]] = []
+    for position, (tag, i, j, k, m) in enumerate(codes):
+        if tag != "equal":
+            words += [
+                (change, _clip("".join(part))) for change, part in (("removed", a[i:j]), ("added", b[k:m])) if part
+            ]
+            continue
+        head = a[i:j][: 2 * _CONTEXT_WORDS] if position else []
+        tail = a[i + len(head) : j][-2 * _CONTEXT_WORDS :] if position < len(codes) - 1 else []
+        cut = len(head) + len(tail) < j - i or (position == 0 and left > 0)
+        words.append(("same", _clip("".join(head)) + "…" * cut + "".join(tail)[-_MAX_SHOWN_CHARS:]))
+    return words[:_MAX_SEGMENTS] + [("same", "…")] * (len(words) > _MAX_SEGMENTS)
+
+
+def _common_length(a: str, b: str) -> int:
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
+
+
+def _clip(text: str) -> str:
+    half = _MAX_SHOWN_CHARS // 2
+    return text if len(text) <= _MAX_SHOWN_CHARS else f"{text[:half]}…{text[-half:]}"

@@ -1,0 +1,1 @@
+"""Bytes on the wire and on disk: events, payloads, bundles and signatures."""

@@ -1,0 +1,121 @@
+"""Events to and from Avro single-object encoding.
+
+An event's hash is the SHA-256 of its stored bytes up to the trailing `payloads` field. Nothing is ever re-encoded to
+check it, so the schema can evolve and payloads can be dropped with the chain intact.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from io import BytesIO
+from typing import Any, Final, NamedTuple
+
+from fastavro import parse_schema, schemaless_reader, schemaless_writer
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+from backtrail.errors import FormatError
+from backtrail.schemas.bodies import BODIES, Body
+from backtrail.schemas.events import MAX_EVENT_BYTES, Event, Head, PayloadRef, StoredPayload
+from backtrail.schemas.keys import StreamKey, is_name
+from backtrail.schemas.wire.encoding import encode_head, encode_payloads
+
+SCHEMA_FILES: Final = ("event.v1.avsc",)  # every writer schema ever released, oldest first
+_MAGIC: Final = b"\xc3\x01"
+_CLASSES: Final = {f"backtrail.{body.__name__}": body for body in BODIES}
+_MAX_SEQ: Final = 2**40
+
+
+class _Version(NamedTuple):
+    header: bytes
+    head: Any
+    payloads: Any
+
+
+def schema_text(name: str = SCHEMA_FILES[-1]) -> str:
+    return files("backtrail.schemas").joinpath(name).read_text(encoding="utf-8")
+
+
+@cache
+def _versions() -> dict[bytes, _Version]:
+    versions = {}
+    for name in SCHEMA_FILES:
+        schema = json.loads(schema_text(name))
+        header = _MAGIC + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
+        *head, payloads = schema["fields"]
+        halves = (parse_schema({**schema, "fields": fields}) for fields in (head, [payloads]))
+        versions[header] = _Version(header, *halves)
+    return versions
+
+
+@cache
+def _current() -> _Version:
+    return list(_versions().values())[-1]
+
+
+def encode(head: Head, payloads: Sequence[StoredPayload]) -> tuple[bytes, bytes]:
+    """Return the event's bytes and its hash."""
+    hashed = _current().header + encode_head(head)
+    return b"".join((hashed, *encode_payloads(payloads))), sha256(hashed).digest()
+
+
+def decode(raw: bytes) -> Event[Body]:
+    if len(raw) > MAX_EVENT_BYTES:
+        raise FormatError(f"oversized event: {len(raw)} bytes, and the limit is {MAX_EVENT_BYTES}")
+    version = _versions().get(raw[:10])
+    if version is None:
+        if raw[:2] == _MAGIC and len(raw) >= 10:
+            raise FormatError(f"unknown schema {raw[2:10].hex()}: upgrade Backtrail to read this event")
+        raise FormatError("undecodable event: it is not in Avro single-object encoding")
+    source = BytesIO(raw)
+    source.seek(10)
+    try:
+        head: Any = schemaless_reader(source, version.head, None, True)
+        head_size = source.tell()
+        tail: Any = schemaless_reader(source, version.payloads, None)
+    except Exception as error:  # fastavro has no error type of its own for damaged input
+        raise FormatError(f"undecodable event: {type(error).__name__}") from None
+    key, writer, seq = StreamKey(head["tenant"], head["run_id"]), head["writer"], head["seq"]
+    if source.tell() != len(raw):
+        raise FormatError("undecodable event: bytes follow its end")
+    if not (key.is_valid and is_name(writer) and 0 <= seq < _MAX_SEQ):
+        raise FormatError("invalid event: its tenant, run id, writer or sequence number is not well formed")
+    name, fields = head["body"]
+    return Event(
+        f"{writer}:{seq}",
+        key,
+        writer,
+        seq,
+        head["prev"],
+        head["time_us"],
+        head["lane"],
+        head["branch"],
+        head["parent"],
+        head["trace_id"],
+        head["span_id"],
+        head["edges"],
+        {ref["name"]: ref for ref in head["refs"]},
+        _body(_CLASSES[name], fields, version),
+        {payload["name"]: payload for payload in tail["payloads"]},
+        sha256(raw[:head_size]).digest(),
+        raw,
+        head_size,
+    )
+
+
+def _body(cls: type[Body], fields: dict[str, Any], version: _Version) -> Body:
+    if version is not _current():
+        return cls(**fields)  # fields added since take their defaults
+    body = object.__new__(cls)  # a frozen dataclass's __init__ costs as much as reading its Avro
+    object.__setattr__(body, "__dict__", fields)
+    return body
+
+
+def keep_payloads(event: Event[Body], keep: Callable[[PayloadRef], bool]) -> bytes:
+    """The same event, with the same hash, holding only some of its payloads."""
+    kept = [payload for name, payload in event.payloads.items() if name in event.refs and keep(event.refs[name])]
+    out = BytesIO()
+    out.write(event.raw[: event.head_size])
+    schemaless_writer(out, _versions()[event.raw[:10]].payloads, {"payloads": kept})
+    return out.getvalue()

@@ -1,0 +1,126 @@
+"""Writes the current schema's Avro binary encoding.
+
+fastavro reads every event, and a property test holds this to the very bytes that it would write. It is not used for
+writing because it interprets the schema field by field, which was the recorder's largest single cost.
+"""
+
+import dataclasses
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from types import UnionType
+from typing import Any, Final, get_args, get_origin
+
+from backtrail.schemas.bodies import BODIES, Body
+from backtrail.schemas.events import Head, StoredPayload
+
+Encoder = Callable[[Any], bytes]
+_END: Final = b"\x00"
+
+
+def _varint(number: int) -> bytes:
+    if not -(2**63) <= number < 2**63:
+        raise OverflowError("an Avro long has 64 bits")
+    rest, out = (number << 1) ^ (number >> 63), bytearray()
+    while rest > 0x7F:
+        out.append(rest & 0x7F | 0x80)
+        rest >>= 7
+    out.append(rest)
+    return bytes(out)
+
+
+# Nearly every name and small number recurs, and a cache hit runs no Python.
+_long: Final = lru_cache(maxsize=16384)(_varint)
+
+
+@lru_cache(maxsize=4096)
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return _long(len(data)) + data
+
+
+def _boolean(value: bool) -> bytes:
+    return b"\x01" if value else b"\x00"
+
+
+def _block(items: list[bytes]) -> bytes:
+    return b"".join((_long(len(items)), *items, _END)) if items else _END
+
+
+def _encoder_of(hint: Any) -> Encoder:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is None:
+        primitives: dict[type, Encoder] = {str: _string, int: _long, float: struct.Struct("<d").pack, bool: _boolean}
+        return primitives[hint]
+    inner = _encoder_of(arguments[origin is Mapping])
+    if origin is UnionType:
+        return lambda value: b"\x00" if value is None else b"\x02" + inner(value)
+    if origin is Mapping:
+        return lambda table: _block([_string(name) + inner(value) for name, value in table.items()])
+    return lambda items: _block(list(map(inner, items))) if items else _END
+
+
+_BODIES: Final = {
+    body: (_long(index), [_encoder_of(field.type) for field in dataclasses.fields(body)])
+    for index, body in enumerate(BODIES)
+}
+
+
+def _body(body: Body) -> bytes:
+    branch, encoders = _BODIES[type(body)]
+    return branch + b"".join([encode(value) for encode, value in zip(encoders, vars(body).values(), strict=True)])
+
+
+def encode_head(head: Head) -> bytes:
+    refs = [
+        b"".join(
+            (
+                _string(ref["name"]),
+                _string(ref["encoding"]),
+                _long(ref["tier"]),
+                _long(ref["size"]),
+                _long(len(ref["digest"])),
+                ref["digest"],
+                _string(ref["withheld"]),
+                bytes((ref["redacted"], ref["lossy"])),
+            )
+        )
+        for ref in head["refs"]
+    ]
+    return b"".join(
+        (
+            _string(head["tenant"]),
+            _string(head["run_id"]),
+            _string(head["writer"]),
+            _long(head["seq"]),
+            _long(len(head["prev"])),
+            head["prev"],
+            _varint(head["time_us"]),
+            _string(head["lane"]),
+            _string(head["branch"]),
+            _string(head["parent"]),
+            _string(head["trace_id"]),
+            _string(head["span_id"]),
+            _block([_string(link["kind"]) + _string(link["target"]) for link in head["edges"]]),
+            _block(refs),
+            _body(head["body"]),
+        )
+    )
+
+
+def encode_payloads(payloads: Sequence[StoredPayload]) -> list[bytes]:
+    """In chunks, so that large literals are copied only once."""
+    chunks = [_long(len(payloads))] if payloads else []
+    for payload in payloads:
+        chunks += (_string(payload["name"]), _long(len(payload["salt"])), payload["salt"], _long(len(payload["parts"])))
+        for part in payload["parts"]:
+            chunks += (
+                _long(part["base_seq"]),
+                _string(part["base_name"]),
+                _long(part["offset"]),
+                _long(part["length"]),
+                _long(len(part["literal"])),
+                part["literal"],
+            )
+        chunks += [_END] if payload["parts"] else []
+    return [*chunks, _END]

@@ -1,0 +1,102 @@
+"""Reads payloads back from a set of events.
+
+- A payload is returned only if its digest matches. Anything else is an `Absent` that says why.
+- Size, depth and total work are bounded, whatever the events claim.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Final, NamedTuple
+
+import orjson
+from cachetools import LRUCache
+
+from backtrail.schemas.bodies import Body
+from backtrail.schemas.events import MAX_PAYLOAD_BYTES, Event
+from backtrail.schemas.wire.difference import MAX_DEPTH, payload_digest
+
+MAX_RUN_BYTES: Final = 16 * 1024**3  # the payloads of one run, with differences expanded
+_CACHE_BYTES: Final = 16 * 1024**2
+_MAX_PARTS: Final = 1024
+
+
+class Absent(NamedTuple):
+    reason: str  # lost, mismatch, limit, unrecorded, or the recorder's reason for withholding it
+
+
+def _weight(data: bytes) -> int:
+    """Capped, so that two payloads of any size fit: a difference is built from the one before it."""
+    return min(len(data) + 200, _CACHE_BYTES // 2)
+
+
+class PayloadReader:
+    def __init__(self, events: Mapping[str, Event[Body]]) -> None:
+        self._events = events
+        self._cache: LRUCache[tuple[bytes, str], bytes] = LRUCache(_CACHE_BYTES, getsizeof=_weight)
+        self._absent: dict[tuple[bytes, str], Absent] = {}
+        self._depth: dict[tuple[bytes, str], int] = {}
+        claimed = sum(max(ref["size"], 0) for e in events.values() for n, ref in e.refs.items() if n in e.payloads)
+        self._over_limit = claimed > MAX_RUN_BYTES
+        self._work_left = 0
+
+    def read(self, event: Event[Body], name: str) -> bytes | Absent:
+        self._work_left = (MAX_DEPTH + 2) * MAX_PAYLOAD_BYTES
+        return self._read(event, name, 0)
+
+    def get(self, event: Event[Body], name: str) -> bytes | None:
+        data = self.read(event, name)
+        return None if isinstance(data, Absent) else data
+
+    def json(self, event: Event[Body], name: str) -> Any:
+        """The payload as parsed JSON, or an `Absent`."""
+        data = self.read(event, name)
+        try:
+            return data if isinstance(data, Absent) else orjson.loads(data)
+        except orjson.JSONDecodeError:
+            return Absent("encoding")
+
+    def _read(self, event: Event[Body], name: str, nesting: int) -> bytes | Absent:
+        slot = (event.hash, name)
+        known = self._cache.get(slot)
+        if known is not None:
+            return known
+        data = self._absent.get(slot) or self._build(event, name, nesting)
+        if isinstance(data, Absent):
+            self._absent[slot] = data
+            return data
+        self._cache[slot] = data
+        return data
+
+    def _build(self, event: Event[Body], name: str, nesting: int) -> bytes | Absent:
+        ref, stored = event.refs.get(name), event.payloads.get(name)
+        if ref is None:
+            return Absent("unrecorded")
+        if stored is None:
+            return Absent(ref["withheld"] or "lost")
+        size, parts = ref["size"], stored["parts"]
+        if self._over_limit or size > MAX_PAYLOAD_BYTES or len(parts) > _MAX_PARTS or nesting > MAX_DEPTH + 1:
+            return Absent("limit")
+        chunks, depth, built = [], 0, 0
+        for part in parts:
+            offset, length = part["offset"], part["length"]
+            built += length + len(part["literal"])
+            if offset < 0 or length < 0 or built > size:
+                return Absent("mismatch")
+            if length:
+                source = self._events.get(f"{event.writer}:{part['base_seq']}")
+                if source is None or source.seq >= event.seq:
+                    return Absent("lost")
+                base = self._read(source, part["base_name"], nesting + 1)
+                if isinstance(base, Absent):
+                    return Absent("limit" if base.reason == "limit" else "lost")
+                depth = max(depth, self._depth.get((source.hash, part["base_name"]), 0) + 1)
+                chunks.append(base[offset : offset + length])
+            chunks.append(part["literal"])
+        self._work_left -= size
+        if depth > MAX_DEPTH + 1 or self._work_left < 0:
+            return Absent("limit")
+        data = b"".join(chunks)
+        if len(data) != size or payload_digest(stored["salt"], data) != ref["digest"]:
+            return Absent("mismatch")
+        if depth:
+            self._depth[event.hash, name] = depth
+        return data

@@ -1,0 +1,1 @@
+"""Delivers findings to people on call."""

@@ -1,0 +1,227 @@
+"""ClickHouse, on a server or in process (chDB), through one client and one set of migrations."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Final
+from urllib.parse import urlsplit
+
+import orjson
+
+from backtrail.errors import InputError, MissingExtraError, ServiceError
+from backtrail.schemas.keys import StreamKey
+from backtrail.settings import Settings
+
+Row = dict[str, Any]
+
+TABLES: Final = ("run_rows", "event_rows", "record_rows", "erased_rows")
+_PURGED: Final = (("event_rows", ""), ("record_rows", ""), ("run_rows", " AND NOT erased"))
+AMONG: Final = "run_id IN %(ids)s AND concat(tenant, '/', run_id) IN %(names)s"
+MAX_RESULT_BYTES: Final = 1024**3
+# The metrics, over rows of `_quality`. Dividing by nullIf makes a rate with no data null, never 100%.
+RATES: Final = """
+    sum(is_run) AS runs,
+    countIf(status != '') AS replays,
+    round(avg(completeness), 6) AS manifest_completeness,
+    sum(payloads_available) / nullIf(sum(payloads), 0) AS artifact_availability_rate,
+    sum(is_intact) / nullIf(runs, 0) AS hash_verification_rate,
+    countIf(status = 'FULL_REPLAY' AND NOT is_diverged)
+        / nullIf(countIf(status IN ('FULL_REPLAY', 'PARTIAL_REPLAY', 'REPLAY_INCOMPLETE')), 0) AS full_replay_success_rate,
+    countIf(status = 'PARTIAL_REPLAY') / nullIf(replays, 0) AS partial_replay_rate,
+    countIf(missing > 0) / nullIf(replays, 0) AS missing_artifact_rate,
+    avg(is_sensitive) AS schedule_sensitivity_rate,
+    countIf(status = 'COUNTERFACTUAL_REPLAY' AND calls_unknown = 0)
+        / nullIf(countIf(status = 'COUNTERFACTUAL_REPLAY'), 0) AS counterfactual_coverage,
+    sum(verdicts_agreed) / nullIf(sum(verdicts), 0) AS verifier_replay_agreement,
+    round(avg(cpu_ms), 3) AS replay_cost_cpu_ms,
+    sum(live_tokens) / nullIf(replays, 0) AS replay_cost_tokens,
+    round(avg(latency_ms), 3) AS replay_latency_ms
+"""
+_JSON: Final = {"output_format_json_quote_64bit_integers": 0, "output_format_json_validate_utf8": 1}
+# Error codes that a retry can cure: too many parts or queries, memory, timeouts, read-only replicas, lost sessions.
+_PASSING: Final = frozenset((159, 202, 209, 210, 241, 242, 243, 252, 394, 999))
+_NOT_SET_UP: Final = frozenset((60, 81))
+
+
+def migrations() -> list[tuple[str, list[str]]]:
+    folder = files(__package__).joinpath("migrations")
+    scripts = sorted(
+        (path.name, path.read_text(encoding="utf-8")) for path in folder.iterdir() if path.name.endswith(".sql")
+    )
+    return [(name, [s for s in text.replace("$RATES", RATES).split(";\n") if s.strip()]) for name, text in scripts]
+
+
+def _check_chdb_fits() -> None:
+    """Its wheel installs on any Python, and aborts the process on one that it has no library for."""
+    spec, version = find_spec("chdb"), "{}.{}".format(*sys.version_info)
+    libraries = list(Path(spec.origin).parent.glob("libpybind11nonlimitedapi_chdb_*")) if spec and spec.origin else []
+    if libraries and not any(path.stem.endswith(f"_{version}") for path in libraries):
+        raise InputError(f"SQL needs chDB, and this one does not run on Python {version}; use an earlier Python")
+
+
+class Warehouse:
+    def __init__(self, settings: Settings, local_folder: Path | None = None) -> None:
+        self.database = settings.clickhouse_database
+        try:
+            import clickhouse_connect
+
+            if local_folder:
+                _check_chdb_fits()
+                import chdb  # noqa: F401
+        except ImportError:
+            raise MissingExtraError("local" if local_folder else "pipeline", "SQL") from None
+        options: dict[str, Any]
+        if local_folder:
+            self._place, options = str(local_folder), {"interface": "chdb", "path": str(local_folder)}
+        elif settings.clickhouse_url:
+            address = urlsplit(settings.clickhouse_url)
+            self._place = address.netloc.rpartition("@")[2]
+            options = {
+                "dsn": settings.clickhouse_url,
+                "interface": address.scheme,
+                "connect_timeout": 3,
+                "send_receive_timeout": 120,
+                "autogenerate_session_id": False,
+                "query_retries": 0,
+                **({"ca_cert": str(settings.ca_file)} if settings.ca_file and address.scheme == "https" else {}),
+            }
+        else:
+            raise InputError("the fleet deployment needs ClickHouse; set BACKTRAIL_CLICKHOUSE_URL")
+        self._local = local_folder is not None
+        with self._translated():
+            self._client = clickhouse_connect.get_client(**options)
+        self._selected = False
+
+    @contextmanager
+    def _translated(self, users_sql: bool = False) -> Iterator[None]:
+        from clickhouse_connect.driver.exceptions import Error, OperationalError
+
+        try:
+            yield
+        except Error as error:
+            code, text = getattr(error, "code", None), _server_message(str(error))
+            if code is None and isinstance(error, OperationalError):
+                raise ServiceError(f"ClickHouse at {self._place} cannot be reached") from None
+            if users_sql and code not in _PASSING and code != 81:
+                raise InputError(f"ClickHouse refused the query: {text}") from None
+            remedy = "; run `backtrail init`" if code in _NOT_SET_UP else ""
+            raise ServiceError(f"ClickHouse at {self._place} failed: {text}{remedy}") from None
+
+    def _select_database(self) -> None:
+        if not self._selected:
+            self._client.database = self.database
+            if self._local:
+                self._client.command(f"USE {self.database}")
+            self._selected = True
+
+    def close(self) -> None:
+        self._client.close()
+
+    def pending_migrations(self) -> list[tuple[str, list[str]]]:
+        with self._translated():
+            exists = self._client.command(f"EXISTS TABLE {self.database}.migrations", use_database=False)
+        applied = {row["name"] for row in self.query("SELECT name FROM migrations")} if exists else set()
+        return [(name, statements) for name, statements in migrations() if name not in applied]
+
+    def migrate(self) -> list[str]:
+        """Each statement is idempotent, so a migration that was interrupted, or raced, is simply run again."""
+        pending = self.pending_migrations()
+        if pending:
+            with self._translated():
+                self._client.command(f"CREATE DATABASE IF NOT EXISTS {self.database}", use_database=False)
+            self.command(
+                "CREATE TABLE IF NOT EXISTS migrations (name String) ENGINE = ReplacingMergeTree ORDER BY name"
+            )
+        for name, statements in pending:
+            for statement in statements:
+                self.command(statement)
+            self.insert("migrations", [{"name": name}])
+        return [name for name, _ in pending]
+
+    def drop(self) -> None:
+        with self._translated():
+            self._client.command(f"DROP DATABASE IF EXISTS {self.database} SYNC", use_database=False)
+        self._selected = False
+
+    def command(self, sql: str, parameters: Mapping[str, Any] | None = None) -> None:
+        with self._translated():
+            self._select_database()
+            self._client.command(sql, parameters=dict(parameters) if parameters else None)
+
+    def insert(self, table: str, rows: Sequence[Row]) -> None:
+        if rows:
+            with self._translated():
+                self._select_database()
+                block = orjson.dumps(rows)  # JSONEachRow takes an array too
+                # An asynchronous insert would be acknowledged, and its offsets committed, before it is stored.
+                settings = {"async_insert": 0, "input_format_skip_unknown_fields": 0}
+                self._client.raw_insert(
+                    f"{self.database}.{table}", insert_block=block, fmt="JSONEachRow", settings=settings
+                )
+
+    def write(self, runs: Sequence[Row], events: Sequence[Row]) -> None:
+        """Events go first, so that a run is never listed before its graph can be read."""
+        self.insert("erased_rows", [{"tenant": r["tenant"], "run_id": r["run_id"]} for r in runs if r.get("erased")])
+        self.insert("event_rows", [row for row in events if ":" not in row["run_id"]])
+        self.insert("record_rows", [row for row in events if ":" in row["run_id"]])
+        self.insert("run_rows", [r for r in runs if ":" not in r["run_id"] or r["findings"] or r.get("erased")])
+
+    def query(self, sql: str, **parameters: Any) -> list[Row]:
+        return self._query(sql, parameters, _JSON, users_sql=False)
+
+    def users_query(self, sql: str, tenant: str | None = None) -> list[Row]:
+        """Being a subquery keeps it to reading."""
+        settings: dict[str, Any] = {**_JSON, "max_result_bytes": MAX_RESULT_BYTES}
+        if tenant:
+            filters = (f"'{self.database}.{table}': 'tenant = \\'{tenant}\\''" for table in TABLES)
+            settings["additional_table_filters"] = f"{{{', '.join(filters)}}}"
+        sql = sql.strip().rstrip(";")
+        if not sql.lower().startswith(("show ", "describe ", "desc ", "explain ")) or ";" in sql:
+            sql = f"SELECT * FROM (\n{sql}\n)"
+        return self._query(sql, {}, settings, users_sql=True)
+
+    def _query(self, sql: str, parameters: dict[str, Any], settings: Mapping[str, Any], users_sql: bool) -> list[Row]:
+        with self._translated(users_sql):
+            self._select_database()
+            data = self._client.raw_query(sql, parameters or None, dict(settings), fmt="JSONEachRow")
+        return [orjson.loads(line) for line in data.splitlines()]
+
+    def unpurged(self) -> list[StreamKey]:
+        """Erased streams that still have rows, because a stale worker wrote them or a purge failed."""
+        erased = "(run_id, tenant) IN (SELECT run_id, tenant FROM erased_rows)"
+        each = (f"SELECT DISTINCT tenant, run_id FROM {table} WHERE {erased}{more}" for table, more in _PURGED)
+        return [StreamKey(**row) for sql in each for row in self.query(sql)]
+
+    def purge(self, keys: Sequence[StreamKey]) -> None:
+        """Rewrite the parts that hold these runs' rows. A lightweight DELETE would only mask them until a merge."""
+        for parameters in in_batches(keys):
+            for table, more in _PURGED:
+                self.command(f"ALTER TABLE {table} DELETE WHERE {AMONG}{more} SETTINGS mutations_sync = 2", parameters)
+
+
+def in_batches(keys: Sequence[StreamKey]) -> Iterator[dict[str, Any]]:
+    """For `AMONG`. The client puts these in the query's text, which may be 256 KB; a URL may be much less."""
+    for start in range(0, len(keys), 300):
+        batch = keys[start : start + 300]
+        yield {"ids": [key.run_id for key in batch], "names": list(map(str, batch))}
+
+
+def _server_message(text: str) -> str:
+    message = text.rpartition("DB::Exception: ")[2].partition("(version ")[0]
+    return " ".join(message.partition("Expected one of:")[0].split())[:500]
+
+
+def row_policies(database: str, tenant: str) -> str:
+    """A role for one tenant.
+
+    Once a table has a policy, other users need one too, or they see no rows or all of them.
+    """
+    role = f"`backtrail_{tenant}`"
+    policies = (
+        f"CREATE ROW POLICY OR REPLACE {role} ON {database}.{table} FOR SELECT USING tenant = '{tenant}' TO {role};"
+        for table in TABLES
+    )
+    return "\n".join((f"CREATE ROLE IF NOT EXISTS {role};", *policies, f"GRANT SELECT ON {database}.* TO {role};"))

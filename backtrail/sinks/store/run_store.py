@@ -1,0 +1,184 @@
+"""The only code that knows how streams lie in a blob store.
+
+    <tenant>/run/<run id>/<events>-<bytes>-<sha256>.bundle
+    <tenant>/run/<run id>/marker-<sha256>.bundle
+    <tenant>/<kind of record>/<subject>[/<suffix>]/...
+
+A stream is the union of the objects in its folder, and each object is named by its content. So writers need no lock,
+and writing the same thing twice changes nothing.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from itertools import filterfalse, groupby
+from typing import Final, TypeVar
+
+from backtrail.errors import FormatError
+from backtrail.evidence.gathering import Evidence, StreamStatus, gather
+from backtrail.schemas.bodies import Body, Document
+from backtrail.schemas.events import Event
+from backtrail.schemas.findings import Code, Finding
+from backtrail.schemas.keys import KEEPING, StreamKey, StreamKind, is_name, is_sha256
+from backtrail.schemas.manifests import SignedMarker
+from backtrail.schemas.wire.bundle import MAX_BUNDLE_BYTES, Bundle, pack, unpack
+from backtrail.schemas.wire.payloads import PayloadReader
+from backtrail.sinks.store.blobs import PARALLEL_REQUESTS, BlobStore
+from backtrail.sinks.store.encryption import decrypt, encrypt
+from backtrail.sinks.store.keyring import Keyring
+
+_SIZES: Final = re.compile(r"/(\d+)-(\d+)-[0-9a-f]{32}\.bundle$")
+_MAX_RELISTINGS: Final = 3
+_LISTED_AHEAD: Final = 128
+
+T = TypeVar("T")
+R = TypeVar("R")
+Fits = Callable[[int, int], bool]  # whether the caller has room for so many events, of so many bytes
+
+
+def _overlapped(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """One request after another would hold a worker to the store's latency. The first failure cancels the rest."""
+    if len(items) < 2:
+        return list(map(request, items))
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return list(pool.map(request, items))
+
+
+def folder_of(key: StreamKey) -> str:
+    return "/".join((key.tenant, key.kind, *key.names, ""))
+
+
+def _key_of(name: str) -> StreamKey | None:
+    """None for an object that is not ours."""
+    parts = name.split("/")
+    if len(parts) < 4 or parts[1] not in KEEPING:
+        return None
+    key = StreamKey.of(parts[0], StreamKind(parts[1]), *parts[2:-1])
+    return key if key.is_valid else None
+
+
+def _is_marker(name: str) -> bool:
+    return name.rpartition("/")[2].startswith("marker-")
+
+
+def _content_hash(packed: bytes) -> str:
+    return sha256(packed).hexdigest()[:32]
+
+
+class RunStore:
+    """Every method raises ServiceError if the blob store cannot be reached, and may then be called again."""
+
+    def __init__(self, blobs: BlobStore, keyring: Keyring) -> None:
+        self._blobs, self._keyring = blobs, keyring
+
+    def tenants(self) -> list[str]:
+        return list(filter(is_name, self._blobs.folders("")))
+
+    def keys(self, tenant: str, kind: StreamKind | None = None, subject: str = "") -> Iterator[StreamKey]:
+        """A tenant's streams: all, those of one kind, or those of one kind about one subject."""
+        folder = "/".join(filter(None, (tenant, kind, subject))) + "/"
+        return (key for key, _ in groupby(self._blobs.objects(folder), _key_of) if key)
+
+    def keys_starting_with(self, tenant: str, kind: StreamKind, start: str) -> Iterator[StreamKey]:
+        """The runs or documents whose ids begin so."""
+        return (StreamKey.of(tenant, kind, name) for name in self._blobs.folders(f"{tenant}/{kind}/{start}"))
+
+    def holds(self, key: StreamKey) -> bool:
+        return key.is_valid and bool(self._names(key))
+
+    def status(self, keys: Sequence[StreamKey]) -> list[StreamStatus]:
+        """In the order of `keys`. Reads markers, and no events."""
+        return [
+            StreamStatus(key=key, markers=self._markers(key, names), is_absent=not names)
+            for key, names in self._listings(keys)
+        ]
+
+    def load(self, key: StreamKey) -> Evidence:
+        """All that is stored of a stream, less what its markers forbid. Damage is reported in the result, not raised."""
+        return self._load(key, self._names(key), fits=None)
+
+    def load_each(self, keys: Sequence[StreamKey], fits: Fits) -> Iterator[Evidence]:
+        """In order, one at a time. Of a stream that does not fit, only the markers are read; `unread` counts the rest."""
+        return (self._load(key, names, fits) for key, names in self._listings(keys))
+
+    def document(self, tenant: str, kind: StreamKind, digest: str) -> bytes | None:
+        """A release or an environment, if it is there and has the hash that names it."""
+        if not is_sha256(digest):
+            return None
+        events = self.load(StreamKey.of(tenant, kind, digest)).events
+        reader = PayloadReader({event.id: event for event in events})
+        found = (reader.get(event, "document") for event in events if isinstance(event.body, Document))
+        return next((data for data in found if data is not None and sha256(data).hexdigest() == digest), None)
+
+    def append(self, bundles: Sequence[Bundle]) -> None:
+        """Add evidence, and replace none. A marker must come in a bundle of its own."""
+        _overlapped(lambda item: self._blobs.put(*item), [self._object_of(bundle) for bundle in bundles])
+
+    def rewrite(self, key: StreamKey, change: Callable[[Sequence[Event[Body]]], Sequence[Event[Body]]]) -> bool:
+        """Replace a stream's events by what `change` makes of them, and say whether any changed.
+
+        The new evidence is written before the old is removed. What is damaged stays as it is, to show the damage.
+        """
+        changed = False
+        for name in filterfalse(_is_marker, self._names(key)):
+            stored = self._read(key, [name])[0]
+            replacement = dataclasses.replace(stored, events=change(stored.events)).bundle()
+            if not stored.damage and replacement != stored.bundle():
+                self.append([replacement])
+                self._blobs.delete(name)
+                changed = True
+        return changed
+
+    def erase(self, key: StreamKey) -> bool:
+        """Remove everything of a stream but its markers, and say whether there was anything."""
+        names = list(filterfalse(_is_marker, self._names(key)))
+        for name in names:
+            self._blobs.delete(name)
+        return bool(names)
+
+    def _names(self, key: StreamKey) -> list[str]:
+        return list(self._blobs.objects(folder_of(key)))
+
+    def _listings(self, keys: Sequence[StreamKey]) -> Iterator[tuple[StreamKey, list[str]]]:
+        for start in range(0, len(keys), _LISTED_AHEAD):
+            chunk = keys[start : start + _LISTED_AHEAD]
+            yield from zip(chunk, _overlapped(self._names, chunk), strict=True)
+
+    def _object_of(self, bundle: Bundle) -> tuple[str, bytes]:
+        packed, folder = pack(bundle), folder_of(bundle.key)
+        label = "marker" if bundle.markers else f"{len(bundle.events)}-{sum(map(len, bundle.events))}"
+        return f"{folder}{label}-{_content_hash(packed)}.bundle", encrypt(self._keyring, bundle.key, folder, packed)
+
+    def _markers(self, key: StreamKey, names: Sequence[str]) -> Sequence[SignedMarker]:
+        return self._read(key, list(filter(_is_marker, names)))[0].markers
+
+    def _load(self, key: StreamKey, names: Sequence[str], fits: Fits | None) -> Evidence:
+        for _ in range(_MAX_RELISTINGS):
+            sizes = [(int(match[1]), int(match[2])) for name in names if (match := _SIZES.search(name))]
+            events, size = sum(count for count, _ in sizes), sum(size for _, size in sizes)
+            if fits and not fits(events, size):
+                return Evidence(key=key, markers=self._markers(key, names), unread=events)
+            evidence, all_were_there = self._read(key, names)
+            if all_were_there:
+                break
+            names = self._names(key)  # retention replaced an object between the listing and the read
+        return evidence
+
+    def _read(self, key: StreamKey, names: Sequence[str]) -> tuple[Evidence, bool]:
+        """The evidence in these objects, and whether they were all still there."""
+        bundles, damage, all_were_there = [], [], True
+        for name in names:
+            data, short = self._blobs.get(name, MAX_BUNDLE_BYTES + 1024**2), name.rpartition("/")[2]
+            if data is None:
+                all_were_there = False
+                continue
+            try:
+                packed = decrypt(self._keyring, key, folder_of(key), data)
+                bundles.append(unpack(packed))
+                if not short.endswith(f"-{_content_hash(packed)}.bundle"):
+                    raise FormatError("its content does not match its name")
+            except FormatError as error:
+                damage.append(Finding(Code.HASH_MISMATCH, f"object {short}: {error}", about=short, artifact="bundle"))
+        return gather(key, bundles, damage), all_were_there

@@ -1,0 +1,104 @@
+"""The blob store on MinIO or any S3."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from urllib.parse import urlsplit
+
+import urllib3
+from minio import Minio
+from minio.credentials.providers import ChainedProvider, EnvAWSProvider, IamAwsProvider
+from minio.error import MinioException, S3Error
+
+from backtrail.errors import InputError, ServiceError
+from backtrail.settings import Settings
+from backtrail.sinks.store.blobs import PARALLEL_REQUESTS
+
+_SINGLE_PUT_BYTES = 1024**3  # above any bundle, so that an upload is never in parts
+
+
+class S3Blobs:
+    def __init__(self, settings: Settings) -> None:
+        if not settings.s3_url:
+            raise InputError("the fleet deployment needs an object store; set BACKTRAIL_S3_URL")
+        address = urlsplit(settings.s3_url)
+        self._place, self._bucket = address.netloc.rpartition("@")[2], settings.s3_bucket
+        # The client's own pool waits 5 minutes and retries 5 times, which outlasts Kafka's poll interval.
+        pool = urllib3.PoolManager(
+            timeout=urllib3.Timeout(connect=3, read=20),
+            retries=urllib3.Retry(1, backoff_factor=0.1),
+            ca_certs=str(settings.ca_file) if settings.ca_file else None,
+            maxsize=PARALLEL_REQUESTS,
+        )
+        secret = settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None
+        ambient = None if settings.s3_access_key else ChainedProvider([EnvAWSProvider(), IamAwsProvider()])
+        with self._translated():
+            self._client = Minio(
+                self._place,
+                access_key=settings.s3_access_key,
+                secret_key=secret,
+                secure=address.scheme == "https",
+                region=settings.s3_region,
+                http_client=pool,
+                credentials=ambient,
+            )
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except S3Error as error:
+            remedy = "run `backtrail init`" if error.code == "NoSuchBucket" else "check the s3_* settings"
+            raise ServiceError(f"the object store at {self._place} refused: {error.code}; {remedy}") from None
+        except (MinioException, urllib3.exceptions.HTTPError, OSError) as error:
+            cause = type(getattr(error, "reason", None) or error).__name__
+            raise ServiceError(f"the object store at {self._place} cannot be reached ({cause})") from None
+        except ValueError as error:
+            raise InputError(f"bad s3_* settings: {error}") from None
+
+    def exists(self) -> bool:
+        with self._translated():
+            return self._client.bucket_exists(self._bucket)
+
+    def create(self) -> None:
+        with self._translated():
+            try:
+                self._client.make_bucket(self._bucket)
+            except S3Error as error:
+                if error.code != "BucketAlreadyOwnedByYou":
+                    raise
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._translated():
+            self._client.put_object(
+                self._bucket, name, BytesIO(data), len(data), part_size=_SINGLE_PUT_BYTES, num_parallel_uploads=1
+            )
+
+    def get(self, name: str, max_bytes: int) -> bytes | None:
+        with self._translated():
+            try:
+                response = self._client.get_object(self._bucket, name)
+            except S3Error as error:
+                if error.code == "NoSuchKey":
+                    return None
+                raise
+            try:
+                return response.read(min(max_bytes, int(response.headers.get("content-length", max_bytes))))
+            finally:
+                response.close()
+                response.release_conn()
+
+    def delete(self, name: str) -> None:
+        with self._translated():
+            self._client.remove_object(self._bucket, name)
+
+    def objects(self, folder: str) -> Iterator[str]:
+        with self._translated():
+            for found in self._client.list_objects(self._bucket, folder, recursive=True):
+                yield found.object_name or ""
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        with self._translated():
+            for found in self._client.list_objects(self._bucket, prefix):
+                if found.is_dir:
+                    yield (found.object_name or "").rstrip("/").rpartition("/")[2]

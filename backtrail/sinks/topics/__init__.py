@@ -1,0 +1,1 @@
+"""Reads Kafka's topics outside any consumer group."""

@@ -1,0 +1,101 @@
+"""The processor's outputs in the fleet: Kafka topics and ClickHouse."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final
+
+import orjson
+
+from backtrail.common.kafka import Outgoing, Sender, topics_of
+from backtrail.schemas.events import MAX_EVENT_BYTES
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.topics import partition_of
+from backtrail.settings import Settings
+from backtrail.sinks.clickhouse.warehouse import Warehouse
+from backtrail.sinks.topics.compacted import manifest_key
+from backtrail.stream_processors.judgement import Judged
+from backtrail.stream_processors.processor import DeadLetter
+
+_MAX_DEAD_LETTER_BYTES: Final = 15 * 1024**2
+
+
+def write_rows(warehouse: Warehouse, judged: Sequence[Judged]) -> None:
+    warehouse.write([item.run for item in judged], [row for item in judged for row in item.events])
+
+
+class FleetOutputs:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._topics = settings, topics_of(settings)
+        self._sender = Sender(settings)
+        self._warehouse: Warehouse | None = None
+        self._partitions: dict[str, int] = {}
+
+    def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
+        """A value too large even for that topic stays where it is, and the letter says where."""
+        self._sender.send(
+            Outgoing(
+                self._topics.dead_letters,
+                record.key[:1024],
+                record.value if len(record.value) <= _MAX_DEAD_LETTER_BYTES else None,
+                headers=[
+                    ("reason", reason.encode()),
+                    ("source", orjson.dumps([*_pair(record.partition), record.offset])),
+                ],
+            )
+            for record, reason in letters
+        )
+
+    def manifests(self, judged: Sequence[Judged]) -> None:
+        self._sender.send([record for item in judged for record in self._compacted(item)])
+
+    def _compacted(self, item: Judged) -> Iterator[Outgoing]:
+        if item.seal and not item.key.is_record and len(item.seal.raw) <= MAX_EVENT_BYTES:
+            yield self._beside(
+                self._topics.manifests(item.key.tenant),
+                item.key,
+                manifest_key(item.key, item.seal.sha256),
+                item.seal.raw,
+            )
+        if item.release and len(item.release) <= MAX_EVENT_BYTES:
+            yield self._beside(self._topics.releases(item.key.tenant), item.key, str(item.key).encode(), item.release)
+
+    def _beside(self, topic: str, run: StreamKey, key: bytes, value: bytes | None) -> Outgoing:
+        if topic not in self._partitions:
+            self._partitions[topic] = self._sender.partitions(topic)
+        return Outgoing(topic, key, value, partition_of(str(run).encode(), self._partitions[topic]))
+
+    def tombstones(self, topic: str, run: StreamKey, keys: Sequence[str]) -> None:
+        self._sender.send([self._beside(topic, run, key.encode(), None) for key in keys])
+
+    def rows(self, judged: Sequence[Judged]) -> None:
+        self._warehouse = self._warehouse or Warehouse(self._settings)
+        write_rows(self._warehouse, judged)
+
+    def violations(self, judged: Sequence[Judged]) -> None:
+        self.alerts([alert for item in judged for alert in item.alerts])
+
+    def alerts(self, alerts: Sequence[Mapping[str, Any]]) -> None:
+        self._sender.send(Outgoing(self._topics.violations, a["id"].encode(), orjson.dumps(a)) for a in alerts)
+
+
+def _pair(partition: Any) -> tuple[str, int]:
+    topic, number = partition
+    return topic, number
+
+
+class RowsOnly:
+    """A rebuild's outputs: it writes ClickHouse, and alerts nobody again."""
+
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
+
+    def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
+        """They were set aside when they first came."""
+
+    def manifests(self, judged: Sequence[Judged]) -> None:
+        """They were published when they were made."""
+
+    def rows(self, judged: Sequence[Judged]) -> None:
+        write_rows(self._warehouse, judged)
+
+    def violations(self, judged: Sequence[Judged]) -> None:
+        """They paged when they were found."""

@@ -1,0 +1,55 @@
+"""What import-linter does not check: no cycle anywhere, and that one new file is enough to extend Backtrail."""
+
+import graphlib
+import shutil
+import textwrap
+
+import grimp
+
+from backtrail.schemas.keys import KEEPING, StreamKind
+from tests.support import ROOT, python, shell
+
+
+def test_no_module_imports_itself_however_indirectly():
+    graph = grimp.build_graph("backtrail", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
+
+
+def test_every_kind_of_stream_says_how_it_is_kept():
+    assert set(KEEPING) == set(StreamKind)
+
+
+def test_one_new_file_adds_a_library_a_provider_or_an_invariant(tmp_path, module):
+    files = {
+        "producers/integrations": """
+            from backtrail.producers.integration import Form, Integration
+            form = Form(lambda found: {"pattern": found.pattern}, lambda re, fields: re.compile(fields["pattern"]))
+            INTEGRATION = Integration(name="acme", versions="any", forms={"re:Pattern": form})
+        """,
+        "providers": """
+            import re
+            from backtrail.providers.base import Answer, Prompt, Provider, Route
+            routes = [Route(re.compile("/acme/think$"), "think")]
+            PROVIDER = Provider("acme", routes, lambda _: Prompt(model="acme-1"), lambda _: Answer(output_tokens=7))
+        """,
+        "evidence/rules": """
+            from backtrail.schemas.findings import Finding
+            RULES = [lambda graph: [Finding("ACME_RULE", at=graph.task)] if graph.task else []]
+        """,
+    }
+    shutil.copytree(ROOT / "backtrail", tmp_path / "backtrail")
+    for folder, source in files.items():
+        (tmp_path / "backtrail" / folder / "acme.py").write_text(textwrap.dedent(source))
+    source = """
+    import re, httpx2
+    with backtrail.run() as run:
+        httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200))).post("http://m.invalid/acme/think")
+        run.outcome = re.compile("a+")
+    """
+    python(module(source))
+    shown = shell("show", "latest", "--json")
+    (call,) = (event["body"] for event in shown.json["events"] if event["kind"] == "MODEL_OUTPUT")
+    assert (call["provider"], call["name"], call["output_tokens"]) == ("acme", "acme-1", 7)
+    assert shown.codes == {"ACME_RULE"}
+    assert shell("replay", "latest", "--json").json["outcome"] == {"pattern": "a+"}

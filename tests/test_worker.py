@@ -1,0 +1,144 @@
+"""A worker's offsets, with a log and a clock that the test controls. `tests/fleet` has the same against Kafka."""
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from backtrail.deployment import open_deployment
+from backtrail.errors import ServiceError
+from backtrail.schemas.bodies import Outcome, Task
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.topics import Record
+from backtrail.stream_processors.processor import Policy, Processor
+from backtrail.stream_processors.worker import Stopped, Worker
+from tests.support import Chain
+
+PARTITION = ("events", 0)
+
+
+class World:
+    """The log, the clock and the outputs."""
+
+    def __init__(self):
+        self.log, self.low, self.floor, self.time_s = [], 0, {}, 1000.0
+        self.alerts, self.states, self.failures = [], {}, 0
+
+    def write(self, run_id, *, closed=True):
+        chain = Chain(StreamKey("default", run_id))
+        chain.emit(Task("agent"))
+        if closed:
+            chain.emit(Outcome())
+            chain.close()
+        for raw in chain.raw:
+            self.log.append(Record(PARTITION, len(self.log), self.time_s, f"default/{run_id}".encode(), raw))
+
+    def worker(self):
+        policy = Policy(2**30, idle_s=900, archive_after_s=300)
+        processor = Processor(open_deployment().store, self, Ed25519PrivateKey.generate(), policy)
+        worker = Worker(processor, log=self, clock=self, alert=self.alerts.extend)
+        self.start = worker.assign([PARTITION])[PARTITION]
+        return worker
+
+    def run_for(self, worker, seconds):
+        for _ in range(seconds):
+            self.time_s += 1
+            worker.tick()
+
+    def now_s(self):
+        return self.time_s
+
+    monotonic_s = now_s
+
+    def wait(self, stopping, seconds):
+        self.time_s += seconds
+        return stopping.is_set()
+
+    def bounds(self, partition, timeout_s=0):
+        return self.low, len(self.log)
+
+    def offset_at(self, partition, time_ms, timeout_s=0):
+        return next((record.offset for record in self.log if record.time_s * 1000 >= time_ms), None)
+
+    def records(self, partition, start, end):
+        return iter([self.log[start:end]])
+
+    def committed(self, partitions):
+        return dict(self.floor)
+
+    def commit(self, offsets, wait=True):
+        self.floor |= offsets
+
+    def rows(self, judged):
+        if self.failures:
+            self.failures -= 1
+            raise ServiceError("ClickHouse is down")
+        self.states |= {item.key.run_id: item.run["state"] for item in judged}
+
+    def ignore(self, *_):
+        pass
+
+    close = dead_letters = manifests = violations = ignore
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+def test_the_floor_stays_at_a_run_that_is_not_archived_and_a_successor_starts_there(world):
+    world.write("first"), world.write("open", closed=False), world.write("last")
+    worker = world.worker()
+    worker.feed(world.log)
+    world.run_for(worker, 3)
+    assert world.states == {"first": "sealed", "last": "sealed"}
+    world.worker()
+    assert world.start == 3
+
+
+def test_records_that_the_engine_skips_or_repeats_are_each_taken_once(world):
+    world.write("a"), world.write("b")
+    worker = world.worker()
+    worker.feed([world.log[0], world.log[0], world.log[5], world.log[2]])
+    world.run_for(worker, 3)
+    assert (world.states, worker.processor.totals["events"]) == ({"a": "sealed", "b": "sealed"}, 6)
+
+
+def test_a_partition_that_the_engine_never_delivers_is_read_anyway(world):
+    world.write("a")
+    worker = world.worker()
+    world.run_for(worker, 10)
+    assert (world.states, world.floor[PARTITION][0]) == ({"a": "sealed"}, 3)
+
+
+def test_an_outage_is_waited_out_and_nothing_is_committed_past_it(world):
+    world.write("a")
+    worker, world.failures = world.worker(), 100
+    worker.feed(world.log)
+    worker.stopping.set()
+    with pytest.raises(Stopped):
+        world.run_for(worker, 3)
+    assert (world.floor, worker.blocked_by) == ({}, "ClickHouse is down")
+    worker.stopping.clear()
+    world.run_for(worker, 3)
+    assert (world.states, world.floor[PARTITION][0], worker.blocked_by) == ({"a": "sealed"}, 3, "")
+
+
+def test_records_that_retention_deleted_are_reported_as_lost(world):
+    world.write("a"), world.write("b")
+    world.low = 3
+    world.worker()
+    assert world.start == 3
+    assert [(alert["code"], alert["detail"][:27]) for alert in world.alerts] == [
+        ("EVENTS_EXPIRED", "offsets 0 to 2 of events[0]")
+    ]
+
+
+def test_offsets_that_the_broker_gave_to_newer_records_are_read_again(world):
+    world.write("a"), world.write("lost")
+    worker = world.worker()
+    worker.feed(world.log)
+    world.run_for(worker, 3)
+    del world.log[3:]
+    world.write("newer")
+    world.run_for(world.worker(), 10)
+    assert (world.start, world.states["newer"]) == (3, "sealed")
+    assert [alert["detail"] for alert in world.alerts] == ["offsets 3 to 5 of events[0] were lost by the broker"]
