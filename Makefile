@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo check test lint up down chaos bench compiled constraints
+.PHONY: demo check test agents lint up down chaos bench compiled constraints
 
 demo: .venv/.demo
 	@$(BIN)/backtrail demo
@@ -17,6 +17,10 @@ QUICK := formats golden golden_home invariants layout store worker import retent
 check: compiled
 	$(MAKE) --no-print-directory lint
 	$(BIN)/pytest -q -n 2 $(QUICK:%=tests/test_%.py) -k "not thousand"
+
+# An unmodified agent on each framework, in an environment of its own. ARGS names some of them.
+agents: compiled
+	$(BIN)/python -m infra.frameworks $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

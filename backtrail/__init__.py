@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from backtrail.errors import BacktrailError, RecordingError
-    from backtrail.producers.api.agents import agent, current_run_id, handoff, resume, run
+    from backtrail.producers.api.agents import agent, current_run_id, handoff, is_replaying, resume, run
     from backtrail.producers.api.branches import attempt, branch
     from backtrail.producers.api.knowledge import Document, MemoryItem, memory, remembered, retriever
     from backtrail.producers.api.notes import (
@@ -31,13 +31,13 @@ __version__ = "1.0.0"
 __all__ = [
     "Alias", "BacktrailError", "BrowserState", "DataState", "DevOpsState", "Document", "MemoryItem", "RecordingError",
     "Ref", "Release", "agent", "attempt", "branch", "candidate", "claim", "conclude", "current_run_id", "decide",
-    "flush", "handoff", "infer", "memory", "observe", "policy", "remembered", "resume",
+    "flush", "handoff", "infer", "is_replaying", "memory", "observe", "policy", "remembered", "resume",
     "retriever", "run", "snapshot", "tool", "verdict", "verifier",
 ]  # fmt: skip
 
 _HOMES = {
     "errors": "BacktrailError RecordingError",
-    "producers.api.agents": "agent current_run_id handoff resume run",
+    "producers.api.agents": "agent current_run_id handoff is_replaying resume run",
     "producers.api.branches": "attempt branch",
     "producers.api.knowledge": "Document MemoryItem memory remembered retriever",
     "producers.api.notes": "Ref candidate claim conclude decide infer observe policy verdict verifier",

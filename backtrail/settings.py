@@ -68,6 +68,8 @@ class Settings(_Section):
     tier: Tier = 3
     capture_ambient: bool = True
     disabled_integrations: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    release_files: tuple[str, ...] = ()
     effects: tuple[str, ...] = ()
     max_spool_mb: int = Field(8192, gt=0)
     flush_s: float = Field(3.0, ge=0)
@@ -118,7 +120,7 @@ class Settings(_Section):
     @cached_property
     def not_captured(self) -> frozenset[str]:
         """The names of the integrations that are switched off."""
-        return frozenset((*self.disabled_integrations, *([] if self.capture_ambient else ["ambient"])))
+        return frozenset((*self.disabled_integrations, *([] if self.capture_ambient else ["ambient", "library_reads"])))
 
     @property
     def own_tenant(self) -> str:

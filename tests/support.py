@@ -151,7 +151,7 @@ def rewrite_bundles(run_id, change, tenant="default"):
 
 
 @contextlib.contextmanager
-def http_server(respond):
+def http_server(respond, tls=None):
     """`respond(handler, body)` answers each request. Yields the base URL and the requests seen."""
     seen = []
 
@@ -194,13 +194,14 @@ def http_server(respond):
         request_queue_size = 256
 
         def handle_error(self, *details):
-            if not isinstance(sys.exception(), ConnectionError):  # a client may leave early
+            if not isinstance(sys.exception(), OSError):  # a client may leave early
                 super().handle_error(*details)
 
     server = Server(("127.0.0.1", 0), Handler)
+    server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
-        yield f"http://127.0.0.1:{server.server_port}", seen
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", seen
     finally:
         server.shutdown()
         server.server_close()

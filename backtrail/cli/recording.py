@@ -1,10 +1,13 @@
 """`record` and `import`."""
 
+import os
+import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 
 from backtrail.cli.opening import deployed
-from backtrail.cli.terminal import counted, say, say_json
+from backtrail.cli.terminal import counted, printable, say, say_json
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
 from backtrail.producers.importers import read_runs
@@ -21,6 +24,15 @@ def _tenant(settings: Settings, given: str | None) -> str:
     return given or settings.own_tenant
 
 
+def _say_whether_it_replays(key: StreamKey, command: Sequence[str], obstacles: Sequence[str]) -> None:
+    lines = [f"recorded run {key.run_id}"]
+    if obstacles:
+        lines += ["it cannot be replayed in full:", *(f"- {obstacle}" for obstacle in obstacles)]
+    else:
+        lines.append(f"it can be replayed: backtrail replay {key.run_id[:12]} -- {shlex.join(command)}")
+    print("\n".join(f"backtrail: {printable(line)}" for line in lines), file=sys.stderr)
+
+
 def record(arguments: Namespace) -> int:
     """Exits as the program did, and keeps out of its standard output."""
     if not arguments.command:
@@ -28,16 +40,29 @@ def record(arguments: Namespace) -> int:
     settings = load_settings()
     options = {"release": arguments.release, "tenant": _tenant(settings, arguments.tenant), "tier": arguments.tier}
     recorder = Recorder(settings)
-    key, status = record_command(recorder, arguments.command, options | {"subjects": arguments.subject}, arguments.json)
+    options |= {"subjects": arguments.subject}
+    key, status, obstacles = record_command(recorder, arguments.command, options, to_stderr=arguments.json)
     recorder.leave()
     if key is None:
         raise InputError(
             "nothing was recorded: the command must start a Python in which Backtrail is installed, without -I, -E or -S"
         )
     if arguments.json:
-        say_json({"run_id": key.run_id, "tenant": key.tenant, "exit_status": status})
+        say_json(
+            {
+                "run_id": key.run_id,
+                "tenant": key.tenant,
+                "exit_status": status,
+                "replayable": not obstacles,
+                "obstacles": obstacles,
+            }
+        )
     else:
-        print(f"backtrail: recorded run {key.run_id}", file=sys.stderr)
+        redactor = recorder.redactor()
+        shown = [
+            redactor.scrub(os.fsencode(word)).decode(errors="replace") for word in redactor.command(arguments.command)
+        ]
+        _say_whether_it_replays(key, shown, obstacles)
     return status if status >= 0 else 128 - status
 
 

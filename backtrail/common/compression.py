@@ -1,9 +1,14 @@
 """Undoes HTTP content encodings, within a limit."""
 
+import importlib
 import zlib
+from importlib.util import find_spec
 from io import BytesIO
+from typing import Final
 
 import zstandard
+
+_BROTLI_SLICE_BYTES: Final = 64  # a few bytes can stand for megabytes, so the size is checked often
 
 
 def inflate(data: bytes, encodings: str, max_bytes: int, *, whole: bool = True) -> bytes:
@@ -42,9 +47,18 @@ def _decode(data: bytes, encoding: str, limit: int, whole: bool) -> bytes:
         while len(out) < limit and (chunk := reader.read(1024**2)):
             out += chunk
     elif encoding == "br":
-        import brotli  # a client that asked for this encoding has it
-
-        out += brotli.Decompressor().process(data, output_buffer_limit=limit)
+        out += _unbrotli(data, limit)
     else:
         raise LookupError(encoding)
+    return bytes(out)
+
+
+def _unbrotli(data: bytes, limit: int) -> bytes:
+    """A client that asked for this encoding has one of the two packages. Only the newest can limit their output."""
+    module = importlib.import_module("brotli" if find_spec("brotli") else "brotlicffi")
+    decompressor, out = module.Decompressor(), bytearray()
+    for start in range(0, len(data), _BROTLI_SLICE_BYTES):
+        out += decompressor.process(data[start : start + _BROTLI_SLICE_BYTES])
+        if len(out) >= limit:
+            break
     return bytes(out)

@@ -4,7 +4,8 @@ import abc
 import sys
 import sysconfig
 from functools import lru_cache
-from typing import Final, Generic
+from types import ModuleType
+from typing import Any, Final, Generic
 
 _PACKAGE: Final = __file__.rsplit("/", 2)[0] + "/"
 _DEMO: Final = _PACKAGE + "demo/"
@@ -24,9 +25,17 @@ def is_users(file: str) -> bool:
 def is_users_plain_class(cls: type) -> bool:
     """Whether an instance is no more than its attributes, so that making one runs none of anybody's code."""
     bases = [base for base in cls.__mro__[:-1] if base not in (abc.ABC, Generic)]
-    return bool(bases) and all(_is_users_class(base) and _NOT_PLAIN.isdisjoint(vars(base)) for base in bases)
+    return bool(bases) and all(is_users_class(base) and _NOT_PLAIN.isdisjoint(vars(base)) for base in bases)
 
 
-def _is_users_class(cls: type) -> bool:
+def is_users_class(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
     return file.endswith(".py") and is_users(file) if isinstance(file, str) else cls.__module__ == "__main__"
+
+
+def users_modules() -> list[ModuleType]:
+    def is_theirs(name: str, module: Any) -> bool:
+        file = getattr(module, "__dict__", {}).get("__file__")
+        return file.endswith(".py") and is_users(file) if isinstance(file, str) else name == "__main__"
+
+    return [module for name, module in list(sys.modules.items()) if is_theirs(name, module)]

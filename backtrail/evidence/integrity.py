@@ -74,13 +74,16 @@ def writers_close(graph: Lineage) -> Iterator[Finding]:
         yield Finding(Code.CHAIN_GAP, "the event that began the run has not arrived", about="task", artifact="task")
 
 
+def describe_gap(gap: Gap) -> str:
+    places = [f" {word} {place}" for word, place in (("at", gap.site), ("through", gap.library)) if place]
+    return f"not captured: {gap.name}{','.join(places)}"
+
+
 def gaps_are_explicit(graph: Lineage) -> Iterator[Finding]:
     for gap in graph.of(Gap):
         what = gap.body.name
         if gap.body.reason == "uncaptured":
-            yield Finding(
-                Code.UNCAPTURED_INPUT, f"the run used something that was not captured: {what}", at=gap, artifact=what
-            )
+            yield Finding(Code.UNCAPTURED_INPUT, describe_gap(gap.body), at=gap, artifact=what, remedy=gap.body.remedy)
         elif gap.body.reason == "source":
             yield Finding(Code.SOURCE_INCOMPLETE, f"the source cannot supply: {what}", at=gap, artifact=what)
         else:

@@ -3,8 +3,13 @@
 from typing import NamedTuple
 
 from backtrail.evidence.lineage import Lineage
-from backtrail.schemas.bodies import Body, ModelOutput, ToolAction
+from backtrail.schemas.bodies import BOUNDARY_ROLES, Body, ModelOutput, ToolAction
 from backtrail.schemas.events import Event
+
+
+def title_of(role: str, name: str) -> str:
+    kind = role if role == "model" or role in BOUNDARY_ROLES else "tool"
+    return name if name == kind else f"{kind} {name}"
 
 
 class Step(NamedTuple):
@@ -33,20 +38,31 @@ class Step(NamedTuple):
 
     @property
     def effect(self) -> str:
-        return getattr(self.start.body, "effect", "")
+        """A tool that nobody declared is known to be a side effect only once it has ended."""
+        return getattr(self.start.body, "effect", "") or getattr(self.end.body if self.end else None, "effect", "")
+
+    @property
+    def role(self) -> str:
+        return getattr(self.start.body, "role", "model")
 
     @property
     def title(self) -> str:
-        return f"{self.kind} {self.name}"
+        return title_of(self.role, self.name)
+
+
+def _step_of(graph: Lineage, action: Event[ToolAction], number: int = 0) -> Step:
+    return Step(number, "http" if action.body.role == "http" else "tool", action, graph.endings.get(action.id))
+
+
+def incidental_calls(graph: Lineage) -> list[Step]:
+    """They are no steps of the agent's, so their numbers are below zero."""
+    actions = (event for event in graph.of(ToolAction) if event.body.incidental and not event.parent)
+    return [_step_of(graph, action, -number) for number, action in enumerate(actions, 1)]
 
 
 def steps_of(graph: Lineage) -> list[Step]:
     found = [Step(0, "model", event, event) for event in graph.of(ModelOutput) if not event.parent]
-    for action in graph.of(ToolAction):
-        if not action.parent:
-            found.append(
-                Step(0, "http" if action.body.role == "http" else "tool", action, graph.endings.get(action.id))
-            )
+    found += [_step_of(graph, e) for e in graph.of(ToolAction) if not (e.parent or e.body.incidental)]
     rank = {writer: position for position, writer in enumerate(graph.chains)}
     found.sort(key=lambda step: (rank[step.start.writer], step.began_at, step.start.time_us - step.latency_s * 1e6))
     return [step._replace(number=number) for number, step in enumerate(found, 1)]

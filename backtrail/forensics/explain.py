@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
+from backtrail.evidence.integrity import describe_gap
 from backtrail.evidence.lineage import Lineage
 from backtrail.providers.reading import read_answer
 from backtrail.schemas import bodies as b
@@ -15,9 +16,13 @@ _PREVIEW_CHARS: Final = 400
 
 
 def drawn(graph: Lineage) -> list[Event[b.Body]]:
-    """The events that a person is shown, in reading order."""
-    events = [e for e in graph.events if not isinstance(e.body, _BOOKKEEPING) and e.writer not in graph.shadowed]
-    return sorted(events, key=lambda event: isinstance(event.body, b.Outcome))
+    """The events that a person is shown, in reading order. What libraries do for their own upkeep is left out."""
+    upkeep = {event.id for event in graph.of(b.Ambient) if event.body.reader}
+    for action in graph.of(b.ToolAction):
+        if action.body.incidental and not action.body.effect:
+            upkeep |= {action.id, graph.endings.get(action.id, action).id}
+    events = (e for e in graph.events if not isinstance(e.body, _BOOKKEEPING) and e.writer not in graph.shadowed)
+    return sorted((e for e in events if e.id not in upkeep), key=lambda event: isinstance(event.body, b.Outcome))
 
 
 def nature(event: Event[b.Body]) -> str:
@@ -46,7 +51,7 @@ def headline(event: Event[b.Body]) -> str:
         case b.Candidate():
             return f"{body.sha256[:12]} {body.name}".strip()
         case b.VerifierEvidence():
-            return f"{body.verdict} from {body.name} for {body.candidate[:12] or 'no exact candidate'}"
+            return f"{body.verdict or 'no clear verdict'} from {body.name} for {body.candidate[:12] or 'no exact candidate'}"
         case b.Outcome():
             selected = f" with {body.candidate[:12] or body.name}" if body.candidate or body.name else ""
             return f"{body.verdict or body.ending}{selected}{ending if body.verdict else ''}"
@@ -60,9 +65,9 @@ def headline(event: Event[b.Body]) -> str:
         case b.Memory():
             return f"{body.access} {body.name}"
         case b.Gap():
-            return f"{body.name}: " + {"lost": f"{body.count} lost", "source": "not in the source"}.get(
-                body.reason, "not captured"
-            )
+            if body.reason == "uncaptured":
+                return describe_gap(body)
+            return f"{body.name}: " + (f"{body.count} lost" if body.reason == "lost" else "not in the source")
     return f"{body.name}{ending}"
 
 

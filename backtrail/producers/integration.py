@@ -1,6 +1,7 @@
 """All that Backtrail knows of one library. Each module in `integrations` defines one, under the name `INTEGRATION`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ class Form(NamedTuple):
     """How the values of one of a library's classes are recorded and rebuilt."""
 
     read: Callable[[Any], Fields | None]  # None if the value cannot be read without disturbing it
-    make: Callable[[Any, Fields], Any]  # takes the library's top module, which the replayed code has loaded
+    make: Callable[[Any, Fields], Any]  # takes the library's top module
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +25,21 @@ class Integration:
     # By the name of a module, what to do once the program has imported it. Backtrail never imports a library itself.
     # Many patches are to private methods, so one must raise if it does not fit. Outside a run it must change nothing.
     patches: Mapping[str, Callable[[Any], None]] = field(default_factory=dict)
+    # Whether runs of format version 1 had these patches. Others are put in place only to replay a run that had them.
+    is_in_version_1: bool = False
     forms: Mapping[str, Form] = field(default_factory=dict)  # by `module:class`
     # Starts of the names of classes whose ids and times differ on every run, and so are not compared in an outcome.
     stamped_types: Sequence[str] = ()
     # By the module of a web framework's response class, the attribute that holds a streamed body.
     streamed_bodies: Mapping[str, str] = field(default_factory=dict)
+    # Modules that only carry out what their caller says, as a driver or an ORM does. Their calls are that caller's.
+    conduits: Sequence[str] = ()
+    # Modules whose calls are no part of what the agent does: tracers' uploads, and credentials' upkeep.
+    bystanders: Sequence[str] = ()
+    # By `module:class`, exceptions that are no failures, and the ending that each stands for.
+    endings: Mapping[str, str] = field(default_factory=dict)
+    # Gives what the program's server would have run before any request, for a replay to run around the agent.
+    start_ups: Callable[[], Sequence[AbstractAsyncContextManager[Any]]] | None = None
 
 
 @cache
@@ -48,3 +59,12 @@ def streamed_bodies() -> Mapping[str, str]:
 
 def stamped_types() -> tuple[str, ...]:
     return tuple(start for integration in integrations() for start in integration.stamped_types)
+
+
+@cache
+def special_endings() -> Mapping[str, str]:
+    return {name: ending for integration in integrations() for name, ending in integration.endings.items()}
+
+
+def added_since_version_1() -> list[str]:
+    return [each.name for each in integrations() if each.patches and not each.is_in_version_1]

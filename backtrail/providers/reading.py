@@ -1,7 +1,7 @@
 """Recognises calls to model APIs, and reads what was asked and answered. Takes any bytes without raising."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
 from urllib.parse import unquote
@@ -10,7 +10,7 @@ from backtrail.discovery import members_named
 from backtrail.providers.base import Answer, Api, Prompt, Provider, Route
 from backtrail.schemas.loose_json import members, text_of
 
-_DATED: Final = re.compile(r"\d{4}-?\d{2}-?\d{2}|-\d{3,4}(?:$|-)|@sha256|@\d")
+_DATED: Final = re.compile(r"\d{4}-?\d{2}-?\d{2}|-\d{3,4}(?:$|-)|@sha256|@\d|-v\d+:\d+$")
 
 
 class Message(NamedTuple):
@@ -50,6 +50,13 @@ def unmatched_fields(api: str) -> list[str]:
     return [name for provider in _readers_of(api) for name in provider.unmatched_fields]
 
 
+def redact_inside(api: str, response: bytes, redact: Callable[[bytes], bytes]) -> bytes:
+    for provider in _readers_of(api):
+        if provider.redact_response:
+            response = provider.redact_response(response, redact)
+    return response
+
+
 def read_prompt(api: str, request: Any) -> Prompt:
     """`request` is parsed JSON."""
     prompts = [provider.read_prompt(members(request)) for provider in _readers_of(api)]
@@ -76,7 +83,9 @@ def revision_of(asked: str, served: str, fingerprint: str = "") -> str:
     """What pins the model that answered, or nothing if all that is known is an alias that may move."""
     if fingerprint:
         return f"{served or asked}+{fingerprint}"
-    return served if served and (served != asked or _DATED.search(served)) else ""
+    if served and served != asked:
+        return served
+    return asked if _DATED.search(asked) else ""
 
 
 def content_text(content: Any, depth: int = 0) -> str:
@@ -84,10 +93,12 @@ def content_text(content: Any, depth: int = 0) -> str:
         return text_of(content)
     if isinstance(content, list):
         return "\n".join(filter(None, (content_text(item, depth + 1) for item in content)))
-    call = members(content.get("function") or content.get("functionCall")) or content
+    call = members(content.get("function") or content.get("functionCall") or content.get("toolUse")) or content
     if "name" in call and (arguments := [call[key] for key in ("arguments", "input", "args") if key in call]):
         return f"→ {text_of(call['name'])}({text_of(arguments[0])})"
-    inner = [content[key] for key in ("text", "content", "parts", "output", "tool_calls") if content.get(key)]
+    inner = [
+        content[key] for key in ("text", "content", "parts", "output", "tool_calls", "toolResult") if content.get(key)
+    ]
     if inner or "role" in content:
         return content_text(inner, depth + 1)
     return f"[{text_of(content['type'])}]" if "type" in content else text_of(content)

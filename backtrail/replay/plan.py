@@ -50,6 +50,7 @@ class Plan(_Model):
     redact_hook: str | None = None
     effects: list[str] = []
     disabled_integrations: list[str] = []
+    tools: list[str] = []
 
 
 def parse_contract(text: str) -> dict[str, float]:
@@ -92,6 +93,7 @@ class Observed(_Model):
     outcome: Any = None
     has_outcome: bool = False
     stopped: Divergence | None = None  # a request that the original never made
+    stopped_at_effect: bool = False
     differences: list[Divergence] = []
     missing: list[str] = []
     blocked: list[str] = []
@@ -108,6 +110,9 @@ class Observed(_Model):
     trace: Trace = Field(default_factory=Trace)
     release: str = ""
     release_document: str = ""
+    changed_files: list[str] = []  # of the release, which the run read
+    absorbed_writes: list[str] = []
+    real_writes: list[str] = []
     sandbox: list[str] = []
     cpu_us: int = 0
 
@@ -132,6 +137,8 @@ class Report(_Model):
     release_changes: list[str] = []
     live_called: list[str] = []
     schedule_sensitive: bool | None = None
+    absorbed_writes: list[str] = []  # the paths whose writes went to a scratch copy
+    real_writes: list[str] = []  # what was written where `allow_write` let it be
     sandbox: str
     assumptions: list[str]
     exit_status: int

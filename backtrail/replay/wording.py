@@ -52,5 +52,12 @@ def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[
         )
     if report.live_called:
         yield "live", ", ".join(report.live_called)
+    for label, paths in (("wrote", report.real_writes), ("absorbed", report.absorbed_writes)):
+        if paths:
+            more = f" and {len(paths) - 3} more" if paths[3:] else ""
+            yield (
+                label,
+                ", ".join(paths[:3]) + more + (" (in a scratch copy)" if label == "absorbed" else " (for real)"),
+            )
     yield "sandbox", report.sandbox
     yield from (("assumed", assumption) for assumption in report.assumptions)

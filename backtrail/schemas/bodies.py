@@ -1,4 +1,4 @@
-"""The typed body of each kind of event. `event.v1.avsc` is generated from these classes.
+"""The typed body of each kind of event. The newest `event.vN.avsc` is generated from these classes.
 
 Bodies are hashed, so they can never be erased: they hold names, ids and numbers, and free text goes in payloads.
 Enumerations are strings, because an unknown Avro enum symbol fails an old reader. An empty string means "not known".
@@ -15,8 +15,15 @@ RAISED: Final = "raised"
 CANCELLED: Final = "cancelled"
 ABANDONED: Final = "abandoned"  # the caller stopped reading a stream
 
+PAUSED: Final = "paused"  # it raised what its framework raises to wait for a person
+
+# How it is known that a call is a side effect.
 DECLARED: Final = "declared"
-ASSUMED: Final = "assumed"  # an HTTP method that may change state
+OBSERVED: Final = "observed"  # it wrote to a database or a file, or a call inside it did
+ASSUMED: Final = "assumed"  # a program, or an HTTP method that may change state
+
+# The roles of calls that are no tools, and that were captured where the run met the world.
+BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint"))
 
 PASS: Final = "PASS"
 FAIL: Final = "FAIL"
@@ -40,6 +47,9 @@ class Task(Body):
     environment: str = ""
     tier: int = 3
     subjects: Sequence[str] = ()
+    captured: Sequence[str] = ()  # the integrations that were on, beyond those that version 1 always had
+    time_zone: str = ""  # as the TZ variable spells it
+    event_loop: str = ""  # that the agent was called in, unless that was asyncio or none
 
 
 @dataclass(frozen=True)
@@ -47,12 +57,13 @@ class ToolAction(Body):
     """A call is about to be made. Payloads: arguments, or http and request."""
 
     KIND = "TOOL_ACTION"
-    role: str = "tool"  # tool, http, mcp, retriever, memory or verifier
+    role: str = "tool"  # tool, mcp, retriever, memory, verifier, or one of BOUNDARY_ROLES
     version: str = ""
-    effect: str = ""  # declared or assumed
+    effect: str = ""  # declared, observed or assumed
     call_id: str = ""
     site: str = ""
     operation_id: str = ""
+    incidental: bool = False  # whether it is made depends on caches and connections, so a replay does not insist on it
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,7 @@ class SideEffect(Body):
     ending: str = RETURNED
     latency_us: int = 0
     effect: str = DECLARED
-    state: str = "committed"  # committed, failed or unknown
+    state: str = "committed"  # committed, uncommitted (in an open transaction), failed, paused or unknown
     operation_id: str = ""
     attempt_id: str = ""
     worker_id: str = ""
@@ -115,6 +126,9 @@ class ModelOutput(Body):
     finish_reason: str = ""
     tool_calls: Sequence[str] = ()
     tool_call_ids: Sequence[str] = ()
+    cached_tokens: int | None = None  # of the input tokens, those read from the provider's cache
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None  # of the output tokens
 
 
 @dataclass(frozen=True)
@@ -235,9 +249,10 @@ class Snapshot(Body):
 
 @dataclass(frozen=True)
 class Ambient(Body):
-    """The agent's own code read a clock or a random source. Payload: result."""
+    """A clock or a random source was read. Payload: result."""
 
     KIND = "AMBIENT"
+    reader: str = ""  # the function of a library that read it; empty for the user's own code
 
 
 @dataclass(frozen=True)
@@ -264,6 +279,9 @@ class Gap(Body):
     KIND = "GAP"
     reason: str = ""  # lost, uncaptured or source
     count: int = 1
+    site: str = ""  # in the user's code
+    library: str = ""  # the line of a library that did it for that code
+    remedy: str = ""
 
 
 @dataclass(frozen=True)

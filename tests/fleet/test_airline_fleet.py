@@ -48,7 +48,7 @@ def test_four_producers_through_two_workers_give_the_embedded_answers(fleet, eng
     assert all(metric(port, "backtrail_runs_total") > 20 for port in ports)
 
     embedded = open_deployment(load_settings({"BACKTRAIL_HOME": str(tmp_path / "embedded")}))
-    with embedded.spooling() as sink:
+    with embedded.journal.spooling() as sink:
         for record in fleet.records(fleet.topics.events("default")):
             sink(record.key(), record.value(), False)
     embedded.catch_up()

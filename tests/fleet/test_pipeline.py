@@ -23,6 +23,7 @@ from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import partition_of
 from backtrail.schemas.wire import codec
 from backtrail.sinks.clickhouse.warehouse import Warehouse
+from backtrail.sinks.store.run_store import folder_of
 from backtrail.sinks.topics.kafka_log import KafkaLog
 from backtrail.stream_processors.policy import floor_group_of
 from infra import tools
@@ -147,7 +148,7 @@ def test_chaos_loses_nothing_and_the_oracle_can_fail(stack, engine, tmp_path):
         warehouse.command(
             f"INSERT INTO event_rows SELECT * REPLACE ('again' AS writer) FROM event_rows WHERE run_id = '{second}' LIMIT 1"
         )
-    for name in objects_of(third):
+    for name in list(deployment.blobs.objects(folder_of(StreamKey("default", third)))):
         deployment.blobs.delete(name)
     problems = "\n".join(discrepancies(fleet, chaos.ledgers, chaos.killed))
     assert f"{first}: ClickHouse lacks 1" in problems

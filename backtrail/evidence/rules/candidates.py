@@ -45,7 +45,8 @@ def pass_rests_on_the_selected_candidate(graph: Lineage) -> Iterator[Finding]:
                 )
                 yield Finding(Code.VERIFICATION_EVIDENCE_DETACHED, detail, at=outcome, because=[event], about=event.id)
             elif verdict.candidate == selected and verdict.verdict != PASS:
-                detail = f"the run claims PASS, but {verdict.name} failed candidate {selected[:12]}"
+                said = "failed" if verdict.verdict else "gave no clear verdict on"
+                detail = f"the run claims PASS, but {verdict.name} {said} candidate {selected[:12]}"
                 yield Finding(Code.VERDICT_CONTRADICTED, detail, at=outcome, because=[event], about=event.id)
 
 

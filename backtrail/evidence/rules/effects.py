@@ -85,7 +85,8 @@ def stale_results_are_rejected(graph: Lineage) -> Iterator[Finding]:
     for events in _attempts(graph):
         rejected = {event.body.attempt_id for event in events if event.body.state == "rejected"}
         standing = [e for e in events if e.body.attempt_id not in rejected and e.body.lease_epoch is not None]
-        newest = sorted((e for e in standing if e.body.state == "started"), key=lambda e: -(e.body.lease_epoch or 0))
+        # A newer lease counts once it has begun, whatever became of its own attempt.
+        newest = sorted((e for e in events if e.body.state == "started"), key=lambda e: -(e.body.lease_epoch or 0))
         for accepted in (event for event in standing if event.body.state == "accepted"):
             epoch = accepted.body.lease_epoch or 0
             rivals = (e for e in newest[:64] if (e.body.lease_epoch or 0) > epoch and not precedes(accepted, e))

@@ -5,6 +5,7 @@ from typing import Final
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.schemas.bodies import (
+    BOUNDARY_ROLES,
     RETURNED,
     Body,
     ModelOutput,
@@ -44,7 +45,7 @@ def identities_are_immutable(graph: Lineage) -> Iterator[Finding]:
     answered = (e for e in graph.of(ModelOutput) if e.body.ending == RETURNED and e.body.status < 400)
     models = (event for event in answered if not event.body.revision)
     yield from _once_each(Code.MODEL_REVISION_UNAVAILABLE, models, "is only an alias", "model revision")
-    tools = (e for e in graph.of(ToolAction) if e.body.role != "http" and not is_pinned(e.body.version))
+    tools = (e for e in graph.of(ToolAction) if e.body.role not in BOUNDARY_ROLES and not is_pinned(e.body.version))
     yield from _once_each(Code.TOOL_VERSION_UNAVAILABLE, tools, "has no fixed version", "tool version")
     searches = (event for event in graph.of(Retrieval) if not is_pinned(event.body.index_snapshot))
     yield from _once_each(Code.RETRIEVAL_SNAPSHOT_UNAVAILABLE, searches, "names no fixed index", "retrieval snapshot")

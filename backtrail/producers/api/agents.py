@@ -14,7 +14,7 @@ from backtrail.producers.api.tools import choose_wrapper
 from backtrail.producers.release.manifest import Release
 from backtrail.producers.runtime.functions import name_of, named_arguments, signature_of, source_file
 from backtrail.producers.runtime.gateway import RunOptions, Scope, ending_of
-from backtrail.producers.runtime.hooks import prepare, unsupported
+from backtrail.producers.runtime.hooks import prepare, prepare_early
 from backtrail.producers.runtime.lifecycle import resumed
 from backtrail.producers.runtime.live_run import NO_VALUE
 from backtrail.producers.runtime.scope import CURRENT, current, entered, process
@@ -52,8 +52,6 @@ class Run:
             return None
         if recording is None:
             return None
-        for library in unsupported:
-            recording.uncaptured(library)
         self.id, self._finish = recording.key.run_id, recording.finish
         return Scope(recording)
 
@@ -159,6 +157,7 @@ def agent(  # type: ignore[misc]
     def decorate(function: F) -> F:
         signature, file = signature_of(function), source_file(function)
         title = str(name or name_of(function))
+        prepare_early()
 
         def new_run(args: Any, kwargs: Any) -> Run:
             try:
@@ -195,6 +194,11 @@ def current_run_id() -> str | None:
     """The id of the run that this code belongs to, for logs and tickets."""
     scope = current()
     return scope.gateway.key.run_id if scope else None
+
+
+def is_replaying() -> bool:
+    """Whether this process is a replay. It is a last resort, for skipping what Backtrail can neither capture nor absorb."""
+    return process.replay is not None
 
 
 def handoff() -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from backtrail.producers.api.notes import Ref, as_number, note
 from backtrail.producers.api.tools import Derived, Tool, derive
-from backtrail.producers.runtime.boundary import Answer
+from backtrail.producers.runtime.boundary import Crossed
 from backtrail.producers.runtime.functions import name_of
 from backtrail.producers.runtime.gateway import Note, Scope, ToolCall
 from backtrail.producers.runtime.scope import current
@@ -62,7 +62,7 @@ def retriever(
     """A tool that returns ranked documents. `index` is the index's snapshot id, or a function that gives it."""
 
     def decorate(function: F) -> F:
-        def annotate(scope: Scope, arguments: Mapping[str, Any], answer: Answer) -> None:
+        def annotate(scope: Scope, arguments: Mapping[str, Any], answer: Crossed) -> None:
             documents = ranked(answer.value)
             hashes = [content_sha256(document.content) for document in documents]
             body = Retrieval(
@@ -106,7 +106,7 @@ def _memory(item: MemoryItem, access: str, as_of: datetime | None = None) -> Mem
 def memory(*, name: str = "", version: str | None = None) -> Callable[[F], F]:
     """A tool that returns a `MemoryItem`, several, or none. An argument named `as_of` is the time that it reads at."""
 
-    def annotate(scope: Scope, arguments: Mapping[str, Any], answer: Answer) -> None:
+    def annotate(scope: Scope, arguments: Mapping[str, Any], answer: Crossed) -> None:
         for item in answer.value if isinstance(answer.value, list | tuple) else [answer.value]:
             if isinstance(item, MemoryItem):
                 body = _memory(item, "read", arguments.get("as_of"))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 from backtrail.producers.api.tools import Tool
 from backtrail.producers.runtime import boundary
@@ -177,17 +177,33 @@ def verdict(
     return _judged(current(), candidate, body, {"evidence": evidence})
 
 
+_WORDS: Final = {
+    **dict.fromkeys(("pass", "passed", "true", "ok", "yes"), PASS),
+    **dict.fromkeys(("fail", "failed", "false", "no"), FAIL),
+}
+
+
 def verdict_of(result: Any) -> str:
-    """A verifier's result is a truth value, or has a `passed` attribute or key."""
+    """PASS, FAIL, or "" if the result does not say. Being truthy is not enough: `(False, "why")` is that too."""
     passed = result.get("passed", result) if isinstance(result, Mapping) else getattr(result, "passed", result)
-    return PASS if passed and passed != FAIL else FAIL
+    if isinstance(passed, tuple | list) and passed and isinstance(passed[0], bool):
+        with_reason = isinstance(passed, tuple) and not any(isinstance(item, bool) for item in passed[1:])
+        passed = passed[0] if with_reason else all(item is True for item in passed)
+    if isinstance(passed, str) and passed:
+        return _WORDS.get(passed.strip().lower(), "")
+    try:
+        is_truthy = bool(passed)
+    except (TypeError, ValueError):  # an array of several
+        return ""
+    is_a_truth_value = hasattr(type(passed), "__bool__")
+    return FAIL if not is_truthy else PASS if is_a_truth_value else ""
 
 
 def verifier(*, version: str | None = None, name: str = "") -> Callable[[F], F]:
-    """A tool whose first argument is a candidate, and whose result is a truth value or has `passed`."""
+    """A tool whose first argument is a candidate, and whose result is a truth value, begins with one, or has `passed`."""
 
     def decorate(function: F) -> F:
-        def annotate(scope: Scope, arguments: Mapping[str, Any], answer: boundary.Answer) -> None:
+        def annotate(scope: Scope, arguments: Mapping[str, Any], answer: boundary.Crossed) -> None:
             body = {"name": call.name, "version": described.resolved_version, "verdict": verdict_of(answer.value)}
             _judged(scope, next(iter(arguments.values())), body, {}, answer.event)
 

@@ -62,7 +62,7 @@ def snapshot(state: BrowserState | DataState | DevOpsState | os.PathLike[str] | 
         with entered(None):
             found = worktree_state(Path(state), sources=True)
         if found is None:
-            scope.gateway.uncaptured("worktree")
+            scope.gateway.uncaptured("worktree", "Give `snapshot` a folder of a git repository that has a commit.")
             return Ref()
         kind, values, identities = "worktree", found, {"commit": found["commit"]}
     else:

@@ -1,10 +1,12 @@
 """`@tool`: makes a function a boundary, whose calls are recorded and, in a replay, answered from the recording."""
 
+import asyncio
 import functools
 import inspect
 import logging
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping
-from contextlib import suppress
+import sys
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
@@ -14,10 +16,11 @@ from backtrail.producers.runtime.functions import is_async, name_of, named_argum
 from backtrail.producers.runtime.gateway import Live, Scope, ToolCall
 from backtrail.producers.runtime.streams import delegating
 from backtrail.producers.values.identity import marked
+from backtrail.schemas.bodies import DECLARED
 
 F = TypeVar("F", bound=Callable[..., Any])
 Derived = str | Callable[..., object] | None  # a constant, or a function of the call's own arguments
-Annotate = Callable[[Scope, Mapping[str, Any], boundary.Answer], None]
+Annotate = Callable[[Scope, Mapping[str, Any], boundary.Crossed], None]
 
 log = logging.getLogger("backtrail")
 
@@ -29,6 +32,15 @@ def derive(value: Derived, args: Any, kwargs: Any) -> str:
         pass_on_interruption(error)
         log.warning("%s raised %s, so what it derives is recorded as unknown", name_of(value), type(error).__name__)
         return ""
+
+
+@contextmanager
+def _as_evidence_only() -> Iterator[None]:
+    """A probe is no guard, so its error is recorded and the effect goes ahead. A time limit must still stop the effect."""
+    try:
+        yield
+    except Exception as error:
+        pass_on_interruption(error)
 
 
 def _is_method(function: Any) -> bool:
@@ -65,7 +77,7 @@ class Tool:
             snapshot=derive(self.snapshot, args, kwargs),
         )
 
-    def _answer(self, scope: Scope, call: ToolCall, answer: boundary.Answer) -> Any:
+    def _answer(self, scope: Scope, call: ToolCall, answer: boundary.Crossed) -> Any:
         if answer.pending:
 
             async def later() -> Any:
@@ -88,7 +100,7 @@ class Tool:
 
         def observe(part: str, inner: Scope | None) -> str:
             if (probe := getattr(self, part)) and inner:
-                with suppress(Exception):  # a probe is evidence, not a guard; its error is recorded
+                with _as_evidence_only():
                     return boundary.through(
                         inner, self._probe_call(probe, call, part), lambda _: probe(*args, **kwargs)
                     ).event
@@ -108,16 +120,18 @@ class Tool:
 
         async def observe(part: str, inner: Scope | None) -> str:
             if (probe := getattr(self, part)) and inner:
-                with suppress(Exception):
+                with _as_evidence_only():
                     probed = self._probe_call(probe, call, part)
                     return (await boundary.through_async(inner, probed, lambda _: probe(*args, **kwargs))).event
             return ""
 
         async def run(ticket: Live) -> Any:
             ticket.precondition = await observe("precondition", ticket.inner)
-            value = await self.function(*args, **kwargs)
-            ticket.postcondition = await observe("postcondition", ticket.inner)
-            return value
+            try:
+                return await self.function(*args, **kwargs)
+            finally:
+                if not isinstance(sys.exception(), asyncio.CancelledError):  # it must not hold up a cancellation
+                    ticket.postcondition = await observe("postcondition", ticket.inner)
 
         return self._answer(scope, call, await boundary.through_async(scope, call, run))
 
@@ -199,7 +213,7 @@ def tool(  # type: ignore[misc]
         template = ToolCall(
             str(name or name_of(function)),
             {},
-            effect=effect,
+            effect=DECLARED if effect else "",
             source=str(source),
             freshness=str(freshness),
             authority=str(authority),

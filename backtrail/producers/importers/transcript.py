@@ -10,6 +10,7 @@ from backtrail.producers.log.model_outputs import describe_model_call
 from backtrail.producers.log.writer import NOWHERE, Place, Sink, Writer, json_content, value_content
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.providers.base import Api
+from backtrail.providers.reading import read_answer, read_prompt
 from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, Observation, Outcome, Task, ToolAction
 from backtrail.schemas.events import EdgeKind, link
 from backtrail.schemas.keys import StreamKey
@@ -75,8 +76,8 @@ class Transcript:
         """`request` and `response` are rebuilt in the shape of OpenAI's chat API, whatever the provider."""
 
         def describe(stored: Mapping[str, bytes]) -> Body:
-            api = Api("", "chat", "")
-            output = describe_model_call(api, stored["request"], stored["response"], self.writer.salt, self._label)
+            prompt, answer = read_prompt("chat", parse(stored["request"])), read_answer("chat", stored["response"])
+            output = describe_model_call(Api("", "chat", ""), prompt, answer, self.writer.salt, self._label)
             return dataclasses.replace(output, started_seq=self.writer.seq, **known)
 
         contents = [json_content("request", request), json_content("response", response)]

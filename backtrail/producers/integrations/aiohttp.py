@@ -12,7 +12,7 @@ from typing import Any, Final
 from backtrail.producers.integration import Integration
 from backtrail.producers.runtime.gateway import HttpReply, HttpRequest, LiveHttp, Served
 from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import current, entered
+from backtrail.producers.runtime.scope import beneath_async, current, entered, process
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 
@@ -37,12 +37,32 @@ async def _body(request: Any) -> bytes | None:
     if isinstance(body, bytes):
         return body
     try:
-        return bytes(await body.as_bytes()) if body.size is not None and body.size <= MAX_PAYLOAD_BYTES else None
+        is_bounded = body.size is not None and body.size <= MAX_PAYLOAD_BYTES
+        return bytes(await beneath_async(body.as_bytes)) if is_bounded or process.replay else None
     except (AttributeError, TypeError):
         return None
 
 
-def _pull_from(module: Any, response: Any, source: Callable[[], Awaitable[bytes]], closed: Callable[[], None]) -> None:
+def _copy_upload(payload: Any, ticket: LiveHttp) -> None:
+    write = payload.write_with_length
+
+    class Copying:
+        def __init__(self, writer: Any) -> None:
+            self._writer = writer
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._writer, name)
+
+        async def write(self, chunk: bytes, **options: Any) -> None:
+            ticket.sent(chunk)
+            await self._writer.write(chunk, **options)
+
+    payload.write_with_length = lambda writer, length: write(Copying(writer), length)
+
+
+def _pull_from(
+    module: Any, response: Any, source: Callable[[], Awaitable[bytes]], closed: Callable[[], None], limit: int
+) -> None:
     """Give the response a reader that takes a chunk from `source` whenever its consumer would wait."""
 
     async def wait(self: Any, _: str) -> None:
@@ -61,7 +81,7 @@ def _pull_from(module: Any, response: Any, source: Callable[[], Awaitable[bytes]
         resume_reading = pause_reading
 
     reader = type("Pulled", (module.StreamReader,), {"_wait": wait})
-    response.content = reader(Idle(), 2**16, loop=asyncio.get_running_loop())
+    response.content = reader(Idle(), limit, loop=asyncio.get_running_loop())
 
     def ending(original: Callable[[], Any]) -> Any:
         closed()
@@ -70,7 +90,7 @@ def _pull_from(module: Any, response: Any, source: Callable[[], Awaitable[bytes]
     response.close, response.release = partial(ending, response.close), partial(ending, response.release)
 
 
-def _follow(module: Any, response: Any, ticket: LiveHttp, decoded: bool) -> None:
+def _follow(module: Any, response: Any, ticket: LiveHttp, *, decoded: bool, limit: int) -> None:
     content = response.content
 
     async def source() -> bytes:
@@ -85,10 +105,10 @@ def _follow(module: Any, response: Any, ticket: LiveHttp, decoded: bool) -> None
         return chunk
 
     ticket.respond(response.status, response.reason or "", list(response.headers.items()), decoded=decoded)
-    _pull_from(module, response, source, lambda: ticket.end(ABANDONED))
+    _pull_from(module, response, source, lambda: ticket.end(ABANDONED), limit)
 
 
-async def _replay(module: Any, served: Served, request: Any, handler: Function) -> Any:
+async def _replay(module: Any, served: Served, request: Any, handler: Function, limit: int) -> Any:
     reply = served.reply()
     if not reply.status:
         await served.turn()
@@ -109,7 +129,7 @@ async def _replay(module: Any, served: Served, request: Any, handler: Function) 
         _reply.reset(token)
     response._headers = type(response.headers)(type(request.headers)(reply.headers))
     response._cache.pop("headers", None)
-    _pull_from(module, response, source, served.skip_turn)
+    _pull_from(module, response, source, served.skip_turn, limit)
     return response
 
 
@@ -121,6 +141,8 @@ def patch(module: Any) -> None:
                 return await request(self, *args, **options)
             decoded = self.auto_decompress if options.get("auto_decompress") is None else options["auto_decompress"]
 
+            limit = options.get("read_bufsize") or self._read_bufsize
+
             async def middleware(outgoing: Any, handler: Function) -> Any:
                 if "upgrade" in outgoing.headers:
                     return await handler(outgoing)  # a WebSocket, which shows as an uncaptured socket
@@ -128,14 +150,16 @@ def patch(module: Any) -> None:
                 described = HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing))
                 ticket = scope.gateway.http(scope, described)
                 if isinstance(ticket, Served):
-                    return await _replay(module, ticket, outgoing, handler)
+                    return await _replay(module, ticket, outgoing, handler, limit)
+                if described.body is None:
+                    _copy_upload(outgoing.body, ticket)
                 try:
                     with entered(None):
                         response = await handler(outgoing)
                 except BaseException as error:
                     ticket.fail(error)
                     raise
-                _follow(module, response, ticket, decoded)
+                _follow(module, response, ticket, decoded=decoded, limit=limit)
                 return response
 
             own = self._middlewares if options.get("middlewares") is None else options["middlewares"]
@@ -161,4 +185,6 @@ def patch(module: Any) -> None:
         return in_memory
 
 
-INTEGRATION: Final = Integration(name="aiohttp", versions="aiohttp 3.12 or later", patches={"aiohttp": patch})
+INTEGRATION: Final = Integration(
+    name="aiohttp", versions="aiohttp 3.12 or later", is_in_version_1=True, patches={"aiohttp": patch}
+)

@@ -1,6 +1,7 @@
 """Records the clock, random and uuid reads of the user's own code, and `input`.
 
-Libraries always get the real thing: a frozen clock hangs their retries, and a shared seed drifts when they retry.
+Libraries get the real `time` and `random`: a frozen clock hangs their retries, and a shared seed drifts when they retry.
+What they read from `datetime` and `uuid` can reach a prompt, so that is recorded by the function that read it.
 """
 
 import builtins
@@ -14,18 +15,20 @@ import time
 import uuid
 from collections.abc import Callable, MutableSequence, Sequence
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any, Final
 
-from backtrail.common.ownership import is_users
+from backtrail.common.ownership import users_modules
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.frames import is_users_frame
+from backtrail.producers.runtime.boundary import outermost_scope
 from backtrail.producers.runtime.gateway import Scope
-from backtrail.producers.runtime.scope import CURRENT
+from backtrail.producers.runtime.interception import intercept
+from backtrail.producers.runtime.origins import Party, is_users_frame, module_of, origin, party_of
+from backtrail.producers.runtime.scope import CURRENT, current_lane, process
 
 _PLAIN: Final[dict[Any, tuple[str, ...]]] = {
     time: ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"),
-    uuid: ("uuid1", "uuid4", "uuid7"),
     random: (
         "random", "uniform", "randint", "randrange", "getrandbits", "randbytes", "gauss", "normalvariate",
         "expovariate", "betavariate", "triangular", "lognormvariate",
@@ -36,11 +39,48 @@ _IMPLICIT_CLOCKS: Final = ("localtime", "gmtime", "ctime", "strftime")
 _replaced: list[object] = []  # kept alive for any code that has cached them
 
 
-def _scope_of(frame: FrameType | None) -> Scope | None:
-    scope = CURRENT.get(None)
-    while scope and frame and frame.f_globals.get("__name__") == "pydantic.main":  # a field's default_factory
+_MAX_LIBRARY_READS: Final = 100  # by one function, in one thread or task
+
+
+def _reader(frame: FrameType | None) -> FrameType | None:
+    """The code that wanted the value. A field's or a column's default is read for whoever makes the object."""
+    while frame and module_of(frame) == "pydantic.main":
         frame = frame.f_back
+    return frame
+
+
+def _read_by_library(scope: Scope, frame: FrameType, name: str, read: Callable[[], Any]) -> Any:
+    if party_of(frame) is Party.BACKTRAIL or "library_reads" not in process.integrations or origin(frame).is_aside:
+        return read()
+    reader = f"{module_of(frame)}:{frame.f_code.co_name}"
+    slot, counts = f"{reader} {name} {current_lane(scope).name}", scope.gateway.memo.counts
+    counts[slot] += 1
+    if counts[slot] > _MAX_LIBRARY_READS:
+        return read()
+    return scope.gateway.library_read(scope, f"{name}#{counts[slot]}", reader, read)
+
+
+def _read_for_anyone(caller: FrameType | None, name: str, read: Callable[[], Any]) -> Any:
+    scope, frame = outermost_scope(), _reader(caller)
+    if scope is None or frame is None:
+        return read()
+    return (
+        scope.gateway.ambient(scope, name, read)
+        if is_users_frame(frame)
+        else _read_by_library(scope, frame, name, read)
+    )
+
+
+def _scope_of(caller: FrameType | None) -> Scope | None:
+    scope, frame = CURRENT.get(None), _reader(caller)
     return scope if scope and not scope.parent and frame and is_users_frame(frame) else None
+
+
+def _draw_id(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not CURRENT.get(None):
+        return real(*args, **kwargs)
+    caller = sys._getframe(2).f_back  # beyond the entry and the stub
+    return _read_for_anyone(caller, name, lambda: real(*args, **kwargs))
 
 
 class _Read:
@@ -120,10 +160,9 @@ def _patch_class_method(cls: type, name: str) -> None:
     real, label = members[name], f"{cls.__name__}.{name}"
 
     def read(owner: type, /, *args: Any, **kwargs: Any) -> Any:
-        scope = _scope_of(sys._getframe().f_back) if owner in (datetime.date, datetime.datetime) else None
-        if scope is None:
+        if not CURRENT.get(None) or owner not in (datetime.date, datetime.datetime):
             return real(owner, *args, **kwargs)
-        return scope.gateway.ambient(scope, label, lambda: real(owner, *args, **kwargs))
+        return _read_for_anyone(sys._getframe().f_back, label, lambda: real(owner, *args, **kwargs))
 
     read.__name__, read.__qualname__ = name, label
     _replaced.append(real)
@@ -142,16 +181,15 @@ def _patch(_: Any) -> None:
             read = _Read(module, name, how)
             replaced[id(getattr(module, name))] = read
             setattr(module, name, read)
-    for module in list(sys.modules.values()):  # names bound earlier, by `from time import time`
-        members = getattr(module, "__dict__", {})
-        if isinstance(members.get("__file__"), str) and is_users(members["__file__"]):
-            members.update(
-                {name: replaced[id(value)] for name, value in list(members.items()) if id(value) in replaced}
-            )
+    for members in map(vars, users_modules()):  # names bound earlier, by `from time import time`
+        members.update({name: replaced[id(value)] for name, value in list(members.items()) if id(value) in replaced})
+    for name in ("uuid1", "uuid4", "uuid7"):
+        if hasattr(uuid, name):
+            intercept(getattr(uuid, name), partial(_draw_id, f"uuid.{name}"))
     if sys.implementation.name == "cpython":
         for cls, name in ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")):
             if name in vars(cls):
                 _patch_class_method(cls, name)
 
 
-INTEGRATION: Final = Integration(name="ambient", versions="CPython", patches={"time": _patch})
+INTEGRATION: Final = Integration(name="ambient", versions="CPython", is_in_version_1=True, patches={"time": _patch})

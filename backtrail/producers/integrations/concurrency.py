@@ -10,49 +10,36 @@ from typing import Any, Final
 from weakref import WeakKeyDictionary
 
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.frames import is_users_frame
 from backtrail.producers.runtime.gateway import Lane, Scope
 from backtrail.producers.runtime.hooks import prepare
 from backtrail.producers.runtime.lifecycle import resumed
+from backtrail.producers.runtime.origins import is_users_frame, origin
 from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import current, current_lane, entered, task_lanes, thread
+from backtrail.producers.runtime.scope import current, entered, lane_ended, lane_for, task_lanes, thread
 
 _FINISHING_WAIT_S: Final = 5
 _completions = itertools.count()
 _completion_of: "WeakKeyDictionary[Future[Any], list[int]]" = WeakKeyDictionary()
 
 
-def _lane_for(scope: Scope, work: Any) -> Lane:
-    """Work inside a call is not replayed, so it must not be counted among the lane's children."""
-    lane = current_lane(scope)
-    while isinstance(work, partial):
-        work = work.func
-    return Lane(scope.gateway, lane.name) if scope.parent else lane.child(getattr(work, "__qualname__", ""))
-
-
 def _run_in(scope: Scope | None, lane: Lane | None, work: Function, /, *args: Any, **kwargs: Any) -> Any:
     previous, thread.lane = thread.lane, lane
     try:
-        with entered(scope):
+        with entered(scope and scope._replace(lane=None)):
             return work(*args, **kwargs)
     finally:
         thread.lane = previous
-
-
-def _ended(lane: Lane, _: object = None) -> None:
-    if lane.last_call:
-        lane.gateway.work_done(lane)
 
 
 def _start_thread(start: Function) -> Function:
     def carried_start(self: threading.Thread) -> Any:
         if scope := current():
             run = self.run
-            if self.daemon and not is_users_frame(sys._getframe(1)):
+            if not is_users_frame(sys._getframe(1)) and (self.daemon or origin().is_aside):
                 # A library's own exporter or pool, which only happens to start during this run.
                 vars(self)["run"] = partial(_run_in, None, None, run)
             else:
-                lane = _lane_for(scope, getattr(self, "_target", None) or run)
+                lane = lane_for(scope, getattr(self, "_target", None) or run)
                 vars(self)["run"] = partial(_run_thread, scope._replace(lingers=not self.daemon), lane, run)
         return start(self)
 
@@ -64,14 +51,14 @@ def _run_thread(scope: Scope, lane: Lane, run: Callable[[], None]) -> None:
         _run_in(scope, lane, run)
     finally:
         scope.gateway.work_ending(lane)
-        _ended(lane)
+        lane_ended(lane)
 
 
 def _submit(submit: Function) -> Function:
     def carried_submit(self: ThreadPoolExecutor, work: Function, /, *args: Any, **kwargs: Any) -> Any:
         if (scope := current()) is None:
             return submit(self, work, *args, **kwargs)
-        lane, finishing = _lane_for(scope, work), scope.gateway.root.finishing
+        lane, finishing = lane_for(scope, work), scope.gateway.root.finishing
         holding: list[bool] = []
         completion: list[int] = []
 
@@ -86,7 +73,7 @@ def _submit(submit: Function) -> Function:
                 completion.append(next(_completions))
 
         def done(_: Future[Any]) -> None:
-            _ended(lane)
+            lane_ended(lane)
             if holding:
                 finishing.release()
 
@@ -103,10 +90,10 @@ def _create_task(create_task: Function) -> Function:
     def laned_create_task(self: Any, coro: Any, **options: Any) -> Any:
         if (scope := current()) is None:
             return create_task(self, coro, **options)
-        lane = _lane_for(scope, coro)
+        lane = lane_for(scope, coro)
         task = create_task(self, coro, **options)
         task_lanes[task] = lane
-        task.add_done_callback(partial(_ended, lane))
+        task.add_done_callback(partial(lane_ended, lane))
         return task
 
     return laned_create_task
@@ -201,6 +188,7 @@ def _patch_pool(module: Any) -> None:
 INTEGRATION: Final = Integration(
     name="concurrency",
     versions="the standard library, and any uvloop",
+    is_in_version_1=True,
     patches={
         "threading": _patch_threads,
         "concurrent.futures.thread": _patch_thread_executor,

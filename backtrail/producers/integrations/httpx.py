@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Final, Self
 
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.runtime.gateway import HttpRequest, LiveHttp, Scope, Served
+from backtrail.producers.runtime.gateway import HttpRequest, LiveHttp, Scope, Served, copied_as_sent
 from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import CURRENT, current
+from backtrail.producers.runtime.scope import CURRENT, beneath, beneath_async, current
 from backtrail.producers.values.http_messages import read_request, read_response
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
@@ -24,11 +24,24 @@ def _describe(request: Any) -> HttpRequest:
 
 
 def _needs_reading(request: Any) -> bool:
-    """An upload of unknown length may never end, so it is left alone, and recorded as withheld."""
+    """An upload of unknown length may never end, so it is left to flow, and is copied as it does."""
     if hasattr(request, "_content"):
         return False
-    length = request.headers.get("content-length", "")
+    length = request.headers.get("content-length", "" if "transfer-encoding" in request.headers else "0")
     return length.isdecimal() and int(length) <= MAX_PAYLOAD_BYTES
+
+
+class _Upload:
+    def __init__(self, stream: Any, ticket: LiveHttp) -> None:
+        self._stream, self._ticket = stream, ticket
+
+    def __iter__(self) -> Iterator[bytes]:
+        return copied_as_sent(self._stream, self._ticket)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            self._ticket.sent(chunk)
+            yield chunk
 
 
 class _AsyncChunks:
@@ -111,6 +124,7 @@ class _Library:
         streams = (module.SyncByteStream, module.AsyncByteStream)
         self.tee: Any = type("Tee", (_Tee, *streams), {})
         self.replayed: Any = type("Replayed", (_Replayed, *streams), {})
+        self.upload: Any = type("Upload", (_Upload, *streams), {})
         self.response = module.Response
 
 
@@ -122,8 +136,8 @@ class _Transport:
         return getattr(self._inner, name)
 
     def handle_request(self, request: Any) -> Any:
-        if _needs_reading(request):
-            request.read()
+        if _needs_reading(request) or self._scope.gateway.replaying:
+            beneath(request.read)
         ticket = self._scope.gateway.http(self._scope, _describe(request))
         if isinstance(ticket, Served):
             if not ticket.reply().status:
@@ -132,7 +146,7 @@ class _Transport:
             return self._replay(ticket)
         CURRENT.set(None)  # what the transport does beneath is this same call
         try:
-            return self._follow(self._inner.handle_request(request), ticket)
+            return self._follow(self._inner.handle_request(self._copying(request, ticket)), ticket)
         except BaseException as error:
             ticket.fail(error)
             raise
@@ -140,8 +154,8 @@ class _Transport:
             CURRENT.set(self._scope)
 
     async def handle_async_request(self, request: Any) -> Any:
-        if _needs_reading(request):
-            await request.aread()
+        if _needs_reading(request) or self._scope.gateway.replaying:
+            await beneath_async(request.aread)
         ticket = self._scope.gateway.http(self._scope, _describe(request))
         if isinstance(ticket, Served):
             if not ticket.reply().status:
@@ -150,12 +164,17 @@ class _Transport:
             return self._replay(ticket)
         CURRENT.set(None)
         try:
-            return self._follow(await self._inner.handle_async_request(request), ticket)
+            return self._follow(await self._inner.handle_async_request(self._copying(request, ticket)), ticket)
         except BaseException as error:
             ticket.fail(error)
             raise
         finally:
             CURRENT.set(self._scope)
+
+    def _copying(self, request: Any, ticket: LiveHttp) -> Any:
+        if not hasattr(request, "_content"):
+            request.stream = self._library.upload(request.stream, ticket)
+        return request
 
     def _follow(self, response: Any, ticket: LiveHttp) -> Any:
         loaded = getattr(response, "_content", None)
@@ -206,6 +225,7 @@ def _make_response(httpx: Any, fields: Fields) -> Any:
 INTEGRATION: Final = Integration(
     name="httpx",
     versions="httpx 0.23 or later, and httpx2",
+    is_in_version_1=True,
     patches={"httpx": patch, "httpx2": patch},
     forms={
         **{f"{name}:Response": Form(read_response, _make_response) for name in ("httpx2", "httpx")},

@@ -7,6 +7,7 @@ from backtrail.producers.runtime.boundary import through, through_async, tool_sc
 from backtrail.producers.runtime.functions import framework_call
 from backtrail.producers.runtime.gateway import ToolCall
 from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.runtime.scope import process
 
 
 def patch(module: Any) -> None:
@@ -14,6 +15,12 @@ def patch(module: Any) -> None:
         arguments = tool._filter_injected_args(given) if isinstance(given, dict) else given
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
         return framework_call(tool.name, arguments, options.get("tool_call_id"), function=function)
+
+    def as_output(tool: Any, value: Any, options: dict[str, Any]) -> Any:
+        """An override or a double gives what the tool's function would, and the framework expects a message."""
+        if process.replay is None:
+            return value
+        return module._format_output(value, None, options.get("tool_call_id"), tool.name, "success")
 
     if not hasattr(module.BaseTool, "_filter_injected_args"):
         raise AttributeError("langchain-core 1 is needed")
@@ -24,7 +31,9 @@ def patch(module: Any) -> None:
             if (scope := tool_scope()) is None:
                 return run(self, tool_input, *args, **options)
             call = describe(self, tool_input, options)
-            return through(scope, call, lambda _: run(self, tool_input, *args, **options)).value
+            return as_output(
+                self, through(scope, call, lambda _: run(self, tool_input, *args, **options)).value, options
+            )
 
         return captured
 
@@ -34,7 +43,8 @@ def patch(module: Any) -> None:
             if (scope := tool_scope()) is None:
                 return await run(self, tool_input, *args, **options)
             call = describe(self, tool_input, options)
-            return (await through_async(scope, call, lambda _: run(self, tool_input, *args, **options))).value
+            crossed = await through_async(scope, call, lambda _: run(self, tool_input, *args, **options))
+            return as_output(self, crossed.value, options)
 
         return captured
 
@@ -42,6 +52,7 @@ def patch(module: Any) -> None:
 INTEGRATION: Final = Integration(
     name="langchain",
     versions="langchain-core 1",
+    is_in_version_1=True,
     patches={"langchain_core.tools.base": patch},
     stamped_types=["langchain_core.messages."],
 )

@@ -3,30 +3,69 @@
 import importlib
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, Final
+from weakref import WeakKeyDictionary
 
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import through_async, tool_scope
+from backtrail.producers.runtime.boundary import cross_async, tool_scope
 from backtrail.producers.runtime.gateway import ToolCall
 from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import entered, process
+from backtrail.producers.runtime.scope import beneath_async, process
+
+# What a session learns as it opens. A client that is held open asks once, and then relies on the answers in every run.
+_HANDSHAKE: Final = (
+    "initialize",
+    "server/discover",
+    "tools/list",
+    "prompts/list",
+    "resources/list",
+    "resources/templates/list",
+    "ping",
+)
+_learned: "WeakKeyDictionary[Any, dict[str, tuple[ToolCall, Any]]]" = WeakKeyDictionary()  # by session
+
+
+def _call(method: str, params: Any) -> ToolCall:
+    given = {name: value for name, value in (params or {}).items() if name != "_meta"}
+    if method == "tools/call":
+        return ToolCall(str(given.get("name")), given.get("arguments") or {}, role="mcp", is_found=True)
+    asked = {} if method == "initialize" else given  # it names the client's version, which is not the agent's doing
+    return ToolCall(f"mcp.{method}", asked, role="mcp", version="protocol", incidental=method in _HANDSHAKE)
+
+
+def _unanswered(call: ToolCall) -> Any:
+    if call.name == "mcp.ping":
+        return {}
+    if process.replaying:
+        process.replaying.lack(f"the answer to {call.name}: that session was opened before the agent was defined")
+    return None
 
 
 def patch_session(module: Any) -> None:
+    process.standing_answers.append(lambda: [pair for session in list(_learned.values()) for pair in session.values()])
+
     @replace(module.ClientSession, "_run_middleware")
     def _(send: Function) -> Function:
         async def captured(self: Any, method: str, params: Any, options: Any, write: Any) -> Any:
-            scope = tool_scope()
-            if scope is None or method.startswith("notifications/"):
-                return await send(self, method, params, options, write)
-            given = {name: value for name, value in (params or {}).items() if name != "_meta"}
-            if method == "tools/call":
-                call = ToolCall(str(given.get("name")), given.get("arguments") or {}, "mcp")
-            else:  # the handshake names the client's version, which is no part of what the agent asked
-                call = ToolCall(f"mcp.{method}", {} if method == "initialize" else given, "mcp", version="protocol")
-            return (await through_async(scope, call, lambda _: send(self, method, params, options, write))).value
+            real, scope = partial(send, self, method, params, options, write), tool_scope()
+            if method.startswith("notifications/") or not (scope or method in _HANDSHAKE):
+                return await real()
+            call = _call(method, params)
+            answer = await (cross_async(scope, call, real, partial(_unanswered, call)) if scope else real())
+            if call.incidental and method != "ping":
+                _learned.setdefault(self, {})[f"{method} {call.arguments}"] = (call, answer)
+            return answer
 
         return captured
+
+    @replace(module.ClientSession, "__aexit__")
+    def _(close: Function) -> Function:
+        async def forgetting(self: Any, *args: Any) -> Any:
+            _learned.pop(self, None)
+            return await close(self, *args)
+
+        return forgetting
 
 
 @asynccontextmanager
@@ -45,8 +84,7 @@ def _beneath(method: Function) -> Function:
     """The transport's own traffic is the captured request again, one layer down."""
 
     async def unrecorded(*args: Any, **kwargs: Any) -> Any:
-        with entered(None):
-            return await method(*args, **kwargs)
+        return await beneath_async(method, *args, **kwargs)
 
     return unrecorded
 
@@ -79,6 +117,7 @@ def patch_sse(module: Any) -> None:
 INTEGRATION: Final = Integration(
     name="mcp",
     versions="mcp 2",
+    is_in_version_1=True,
     patches={
         "mcp.client.session": patch_session,
         "mcp.client.sse": patch_sse,

@@ -39,6 +39,7 @@ def patch(module: Any) -> None:
 INTEGRATION: Final = Integration(
     name="openai_agents",
     versions="openai-agents 0.28",
+    is_in_version_1=True,
     patches={"agents.run_internal.tool_execution": patch},
     stamped_types=["agents."],
 )

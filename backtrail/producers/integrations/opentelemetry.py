@@ -17,5 +17,5 @@ def patch(module: Any) -> None:
 
 
 INTEGRATION: Final = Integration(
-    name="opentelemetry", versions="opentelemetry-api 1", patches={"opentelemetry.trace": patch}
+    name="opentelemetry", versions="opentelemetry-api 1", is_in_version_1=True, patches={"opentelemetry.trace": patch}
 )

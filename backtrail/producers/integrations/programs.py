@@ -1,14 +1,203 @@
-"""Other programs that a run starts."""
+"""Records the programs that a run starts. A replay starts none.
 
-from typing import Any, Final
+A program that is run to its end is one call. One that the agent talks to is a call to start it, and one more for each
+read, write, wait and signal. Its environment is neither recorded nor compared, and nor is output that is not piped.
+"""
+
+import errno
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Final, NoReturn
 
 from backtrail.producers.integration import Fields, Form, Integration
+from backtrail.producers.runtime.boundary import cross, cross_async, outermost_scope
+from backtrail.producers.runtime.file_rules import portable
+from backtrail.producers.runtime.gateway import Scope, ToolCall
+from backtrail.producers.runtime.interception import intercept
+from backtrail.producers.runtime.origins import SELF_DESCRIPTION, module_of, origin
+from backtrail.producers.runtime.patching import Function, replace, replace_builtin
+from backtrail.producers.runtime.pipes import PIPES, Pipe, program_operation, with_real_pipes
+from backtrail.producers.runtime.scope import beneath, current, entered, process
+from backtrail.schemas.bodies import ASSUMED
+
+_NAME: Final = "_backtrail_program"  # the attribute that marks a process whose start was recorded
 
 
 def _make_process(subprocess: Any, fields: Fields) -> Any:
     return subprocess.CompletedProcess(*(fields[name] for name in ("args", "returncode", "stdout", "stderr")))
 
 
+def _call(scope: Scope, command: Any, options: Mapping[str, Any]) -> ToolCall:
+    if isinstance(command, str | bytes | os.PathLike):
+        words = os.fsdecode(command).split()
+        shown: Any = " ".join(scope.gateway.redactor.command(os.fsdecode(command).split(" ")))
+    else:
+        words = [os.fsdecode(word) for word in command]
+        shown = scope.gateway.redactor.command(["python" if word == sys.executable else word for word in words])
+    program = next((word for word in words if "=" not in word), "program")
+    name = "python" if program == sys.executable else os.path.basename(program)
+    arguments = {"command": shown}
+    if options.get("input") is not None:
+        arguments["input"] = options["input"]
+    if options.get("cwd") is not None:
+        arguments["folder"] = portable(os.path.abspath(os.fsdecode(options["cwd"])))
+    is_aside = origin().is_aside
+    return ToolCall(name, arguments, role="program", effect="" if is_aside else ASSUMED, incidental=is_aside)
+
+
+def _described(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Scope, ToolCall] | None:
+    """None if the start is not to be recorded, or if the real call is about to reject its arguments."""
+    scope, command = current(), args[0] if args else options.get("args")
+    if scope is None or not isinstance(command, str | bytes | os.PathLike | list | tuple):
+        return None
+    try:
+        call = _call(scope, command, options)
+    except TypeError:
+        return None
+    is_about_the_machine = call.incidental and origin().library.partition(":")[0] in SELF_DESCRIPTION
+    return None if is_about_the_machine else (scope, call)
+
+
+def _not_found(call: ToolCall) -> NoReturn:
+    raise FileNotFoundError(errno.ENOENT, "a replay starts no program", call.name)
+
+
+def _cross(scope: Scope, call: ToolCall, real: Callable[[], Any]) -> Any:
+    return cross(scope, call, real, partial(_not_found, call) if call.incidental else None)
+
+
+def _run_to_its_end(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    described = _described(args, kwargs)
+    return _cross(*described, partial(beneath, real, *args, **kwargs)) if described else real(*args, **kwargs)
+
+
+def _started(child: Any) -> dict[str, Any]:
+    return {"pid": child.pid, "pipes": [name for name in PIPES if getattr(child, name) is not None]}
+
+
+def _watch(child: Any, program: str, started: Mapping[str, Any], *, is_async: bool) -> None:
+    vars(child).update({_NAME: program, "pid": started["pid"]})
+    for name in PIPES:
+        real = vars(child).get(name)
+        vars(child)[name] = Pipe(real, program, name, is_async=is_async) if name in started["pipes"] else None
+
+
+def _patch_start(start: Function) -> Function:
+    def captured(self: Any, *args: Any, **kwargs: Any) -> None:
+        # An event loop reads the pipes by their descriptors. The audit hook reports such a start as not captured.
+        is_for_a_loop = module_of(sys._getframe(1)).startswith(("asyncio", "trio"))
+        described = None if is_for_a_loop else _described(args, kwargs)
+        if described is None:
+            start(self, *args, **kwargs)
+            return
+
+        def real() -> dict[str, Any]:
+            beneath(start, self, *args, **kwargs)
+            return _started(self)
+
+        scope, call = described
+        started = _cross(scope, call, real)
+        if "args" not in vars(self):
+            vars(self).update(args=args[0] if args else kwargs["args"], returncode=None, _sigint_wait_secs=0)
+        if not (scope.parent or (process.replaying and self._child_created)):
+            _watch(self, call.name, started, is_async=False)
+
+    return captured
+
+
+def _patch_method(what: str, method: Function) -> Function:
+    def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        program, scope = vars(self).get(_NAME), outermost_scope()
+        if program and process.replaying and (scope is None or (self.returncode is not None and what != "communicate")):
+            return self.returncode if what in ("wait", "poll") else None
+        if not program or scope is None or (self.returncode is not None and what != "communicate"):
+            return method(self, *args, **kwargs)
+
+        def real() -> dict[str, Any]:
+            with with_real_pipes(self):
+                return {"result": method(self, *args, **kwargs), "status": self.returncode}
+
+        answer = cross(scope, program_operation(program, what, args, kwargs), real)
+        self.returncode = answer["status"]
+        return answer["result"]
+
+    return captured
+
+
+class _NoTransport:
+    """Stands behind an asyncio process in a replay."""
+
+    status: int | None = None
+
+    def get_returncode(self) -> int | None:
+        return self.status
+
+    def close(self, *_: Any) -> None:
+        """No program is running."""
+
+    send_signal = terminate = kill = close
+
+
+def _start_async(module: Any, real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    described = _described([args[0] if real.__name__.endswith("shell") else args], kwargs)
+
+    async def start(scope: Scope, call: ToolCall) -> Any:
+        children = []
+
+        async def really() -> dict[str, Any]:
+            with entered(None):
+                children.append(await real(*args, **kwargs))
+            return _started(children[0])
+
+        started = await cross_async(scope, call, really, partial(_not_found, call) if call.incidental else None)
+        if children and (scope.parent or process.replaying):
+            return children[0]
+        child = children[0] if children else object.__new__(module.Process)
+        vars(child).setdefault("_transport", _NoTransport())
+        _watch(child, call.name, started, is_async=True)
+        return child
+
+    return start(*described) if described else real(*args, **kwargs)
+
+
+def _patch_async_method(what: str, method: Function) -> Function:
+    async def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        program, scope = vars(self).get(_NAME), outermost_scope()
+        if not program or scope is None:
+            return await method(self, *args, **kwargs)
+
+        async def real() -> dict[str, Any]:
+            return {"result": await method(self, *args, **kwargs), "status": self.returncode}
+
+        answer = await cross_async(scope, program_operation(program, what, args, kwargs), real)
+        if isinstance(self._transport, _NoTransport):
+            self._transport.status = answer["status"]
+        return answer["result"]
+
+    return captured
+
+
+def _patch_subprocess(module: Any) -> None:
+    intercept(module.run, _run_to_its_end)
+    intercept(module.call, _run_to_its_end)
+    replace_builtin(os, "system", lambda real: lambda command: _run_to_its_end(real, (command,), {}))
+    replace(module.Popen, "__init__")(_patch_start)
+    for name in ("communicate", "wait", "poll", "send_signal"):
+        replace(module.Popen, name)(partial(_patch_method, name))
+
+
+def _patch_asyncio(module: Any) -> None:
+    for function in (module.create_subprocess_exec, module.create_subprocess_shell):
+        intercept(function, partial(_start_async, module))
+    for name in ("communicate", "wait"):
+        replace(module.Process, name)(partial(_patch_async_method, name))
+
+
 INTEGRATION: Final = Integration(
-    name="programs", versions="the standard library", forms={"subprocess:CompletedProcess": Form(vars, _make_process)}
+    name="programs",
+    versions="the standard library",
+    patches={"subprocess": _patch_subprocess, "asyncio.subprocess": _patch_asyncio},
+    forms={"subprocess:CompletedProcess": Form(vars, _make_process)},
 )

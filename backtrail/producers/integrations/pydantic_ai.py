@@ -6,6 +6,7 @@ from backtrail.producers.integration import Integration
 from backtrail.producers.runtime.boundary import through_async, tool_scope
 from backtrail.producers.runtime.functions import framework_call
 from backtrail.producers.runtime.patching import Function, replace
+from backtrail.schemas.bodies import PAUSED
 
 
 def patch(module: Any) -> None:
@@ -26,6 +27,8 @@ def patch(module: Any) -> None:
 INTEGRATION: Final = Integration(
     name="pydantic_ai",
     versions="pydantic-ai 2",
+    is_in_version_1=True,
     patches={"pydantic_ai.toolsets.function": patch},
+    endings={f"pydantic_ai.exceptions:{name}": PAUSED for name in ("ApprovalRequired", "CallDeferred")},
     stamped_types=["pydantic_ai."],
 )

@@ -3,14 +3,19 @@
 import io
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Final
 
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.gateway import HttpRequest, LiveHttp, Served
+from backtrail.producers.runtime.boundary import cross, outermost_scope
+from backtrail.producers.runtime.connections import socket_call
+from backtrail.producers.runtime.gateway import HttpRequest, LiveHttp, Served, copied_as_sent
 from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import current, entered, process
+from backtrail.producers.runtime.scope import beneath, current, entered, process
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
+
+_BLOCK_BYTES: Final = 16384
 
 
 def _body(body: Any) -> bytes | None:
@@ -26,6 +31,21 @@ def _body(body: Any) -> bytes | None:
     except (AttributeError, OSError, ValueError):
         return None
     return _body(data)
+
+
+def _chunks(body: Any) -> Iterator[Any]:
+    """Of a body that can be read only once."""
+    if not hasattr(body, "read"):
+        yield from body
+        return
+    while chunk := body.read(_BLOCK_BYTES):
+        yield chunk
+
+
+def _drained(body: Any) -> bytes:
+    """Reading a body can do more than give bytes: it may feed a hash, or a progress bar."""
+    with entered(None):
+        return b"".join(chunk.encode() if isinstance(chunk, str) else chunk for chunk in _chunks(body))
 
 
 def _text(value: Any) -> str:
@@ -142,7 +162,8 @@ def _replay(module: Any, served: Served, method: str, url: str, options: dict[st
     )
 
     def stream(amt: int | None = 2**16, decode_content: bool | None = None) -> Iterator[bytes]:
-        return iter(lambda: b"" if body.closed else body.read(amt or MAX_PAYLOAD_BYTES), b"")
+        while not response.closed and (chunk := body.read(amt or MAX_PAYLOAD_BYTES)):  # this keeps the response alive
+            yield chunk
 
     vars(response)["stream"] = stream  # chunk by chunk, so that what came before a cut is delivered
     response.release_conn()
@@ -162,11 +183,16 @@ def patch(module: Any) -> None:
             host = f"[{self.host}]" if ":" in self.host else self.host
             address = f"{self.scheme}://{host}{port}{url}" if url.startswith("/") else url
             headers = [(_text(name).lower(), _text(value)) for name, value in (options.get("headers") or {}).items()]
-            ticket = scope.gateway.http(scope, HttpRequest(method, address, headers, _body(options.get("body"))))
+            body = _body(options.get("body"))
+            if body is None and scope.gateway.replaying:
+                body = options["body"] = _drained(options["body"])
+            ticket = scope.gateway.http(scope, HttpRequest(method, address, headers, body))
             if isinstance(ticket, Served):
                 kept = {"pool": self, "connection": options.get("response_conn"), "retries": options.get("retries")}
                 response = _replay(module, ticket, method, url, kept)
             else:
+                if body is None:
+                    options["body"] = copied_as_sent(_chunks(options["body"]), ticket)
                 try:
                     with entered(None):
                         response = make_request(self, conn, method, url, **{**options, "preload_content": False})
@@ -183,11 +209,13 @@ def patch(module: Any) -> None:
     @replace(module.HTTPSConnectionPool, "_prepare_proxy")
     def _(prepare: Function) -> Function:
         def quietly(self: Any, conn: Any) -> None:
-            if not process.replay:  # the tunnel would open before the request is seen
-                with entered(None):
-                    prepare(self, conn)
+            """The tunnel is opened before the request is seen, and the proxy may refuse it."""
+            if scope := outermost_scope():
+                cross(scope, socket_call("tunnel", self.host), partial(beneath, prepare, self, conn), lambda: None)
+            elif not process.replay or current():
+                beneath(prepare, self, conn)
 
         return quietly
 
 
-INTEGRATION: Final = Integration(name="urllib3", versions="urllib3 2", patches={"urllib3": patch})
+INTEGRATION: Final = Integration(name="urllib3", versions="urllib3 2", is_in_version_1=True, patches={"urllib3": patch})

@@ -6,10 +6,10 @@ from typing import Any
 
 import orjson
 
-from backtrail.providers.base import Api
-from backtrail.providers.reading import read_answer, read_prompt, revision_of
+from backtrail.providers.base import Answer, Api, Prompt
+from backtrail.providers.reading import revision_of
 from backtrail.schemas.bodies import ModelOutput
-from backtrail.schemas.loose_json import members, parse
+from backtrail.schemas.loose_json import members
 from backtrail.schemas.wire.difference import payload_digest
 
 MAX_TOOL_CALLS = 256
@@ -34,10 +34,9 @@ _system_sha256, _tools_sha256, _schema_sha256 = _Hasher(), _Hasher(), _Hasher()
 
 
 def describe_model_call(
-    api: Api, request: bytes, response: bytes, salt: bytes, label: Callable[[str], str]
+    api: Api, prompt: Prompt, answer: Answer, salt: bytes, label: Callable[[str], str]
 ) -> ModelOutput:
-    """As much of the event as the two (redacted) bodies supply."""
-    prompt, answer = read_prompt(api.name, parse(request)), read_answer(api.name, response)
+    """As much of the event as the request and the response supply. Both must have been read from redacted bytes."""
     first = members(prompt.turns[0]) if prompt.turns else {}
     system = prompt.system or (first.get("content") if first.get("role") in ("system", "developer") else None)
     user = next((turn for turn in reversed(prompt.turns) if members(turn).get("role") == "user"), None)
@@ -53,6 +52,9 @@ def describe_model_call(
         max_output_tokens=prompt.max_output_tokens,
         input_tokens=answer.input_tokens,
         output_tokens=answer.output_tokens,
+        cached_tokens=answer.cached_tokens,
+        cache_write_tokens=answer.cache_write_tokens,
+        reasoning_tokens=answer.reasoning_tokens,
         system_sha256=_system_sha256(system),
         tools_sha256=_tools_sha256(prompt.tools),
         schema_sha256=_schema_sha256(prompt.schema),

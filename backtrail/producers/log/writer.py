@@ -103,7 +103,7 @@ class Writer:
         self.id = writer_id or os.urandom(6).hex()
         self.salt = salt or os.urandom(16)
         self.seq = 0
-        self.closed = False
+        self.closed = self.has_lost_events = False
         self._sink, self._redactor, self._tier = sink, redactor, tier
         self._kafka_key = str(key).encode()
         self._prev = b""
@@ -157,7 +157,7 @@ class Writer:
         if not self._lost:
             reason = error.strerror if isinstance(error, OSError) else type(error).__name__
             log.warning("run %s is losing events (%s); the agent goes on", self.key.run_id, reason)
-        self._lost += 1
+        self._lost, self.has_lost_events = self._lost + 1, True
         self._bases = {}
 
     def _confess(self, time_us: int | None) -> None:

@@ -7,11 +7,13 @@ Not promised: a secret of no known format, under no telling name, that is in no 
 import hmac
 import json
 import re
+import string
+from base64 import b64encode, urlsafe_b64encode
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Final
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 import orjson
 
@@ -23,14 +25,22 @@ from backtrail.producers.redaction.secret_formats import (
     known_formats,
 )
 from backtrail.schemas.events import MAX_LABEL_CHARS, PLACEHOLDER
+from backtrail.schemas.loose_json import parse, text_of
+from backtrail.schemas.values import plain
 
 MIN_SECRET_CHARS: Final = 8  # shorter values match ordinary text
-_MAX_LEARNED: Final = 256
+_MAX_LEARNED: Final = 1024  # of all their encodings together
+_MIN_LEARNED_CHARS: Final = 12
+_BASE64: Final = "base64"
+_BASE64_ALPHABET: Final = frozenset((string.ascii_letters + string.digits + "+/-_=").encode())
+_MAX_BASE64_MARGIN: Final = 1024
 _DELTA: Final = re.compile(
     rb'"(content|text|delta|arguments|partial_json|thinking|reasoning_content)":\s?"((?:[^"\\]++|\\.)*+)"'
 )
 _COOKIE: Final = re.compile(r"\s*([\w.-]{1,80})=([^;]*)")
 _COOKIE_SCOPE: Final = re.compile(r"(?i);\s*(?:path|domain)=[\w./-]{1,200}")
+
+_MAPPING_FORMS: Final = ("dict", "ordered", "defaultdict", "counter")
 
 Span = tuple[int, int, str]
 
@@ -47,7 +57,7 @@ class Redactor:
         self._key, self._hook = key, hook
         self._variables, self._fields = frozenset(variables), frozenset(fields)
         names = b"|".join(re.escape(name.encode()) for name in (*SECRET_FIELDS, *sorted(self._fields)))
-        self._field_name = re.compile(rb'"(?:%s)\\*"\s*:(?!\s*\\*"\[REDACTED:)' % names)
+        self._field_name = re.compile(rb'"(?:%s)\\*"(?:\s*:|\}?,)(?!\s*\\*"\[REDACTED:)' % names)
         self._from_environment: dict[bytes, str] = {}
         self._learned: dict[bytes, str] = {}
         self._literals: tuple[tuple[bytes, str], ...] = ()
@@ -68,9 +78,12 @@ class Redactor:
         if len(value) >= MIN_SECRET_CHARS and "[REDACTED:" not in value:
             escaped = json.dumps(value)[1:-1]
             forms = (value, escaped, json.dumps(escaped)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1])
-            for form in (*forms, quote(value, safe="", errors="replace")):
+            in_urls = (quote(value, safe="", errors="replace"), quote(value, errors="replace"))
+            for form in (*forms, escaped.replace("/", "\\/"), *in_urls, quote_plus(value, errors="replace")):
                 table.setdefault(form.encode("utf-8", "replace"), label)
-            while len(table) > _MAX_LEARNED * (1 if table is self._learned else 16):
+            for encoded in _in_base64(value.encode("utf-8", "replace")):
+                table.setdefault(encoded, _BASE64)
+            while len(table) > _MAX_LEARNED * (1 if table is self._learned else 8):
                 table.pop(next(iter(table)), None)
 
     def _index(self) -> None:
@@ -86,19 +99,25 @@ class Redactor:
         return f"[REDACTED:{label}:{self.fingerprint(value)[:12]}]"
 
     def header(self, name: str, value: str) -> str:
-        """A credential is also remembered, since servers echo it in their errors."""
+        """A credential is also remembered, since servers echo it in their errors and agents send it back in forms."""
         if not is_secret_header(name):
             return value
         if name == "set-cookie" and (cookie := _COOKIE.match(value)):  # a replay's client must still find it by name
+            self._learn(cookie[2].strip('"'))
             scoping = "".join(match[0] for match in _COOKIE_SCOPE.finditer(value))
             return f"{cookie[1]}={self.placeholder(cookie[2], 'header')}{scoping}"
         if (known := self._cache.get((name, value))) is None:
             credential = value.rpartition(" ")[2]
-            if "cookie" not in name and len(credential) >= 12 and credential.encode() not in self._learned:
-                self._remember(self._learned, credential, "header")
-                self._index()
+            for secret in [pair[2] for pair in _COOKIE.finditer(value)] if "cookie" in name else [credential]:
+                self._learn(secret)
             known = self._keep((name, value), self.placeholder(credential, "header"))
         return known
+
+    def _learn(self, credential: str) -> None:
+        is_new = credential.encode("utf-8", "replace") not in self._learned
+        if is_new and len(credential) >= _MIN_LEARNED_CHARS and "[REDACTED:" not in credential:
+            self._remember(self._learned, credential, "header")
+            self._index()
 
     def label(self, text: str) -> str:
         """A user's name or id, made fit for an event's hashed part: valid Unicode, bounded and free of secrets."""
@@ -151,7 +170,9 @@ class Redactor:
         for text, label in self._literals:
             at = data.find(text, start, end)
             while at >= 0:
-                found.append((at, at + len(text), label))
+                found.append(
+                    (*_whole_word(data, at, at + len(text)), label) if label == _BASE64 else (at, at + len(text), label)
+                )
                 at = data.find(text, at + len(text), end)
         found += [(a, b, "secret") for a, b in known_formats(data, start, end)]
         if not found:
@@ -183,18 +204,23 @@ class Redactor:
         return _replace(data, sorted(cuts))
 
     def _apply_rules(self, data: bytes) -> bytes:
-        try:
-            tree = orjson.loads(data)
-        except orjson.JSONDecodeError:
+        if (tree := parse(data)) is None:
             return self._apply_to_text(data)
         cleaned = self._walk(tree)
         return data if cleaned == tree else orjson.dumps(cleaned)
 
     def _apply_to_text(self, data: bytes) -> bytes:
-        lines = data.split(b"\n")
-        if any(line.startswith(b"data:") for line in lines):
-            return b"\n".join(b"data:" + self._apply_rules(x[5:]) if x.startswith(b"data:") else x for x in lines)
-        return self._text(data.decode("utf-8", "surrogateescape")).encode("utf-8", "surrogateescape")
+        """Each event of a stream is JSON of its own. What lies between such lines is taken as one text."""
+        parts = re.split(rb"(?m)(?<=^data:)( ?[{\[].*)", data)
+        texts = (part.decode("utf-8", "surrogateescape") for part in parts)
+        return b"".join(
+            self._apply_to_event(part) if position % 2 else self._text(text).encode("utf-8", "surrogateescape")
+            for position, (part, text) in enumerate(zip(parts, texts, strict=True))
+        )
+
+    def _apply_to_event(self, data: bytes) -> bytes:
+        is_json = parse(data) is not None
+        return self._apply_rules(data) if is_json else self._text(data.decode("utf-8", "replace")).encode()
 
     def _text(self, text: str) -> str:
         def hide(match: re.Match[str]) -> str:
@@ -207,9 +233,10 @@ class Redactor:
         return self._hook(text) + ""
 
     def _walk(self, tree: Any) -> Any:
+        if isinstance(tree, dict) and "$" in tree:
+            return {name: self._part_of_form(tree, name, item) for name, item in tree.items()}
         if isinstance(tree, dict):
-            structural = ("$", "type", "bases", "set") if "$" in tree else ()
-            return {name: item if name in structural else self._member(name, item) for name, item in tree.items()}
+            return {self._key_through_hook(name): self._member(name, item) for name, item in tree.items()}
         if isinstance(tree, list):
             return [self._walk(item) for item in tree]
         if not isinstance(tree, str):
@@ -218,10 +245,28 @@ class Redactor:
             return self._apply_rules(tree.encode()).decode()
         return self._text(tree)
 
+    def _key_through_hook(self, name: str) -> str:
+        """A key can be personal data too. Two that the hook makes alike must still be two."""
+        cleaned = self._hook(name) if self._hook else name
+        return name if cleaned == name else f"{cleaned}{self.placeholder(name, 'key')}"
+
+    def _part_of_form(self, form: dict[str, Any], name: str, item: Any) -> Any:
+        """Of a value in `value.v1` that is not plain JSON. A mapping whose keys are not all text is a list of pairs."""
+        if name in ("$", "type", "bases", "set"):
+            return item
+        if name == "v" and form["$"] in _MAPPING_FORMS and isinstance(item, list):
+            return [[self._walk(key), self._member(text_of(plain(key)), value)] for key, value in item]
+        return self._member(name, item)
+
     def _member(self, name: str, item: Any) -> Any:
+        is_named = name in self._fields or name in SECRET_FIELDS
+        if is_named and isinstance(item, dict) and item.get("$") in ("bytes", "str"):
+            hidden = self.placeholder(orjson.dumps(item), "field")
+            return hidden if item["$"] == "str" else {"$": "bytes", "text": hidden}
         is_text = isinstance(item, str)
-        hidden = name in self._fields or (is_text and name in SECRET_FIELDS)
-        if not hidden or item in (None, "") or (is_text and item.startswith("[REDACTED:")):
+        is_column = isinstance(item, list) and bool(item) and all(isinstance(each, str) for each in item)
+        is_hidden = name in self._fields or (is_named and (is_text or is_column))
+        if not is_hidden or item in (None, "") or (is_text and item.startswith("[REDACTED:")):
             return self._walk(item)
         return self.placeholder(item if is_text else orjson.dumps(item), "field")
 
@@ -233,3 +278,24 @@ def _replace(data: bytes, cuts: Iterable[tuple[int, int, bytes]]) -> bytes:
         chunks += (data[position:start], mark)
         position = end
     return b"".join((*chunks, data[position:])) if chunks else data
+
+
+def _in_base64(secret: bytes) -> set[bytes]:
+    """The characters that depend on the secret alone, at each of the three places where it can begin in a group."""
+    groups = (secret[start:][: (len(secret) - start) // 3 * 3] for start in range(3))
+    return {encode(whole) for whole in groups if len(whole) >= 9 for encode in (b64encode, urlsafe_b64encode)}
+
+
+def _whole_word(data: bytes, start: int, end: int) -> tuple[int, int]:
+    """What follows a secret in base64 depends on its length, so a replay could match none of it. It goes too."""
+    low, high = max(start - _MAX_BASE64_MARGIN, 0), min(end + _MAX_BASE64_MARGIN, len(data))
+    while (
+        start > low
+        and data[start - 1] in _BASE64_ALPHABET
+        and data[start - 1] != ord("=")
+        and data[start - 2] != ord("\\")
+    ):
+        start -= 1
+    while end < high and data[end] in _BASE64_ALPHABET:
+        end += 1
+    return start, end

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from functools import cache
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any, Final
@@ -114,3 +115,17 @@ def environment_snapshot(folder: Path, redactor: Redactor, *, sources: bool) -> 
         "variables": [[name, redactor.fingerprint(value)[:12]] for name, value in sorted(variables.items())],
         "secret_variables": sorted(name for name, value in variables.items() if value and is_secret_variable(name)),
     }
+
+
+def time_zone() -> str:
+    """The process's time zone, as the TZ variable would spell it."""
+    return os.environ.get("TZ", "").lstrip(":") or _system_time_zone()
+
+
+@cache
+def _system_time_zone() -> str:
+    _, is_linked, name = os.path.realpath("/etc/localtime").partition("/zoneinfo/")
+    try:  # a zone's file ends with its present rule, in the form that TZ takes
+        return name if is_linked else Path("/etc/localtime").read_bytes().split(b"\n")[-2].decode("ascii")
+    except (OSError, IndexError, ValueError):
+        return "UTC0"

@@ -1,7 +1,7 @@
 """Takes a call across the gateway. The same code runs when recording and when replaying."""
 
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from backtrail.schemas.bodies import RETURNED
 Call = Callable[[], Any]
 
 
-class Answer(NamedTuple):
+class Crossed(NamedTuple):
     value: Any
     event: str
     pending: bool = False  # then `value` is a coroutine that gives the real answer
+    changes: Mapping[str, Any] = {}  # in a replay, what the original changed in the program's own state
 
 
 def tool_scope() -> Scope | None:
@@ -25,17 +26,24 @@ def tool_scope() -> Scope | None:
     return current() or process.replay
 
 
+def open_call(scope: Scope, call: ToolCall) -> Live | Served:
+    if call.role != "file":
+        scope.gateway.memo.own_files.clear()
+    return scope.gateway.call(scope, call)
+
+
 def _target(ticket: Live, call: ToolCall, run: Callable[[Live], Any]) -> Any:
     return call_with(ticket.double, call.arguments) if ticket.double else run(ticket)
 
 
-def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Answer:
-    ticket = scope.gateway.call(scope, call)
+def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Crossed:
+    ticket = open_call(scope, call)
     if isinstance(ticket, Served):
         if ticket.awaited:
-            return Answer(_settle(ticket, None), "", pending=True)
+            return Crossed(_settle(ticket, None), "", pending=True)
         ticket.wait()
-        return Answer(ticket.result(), ticket.event)
+        return Crossed(ticket.result(), ticket.event, changes=ticket.changes())
+    outer = CURRENT.get(process.replay)
     CURRENT.set(ticket.inner)
     try:
         value = _target(ticket, call, run)
@@ -43,23 +51,23 @@ def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Answer:
         ticket.fail(error)
         raise
     finally:
-        CURRENT.set(scope)
+        CURRENT.set(outer)
     if inspect.iscoroutine(value):  # an async function behind a plain wrapper: the call has yet to be made
         ticket.awaited = True
-        return Answer(_settle(ticket, lambda: value), "", pending=True)
+        return Crossed(_settle(ticket, lambda: value), "", pending=True)
     ticket.end(RETURNED, value)
-    return Answer(value, ticket.event)
+    return Crossed(value, ticket.event)
 
 
-async def through_async(scope: Scope, call: ToolCall, run: Callable[[Live], Awaitable[Any]]) -> Answer:
-    ticket = scope.gateway.call(scope, call)
+async def through_async(scope: Scope, call: ToolCall, run: Callable[[Live], Awaitable[Any]]) -> Crossed:
+    ticket = open_call(scope, call)
     return await _settle(ticket, None if isinstance(ticket, Served) else partial(_target, ticket, call, run))
 
 
-async def _settle(ticket: Live | Served, start: Call | None) -> Answer:
+async def _settle(ticket: Live | Served, start: Call | None) -> Crossed:
     if isinstance(ticket, Served):
         await ticket.turn()
-        return Answer(ticket.result(), ticket.event)
+        return Crossed(ticket.result(), ticket.event, changes=ticket.changes())
     try:
         with entered(ticket.inner):
             value = start() if start else None
@@ -68,11 +76,11 @@ async def _settle(ticket: Live | Served, start: Call | None) -> Answer:
         ticket.fail(error)
         raise
     ticket.end(RETURNED, value)
-    return Answer(value, ticket.event)
+    return Crossed(value, ticket.event)
 
 
 def through_generator(scope: Scope, call: ToolCall, start: Call) -> Generator[Any, Any, Any]:
-    ticket = scope.gateway.call(scope, call)
+    ticket = open_call(scope, call)
     if isinstance(ticket, Served):
         yield from ticket.items()
         ticket.wait()
@@ -81,7 +89,7 @@ def through_generator(scope: Scope, call: ToolCall, start: Call) -> Generator[An
 
 
 def through_async_generator(scope: Scope, call: ToolCall, start: Call) -> AsyncGenerator[Any, Any]:
-    ticket = scope.gateway.call(scope, call)
+    ticket = open_call(scope, call)
     if isinstance(ticket, Served):
         return _served_items(ticket)
     return step_through_async(_target(ticket, call, lambda _: start()), ticket.inner, ticket.end)
@@ -92,3 +100,19 @@ async def _served_items(ticket: Served) -> AsyncGenerator[Any, Any]:
         yield item
     await ticket.turn()
     ticket.result()
+
+
+def cross(scope: Scope, call: ToolCall, real: Call, unanswered: Call | None = None) -> Any:
+    """Make an integration's own call. If it is incidental and a replay has no answer, `unanswered` stands in for it."""
+    return through(scope, call, lambda ticket: unanswered() if ticket.is_unanswered and unanswered else real()).value
+
+
+async def cross_async(scope: Scope, call: ToolCall, real: Call, unanswered: Call | None = None) -> Any:
+    """`real` returns an awaitable."""
+    crossed = await through_async(scope, call, lambda t: unanswered() if t.is_unanswered and unanswered else real())
+    return crossed.value
+
+
+def outermost_scope() -> Scope | None:
+    """The run's scope, unless this code is inside a call."""
+    return scope if (scope := current()) and not scope.parent else None

@@ -4,16 +4,18 @@ import os
 import socket
 from collections.abc import Sequence
 from time import monotonic_ns
-from typing import Any
+from typing import Any, Final
 
+from backtrail.common.interruptions import is_interruption
 from backtrail.errors import RecordingError
 from backtrail.producers.log.writer import Content, value_content
-from backtrail.producers.runtime.frames import call_site
 from backtrail.producers.runtime.gateway import Live, Scope, ToolCall
+from backtrail.producers.runtime.origins import call_site
 from backtrail.producers.runtime.run_writer import RunWriter
 from backtrail.producers.runtime.scope import current_lane
 from backtrail.schemas.bodies import (
     DECLARED,
+    PAUSED,
     RAISED,
     RETURNED,
     Body,
@@ -24,14 +26,19 @@ from backtrail.schemas.bodies import (
 )
 from backtrail.schemas.events import EdgeKind, link
 
+_MAX_CAUSES: Final = 32
+# Parts of the names of exceptions' classes, which clients spell much alike.
+_NEVER_SENT: Final = ("Refused", "ConnectError", "ConnectTimeout", "NewConnection", "ConnectorError", "gaierror")
+_CUT_OFF: Final = ("Timeout", "Connection", "Transport", "Protocol", "Disconnected", "IncompleteRead", "Cancelled")
+
 
 def worker_id() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
 class RecordedCall(Live):
-    def __init__(self, recording: RunWriter, scope: Scope, call: ToolCall, effect: str) -> None:
-        self._recording, self._scope, self._call, self._effect = recording, scope, call, effect
+    def __init__(self, recording: RunWriter, scope: Scope, call: ToolCall) -> None:
+        self._recording, self._scope, self._call, self._effect = recording, scope, call, call.effect
         self._lane = current_lane(scope)
         self._place = recording.place(scope, self._lane)
         self._site = recording.redactor.label(call_site())
@@ -58,6 +65,7 @@ class RecordedCall(Live):
             call_id=label(call.call_id),
             site=self._site,
             operation_id=self._operation,
+            incidental=call.incidental,
         )
         links = link(EdgeKind.CAUSED, self._scope.parent, lease.event if lease else "")
         self._action = self._recording.emit(action, contents, links, self._place, sync=bool(self._effect))
@@ -73,6 +81,12 @@ class RecordedCall(Live):
     def _finish(self, ending: str, state: str, contents: Sequence[Content]) -> None:
         call, label, lease = self._call, self._recording.redactor.label, self._scope.lease
         body: Body
+        written_inside = self._recording.written_inside.pop(self._action, "")
+        if call.is_found and written_inside and not self._effect:
+            self._effect, self._attempt = written_inside, os.urandom(8).hex()
+            self._operation = made_up_operation(self._attempt)
+        if self._scope.parent and (written := self._effect or written_inside):
+            self._recording.saw_write_inside(self._scope.parent, written)
         if self._effect:
             body = SideEffect(
                 name=label(call.name),
@@ -96,7 +110,7 @@ class RecordedCall(Live):
 
     def _ended_as(self, event: str) -> None:
         self.event = event
-        if not self._scope.parent:
+        if not (self._scope.parent or self._call.incidental):
             self._lane.last_call = event
 
     def _value(self, name: str, value: Any) -> Content:
@@ -110,7 +124,7 @@ class RecordedCall(Live):
 
 class RecordedTool(RecordedCall):
     def __init__(self, recording: RunWriter, scope: Scope, call: ToolCall) -> None:
-        super().__init__(recording, scope, call, DECLARED if call.effect else "")
+        super().__init__(recording, scope, call)
         self._begin([self._value("arguments", call.arguments)])
         self.inner = scope._replace(parent=self._action or "lost")
 
@@ -119,18 +133,44 @@ class RecordedTool(RecordedCall):
             contents = [] if items is None else [self._value("items", list(items))]
             if self.awaited:
                 contents.append(self._value("awaited", True))
-            if ending in (RETURNED, RAISED):
+            if self.changes:
+                contents.append(self._value("changes", self.changes))
+            if ending in (RETURNED, RAISED, PAUSED):
                 contents.append(self._value("result" if ending == RETURNED else "error", value))
-            self._finish(ending, effect_state(ending, value), contents)
+            state = effect_state(ending, value) if self._effect or self._call.is_found else ""
+            self._finish(ending, "uncommitted" if state == "committed" and self.is_uncommitted else state, contents)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error, and all that it wraps: as its cause, in its arguments, or as a group."""
+    found = [error]
+    for each in found:
+        wrapped = (each.__cause__, each.__context__, *each.args, *vars(each).values())
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for inner in (*wrapped, *members):
+            if isinstance(inner, BaseException) and len(found) < _MAX_CAUSES and all(inner is not e for e in found):
+                found.append(inner)
+    return found
+
+
+def _is_named(error: BaseException, words: Sequence[str]) -> bool:
+    return any(word in cls.__name__ for cls in type(error).__mro__ for word in words)
+
+
+def _may_have_arrived(error: BaseException) -> bool:
+    """A refused connection is often wrapped in a broader error, and a connection's timeout wraps a plain one."""
+    related = _causes(error)
+    unsent = [each for each in related if _is_named(each, _NEVER_SENT)]
+    explained = {id(inner) for each in unsent for inner in _causes(each)}
+    return any(
+        _is_named(each, _CUT_OFF) and id(each) not in explained and not any(inner in unsent for inner in _causes(each))
+        for each in related
+    )
 
 
 def effect_state(ending: str, error: Any) -> str:
-    """A timeout or a broken connection leaves it open whether the change was made."""
-    if ending == RETURNED:
-        return "committed"
-    if ending != RAISED or not isinstance(error, Exception):
-        return "unknown"
-    names = " ".join(cls.__name__ for cls in type(error).__mro__)
-    if any(word in names for word in ("Refused", "ConnectError", "ConnectTimeout", "NewConnection")):
-        return "failed"
-    return "unknown" if any(word in names for word in ("Timeout", "Connection", "Transport", "Protocol")) else "failed"
+    """A timeout or a broken connection, however it is wrapped, leaves it open whether the change was made."""
+    if ending in (RETURNED, PAUSED):
+        return "committed" if ending == RETURNED else "paused"
+    is_certain = ending == RAISED and isinstance(error, Exception) and not is_interruption(error)
+    return "failed" if is_certain and not _may_have_arrived(error) else "unknown"

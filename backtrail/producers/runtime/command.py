@@ -5,23 +5,27 @@ outcome, as a second writer that the program declares.
 """
 
 import atexit
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from backtrail.errors import InputError
+from backtrail.evidence.integrity import REPLAY_TIER
 from backtrail.producers.runtime.gateway import RunOptions, Scope
 from backtrail.producers.runtime.handoff import Token
 from backtrail.producers.runtime.hooks import prepare
+from backtrail.producers.runtime.live_run import Recording
 from backtrail.producers.runtime.process_recorder import Recorder
-from backtrail.producers.runtime.scope import CURRENT
+from backtrail.producers.runtime.scope import CURRENT, entered
 from backtrail.schemas.bodies import RAISED, RETURNED
 from backtrail.schemas.keys import StreamKey
 
@@ -46,8 +50,22 @@ def exit_outcome(status: int) -> tuple[str, dict[str, int]]:
     return RAISED if status else RETURNED, {"exit_status": status}
 
 
+def _close(recording: Recording, report: Path, pid: int) -> None:
+    recording.close()
+    if os.getpid() == pid:
+        lost = ["some events could not be written"] if recording.writer.has_lost_events else []
+        with entered(None), suppress(OSError):
+            report.write_bytes(orjson.dumps([*recording.obstacles, *lost]))
+
+
+class RecordedCommand(NamedTuple):
+    key: StreamKey | None  # None if no Python with Backtrail started
+    exit_status: int
+    obstacles: Sequence[str] = ()  # what will keep its replay from being full
+
+
 def bootstrap(folder: str) -> None:
-    options = orjson.loads(Path(folder, "options").read_bytes())
+    options = json.loads(Path(folder, "options").read_bytes())
     if (recorder := prepare()) is None:
         return
     file = main_file()
@@ -55,15 +73,14 @@ def bootstrap(folder: str) -> None:
     recording = recorder.start(described, {"argv": recorder.redactor().command(sys.orig_argv[1:])})
     Path(folder, "token").write_text(recording.hand_off(Scope(recording)), encoding="ascii")
     CURRENT.set(Scope(recording))
-    atexit.register(recording.close)
+    atexit.register(_close, recording, Path(folder, "obstacles"), os.getpid())
 
 
 def record_command(
-    recorder: Recorder, command: Sequence[str], options: Mapping[str, Any], to_stderr: bool
-) -> tuple[StreamKey | None, int]:
-    """The run, or None if no Python with Backtrail started; and the program's exit status."""
+    recorder: Recorder, command: Sequence[str], options: Mapping[str, Any], *, to_stderr: bool
+) -> RecordedCommand:
     with tempfile.TemporaryDirectory(prefix="backtrail-") as folder:
-        Path(folder, "options").write_bytes(orjson.dumps(options))
+        Path(folder, "options").write_text(json.dumps(options), encoding="ascii")
         # A known seed lets a replay iterate over sets of text in the same order.
         seed = os.environ.get("PYTHONHASHSEED") or str(int.from_bytes(os.urandom(4)))
         settings = {"BACKTRAIL_HOME": str(recorder.settings.home), "PYTHONHASHSEED": seed}
@@ -76,7 +93,13 @@ def record_command(
         signal.signal(signal.SIGTERM, lambda *_: child.terminate())
         status = child.wait()
         if not Path(folder, "token").exists():
-            return None, status
+            return RecordedCommand(None, status)
         token = Token.decode(Path(folder, "token").read_text(encoding="ascii"))
+        try:
+            obstacles = orjson.loads(Path(folder, "obstacles").read_bytes())
+        except (OSError, ValueError):
+            obstacles = ["the program was killed, or left through os._exit, so the recording has no end"]
+    if token.tier < REPLAY_TIER:
+        obstacles.append(f"tier {token.tier} keeps no requests or results")
     recorder.recording(token.key, token.tier, token.writer).finish(*exit_outcome(status))
-    return token.key, status
+    return RecordedCommand(token.key, status, obstacles)

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from backtrail.producers.runtime.gateway import ToolCall
+from backtrail.producers.runtime.interception import original_code
 from backtrail.producers.values.identity import content_sha256
 
 
@@ -17,11 +18,11 @@ def framework_call(name: str, arguments: Any, call_id: Any, *, function: Any = N
     """
     version = source_version(function) if function else content_sha256(schema)[:16] if schema else ""
     named = arguments if isinstance(arguments, dict) else {"input": arguments}
-    return ToolCall(name, named, version=version, call_id=str(call_id or ""))
+    return ToolCall(name, named, version=version, call_id=str(call_id or ""), is_found=True)
 
 
 @functools.lru_cache(maxsize=4096)
-def _source_version(code: Any) -> str:
+def code_version(code: Any) -> str:
     try:
         return sha256(inspect.getsource(code).encode("utf-8", "replace")).hexdigest()[:16]
     except (OSError, TypeError, SyntaxError):
@@ -32,7 +33,7 @@ def source_version(function: Any) -> str:
     """A hash of the function's own source, or "" if there is none to read."""
     function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
     code = getattr(function, "__code__", None)
-    return _source_version(code) if code else ""
+    return code_version(original_code(code)) if code else ""
 
 
 def name_of(function: Any) -> str:

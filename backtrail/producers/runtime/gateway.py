@@ -7,11 +7,13 @@ import threading
 import zlib
 from abc import ABC, abstractmethod
 from asyncio import CancelledError
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
+from backtrail.producers.integration import special_endings
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.manifest import Release
 from backtrail.schemas.bodies import ABANDONED, CANCELLED, RAISED, Body, Outcome
@@ -40,6 +42,7 @@ class Scope(NamedTuple):
     depth: int = 0
     lease: Lease | None = None
     lingers: bool = True  # whether work that outlives the run still belongs to it
+    lane: "Lane | None" = None  # of a greenlet or a trio task; threads and asyncio tasks keep theirs elsewhere
 
 
 class Lane:
@@ -75,7 +78,7 @@ class ToolCall(NamedTuple):
     arguments: Mapping[str, Any]
     role: str = "tool"
     version: str = ""
-    effect: bool = False
+    effect: str = ""  # declared, observed or assumed, if it is known to be a side effect before it runs
     call_id: str = ""
     operation_id: str | None = None  # None: make one up
     idempotency_key: str = ""
@@ -85,13 +88,15 @@ class ToolCall(NamedTuple):
     authority: str = ""
     scope: str = ""
     is_method: bool = False
+    is_found: bool = False  # nobody declared it as a tool, so a write inside it makes it a side effect
+    incidental: bool = False  # see `ToolAction`
 
 
 class HttpRequest(NamedTuple):
     method: str
     url: str
     headers: Headers  # names in lower case
-    body: bytes | None  # None: it could not be read without disturbing the call
+    body: bytes | None  # None: it can be read only once, so the client reports it to `LiveHttp.sent` as it goes
 
 
 class HttpReply(NamedTuple):
@@ -107,6 +112,9 @@ class Live(ABC):
     awaited = False  # a plain function returned a coroutine
     inner: Scope | None = None  # the scope in which to make the call
     double: Callable[..., Any] | None = None  # what a replay runs in place of the tool
+    is_unanswered = False  # a replay has no answer for this incidental call, so the caller must make one up
+    is_uncommitted = False  # the caller sets this if a write is still in an open transaction
+    changes: Mapping[str, Any] | None = None  # the caller sets this to what a tool changed in the program's own state
 
     @abstractmethod
     def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
@@ -117,6 +125,10 @@ class Live(ABC):
 
 
 class LiveHttp(Live):
+    @abstractmethod
+    def sent(self, chunk: bytes) -> None:
+        """This much more of a request's body has gone, if the body was not known at the start."""
+
     @abstractmethod
     def respond(self, status: int, reason: str, headers: Headers, *, decoded: bool = False) -> None:
         """The response has begun. With `decoded`, its chunks come with their Content-Encoding already undone."""
@@ -147,6 +159,10 @@ class Served(ABC):
     def result(self) -> Any:
         """Return or raise what the original did."""
 
+    def changes(self) -> Mapping[str, Any]:
+        """What the original changed in the program's own state."""
+        return {}
+
     @abstractmethod
     def items(self) -> Sequence[Any]:
         """What a generator yielded."""
@@ -165,11 +181,55 @@ class Note(NamedTuple):
     tier: int = 1
 
 
+@dataclass
+class Memo:
+    """What the integrations remember about one run. It fills in the same way in a recording and in a replay."""
+
+    offered_tools: dict[str, str] = field(default_factory=dict)  # by a function's identity, its name as a tool
+    tool_names: set[str] = field(default_factory=set)  # those that a model was offered
+    written_files: set[str] = field(default_factory=set)
+    # Of those, the ones that no tool or program can have changed since, so that reading them is no input.
+    own_files: set[str] = field(default_factory=set)
+    open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
+    counts: Counter[str] = field(default_factory=Counter)  # of whatever must be bounded or numbered
+
+
+class Replaying(Protocol):
+    """What an integration may ask of a replay, beyond what it asks of any gateway."""
+
+    @property
+    def calls_anything_live(self) -> bool:
+        """Whether a model, a host or a tool was opted into, which may need real credentials."""
+
+    @property
+    def runs_tools_live(self) -> bool:
+        """Whether a tool was opted into, which may need real connections."""
+
+    def assume(self, assumption: str, *, degrades: bool = False) -> None:
+        """Say in the report what was stood in for. With `degrades`, the replay is only partial."""
+
+    def lack(self, what: str) -> NoReturn:
+        """Stop, because the recording cannot supply this."""
+
+    def block(self, what: str) -> NoReturn:
+        """Stop, because the code tried to do this, which a replay may not."""
+
+    def release_differs(self, what: str) -> None:
+        """This part of the release is not as it was."""
+
+    def scratch_copy(self, path: str, content: bytes | None = None) -> str:
+        """Where a file is from now on, for native code to open. It holds `content`, or else what it holds now."""
+
+    def is_in_scratch(self, path: str) -> bool:
+        """Whether the replay has written or removed this file."""
+
+
 class Gateway(Protocol):
     """Thread-safe. A recording's methods never raise into the agent. A replay's raise `ReplayStopped` on a miss."""
 
     key: StreamKey
     root: Lane  # the thread or task in which the run began
+    memo: Memo
     closed: bool
     replaying: bool
     candidates: dict[str, str]  # the event of each candidate, by its SHA-256
@@ -198,8 +258,11 @@ class Gateway(Protocol):
     def work_done(self, lane: Lane) -> None:
         """A thread or task that made calls has finished."""
 
-    def uncaptured(self, what: str) -> None:
-        """The run used something that no boundary captures."""
+    def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
+        """As `ambient`, for a read by the function `reader` of a library. A replay may read afresh without saying so."""
+
+    def uncaptured(self, what: str, remedy: str) -> None:
+        """The code that is running now used something that no boundary captures."""
 
     def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
         """A token for another process. The run is not sealed until a `declared` receiver has closed."""
@@ -211,4 +274,13 @@ class Gateway(Protocol):
 def ending_of(error: BaseException) -> str:
     if isinstance(error, GeneratorExit):
         return ABANDONED
-    return CANCELLED if isinstance(error, CancelledError) else RAISED
+    if isinstance(error, CancelledError):
+        return CANCELLED
+    names = (f"{cls.__module__}:{cls.__qualname__}" for cls in type(error).__mro__)
+    return next(filter(None, map(special_endings().get, names)), RAISED)
+
+
+def copied_as_sent(chunks: Iterable[Any], ticket: LiveHttp) -> Iterator[Any]:
+    for chunk in chunks:
+        ticket.sent(chunk.encode() if isinstance(chunk, str) else chunk)
+        yield chunk

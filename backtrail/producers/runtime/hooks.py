@@ -2,48 +2,67 @@
 
 import logging
 import threading
+from contextlib import suppress
 from functools import cache, partial
 from types import ModuleType
 
 import wrapt
 
+from backtrail.errors import BacktrailError
 from backtrail.producers.integration import Integration, integrations
 from backtrail.producers.runtime import uncaptured
+from backtrail.producers.runtime.found_tools import declare_tools
 from backtrail.producers.runtime.lifecycle import get_recorder
 from backtrail.producers.runtime.process_recorder import Recorder
+from backtrail.producers.runtime.scope import entered, process
+from backtrail.settings import Settings, load_settings
 
 log = logging.getLogger("backtrail")
-unsupported: list[str] = []  # the modules whose patches did not fit
-_installed: set[str] = set()
 _mutex = threading.RLock()
 
 
 @cache
 def install(disabled: frozenset[str]) -> None:
     """Patches are never taken out again, so this only ever adds to them."""
-    with _mutex:
-        if not _installed:
+    with _mutex, entered(None):
+        if not process.integrations:
             uncaptured.install()
         for name in sorted(disabled - {integration.name for integration in integrations()}):
             log.warning("`disabled_integrations` names %r, and there is no such integration", name)
         for integration in integrations():
-            if integration.name not in disabled and integration.name not in _installed:
-                _installed.add(integration.name)
+            if integration.name not in disabled and integration.name not in process.integrations:
+                process.integrations.add(integration.name)
                 for module in integration.patches:
                     wrapt.register_post_import_hook(partial(_apply, integration, module), module)
+
+
+_declare_once = cache(declare_tools)
+
+
+def _follow(settings: Settings) -> None:
+    install(settings.not_captured)
+    _declare_once(settings.tools)
+    process.release_files = settings.release_files
 
 
 def prepare() -> Recorder | None:
     """Return this process's recorder, with the hooks in place; or None if recording is off."""
     recorder = get_recorder()
     if recorder:
-        install(recorder.settings.not_captured)
+        _follow(recorder.settings)
     return recorder
+
+
+def prepare_early() -> None:
+    """Put the hooks in place as an agent is defined, so that they see what is opened between then and its first run."""
+    with suppress(BacktrailError):  # the first run reports bad settings
+        if not process.replay and (settings := load_settings()).enabled:
+            _follow(settings)
 
 
 def _apply(integration: Integration, name: str, module: ModuleType) -> None:
     try:
         integration.patches[name](module)
     except Exception as error:
-        unsupported.append(name)
+        process.unsupported[name] = integration.versions
         log.warning("calls through %s are not captured: Backtrail supports %s (%r)", name, integration.versions, error)

@@ -1,24 +1,32 @@
 """Records one HTTP exchange, as a model call if it is one."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 from urllib.parse import urlsplit
 
 from backtrail.common.compression import decompress
+from backtrail.common.interruptions import pass_on_interruption
 from backtrail.producers.log.model_outputs import describe_model_call
 from backtrail.producers.log.writer import Content, json_content
 from backtrail.producers.redaction.secret_formats import is_secret_header
+from backtrail.producers.runtime.asides import is_aside, is_for_credentials
 from backtrail.producers.runtime.calls import RecordedCall, effect_state
+from backtrail.producers.runtime.found_tools import offer_tools
 from backtrail.producers.runtime.gateway import Headers, HttpRequest, LiveHttp, Scope, ToolCall
 from backtrail.producers.runtime.run_writer import RunWriter
-from backtrail.providers.reading import recognise
+from backtrail.providers.base import Api
+from backtrail.providers.reading import read_answer, read_prompt, recognise, redact_inside
 from backtrail.schemas.bodies import (
+    ABANDONED,
     ASSUMED,
     RAISED,
+    RETURNED,
     Body,
 )
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES, EdgeKind, link
+from backtrail.schemas.loose_json import parse
 
 SAFE_METHODS: Final = ("GET", "HEAD", "OPTIONS")
 _KEPT_HEADERS: Final = frozenset(
@@ -26,6 +34,36 @@ _KEPT_HEADERS: Final = frozenset(
 )
 
 _MAX_CHUNK_SIZES: Final = 100_000
+
+log = logging.getLogger("backtrail")
+
+
+class _Chunks:
+    """A body as it passes, up to the size of a payload."""
+
+    def __init__(self) -> None:
+        self._chunks: list[bytes] = []
+        self._size = 0
+
+    def add(self, chunk: bytes) -> None:
+        self._size += len(chunk)
+        if self._size > MAX_PAYLOAD_BYTES:
+            self._chunks.clear()
+        elif chunk:
+            self._chunks.append(bytes(chunk))
+
+    def joined(self) -> bytes | None:
+        return None if self._size > MAX_PAYLOAD_BYTES else b"".join(self._chunks)
+
+    def sizes(self) -> list[int]:
+        return [len(chunk) for chunk in self._chunks[:_MAX_CHUNK_SIZES]]
+
+
+def host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or "http"
+    except ValueError:
+        return "http"
 
 
 class RecordedHttp(RecordedCall, LiveHttp):
@@ -35,21 +73,37 @@ class RecordedHttp(RecordedCall, LiveHttp):
         self._api = recognise(request.method, request.url, request.body)
         hide = recording.redactor.header
         headers = {n: hide(n, v) for n, v in request.headers if n in _KEPT_HEADERS or is_secret_header(n)}
-        host = "" if self._api else urlsplit(request.url).hostname or "http"
-        call = ToolCall(host, {}, "http", idempotency_key=headers.get("idempotency-key", ""))
-        super().__init__(recording, scope, call, "" if self._api or request.method in SAFE_METHODS else ASSUMED)
+        incidental = not self._api and is_aside(request)
+        call = ToolCall(
+            name="" if self._api else host_of(request.url),
+            arguments={},
+            role="http",
+            effect="" if self._api or incidental or request.method in SAFE_METHODS else ASSUMED,
+            idempotency_key=headers.get("idempotency-key", ""),
+            incidental=incidental,
+        )
+        super().__init__(recording, scope, call)
         self._target = {"method": request.method, "url": request.url, "request_headers": headers}
         self._retries = headers.get("x-stainless-retry-count", "")
-        self._request = Content("request", request.body or b"", "bytes", self._tier)
-        if request.body is None:
-            self._request = self._request._replace(withheld="encoding")
+        self._body, self._sent, self._received = request.body, _Chunks(), _Chunks()
         self._started_seq = recording.writer.seq
         self._reply: dict[str, Any] = {}
         self._encoding = ""
-        self._chunks: list[bytes] = []
-        self._size = 0
-        if not self._api:
-            self._begin([json_content("http", self._target, self._tier), self._request])
+        if self._api:
+            self._prompt = read_prompt(self._api.name, parse(request.body or b""))
+            offer_tools(scope, self._prompt)
+        elif incidental and request.method not in SAFE_METHODS and not is_for_credentials(request):
+            self._ended = True  # another tracer's copy of this very run
+        else:
+            known = [] if request.body is None else [self._request()]
+            self._begin([json_content("http", self._target, self._tier), *known])
+
+    def _request(self) -> Content:
+        data = self._sent.joined() if self._body is None else self._body
+        return Content("request", data or b"", tier=self._tier, withheld="size" if data is None else "")
+
+    def sent(self, chunk: bytes) -> None:
+        self._sent.add(chunk)
 
     def respond(self, status: int, reason: str, headers: Headers, *, decoded: bool = False) -> None:
         hide = self._recording.redactor.header
@@ -60,11 +114,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
         self._recording.open_calls[self] = None  # the body may never be read or closed
 
     def receive(self, chunk: bytes) -> None:
-        self._size += len(chunk)
-        if self._size > MAX_PAYLOAD_BYTES:
-            self._chunks.clear()
-        elif chunk:
-            self._chunks.append(bytes(chunk))
+        self._received.add(chunk)
 
     def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
         if not self._claim():
@@ -72,34 +122,47 @@ class RecordedHttp(RecordedCall, LiveHttp):
         contents = [self._response()] if self._reply else []
         if ending == RAISED:
             contents.append(self._value("error", value))
-        if len(self._chunks) > 1 and not self._encoding:
-            self._reply["chunks"] = [len(chunk) for chunk in self._chunks[:_MAX_CHUNK_SIZES]]
-        self._chunks = []
+        if len(sizes := self._received.sizes()) > 1 and not self._encoding:
+            self._reply["chunks"] = sizes
+        self._received = _Chunks()
         status = self._reply.get("status", 0)
         if self._api is None:
             state = "unknown" if status >= 500 else "failed" if status >= 400 else "committed"
             contents.append(json_content("http", self._reply, self._tier))
+            contents += [self._request()] if self._body is None else []
             self._finish(ending, state if status else effect_state(ending, value), contents)
         else:
-            contents += (json_content("http", self._target | self._reply, self._tier), self._request)
-            self._finish_model_call(ending, status, contents)
+            contents += (json_content("http", self._target | self._reply, self._tier), self._request())
+            self._finish_model_call(self._api, ending, status, contents)
 
     def _response(self) -> Content:
-        if self._size > MAX_PAYLOAD_BYTES:
-            return Content("response", b"", "bytes", self._tier, withheld="size")
+        withheld = Content("response", b"", tier=self._tier)
+        if (data := self._received.joined()) is None:
+            return withheld._replace(withheld="size")
         # Stored decoded: what cannot be read cannot be redacted.
-        data = decompress(b"".join(self._chunks), self._encoding, MAX_PAYLOAD_BYTES)
-        return Content("response", data or b"", "bytes", self._tier, withheld="encoding" if data is None else "")
+        if (data := decompress(data, self._encoding, MAX_PAYLOAD_BYTES)) is None:
+            log.warning(
+                "a response in the encoding %r could not be decoded, so it is not recorded", self._encoding[:20]
+            )
+            return withheld._replace(withheld="encoding")
+        try:
+            data = redact_inside(self._api.name, data, self._recording.redactor.redact) if self._api else data
+        except Exception as error:
+            pass_on_interruption(error)
+            return withheld._replace(withheld="redaction")
+        return Content("response", data, tier=self._tier)
 
-    def _finish_model_call(self, ending: str, status: int, contents: list[Content]) -> None:
-        api, recording, latency_us = self._api, self._recording, self._latency_us()
-        assert api is not None
+    def _finish_model_call(self, api: Api, ending: str, status: int, contents: list[Content]) -> None:
+        recording, latency_us = self._recording, self._latency_us()
 
         def describe(stored: Mapping[str, bytes]) -> Body:
-            request, response = stored["request"], stored.get("response", b"")
+            was_redacted = stored["request"] is not self._body
+            prompt = read_prompt(api.name, parse(stored["request"])) if was_redacted else self._prompt
+            answer = read_answer(api.name, stored.get("response", b""))
             return dataclasses.replace(
-                describe_model_call(api, request, response, recording.writer.salt, recording.redactor.label),
-                ending=ending,
+                describe_model_call(api, prompt, answer, recording.writer.salt, recording.redactor.label),
+                # SDKs close a stream at its last event, without waiting for the end of the body.
+                ending=RETURNED if ending == ABANDONED and answer.reached_last_event else ending,
                 latency_us=latency_us,
                 started_seq=self._started_seq,
                 site=self._site,

@@ -4,7 +4,9 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, TypeVar
+from uuid import UUID
 
+from backtrail.evidence.integrity import describe_gap
 from backtrail.producers.log.writer import (
     Place,
     Sink,
@@ -12,17 +14,41 @@ from backtrail.producers.log.writer import (
 )
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.runtime.calls import RecordedTool
-from backtrail.producers.runtime.gateway import HttpRequest, Lane, Live, LiveHttp, Note, RunOptions, Scope, ToolCall
+from backtrail.producers.runtime.gateway import (
+    HttpRequest,
+    Lane,
+    Live,
+    LiveHttp,
+    Memo,
+    Note,
+    RunOptions,
+    Scope,
+    ToolCall,
+)
 from backtrail.producers.runtime.handoff import Token
 from backtrail.producers.runtime.http_calls import RecordedHttp
+from backtrail.producers.runtime.origins import call_site, origin
 from backtrail.producers.runtime.run_writer import RunWriter
-from backtrail.schemas.bodies import ABANDONED, RAISED, RETURNED, Ambient, Body, Gap, Handoff, Outcome, WorkDone
+from backtrail.producers.runtime.scope import process
+from backtrail.schemas.bodies import (
+    ABANDONED,
+    DECLARED,
+    RAISED,
+    RETURNED,
+    Ambient,
+    Body,
+    Gap,
+    Handoff,
+    Outcome,
+    WorkDone,
+)
 from backtrail.schemas.events import EdgeKind, Link, link
 from backtrail.schemas.keys import StreamKey
 
 T = TypeVar("T")
 MAX_AMBIENT_READS: Final = 10_000  # a loop that polls the clock must not fill the disk
 MAX_LISTED: Final = 1000  # of each list in a body
+_MAX_GAPS: Final = 50
 NO_VALUE: Final = object()
 
 
@@ -42,6 +68,7 @@ class Recording(RunWriter):
     ) -> None:
         super().__init__(key, sink, redactor, tier=tier, strict=strict, writer_id=writer_id)
         self.root = Lane(self)
+        self.memo = Memo()
         self.closed = False
         self.candidates: dict[str, str] = {}
         self._effects = effects
@@ -50,7 +77,7 @@ class Recording(RunWriter):
         self._conclusion: tuple[Outcome, Sequence[Link]] = (Outcome(), ())
 
     def call(self, scope: Scope, call: ToolCall) -> Live:
-        return RecordedTool(self, scope, call._replace(effect=True) if call.name in self._effects else call)
+        return RecordedTool(self, scope, call._replace(effect=DECLARED) if call.name in self._effects else call)
 
     def http(self, scope: Scope, request: HttpRequest) -> LiveHttp:
         return RecordedHttp(self, scope, request)
@@ -59,9 +86,24 @@ class Recording(RunWriter):
         value = read()
         self._ambient_reads += 1
         if self._ambient_reads > MAX_AMBIENT_READS:
-            self.uncaptured(f"clock and random reads past {MAX_AMBIENT_READS}")
+            self.uncaptured(
+                f"clock and random reads past {MAX_AMBIENT_READS}", "Put the loop that reads them in a tool."
+            )
         elif not self.closed:
             self.emit(Ambient(name), [value_content("result", value, self.redactor)], (), self.place(scope))
+        return value
+
+    def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
+        value, place = read(), self.place(scope)
+
+        def record() -> None:
+            if not self.closed:
+                self.emit(Ambient(name, self.redactor.label(reader)), [value_content("result", value, None)], (), place)
+
+        if isinstance(value, UUID):
+            self.drawn.append((value.hex[:8].encode(), record))
+        else:
+            record()
         return value
 
     def note(self, scope: Scope, note: Note) -> str:
@@ -97,10 +139,23 @@ class Recording(RunWriter):
         if not self.closed:
             self.emit(WorkDone(last_call=lane.last_call), place=Place(lane.name))
 
-    def uncaptured(self, what: str) -> None:
-        if what not in self._uncaptured and not self.closed:
-            self._uncaptured.add(what)
-            self.emit(Gap(what, "uncaptured"))
+    def uncaptured(self, what: str, remedy: str) -> None:
+        label = self.redactor.label
+        self._record_gap(
+            Gap(label(what), "uncaptured", site=label(call_site()), library=origin().library, remedy=remedy)
+        )
+
+    def _record_gap(self, gap: Gap) -> None:
+        described = describe_gap(gap)
+        if described not in self._uncaptured and len(self._uncaptured) < _MAX_GAPS and not self.closed:
+            self._uncaptured.add(described)
+            self.note_obstacle(f"{described}. {gap.remedy}")
+            self.emit(gap)
+
+    def _record_unsupported(self) -> None:
+        """At the end, since a library may be imported at any time in the run."""
+        for module, versions in list(process.unsupported.items()):
+            self._record_gap(Gap(f"calls through {module}", "uncaptured", remedy=f"Backtrail supports {versions}."))
 
     def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
         if not declared:
@@ -116,6 +171,7 @@ class Recording(RunWriter):
         if os.getpid() != self._pid:
             return
         self._end_open_calls()
+        self._record_unsupported()
         outcome, links = self._conclusion
         name = {RETURNED: "result", RAISED: "error"}.get(ending)
         contents = [value_content(name, value, self.redactor)] if name and value is not NO_VALUE else []
@@ -125,6 +181,7 @@ class Recording(RunWriter):
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._end_open_calls()
+            self._record_unsupported()
             self.closed = True
             self.writer.close()
 

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any, Final
 from backtrail.common.files import make_home
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import InputError
+from backtrail.producers.integration import added_since_version_1
 from backtrail.producers.log.documents import write_document
 from backtrail.producers.log.spool import Spool
 from backtrail.producers.log.writer import value_content
 from backtrail.producers.redaction.fingerprints import subject_fingerprint
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.release.environment import environment_snapshot
+from backtrail.producers.release.environment import environment_snapshot, time_zone
 from backtrail.producers.release.manifest import adopt_agent_package, release_document
 from backtrail.producers.runtime.gateway import RunOptions, Scope
 from backtrail.producers.runtime.live_run import Recording
 from backtrail.producers.runtime.redactors import make_redactor
-from backtrail.producers.runtime.scope import entered
-from backtrail.schemas.bodies import Task
+from backtrail.producers.runtime.scope import entered, process
+from backtrail.schemas.bodies import RETURNED, Task
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name
 from backtrail.schemas.manifests import canonical
 from backtrail.settings import Settings
@@ -108,6 +109,7 @@ class Recorder:
         recording = self.recording(StreamKey(tenant, run_id or os.urandom(16).hex()), tier)
         redactor = self.redactor()
         with entered(None):
+            zone = time_zone()
             release, release_name = self._release(tenant, options)
             environment = self._environment(tenant, options.file, sources=tier == 3)
         subjects = [options.subjects] if isinstance(options.subjects, str | int) else options.subjects
@@ -123,8 +125,13 @@ class Recorder:
             environment=environment,
             tier=tier,
             subjects=[subject_fingerprint(redactor, tenant, subject) for subject in subjects],
+            captured=[name for name in added_since_version_1() if name in process.integrations],
+            time_zone=redactor.label(zone),
+            event_loop=process.event_loop(),
         )
         recording.emit(body, [value_content("task", task, redactor)], (), recording.place(Scope(recording)))
+        for call, answer in (pair for standing in process.standing_answers for pair in standing()):
+            recording.call(Scope(recording), call).end(RETURNED, answer)
         return recording
 
     def _known(self, slot: object) -> tuple[str, str] | None:

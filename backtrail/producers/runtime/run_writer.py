@@ -1,15 +1,22 @@
 """Writes one process's part of a run, and goes on doing so across forks and after the run has ended."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Final
 
+from backtrail.evidence.integrity import REPLAY_TIER
 from backtrail.producers.log.writer import NOWHERE, Content, Describe, Place, Sink, Writer, WriterUnavailable
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.runtime.gateway import Lane, Live, Scope
 from backtrail.producers.runtime.scope import current_lane, process
-from backtrail.schemas.bodies import Body
+from backtrail.schemas.bodies import ASSUMED, OBSERVED, Body
 from backtrail.schemas.events import Link
 from backtrail.schemas.keys import StreamKey
+
+_MAX_DRAWN: Final = 32
+_MAX_OBSTACLES: Final = 100
 
 
 class RunWriter:
@@ -18,6 +25,10 @@ class RunWriter:
     ) -> None:
         self.key, self.strict, self.tier = key, strict, tier
         self.open_calls: dict[Live, None] = {}  # responses that may never be read to their end
+        self.written_inside: dict[str, str] = {}  # by the id of a call that is under way, the surest effect seen in it
+        self.obstacles: dict[str, None] = {}  # what will keep a replay from being full, in words for a person
+        # Random ids that libraries drew. One is worth an event only if it turns up in a payload.
+        self.drawn: deque[tuple[bytes, Callable[[], object]]] = deque(maxlen=_MAX_DRAWN)
         self.writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
         self._sink, self._redactor = sink, redactor
         self._pid = os.getpid()
@@ -36,6 +47,26 @@ class RunWriter:
             span_id=span_id,
         )
 
+    def saw_write_inside(self, call: str, effect: str) -> None:
+        if self.written_inside.get(call) != OBSERVED:
+            self.written_inside[call] = ASSUMED if effect == ASSUMED else OBSERVED
+
+    def note_obstacle(self, obstacle: str) -> None:
+        if len(self.obstacles) < _MAX_OBSTACLES:
+            self.obstacles[obstacle] = None
+
+    def _look_through(self, content: Content, body: Body | Describe) -> None:
+        if content.tier <= REPLAY_TIER and (content.lossy or content.withheld):
+            self.note_obstacle(
+                f"the {content.name} of {getattr(body, 'name', '') or 'a call'} could not be recorded whole"
+            )
+        for drawn in tuple(self.drawn):
+            start_of_id, record = drawn
+            if start_of_id in content.data:
+                with suppress(ValueError):  # another thread has just done so
+                    self.drawn.remove(drawn)
+                    record()
+
     def emit(
         self,
         body: Body | Describe,
@@ -46,6 +77,8 @@ class RunWriter:
         sync: bool = False,
     ) -> str:
         redactor = self._redactor()  # this also picks up secrets that the agent has put in its environment since
+        for content in contents:
+            self._look_through(content, body)
         if os.getpid() == self._pid:
             try:
                 return self.writer.emit(body, contents, links, place, sync=sync)

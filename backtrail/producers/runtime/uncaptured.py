@@ -3,40 +3,54 @@
 import sys
 from typing import Any, Final
 
-from backtrail.producers.runtime.frames import is_users_frame
+from backtrail.producers.runtime.origins import origin
+from backtrail.producers.runtime.patching import Function, replace
 from backtrail.producers.runtime.process_recorder import changes
-from backtrail.producers.runtime.scope import current
+from backtrail.producers.runtime.scope import current, process
 
+WRAP_IT: Final = "Put the access in a function with `@backtrail.tool`, or name that function in the `tools` setting."
 _WATCHED: Final = {
     "socket.connect": "socket",
     "socket.sendto": "socket",
     "subprocess.Popen": "subprocess",
     "os.system": "subprocess",
     "os.posix_spawn": "subprocess",
-    "sqlite3.connect": "sqlite",
     "os.putenv": "",
     "os.unsetenv": "",
+    "sqlite3.connect": "sqlite",
 }
-_SELF_DESCRIPTION: Final = ("platform", "uuid", "ctypes.util")
 
 
-def is_self_description() -> bool:
-    """Whether the standard library is asking a program such as `uname` about this machine, as SDKs have it do."""
-    frame = sys._getframe(1).f_back
-    while frame and not is_users_frame(frame):
-        if frame.f_globals.get("__name__") in _SELF_DESCRIPTION:
-            return True
-        frame = frame.f_back
-    return False
+def notice(what: str, remedy: str = WRAP_IT) -> None:
+    """Inside a tool nothing is missed, since the tool's own result is what a replay needs."""
+    if (scope := current()) and not scope.parent and not origin().is_aside:
+        scope.gateway.uncaptured(what, remedy)
+
+
+def report_use(owner: Any, name: str, what: str, *, stops_a_replay: bool = True) -> None:
+    """Patch a function that reaches the world in a way that is not captured, so that a run which calls it says so."""
+
+    @replace(owner, name)
+    def _(function: Function) -> Function:
+        def reported(*args: Any, **kwargs: Any) -> Any:
+            notice(what)
+            if process.replaying and (scope := current()) and not scope.parent:
+                if stops_a_replay:
+                    process.replaying.lack(f"{what}, which is not captured")
+                process.replaying.assume(f"{what} is not captured, so it read today's data", degrades=True)
+            return function(*args, **kwargs)
+
+        return reported
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    """A boundary makes its own calls outside the run's scope, or inside a call, so those are not seen here."""
     if event not in _WATCHED:
         return
     if not (what := _WATCHED[event]):
         changes.environment += 1
-    elif (scope := current()) and not scope.parent and not is_self_description():
-        scope.gateway.uncaptured(what)
+    elif event != "sqlite3.connect" or "sqlite" not in process.integrations:
+        notice(what)
 
 
 def install() -> None:

@@ -73,9 +73,11 @@ class Unrestored:
     __call__ = __iter__ = __len__ = __getitem__ = __bool__ = __contains__ = __enter__ = __str__ = _use
 
 
-def encode_value(value: object, scrub: Callable[[bytes], bytes] = bytes, *, for_hashing: bool = False) -> Encoded:
+def encode_value(
+    value: object, scrub: Callable[[bytes], bytes] = bytes, *, for_hashing: bool = False, max_nodes: int = MAX_NODES
+) -> Encoded:
     """Never raises. `scrub` redacts binary data, which base64 would hide from a later scan."""
-    encoder = _Encoder(scrub, hashed_type_name if for_hashing else type_name)
+    encoder = _Encoder(scrub, hashed_type_name if for_hashing else type_name, max_nodes)
     try:
         data = orjson.dumps(encoder.tree(value, 0), option=orjson.OPT_SORT_KEYS if for_hashing else 0)
     except (Exception, _TooLarge) as error:
@@ -90,11 +92,11 @@ class _TooLarge(BaseException):
 
 
 class _Encoder:
-    def __init__(self, scrub: Callable[[bytes], bytes], name_of: Callable[[type], str]) -> None:
+    def __init__(self, scrub: Callable[[bytes], bytes], name_of: Callable[[type], str], max_nodes: int) -> None:
         self.lossy = False
         self._scrub, self._name_of = scrub, name_of
         self._open: set[int] = set()
-        self._nodes_left = MAX_NODES
+        self._nodes_left = max_nodes
 
     def opaque(self, value: object, why: str) -> dict[str, Any]:
         self.lossy = True

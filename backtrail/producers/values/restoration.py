@@ -6,6 +6,7 @@ and no `__init__` runs. An integration may give forms for a few more.
 """
 
 import dataclasses
+import importlib
 import sys
 from base64 import b64decode
 from collections import defaultdict, deque
@@ -68,7 +69,7 @@ class Restorer:
             return self._exception(tree, content, depth + 1)
         if tag == "library":
             made = _make_library_value(tree["type"], content)
-            return Unrestored(tree["type"], "not loaded", self._on_use) if made is None else made
+            return Unrestored(tree["type"], "not installed", self._on_use) if made is None else made
         if tag in _FAMILIES:
             return self._instance(tag, tree, content, depth + 1)
         if tag == "defaultdict":
@@ -229,6 +230,13 @@ def _make_validation_error(fields: Fields) -> BaseException | None:
 
 
 def _make_library_value(name: str, fields: Fields) -> Any:
-    """None if that library is not loaded."""
-    module = sys.modules.get(name.partition(":")[0].partition(".")[0])
-    return library_forms()[name].make(module, fields) if module else None
+    """None if that library is not installed. It may not be loaded, if only a tool imports it.
+
+    The name is one of ours, from an integration's table, so a recording cannot choose what is imported.
+    """
+    form = library_forms()[name]
+    try:
+        module = importlib.import_module(name.partition(":")[0].partition(".")[0])
+    except ImportError:
+        return None
+    return form.make(module, fields)

@@ -3,21 +3,26 @@
 Returned, raised, cancelled and missing are four different things.
 """
 
-import asyncio
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Final
 
 import orjson
 
 from backtrail.evidence.steps import Step
-from backtrail.producers.runtime.gateway import HttpReply, Served
+from backtrail.producers.runtime.gateway import HttpReply, Live, Scope, Served
+from backtrail.replay.child.schedule import sleep
 from backtrail.replay.child.state import ReplayState
-from backtrail.schemas.bodies import CANCELLED, RAISED, RETURNED
+from backtrail.schemas.bodies import CANCELLED, PAUSED, RAISED, RETURNED
 from backtrail.schemas.loose_json import members
 
 _CANCEL_GRACE_S: Final = 5.0
 _FRAMING: Final = ("content-encoding", "content-length")  # bodies are stored decoded and redacted
+
+
+# A client would check these against the body, which is no longer the one that they were made from.
+_OF_THE_BODY: Final = re.compile(r".*(?:checksum|crc32|crc64|md5|digest|x-goog-hash|content-sha256|signature).*")
 
 
 class Recorded(Served):
@@ -36,7 +41,7 @@ class Recorded(Served):
 
     async def turn(self) -> None:
         if self.ending == CANCELLED:  # the agent's own timeout, or a faster rival, should cancel it again
-            await asyncio.sleep(self._step.latency_s + _CANCEL_GRACE_S)
+            await sleep(self._step.latency_s + _CANCEL_GRACE_S)
         await self._replay.schedule.turn(self._step.number)
 
     def skip_turn(self) -> None:
@@ -45,7 +50,7 @@ class Recorded(Served):
     def result(self) -> Any:
         if self.ending == RETURNED:
             return self._replay.restore(self._end, "result") if self._step.kind == "tool" else None
-        if self.ending == RAISED:
+        if self.ending in (RAISED, PAUSED):
             error = self._replay.restore(self._end, "error")
             if not isinstance(error, BaseException):
                 self._replay.lack(f"the error of step {self._step.number}, which could not be recorded")
@@ -53,6 +58,9 @@ class Recorded(Served):
         return self._replay.beyond(
             self._step, f"the original call was {self.ending} here, so what would follow is unknown"
         )
+
+    def changes(self) -> Mapping[str, Any]:
+        return dict(self._replay.restore(self._end, "changes")) if "changes" in self._end.refs else {}
 
     def items(self) -> Sequence[Any]:
         return list(self._replay.restore(self._end, "items"))
@@ -69,7 +77,9 @@ class Recorded(Served):
         body = self._replay.payload(self._end, "response")
         edges = [edge for edge in accumulate(head.get("chunks", ())) if 0 < edge < len(body)]
         chunks = [body[start:end] for start, end in pairwise([0, *edges, len(body)]) if end > start]
+        is_altered = self._end.refs["response"]["redacted"] or "content-encoding" in dict(head["headers"])
         headers = [(name, value) for name, value in head["headers"] if name not in _FRAMING]
+        headers = [(name, value) for name, value in headers if not (is_altered and _OF_THE_BODY.fullmatch(name))]
         for name, value in head["headers"]:
             if name == "content-length":
                 headers.append((name, str(len(body)) if body and self.ending == RETURNED else value))
@@ -90,7 +100,7 @@ class Overridden(Served):
     skip_turn = wait
 
     async def turn(self) -> None:
-        await asyncio.sleep(0)
+        await sleep(0)
 
     def result(self) -> Any:
         return self._value
@@ -101,3 +111,24 @@ class Overridden(Served):
     def reply(self) -> HttpReply:
         body = self._value.encode() if isinstance(self._value, str) else orjson.dumps(self._value)
         return HttpReply(200, "OK", [("content-type", "application/json")], [body])
+
+
+class MadeUp(Overridden):
+    """A response that is not the agent's concern, to a request that the original had no need to make."""
+
+    def __init__(self, reply: HttpReply) -> None:
+        super().__init__(None)
+        self._reply = reply
+
+    def reply(self) -> HttpReply:
+        return self._reply
+
+
+class Unanswered(Live):
+    """The caller goes on by itself, and nothing is recorded."""
+
+    def __init__(self, inner: Scope | None, *, must_stand_in: bool) -> None:
+        self.inner, self.is_unanswered = inner, must_stand_in
+
+    def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
+        """There is nothing to keep."""

@@ -1,36 +1,42 @@
 """The gateway of a replay: it answers from the recording, and a miss never goes live."""
 
+import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NoReturn, TypeVar
+from typing import Any, Final, NoReturn, TypeVar, cast
 
 from backtrail.evidence.integrity import is_sealed
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.steps import Step
+from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.runtime.frames import call_site
+from backtrail.producers.runtime.asides import is_aside, is_for_credentials, made_up_reply
+from backtrail.producers.runtime.found_tools import offer_tools
 from backtrail.producers.runtime.gateway import (
     HttpRequest,
     Lane,
     Live,
     LiveHttp,
+    Memo,
     Note,
     RunOptions,
     Scope,
     Served,
     ToolCall,
 )
+from backtrail.producers.runtime.origins import call_site
 from backtrail.producers.runtime.scope import adopt_lane, current_lane
-from backtrail.replay.child.answers import Overridden, Recorded
+from backtrail.providers.reading import read_prompt, recognise
+from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
-from backtrail.replay.matching.requests import CallIndex, Request, http_request, tool_request
+from backtrail.replay.matching.requests import CallIndex, IncidentalCalls, Request, http_request, tool_request
 from backtrail.replay.plan import MODEL, Plan
-from backtrail.schemas.bodies import Ambient, Body, Outcome, is_made_up_operation
+from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, Ambient, Body, Outcome, is_made_up_operation
 from backtrail.schemas.events import Event, Link
+from backtrail.schemas.loose_json import parse
 
 T = TypeVar("T")
 _MAX_NOTES: Final = 1_000_000
@@ -45,6 +51,10 @@ class ReplayGateway(ReplayState):
         self.root = Lane(self)
         self.candidates: dict[str, str] = {}
         self.index = CallIndex(graph, self.steps)
+        self.memo = Memo()
+        self.has_begun = False  # until then the program is only starting up
+        self._incidental = IncidentalCalls(graph, incidental_calls(graph))
+        self._roles = {step.role for step in self.steps}
         self.live = LiveCalls(self)
         self.notes: list[Body] = []
         self.made: list[tuple[str, str]] = []  # the kind and name of each request
@@ -57,22 +67,74 @@ class ReplayGateway(ReplayState):
         self._read: set[str] = set()
         for event in graph.of(Ambient):
             for lane in (event.lane, None):
-                self._reads[event.body.name, lane].append(event)
+                self._reads[event.body.name + event.body.reader, lane].append(event)
 
     def begin_here(self) -> None:
         """The original's run began in its root lane, whichever thread or task it was called in."""
+        self.has_begun = True
         if not self.made:
-            self.root = Lane(self)
+            self.root, self.memo = Lane(self), Memo()
             adopt_lane(self.root)
 
     def call(self, scope: Scope, call: ToolCall) -> Live | Served:
         if scope.parent:
             return self.live.nested_call(scope, call)
-        request = tool_request(self.redactor.label(call.name), self.encoded(call.arguments))
+        request = tool_request(self.redactor.label(call.name), self.encoded(call.arguments), call.role)
+        if (call.incidental or call.role in BOUNDARY_ROLES) and (absorbed := self._absorb(scope, call, request)):
+            return absorbed
+        if not self.has_stopped:
+            self.observed.stopped_at_effect = bool(call.effect) or call.name in self.plan.effects
         step, served = self._answer(scope, request, call.name)
-        if step and call.effect:
+        if step and call.effect == DECLARED:
             self._check_operation(call, step)
+        if step and isinstance(served, Recorded) and call.is_found and self._is_better_run(step):
+            served.skip_turn()
+            self.assume(f"the result of {call.name} could not be recorded, so it was run again; it touches nothing")
+            return Unanswered(scope, must_stand_in=False)
         return served or self.live.call(scope, call, step)
+
+    def _is_better_run(self, step: Step) -> bool:
+        """A function that only hands over a live object, such as the next agent, was a tool in name alone."""
+        result = step.end.refs.get("result") if step.end else None
+        is_pure = not step.effect and all(event.parent != step.start.id for event in self.graph.events)
+        return bool(result and result["lossy"] and is_pure and step.role == "tool")
+
+    def _absorb(self, scope: Scope, call: ToolCall, request: Request) -> Live | Served | None:
+        """Deal with a call that need not be in the recording. None if it is a step like any other."""
+        if self.index.holds(request) and (self.has_begun or call.role not in ("file", "database")):
+            return None
+        if call.incidental and (served := self._incidental_answer(request)):
+            return served
+        if call.role == "program" and self.plan.allow_exec and not call.incidental:
+            self.assume(f"{request.title} is not in the recording, and was really run", degrades=True)
+            return Unanswered(None, must_stand_in=False)
+        if call.role == "file" and call.effect and self.has_begun and not call.incidental:
+            if not self.may_write(call.arguments["path"]):
+                self.block(f"write to {call.arguments['path']}")
+        elif self.has_begun and not call.incidental and call.role != "file":
+            if (
+                call.effect
+                and call.role not in self._roles
+                and call.name not in (*self.plan.overrides, *self.plan.doubles)
+            ):
+                self.block("start a program" if call.role == "program" else f"write to {call.name}")
+            return None
+        elif call.role == "program" and not call.incidental:
+            self.block("start a program")
+        return Unanswered(None, must_stand_in=not (call.role == "file" and call.effect))
+
+    def may_write(self, path: str) -> bool:
+        absolute = os.path.join(os.path.abspath(os.path.expanduser(path)), "")
+        return absolute.startswith(tuple(os.path.join(allowed, "") for allowed in self.plan.allow_write))
+
+    def _incidental_answer(self, request: Request) -> Served | None:
+        with self._mutex:
+            step, is_exact = self._incidental.take(request)
+        if step and not is_exact and request.role == "database":
+            self.assume(
+                f"a library ran its own statements on {request.name} with other values, which were not compared"
+            )
+        return Recorded(self, step) if step else None
 
     def _check_operation(self, call: ToolCall, step: Step) -> None:
         """`self` is no argument, so only the declared operation says what a method was called on."""
@@ -90,6 +152,17 @@ class ReplayGateway(ReplayState):
             self.redactor.header(name, value)
         url = self.redactor.scrub(request.url.encode("utf-8", "replace")).decode()
         asked = http_request(request.method, url, self._redacted(request.body or b""))
+        if asked.kind != "model" and not self.index.holds(asked) and is_aside(request):
+            if self.plan.live and is_for_credentials(request):  # a call that was opted into needs a real token
+                return self.live.credentials(scope, request)
+            return self._incidental_answer(asked) or MadeUp(made_up_reply(request))
+        if asked.kind == "model":
+            api = recognise(request.method, request.url, request.body)
+            offer_tools(scope, read_prompt(api.name if api else "", parse(request.body or b"")))
+        without_body = http_request(request.method, url, b"")
+        if asked.kind != "model" and not self.index.holds(asked) and self.index.holds_withheld(without_body):
+            asked = without_body
+        self.observed.stopped_at_effect &= self.has_stopped
         step, served = self._answer(scope, asked, MODEL if asked.kind == "model" else asked.name)
         return served or self.live.http(scope, request, asked, step)
 
@@ -106,8 +179,8 @@ class ReplayGateway(ReplayState):
                 self._unanswered(request, lane)
             if step is None and (near := next(self.index.alike(request), None)):
                 step = self.index.waiting.pop(near.number)
-            self.made.append((request.kind, request.name))
-            if step:
+            self.made.append(("file" if request.role == "file" else request.kind, request.name))
+            if step and (step.role != "file" or step.effect):
                 lane.last_call = str(step.number)
                 self._check_order(step, lane)
         chosen = next((key for key in (str(step.number) if step else "", name) if key in plan.overrides), None)
@@ -145,16 +218,24 @@ class ReplayGateway(ReplayState):
                 self.observed.differences.append(diverged("skipped", message, earlier, site=call_site()))
                 self.schedule.finish(earlier.number)
 
-    def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
+    def _next_read(self, name: str, lanes: Sequence[str | None]) -> Event[Ambient] | None:
         with self._mutex:
-            for queue in (self._reads.get((name, current_lane(scope).name)), self._reads.get((name, None))):
+            for queue in (self._reads.get((name, lane)) for lane in lanes):
                 while queue:
                     if (event := queue.popleft()).id not in self._read:
                         self._read.add(event.id)
-                        value: T = self.restore(event, "result")
-                        return value
+                        return event
+        return None
+
+    def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
+        if event := self._next_read(name, [current_lane(scope).name, None]):
+            return cast(T, self.restore(event, "result"))
         self.assume(f"{name} was read more often than in the original, and gave fresh values", degrades=True)
         return read()
+
+    def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
+        event = self._next_read(name + reader, [current_lane(scope).name]) if self.has_begun else None
+        return cast(T, self.restore(event, "result")) if event else read()
 
     def note(self, scope: Scope, note: Note) -> str:
         if not scope.parent and len(self.notes) < _MAX_NOTES:
@@ -172,7 +253,7 @@ class ReplayGateway(ReplayState):
         if lane.last_call.isdecimal():
             self.schedule.finish(int(lane.last_call), work=True)
 
-    def uncaptured(self, what: str) -> None:
+    def uncaptured(self, what: str, remedy: str) -> None:
         """The guard decides what may be touched."""
 
     def hand_off(self, scope: Scope, *, declared: bool = True) -> str:

@@ -6,13 +6,16 @@ The kernel does the barring; audit hooks only supply the message.
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Final
 
 import wrapt
 
+from backtrail.producers.runtime.file_rules import portable
+from backtrail.producers.runtime.origins import origin
 from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import current
-from backtrail.producers.runtime.uncaptured import is_self_description
+from backtrail.producers.runtime.scope import beneath, current, process
+from backtrail.producers.runtime.statements import is_in_memory
 from backtrail.replay.child.gateway import ReplayGateway
 
 _NETWORK: Final = frozenset(("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"))
@@ -38,14 +41,25 @@ _SQLITE_WRITES: Final = {9: "DELETE", 11: "DROP", 18: "INSERT", 23: "UPDATE", 26
 _WATCHED: Final = _NETWORK | _LOOKUPS | _PROGRAMS | _FILES.keys() | {"open", "os.kill", "os.killpg"}
 
 
+_SQLITE_PRAGMA: Final = 19
+_PRAGMAS_THAT_WRITE: Final = ("journal_mode", "user_version", "application_id", "schema_version", "auto_vacuum")
+_MAX_LISTED: Final = 100
+
+
+def _as_folder(path: Any) -> str:
+    return os.path.join(beneath(os.path.realpath, os.fsdecode(path)), "")
+
+
 class Guard:
     def __init__(self, gateway: ReplayGateway, writable: Sequence[str]) -> None:
         self._gateway = gateway
+        self._allowed = tuple(os.path.join(os.path.realpath(path), "") for path in gateway.plan.allow_write)
         self._writable = tuple(os.path.join(os.path.realpath(path), "") for path in (*writable, os.devnull))
 
     def install(self) -> None:
         sys.addaudithook(self._hook)
-        wrapt.register_post_import_hook(self._watch_sqlite, "sqlite3")
+        if "sqlite" not in process.integrations:  # else every connection is to a scratch copy
+            wrapt.register_post_import_hook(self._watch_sqlite, "sqlite3")
         # A process pool fails on its semaphores before it forks, with an error that the agent could swallow.
         wrapt.register_post_import_hook(lambda module: self._watch_pool(module.Pool), "multiprocessing.pool")
         wrapt.register_post_import_hook(
@@ -54,7 +68,7 @@ class Guard:
 
     def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _WATCHED and (what := self._offence(event, arguments)):
-            if event in _LOOKUPS or is_self_description():
+            if event in _LOOKUPS or origin().is_aside:
                 raise PermissionError(f"a replay may not {what}")
             if current() is None:  # a library's own background thread, which the recording left out too
                 self._gateway.assume(f"a library's background thread was not allowed to {what}")
@@ -76,12 +90,18 @@ class Guard:
             relative = folder is not None and arguments[folder] not in (None, -1)
             paths = () if relative else tuple(arguments[position] for position in positions)
         outside = next(filter(self._is_outside, paths), None)
+        for path in paths if self._allowed and outside is None else ():
+            self._note_if_real(path, "")
         return None if outside is None or (event == "os.mkdir" and os.path.isdir(outside)) else f"write to {outside}"
 
     def _is_outside(self, path: Any) -> bool:
-        return not isinstance(path, int) and not os.path.join(os.path.realpath(os.fsdecode(path)), "").startswith(
-            self._writable
-        )
+        return not isinstance(path, int) and not _as_folder(path).startswith(self._writable)
+
+    def _note_if_real(self, path: Any, what: str) -> None:
+        writes = self._gateway.observed.real_writes
+        if not isinstance(path, int) and _as_folder(path).startswith(self._allowed) and len(writes) < _MAX_LISTED:
+            described = f"{what}{portable(os.path.abspath(os.fsdecode(path)))}"
+            writes += [described] if described not in writes else []
 
     def _watch_pool(self, pool: Any) -> None:
         original = pool.__init__
@@ -98,8 +118,8 @@ class Guard:
         def watch(connect: Function) -> Function:
             def guarded(database: Any, *args: Any, **kwargs: Any) -> Any:
                 connection, name = connect(database, *args, **kwargs), os.fsdecode(database)
-                if name and "memory" not in name and self._is_outside(name.removeprefix("file:").partition("?")[0]):
-                    connection.set_authorizer(lambda action, table, *_: self._authorise(action, table or "", name))
+                if not is_in_memory(name):
+                    connection.set_authorizer(partial(self._authorise, name.removeprefix("file:").partition("?")[0]))
                 return connection
 
             return guarded
@@ -107,7 +127,12 @@ class Guard:
         replace(module, "connect")(watch)
         replace(module.dbapi2, "connect")(watch)
 
-    def _authorise(self, action: int, table: str, database: str) -> int:
-        if action in _SQLITE_WRITES and not table.startswith("sqlite_"):
-            self._gateway.block(f"{_SQLITE_WRITES[action]} in {database}")  # SQLite takes the error as a refusal
+    def _authorise(self, database: str, action: int, first: str | None, second: str | None, *_: object) -> int:
+        what = _SQLITE_WRITES.get(action) if not (first or "").startswith("sqlite_") else None
+        if action == _SQLITE_PRAGMA and second and (first or "").lower() in _PRAGMAS_THAT_WRITE:
+            what = f"PRAGMA {first}"
+        if what and self._is_outside(database):
+            self._gateway.block(f"{what} in {database}")  # SQLite takes the error as a refusal
+        elif what:
+            self._note_if_real(database, f"{what} in ")
         return 0

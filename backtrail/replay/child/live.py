@@ -10,16 +10,18 @@ from urllib.parse import urlsplit
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
+from backtrail.producers.runtime.asides import is_for_credentials
 from backtrail.producers.runtime.gateway import HttpRequest, Live, LiveHttp, Scope, ToolCall
 from backtrail.producers.runtime.http_calls import SAFE_METHODS
 from backtrail.producers.runtime.live_run import Recording
 from backtrail.producers.runtime.scope import entered
 from backtrail.providers.reading import recognise
+from backtrail.replay.child.answers import Unanswered
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import diverged, tokens_of
 from backtrail.replay.matching.requests import Request
-from backtrail.schemas.bodies import DECLARED, Body, ToolAction
+from backtrail.schemas.bodies import ASSUMED, Body, ToolAction
 from backtrail.schemas.events import STAND_IN, Event
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import parse
@@ -59,16 +61,21 @@ class LiveCalls:
             self._permitted = False
 
     def call(self, scope: Scope, call: ToolCall, step: Step | None) -> Live:
-        ticket = self.nested_call(scope, call._replace(effect=call.effect or bool(step and step.effect == DECLARED)))
+        ticket = self.nested_call(
+            scope, call._replace(effect=call.effect or (step.effect if step and step.effect != ASSUMED else ""))
+        )
         if not ticket.double:
             self._opened(call.name, ticket, step)
         return ticket
 
     def nested_call(self, scope: Scope, call: ToolCall) -> Live:
         double = self._doubles.get(call.name)
+        # The sandbox decides about programs and files, as it does outside a live tool.
+        if call.role in ("program", "file"):
+            return Unanswered(scope, must_stand_in=False)
         if not double and (call.effect or call.name in self._plan.effects):
             self._replay.block(f"run the side effect {call.name}")
-        ticket = self._recording.call(scope, call._replace(effect=False, source="test double") if double else call)
+        ticket = self._recording.call(scope, call._replace(effect="", source="test double") if double else call)
         if double:
             self._replay.assume(f"{call.name} ran as the test double {self._plan.doubles[call.name]}")
             ticket.double = double
@@ -84,10 +91,19 @@ class LiveCalls:
     def nested_http(self, scope: Scope, request: HttpRequest) -> LiveHttp:
         """Inside a live tool, a request that may change something needs its host opted into as well."""
         host = urlsplit(request.url).hostname
-        harmless = request.method in SAFE_METHODS or recognise(request.method, request.url, request.body)
+        harmless = (
+            is_for_credentials(request)
+            or request.method in SAFE_METHODS
+            or recognise(request.method, request.url, request.body)
+        )
         if not (self.in_flight and (harmless or host in self._plan.live)):
             self._replay.block(f"send {request.method} to {host}")
         return self._send(scope, request)
+
+    def credentials(self, scope: Scope, request: HttpRequest) -> LiveHttp:
+        ticket = self._send(scope, request)
+        self._tickets.append((ticket, None))
+        return ticket
 
     def _send(self, scope: Scope, request: HttpRequest) -> LiveHttp:
         if stand_in := STAND_IN.search(" ".join([request.url, *(value for _, value in request.headers)])):

@@ -13,10 +13,13 @@ from typing import Any, NoReturn
 from backtrail.errors import BacktrailError, LoadError
 from backtrail.evidence.gathering import gather
 from backtrail.evidence.lineage import Lineage
+from backtrail.producers.integration import added_since_version_1
 from backtrail.producers.runtime.command import main_file
+from backtrail.producers.runtime.found_tools import declare_tools
 from backtrail.producers.runtime.hooks import install
-from backtrail.producers.runtime.scope import process
+from backtrail.producers.runtime.scope import entered, process
 from backtrail.replay.child.guard import Guard
+from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.sandbox import confine, end_with_parent
 from backtrail.replay.child.session import Session
 from backtrail.replay.child.state import ReplayStopped
@@ -39,14 +42,22 @@ class _Child:
         bundle = unpack((folder / "bundle").read_bytes())
         self.session = Session(Lineage(bundle.key, gather(bundle.key, [bundle]).events), plan, self.leave)
         process.replay = self.session.scope
-        install(frozenset(plan.disabled_integrations))
+        gateway = process.replaying = self.session.gateway
+        # A run replays through the boundaries that it was recorded through, and no others.
+        captured = gateway.graph.task.body.captured if gateway.graph.task else ()
+        if captured:
+            gateway.overlay = Overlay(str(folder / "out" / "disk"), writable)
+            gateway.overlay.install()
+        newer = set(added_since_version_1())
+        install(frozenset({*plan.disabled_integrations} - newer | newer - {*captured}))
+        declare_tools(plan.tools if captured else ())
         Guard(self.session.gateway, writable).install()
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
 
     def report(self, error: str = "") -> None:
         """Once, since the timer that ends a stopped replay may fire just as it ends by itself."""
         if os.getpid() == self._pid:
-            with self._reporting:
+            with self._reporting, entered(None):
                 if not (path := self._folder / "out" / "observed").exists():
                     observed = self.session.finish()
                     observed.error, observed.cpu_us = error, int(time.process_time() * 1e6)

@@ -5,6 +5,7 @@ but never much longer than it waited in the original, so code that has changed c
 """
 
 import asyncio
+import sys
 import threading
 import time
 from bisect import bisect_right
@@ -15,7 +16,7 @@ from typing import Final, NamedTuple
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
 from backtrail.replay.plan import Order
-from backtrail.schemas.bodies import RAISED, RETURNED, WorkDone
+from backtrail.schemas.bodies import PAUSED, RAISED, RETURNED, WorkDone
 
 _GRACE_S: Final = 2.0
 _MAX_WAIT_S: Final = 60.0
@@ -23,6 +24,14 @@ _REORDERED_WAIT_S: Final = 0.1  # in another order a call may be waiting for one
 # An instant answer would overtake the code that waits for it: `wait` returns every future that is done by then.
 _SETTLE_S: Final = 0.03
 _SPACING_S: Final = 0.004
+
+
+_POLL_S: Final = 0.002
+
+
+async def sleep(seconds: float) -> None:
+    """In whichever event loop is running."""
+    await (asyncio.sleep if asyncio._get_running_loop() else sys.modules["trio"].sleep)(seconds)
 
 
 class _Turn(NamedTuple):
@@ -50,7 +59,7 @@ def _turns(graph: Lineage, steps: Sequence[Step], order: Order) -> list[_Turn]:
     placed: list[tuple[tuple[float, float, int], _Turn]] = []
     for number, group in enumerate(overlapping(steps)):
         for step in group:
-            if step.end is None or step.ending not in (RETURNED, RAISED):
+            if step.end is None or step.ending not in (RETURNED, RAISED, PAUSED):
                 continue
             done, last = ends.get(step.end.id), step.end
             # If nothing began in between, nothing can have depended on the answer, which is then held until the
@@ -153,10 +162,18 @@ class Schedule:
             return
         try:
             if position > self._next:
-                await self._await_turn(position)
-            await asyncio.sleep(self._spacing_s(position) if step in self.concurrent else 0)
+                await (self._await_turn if asyncio._get_running_loop() else self._poll_for_turn)(position)
+            await sleep(self._spacing_s(position) if step in self.concurrent else 0)
         finally:
             self.finish(step)
+
+    async def _poll_for_turn(self, position: int) -> None:
+        ready, deadline_s = threading.Event(), time.monotonic() + self._patience_s(position)
+        is_waiting = self._enqueue(position, ready.set)
+        while is_waiting and not ready.is_set() and time.monotonic() < deadline_s + _GRACE_S:
+            if time.monotonic() > deadline_s:
+                self._give_up(position)
+            await sleep(_POLL_S)
 
     async def _await_turn(self, position: int) -> None:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()

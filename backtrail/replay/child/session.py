@@ -1,11 +1,13 @@
 """One replay, inside its own process: runs the operator's code against the gateway, and gathers what happened."""
 
 import asyncio
+import importlib
 import inspect
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from hashlib import sha256
+from itertools import islice
 from typing import Any, Final, NoReturn
 
 import orjson
@@ -14,9 +16,11 @@ from backtrail.errors import InputError
 from backtrail.evidence.lineage import Lineage
 from backtrail.producers.api.knowledge import ranked
 from backtrail.producers.api.notes import verdict_of
+from backtrail.producers.integration import integrations
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.manifest import adopt_agent_package, release_document
-from backtrail.producers.runtime.functions import call_with, source_file
+from backtrail.producers.runtime.file_rules import portable
+from backtrail.producers.runtime.functions import call_with, is_async, source_file
 from backtrail.producers.runtime.gateway import RunOptions, Scope, ending_of
 from backtrail.producers.runtime.live_run import NO_VALUE
 from backtrail.producers.runtime.redactors import load_hook
@@ -34,25 +38,31 @@ from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.keys import is_sha256
 from backtrail.settings import load_object
 
+_MAX_LISTED_WRITES: Final = 200
 _OTHER_TASK: Final = "the task of the program's first run is another; to replay a later run, use --agent"
 
 
-def complete(result: Any, begin: Callable[[], None] = lambda: None) -> Any:
-    """Run whatever a function returned to its end: a coroutine, a generator of either kind, or a streamed response."""
+def _taken(value: Any) -> Any:
+    stream = stream_of(value)
+    return list(map(encode_value, stream)) if inspect.isgenerator(stream) else value
 
-    def taken(value: Any) -> Any:
-        stream = stream_of(value)
-        return list(map(encode_value, stream)) if inspect.isgenerator(stream) else value
+
+async def _drained(result: Any) -> Any:
+    value = await result if inspect.isawaitable(result) else result
+    stream = stream_of(value)
+    return [encode_value(item) async for item in stream] if inspect.isasyncgen(stream) else _taken(value)
+
+
+def complete(result: Any, begin: Callable[[], None] = lambda: None, event_loop: str = "") -> Any:
+    """Run whatever a function returned to its end: a coroutine, a generator of either kind, or a streamed response."""
 
     async def drain() -> Any:
         begin()
-        value = await result if inspect.isawaitable(result) else result
-        stream = stream_of(value)
-        return [encode_value(item) async for item in stream] if inspect.isasyncgen(stream) else taken(value)
+        return await _drained(result)
 
-    return (
-        asyncio.run(drain()) if inspect.isawaitable(result) or inspect.isasyncgen(stream_of(result)) else taken(result)
-    )
+    if not (inspect.isawaitable(result) or inspect.isasyncgen(stream_of(result))):
+        return _taken(result)
+    return importlib.import_module("trio").run(drain) if event_loop == "trio" else asyncio.run(drain())
 
 
 class Session:
@@ -76,6 +86,7 @@ class Session:
             adopt_agent_package(source_file(function))
             self.redactor.read_environment(os.environ)
             CURRENT.set(self.scope)
+            self.gateway.has_begun = self._plan.mode != "logical"
             modes = {"logical": self._run_agent, "policy": self._rerun_policy, "verifier": self._rerun_verifier}
             modes.get(self._plan.mode, self._rerun_retriever)(function)
 
@@ -84,6 +95,7 @@ class Session:
         self.gateway.live.load_doubles()
         if self._task.entry == "command":
             self._identify(None, file)
+            self.gateway.has_begun = True
             self.gateway.assume("what the program printed was not compared; only its calls and exit status were")
             CURRENT.set(self.scope)
             return
@@ -120,19 +132,39 @@ class Session:
             self._identify(options.release if options.release is not None else "", options.file)
             return lambda ending, value: inner.append(value)
 
-        self.gateway.on_run = first_run
-        self.gateway.begin_here()
-        try:
+        def start() -> Any:
+            self.gateway.begin_here()
             if self._task.entry == "function":
-                started = call_with(function, task)
+                return call_with(function, task)
+            return function(task) if inspect.signature(function).parameters else function()
+
+        self.gateway.on_run = first_run
+        start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
+        try:
+            if start_ups:
+                value = asyncio.run(self._serve(start_ups, start, is_async=is_async(function)))
             else:
-                started = function(task) if inspect.signature(function).parameters else function()
-            value = complete(started, self.gateway.begin_here)
+                value = complete(start(), self.gateway.begin_here, self._task.event_loop)
             self._ended(b.RETURNED, inner[0] if value is None and inner and inner[0] is not NO_VALUE else value)
         except BaseException as error:
             self._ended(ending_of(error), error)
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))
+
+    async def _serve(
+        self, start_ups: Sequence[AbstractAsyncContextManager[Any]], start: Callable[[], Any], *, is_async: bool
+    ) -> Any:
+        """Run the agent as its server would: after the application has started, and on a thread unless it is async."""
+        async with AsyncExitStack() as running:
+            try:
+                for start_up in start_ups:
+                    await running.enter_async_context(start_up)
+            except Exception as error:
+                self.gateway.assume(f"the application's start-up raised {type(error).__name__}", degrades=True)
+            running.callback(setattr, self.gateway, "has_begun", False)  # shutting down is no part of the run either
+            if is_async:
+                return await _drained(start())
+            return await asyncio.to_thread(lambda: complete(start(), self.gateway.begin_here))
 
     def _own(self, events: list[Event[Any]], function: Callable[..., Any], what: str) -> list[Event[Any]]:
         """Those recorded under the function's name or, if the run has only one name, all of them."""
@@ -209,6 +241,8 @@ class Session:
             gateway.assume(f"{name} is not loaded, so a look-alike stood in for it", degrades=True)
         if self._plan.mode == "logical":
             self._compare_with_the_recording()
+        if gateway.overlay:
+            observed.absorbed_writes = list(islice(map(portable, list(gateway.overlay.written)), _MAX_LISTED_WRITES))
         observed.finished = True
         return observed
 
@@ -225,7 +259,8 @@ class Session:
             )
         if not gateway.has_stopped:
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
-        if elsewhere := len(gateway.index.waiting) - len(owed):
+        unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())
+        if elsewhere := len(gateway.index.waiting) - len(owed) - unread:
             gateway.assume(
                 f"{elsewhere} calls that other processes or late work made were not exercised", degrades=True
             )
@@ -242,7 +277,7 @@ class Session:
         observed.overlapping = bool(gateway.schedule.concurrent)
         observed.trace = Trace(
             route=[f"{body.name}={body.selected}" for body in gateway.notes if isinstance(body, b.PolicyDecision)],
-            tools=[name for kind, name in gateway.made if kind != "model"],
+            tools=[name for kind, name in gateway.made if kind not in ("model", "file")],
             verdict=gateway.conclusion.verdict,
             tokens=observed.live_tokens + sum(map(tokens_of, gateway.served_bodies)),
         )

@@ -15,12 +15,13 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.producers.log.writer import value_content
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.runtime.frames import call_site
+from backtrail.producers.runtime.origins import call_site
 from backtrail.producers.runtime.scope import entered
 from backtrail.producers.values.restoration import Restorer
+from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
-from backtrail.replay.plan import Divergence, Observed, Plan
+from backtrail.replay.plan import MODEL, Divergence, Observed, Plan
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.schemas.wire.payloads import Absent
@@ -41,6 +42,9 @@ class ReplayState:
         self.steps = steps_of(graph)
         # Calls from other processes are served if they are asked for, but only the first writer's are owed.
         self.own_steps = [step for step in self.steps if graph.task and step.start.writer == graph.task.writer]
+        # Whether a file is read again depends on what the program has cached, so no read is owed.
+        self.own_steps = [step for step in self.own_steps if step.role != "file" or step.effect]
+        self.overlay: Overlay | None = None
         self.schedule = Schedule(graph, self.own_steps, plan.order)
         self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
         self._give_up, self._stops = give_up, 0
@@ -48,6 +52,24 @@ class ReplayState:
     @property
     def has_stopped(self) -> bool:
         return self._stops > 0
+
+    @property
+    def calls_anything_live(self) -> bool:
+        return bool(self.plan.live)
+
+    @property
+    def runs_tools_live(self) -> bool:
+        return any(name != MODEL for name in self.plan.live)
+
+    def release_differs(self, what: str) -> None:
+        if what not in self.observed.changed_files:
+            self.observed.changed_files.append(what)
+
+    def scratch_copy(self, path: str, content: bytes | None = None) -> str:
+        return self.overlay.place(path, content) if self.overlay else path
+
+    def is_in_scratch(self, path: str) -> bool:
+        return self.overlay is not None and self.overlay.holds(path)
 
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
         self.observed.degraded |= degrades

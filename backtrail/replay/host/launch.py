@@ -49,6 +49,11 @@ def _inherited(verified: Verification, spared: list[str]) -> dict[str, str]:
     return seeded | {name: stand_in_for(name) for name in names if is_secret_variable(name) and name not in spared}
 
 
+def _time_zone(verified: Verification) -> dict[str, str]:
+    zone = verified.graph.task.body.time_zone if verified.graph.task else ""
+    return {"TZ": zone} if re.fullmatch(r"[\w<][\w<>+,:./-]{0,100}", zone, re.ASCII) and ".." not in zone else {}
+
+
 def _command(plan: Plan, folder: Path) -> tuple[list[str], dict[str, str]]:
     if not plan.command:
         return [sys.executable, "-P", "-m", "backtrail.replay.child.main", str(folder)], {}
@@ -73,6 +78,7 @@ def observe(verified: Verification, plan: Plan) -> Observed:
         (folder / "bundle").write_bytes(pack(verified.evidence.bundle()))
         command, variables = _command(plan, folder)
         variables |= {"TMPDIR": str(scratch), "PYTHONDONTWRITEBYTECODE": "1", "BACKTRAIL_ENABLED": "false"}
+        variables |= _time_zone(verified)
         output = subprocess.DEVNULL if plan.quiet else 2  # the agent's own output must stay out of --json
         is_piped = plan.command and not plan.quiet and not os.isatty(0)
         child = subprocess.Popen(

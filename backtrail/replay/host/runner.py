@@ -5,6 +5,7 @@ Each is an experiment: it is stored with its assumptions, and never alters the o
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -34,11 +35,11 @@ from backtrail.replay.plan import (
     Plan,
     Report,
 )
-from backtrail.schemas.bodies import DECLARED, RAISED, Replay, Task, ToolAction
+from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, OBSERVED, RAISED, Replay, Task, ToolAction
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import StreamKey, StreamKind
-from backtrail.schemas.loose_json import text_of
+from backtrail.schemas.loose_json import members, parse, text_of
 from backtrail.schemas.manifests import ReleaseManifest, validate
 from backtrail.schemas.values import plain
 from backtrail.schemas.wire.payloads import Absent
@@ -46,6 +47,14 @@ from backtrail.settings import Settings
 
 _NOT_LOST_EVIDENCE: Final = (Code.EFFECT_OUTCOME_UNKNOWN.name,)  # a recorded timeout replays as it happened
 _PARTIAL_EVIDENCE: Final = (Code.UNCAPTURED_INPUT.name, Code.VALUE_NOT_RESTORABLE.name)
+
+
+# By how the description of what was blocked begins.
+_REMEDIES: Final = {
+    "write to": "The original did not write there. If the write is harmless, as a log's is, pass `--allow-write PATH`.",
+    "run the side effect": "A side effect never runs in a replay. Give it a stand-in with `--double` or `--override`.",
+    "start a program": "The original started none outside a tool. Pass `--allow-exec` to run it in the sandbox.",
+}
 
 
 class Experiment(NamedTuple):
@@ -99,7 +108,9 @@ def replay(verified: Verification, plan: Plan, settings: Settings) -> Experiment
         calls_unknown=int(observed.stopped is not None),
         release=task.release,
         replayed_release=observed.release,
-        release_changes=_release_changes(verified, observed),
+        release_changes=[*_release_changes(verified, observed), *observed.changed_files],
+        absorbed_writes=observed.absorbed_writes,
+        real_writes=observed.real_writes,
         live_called=observed.live_called,
         schedule_sensitive=sensitive,
         sandbox=_protection(plan, observed, runs_code),
@@ -146,7 +157,7 @@ def store(deployment: Deployment, experiment: Experiment) -> Report:
 def _completed(plan: Plan, settings: Settings, record: StreamKey) -> Plan:
     from_settings = {
         name: list(getattr(settings, name))
-        for name in ("redact_fields", "redact_env", "effects", "disabled_integrations")
+        for name in ("redact_fields", "redact_env", "effects", "tools", "disabled_integrations")
     }
     writable = [os.path.abspath(path) for path in plan.allow_write]
     return plan.model_copy(
@@ -161,6 +172,7 @@ def _completed(plan: Plan, settings: Settings, record: StreamKey) -> Plan:
 
 def _check(plan: Plan, graph: Lineage, steps: Sequence[Step]) -> None:
     effects = {event.body.name for event in graph.of(ToolAction) if event.body.effect == DECLARED} | set(plan.effects)
+    effects |= {step.name for step in steps if step.effect == OBSERVED and step.role not in BOUNDARY_ROLES}
     if refused := sorted(effects & set(plan.live)):
         raise InputError(f"{refused[0]} is a side effect, and never runs live in a replay; route it to a --double")
     if plan.fork_at is not None and not (MODEL in plan.live and 1 <= plan.fork_at <= len(steps) + 1):
@@ -255,14 +267,17 @@ def _schedule_sensitivity(
 
 def _findings(observed: Observed, divergence: Divergence | None, sensitive: bool | None) -> Iterator[Finding]:
     for attempt in dict.fromkeys(observed.blocked):
-        detail, writes = f"the code tried to {attempt}; that was blocked", attempt.startswith("write to")
-        remedy = "If the write is harmless, as a log's is, pass `--allow-write PATH`; else wrap it in a tool."
-        yield Finding(Code.LIVE_CALL_IN_REPLAY, detail, about=attempt, remedy=remedy if writes else "")
+        detail = f"the code tried to {attempt}; that was blocked"
+        remedy = next((text for start, text in _REMEDIES.items() if attempt.startswith(start)), "")
+        yield Finding(Code.LIVE_CALL_IN_REPLAY, detail, about=attempt, remedy=remedy)
     if sensitive:
         yield Finding(Code.SCHEDULE_SENSITIVITY, "the result depends on the order in which calls complete")
     if stopped := observed.stopped:
         detail = f"the original never made this request at step {stopped.step}, so what would follow is not known"
-        yield Finding(Code.COUNTERFACTUAL_OUTCOME_UNKNOWN, detail, at=stopped.event or None)
+        remedy = (
+            "It is a side effect, so answer it with `--override` or `--double`." if observed.stopped_at_effect else ""
+        )
+        yield Finding(Code.COUNTERFACTUAL_OUTCOME_UNKNOWN, detail, at=stopped.event or None, remedy=remedy)
     if divergence and divergence.kind == "decision":
         yield Finding(Code.REPLAY_POLICY_MISMATCH, divergence.message, at=divergence.event)
 
@@ -278,7 +293,8 @@ def _status(verified: Verification, plan: Plan, observed: Observed, missing: Seq
         return COUNTERFACTUAL
     if observed.live_called:
         return LIVE
-    if ran_code and task and observed.release and observed.release != task.body.release:
+    is_another_release = bool(task and observed.release and observed.release != task.body.release)
+    if ran_code and (is_another_release or observed.changed_files):
         return COUNTERFACTUAL
     unpinned = ran_code and not observed.release
     weaker = any(finding.code in _PARTIAL_EVIDENCE for finding in verified.findings)
@@ -310,10 +326,26 @@ def _protection(plan: Plan, observed: Observed, ran_code: bool) -> str:
     )
 
 
+def _redactions(graph: Lineage) -> Iterator[str]:
+    """What the code may now see as a placeholder. A request's own headers are never compared or served."""
+    places: defaultdict[str, set[str]] = defaultdict(set)
+    for event in graph.events:
+        for name in (name for name, ref in event.refs.items() if ref["redacted"]):
+            data = graph.payloads.get(event, name) or b""
+            if name == "http":
+                head = members(parse(data))
+                hidden = [header for header, value in head.get("headers", ()) if "[REDACTED:" in value]
+                places["the response's headers"].update(hidden)
+                data = text_of(head.get("url")).encode()
+            place = "a URL" if name == "http" else f"the {name} of {event.body.name or 'the run'}"
+            places[place].update(match[0].split(b":")[1].decode() for match in PLACEHOLDER.finditer(data))
+    if listed := [f"{', '.join(sorted(labels))} in {place}" for place, labels in places.items() if labels]:
+        more = f", and in {len(listed) - 4} more places" if listed[4:] else ""
+        yield f"redacted, so the code gets a placeholder and any value matches: {'; '.join(listed[:4])}{more}"
+
+
 def _assumptions(graph: Lineage, plan: Plan, observed: Observed, ran_code: bool) -> Iterator[str]:
-    payloads = (graph.payloads.get(e, name) for e in graph.events for name, ref in e.refs.items() if ref["redacted"])
-    if labels := {match[0].split(b":")[1].decode() for data in payloads for match in PLACEHOLDER.finditer(data or b"")}:
-        yield f"redacted in the recording: {', '.join(sorted(labels))}"
+    yield from _redactions(graph)
     if ran_code and plan.mode == "logical":
         yield RULES
     if plan.accept:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
-from backtrail.producers.runtime.frames import call_site
+from backtrail.producers.runtime.origins import call_site
 from backtrail.replay.matching.comparison import Difference, changed_words, difference
 from backtrail.replay.matching.requests import Request, recorded_request
 from backtrail.replay.plan import Divergence, Trace
@@ -86,7 +86,7 @@ def trace_of(graph: Lineage) -> Trace:
     steps = steps_of(graph)
     return Trace(
         route=[f"{e.body.name}={e.body.selected}" for e in graph.of(PolicyDecision) if not e.parent],
-        tools=[step.name for step in steps if step.kind != "model"],
+        tools=[step.name for step in steps if step.role not in ("model", "file")],
         verdict=graph.outcome.body.verdict if graph.outcome else "",
         tokens=sum(tokens_of(step.start.body) for step in steps),
     )

@@ -8,26 +8,32 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
+from itertools import islice
 from typing import Any, Final, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 import orjson
 
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.steps import Step
+from backtrail.evidence.steps import Step, title_of
 from backtrail.providers.reading import recognise, unmatched_fields
+from backtrail.schemas.bodies import BOUNDARY_ROLES
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import members, parse
 
 RULES: Final = (
-    "matching rules v1: headers, the order of JSON keys, secrets, multipart boundaries, loopback ports, temporary "
-    "files' names, and a model call's host and prompt_cache_key are ignored"
+    "matching rules v2: headers, the order of JSON keys, secrets, multipart boundaries, loopback ports, temporary "
+    "files' names, a signed URL's times, and a model call's host and prompt_cache_key are ignored"
 )
 _SECRET: Final = b"[REDACTED]"
 _MODULE: Final = re.compile(rb'("type":")[\w.]+:')  # a script's classes are in __main__ only until it is imported
 _TEMPORARY: Final = re.compile(rb"(?:/[\w.-]{1,80}+){1,12}?/tmp[a-z0-9_]{8}\b")  # as `tempfile` names them
 _BOUNDARY: Final = re.compile(rb"--([\w'()+,./:=?-]{16,70})\r\n")
 _CREDENTIAL_PARAMETERS: Final = ("key", "api_key", "api-key", "apikey", "access_token", "x-amz-date")
+_SIGNATURE: Final = re.compile(r"(?i)(?:x-amz-|x-goog-)?signature|sig")
+_OF_A_SIGNATURE: Final = re.compile(
+    r"(?i)x-(?:amz|goog)-.*|expires|awsaccesskeyid|googleaccessid|signature|s(?:ig|[et]|k[et])"
+)
 _IN_PLACE_OF_A_SECRET: Final = re.compile(rb'[^"\s]{0,4096}')
 _MAX_NEAR_MISSES: Final = 16
 
@@ -37,14 +43,22 @@ class Request(NamedTuple):
     name: str
     tree: Any  # what is compared, and shown when it differs
     text: bytes  # the same, normalised
+    role: str = ""  # where it says more than the kind
 
     @property
     def title(self) -> str:
-        return f"{self.kind} {self.name}"
+        return title_of(self.role or self.kind, self.name)
 
     @property
     def key(self) -> bytes:
         return sha256(self.text).digest()
+
+    @property
+    def gist(self) -> bytes:
+        """What is asked, without the values that it is asked with."""
+        tree = members(self.tree)
+        asked = tree.get("statement") or str(tree.get("url", "")).partition("?")[0]
+        return f"{self.name} {asked}".encode() if asked else self.text
 
 
 def normalised(tree: Any) -> bytes:
@@ -70,9 +84,9 @@ def same(recorded: bytes, live: bytes) -> bool:
     return position == len(live)
 
 
-def tool_request(name: str, arguments: bytes) -> Request:
-    tree = parse(arguments)
-    return Request("tool", name, tree, name.encode() + b"\0" + normalised(tree))
+def tool_request(name: str, arguments: bytes, role: str = "") -> Request:
+    tree, kept_apart = parse(arguments), role if role in BOUNDARY_ROLES else ""
+    return Request("tool", name, tree, f"{kept_apart} {name}\0".encode() + normalised(tree), role)
 
 
 def http_request(method: str, url: str, body: bytes) -> Request:
@@ -85,6 +99,8 @@ def http_request(method: str, url: str, body: bytes) -> Request:
         host, query = address.hostname or "http", parse_qsl(address.query, keep_blank_values=True)
     except ValueError:
         address, host, query = urlsplit(""), "http", [("url", url)]
+    if any(_SIGNATURE.fullmatch(name) for name, _ in query):
+        query = [(name, value) for name, value in query if not _OF_A_SIGNATURE.fullmatch(name)]
     kept = [
         f"{n}={v}"
         for n, v in query
@@ -105,11 +121,13 @@ def recorded_request(graph: Lineage, step: Step) -> Request | None:
     with suppress(TypeError, KeyError, AttributeError):
         if step.kind == "tool":
             arguments = graph.payloads.get(step.start, "arguments")
-            return None if arguments is None else tool_request(step.name, arguments)
-        target, body = members(graph.payloads.json(step.start, "http")), graph.payloads.get(step.start, "request")
-        if body is None and step.start.refs["request"]["withheld"] != "encoding":
+            return None if arguments is None else tool_request(step.name, arguments, step.role)
+        # A body that was copied as it was sent is with the call's ending.
+        holder = step.start if "request" in step.start.refs or step.end is None else step.end
+        target, body = members(graph.payloads.json(step.start, "http")), graph.payloads.get(holder, "request")
+        if body is None and holder.refs["request"]["withheld"] != "encoding":
             return None
-        return http_request(target["method"], target["url"], body or b"")  # an unreadable upload is matched without it
+        return http_request(target["method"], target["url"], body or b"")  # version 1 withheld such a body
     return None
 
 
@@ -120,9 +138,13 @@ class CallIndex:
         self._graph = graph
         self.waiting = {step.number: step for step in steps}
         self.unreadable: set[int] = set()
+        self._targets: dict[
+            int, tuple[str, str]
+        ] = {}  # by today's rules, which know more model APIs than some runs did
         self._queues: defaultdict[tuple[bytes, str | None], deque[int]] = defaultdict(deque)
         for step in steps:
             if request := recorded_request(graph, step):
+                self._targets[step.number] = (request.kind, request.name)
                 for lane in (step.start.lane, None):
                     self._queues[request.key, lane].append(step.number)
             else:
@@ -134,15 +156,51 @@ class CallIndex:
             while queue:
                 if step := self.waiting.pop(queue.popleft(), None):
                     return step
+        step = self._with_other_secrets(request)
+        return step and self.waiting.pop(step.number)
+
+    def holds(self, request: Request) -> bool:
+        """Whether `take` would find it."""
+        queue = self._queues.get((request.key, None), ())
+        return any(number in self.waiting for number in queue) or self._with_other_secrets(request) is not None
+
+    def holds_withheld(self, request: Request) -> bool:
+        """Whether such a request waits whose body version 1 could not record."""
+        steps = (self.waiting.get(number) for number in self._queues.get((request.key, None), ()))
+        return any(step and "request" in step.start.refs and step.start.refs["request"]["withheld"] for step in steps)
+
+    def _with_other_secrets(self, request: Request) -> Step | None:
         for step in self.alike(request):
             recorded = recorded_request(self._graph, step)
             if recorded and _SECRET in recorded.text and same(recorded.text, request.text):
-                return self.waiting.pop(step.number)
+                return step
         return None
 
     def alike(self, request: Request) -> Iterator[Step]:
         """The next calls still waiting that go to the same tool or host, or to any model."""
-        found = (
-            s for s in self.waiting.values() if s.kind == request.kind and (s.kind == "model" or s.name == request.name)
-        )
-        return (step for step, _ in zip(found, range(_MAX_NEAR_MISSES), strict=False))
+
+        def is_alike(step: Step) -> bool:
+            kind, name = self._targets.get(step.number, (step.kind, step.name))
+            return kind == request.kind and (kind == "model" or name == request.name)
+
+        return islice(filter(is_alike, self.waiting.values()), _MAX_NEAR_MISSES)
+
+
+class IncidentalCalls:
+    """Calls that a replay may make more often than the original did, or less. The last answer of each serves again."""
+
+    def __init__(self, graph: Lineage, calls: Sequence[Step]) -> None:
+        self._by_gist: defaultdict[bytes, list[tuple[bytes, Step]]] = defaultdict(list)
+        self._last: dict[bytes, Step] = {}
+        for call in calls:
+            if call.end and (request := recorded_request(graph, call)):
+                self._by_gist[request.gist].append((request.text, call))
+
+    def take(self, request: Request) -> tuple[Step | None, bool]:
+        """The call, and whether it was made with the same values. A library's own often hold the time."""
+        waiting = self._by_gist.get(request.gist, [])
+        exact = next((at for at, (text, _) in enumerate(waiting) if same(text, request.text)), None)
+        if waiting:
+            self._last[request.text] = waiting.pop(exact or 0)[1]
+            return self._last[request.text], exact is not None
+        return self._last.get(request.text), True

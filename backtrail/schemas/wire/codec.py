@@ -21,7 +21,7 @@ from backtrail.schemas.events import MAX_EVENT_BYTES, Event, Head, PayloadRef, S
 from backtrail.schemas.keys import StreamKey, is_name
 from backtrail.schemas.wire.encoding import encode_head, encode_payloads
 
-SCHEMA_FILES: Final = ("event.v1.avsc",)  # every writer schema ever released, oldest first
+SCHEMA_FILES: Final = ("event.v1.avsc", "event.v2.avsc")  # every writer schema ever released, oldest first
 _MAGIC: Final = b"\xc3\x01"
 _CLASSES: Final = {f"backtrail.{body.__name__}": body for body in BODIES}
 _MAX_SEQ: Final = 2**40

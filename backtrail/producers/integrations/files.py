@@ -1,0 +1,269 @@
+"""Records the files and listings that a run reads, and which files its own code writes.
+
+While recording, the agent always gets the real thing, and a copy is taken beside it. In a replay an observed file is
+put in the scratch copy of the disk as it was, and is then opened like any other. `runtime/file_rules.py` says which.
+"""
+
+import builtins
+import io
+import os
+import re
+import stat
+from collections.abc import Callable, Mapping
+from functools import partial
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from backtrail.common.interruptions import pass_on_interruption
+from backtrail.common.listings import Scan, errors_naming, kind_of
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime import file_rules as rules
+from backtrail.producers.runtime.boundary import cross
+from backtrail.producers.runtime.gateway import Replaying, Scope, ToolCall
+from backtrail.producers.runtime.interception import intercept
+from backtrail.producers.runtime.origins import Party, callers, is_importing, module_of, origin, party_of
+from backtrail.producers.runtime.patching import Function, replace_builtin
+from backtrail.producers.runtime.scope import CURRENT, current, entered, process
+from backtrail.producers.runtime.uncaptured import notice
+from backtrail.schemas.bodies import OBSERVED
+
+_MAX_CALLS: Final = 5000  # a walk over a large tree must not fill the spool
+_MAX_ENTRIES: Final = 100_000
+_MAX_TEMPORARY: Final = 10_000
+# The standard library opens many files for itself. These modules open only what their caller names.
+_FOR_THEIR_CALLER: Final = re.compile(
+    r"(?:os|posixpath|genericpath|pathlib|glob|shutil|codecs|gzip|bz2|lzma|zipfile|tarfile|configparser|fileinput"
+    r"|filecmp|contextlib|wave|concurrent|threading|asyncio)(?:\.|$)"
+)
+_WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_temporary: dict[str, None] = {}  # what `tempfile` has made in this process
+
+
+class _Access(NamedTuple):
+    scope: Scope
+    path: str  # absolute
+    given: Any  # as the caller spelled it
+    is_users: bool  # else a library makes it, as it seems for the user
+
+
+def _asker() -> Party | None:
+    for frame in callers():
+        module, party = module_of(frame), party_of(frame)
+        if party is Party.BACKTRAIL:
+            if not module.endswith((".files", ".patching", ".concurrency", ".interception", ".listings")):
+                return None
+        elif party is not Party.PLUMBING or not _FOR_THEIR_CALLER.match(module):
+            return party
+    return Party.USER  # the function itself was handed to a thread
+
+
+def _access(file: Any) -> _Access | None:
+    """None if this is nothing that the run should record."""
+    scope = current()
+    if scope is None or not isinstance(file, str | bytes | os.PathLike):
+        return None
+    party = _asker()
+    if party not in (Party.USER, Party.LIBRARY):
+        return None
+    with entered(None):
+        try:
+            path = os.path.abspath(os.fsdecode(file))
+            is_for_the_user = party is Party.USER or (rules.is_the_projects(path) and not origin().is_aside)
+        except (OSError, TypeError):  # the current folder is gone, or the real call is about to raise
+            return None
+        if not is_for_the_user or rules.is_never_recorded(path):
+            return None
+    scope.gateway.memo.counts["files"] += 1
+    if scope.gateway.memo.counts["files"] > _MAX_CALLS:
+        notice(f"files past the first {_MAX_CALLS}")
+        return None
+    return _Access(scope, path, file, party is Party.USER)
+
+
+def _call(access: _Access, name: str, *, incidental: bool = False, effect: str = "") -> ToolCall:
+    arguments = {"path": rules.portable(access.path)}
+    return ToolCall(name, arguments, role="file", effect=effect, incidental=incidental or not access.is_users)
+
+
+def _observe(access: _Access, name: str, read: Callable[[], Any], *, incidental: bool = False) -> Any:
+    """What `read` gave in the original, or None if the disk is to be asked. An error is raised as it was."""
+    if access.path in access.scope.gateway.memo.own_files:
+        return None
+
+    def outside_the_run() -> Any:
+        with entered(None):
+            return read()
+
+    def unanswered() -> None:
+        replay = process.replaying
+        if replay and access.is_users and not (replay.is_in_scratch(access.path) or is_importing()):
+            with entered(None):
+                is_an_input = name != "stat" or not os.path.isdir(access.path)
+            if is_an_input and not access.scope.parent:
+                what = f"{rules.portable(access.path)} is not in the recording, so today's was read"
+                replay.assume(what, degrades=True)
+
+    call = _call(access, name, incidental=incidental)
+    if process.replaying:
+        with errors_naming([access.given]):
+            return cross(access.scope, call, lambda: None, unanswered)
+    try:
+        cross(access.scope, call, outside_the_run)
+    except (OSError, ValueError) as error:  # the real call is about to raise the same
+        pass_on_interruption(error)
+    return None
+
+
+def _describe(access: _Access) -> dict[str, Any]:
+    status = os.stat(access.path)
+    if not stat.S_ISREG(status.st_mode):
+        return {"kept": "nothing: it is no regular file"}
+    if rules.is_part_of_the_release(access.path):
+        return {"kept": "in the release", "fingerprint": rules.fingerprint_of(access.path)}
+    if status.st_size > rules.MAX_STORED_BYTES:
+        return {"kept": "by its hash", "fingerprint": rules.fingerprint_of(access.path)}
+    content = Path(access.path).read_bytes()
+    return {"content": rules.without_secret_settings(access.path, content, access.scope.gateway.redactor)}
+
+
+def _restore(access: _Access, recorded: Mapping[str, Any], replay: Replaying) -> None:
+    name = rules.portable(access.path)
+    with entered(None):
+        now = rules.fingerprint_of(access.path) if os.path.isfile(access.path) else ""
+        if (content := recorded.get("content")) is not None:
+            is_comparable = b"[REDACTED:" not in content and not replay.is_in_scratch(access.path)
+            if is_comparable and now != sha256(content).hexdigest():
+                replay.assume(f"{name} was served as it was; on disk it is now {'different' if now else 'absent'}")
+            replay.scratch_copy(access.path, content)
+        elif "fingerprint" not in recorded:
+            replay.assume(f"{name} is no regular file, so today's was read", degrades=True)
+        elif now != recorded["fingerprint"] and recorded["kept"] == "in the release":
+            replay.release_differs(f"files/{name}")
+        elif now != recorded["fingerprint"]:
+            replay.assume(f"{name} was too large to record, and is no longer as it was", degrades=True)
+
+
+def _is_temporary(path: str) -> bool:
+    return any(str(folder) in _temporary for folder in (path, *Path(path).parents))
+
+
+def _write(access: _Access, name: str, real: Callable[[], Any], *, replaces: bool = False) -> Any:
+    """The first write to each path is recorded. What is written is not."""
+    scope, path, memo = access.scope, access.path, access.scope.gateway.memo
+    is_a_side_effect = access.is_users and not _is_temporary(path) and not is_importing()
+    if not scope.parent and replaces:
+        memo.own_files.add(path)
+    if not is_a_side_effect or (path in memo.written_files and not scope.parent):
+        return real()
+    if not scope.parent:
+        memo.written_files.add(path)
+    results = []
+    cross(scope, _call(access, name, effect=OBSERVED), lambda: results.append(real()))
+    return results[0] if results else real()  # a replay's goes to the scratch copy
+
+
+def _patch_open(real: Function) -> Function:
+    def captured(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        access = _access(file) if CURRENT.get(process.replay) and isinstance(mode, str) else None
+        if access is None:
+            return real(file, mode, *args, **kwargs)
+        reads = "r" in mode or ("a" in mode and "+" in mode and os.access(access.path, os.F_OK))
+        if reads and (recorded := _observe(access, "read", partial(_describe, access))) and process.replaying:
+            _restore(access, recorded, process.replaying)
+        opened = partial(real, file, mode, *args, **kwargs)
+        if not set(mode) & set("wax+"):
+            return opened()
+        return _write(access, "write", opened, replaces="w" in mode or "x" in mode)
+
+    return captured
+
+
+def _patch_descriptor(real: Function) -> Function:
+    def captured(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        opened = partial(real, path, flags, *args, **kwargs)
+        access = _access(path) if flags & _WRITING and kwargs.get("dir_fd") is None else None
+        return _write(access, "write", opened) if access else opened()
+
+    return captured
+
+
+def _patch_change(name: str, position: int, real: Function) -> Function:
+    """`position` is that of the argument which names what changes."""
+
+    def captured(*args: Any, **kwargs: Any) -> Any:
+        changed = partial(real, *args, **kwargs)
+        is_relative = any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd"))
+        access = _access(args[position]) if len(args) > position and not is_relative else None
+        return _write(access, name, changed) if access else changed()
+
+    return captured
+
+
+def _kinds_in(path: str) -> dict[str, str] | None:
+    with os.scandir(path) as entries:
+        kinds = {entry.name: kind_of(entry) for entry in islice(entries, _MAX_ENTRIES + 1)}
+    return kinds if len(kinds) <= _MAX_ENTRIES else None
+
+
+def _patch_listing(form: Callable[[Any, Mapping[str, str]], Any], real: Function) -> Function:
+    def captured(path: Any = None) -> Any:
+        folder = "." if path is None else path
+        access = _access(folder)
+        # Names can look like those of secrets, so they stand apart from their kinds, out of reach of the field rules.
+        listed = access and _observe(access, "list", partial(_listing, access.path))
+        return form(folder, dict(zip(listed["names"], listed["kinds"], strict=True))) if listed else real(path)
+
+    return captured
+
+
+def _listing(path: str) -> dict[str, list[str]] | None:
+    kinds = _kinds_in(path)
+    return None if kinds is None else {"names": list(kinds), "kinds": list(kinds.values())}
+
+
+def _patch_status(real: Function) -> Function:
+    def captured(path: Any, **options: Any) -> Any:
+        access = _access(path) if CURRENT.get(process.replay) and options.get("dir_fd") is None else None
+        if access and not access.scope.parent:
+            recorded = _observe(access, "stat", lambda: real(path, **options).__reduce__()[1], incidental=True)
+            if recorded:
+                return os.stat_result(*recorded)
+        return real(path, **options)
+
+    return captured
+
+
+def _patch_temporary(module: Any) -> None:
+    def remembering(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        made = real(*args, **kwargs)
+        _temporary[os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made))] = None
+        if len(_temporary) > _MAX_TEMPORARY:
+            _temporary.pop(next(iter(_temporary)), None)
+        return made
+
+    intercept(module._mkstemp_inner, remembering)
+    intercept(module.mkdtemp, remembering)
+
+
+def _patch(_: Any) -> None:
+    replace_builtin(io, "open", _patch_open)
+    vars(builtins)["open"] = vars(io)["open"]
+    replace_builtin(os, "open", _patch_descriptor)
+    replace_builtin(os, "stat", _patch_status)
+    replace_builtin(os, "scandir", partial(_patch_listing, Scan))
+    replace_builtin(os, "listdir", partial(_patch_listing, lambda folder, kinds: [e.name for e in Scan(folder, kinds)]))
+    for function, name, position in (
+        ("remove", "remove", 0),
+        ("unlink", "remove", 0),
+        ("truncate", "write", 0),
+        ("rename", "write", 1),
+        ("replace", "write", 1),
+    ):
+        replace_builtin(os, function, partial(_patch_change, name, position))
+
+
+INTEGRATION: Final = Integration(
+    name="files", versions="the standard library", patches={"os": _patch, "tempfile": _patch_temporary}
+)

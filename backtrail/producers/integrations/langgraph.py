@@ -1,0 +1,223 @@
+"""LangGraph's checkpointers and stores, whatever they keep their data in, and its interrupts.
+
+A read is a call, so a replay gets the conversation as it stood. A checkpoint's write is noted as a write to memory, and
+a replay skips it. The ids of checkpoints are recorded too, since those of tasks and interrupts are made from them.
+"""
+
+import copy
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Final
+
+from backtrail.producers.integration import Fields, Form, Integration
+from backtrail.producers.runtime.boundary import cross, cross_async, outermost_scope
+from backtrail.producers.runtime.functions import is_async, named_arguments, signature_of
+from backtrail.producers.runtime.gateway import Note, ToolCall
+from backtrail.producers.runtime.interception import intercept
+from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.runtime.scope import beneath, beneath_async, current, current_lane, entered, process
+from backtrail.schemas.bodies import OBSERVED, PAUSED, Memory
+from backtrail.schemas.loose_json import members
+
+_READS: Final = ("get_tuple", "get_transcript", "get_delta_channel_history")
+_WRITES: Final = ("put", "put_writes", "setup", "delete_thread", "delete_for_runs", "copy_thread", "prune")
+_STORE_READS: Final = ("get", "search", "list_namespaces")
+_STORE_WRITES: Final = ("put", "delete")
+_TASK_IDS: Final = re.compile(r":[0-9a-f-]{36}")
+_last_written: dict[str, Any] = {}  # in a replay, checkpoints by id
+
+
+def _configurable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return members(members(args[0] if args else kwargs.get("config")).get("configurable"))
+
+
+def _read_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolCall:
+    where = _configurable(args, kwargs)
+    arguments = {
+        "thread": str(where.get("thread_id")),
+        "namespace": _TASK_IDS.sub("", where.get("checkpoint_ns") or ""),
+    }
+    return ToolCall("read" if name == "get_tuple" else name, arguments, role="checkpoint")
+
+
+def _storable(value: Any) -> Any:
+    """Some savers hand back the config that they were given, with the whole runtime in it."""
+    if not hasattr(value, "pending_writes"):
+        return value
+    kept = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map")
+    return value._replace(config={"configurable": {n: v for n, v in value.config["configurable"].items() if n in kept}})
+
+
+def _as_this_replay_wrote_it(value: Any) -> Any:
+    """Otherwise a change to the graph's own code would be hidden by the state that the original saved."""
+    written = _last_written.get(value.checkpoint["id"]) if hasattr(value, "pending_writes") else None
+    return value._replace(checkpoint=written) if written else value
+
+
+def _reading(name: str, method: Function) -> Function:
+    def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (scope := current()) is None:
+            return method(self, *args, **kwargs)
+        values = []
+
+        def real() -> Any:
+            values.append(beneath(method, self, *args, **kwargs))
+            return _storable(values[0])
+
+        recorded = cross(scope, _read_call(name, args, kwargs), real, lambda: None)
+        return values[0] if values else _as_this_replay_wrote_it(recorded)
+
+    async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (scope := current()) is None:
+            return await method(self, *args, **kwargs)
+        values = []
+
+        async def real() -> Any:
+            values.append(await beneath_async(method, self, *args, **kwargs))
+            return _storable(values[0])
+
+        recorded = await cross_async(scope, _read_call(name, args, kwargs), real, lambda: None)
+        return values[0] if values else _as_this_replay_wrote_it(recorded)
+
+    return captured_async if is_async(method) else captured
+
+
+def _listing(method: Function) -> Function:
+    def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (scope := current()) is None:
+            return method(self, *args, **kwargs)
+        call = _read_call("list", args, kwargs)
+        return iter(cross(scope, call, lambda: beneath(lambda: list(method(self, *args, **kwargs))), list))
+
+    async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        async def real() -> list[Any]:
+            with entered(None):
+                return [item async for item in method(self, *args, **kwargs)]
+
+        scope = current()
+        for item in await (cross_async(scope, _read_call("list", args, kwargs), real, list) if scope else real()):
+            yield item
+
+    return captured_async if inspect.isasyncgenfunction(method) else captured
+
+
+def _noted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Note a write, and return what a replay answers in its place."""
+    if name != "put":
+        return None
+    where, checkpoint = _configurable(args, kwargs), args[1] if args[1:] else kwargs["checkpoint"]
+    if scope := current():
+        scope.gateway.note(scope, Note(Memory(name="checkpoint", access="write", schema_version=str(checkpoint["v"]))))
+    if process.replaying:
+        _last_written[checkpoint["id"]] = copy.deepcopy(checkpoint)
+    place = {"thread_id": where.get("thread_id"), "checkpoint_ns": where.get("checkpoint_ns", "")}
+    return {"configurable": {**place, "checkpoint_id": checkpoint["id"]}}
+
+
+def _writing(name: str, method: Function) -> Function:
+    def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if process.replaying:
+            return _noted(name, args, kwargs)
+        result = beneath(method, self, *args, **kwargs)
+        _noted(name, args, kwargs)
+        return result
+
+    async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if process.replaying:
+            return _noted(name, args, kwargs)
+        result = await beneath_async(method, self, *args, **kwargs)
+        _noted(name, args, kwargs)
+        return result
+
+    return captured_async if is_async(method) else captured
+
+
+def _using_the_store(name: str, method: Function) -> Function:
+    signature = signature_of(method)
+
+    def described(self: Any, args: Any, kwargs: Any) -> ToolCall:
+        arguments = named_arguments(signature, (self, *args), kwargs)
+        return ToolCall(f"store {name}", arguments, role="checkpoint", effect=OBSERVED if name in _STORE_WRITES else "")
+
+    def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        real, scope = partial(beneath, method, self, *args, **kwargs), current()
+        return cross(scope, described(self, args, kwargs), real, lambda: None) if scope else real()
+
+    async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        real, scope = partial(beneath_async, method, self, *args, **kwargs), current()
+        return await (cross_async(scope, described(self, args, kwargs), real, lambda: None) if scope else real())
+
+    return captured_async if is_async(method) else captured
+
+
+def _patch_family(base: Any, wrappers: Mapping[str, Callable[[Function], Function]]) -> None:
+    """Wrap these methods, and their async twins, in a class and in every subclass that it has or will have."""
+
+    def patch(cls: Any) -> None:
+        for name, wrap in wrappers.items():
+            for spelling in (name, f"a{name}"):
+                if inspect.isfunction(vars(cls).get(spelling)):
+                    replace(cls, spelling)(wrap)
+        for subclass in cls.__subclasses__():
+            patch(subclass)
+
+    def on_subclass(cls: Any, /, **options: Any) -> None:
+        super(base, cls).__init_subclass__(**options)
+        patch(cls)
+
+    patch(base)
+    base.__init_subclass__ = classmethod(on_subclass)
+
+
+def _patch_checkpointers(module: Any) -> None:
+    reads, writes = ({n: partial(wrap, n) for n in names} for wrap, names in ((_reading, _READS), (_writing, _WRITES)))
+    _patch_family(module.BaseCheckpointSaver, {**reads, **writes, "list": _listing})
+
+
+def _patch_stores(module: Any) -> None:
+    uses = {name: partial(_using_the_store, name) for name in (*_STORE_READS, *_STORE_WRITES)}
+    _patch_family(module.BaseStore, {**uses, "setup": partial(_writing, "setup")})
+
+
+def _patch_ids(module: Any) -> None:
+    def drawn(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (scope := outermost_scope()) is None:
+            return real(*args, **kwargs)
+        slot = f"uuid6 {current_lane(scope).name}"
+        scope.gateway.memo.counts[slot] += 1
+        name = f"uuid6#{scope.gateway.memo.counts[slot]}"
+        return module.UUID(scope.gateway.library_read(scope, name, "langgraph", lambda: str(real(*args, **kwargs))))
+
+    intercept(module.uuid6, drawn)
+
+
+def _slotted(module: str, name: str, *slots: str) -> dict[str, Form]:
+    def make(_: Any, fields: Fields) -> Any:
+        value = object.__new__(getattr(sys.modules[module], name))
+        for slot in slots:
+            setattr(value, slot, fields.get(slot))
+        return value
+
+    return {f"{module}:{name}": Form(lambda value: {slot: getattr(value, slot, None) for slot in slots}, make)}
+
+
+_ITEM_SLOTS: Final = ("value", "key", "namespace", "created_at", "updated_at")
+
+INTEGRATION: Final = Integration(
+    name="langgraph",
+    versions="LangGraph 1",
+    patches={
+        "langgraph.checkpoint.base": _patch_checkpointers,
+        "langgraph.checkpoint.base.id": _patch_ids,
+        "langgraph.store.base": _patch_stores,
+    },
+    forms={
+        **_slotted("langgraph.types", "Send", "node", "arg", "timeout"),
+        **_slotted("langgraph.store.base", "Item", *_ITEM_SLOTS),
+        **_slotted("langgraph.store.base", "SearchItem", *_ITEM_SLOTS, "score"),
+    },
+    endings={"langgraph.errors:GraphBubbleUp": PAUSED},
+)

@@ -1,0 +1,126 @@
+"""Records redis-py's commands and pipelines, sync and async. In a replay no client connects."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Final
+
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.boundary import cross, cross_async
+from backtrail.producers.runtime.functions import is_async
+from backtrail.producers.runtime.gateway import Scope, ToolCall
+from backtrail.producers.runtime.origins import origin
+from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.runtime.scope import beneath, beneath_async, current, process
+from backtrail.producers.runtime.uncaptured import report_use
+from backtrail.schemas.bodies import OBSERVED
+
+_SYSTEM: Final = "redis"
+_READS: Final = re.compile(
+    r"GET(?:RANGE|BIT)?|MGET|STRLEN|EXISTS|TYPE|P?TTL|P?EXPIRETIME|KEYS|[HSZ]?SCAN|DBSIZE|RANDOMKEY|DUMP|PING|ECHO|INFO|TIME"
+    r"|H(?:GET|GETALL|MGET|KEYS|VALS|LEN|EXISTS|STRLEN|RANDFIELD)|L(?:RANGE|INDEX|LEN|POS)|BIT(?:COUNT|POS)|PFCOUNT"
+    r"|S(?:MEMBERS|M?ISMEMBER|CARD|RANDMEMBER|INTER|INTERCARD|UNION|DIFF)|X(?:RANGE|REVRANGE|LEN|READ|PENDING|INFO.*)"
+    r"|Z(?:(?:REV)?RANGE(?:BYSCORE|BYLEX)?|M?SCORE|CARD|(?:LEX)?COUNT|(?:REV)?RANK)|GEO(?:POS|DIST|HASH|SEARCH)|(?:UN)?WATCH"
+    r"|JSON\.(?:M?GET|TYPE|OBJKEYS|ARRLEN)|FT\.(?:SEARCH|AGGREGATE|INFO|_LIST)|\w+_RO|SCRIPT.*|MODULE LIST|CONFIG GET"
+)
+
+
+def _words(args: Sequence[Any]) -> list[Any]:
+    """A hash's fields stand under their names, where redaction's field rules look."""
+    command = os.fsdecode(args[0]).upper()
+    if command in ("HSET", "HMSET", "HSETNX") and len(args) % 2 == 0:
+        return [command, args[1], dict(zip(args[2::2], args[3::2], strict=True))]
+    return [command, *([] if command == "AUTH" else args[1:])]
+
+
+def _call(commands: Sequence[Sequence[Any]]) -> ToolCall:
+    described = list(map(_words, commands))
+    names = [words[0] for words in described]
+    arguments = {"statement": " ".join(names), "parameters": [words[1:] for words in described]}
+    effect = "" if all(map(_READS.fullmatch, names)) else OBSERVED
+    return ToolCall(_SYSTEM, arguments, role="database", effect=effect, incidental=bool(origin().library))
+
+
+def _stand_in(call: ToolCall, *, is_pipeline: bool) -> Any:
+    """For a command at start-up, or one of a library's that the original had no need of."""
+    names = call.arguments["statement"]
+    if process.replaying and not call.effect and names != "PING":
+        process.replaying.assume(
+            f"the recording has no answer to {names[:60]}, so Redis was stood in for", degrades=True
+        )
+    one = True if call.effect or names == "PING" else None
+    return [one] * len(call.arguments["parameters"]) if is_pipeline else one
+
+
+Commands = Callable[..., Sequence[Sequence[Any]]]  # from a method's arguments, the commands that it will send
+
+
+def _sending(commands: Commands, send: Function, *, is_pipeline: bool = False) -> Function:
+    def described(self: Any, args: tuple[Any, ...]) -> tuple[Scope | None, ToolCall, Callable[[], Any]]:
+        call = _call(commands(self, *args))
+        return current(), call, partial(_stand_in, call, is_pipeline=is_pipeline)
+
+    def captured(self: Any, *args: Any, **options: Any) -> Any:
+        if not (current() or process.replaying):
+            return send(self, *args, **options)
+        scope, call, stand_in = described(self, args)
+        try:
+            return cross(scope, call, lambda: beneath(send, self, *args, **options), stand_in) if scope else stand_in()
+        finally:
+            if is_pipeline and process.replaying:
+                self.reset()
+
+    async def captured_async(self: Any, *args: Any, **options: Any) -> Any:
+        if not (current() or process.replaying):
+            return await send(self, *args, **options)
+        scope, call, stand_in = described(self, args)
+        try:
+            real = partial(beneath_async, send, self, *args, **options)
+            return await cross_async(scope, call, real, stand_in) if scope else stand_in()
+        finally:
+            if is_pipeline and process.replaying:
+                await self.reset()
+
+    return captured_async if is_async(send) else captured
+
+
+def _watching(send: Function) -> Function:
+    """The server's answer is what tells a pipeline that it is watching, and a replay gets none."""
+
+    def watching(self: Any, *args: Any, **options: Any) -> Any:
+        if process.replaying and args[0] in ("WATCH", "UNWATCH"):
+            self.watching = args[0] == "WATCH"
+        return send(self, *args, **options)
+
+    return watching
+
+
+def _patch_client(module: Any) -> None:
+    def one(_: Any, *args: Any) -> list[Sequence[Any]]:
+        return [args]
+
+    def queued(pipeline: Any, *_: Any) -> list[Sequence[Any]]:
+        return [args for args, _ in pipeline.command_stack]
+
+    replace(module.Redis, "execute_command")(partial(_sending, one))
+    replace(module.Pipeline, "immediate_execute_command")(lambda send: _watching(_sending(one, send)))
+    replace(module.Pipeline, "execute")(partial(_sending, queued, is_pipeline=True))
+    report_use(module.PubSub, "execute_command", "a Redis subscription")
+
+
+def _patch_cluster(module: Any) -> None:
+    report_use(module.RedisCluster, "execute_command", "Redis Cluster")
+
+
+INTEGRATION: Final = Integration(
+    name="redis",
+    versions="redis-py 5 or later",
+    patches={
+        "redis.client": _patch_client,
+        "redis.asyncio.client": _patch_client,
+        "redis.cluster": _patch_cluster,
+        "redis.asyncio.cluster": _patch_cluster,
+    },
+    conduits=["redis"],
+)

@@ -1,0 +1,267 @@
+"""Captures HTTP/1.1 that `urllib`, `http.client` or a library speaks over its own sockets or asyncio streams."""
+
+import inspect
+import os
+import socket
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Final
+from weakref import WeakKeyDictionary
+
+from backtrail.producers.integration import Integration
+from backtrail.producers.runtime.boundary import cross, cross_async, outermost_scope
+from backtrail.producers.runtime.connections import Connection, socket_call
+from backtrail.producers.runtime.gateway import Scope
+from backtrail.producers.runtime.interception import intercept
+from backtrail.producers.runtime.origins import origin
+from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.runtime.scope import CURRENT, beneath, beneath_async, current, process
+
+_INTERNET: Final = (socket.AF_INET, socket.AF_INET6)
+_connections: "WeakKeyDictionary[Any, Connection]" = WeakKeyDictionary()  # by socket, stream reader or stream writer
+# They have an integration of their own, and write to their sockets while a response is being read.
+_COVERED: Final = ("httpcore", "urllib3")
+
+# TLS sockets send and receive through their own methods again.
+_inside: ContextVar[bool] = ContextVar("backtrail.socket", default=False)
+
+
+def _agents_scope() -> Scope | None:
+    scope = current()
+    return scope if scope and not origin().is_aside else None
+
+
+def _blocking_internet(sock: Any) -> bool:
+    return sock.family in _INTERNET and sock.type == socket.SOCK_STREAM and sock.gettimeout() != 0
+
+
+def _is_replaced(scope: Scope) -> bool:
+    """Inside a tool that a replay runs live, connections are real."""
+    return process.replaying is not None and not scope.parent
+
+
+def _looking_up(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    scope, (host, port, *_) = _agents_scope(), args
+    if scope is None or scope.parent or host is None:
+        return real(*args, **kwargs)
+    unresolved = [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (host, port))]
+    found = cross(scope, socket_call("look up", host), partial(real, *args, **kwargs), lambda: unresolved)
+    if not process.replaying:
+        return found
+    return [
+        (*kind, (address[0], port if isinstance(port, int) else address[1], *address[2:])) for *kind, address in found
+    ]
+
+
+def _connecting(connect: Function) -> Function:
+    def captured(self: Any, address: Any) -> Any:
+        scope = _agents_scope() if CURRENT.get(process.replay) else None
+        if scope is None or not _blocking_internet(self):
+            return connect(self, address)
+        real = partial(beneath, connect, self, address)
+        if scope.parent:
+            connect(self, address)
+        else:
+            cross(scope, socket_call("connect", address[0]), real, lambda: None)
+        far_end = None
+        if _is_replaced(scope):
+            near_end, far_end = socket.socketpair()
+            with near_end:
+                os.dup2(near_end.fileno(), self.fileno(), inheritable=False)
+            self.settimeout(self.gettimeout())
+        _connections[self] = Connection(address[:2], far_end)
+        return None
+
+    return captured
+
+
+def _connection_of(sock: Any) -> Connection | None:
+    """One that was opened before the run is followed from when the run first sends on it."""
+    if (known := _connections.get(sock)) or not _agents_scope() or not _blocking_internet(sock):
+        return known
+    if origin().library.startswith(_COVERED) or process.replaying:
+        return None
+    _connections[sock] = connection = Connection(("", 0))
+    connection.tls = (None, None) if hasattr(sock, "cipher") else None
+    return connection
+
+
+def _sending(send: Function) -> Function:
+    def captured(self: Any, data: Any, *args: Any) -> Any:
+        if not (_connections or CURRENT.get(None)) or _inside.get() or (connection := _connection_of(self)) is None:
+            return send(self, data, *args)
+        connection.sending(bytes(data))
+        token = _inside.set(True)
+        try:
+            if not connection.is_replayed:
+                self.sendall(data, *args)
+        except BaseException as error:
+            connection.failed(error)
+            raise
+        finally:
+            _inside.reset(token)
+        return memoryview(data).nbytes if send.__name__ == "send" else None
+
+    return captured
+
+
+def _receiving(receive: Function) -> Function:
+    def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        connection = _connections.get(self) if _connections else None
+        is_a_peek = len(args) > (2 if receive.__name__ == "recv_into" else 1) and args[-1]
+        if connection is None or is_a_peek or _inside.get():
+            return receive(self, *args, **kwargs)
+        connection.about_to_receive()
+        token = _inside.set(True)
+        try:
+            result = receive(self, *args, **kwargs)
+        except BaseException as error:
+            if self.gettimeout() != 0:
+                connection.failed(error)
+            raise
+        finally:
+            _inside.reset(token)
+        connection.received(result if isinstance(result, bytes) else bytes(memoryview(args[0]).cast("B")[:result]))
+        return result
+
+    return captured
+
+
+def _closing(close: Function) -> Function:
+    def captured(self: Any, *args: Any) -> Any:
+        if _connections and (connection := _connections.pop(self, None)):
+            connection.closed()
+        return close(self, *args)
+
+    return captured
+
+
+def _unless_replayed(answer: Callable[[Connection], Any], method: Function) -> Function:
+    def captured(self: Any, *args: Any) -> Any:
+        connection = _connections.get(self)
+        return answer(connection) if connection and connection.is_replayed else method(self, *args)
+
+    return captured
+
+
+def _patch_transfers(cls: Any) -> None:
+    for name in ("send", "sendall"):
+        replace(cls, name)(_sending)
+    for name in ("recv", "recv_into"):
+        replace(cls, name)(_receiving)
+
+
+def _patch_socket(module: Any) -> None:
+    if inspect.isfunction(getattr(module, "getaddrinfo", None)):
+        intercept(module.getaddrinfo, _looking_up)
+    _patch_transfers(module.socket)
+    replace(module.socket, "connect")(_connecting)
+    replace(module.socket, "_real_close")(_closing)
+    if process.replaying:
+        replace(module.socket, "setsockopt")(partial(_unless_replayed, lambda _: None))
+        replace(module.socket, "getpeername")(partial(_unless_replayed, lambda connection: connection.address))
+
+
+def _patch_tls(module: Any) -> None:
+    _patch_transfers(module.SSLSocket)
+
+    @replace(module.SSLContext, "wrap_socket")
+    def _(wrap: Function) -> Function:
+        def captured(self: Any, sock: Any, *args: Any, **options: Any) -> Any:
+            connection, scope = _connections.get(sock), outermost_scope()
+            if connection is None:
+                return wrap(self, sock, *args, **options)
+            connection.tls, wrapped = (self, options.get("server_hostname")), [sock]
+
+            def handshake() -> None:
+                del _connections[sock]
+                wrapped[0] = beneath(wrap, self, sock, *args, **options)
+
+            if scope:
+                cross(scope, socket_call("start TLS", options.get("server_hostname")), handshake, lambda: None)
+            elif not connection.is_replayed:
+                handshake()
+            _connections[wrapped[0]] = connection
+            return wrapped[0]
+
+        return captured
+
+
+async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    scope, (host, port) = _agents_scope(), args
+    given = _connections.get(kwargs["sock"]) if kwargs.get("sock") else None
+    if scope is None or (host is None and given is None):
+        return await real(*args, **kwargs)
+    streams, far_end = [], None
+
+    async def really() -> None:
+        streams.extend(await (real(*args, **kwargs) if scope.parent else beneath_async(real, *args, **kwargs)))
+
+    if given:  # the event loop reads and writes it from here on
+        _connections.pop(kwargs["sock"])
+        host, port = kwargs.get("server_hostname") or given.address[0], given.address[1]
+    await (really() if scope.parent else cross_async(scope, socket_call("connect", host), really, lambda: None))
+    if _is_replaced(scope):
+        near_end, far_end = socket.socketpair()
+        streams.extend(await beneath_async(real, None, None, limit=kwargs["limit"], sock=near_end))
+    connection = _connections[streams[0]] = _connections[streams[1]] = Connection((host, port), far_end)
+    if context := kwargs.get("ssl"):
+        context = sys.modules["ssl"].create_default_context() if context is True and far_end else context
+        connection.tls = (context, kwargs.get("server_hostname") or host)
+    return tuple(streams)
+
+
+def _following(tell: Callable[..., None], method: Function) -> Function:
+    def captured(self: Any, *args: Any) -> Any:
+        if _connections and (connection := _connections.get(self)):
+            tell(connection, *args)
+        return method(self, *args)
+
+    return captured
+
+
+def _patch_streams(module: Any) -> None:
+    intercept(module.open_connection, _open_streams)
+    reader, writer = module.StreamReader, module.StreamWriter
+    replace(reader, "feed_data")(partial(_following, Connection.received))
+    replace(reader, "set_exception")(partial(_following, Connection.failed))
+    replace(writer, "close")(partial(_following, Connection.closed))
+
+    @replace(reader, "feed_eof")
+    def _(feed_eof: Function) -> Function:
+        def captured(self: Any) -> None:
+            try:
+                _following(lambda connection: connection.received(b""), feed_eof)(self)
+            except OSError as error:
+                self.set_exception(error)
+
+        return captured
+
+    @replace(writer, "write")
+    def _(write: Function) -> Function:
+        def captured(self: Any, data: Any) -> None:
+            if connection := _connections.get(self) if _connections else None:
+                connection.sending(bytes(data))
+            if not (connection and connection.is_replayed):
+                write(self, data)
+
+        return captured
+
+    @replace(writer, "writelines")
+    def _(writelines: Function) -> Function:
+        return lambda self, lines: self.write(b"".join(lines)) if self in _connections else writelines(self, lines)
+
+
+INTEGRATION: Final = Integration(
+    name="sockets",
+    versions="the standard library",
+    patches={
+        "socket": _patch_socket,
+        "ssl": _patch_tls,
+        "asyncio.streams": _patch_streams,
+        "gevent.socket": _patch_socket,
+        "gevent.ssl": _patch_tls,
+    },
+)

@@ -1,0 +1,178 @@
+"""A scratch copy of the disk. Writes go there, later reads see them, and the real files stay as they are.
+
+It works beneath Python's file functions, so native code does not see it. The kernel still refuses that code's writes.
+"""
+
+import builtins
+import io
+import os
+import shutil
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from typing import Any, Final
+
+from backtrail.common.listings import Scan, errors_naming, kind_of
+from backtrail.producers.runtime.patching import Function, replace_builtin
+
+_WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_lstat, _mkdir, _remove, _scandir, _open = os.lstat, os.mkdir, os.remove, os.scandir, io.open
+
+
+def _mode(path: str) -> int:
+    """0 if nothing is there."""
+    try:
+        return _lstat(path).st_mode
+    except (OSError, ValueError):
+        return 0
+
+
+def _make_folders(path: str) -> None:
+    if not _mode(path):
+        _make_folders(os.path.dirname(path))
+        with suppress(FileExistsError):
+            _mkdir(path)
+
+
+class Overlay:
+    def __init__(self, root: str, passed_through: Sequence[str]) -> None:
+        """`root` holds the copies. Paths within `passed_through` are really written."""
+        self._root = root
+        self._passed_through = tuple(os.path.join(os.path.realpath(p), "") for p in (*passed_through, "/dev", "/proc"))
+        self._removed: set[str] = set()
+        self.written: dict[str, None] = {}
+
+    def _absolute(self, path: Any) -> str | None:
+        """None for a descriptor."""
+        is_named = isinstance(path, str | bytes | os.PathLike) and os.fspath(path)
+        return os.path.abspath(os.fsdecode(path)) if is_named else None
+
+    def _is_passed_through(self, path: str) -> bool:
+        return os.path.join(path, "").startswith(self._passed_through)
+
+    def _is_removed(self, path: str) -> bool:
+        return bool(self._removed) and any(str(each) in self._removed for each in (path, *PurePath(path).parents))
+
+    def holds(self, path: str) -> bool:
+        mode = _mode(self._root + path)
+        return self._is_removed(path) or bool(mode and not (stat.S_ISDIR(mode) and _mode(path)))
+
+    def to_read(self, path: Any) -> Any:
+        absolute = self._absolute(path)
+        return self._root + absolute if absolute and self.holds(absolute) else path
+
+    def to_write(self, path: Any, *, keeps_content: bool = True) -> Any:
+        if (absolute := self._absolute(path)) is None:
+            return path
+        if self._is_passed_through(absolute):
+            with suppress(OSError):
+                _remove(self._root + absolute)  # what was served in its place
+            return path
+        copy, folder = self._root + absolute, os.path.dirname(absolute)
+        if _mode(self.to_read(folder)):
+            _make_folders(self._root + folder)
+            if not self.holds(absolute) and _mode(absolute):
+                self._copy_up(absolute, keeps_content)
+        self.written[absolute] = None
+        return copy
+
+    def _copy_up(self, path: str, keeps_content: bool) -> None:
+        if os.path.isdir(path):
+            _make_folders(self._root + path)
+            return
+        with _open(self._root + path, "wb") as copy:
+            if keeps_content:
+                with _open(path, "rb") as original:
+                    shutil.copyfileobj(original, copy)
+
+    def place(self, path: str, content: bytes | None) -> str:
+        """See `Replaying.scratch_copy`. Even a path that may really be written is left alone."""
+        copy = self._root + path
+        _make_folders(os.path.dirname(copy))
+        if content is not None:
+            with _open(copy, "wb") as file:
+                file.write(content)
+        elif not self.holds(path) and _mode(path):
+            self._copy_up(path, keeps_content=True)
+        return copy
+
+    def _forget(self, path: Any) -> None:
+        if (absolute := self._absolute(path)) and not self._is_passed_through(absolute):
+            self._removed.add(absolute)
+
+    def _kinds_in(self, path: Any) -> dict[str, str] | None:
+        """None if the real listing will do."""
+        absolute = self._absolute(path)
+        if absolute is None or not (_mode(self._root + absolute) or self._is_removed(absolute)):
+            return None
+        kinds: dict[str, str] = {}
+        for folder in [self._root + absolute] if self.holds(absolute) else [absolute, self._root + absolute]:
+            with _scandir(folder) as entries:
+                kinds |= {e.name: kind_of(e) for e in entries if folder != absolute or e.path not in self._removed}
+        return kinds
+
+    def install(self) -> None:
+        replace_builtin(io, "open", self._opening)
+        vars(builtins)["open"] = vars(io)["open"]
+        replace_builtin(os, "open", self._opening_descriptor)
+        replace_builtin(os, "scandir", partial(self._listing, Scan))
+        replace_builtin(
+            os, "listdir", partial(self._listing, lambda folder, kinds: [e.name for e in Scan(folder, kinds)])
+        )
+        for name in ("stat", "lstat", "access", "readlink"):
+            replace_builtin(os, name, partial(self._mapping, [self.to_read]))
+        for name in ("mkdir", "truncate", "chmod", "utime"):
+            replace_builtin(os, name, partial(self._mapping, [self.to_write]))
+        replace_builtin(os, "symlink", partial(self._mapping, [lambda target: target, self.to_write]))
+        replace_builtin(os, "link", partial(self._mapping, [self.to_write, self.to_write]))
+        for name in ("remove", "unlink", "rmdir"):
+            replace_builtin(
+                os, name, partial(self._mapping, [partial(self.to_write, keeps_content=False)], removes=True)
+            )
+        for name in ("rename", "replace"):
+            replace_builtin(os, name, partial(self._mapping, [self.to_write, self.to_write], removes=True))
+        # Its other way of removing a tree works by descriptors, which lead to the real folders.
+        vars(shutil).update(_use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
+
+    def _mapping(self, maps: Sequence[Callable[[Any], Any]], real: Function, removes: bool = False) -> Function:
+        def mapped(*args: Any, **kwargs: Any) -> Any:
+            if any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd")):
+                return real(*args, **kwargs)
+            with errors_naming(args[:1]):
+                result = real(*(to(path) for to, path in zip(maps, args, strict=False)), *args[len(maps) :], **kwargs)
+            if removes and args:
+                self._forget(args[0])
+            return result
+
+        return mapped
+
+    def _opening(self, real: Function) -> Function:
+        def mapped(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+            writes = isinstance(mode, str) and bool(set(mode) & set("wax+"))
+            path = self.to_write(file, keeps_content="w" not in mode) if writes else self.to_read(file)
+            with errors_naming([file]):
+                opened = real(path, mode, *args, **kwargs)
+            raw: Any = getattr(buffered := getattr(opened, "buffer", opened), "raw", buffered)
+            if path is not file:
+                raw.name = os.fspath(file)
+            return opened
+
+        return mapped
+
+    def _opening_descriptor(self, real: Function) -> Function:
+        def mapped(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+            to = self.to_write if flags & _WRITING else self.to_read
+            return self._mapping([to], real)(path, flags, *args, **kwargs)
+
+        return mapped
+
+    def _listing(self, form: Callable[[Any, Mapping[str, str]], Any], real: Function) -> Function:
+        def mapped(path: Any = None) -> Any:
+            folder = "." if path is None else path
+            with errors_naming([folder]):
+                kinds = self._kinds_in(folder)
+            return real(path) if kinds is None else form(folder, kinds)
+
+        return mapped

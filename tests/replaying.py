@@ -1,0 +1,56 @@
+"""Records a program's `main`, and replays it."""
+
+import json
+import sys
+import textwrap
+from pathlib import Path
+
+from tests.support import python, shell
+
+_RUNNER = """
+
+if __name__ == "__main__":
+    import asyncio, inspect, json
+    for _ in range({runs}):
+        result = main()
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+    print(json.dumps(result))
+"""
+
+
+def write_app(source, runs=1):
+    Path("app.py").write_text("import backtrail\n" + textwrap.dedent(source) + _RUNNER.format(runs=runs))
+
+
+def run_app(**env):
+    done = python("app.py", env=env)
+    assert done.err == ""
+    return json.loads(done.out.splitlines()[-1])
+
+
+def record_app(source, runs=1, **env):
+    """Returns the outcome of the last run. With `runs=2` the process is warm by then, as a replay's is not."""
+    write_app(source, runs)
+    return run_app(**env)
+
+
+def replay_app(*options, **env):
+    return shell("replay", "latest", "--agent", "app:main", "--json", *options, env=env).json
+
+
+def replay_program(*options, **env):
+    return shell("replay", "latest", "--json", *options, "--", sys.executable, "app.py", env=env).json
+
+
+def assert_replays_in_full(outcome, **env):
+    report = replay_app(**env)
+    assert (report["divergence"], report["missing"]) == (None, [])
+    assert (report["status"], report["exit_status"]) == ("FULL_REPLAY", 0), (report["assumptions"], report["findings"])
+    assert report["outcome"] == outcome
+    return report
+
+
+def edit_app(old, new):
+    source = Path("app.py").read_text()
+    assert old in source
+    Path("app.py").write_text(source.replace(old, new))
