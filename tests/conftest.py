@@ -1,5 +1,6 @@
 import json
 import os
+import ssl
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from tests.support import AGENTS, DATA, cli, python, shared_data
+from tests.support import AGENTS, DATA, cli, program, python, shared_data
 
 pytest.register_assert_rewrite("tests.store_contract", "tests.replaying")
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -97,3 +98,14 @@ def airline(airline_recording, home, monkeypatch):
     monkeypatch.setenv("AIRLINE_LEDGER", str(airline_recording.ledger))
     assert cli("runs").status == 0
     return airline_recording._replace(home=home)
+
+
+@pytest.fixture
+def tls():
+    request = "req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=mock -addext"
+    subprocess.run(
+        [program("openssl"), *request.split(), "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("cert.pem", "key.pem")
+    return context

@@ -1,6 +1,7 @@
 """Records a program's `main`, and replays it."""
 
 import json
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -54,3 +55,8 @@ def edit_app(old, new):
     source = Path("app.py").read_text()
     assert old in source
     Path("app.py").write_text(source.replace(old, new))
+
+
+def spooled():
+    """Every byte that the recorder has written."""
+    return b"".join(path.read_bytes() for path in Path(os.environ["BACKTRAIL_HOME"]).glob("spool/*.spool"))

@@ -161,11 +161,16 @@ def http_server(respond, tls=None):
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            while self.headers.get("Transfer-Encoding") == "chunked":
+                size = int(self.rfile.readline(), 16)
+                body += self.rfile.read(size + 2)[:-2]
+                if not size:
+                    break
             seen.append((self.path, dict(self.headers), body))
             with contextlib.suppress(ConnectionError):
                 respond(self, body)
 
-        do_GET = do_DELETE = do_POST
+        do_GET = do_DELETE = do_PUT = do_PATCH = do_CONNECT = do_POST
 
         def reply(self, body, status=200, headers=None):
             body = body if isinstance(body, bytes) else json.dumps(body).encode()

@@ -1,7 +1,6 @@
 """Programs, files, raw sockets, clocks and other ways of running, outside any tool."""
 
 import shutil
-import ssl
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from tests.replaying import (
     replay_app,
     replay_program,
     run_app,
+    spooled,
     write_app,
 )
 from tests.support import cli, http_server, program, shell, verified
@@ -102,7 +102,7 @@ def test_files_and_listings_are_served_as_they_were_and_the_report_says_what_dif
 
 
 @pytest.mark.parametrize("how", ["git", "release_files"])
-def test_a_file_of_the_release_is_read_from_todays_disk_and_its_edit_shows(how, monkeypatch, home):
+def test_a_file_of_the_release_is_read_from_todays_disk_and_its_edit_shows(how, monkeypatch):
     Path("prompt.txt").write_text("Be gracious.")
     if how == "git":
         for words in (["init", "-q"], ["add", "prompt.txt"]):
@@ -110,7 +110,7 @@ def test_a_file_of_the_release_is_read_from_todays_disk_and_its_edit_shows(how, 
     else:
         monkeypatch.setenv("BACKTRAIL_RELEASE_FILES", "*.txt")
     record_app("@backtrail.agent\ndef main(): return len(open('prompt.txt').read())")
-    assert b"gracious" not in b"".join(path.read_bytes() for path in home.glob("spool/*.spool"))
+    assert b"gracious" not in spooled()
     assert_replays_in_full(12)
     Path("prompt.txt").write_text("Be rude.")
     report = replay_app()
@@ -121,7 +121,7 @@ def test_a_file_of_the_release_is_read_from_todays_disk_and_its_edit_shows(how, 
     )
 
 
-def test_keys_are_never_stored_and_a_large_file_is_kept_by_its_hash(home):
+def test_keys_are_never_stored_and_a_large_file_is_kept_by_its_hash():
     for name in (".env", "server.pem", "api_key.txt"):
         Path(name).write_text("plumplum")
     Path("settings.yaml").write_text("user: ann\ndb_password: plumplum\n")
@@ -134,7 +134,7 @@ def test_keys_are_never_stored_and_a_large_file_is_kept_by_its_hash(home):
         return [sizes, yaml.safe_load(open("settings.yaml"))["user"]]
     """
     outcome = record_app(source)
-    assert b"plumplum" not in b"".join(path.read_bytes() for path in home.glob("spool/*.spool"))
+    assert b"plumplum" not in spooled()
     assert_replays_in_full(outcome)
     Path("large.bin").write_bytes(b"pearpear" * 1_100_000)
     report = replay_app()
@@ -216,17 +216,6 @@ def respond(handler, _):
         handler.stream([b"one ", b"two"], cut=handler.path == "/cut")
     else:
         handler.reply({"model": f"m-{time.time_ns()}"}, 404 if handler.path == "/gone" else 200)
-
-
-@pytest.fixture
-def tls():
-    request = "req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=mock -addext"
-    subprocess.run(
-        [program("openssl"), *request.split(), "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain("cert.pem", "key.pem")
-    return context
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

@@ -15,7 +15,7 @@ import redis
 from backtrail.schemas.bodies import Gap, SideEffect
 from infra import databases
 from infra.native import free_port
-from tests.replaying import assert_replays_in_full, edit_app, record_app, replay_app, run_app, write_app
+from tests.replaying import assert_replays_in_full, edit_app, record_app, replay_app, run_app, spooled, write_app
 from tests.support import ROOT, cli, eventually, http_server, shell, unavailable, verified
 
 pytestmark = pytest.mark.xdist_group("databases")
@@ -231,7 +231,7 @@ def test_a_write_that_is_rolled_back_is_never_recorded_as_committed(world):
     ]
 
 
-def test_passwords_in_rows_parameters_and_hashes_are_stored_nowhere(world, home):
+def test_passwords_in_rows_parameters_and_hashes_are_stored_nowhere(world):
     source = """
     import os, sqlite3, psycopg, redis
     @backtrail.agent
@@ -245,7 +245,7 @@ def test_passwords_in_rows_parameters_and_hashes_are_stored_nowhere(world, home)
         return [rows[0][0], rows[1][0], cache.hgetall("user")[b"name"].decode()]
     """
     assert record_app(source) == ["Ann"] * 3
-    assert b"plumplum" not in b"".join(path.read_bytes() for path in home.glob("spool/*.spool"))
+    assert b"plumplum" not in spooled()
     assert_replays_in_full(["Ann"] * 3)
 
 

@@ -5,12 +5,15 @@ import json
 import socket
 import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 
 from backtrail.schemas.bodies import ToolAction
 from infra.native import free_port
-from tests.support import AGENTS, codes, eventually, http_server, shell, verified
+from tests.replaying import assert_replays_in_full, record_app, replay_app
+from tests.support import AGENTS, codes, eventually, http_server, python, shell, verified
 
 PROGRAMS = AGENTS / "unmodified"
 
@@ -91,3 +94,40 @@ def test_mcp_over_http_replays_too(transport, path, tmp_path):
             records_and_replays(tmp_path, "on_mcp", f"http://127.0.0.1:{port}/{path}")
         finally:
             server.kill()
+
+
+def test_a_langchain_tool_is_overridden_with_the_value_that_it_would_return():
+    source = """
+    from langchain_core.messages import AIMessage
+    from langgraph.graph import MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode
+    def stock(item: str) -> str:
+        "Count an item."
+        return "three"
+    graph = StateGraph(MessagesState).add_node("tools", ToolNode([stock])).set_entry_point("tools").compile()
+    @backtrail.agent
+    def main():
+        request = AIMessage("", tool_calls=[{"id": "1", "name": "stock", "args": {"item": "kite"}}])
+        return graph.invoke({"messages": [request]})["messages"][-1].content
+    """
+    assert record_app(source) == "three"
+    assert replay_app("--override", 'stock="none"')["outcome"] == "none"
+
+
+def test_a_run_replays_although_its_mcp_session_was_opened_before_it():
+    source = f"""
+    import asyncio, os, sys
+    from fastmcp.client.transports import StdioTransport
+    from pydantic_ai import Agent
+    from pydantic_ai.mcp import MCPToolset
+    bot = Agent("test", toolsets=[MCPToolset(StdioTransport(sys.executable, ["{PROGRAMS / "mcp_server.py"}"], dict(os.environ)))])
+    @backtrail.agent
+    async def main(): return (await bot.run("Forecast, please.")).output
+    async def serve():
+        async with bot: print(__import__("json").dumps([await main(), await main()][-1]))
+    if __name__ == "__main__": sys.exit(asyncio.run(serve()))
+    """
+    Path("app.py").write_text("import backtrail\n" + textwrap.dedent(source))
+    outcome = json.loads(python("app.py").out)
+    assert "forecast" in outcome
+    assert_replays_in_full(outcome)

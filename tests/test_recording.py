@@ -5,6 +5,7 @@ import errno
 import multiprocessing.pool
 import os
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import backtrail
 from backtrail.producers.log.spool import Spool, SpoolReader
 from backtrail.schemas.bodies import Gap, Observation, ToolAction
 from backtrail.schemas.wire.codec import decode, keep_payloads
+from infra.native import free_port
 from tests.support import cli, codes, python, rewrite_bundles, shell, verified
 
 
@@ -285,12 +287,16 @@ def test_a_generator_is_one_run_that_its_consumer_never_sees():
 
 
 def test_a_run_says_what_it_could_not_capture():
+    def send():
+        with socket.socket(type=socket.SOCK_DGRAM) as sender:
+            sender.sendto(b"", ("127.0.0.1", free_port()))
+
     with backtrail.run() as run:
-        backtrail.tool(lambda: subprocess.run(["true"]).returncode, version="1")()
+        backtrail.tool(send, version="1")()
     assert not verified(run.id).graph.of(Gap)
     with backtrail.run() as run:
-        subprocess.run(["true"])
-    assert [gap.body.name for gap in verified(run.id).graph.of(Gap)] == ["subprocess"]
+        send()
+    assert [(gap.body.name, gap.body.site[-7:]) for gap in verified(run.id).graph.of(Gap)] == [("socket", "in send")]
     assert cli("replay", run.id, "--json").json["status"] == "PARTIAL_REPLAY"
 
 

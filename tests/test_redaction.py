@@ -1,9 +1,11 @@
 """Secrets never reach the disk, and runs that held them still replay."""
 
 import base64
+import collections
 import gzip
 import json
 import os
+import re
 import sqlite3
 import subprocess
 from pathlib import Path
@@ -18,6 +20,8 @@ from backtrail.deployment import open_deployment
 from backtrail.producers.log.writer import Content
 from backtrail.producers.redaction import secret_formats
 from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.values.encoding import encode_value
+from backtrail.producers.values.restoration import Restorer
 from backtrail.providers.reading import read_answer
 from backtrail.schemas.bodies import ModelOutput, Observation
 from backtrail.schemas.wire.payloads import PayloadReader
@@ -247,3 +251,32 @@ def test_field_rules_reach_the_columns_of_a_row():
     stored = b"".join(event.raw for event in verified().graph.events)
     assert secret.encode() not in stored
     assert b"[REDACTED:field:" in stored
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"password": FILLER, 404: "x"},
+        {"password": FILLER.encode()},
+        collections.OrderedDict(password=FILLER),
+        'data: {"password": "%s"}' % FILLER,  # noqa: UP031
+        *(base64.b64encode(b"x" * shift + b"hush-" + FILLER.encode()).decode() for shift in range(3)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_secret_is_found_however_its_value_is_encoded(value):
+    before = encode_value(value).data
+    after = Redactor(b"key", {"SHOP_TOKEN": "hush-" + FILLER}).redact(before)
+    assert b"[REDACTED:" in after
+    assert FILLER.encode() not in after
+    assert before[-30:-10] not in after
+    Restorer(pytest.fail).restore(json.loads(after))
+
+
+def test_the_hook_sees_keys_too_and_keeps_two_of_them_apart():
+    redactor = Redactor(b"key", {}, hook=lambda text: re.sub(r"\S+@\S+", "ADDRESS", text))
+    cleaned = json.loads(redactor.redact(b'{"ann@example.com": 1, "bo@example.com": 2}'))
+    assert [(name[:7], "@" in name, count) for name, count in cleaned.items()] == [
+        ("ADDRESS", False, 1),
+        ("ADDRESS", False, 2),
+    ]

@@ -2,12 +2,14 @@
 
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from backtrail.replay.host.runner import _protection
 from backtrail.replay.plan import Observed, Plan
 from tests.agents import escapes
+from tests.replaying import record_app, replay_app
 from tests.support import cli, http_server, python
 
 DETECTED = [
@@ -87,3 +89,22 @@ def test_without_the_kernel_the_report_says_so_and_the_python_guards_still_hold(
     assert world() == before
     assert "turned off" in done.json["sandbox"]
     assert "this platform has none" in _protection(Plan(), Observed(), True)
+
+
+@pytest.mark.parametrize("statement", ["INSERT INTO payments VALUES (1)", "PRAGMA user_version = 7"])
+def test_with_sqlite_not_captured_a_write_is_blocked_by_name_or_is_listed_if_allowed(statement, monkeypatch):
+    monkeypatch.setenv("BACKTRAIL_DISABLED_INTEGRATIONS", "sqlite")
+    Path("memory").mkdir()
+    source = f"""
+    import sqlite3
+    @backtrail.agent
+    def main():
+        with sqlite3.connect("memory/shop.db") as db: db.execute("{statement}")
+    """
+    with closing(sqlite3.connect("memory/shop.db")) as database:
+        database.execute("CREATE TABLE payments (n)")
+    record_app(source)
+    (finding,) = (finding for finding in replay_app()["findings"] if finding["code"] == "LIVE_CALL_IN_REPLAY")
+    assert f"{statement.split()[0]} " in finding["detail"]
+    (written,) = replay_app("--allow-write", "memory")["real_writes"]
+    assert (written.split()[0], written.split()[-1]) == (statement.split()[0], "memory/shop.db")

@@ -54,7 +54,7 @@ PROVIDER: Final = Provider(
     name="anthropic",
     routes=(
         Route(re.compile(r"/v1/messages/?$"), "messages", body_has=["model"]),
-        Route(re.compile(r"/publishers/anthropic/models/(?!count-tokens)([^/:]+):(?:streamR|r)awPredict$"), "messages"),
+        Route(re.compile(r"/publishers/anthropic/models/(?!count-tokens)([^/]+):(?:streamR|r)awPredict$"), "messages"),
     ),
     read_prompt=read_prompt,
     read_answer=read_answer,

@@ -20,6 +20,7 @@ from infra.frameworks.model import ANSWER, serving
 
 _AGENTS = Path(__file__).with_name("agents")
 _PROJECT = Path(__file__).parents[2]
+_UV = uv.find_uv_bin()
 _TIMEOUT_S = 600
 _NO_TELEMETRY = {
     "AGNO_TELEMETRY": "false",
@@ -64,9 +65,9 @@ class Trial:
         }
 
     def install(self) -> None:
-        subprocess.run([uv.find_uv_bin(), "venv", "-q", "-p", sys.executable, self._venv], check=True)
+        subprocess.run([_UV, "venv", "-q", "-p", sys.executable, self._venv], check=True)
         wanted = ["-e", str(_PROJECT), *dependencies_of(self._agent)]
-        subprocess.run([uv.find_uv_bin(), "pip", "install", "-q", "-p", self._venv, *wanted], check=True)
+        subprocess.run([_UV, "pip", "install", "-q", "-p", self._venv, *wanted], check=True)
         self._desk.mkdir()
         for source in (self._agent, _AGENTS / "library.py"):
             shutil.copy(source, self._desk)

@@ -1,4 +1,4 @@
-"""A scripted librarian behind OpenAI's chat API: it finds the book, lends it, and says so."""
+"""A scripted librarian behind OpenAI's chat and Responses APIs: it finds the book, lends it, and says so."""
 
 import json
 import re
@@ -9,12 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 ANSWER = "The atlas is yours for three weeks."
+_MODEL = "gpt-4o-2024-08-06"
 
 
 def next_message(request: dict[str, Any]) -> dict[str, Any]:
     """The step follows from the tools' results that the conversation holds."""
-    conversation = json.dumps(request["messages"])
-    offered = [tool["function"]["name"] for tool in request.get("tools") or ()]
+    conversation = json.dumps([request.get(part) for part in ("instructions", "input", "messages")])
+    offered = [tool.get("function", tool)["name"] for tool in request.get("tools") or ()]
     if re.search(r"loan L-\d", conversation):
         name, arguments = "submit" if "submit" in offered else "final_answer", {"answer": ANSWER}
     elif shelfmark := re.search(r"shelfmark ([A-Z]-\d+)", conversation):
@@ -33,12 +34,30 @@ def next_message(request: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def as_a_response(message: dict[str, Any]) -> dict[str, Any]:
+    said = {"type": "output_text", "text": message["content"], "annotations": []}
+    output = [{"type": "message", "id": "said", "role": "assistant", "content": [said]}] if said["text"] else []
+    for call in message.get("tool_calls", ()):
+        output.append({"type": "function_call", "id": call["id"], "call_id": call["id"], **call["function"]})
+    usage = {"input_tokens": 30, "output_tokens": 5, "total_tokens": 35}
+    return {
+        "id": "reply",
+        "object": "response",
+        "status": "completed",
+        "model": _MODEL,
+        "output": output,
+        "usage": usage,
+    }
+
+
 def respond(request: dict[str, Any]) -> tuple[str, str]:
     """The content type, and the body."""
     message = {"role": "assistant", **next_message(request)}
+    if "input" in request:
+        return "application/json", json.dumps(as_a_response(message))
     ending = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
     usage = {"prompt_tokens": 30, "completion_tokens": 5, "total_tokens": 35}
-    head = {"id": f"reply-{len(request['messages'])}", "created": 1, "model": "gpt-4o-2024-08-06"}
+    head = {"id": f"reply-{len(request['messages'])}", "created": 1, "model": _MODEL}
     if not request.get("stream"):
         choices = [{"message": message, **ending}]
         return "application/json", json.dumps({**head, "object": "chat.completion", "choices": choices, "usage": usage})

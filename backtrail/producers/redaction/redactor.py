@@ -35,7 +35,7 @@ _BASE64: Final = "base64"
 _BASE64_ALPHABET: Final = frozenset((string.ascii_letters + string.digits + "+/-_=").encode())
 _MAX_BASE64_MARGIN: Final = 1024
 _DELTA: Final = re.compile(
-    rb'"(content|text|delta|arguments|partial_json|thinking|reasoning_content)":\s?"((?:[^"\\]++|\\.)*+)"'
+    rb'"(content|text|delta|response|arguments|partial_json|thinking|reasoning_content)":\s?"((?:[^"\\]++|\\.)*+)"'
 )
 _COOKIE: Final = re.compile(r"\s*([\w.-]{1,80})=([^;]*)")
 _COOKIE_SCOPE: Final = re.compile(r"(?i);\s*(?:path|domain)=[\w./-]{1,200}")
@@ -152,7 +152,7 @@ class Redactor:
 
     def redact(self, data: bytes) -> bytes:
         """Raises whatever the user's hook raises; the caller then withholds the payload."""
-        if data.startswith((b"data:", b"event:", b":")) or (data.startswith(b"[{") and b'"candidates"' in data):
+        if _is_a_stream(data):
             data = self._scrub_deltas(data)
         if self._hook or self._field_name.search(data):
             data = self._apply_rules(data)
@@ -269,6 +269,13 @@ class Redactor:
         if not is_hidden or item in (None, "") or (is_text and item.startswith("[REDACTED:")):
             return self._walk(item)
         return self.placeholder(item if is_text else orjson.dumps(item), "field")
+
+
+def _is_a_stream(data: bytes) -> bool:
+    """Server-sent events, JSON Lines, or the array in which Gemini streams."""
+    if data.startswith(b"{"):
+        return b"}\n{" in data
+    return data.startswith((b"data:", b"event:", b":")) or (data.startswith(b"[{") and b'"candidates"' in data)
 
 
 def _replace(data: bytes, cuts: Iterable[tuple[int, int, bytes]]) -> bytes:

@@ -4,6 +4,5 @@
 import agents
 from library import QUESTION, find_book, lend
 
-agents.set_default_openai_api("chat_completions")
 librarian = agents.Agent("librarian", model="gpt-4o", tools=list(map(agents.function_tool, (find_book, lend))))
 print(agents.Runner.run_sync(librarian, QUESTION).final_output)
