@@ -23,6 +23,7 @@ _PROJECT = Path(__file__).parents[2]
 _UV = uv.find_uv_bin()
 _TIMEOUT_S = 600
 _NO_TELEMETRY = {
+    "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true",
     "AGNO_TELEMETRY": "false",
     "ANONYMIZED_TELEMETRY": "false",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -37,6 +38,7 @@ _NO_TELEMETRY = {
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "true",
     "LITELLM_LOCAL_MODEL_COST_MAP": "true",
     "LITELLM_OFFLINE_MODE": "true",
+    "NO_GCE_CHECK": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OTEL_SDK_DISABLED": "true",
     "PYDANTIC_AI_NO_BANNER": "1",

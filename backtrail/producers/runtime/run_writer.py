@@ -56,7 +56,8 @@ class RunWriter:
             self.obstacles[obstacle] = None
 
     def _look_through(self, content: Content, body: Body | Describe) -> None:
-        if content.tier <= REPLAY_TIER and (content.lossy or content.withheld):
+        is_needed = content.tier <= REPLAY_TIER and not getattr(body, "incidental", False)
+        if is_needed and (content.lossy or content.withheld):
             self.note_obstacle(
                 f"the {content.name} of {getattr(body, 'name', '') or 'a call'} could not be recorded whole"
             )

@@ -151,6 +151,8 @@ class _Encoder:
         if kind in SEQUENCES:
             members = [self.tree(item, depth) for item in value]
             return {"$": SEQUENCES[kind], "v": members if kind in (tuple, deque) else sorted(members, key=orjson.dumps)}
+        if kind is memoryview and value.format == "B":  # which is how database drivers take bytes
+            value, kind = value.tobytes(), bytes
         if kind in (bytes, bytearray):
             try:
                 return {"$": kind.__name__, "text": value.decode()}
