@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from backtrail.client import Client
     from backtrail.errors import BacktrailError, RecordingError
-    from backtrail.producers.api.agents import agent, current_run_id, handoff, is_replaying, resume, run
+    from backtrail.producers.api.agents import agent, current_run_id, handoff, is_replaying, label, resume, run
     from backtrail.producers.api.branches import attempt, branch
     from backtrail.producers.api.knowledge import Document, MemoryItem, memory, remembered, retriever
     from backtrail.producers.api.notes import (
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         verdict,
         verifier,
     )
+    from backtrail.producers.api.scores import score
     from backtrail.producers.api.snapshots import BrowserState, DataState, DevOpsState, snapshot
     from backtrail.producers.api.tools import tool
     from backtrail.producers.release.manifest import Release
@@ -29,18 +31,20 @@ if TYPE_CHECKING:
 __version__ = "1.0.0"
 
 __all__ = [
-    "Alias", "BacktrailError", "BrowserState", "DataState", "DevOpsState", "Document", "MemoryItem", "RecordingError",
-    "Ref", "Release", "agent", "attempt", "branch", "candidate", "claim", "conclude", "current_run_id", "decide",
-    "flush", "handoff", "infer", "is_replaying", "memory", "observe", "policy", "remembered", "resume",
-    "retriever", "run", "snapshot", "tool", "verdict", "verifier",
+    "Alias", "BacktrailError", "BrowserState", "Client", "DataState", "DevOpsState", "Document", "MemoryItem",
+    "RecordingError", "Ref", "Release", "agent", "attempt", "branch", "candidate", "claim", "conclude",
+    "current_run_id", "decide", "flush", "handoff", "infer", "is_replaying", "label", "memory", "observe", "policy",
+    "remembered", "resume", "retriever", "run", "score", "snapshot", "tool", "verdict", "verifier",
 ]  # fmt: skip
 
 _HOMES = {
+    "client": "Client",
     "errors": "BacktrailError RecordingError",
-    "producers.api.agents": "agent current_run_id handoff is_replaying resume run",
+    "producers.api.agents": "agent current_run_id handoff is_replaying label resume run",
     "producers.api.branches": "attempt branch",
     "producers.api.knowledge": "Document MemoryItem memory remembered retriever",
     "producers.api.notes": "Ref candidate claim conclude decide infer observe policy verdict verifier",
+    "producers.api.scores": "score",
     "producers.api.snapshots": "BrowserState DataState DevOpsState snapshot",
     "producers.api.tools": "tool",
     "producers.release.manifest": "Release",

@@ -1,5 +1,6 @@
 """Settings, from `BACKTRAIL_*` variables over `backtrail.toml` over defaults."""
 
+import getpass
 import importlib
 import json
 import os
@@ -28,7 +29,8 @@ def _well_formed(url: str) -> str:
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Tier = Annotated[int, Field(ge=0, le=3)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/]"), AfterValidator(_well_formed)]
-Role = Literal["metadata", "payloads", "ingest"]
+Dollars = Annotated[float, Field(ge=0, le=1e9)]
+Role = Literal["metadata", "payloads", "ingest", "scores"]
 
 
 class _Section(BaseModel):
@@ -49,6 +51,16 @@ class RetentionRule(_Section):
     after_days: float = Field(ge=0)
     tier: Tier
     tenant: Name | None = None
+
+
+class Price(_Section):
+    """Dollars for a million tokens of the models whose names match `model`, in which * stands for any text."""
+
+    model: str
+    input: Dollars
+    output: Dollars = 0
+    cached_input: Dollars | None = None
+    cache_write: Dollars | None = None
 
 
 class Token(_Section):
@@ -97,6 +109,8 @@ class Settings(_Section):
     ca_file: Path | None = None
 
     invariants: tuple[str, ...] = ()
+    prices: tuple[Price, ...] = ()
+    search_index: bool = True
     memory_mb: int = Field(512, ge=8)
     idle_s: float = Field(900, gt=0)
     archive_after_s: float = Field(300, gt=0)
@@ -125,6 +139,13 @@ class Settings(_Section):
     @property
     def own_tenant(self) -> str:
         return self.tenant or "default"
+
+    @property
+    def own_actor(self) -> str:
+        try:
+            return self.actor or getpass.getuser()
+        except (KeyError, OSError):
+            return f"uid {os.getuid()}"
 
 
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:

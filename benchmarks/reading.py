@@ -9,8 +9,9 @@ from unittest.mock import patch
 from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
 from backtrail.producers.log.writer import Writer
+from backtrail.queries.filters import RunFilter, Selection
 from backtrail.queries.quality import fleet_report
-from backtrail.queries.runs import RunFilter, search_runs
+from backtrail.queries.runs import find_runs
 from backtrail.replay.host.runner import replay
 from backtrail.replay.plan import FULL, Plan
 from backtrail.schemas.bodies import Task
@@ -144,5 +145,5 @@ def queries(bench: Bench) -> None:
             ("searched", RunFilter(q="ab")),
             ("violations", RunFilter(code="violation")),
         ):
-            taken = _wall_s(lambda wanted=wanted: search_runs(warehouse, None, wanted))  # type: ignore[misc]
+            taken = _wall_s(lambda wanted=wanted: find_runs(warehouse, Selection(None, wanted), 50))  # type: ignore[misc]
             say(f"a page of 1,000,000 runs: {name}", f"{taken * 1000:,.0f} ms")

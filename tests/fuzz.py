@@ -10,6 +10,10 @@ import atheris
 import orjson
 import zstandard
 
+from backtrail.stream_processors.pricing import Pricer
+from backtrail.stream_processors.rows import Extras
+from backtrail.stream_processors.word_index import WordHasher
+
 with atheris.instrument_imports(include=["backtrail"]):
     from backtrail.errors import FormatError
     from backtrail.evidence.gathering import gather
@@ -22,6 +26,7 @@ with atheris.instrument_imports(include=["backtrail"]):
     from backtrail.schemas.values import plain
     from backtrail.schemas.wire import bundle
     from backtrail.stream_processors.judgement import project
+EXTRAS = Extras(Pricer([]), WordHasher(b"key").index)
 
 
 def refuse(name):
@@ -38,7 +43,7 @@ def a_bundle(data):
     """Past the compression, to the events, differences and everything that reads them."""
     unpacked = bundle.unpack(bundle.MAGIC + b"\x01" + zstandard.compress(data))
     run = verify(gather(unpacked.key, [unpacked]), {})
-    orjson.dumps(project(run.assessment, run.evidence, run.state, run.findings).run)
+    orjson.dumps(project(run.assessment, run.evidence, run.state, run.findings, EXTRAS).run)
     describe_run(run), checklist(run), [(headline(event), preview(run.graph, event)) for event in run.graph.events]
 
 

@@ -114,7 +114,7 @@ def test_tables_migrate_and_give_the_same_views(golden, tmp_path):
     with closing(warehouse.Warehouse(load_settings(), tmp_path / "tables")) as database:
         with patch.object(warehouse, "migrations", lambda: released):
             database.migrate()
-        for name in warehouse.TABLES:
+        for name in tables.keys() & warehouse.TABLES:
             database.insert(name, tables[name])
         database.migrate()
         for view in (view for view in VIEWS if tables[view]):

@@ -10,7 +10,10 @@ from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.verification import Verification, verify
+from backtrail.forensics.finding import Finder
+from backtrail.queries.runs import runs_where
 from backtrail.replay.host.files import verify_file
+from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.wire import dsse
 from backtrail.sinks.store.keyring import read_public_key
 
@@ -29,8 +32,10 @@ def deployed(catch_up: bool = True) -> Iterator[Deployment]:
     deployment.deliver()
 
 
-def open_run(deployment: Deployment, reference: str, arguments: Namespace, action: str = "") -> Opened:
-    """With an `action`, which reads payloads, the access is logged first."""
+def open_run(
+    deployment: Deployment, reference: str, arguments: Namespace, action: str = "", *, so_far: bool = False
+) -> Opened:
+    """With an `action`, which reads payloads, the access is logged first. With `so_far`, the run may still be open."""
     keys, path = getattr(arguments, "key", []), Path(reference)
     if reference != "latest" and path.is_file():
         return Opened(verify_file(path, deployment.settings, keys), True)
@@ -46,4 +51,19 @@ def open_run(deployment: Deployment, reference: str, arguments: Namespace, actio
     if keys:
         trust = dsse.trusting(map(read_public_key, keys))
         return Opened(verify(deployment.reader.fetch(key), trust, invariants=deployment.reader.invariants), False)
-    return Opened(deployment.reader.verify(key), False)
+    return Opened(deployment.reader.verify(key, so_far=so_far), False)
+
+
+def turns_of(deployment: Deployment, arguments: Namespace) -> list[StreamKey]:
+    """The runs of `--session`, in order."""
+    deployment.catch_up()
+    return Finder(deployment, deployment.settings.tenant).turns(arguments.session)
+
+
+def runs_meeting(deployment: Deployment, condition: str) -> list[StreamKey]:
+    """The runs of `--where`, oldest first."""
+    with deployment.warehouse() as warehouse:
+        keys = runs_where(warehouse, deployment.settings.tenant, condition)
+    if not keys:
+        raise InputError("no run meets that condition")
+    return keys

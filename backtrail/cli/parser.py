@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"backtrail {__version__}")
     parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     commands = _Commands(parser)
-    for add in (_recording, _reading, _replaying, _querying, _releases, _fleet, _governing):
+    for add in (_recording, _finding, _reading, _replaying, _querying, _releases, _fleet, _governing):
         add(commands)
     return parser
 
@@ -58,6 +58,8 @@ def _recording(commands: _Commands) -> None:
     flag("--tenant")
     flag("--tier", type=int, choices=range(4), help="how much to keep; 3 is everything")
     flag("--subject", action="append", default=[], help="someone whose data the run holds")
+    flag("--session", help="the conversation that this run is a turn of")
+    flag("--label", metavar="NAME=VALUE", action="append", default=[], help="for filters and SQL; may be repeated")
     flag = commands.add(
         "import", "recording:import_files", "turn chat logs, ATIF trajectories or OTLP traces into runs"
     )
@@ -65,11 +67,40 @@ def _recording(commands: _Commands) -> None:
     flag("--tenant")
 
 
-def _reading(commands: _Commands) -> None:
-    commands.add("runs", "reading:runs", "list runs, newest first")(
-        "--limit", type=_count, metavar="N", help="default: 50, or 10,000 with --json"
+def _filters(flag: Any) -> None:
+    flag("--session", help="the turns of this conversation")
+    flag("--subject", help="the runs that hold this person's data")
+    flag("--label", metavar="NAME=VALUE", action="append", help="may be repeated; a NAME alone takes any value")
+    flag("--score", metavar="TEST", action="append", help="such as 'thumbs<1'; may be repeated")
+    flag("--agent", metavar="NAME")
+    flag("--release", help="its name, or the start of its id")
+    flag("--code", help="a finding's code, or `violation` for any")
+    flag("--since", metavar="TIME", help="such as 2026-12-01, yesterday or 3d; in UTC unless it names a zone")
+    flag("--until", metavar="TIME", help="a day counts to its end")
+
+
+def _finding(commands: _Commands) -> None:
+    flag = commands.add("runs", "finding:runs", "list runs, newest first", purpose=True)
+    _filters(flag)
+    flag("--limit", type=_count, metavar="N", help="default: 50, or 10,000 with --json")
+    flag("--tasks", action="store_true", help="with --json: add the start of each task, as the table has it")
+    flag = commands.add(
+        "search", "finding:search", "find the runs that hold some words, ids or addresses", purpose=True
     )
-    flag = commands.add("show", "reading:show", "show a run's decision graph as a tree", _RUN_OR_FILE, purpose=True)
+    flag("words", metavar="WORDS", nargs="+", help="a run must hold them all; quote a phrase")
+    _filters(flag)
+    flag("--limit", type=_count, metavar="N", help="default: 50")
+    flag = commands.add("score", "finding:score", "attach feedback or a grade to a run", _RUN)
+    flag("name", metavar="NAME", help="such as thumbs")
+    flag("value", metavar="VALUE", help="a number, or true or false")
+    flag("--comment", default="")
+    flag("--step", help="score only this step: its number, or an event's id")
+
+
+def _reading(commands: _Commands) -> None:
+    flag = commands.add("show", "reading:show", "show a run's decision graph as a tree", purpose=True)
+    flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
+    flag("--session", help="in place of RUN: every turn of this conversation")
     flag("--checklist", action="store_true", help="answer 15 questions on whether the run is reproducible")
     flag("--event", metavar="ID", help="print one event, or one step by its number, with its whole payloads")
     flag = commands.add(
@@ -94,6 +125,7 @@ def _replaying(commands: _Commands) -> None:
     summary = "replay a run from its artifacts, or run code on them: --agent MODULE:FUNCTION, or -- CMD"
     flag = commands.add("replay", "replaying:replay_command", summary, purpose=True)
     flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
+    flag("--session", help="in place of RUN: every turn of this conversation")
     flag("--where", metavar="SQL", help="in place of RUN: every run that meets this condition on the `runs` view")
     for name, what in (
         ("agent", "task"),
@@ -118,9 +150,9 @@ def _replaying(commands: _Commands) -> None:
 
 
 def _querying(commands: _Commands) -> None:
-    commands.add("sql", "querying:sql", "query the views: runs, events, edges, findings, replays, replay_quality")(
-        "query", metavar="QUERY"
-    )
+    commands.add(
+        "sql", "querying:sql", "query the views: runs, sessions, scores, model_calls, tool_calls, findings and more"
+    )("query", metavar="QUERY")
     commands.add("report", "querying:report", "show replay quality across the fleet")(
         "--days", type=_count, help="only the last N days"
     )
@@ -131,7 +163,7 @@ def _querying(commands: _Commands) -> None:
     flag("--port", type=int, default=4318)
     flag = commands.add("rebuild", "querying:rebuild_command", "rebuild ClickHouse, alerting nobody")
     flag("--from-archive", action="store_true", help="read the bundles, not the events topic")
-    flag("--since", metavar="TIME", help="rewind the topic only to this ISO 8601 time")
+    flag("--since", metavar="TIME", help="rewind the topic only to this time, such as 2026-12-01 or 3d")
     flag("--database", metavar="NAME", help="build this database, beside the live one")
 
 
@@ -199,4 +231,4 @@ def _governing(commands: _Commands) -> None:
     flag = keys.add("token", "keys:token", "make a console token, and print the settings that admit it")
     flag("name", metavar="NAME", help="who holds it, for the access log")
     flag("--tenant", default="default")
-    flag("--role", action="append", choices=("metadata", "payloads", "ingest"), required=True)
+    flag("--role", action="append", choices=("metadata", "payloads", "ingest", "scores"), required=True)

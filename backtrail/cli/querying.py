@@ -11,6 +11,7 @@ from backtrail.cli.terminal import SEVERITY_STYLES, counted, say, say_json, say_
 from backtrail.deployment.rebuild import rebuild
 from backtrail.errors import InputError
 from backtrail.forensics.impact import impact
+from backtrail.queries.moments import read_period
 from backtrail.queries.quality import METRICS, fleet_report, shown
 
 
@@ -95,13 +96,7 @@ def impact_command(arguments: Namespace) -> int:
 def rebuild_command(arguments: Namespace) -> int:
     since_s = None
     if arguments.since:
-        try:
-            moment = datetime.fromisoformat(arguments.since)
-        except ValueError:
-            raise InputError(
-                f"--since takes an ISO 8601 time such as 2026-03-01T09:00:00Z, not {arguments.since!r}"
-            ) from None
-        since_s = max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 0)
+        since_s = max(read_period(arguments.since, datetime.now(UTC)).first.timestamp(), 0)
         if arguments.from_archive:
             raise InputError("--since rewinds the topic, so it does not go with --from-archive")
     if arguments.database:

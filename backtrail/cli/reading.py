@@ -1,12 +1,13 @@
-"""`runs`, `show`, `verify`, `why`, `diff` and `export`."""
+"""`show`, `verify`, `why`, `diff` and `export`."""
 
 import dataclasses
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
-from backtrail.cli.opening import deployed, open_run
+from backtrail.cli.opening import deployed, open_run, turns_of
 from backtrail.cli.terminal import (
     clipped,
     columns,
@@ -30,75 +31,66 @@ from backtrail.forensics.alignment import align
 from backtrail.forensics.checklist import checklist
 from backtrail.forensics.event_models import EventModel
 from backtrail.forensics.exports import mermaid, prov_json
+from backtrail.forensics.scores import ScoreModel, scores_of
 from backtrail.forensics.summary import describe_run, summarise
 from backtrail.governance.checkpoints import against_checkpoint, read_checkpoints
 from backtrail.schemas.findings import Severity, exit_status
 from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import pack
 from backtrail.sinks.store.keyring import read_public_key
+from backtrail.stream_processors.judgement import is_reportable
 
 _ANSWER_STYLES = {"yes": "green", "partly": "yellow", "no": "red", "n/a": "dim"}
 _MAX_SUPPORTS = 40
 
 
-def runs(arguments: Namespace) -> int:
-    limit = arguments.limit or (10_000 if arguments.json else 50)
-    with deployed() as deployment:
-        rows = deployment.runs(limit + 1)
-    if arguments.json:
-        say_json(rows[:limit])
-        return 0
-    tenants = len({row["tenant"] for row in rows}) > 1
-    say_table(
-        ["RUN", *["TENANT"] * tenants, "STARTED (UTC)", "AGENT", "RELEASE", "STATE", "EVENTS", "OUTCOME", "VIOLATIONS"],
-        (
-            [
-                r["run_id"][:12],
-                *[r["tenant"]] * tenants,
-                "" if r["erased"] else r["started"][:19],
-                clipped(r["agent"], 24),
-                clipped(r["release_name"], 16) or r["release"][:12],
-                "erased" if r["erased"] else r["state"],
-                r["events"],
-                r["verdict"] or r["ending"],
-                styled(r["violations"] or "", "red"),
-            ]
-            for r in rows[:limit]
-        ),
-    )
-    if len(rows) > limit:
-        say(styled(f"These are the newest {limit}; --limit shows more.", "dim"))
-    if not rows:
-        say("No runs yet. Record one, or try `backtrail demo`.")
-    return 0
-
-
 def say_heading(verified: Verification) -> None:
     run = summarise(verified)
     release = f"release {run.release_name} {run.release[:12]}".replace("  ", " ") if run.release else ""
-    state = "erased" if run.erased else run.state
-    say(
-        styled(f"run {run.run_id}", "bold"),
-        styled(" · ".join(filter(None, (state, release, counted(len(verified.graph.events), "event")))), "dim"),
-    )
+    state = "erased" if run.erased else "open, unsigned" if run.state == "open" else run.state
+    about = [
+        f"session {run.session}" if run.session else "",
+        *(f"{name}={value}" for name, value in run.labels.items()),
+    ]
+    facts = (state, release, counted(len(verified.graph.events), "event"), *about)
+    say(styled(f"run {run.run_id}", "bold"), styled(" · ".join(filter(None, facts)), "dim"))
 
 
 def show(arguments: Namespace) -> int:
+    is_a_session = arguments.session is not None
+    if is_a_session == bool(arguments.run) or (is_a_session and (arguments.event or arguments.checklist)):
+        raise InputError("give a RUN, such as `latest`, or --session; --event and --checklist are for one RUN")
+    described = []
     with deployed(catch_up=False) as deployment:
-        verified = open_run(deployment, arguments.run, arguments, "read").verified
-    if arguments.event:
-        _show_event(verified, arguments.event)
-    elif arguments.checklist:
-        _show_checklist(verified, arguments.json)
-    elif arguments.json:
-        say_json(describe_run(verified).model_dump(mode="json"))
-    else:
-        say_heading(verified)
-        say_tree(verified)
-        say_findings(
-            [f.describe(verified.evidence.key) for f in verified.findings if f.severity is not Severity.NOTICE]
-        )
+        references = list(map(str, turns_of(deployment, arguments))) if is_a_session else [arguments.run]
+        for turn, reference in enumerate(references, 1):
+            verified, is_file = open_run(deployment, reference, arguments, "read", so_far=True)
+            scores = [] if is_file else scores_of(deployment, verified.evidence.key, with_comments=True)
+            if arguments.event:
+                _show_event(verified, arguments.event)
+            elif arguments.checklist:
+                _show_checklist(verified, arguments.json)
+            elif arguments.json:
+                detail = describe_run(verified).model_dump(mode="json")
+                described.append(detail | {"scores": [score.model_dump() for score in scores]})
+            else:
+                if is_a_session:
+                    say(styled(f"Turn {turn} of {len(references)}", "blue"))
+                _say_run(verified, scores)
+    if described:
+        say_json(described if is_a_session else described[0])
     return 0
+
+
+def _say_run(verified: Verification, scores: Sequence[ScoreModel]) -> None:
+    say_heading(verified)
+    say_tree(verified)
+    for score in scores:
+        where = f" on step {score.step}" if score.step else ""
+        comment = styled(clipped(score.comment or "", 400), "dim")
+        say(styled("score", "bold"), f"{score.name} = {score.value:g}{where}, by {score.author}", comment)
+    serious = (finding for finding in verified.findings if finding.severity is not Severity.NOTICE)
+    say_findings([f.describe(verified.evidence.key) for f in serious if is_reportable(f, verified.state)])
 
 
 def _show_event(verified: Verification, reference: str) -> None:

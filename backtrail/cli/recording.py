@@ -11,7 +11,7 @@ from backtrail.cli.terminal import counted, printable, say, say_json
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
 from backtrail.producers.importers import read_runs
-from backtrail.producers.importers.transcript import Target
+from backtrail.producers.importers.transcript import Target, write_reward
 from backtrail.producers.runtime.command import record_command
 from backtrail.producers.runtime.process_recorder import Recorder
 from backtrail.schemas.keys import StreamKey, is_name
@@ -22,6 +22,12 @@ def _tenant(settings: Settings, given: str | None) -> str:
     if given is not None and not is_name(given):
         raise InputError(f"tenant {given!r} must be 1 to 128 letters, digits and _.@-")
     return given or settings.own_tenant
+
+
+def _labels_in(pairs: Sequence[str]) -> dict[str, str]:
+    if malformed := [pair for pair in pairs if not all(part.strip() for part in pair.partition("="))]:
+        raise InputError(f"--label takes NAME=VALUE, not {malformed[0]!r}")
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _say_whether_it_replays(key: StreamKey, command: Sequence[str], obstacles: Sequence[str]) -> None:
@@ -40,7 +46,7 @@ def record(arguments: Namespace) -> int:
     settings = load_settings()
     options = {"release": arguments.release, "tenant": _tenant(settings, arguments.tenant), "tier": arguments.tier}
     recorder = Recorder(settings)
-    options |= {"subjects": arguments.subject}
+    options |= {"subjects": arguments.subject, "session": arguments.session, "labels": _labels_in(arguments.label)}
     key, status, obstacles = record_command(recorder, arguments.command, options, to_stderr=arguments.json)
     recorder.leave()
     if key is None:
@@ -81,6 +87,8 @@ def import_files(arguments: Namespace) -> int:
                     run.write(target)
                 elif run.format == "otlp":  # another file may hold more spans of the same trace
                     run.write(target._replace(stored_spans={e.span_id for e in deployment.store.load(key).events}))
+                if run.reward is not None:
+                    write_reward(run.run_id, run.reward, target)
                 seen.add(run.run_id)
                 results.append({"file": str(path), "format": run.format, "run_id": run.run_id, "new": new})
         deployment.catch_up()

@@ -6,11 +6,10 @@ from typing import Any
 
 import orjson
 
-from backtrail.cli.opening import deployed, open_run
+from backtrail.cli.opening import deployed, open_run, runs_meeting, turns_of
 from backtrail.cli.terminal import counted, marked, say, say_findings, say_json, say_table, styled
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.queries.runs import runs_where
 from backtrail.replay.host.cohorts import Cohort, replay_cohort
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import Mode, Plan, Report, parse_contract
@@ -36,8 +35,8 @@ def _plan(arguments: Namespace) -> Plan:
     named = [(mode, getattr(arguments, flag)) for flag, mode in _MODES.items() if getattr(arguments, flag)]
     if len(named) + bool(arguments.command) > 1:
         raise InputError("give only one of --agent, --policy, --verifier, --retriever and -- CMD")
-    if bool(arguments.run) == bool(arguments.where):
-        raise InputError("give a RUN, or --where with a condition")
+    if sum(given is not None for given in (arguments.run, arguments.where, arguments.session)) != 1:
+        raise InputError("give a RUN, or --session, or --where with a condition")
     mode: Mode
     mode, function = named[0] if named else ("logical" if arguments.command else "artifact", "")
     steering = (
@@ -65,13 +64,16 @@ def _plan(arguments: Namespace) -> Plan:
         allow_exec=arguments.allow_exec,
         allow_write=arguments.allow_write,
         timeout_s=arguments.timeout,
-        quiet=bool(arguments.where),
+        quiet=not arguments.run,
     )
 
 
+def _style_of(report: Report) -> str:
+    return "red" if report.diverged else "yellow" if report.missing else "green"
+
+
 def say_report(report: Report, brief: bool = False) -> None:
-    style = "red" if report.diverged else "yellow" if report.missing else "green"
-    say(styled(report.status, style), styled(f"of {report.run_id[:12]}:", "dim"), verdict_line(report))
+    say(styled(report.status, _style_of(report)), styled(f"of {report.run_id[:12]}:", "dim"), verdict_line(report))
     lines = [
         (label, text) for label, text in report_lines(report, marked) if not (brief and label in ("assumed", "release"))
     ]
@@ -83,8 +85,8 @@ def say_report(report: Report, brief: bool = False) -> None:
 def replay_command(arguments: Namespace) -> int:
     plan = _plan(arguments)
     with deployed(catch_up=bool(arguments.where)) as deployment:
-        if arguments.where:
-            return _replay_where(deployment, plan, arguments)
+        if arguments.run is None:
+            return _replay_many(deployment, plan, arguments)
         verified, is_file = open_run(deployment, arguments.run, arguments, "replay")
         report = (
             replay(verified, plan, deployment.settings).report if is_file else replay_stored(deployment, verified, plan)
@@ -96,17 +98,21 @@ def replay_command(arguments: Namespace) -> int:
     return report.exit_status
 
 
-def _replay_where(deployment: Deployment, plan: Plan, arguments: Namespace) -> int:
-    with deployment.warehouse() as warehouse:
-        keys = runs_where(warehouse, deployment.settings.tenant, arguments.where)
-    if not keys:
-        raise InputError("no run meets that condition")
+def _replay_many(deployment: Deployment, plan: Plan, arguments: Namespace) -> int:
+    keys = turns_of(deployment, arguments) if arguments.where is None else runs_meeting(deployment, arguments.where)
     deployment.journal.log_access(keys, "replay", arguments.purpose)
     cohort = replay_cohort(deployment, keys, plan, jobs=arguments.jobs or os.cpu_count() or 1)
     if arguments.json:
         say_json(cohort.describe())
-    else:
-        _say_cohort(cohort)
+        return cohort.exit_status
+    for turn, report in enumerate(cohort.reports if arguments.where is None else (), 1):
+        say(
+            f"Turn {turn}:",
+            styled(report.status, _style_of(report)),
+            styled(f"of {report.run_id[:12]}:", "dim"),
+            verdict_line(report),
+        )
+    _say_cohort(cohort)
     return cohort.exit_status
 
 

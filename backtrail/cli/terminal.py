@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 _CONTROLS: Final = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MIN_LAST_COLUMN: Final = 48
 _CODES: Final = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 SEVERITY_STYLES: Final = {"violation": "red", "incomplete": "yellow", "notice": "dim"}
 
@@ -72,6 +73,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}" if amount >= 0.0001 or not amount else "<$0.0001"
+
+
 def say(*parts: object) -> None:
     print(joined(*parts))
 
@@ -80,15 +85,23 @@ def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None, default=str))
 
 
-def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """Numbers are right-aligned. A table with no header is a list of labelled values."""
+def say_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "", *, fits_width: bool = False
+) -> None:
+    """Numbers are right-aligned. A table with no header is a list of labelled values.
+
+    With `fits_width`, the last column is cut to the terminal, though never to nothing.
+    """
     body = [list(row) for row in rows]
     numeric = (
         [all(type(row[i]) in (int, float) or row[i] == "" for row in body) for i in range(len(body[0]))] if body else []
     )
     lines: list[Sequence[object]] = [*([[styled(name, "bold") for name in header]] if header and body else []), *body]
     widths = [max(width_of(line[i]) for line in lines) for i in range(len(numeric))]
+    room = max(columns() - sum(width + 2 for width in widths[:-1]) - len(indent), _MIN_LAST_COLUMN)
     for line in lines:
+        if fits_width and width_of(line[-1]) > room:
+            line = [*line[:-1], clipped(str(line[-1]), room)]
         pads = (" " * (width - width_of(cell)) for width, cell in zip(widths, line, strict=True))
         cells = (
             pad + printable(cell) if right else printable(cell) + pad

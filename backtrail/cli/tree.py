@@ -10,6 +10,7 @@ from backtrail.forensics.explain import drawn, headline, nature, preview
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Severity
+from backtrail.stream_processors.judgement import is_reportable
 
 NATURE_STYLES: Final = {"observation": "cyan", "inference": "magenta", "effect": "yellow", "structure": "bold"}
 _MAX_INDENT: Final = 12
@@ -30,7 +31,7 @@ def say_tree(verified: Verification) -> None:
     numbers = {step.start.id: step.number for step in steps_of(graph)}
     flagged = defaultdict(list)
     for finding in verified.findings:
-        if finding.events and finding.severity is not Severity.NOTICE:
+        if finding.events and finding.severity is not Severity.NOTICE and is_reportable(finding, verified.state):
             flagged[finding.events[0]].append(styled(f"◀ {finding.code}", SEVERITY_STYLES[finding.severity]))
     pending = [(event, "", event is children[""][-1]) for event in reversed(children[""])]
     while pending:

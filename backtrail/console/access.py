@@ -5,7 +5,7 @@ import hmac
 import ipaddress
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException
@@ -48,7 +48,7 @@ def admits_host(settings: Settings, header: str) -> bool:
 def authenticate(settings: Settings, authorization: str, local_user: str) -> Principal:
     """A token goes as a bearer token or, from a browser, as the password of HTTP Basic."""
     if not settings.tokens:
-        return Principal(local_user, settings.tenant, ("metadata", "payloads", "ingest"))
+        return Principal(local_user, settings.tenant, get_args(Role))
     scheme, _, credential = authorization.partition(" ")
     secret = credential.strip().encode()
     if scheme.lower() == "basic":

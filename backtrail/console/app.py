@@ -1,12 +1,15 @@
 """The routes. Those under /api and /v1 are a promise; the pages are for people."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, Any
+from urllib.parse import urlencode
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException as StarletteError
 
 from backtrail import __version__
@@ -16,8 +19,9 @@ from backtrail.console.reader import Reader
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError
 from backtrail.forensics.alignment import align
+from backtrail.forensics.scores import ScoreModel
 from backtrail.forensics.summary import RunDetail, describe_run
-from backtrail.queries.runs import RunFilter
+from backtrail.queries.filters import RunFilter
 from backtrail.replay.plan import Report
 from backtrail.schemas.keys import StreamKey
 
@@ -32,7 +36,7 @@ _STATUS_OF_EXIT = {2: 400, 3: 404, 4: 503}
 
 def _principal(request: Request) -> Principal:
     deployment = request.app.state.deployment
-    return authenticate(deployment.settings, request.headers.get("authorization", ""), deployment.journal.actor)
+    return authenticate(deployment.settings, request.headers.get("authorization", ""), deployment.settings.own_actor)
 
 
 def _reader(request: Request) -> Reader:
@@ -44,7 +48,27 @@ Who = Annotated[Principal, Depends(_principal)]
 Read = Annotated[Reader, Depends(_reader)]
 Days = Annotated[int, Query(ge=0, le=36_500, description="Only the last so many days; 0 is all")]
 Purpose = Annotated[str, Query(max_length=200, description="Why, for the access log")]
-Wanted = Annotated[RunFilter, Query()]
+_MAX_SCORE_BYTES = 1024**2
+
+
+class Listing(RunFilter):
+    purpose: str = Field("", max_length=200, description="Why, for the access log")
+
+
+class Searching(Listing):
+    words: list[str] = Field(description="A word or a phrase; repeat it for runs that hold several")
+
+
+class NewScore(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    value: float | bool
+    comment: str = ""
+    step: int | str | None = Field(None, description="A step's number, or the id of one of its events")
+
+
+Wanted = Annotated[Listing, Query()]
 
 api = APIRouter()
 site = APIRouter(include_in_schema=False, default_response_class=HTMLResponse)
@@ -59,8 +83,39 @@ def get_report(who: Who, read: Read, days: Days = 0) -> dict[str, Any]:
 @api.get("/api/runs")
 def list_runs(who: Who, read: Read, wanted: Wanted) -> dict[str, Any]:
     """A page of runs, newest first, and the cursor of the next."""
-    runs, cursor = read.runs(who, wanted)
+    runs, cursor = read.runs(who, wanted, wanted.purpose)
     return {"runs": runs, "next": cursor or None}
+
+
+@api.get("/api/search")
+def search_runs(who: Who, read: Read, wanted: Annotated[Searching, Query()]) -> list[dict[str, Any]]:
+    """The newest 50 runs that hold all the words, each with a place. Needs the role `payloads`."""
+    return read.search(who, wanted.words, wanted, wanted.purpose)
+
+
+@api.get("/api/runs/{tenant}/{run_id}/scores")
+def list_scores(who: Who, read: Read, tenant: str, run_id: str, purpose: Purpose = "") -> list[ScoreModel]:
+    """The scores that count. Their comments need the role `payloads`."""
+    return read.scores(who, StreamKey(tenant, run_id), purpose)
+
+
+@api.post(
+    "/api/runs/{tenant}/{run_id}/scores",
+    status_code=201,
+    openapi_extra={"requestBody": {"content": {"application/json": {"schema": NewScore.model_json_schema()}}}},
+)
+async def post_score(request: Request, who: Who, read: Read, tenant: str, run_id: str) -> dict[str, Any]:
+    """Adds a score, whose author is the token's name. Needs the role `scores`."""
+    who.require("scores")
+    # A page of another site can post a form here, but not JSON.
+    if intake.media_type(request) != "application/json":
+        raise HTTPException(415, "the content type must be application/json")
+    try:
+        score = NewScore.model_validate_json(await intake.read_bounded(request, _MAX_SCORE_BYTES))
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from None
+    key, spool = StreamKey(tenant, run_id), request.app.state.intake.spool
+    return await run_in_threadpool(partial(read.add_score, who, key, spool, **score.model_dump()))
 
 
 @api.get("/api/runs/{tenant}/{run_id}")
@@ -129,8 +184,9 @@ def fleet_page(who: Who, read: Read, days: Days = 0) -> str:
 
 @site.get("/runs")
 def runs_page(who: Who, read: Read, wanted: Wanted) -> str:
-    runs, cursor = read.runs(who, wanted)
-    return pages.render("runs", runs=runs, wanted=wanted, following=cursor and wanted.model_dump() | {"before": cursor})
+    runs, cursor = read.runs(who, wanted, wanted.purpose)
+    following = cursor and urlencode(wanted.model_dump(exclude_defaults=True) | {"before": cursor}, doseq=True)
+    return pages.render("runs", runs=runs, wanted=wanted, following=following)
 
 
 @site.get("/runs/{tenant}/{run_id}")
@@ -190,7 +246,9 @@ def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, StarletteError):
         return _refusal(request, error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError):
-        return _refusal(request, 400, "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors()))
+        return _refusal(
+            request, 400, "; ".join(f"{(e['loc'] or ['the body'])[-1]}: {e['msg']}" for e in error.errors())
+        )
     return _refusal(request, _STATUS_OF_EXIT[getattr(error, "exit_status", 2)], str(error))
 
 

@@ -29,17 +29,21 @@ def media_type(request: Request) -> str:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
+async def read_bounded(request: Request, max_bytes: int, refusal: str = "the body is too large") -> bytes:
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    if declared.isdecimal() and int(declared[:20]) > max_bytes:
+        raise HTTPException(413, refusal)
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise HTTPException(413, refusal)
+    return bytes(body)
+
+
 async def read_body(request: Request) -> bytes:
     if media_type(request) not in (PROTOBUF, "application/json"):
         raise HTTPException(415, f"the content type must be {PROTOBUF} or application/json")
-    declared, body = request.headers.get("content-length", ""), bytearray()
-    if declared.isdecimal() and int(declared[:20]) > MAX_REQUEST_BYTES:
-        raise HTTPException(413, _TOO_LARGE)
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_REQUEST_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
-    return bytes(body)
+    return await read_bounded(request, MAX_REQUEST_BYTES, _TOO_LARGE)
 
 
 def status_message(text: str) -> bytes:

@@ -1,9 +1,9 @@
 """What the console reads. Every method takes the asker, so that no route can forget the tenant or the access log."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Final
 
 from fastapi import HTTPException
 
@@ -11,13 +11,19 @@ from backtrail.console.access import Principal
 from backtrail.deployment.base import Deployment
 from backtrail.errors import EvidenceMissingError
 from backtrail.evidence.verification import Verification
+from backtrail.forensics.finding import Finder
+from backtrail.forensics.scores import ScoreModel, add_score, scores_of
 from backtrail.governance.releases import Stored, load_release, promotions
+from backtrail.producers.log.spool import Spool
+from backtrail.queries.filters import RunFilter, cursor_of
 from backtrail.queries.quality import fleet_report
-from backtrail.queries.runs import RunFilter, found_by_audits, latest_replays, search_runs
+from backtrail.queries.runs import find_runs, found_by_audits, latest_replays
 from backtrail.replay.plan import Report
 from backtrail.schemas.bodies import Replay
-from backtrail.schemas.keys import KEEPING, StreamKey, StreamKind
+from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
+
+RUNS_A_PAGE: Final = 50
 
 
 class Reader:
@@ -37,9 +43,36 @@ class Reader:
         with self._warehouse(who) as warehouse:
             return fleet_report(warehouse, who.tenant, days)
 
-    def runs(self, who: Principal, wanted: RunFilter) -> tuple[list[Row], str]:
+    def _finder(self, who: Principal, purpose: str) -> Finder:
+        return Finder(self._deployment, who.tenant, actor=who.name, purpose=purpose or "the console")
+
+    def runs(self, who: Principal, wanted: RunFilter, purpose: str = "") -> tuple[list[Row], str]:
+        """A page, and the cursor of the next."""
+        finder = self._finder(who, purpose)
         with self._warehouse(who) as warehouse:
-            return search_runs(warehouse, who.tenant, wanted)
+            rows = find_runs(warehouse, finder.selection(wanted), RUNS_A_PAGE + 1)
+        page, cursor = rows[:RUNS_A_PAGE], cursor_of(rows[RUNS_A_PAGE - 1]) if rows[RUNS_A_PAGE:] else ""
+        return finder.with_tasks(page) if "payloads" in who.roles else page, cursor
+
+    def search(self, who: Principal, terms: Sequence[str], wanted: RunFilter, purpose: str) -> list[Row]:
+        who.require("payloads")
+        with self._turn:
+            self._deployment.catch_up()
+            return self._finder(who, purpose).search(terms, wanted, RUNS_A_PAGE)
+
+    def scores(self, who: Principal, key: StreamKey, purpose: str) -> list[ScoreModel]:
+        may_read_comments = "payloads" in who.roles
+        self.run(who, key, payloads=may_read_comments, purpose=purpose)
+        return scores_of(self._deployment, key, with_comments=may_read_comments)
+
+    def add_score(self, who: Principal, key: StreamKey, spool: Spool, **score: Any) -> dict[str, Any]:
+        who.require("scores")
+        who.require_tenant(key.tenant)
+        if key.is_record or not key.is_valid:
+            raise HTTPException(404, "nothing has that id")
+        with self._turn:
+            self._deployment.catch_up()
+            return add_score(self._deployment, key, author=who.name, spool=spool, **score)
 
     def run(self, who: Principal, key: StreamKey, *, payloads: bool, purpose: str = "") -> Verification:
         who.require("payloads" if payloads else "metadata")
@@ -49,14 +82,11 @@ class Reader:
         with self._turn:
             self._deployment.catch_up()
             try:
-                verified = self._deployment.reader.verify(key)
+                verified = self._deployment.reader.verify(key, so_far=True)
             except EvidenceMissingError:
-                raise HTTPException(
-                    404, "nothing has that id; a run that is still open shows once it is archived"
-                ) from None
+                raise HTTPException(404, "nothing has that id") from None
         if payloads:
-            subject = StreamKey(key.tenant, key.subject) if KEEPING[key.kind].goes_with_its_run else key
-            self._deployment.journal.log_access([subject], "read", purpose or "the console", who.name)
+            self._deployment.journal.log_access([key.owning_run or key], "read", purpose or "the console", who.name)
         return verified
 
     def around(self, who: Principal, key: StreamKey) -> tuple[list[Row], list[Row]]:

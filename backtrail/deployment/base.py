@@ -9,6 +9,7 @@ from typing import Any
 from backtrail.deployment.journal import Journal
 from backtrail.deployment.projection import Projector
 from backtrail.deployment.reader import RunReader
+from backtrail.queries.filters import RunFilter, Selection
 from backtrail.queries.runs import Summary
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
@@ -43,7 +44,8 @@ class Deployment(ABC):
         return Projector(self.settings, self.store)
 
     def _newest(self) -> StreamKey | None:
-        return next((StreamKey(row["tenant"], row["run_id"]) for row in self.runs(1)), None)
+        rows = self.runs(Selection(self.settings.tenant, RunFilter()), 1)
+        return next((StreamKey(row["tenant"], row["run_id"]) for row in rows), None)
 
     def _gone(self, keys: Sequence[StreamKey]) -> list[StreamKey]:
         return [stream.key for stream in self.store.status(keys) if stream.erased or stream.is_absent]
@@ -67,8 +69,8 @@ class Deployment(ABC):
         """ClickHouse, for the length of a block. Blocks must not be nested."""
 
     @abstractmethod
-    def runs(self, limit: int) -> list[Row]:
-        """The `LISTED` columns of the newest runs."""
+    def runs(self, selection: Selection, limit: int) -> list[Row]:
+        """The `LISTED` columns of the selected runs, newest first."""
 
     @abstractmethod
     def summaries(self) -> Iterator[Summary]:

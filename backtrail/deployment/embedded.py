@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
 from typing import Any
 
 import orjson
@@ -13,12 +12,14 @@ from backtrail.common.files import locked, make_home, private_folder
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import progress
 from backtrail.deployment.reader import RunReader
-from backtrail.queries.runs import LISTED, Summary
+from backtrail.queries.filters import Selection
+from backtrail.queries.local_runs import find_local_runs
+from backtrail.queries.runs import Summary
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 from backtrail.sinks.store.blobs import BlobStore, LocalBlobs
 from backtrail.sinks.topics.compacted import open_database
-from backtrail.stream_processors.engines.embedded import INDEX_SCHEMA, IndexOutputs, drain
+from backtrail.stream_processors.engines.embedded import INDEX_SCHEMA, INDEX_VERSION, IndexOutputs, drain
 from backtrail.stream_processors.outputs import RowsOnly
 from backtrail.stream_processors.policy import policy_of
 from backtrail.stream_processors.processor import Processor
@@ -39,7 +40,7 @@ class Embedded(Deployment):
         with locked(self.settings.home / "index.lock"):
             try:
                 with closing(open_database(path, INDEX_SCHEMA)) as index:
-                    anew = anew or not index.execute("PRAGMA user_version").fetchone()[0]
+                    anew = anew or index.execute("PRAGMA user_version").fetchone()[0] != INDEX_VERSION
             except sqlite3.DatabaseError:
                 anew = True
             if anew:
@@ -48,7 +49,7 @@ class Embedded(Deployment):
                 if anew:
                     keys = (key for tenant in self.store.tenants() for key in self.store.keys(tenant))
                     self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")
-                    index.execute("PRAGMA user_version = 1")
+                    index.execute(f"PRAGMA user_version = {INDEX_VERSION}")
                 yield index
 
     def catch_up(self) -> None:
@@ -74,14 +75,11 @@ class Embedded(Deployment):
         with self._index() as index:
             return bool(index.execute("SELECT 1 FROM streams WHERE tenant = ? AND run_id = ?", key).fetchone())
 
-    def runs(self, limit: int) -> list[Row]:
+    def runs(self, selection: Selection, limit: int) -> list[Row]:
         if not self.settings.home.exists():
             return []
-        sql = (
-            "SELECT row FROM streams WHERE is_run = 1 AND tenant = coalesce(?, tenant) ORDER BY started_us DESC LIMIT ?"
-        )
         with self._index() as index:
-            return [_listed(orjson.loads(row)) for (row,) in index.execute(sql, (self.settings.tenant, limit))]
+            return find_local_runs(index, selection, limit)
 
     def summaries(self) -> Iterator[Summary]:
         sql = "SELECT row FROM streams WHERE is_run = 1 AND tenant = coalesce(?, tenant)"
@@ -109,7 +107,7 @@ class Embedded(Deployment):
     def _project_stale(self, index: sqlite3.Connection, warehouse: Warehouse) -> None:
         stale = [StreamKey(*key) for key in index.execute("SELECT tenant, run_id FROM streams WHERE stale")]
         if stale:
-            self.projector.project(stale, RowsOnly(warehouse).rows, doing="loading ClickHouse")
+            self.projector.project(stale, RowsOnly(warehouse).rows, doing="loading ClickHouse", with_words=False)
             with index:
                 index.execute("UPDATE streams SET stale = 0 WHERE stale")
 
@@ -120,10 +118,3 @@ class Embedded(Deployment):
             # Rewriting parts leaves the old ones on disk until a cleaner runs, which a short command never lets it do.
             with locked(self.settings.home / "clickhouse.lock"):
                 shutil.rmtree(self.settings.home / "clickhouse", ignore_errors=True)
-
-
-def _listed(row: Row) -> Row:
-    started = datetime.fromtimestamp(row.get("started_us", 0) / 1e6, UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
-    violations = sum(finding["severity"] == "violation" for finding in row["findings"])
-    known = {"erased": False, "events": 0, **row, "started": started, "violations": violations}
-    return {name: known.get(name, "") for name in LISTED}

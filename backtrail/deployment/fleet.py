@@ -1,8 +1,7 @@
 """The fleet deployment: Kafka, an object store and ClickHouse. Reading a run needs only the first two."""
 
-import dataclasses
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from hashlib import sha256
@@ -10,66 +9,24 @@ from typing import Any
 
 from backtrail.common.kafka import Sender, topics_of
 from backtrail.deployment.base import Deployment
+from backtrail.deployment.fleet_reader import FleetReader
 from backtrail.deployment.reader import RunReader
 from backtrail.errors import MissingExtraError, ServiceError
-from backtrail.evidence.gathering import Evidence, gather
 from backtrail.producers.log.shipper import ship_orphans
-from backtrail.queries.runs import Summary, all_summaries, newest_runs
-from backtrail.schemas.keys import StreamKey, StreamKind
+from backtrail.queries.filters import RunFilter, Selection
+from backtrail.queries.runs import Summary, all_summaries, find_runs
+from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import Topics
-from backtrail.schemas.wire.bundle import Bundle
-from backtrail.settings import Settings
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 from backtrail.sinks.store.blobs import BlobStore
-from backtrail.sinks.store.keyring import Keyring
-from backtrail.sinks.store.run_store import RunStore
 from backtrail.sinks.topics.compacted import CompactedIndex
 from backtrail.sinks.topics.kafka_log import KafkaLog
+from backtrail.sinks.topics.tail import unarchived_values
 from backtrail.stream_processors.outputs import FleetOutputs
-from backtrail.stream_processors.policy import policy_of
+from backtrail.stream_processors.policy import floor_group_of, policy_of
 from backtrail.stream_processors.processor import Processor
 
 log = logging.getLogger("backtrail")
-
-
-class _FleetReader(RunReader):
-    """Also reads the compacted topics, which hold a second copy of every manifest and release."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        store: RunStore,
-        keyring: Keyring,
-        *,
-        newest: Callable[[], StreamKey | None],
-        published: Callable[[str, StreamKey], Collection[bytes]],
-    ) -> None:
-        super().__init__(settings, store, keyring, newest=newest, is_known=self._has_a_manifest)
-        self._topics, self._published = topics_of(settings), published
-
-    def _manifests(self, key: StreamKey) -> list[bytes]:
-        return [] if key.is_record else list(self._published(self._topics.manifests(key.tenant), key))
-
-    def _has_a_manifest(self, key: StreamKey) -> bool:
-        is_whole_id = len(key.run_id) >= 32  # the start of one is not worth a look at the topic
-        return is_whole_id and bool(self._manifests(key))
-
-    def _load(self, key: StreamKey) -> Evidence:
-        """The topic is read first: a manifest is published after its bundle, so the store cannot then be behind it."""
-        published = gather(key, [Bundle(key, manifests=self._manifests(key))])
-        stored = super()._load(key)
-        if stored.erased:  # a slow reader can miss a tombstone, but never the marker
-            return stored
-        seals = {signed.raw: signed for signed in (*stored.seals, *published.seals)}
-        return dataclasses.replace(stored, seals=list(seals.values()), damage=[*stored.damage, *published.damage])
-
-    def document(self, tenant: str, kind: StreamKind, digest: str) -> bytes | None:
-        key = StreamKey.of(tenant, kind, digest)
-        if kind is StreamKind.RELEASE and key.is_valid:
-            for document in self._published(self._topics.releases(tenant), key):
-                if sha256(document).hexdigest() == digest:
-                    return document
-        return super().document(tenant, kind, digest)
 
 
 class Fleet(Deployment):
@@ -81,7 +38,23 @@ class Fleet(Deployment):
         return S3Blobs(self.settings)
 
     def _open_reader(self) -> RunReader:
-        return _FleetReader(self.settings, self.store, self.keyring, newest=self._newest, published=self._published)
+        return FleetReader(
+            self.settings,
+            self.store,
+            self.keyring,
+            newest=self._newest,
+            published=self._published,
+            tail=self._tail,
+            listed=self._listed_as,
+        )
+
+    def _tail(self, key: StreamKey) -> list[bytes]:
+        with closing(KafkaLog(self.settings, floor_group_of(self.settings))) as workers:
+            return unarchived_values(workers, topics_of(self.settings).events(key.tenant), key)
+
+    def _listed_as(self, start: str) -> list[StreamKey]:
+        rows = self.runs(Selection(self.settings.tenant, RunFilter(q=start, state="open")), 4)
+        return [StreamKey(row["tenant"], row["run_id"]) for row in rows if row["run_id"].startswith(start)]
 
     def _published(self, topic: str, key: StreamKey) -> Collection[bytes]:
         return self._compacted.lookup(topic, key).values()
@@ -125,9 +98,9 @@ class Fleet(Deployment):
         with closing(Warehouse(self.settings)) as warehouse:
             yield warehouse
 
-    def runs(self, limit: int) -> list[Row]:
+    def runs(self, selection: Selection, limit: int) -> list[Row]:
         with self.warehouse() as warehouse:
-            return newest_runs(warehouse, self.settings.tenant, limit)
+            return find_runs(warehouse, selection, limit)
 
     def summaries(self) -> Iterator[Summary]:
         with self.warehouse() as warehouse:
@@ -140,6 +113,8 @@ class Fleet(Deployment):
             for topic in {(t.releases if key.is_record else t.manifests)(key.tenant) for t in (own, shared)}:
                 self._outputs.tombstones(topic, key, list(self._compacted.lookup(topic, key)))
                 self._compacted.lookup(topic, key)  # reads the tombstones back, which clears the local index
+        with self.warehouse() as warehouse:
+            warehouse.forget_words([key for key in keys if not key.is_record])
         self.projector.project(keys, self._outputs.rows, doing="updating ClickHouse")
         with self.warehouse() as warehouse:
             warehouse.purge(gone)

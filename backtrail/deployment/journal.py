@@ -1,10 +1,11 @@
 """Writes the records that a command makes: accesses, replays, audits, promotions and retention."""
 
-import getpass
-import os
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 
 from backtrail.common.files import make_home
 from backtrail.errors import ServiceError
@@ -25,13 +26,6 @@ class Journal:
     @cached_property
     def redactor(self) -> Redactor:
         return make_redactor(self._settings)
-
-    @property
-    def actor(self) -> str:
-        try:
-            return self._settings.actor or getpass.getuser()
-        except (KeyError, OSError):
-            return f"uid {os.getuid()}"
 
     def new_spool(self) -> Spool:
         make_home(self._settings.home)
@@ -73,6 +67,20 @@ class Journal:
         with self.spooling() as sink:
             for key in keys:
                 access = Access(
-                    name=key.run_id, action=action, actor=label(actor or self.actor), purpose=label(purpose)
+                    name=key.run_id,
+                    action=action,
+                    actor=label(actor or self._settings.own_actor),
+                    purpose=label(purpose),
                 )
                 self.record(sink, key.tenant, StreamKind.ACCESS, access)
+
+    def log_listing(self, keys: Sequence[StreamKey], action: str, purpose: str, actor: str = "") -> None:
+        """As `log_access`, for a glance at many runs: they share one record. A key with no run id stands for its tenant."""
+        label = self.redactor.label
+        access = Access(action=action, actor=label(actor or self._settings.own_actor), purpose=label(purpose))
+        with self.spooling() as sink:
+            for tenant, own in groupby(sorted(keys), attrgetter("tenant")):
+                writer = Writer(new_record_key(tenant, StreamKind.ACCESS, action), sink, self.redactor)
+                for key in own:
+                    writer.emit(dataclasses.replace(access, name=key.run_id))
+                writer.close()

@@ -11,13 +11,13 @@ from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
 from backtrail.sinks.store.run_store import RunStore
 from backtrail.stream_processors.judgement import Judged, is_reportable, project
-from backtrail.stream_processors.policy import invariants_of
-from backtrail.stream_processors.rows import erased_row
+from backtrail.stream_processors.policy import extras_of, invariants_of
+from backtrail.stream_processors.rows import Extras, erased_row
 
 _BATCH_ROWS: Final = 20_000
 
 
-def rejudge(evidence: Evidence, invariants: Sequence[Invariant]) -> Judged | None:
+def rejudge(evidence: Evidence, invariants: Sequence[Invariant], extras: Extras) -> Judged | None:
     """None if nothing is stored."""
     if evidence.erased:
         return Judged(evidence.key, erased_row(evidence.key))
@@ -26,19 +26,28 @@ def rejudge(evidence: Evidence, invariants: Sequence[Invariant]) -> Judged | Non
     assessment = assess(evidence.key, evidence.events, invariants, evidence.lowered_to)
     state = state_of(evidence, assessment)
     findings = [f for f in (*evidence.damage, *assessment.findings) if is_reportable(f, state)]
-    return project(assessment, evidence, state, findings)
+    return project(assessment, evidence, state, findings, extras)
 
 
 class Projector:
     def __init__(self, settings: Settings, store: RunStore) -> None:
-        self._store, self._invariants = store, invariants_of(settings)
+        self._settings, self._store, self._invariants = settings, store, invariants_of(settings)
 
-    def project(self, keys: Iterable[StreamKey], write: Callable[[Sequence[Judged]], None], *, doing: str) -> None:
+    def project(
+        self,
+        keys: Iterable[StreamKey],
+        write: Callable[[Sequence[Judged]], None],
+        *,
+        doing: str,
+        with_words: bool = True,
+    ) -> None:
         """Give `write` the rows of these streams, in batches. `doing` labels the progress bar."""
         batch: list[Judged] = []
-        rows = 0
+        extras, rows = extras_of(self._settings), 0
+        if not with_words:
+            extras = Extras(price=extras.price)
         for key in tracked(keys, doing):
-            if judged := rejudge(self._store.load(key), self._invariants):
+            if judged := rejudge(self._store.load(key), self._invariants, extras):
                 batch.append(judged)
                 rows += len(judged.events) + 1
             if rows >= _BATCH_ROWS:

@@ -62,6 +62,8 @@ class RunReader:
             found = list(
                 islice((key for name in tenants for key in self._store.keys_starting_with(name, kind, start)), 4)
             )
+        if not found and is_name(start) and kind is StreamKind.RUN:
+            found = self._not_yet_stored(tenant, start)
         if len(found) > 1:
             raise InputError(f"{reference!r} could be {', '.join(map(str, found))}; give more of the id")
         if not found:
@@ -69,25 +71,38 @@ class RunReader:
             raise InputError(f"no {kind} matches {reference!r}; `{listing}` lists them")
         return found[0]
 
+    def _not_yet_stored(self, tenant: str, start: str) -> list[StreamKey]:
+        """The open runs whose ids begin so. Only a fleet has any that are not in the store."""
+        return []
+
     def document(self, tenant: str, kind: StreamKind, digest: str) -> bytes | None:
         return self._store.document(tenant, kind, digest)
 
     def _load(self, key: StreamKey) -> Evidence:
         return self._store.load(key)
 
-    def fetch(self, key: StreamKey) -> Evidence:
-        """A run's evidence, with its release and its environment."""
+    def load_so_far(self, key: StreamKey) -> Evidence:
+        """What is stored of a run and, if it is open, what has come since."""
+        return self._load(key)
+
+    def fetch(self, key: StreamKey, *, so_far: bool = False) -> Evidence:
+        """A run's evidence, with its release and its environment. With `so_far`, also what is not yet archived."""
         if not (key.is_valid and self.is_visible(key)):
             raise InputError(f"no run matches {str(key)!r}")
-        evidence = self._load(key)
+        evidence = self.load_so_far(key) if so_far else self._load(key)
         if not (evidence.events or evidence.markers or evidence.damage):
-            raise EvidenceMissingError(f"REPLAY_INCOMPLETE: the bundle of run {key.run_id} is not in the store")
+            hint = (
+                "; while a run is open, only `backtrail show` can read it"
+                if self._settings.kafka and not so_far
+                else ""
+            )
+            raise EvidenceMissingError(f"REPLAY_INCOMPLETE: the bundle of run {key.run_id} is not in the store{hint}")
         task = next((event.body for event in evidence.events if isinstance(event.body, Task)), Task())
         named = ((StreamKind.RELEASE, task.release), (StreamKind.ENVIRONMENT, task.environment))
         found = filter(None, (self.document(key.tenant, kind, digest) for kind, digest in named))
         return dataclasses.replace(evidence, documents={sha256(data).hexdigest(): data for data in found})
 
-    def verify(self, key: StreamKey) -> Verification:
+    def verify(self, key: StreamKey, *, so_far: bool = False) -> Verification:
         """A reader with no key at all cannot say who signed, which is reported but is no violation."""
         trust = self._keyring.trust()
-        return verify(self.fetch(key), trust, require_trust=bool(trust), invariants=self.invariants)
+        return verify(self.fetch(key, so_far=so_far), trust, require_trust=bool(trust), invariants=self.invariants)

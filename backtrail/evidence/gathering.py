@@ -64,6 +64,7 @@ class Evidence(Marked):
     documents: Mapping[str, bytes] = field(default_factory=dict)  # by SHA-256
     damage: Sequence[Finding] = ()
     unread: int = 0  # events left in the store because the reader had no room for them
+    unarchived: int = 0  # of `events`, those that were read from the log, and that no worker has yet signed for
 
     @property
     def seal(self) -> SignedSeal | None:

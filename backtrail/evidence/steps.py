@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from backtrail.errors import InputError
 from backtrail.evidence.lineage import Lineage
 from backtrail.schemas.bodies import BOUNDARY_ROLES, Body, ModelOutput, ToolAction
 from backtrail.schemas.events import Event
@@ -66,3 +67,21 @@ def steps_of(graph: Lineage) -> list[Step]:
     rank = {writer: position for position, writer in enumerate(graph.chains)}
     found.sort(key=lambda step: (rank[step.start.writer], step.began_at, step.start.time_us - step.latency_s * 1e6))
     return [step._replace(number=number) for number, step in enumerate(found, 1)]
+
+
+def step_numbers(graph: Lineage) -> dict[str, int]:
+    """By event, the step that it begins, ends or lies within."""
+    numbers = {event.id: step.number for step in steps_of(graph) for event in (step.start, step.end) if event}
+    for event in graph.events:
+        if event.parent in numbers:
+            numbers[event.id] = numbers[event.parent]
+    return numbers
+
+
+def step_named(graph: Lineage, reference: str) -> Step:
+    """By its number, or by the id of any of its events."""
+    steps, text = steps_of(graph), str(reference).strip()
+    number = int(text) if text.isdecimal() and len(text) < 12 else step_numbers(graph).get(text, 0)
+    if not 0 < number <= len(steps):
+        raise InputError(f"the run has no step {text}; `backtrail show` numbers its {len(steps)} steps")
+    return steps[number - 1]

@@ -50,6 +50,8 @@ class Verification:
 
 def state_of(evidence: Evidence, assessment: Assessment) -> State:
     """`abandoned` is a judgement about time, so it stands only while no event has come since it was made."""
+    if evidence.unarchived:
+        return "open"
     if assessment.sealed:
         return "sealed"
     signed = evidence.seal
@@ -77,14 +79,17 @@ def verify(
     if not evidence.events:
         findings.append(Finding(Code.CHAIN_GAP, "no event of this run could be read", artifact="events"))
     findings += [*assessment.findings, *_documents(evidence, assessment.graph)]
+    if evidence.unarchived:
+        findings = [finding for finding in findings if finding.code != Code.SIGNATURE_MISSING.name]
+    state = state_of(evidence, assessment)
     distinct = {finding.id(evidence.key): finding for finding in reversed(findings)}
     ordered = by_severity(reversed(distinct.values()))
     return Verification(
         evidence=evidence,
         assessment=assessment,
-        state=state_of(evidence, assessment),
+        state=state,
         findings=ordered,
-        signed=signed and covered,
+        signed=signed and covered and state != "open",
     )
 
 

@@ -6,18 +6,19 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.integrity import describe_gap
 from backtrail.evidence.lineage import Lineage
-from backtrail.providers.reading import read_answer
+from backtrail.providers.reading import read_answer, read_conversation
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.loose_json import members, text_of
 
-_BOOKKEEPING: Final = (b.Close, b.Piece, b.WorkDone, b.Span)
+_BOOKKEEPING: Final = (b.Close, b.Piece, b.WorkDone, b.Span, b.Label)
 _PREVIEW_CHARS: Final = 400
 
 
 def drawn(graph: Lineage) -> list[Event[b.Body]]:
     """The events that a person is shown, in reading order. What libraries do for their own upkeep is left out."""
     upkeep = {event.id for event in graph.of(b.Ambient) if event.body.reader}
+    upkeep |= {call.body.request_event for call in graph.of(b.ModelOutput)}
     for action in graph.of(b.ToolAction):
         if action.body.incidental and not action.body.effect:
             upkeep |= {action.id, graph.endings.get(action.id, action).id}
@@ -30,7 +31,7 @@ def nature(event: Event[b.Body]) -> str:
     body = event.body
     if isinstance(body, b.SideEffect) or (isinstance(body, b.ToolAction) and body.effect):
         return "effect"
-    if isinstance(body, b.ModelOutput | b.Inference | b.PolicyDecision | b.Candidate):
+    if isinstance(body, b.ModelRequest | b.ModelOutput | b.Inference | b.PolicyDecision | b.Candidate):
         return "inference"
     observed = b.Observation | b.ToolAction | b.Retrieval | b.Memory | b.Snapshot | b.Ambient | b.VerifierEvidence
     return "observation" if isinstance(body, observed) else "structure"
@@ -44,6 +45,8 @@ def headline(event: Event[b.Body]) -> str:
         case b.ModelOutput():
             status = f" (HTTP {body.status})" if body.status >= 400 else ""
             return f"{body.name or 'model'}{status}{ending}"
+        case b.ModelRequest():
+            return f"{body.name or 'model'} (no answer)"
         case b.SideEffect():
             return f"{body.name} {body.state}{ending}"
         case b.PolicyDecision():
@@ -77,6 +80,9 @@ def preview(graph: Lineage, event: Event[b.Body]) -> str:
         answer = read_answer(event.body.api, response)
         calls = map(str, answer.tool_calls)
         return _line(" ".join([answer.text, *calls]).strip() or graph.value(event, "response"))
+    if isinstance(event.body, b.ModelRequest):
+        turns = read_conversation(event.body.api, graph.value(event, "request"))
+        return _line(turns[-1].text) if turns else ""
     if isinstance(event.body, b.ToolAction) and (target := members(graph.value(event, "http"))):
         return _line(f"{target.get('method')} {target.get('url')}")
     names = (

@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from backtrail.evidence.description import description_of
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.event_models import EdgeModel, EventModel
 from backtrail.schemas.bodies import Task
@@ -25,6 +26,8 @@ class RunSummary(BaseModel):
     agent: str
     release: str
     release_name: str
+    session: str
+    labels: dict[str, str]
     manifest: str
     intact: bool
     signed: bool
@@ -40,6 +43,7 @@ class RunDetail(RunSummary):
 
 def summarise(verified: Verification) -> RunSummary:
     evidence, task = verified.evidence, verified.graph.task.body if verified.graph.task else Task()
+    about = description_of(verified.graph)
     return RunSummary(
         run_id=evidence.key.run_id,
         tenant=evidence.key.tenant,
@@ -49,6 +53,8 @@ def summarise(verified: Verification) -> RunSummary:
         agent=task.name,
         release=task.release,
         release_name=task.release_name,
+        session=about.session,
+        labels=dict(about.labels),
         manifest=evidence.seal.sha256 if evidence.seal else "",
         intact=verified.intact,
         signed=verified.signed,

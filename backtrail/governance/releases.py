@@ -73,7 +73,7 @@ def promote(
             sink,
             release.tenant,
             StreamKind.PROMOTION,
-            Promotion(release.id, label(stage), label(deployment.journal.actor), hashes),
+            Promotion(release.id, label(stage), label(deployment.settings.own_actor), hashes),
             contents,
         )
 

@@ -12,9 +12,11 @@ from typing import Literal, NamedTuple
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
+from backtrail.evidence.description import description_of
+from backtrail.evidence.event_set import EventSet
 from backtrail.evidence.gathering import Marked
 from backtrail.producers.redaction.fingerprints import subject_fingerprint
-from backtrail.schemas.bodies import Retention, Task
+from backtrail.schemas.bodies import Retention
 from backtrail.schemas.keys import KEEPING, StreamKey, StreamKind
 from backtrail.schemas.manifests import Marker, sign_marker
 from backtrail.schemas.wire import dsse
@@ -59,8 +61,8 @@ def runs_of_subject(deployment: Deployment, subject: str) -> list[StreamKey]:
     }
     known = {run.key: prints.get(run.key.tenant) in run.subjects for run in deployment.summaries() if run.ended_us}
     for key in tracked([key for key in deployment.reader.keys() if key not in known], "reading runs that have no row"):
-        bodies = (event.body for event in deployment.store.load(key).events)
-        known[key] = any(isinstance(body, Task) and prints.get(key.tenant) in body.subjects for body in bodies)
+        about = description_of(EventSet(key, deployment.store.load(key).events))
+        known[key] = prints.get(key.tenant) in about.subjects
     return [key for key, matches in known.items() if matches]
 
 
@@ -70,7 +72,8 @@ def streams_of_tenant(deployment: Deployment, tenant: str) -> list[StreamKey]:
     if any(run.held for run in deployment.store.status(runs)):
         return runs
     kinds = [kind for kind, keeping in KEEPING.items() if keeping.goes_with_its_tenant]
-    return runs + [key for kind in kinds for key in deployment.reader.keys(kind, tenant)]
+    records, erased_anyway = (key for kind in kinds for key in deployment.reader.keys(kind, tenant)), set(runs)
+    return runs + [key for key in records if key.owning_run not in erased_anyway]
 
 
 def apply(deployment: Deployment, changes: Sequence[Change], purpose: str) -> list[Change]:
@@ -85,7 +88,7 @@ def apply(deployment: Deployment, changes: Sequence[Change], purpose: str) -> li
             if held:
                 holding.add(key.tenant)
                 continue
-            actor, now_us = label(deployment.journal.actor), time.time_ns() // 1000
+            actor, now_us = label(deployment.settings.own_actor), time.time_ns() // 1000
             marker = Marker(action=change.action, tier=change.tier, time_us=now_us, actor=actor, purpose=label(purpose))
             if deletes:
                 touched += [_delete(deployment, each, marker) for each in (key, *records_about(deployment, key))]
@@ -119,12 +122,13 @@ def _mark(deployment: Deployment, key: StreamKey, marker: Marker) -> None:
 
 
 def sweep(deployment: Deployment, key: StreamKey) -> bool:
-    """Remove whatever the run's markers forbid, and say if there was any.
+    """Remove whatever a stream's markers, or those of its run, forbid, and say if there was any.
 
     A marker that nobody trusted signed deletes nothing.
     """
-    (status,), trust = deployment.store.status([key]), deployment.keyring.trust()
-    trusted = [s for s in status.markers if dsse.standing(dsse.parse_envelope(s.raw), trust) == "trusted"]
+    statuses, trust = deployment.store.status(list(filter(None, (key, key.owning_run)))), deployment.keyring.trust()
+    markers = (signed for status in statuses for signed in status.markers)
+    trusted = [s for s in markers if dsse.standing(dsse.parse_envelope(s.raw), trust) == "trusted"]
     marked = Marked(key=key, markers=trusted)
     if marked.erased:
         return deployment.store.erase(key)

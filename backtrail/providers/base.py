@@ -102,6 +102,7 @@ class Provider:
     routes: Sequence[Route]
     read_prompt: Callable[[Json], Prompt]
     read_answer: Callable[[bytes], Answer]
+    price_list: str = ""  # its id in genai-prices, if that is not its name
     unmatched_fields: Sequence[str] = ()  # members of a request that differ by chance, and that a replay ignores
     # For a response whose framing hides text from redaction, or would be broken by it: applies the given function inside.
     redact_response: Callable[[bytes, Callable[[bytes], bytes]], bytes] | None = None

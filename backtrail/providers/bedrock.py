@@ -107,6 +107,7 @@ def redact_stream(response: bytes, redact: Callable[[bytes], bytes]) -> bytes:
 
 PROVIDER: Final = Provider(
     name="bedrock",
+    price_list="aws",
     routes=(
         Route(re.compile(r"/model/([^/]+)/converse(?:-stream)?$"), "converse"),
         # An id such as `meta.llama3` has a dot, and an ARN has colons. Any service may have a /model/7/invoke.

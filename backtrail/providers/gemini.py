@@ -66,6 +66,7 @@ def _read_part(answer: Answer, part: Json) -> None:
 
 PROVIDER: Final = Provider(
     name="gemini",
+    price_list="google",
     routes=(
         Route(re.compile(r"/models/([^/:]+):(?:streamG|g)enerateContent$"), "generate"),
         Route(re.compile(r"/models/([^/:]+):(?:embedContent|batchEmbedContents)$"), "embed_content"),

@@ -1,17 +1,17 @@
 """Lists runs, and what is known about one."""
 
 from collections.abc import Iterator, Sequence
-from typing import Final, Literal, NamedTuple
+from typing import Any, Final, NamedTuple
 
-from pydantic import BaseModel, Field
-
+from backtrail.queries.filters import Selection
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import AMONG, Row, Warehouse, in_batches
 
-LISTED = (
+LISTED: Final = (
     "tenant", "run_id", "state", "erased", "agent", "release", "release_name", "started", "events", "ending", "verdict",
-    "violations",
+    "violations", "codes", "session", "labels", "cost_usd",
 )  # fmt: skip
+_MAX_WORDS_ASKED: Final = 100  # any few of a phrase's words narrow the runs enough
 
 
 class Summary(NamedTuple):
@@ -30,49 +30,59 @@ class Summary(NamedTuple):
         )
 
 
-RUNS_A_PAGE: Final = 50
+def _conditions(selection: Selection) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each condition on `run_rows`, with its parameters."""
+    wanted, (earliest, latest), (started, run_id) = selection.wanted, selection.started_us, selection.cursor
+    yield "position(run_id, ':') = 0", {}
+    yield "started_us BETWEEN {earliest:Int64} AND {latest:Int64}", {"earliest": earliest, "latest": latest}
+    yield "(started_us, run_id) < ({started:Int64}, {run_id:String})", {"started": started, "run_id": run_id}
+    if selection.tenant:
+        yield "tenant = {tenant:String}", {"tenant": selection.tenant}
+    for column in ("agent", "state", "session"):
+        if given := getattr(wanted, column):
+            yield f"lowerUTF8({column}) = lowerUTF8({{{column}:String}})", {column: given}
+    if wanted.q:
+        by_id = "startsWith(lower(run_id), lower({q:String})) OR trace_id = lower({q:String})"
+        yield f"{by_id} OR positionCaseInsensitiveUTF8(agent, {{q:String}})", {"q": wanted.q}
+    if wanted.release:
+        by_id = "startsWith(lower(release), lower({release:String}))"
+        yield f"{by_id} OR lowerUTF8(release_name) = lowerUTF8({{release:String}})", {"release": wanted.release}
+    if wanted.code:
+        among = "arrayExists(each -> lower(each) = lower({code:String}), arrayConcat(%s, %s))"
+        audited = f"SELECT tenant, run_id FROM _audits WHERE {among % ('codes', 'severities')}"
+        own = among % ("findings.code", "findings.severity")
+        yield f"{own} OR (tenant, run_id) IN ({audited})", {"code": selection.code}
+    if wanted.subject:
+        prints = {"prints": list(selection.subject_prints)}
+        yield "hasAny(arrayConcat(subjects, folded_subjects), {prints:Array(String)})", prints
+    for at, (name, value) in enumerate(selection.labels):
+        is_it = f"lowerUTF8(k) = lowerUTF8({{label{at}:String}})"
+        is_it += "" if value is None else f" AND lowerUTF8(v) = lowerUTF8({{value{at}:String}})"
+        pair = {f"label{at}": name, f"value{at}": value or ""}
+        yield f"arrayExists((k, v) -> {is_it}, mapKeys(labels), mapValues(labels))", pair
+    for at, test in enumerate(selection.scores):
+        is_it = f"lowerUTF8(name) = lowerUTF8({{score{at}:String}}) AND value {test.operator} {{bound{at}:Float64}}"
+        pair = {f"score{at}": test.name, f"bound{at}": repr(test.value)}
+        yield f"(tenant, run_id) IN (SELECT tenant, run_id FROM scores WHERE {is_it})", pair
+    if words := selection.words:
+        holders = "SELECT run_id FROM word_rows WHERE hasAll(words, {words:Array(UInt32)})"
+        asked = {"word_key": words.key_id, "words": words.numbers()[:_MAX_WORDS_ASKED]}
+        yield f"NOT erased AND (word_key != {{word_key:String}} OR run_id IN ({holders}))", asked
 
 
-class RunFilter(BaseModel):
-    q: str = Field("", max_length=200, description="The start of a run id or trace id, or part of an agent's name")
-    state: Literal["", "open", "sealed", "abandoned"] = ""
-    release: str = Field("", max_length=300)
-    code: str = Field("", max_length=100, description="A finding's code, or `violation` for any violation")
-    before: str = Field("", pattern=r"^(-?\d{1,18}\.\S{1,128})?$", description="The `next` of the page before")
-
-
-def search_runs(warehouse: Warehouse, tenant: str | None, wanted: RunFilter) -> tuple[list[Row], str]:
-    """A page of runs, and the cursor of the next. The page is picked on a few narrow columns, and then read."""
-    started, _, run_id = wanted.before.partition(".")
-    conditions = {
-        "tenant = {tenant:String}": tenant,
-        "(startsWith(run_id, {q:String}) OR trace_id = {q:String} OR positionCaseInsensitive(agent, {q:String}))": wanted.q,
-        "state = {state:String}": wanted.state,
-        "(startsWith(release, {release:String}) OR release_name = {release:String})": wanted.release,
-        """(has(findings.code, {code:String}) OR has(findings.severity, {code:String}) OR (tenant, run_id) IN (
-            SELECT tenant, run_id FROM _audits WHERE has(codes, {code:String}) OR has(severities, {code:String})))""": wanted.code,
-        "(started_us, run_id) < ({started:Int64}, {run_id:String})": wanted.before,
-    }
-    where = " AND ".join(["position(run_id, ':') = 0", *(sql for sql, given in conditions.items() if given)])
-    values = wanted.model_dump() | {
-        "tenant": tenant or "",
-        "q": wanted.q.strip(),
-        "started": int(started or 0),
-        "run_id": run_id,
-    }
-    sql = f"SELECT tenant, run_id, started_us FROM run_rows FINAL WHERE {where} ORDER BY started_us DESC, run_id DESC LIMIT {RUNS_A_PAGE + 1}"
-    found = warehouse.query(sql, **values)
-    page = found[:RUNS_A_PAGE]
-    sql = f"SELECT {', '.join(LISTED)}, codes FROM runs WHERE run_id IN {{ids:Array(String)}}"
-    rows = {(row["tenant"], row["run_id"]): row for row in warehouse.query(sql, ids=[row["run_id"] for row in page])}
-    cursor = f"{page[-1]['started_us']}.{page[-1]['run_id']}" if found[RUNS_A_PAGE:] else ""
-    return [rows[key] for row in page if (key := (row["tenant"], row["run_id"])) in rows], cursor
-
-
-def newest_runs(warehouse: Warehouse, tenant: str | None, limit: int) -> list[Row]:
-    sql = f"""SELECT {", ".join(LISTED)} FROM runs WHERE {{tenant:String}} IN ('', tenant)
-              ORDER BY started DESC LIMIT {{limit:UInt64}}"""
-    return warehouse.query(sql, tenant=tenant or "", limit=limit)
+def find_runs(warehouse: Warehouse, selection: Selection, limit: int) -> list[Row]:
+    """The `LISTED` columns, newest first. The runs are picked on a few narrow columns, and then read."""
+    conditions = list(_conditions(selection))
+    where = " AND ".join(f"({sql})" for sql, _ in conditions)
+    values = {name: value for _, parameters in conditions for name, value in parameters.items()}
+    sql = (
+        f"SELECT tenant, run_id FROM run_rows FINAL WHERE {where} ORDER BY started_us DESC, run_id DESC LIMIT {limit:d}"
+    )
+    keys = [StreamKey(**row) for row in warehouse.query(sql, **values)]
+    sql = f"SELECT {', '.join(LISTED)} FROM runs WHERE {AMONG}"
+    read = (row for batch in in_batches(keys) for row in warehouse.query(sql, **batch))
+    rows = {StreamKey(row["tenant"], row["run_id"]): row for row in read}
+    return [rows[key] for key in keys if key in rows]
 
 
 def all_summaries(warehouse: Warehouse, tenant: str | None) -> Iterator[Summary]:

@@ -50,6 +50,9 @@ class Task(Body):
     captured: Sequence[str] = ()  # the integrations that were on, beyond those that version 1 always had
     time_zone: str = ""  # as the TZ variable spells it
     event_loop: str = ""  # that the agent was called in, unless that was asyncio or none
+    folded_subjects: Sequence[str] = ()  # the same people, fingerprinted without letter case or outer spaces
+    session: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,7 @@ class ModelOutput(Body):
     cached_tokens: int | None = None  # of the input tokens, those read from the provider's cache
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None  # of the output tokens
+    request_event: str = ""  # the `ModelRequest` that began it
 
 
 @dataclass(frozen=True)
@@ -380,7 +384,7 @@ class Retention(Body):
 
 @dataclass(frozen=True)
 class Access(Body):
-    """Someone read, exported, replayed or erased the run `name`. The purpose is meant to outlive the run."""
+    """Someone listed, searched, read, exported, replayed or erased the run `name`. The purpose is meant to outlive the run."""
 
     KIND = "ACCESS"
     action: str = ""
@@ -388,11 +392,42 @@ class Access(Body):
     purpose: str = ""
 
 
+@dataclass(frozen=True)
+class ModelRequest(Body):
+    """A call to the model `name` is about to be made. Its `ModelOutput` repeats the payload: request."""
+
+    KIND = "MODEL_REQUEST"
+    api: str = ""
+    site: str = ""
+
+
+@dataclass(frozen=True)
+class Label(Body):
+    """More was learned of what the run is about. The fields are as those of `Task`."""
+
+    KIND = "LABEL"
+    subjects: Sequence[str] = ()
+    folded_subjects: Sequence[str] = ()
+    session: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Score(Body):
+    """A judgement of the run `name`, or of one of its steps, made at any later time. Payload: comment."""
+
+    KIND = "SCORE"
+    score: str = ""
+    value: float = 0.0
+    author: str = ""
+    step: int | None = None
+
+
 # The order is the Avro union's, and so is permanent: add at the end.
 BODIES: Final[tuple[type[Body], ...]] = (
     Task, ToolAction, Observation, SideEffect, ModelOutput, Inference, PolicyDecision, Candidate, VerifierEvidence,
     Outcome, Branch, Attempt, Retrieval, Memory, Snapshot, Ambient, WorkDone, Span, Gap, Handoff, Piece, Close,
-    Document, Replay, Audit, Promotion, Retention, Access,
+    Document, Replay, Audit, Promotion, Retention, Access, ModelRequest, Label, Score,
 )  # fmt: skip
 
 

@@ -22,6 +22,7 @@ class StreamKind(StrEnum):
     PROMOTION = "promotion"
     RETENTION = "retention"
     ACCESS = "access"
+    SCORE = "score"
 
 
 class Keeping(NamedTuple):
@@ -39,6 +40,7 @@ KEEPING: Final = {
     StreamKind.RELEASE: Keeping(goes_with_its_tenant=True, is_document=True),
     StreamKind.ENVIRONMENT: Keeping(goes_with_its_tenant=True, is_document=True),
     StreamKind.REPLAY: Keeping(goes_with_its_run=True),
+    StreamKind.SCORE: Keeping(goes_with_its_run=True, goes_with_its_tenant=True),
     StreamKind.AUDIT: Keeping(),
     StreamKind.ACCESS: Keeping(is_checkpointed=True),
     StreamKind.RETENTION: Keeping(is_checkpointed=True),
@@ -90,3 +92,8 @@ class StreamKey(NamedTuple):
     def subject(self) -> str:
         """What a record is about: a run's id, or a document's hash. A run is its own subject."""
         return self.names[0]
+
+    @property
+    def owning_run(self) -> "StreamKey | None":
+        """The run with which this record is lowered and erased, if there is one."""
+        return StreamKey(self.tenant, self.subject) if KEEPING[self.kind].goes_with_its_run else None

@@ -16,6 +16,7 @@ from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import Bundle
 from backtrail.stream_processors import rows
 from backtrail.stream_processors.open_runs import OpenRun
+from backtrail.stream_processors.word_index import HashedWords
 
 _MAX_RAISED: Final = 1000
 _NORMAL_WHILE_OPEN: Final = (Code.WRITER_NOT_CLOSED.name, Code.EFFECT_OUTCOME_UNKNOWN.name, Code.CHAIN_GAP.name)
@@ -30,6 +31,7 @@ class Judged(NamedTuple):
     seal: SignedSeal | None = None
     release: bytes | None = None
     alerts: Sequence[dict[str, Any]] = ()
+    words: HashedWords | None = None
 
 
 class Judgement(NamedTuple):
@@ -41,7 +43,13 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    stored: Evidence, run: OpenRun, *, archive: bool, invariants: Sequence[Invariant], signer: dsse.Signer | None
+    stored: Evidence,
+    run: OpenRun,
+    *,
+    archive: bool,
+    invariants: Sequence[Invariant],
+    signer: dsse.Signer | None,
+    extras: rows.Extras,
 ) -> Judgement:
     """A run that has ended or paged is archived whatever `archive` says. Without a signer there is never a bundle."""
     key = stored.key
@@ -67,7 +75,7 @@ def judge(
     if archive and merged.events and signer:
         seal = _seal(merged.seal, assessment, state, codes, signer)
         bundle = _addition(stored, fresh, seal)
-    judged = project(assessment, merged, state, findings)._replace(
+    judged = project(assessment, merged, state, findings, extras)._replace(
         seal=seal, release=_release_in(assessment), alerts=_alerts(assessment, stored, run.raised or {}, raised)
     )
     return Judgement(judged=judged, bundle=bundle, archived=archive, settled=settled, raised=codes or None)
@@ -116,9 +124,14 @@ def is_reportable(finding: Finding, state: State) -> bool:
     return state != "open" or finding.code not in _NORMAL_WHILE_OPEN
 
 
-def project(assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding]) -> Judged:
-    run = rows.run_row(assessment, evidence, state, findings)
-    return Judged(evidence.key, run, list(rows.event_rows(assessment.graph, run["version"])))
+def project(
+    assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding], extras: rows.Extras
+) -> Judged:
+    graph = assessment.graph
+    costs, words = rows.costs_of(graph, extras), None if graph.key.is_record else extras.index_words(graph)
+    run = rows.run_row(assessment, evidence, state, findings, costs)
+    run["word_key"] = words.key_id if words else ""
+    return Judged(evidence.key, run, list(rows.event_rows(graph, run["version"], costs)), words=words)
 
 
 def _release_in(assessment: Assessment) -> bytes | None:

@@ -13,7 +13,7 @@ RUN_OVERHEAD_BYTES: Final = 900
 _RAW_OVERHEAD_BYTES: Final = 120
 _DECODED_OVERHEAD_BYTES: Final = 3400
 
-_FIRST_LOOK_S: Final = 5.0
+_FIRST_LOOK_S: Final = 2.0  # with the wait for a sweep, an open run is listed within five seconds
 _CHEAP_EVENTS: Final = 500  # a larger open run is judged again only once it has grown by a quarter
 
 

@@ -19,6 +19,13 @@ _MAX_DEAD_LETTER_BYTES: Final = 15 * 1024**2
 
 
 def write_rows(warehouse: Warehouse, judged: Sequence[Judged]) -> None:
+    """Words go first, so that a run never counts as indexed before it can be found."""
+    words = [
+        {**item.key._asdict(), "version": item.run["version"], "words": item.words.numbers()}
+        for item in judged
+        if item.words
+    ]
+    warehouse.insert("word_rows", words)
     warehouse.write([item.run for item in judged], [row for item in judged for row in item.events])
 
 

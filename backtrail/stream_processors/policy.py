@@ -1,26 +1,42 @@
 """What the settings say about processing: the processor's policy, the consumer groups, and who may use which topic."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import cast
 
 from backtrail.common.kafka import topics_of
 from backtrail.evidence.assessment import Invariant
+from backtrail.producers.redaction.fingerprints import fingerprint_key, has_fingerprint_key
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import Partition, Record
 from backtrail.settings import Settings, load_object
+from backtrail.stream_processors.pricing import Pricer
 from backtrail.stream_processors.processor import Policy
+from backtrail.stream_processors.rows import Extras
+from backtrail.stream_processors.word_index import WordHasher
 
 
 def invariants_of(settings: Settings) -> list[Invariant]:
     return [load_object(spec) for spec in settings.invariants]
 
 
+def word_hasher_of(settings: Settings) -> WordHasher | None:
+    """None if the index is off. A fleet's host never makes a key of its own, which no other host would have."""
+    has_a_key = has_fingerprint_key(settings) or not settings.kafka
+    return WordHasher(fingerprint_key(settings)) if settings.search_index and has_a_key else None
+
+
+def extras_of(settings: Settings) -> Extras:
+    hasher, extras = word_hasher_of(settings), Extras(price=Pricer(settings.prices))
+    return extras._replace(index_words=hasher.index) if hasher else extras
+
+
 def policy_of(settings: Settings, *, once: bool = False) -> Policy:
     """`once` is for a command that reads to the end and exits: it has no clock, and judges a run of any size."""
-    memory_bytes = settings.memory_mb * 1024**2
+    policy = Policy(settings.memory_mb * 1024**2, invariants=invariants_of(settings), extras=extras_of(settings))
     if once:
-        return Policy(memory_bytes, invariants=invariants_of(settings), judges_any_size=True)
-    return Policy(memory_bytes, settings.idle_s, settings.archive_after_s, invariants_of(settings))
+        return dataclasses.replace(policy, judges_any_size=True)
+    return dataclasses.replace(policy, idle_s=settings.idle_s, archive_after_s=settings.archive_after_s)
 
 
 def group_of(settings: Settings) -> str:

@@ -22,6 +22,7 @@ from backtrail.schemas.wire.bundle import Bundle
 from backtrail.schemas.wire.codec import decode
 from backtrail.stream_processors.judgement import Judged, Judgement, judge, unjudged_bundle
 from backtrail.stream_processors.open_runs import RUN_OVERHEAD_BYTES, OpenRun, decoded_size
+from backtrail.stream_processors.rows import NO_EXTRAS, Extras
 
 _MAX_HELD_BYTES: Final = 64 * 1024**2  # of one run, decoded
 _MAX_BATCH_EVENTS: Final = 4000
@@ -65,6 +66,7 @@ class Policy:
     archive_after_s: float = float("inf")
     invariants: Sequence[Invariant] = ()
     judges_any_size: bool = False  # a command may outgrow the budget for one run; a worker may not
+    extras: Extras = NO_EXTRAS
 
 
 class Processor:
@@ -204,7 +206,8 @@ class Processor:
         for stored in self._store.load_each(keys, self._fits):
             run = self._open[stored.key]
             due = archive or self._is_old(run)
-            batch.append(judge(stored, run, archive=due, invariants=self._policy.invariants, signer=self._signer))
+            invariants, extras = self._policy.invariants, self._policy.extras
+            batch.append(judge(stored, run, archive=due, invariants=invariants, signer=self._signer, extras=extras))
             events += len(batch[-1].judged.events) + 1
             if events >= _MAX_BATCH_EVENTS:
                 self._publish(batch)

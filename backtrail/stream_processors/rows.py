@@ -1,11 +1,13 @@
 """The rows that project a judged run into ClickHouse. They hold no payloads, and nothing that varies by delivery."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Final
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Final, NamedTuple
 
 import orjson
 
 from backtrail.evidence.assessment import Assessment
+from backtrail.evidence.description import description_of
 from backtrail.evidence.gathering import Evidence
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import TAMPERING
@@ -14,6 +16,7 @@ from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Finding
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.manifests import STATE_RANK, State
+from backtrail.stream_processors.word_index import HashedWords
 
 Row = dict[str, Any]
 ERASED_VERSION: Final = 2**63 - 1
@@ -35,6 +38,32 @@ _IDENTITIES: Final[dict[type, tuple[str, ...]]] = {
 }
 
 
+class Extras(NamedTuple):
+    """What a run's rows hold beyond what its events say."""
+
+    price: Callable[[bodies.ModelOutput, int], float | None] = lambda call, time_us: None
+    index_words: Callable[[Lineage], HashedWords | None] = lambda graph: None
+
+
+NO_EXTRAS: Final = Extras()
+Costs = Mapping[str, float | None]  # of each model call, by its event's id
+
+
+def costs_of(graph: Lineage, extras: Extras) -> Costs:
+    return {event.id: extras.price(event.body, _time(event)) for event in graph.of(bodies.ModelOutput)}
+
+
+def _total_cost(graph: Lineage, costs: Costs) -> float | None:
+    """A sum that left out a call of unknown price would pass for the whole. A call that was refused is not billed."""
+
+    def was_answered(call: bodies.ModelOutput) -> bool:
+        return call.status < 400 and (call.status > 0 or call.ending == bodies.RETURNED)
+
+    if any(costs.get(event.id) is None and was_answered(event.body) for event in graph.of(bodies.ModelOutput)):
+        return None
+    return round(math.fsum(cost or 0.0 for cost in costs.values()), 12)
+
+
 def version_of(events: int, evidence: Evidence, state: State) -> int:
     """A fuller view always wins: more events, then a lower tier, then a later state."""
     lowered = 0 if evidence.lowered_to is None else 4 - min(max(evidence.lowered_to, 0), 3)
@@ -54,8 +83,8 @@ def erased_row(key: StreamKey) -> Row:
     return {**bare_run_row(key, "sealed", ERASED_VERSION), "erased": True}
 
 
-def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding]) -> Row:
-    graph = assessment.graph
+def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding], costs: Costs) -> Row:
+    graph, about = assessment.graph, description_of(assessment.graph)
     task, outcome = graph.task.body if graph.task else bodies.Task(source=""), graph.outcome
     models = [event.body for event in graph.of(bodies.ModelOutput)]
     times = [_time(event) for event in graph.events] or [0]
@@ -68,7 +97,11 @@ def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: 
         "environment": task.environment,
         "task_event": graph.task.id if graph.task else "",
         "tier": max(0, min(task.tier, 3, 3 if evidence.lowered_to is None else evidence.lowered_to)),
-        "subjects": task.subjects,
+        "subjects": about.subjects,
+        "folded_subjects": about.folded_subjects,
+        "session": about.session,
+        "labels": about.labels,
+        "cost_usd": _total_cost(graph, costs),
         "trace_id": graph.task.trace_id if graph.task else "",
         "started_us": (_time(graph.task) if graph.task else 0) or min(filter(None, times), default=0),
         "ended_us": max(times),
@@ -76,7 +109,7 @@ def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: 
         "ending": outcome.body.ending if outcome else "",
         "verdict": outcome.body.verdict if outcome else "",
         "model_calls": len(models),
-        "tool_calls": len(graph.of(bodies.ToolAction)),
+        "tool_calls": sum(not action.body.incidental for action in graph.of(bodies.ToolAction)),
         "side_effects": len(graph.of(bodies.SideEffect)),
         "input_tokens": _total(body.input_tokens for body in models),
         "output_tokens": _total(body.output_tokens for body in models),
@@ -92,7 +125,7 @@ def _total(counts: Iterator[int | None]) -> int:
     return min(sum(max(count or 0, 0) for count in counts), 2**62)
 
 
-def event_rows(graph: Lineage, version: int) -> Iterator[Row]:
+def event_rows(graph: Lineage, version: int, costs: Costs) -> Iterator[Row]:
     tenant, run_id = graph.key
     edges = graph.edges
     for event in graph.events:
@@ -116,6 +149,7 @@ def event_rows(graph: Lineage, version: int) -> Iterator[Row]:
             "span_id": event.span_id,
             "shadowed": event.writer in graph.shadowed,
             "body": orjson.dumps(fields).decode(),
+            "cost_usd": costs.get(event.id),
             "identities": _identities(event.body),
             "edges": [edge[1:] for edge in edges.get(event.id, ())],
         }

@@ -43,6 +43,7 @@ def as_a_response(message: dict[str, Any]) -> dict[str, Any]:
     return {
         "id": "reply",
         "object": "response",
+        "created_at": 1,
         "status": "completed",
         "model": _MODEL,
         "output": output,

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast, overload
@@ -107,8 +107,14 @@ def run(
     tenant: str | None = None,
     tier: int | None = None,
     subjects: Sequence[str] = (),
+    session: str | None = None,
+    labels: Mapping[str, object] | None = None,
 ) -> Run:
-    """Record a block as one run. `subjects` names the people whose data it holds, so that it can be erased for them."""
+    """Record a block as one run.
+
+    `subjects` names the people whose data it holds, so that it can be found and erased for them. Runs with the same
+    `session` are the turns of one conversation. `labels` are for filters and SQL.
+    """
     caller = sys._getframe(1).f_code
     return Run(
         RunOptions(
@@ -119,9 +125,20 @@ def run(
             tenant=tenant,
             tier=tier,
             subjects=subjects,
+            session=session,
+            labels=labels,
         ),
         task,
     )
+
+
+def _derived(option: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return option(*args, **kwargs) if callable(option) else option
+    except Exception as error:
+        pass_on_interruption(error)
+        log.warning("a session or labels function raised %s, so the run is recorded without", type(error).__name__)
+        return None
 
 
 @overload
@@ -134,6 +151,8 @@ def agent(
     tenant: str | Callable[..., str] | None = ...,
     tier: int | Callable[..., int] | None = ...,
     subjects: Sequence[str] | Callable[..., Sequence[str]] = ...,
+    session: str | Callable[..., object] | None = ...,
+    labels: Mapping[str, object] | Callable[..., Mapping[str, object]] | None = ...,
 ) -> Callable[[F], F]: ...
 def agent(  # type: ignore[misc]
     function: F | None = None,
@@ -144,10 +163,12 @@ def agent(  # type: ignore[misc]
     tenant: str | Callable[..., str] | None = None,
     tier: int | Callable[..., int] | None = None,
     subjects: Sequence[str] | Callable[..., Sequence[str]] = (),
+    session: str | Callable[..., object] | None = None,
+    labels: Mapping[str, object] | Callable[..., Mapping[str, object]] | None = None,
 ) -> F | Callable[[F], F]:
     """Record each call as one run: the arguments are its task, and the result is its outcome.
 
-    `tenant`, `tier` and `subjects` are constants, or functions of the call's arguments.
+    `tenant`, `tier`, `subjects`, `session` and `labels` are constants, or functions of the call's arguments.
     """
     if isinstance(tenant, str) and not is_name(tenant):
         raise InputError(f"tenant {tenant!r} must be 1 to 128 letters, digits and _.@-")
@@ -165,7 +186,9 @@ def agent(  # type: ignore[misc]
             except Exception as error:  # a run under a guessed tenant, tier or subject would be worse than none
                 log.error("the tenant, tier or subjects function of %s raised %s", title, type(error).__name__)
                 chosen = ["", None, ()]
-            options = RunOptions(title, "function", file, release, *chosen)
+            options = RunOptions(title, "function", file, release, *chosen)._replace(
+                session=_derived(session, args, kwargs), labels=_derived(labels, args, kwargs)
+            )
             return Run(options, named_arguments(signature, args, kwargs))
 
         def plain(*args: Any, **kwargs: Any) -> Any:
@@ -194,6 +217,12 @@ def current_run_id() -> str | None:
     """The id of the run that this code belongs to, for logs and tickets."""
     scope = current()
     return scope.gateway.key.run_id if scope else None
+
+
+def label(**labels: object) -> None:
+    """Add labels to the current run, or change them. Outside a run it does nothing."""
+    if scope := current():
+        scope.gateway.label(labels=labels)
 
 
 def is_replaying() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from backtrail.errors import InputError
 from backtrail.producers.importers.reading import storable
-from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response
+from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response, reward_in
 from backtrail.providers.reading import content_text
 from backtrail.schemas.loose_json import members, objects, text_of
 
@@ -22,7 +22,9 @@ def read(item: dict[str, Any], run_id: str, where: str) -> Importable:
     for number, step in enumerate(steps, 1):
         if members(step).get("source") not in ("system", "user", "agent"):
             raise InputError(f'{where}: the "source" of step {number} is not system, user or agent')
-    return Importable(run_id, "atif", partial(_write, run_id, storable(item)))
+    metrics = members(item.get("final_metrics"))
+    reward = reward_in(item, item.get("extra"), metrics, metrics.get("extra"))
+    return Importable(run_id, "atif", partial(_write, run_id, storable(item)), reward)
 
 
 def _time_us(step: dict[str, Any]) -> int:
@@ -39,6 +41,7 @@ def _write(run_id: str, trajectory: dict[str, Any], target: Target) -> None:
     transcript.begin(
         text_of(agent.get("name")) or "agent", "atif", task, _time_us(steps[0]), text_of(agent.get("version"))
     )
+    transcript.label(_time_us(steps[0]), session=text_of(trajectory.get("session_id")))
     history: list[dict[str, Any]] = []
     answer = None
     for step in steps:

@@ -27,6 +27,10 @@ _OUTPUTS: Final = (
     "gen_ai.tool.call.result", "gcp.vertex.agent.tool_response", "gen_ai.output.messages", "gen_ai.output",
     "output.value", "traceloop.entity.output", "gen_ai.completion", "gcp.vertex.agent.llm_response",
 )  # fmt: skip
+_SESSIONS: Final = ("session.id", "gen_ai.conversation.id", "langfuse.session.id", "gcp.vertex.agent.session_id")
+_USERS: Final = ("user.id", "user.email", "enduser.id", "langfuse.user.id")
+_PROPERTIES: Final = "traceloop.association.properties."
+_LABEL_PREFIXES: Final = ("backtrail.label.", "langfuse.trace.metadata.", _PROPERTIES)
 _MAX_PATH: Final = 12
 
 
@@ -104,10 +108,24 @@ def write_span(span: Span, target: Target, *, is_root: bool) -> None:
         transcript.result(action, name, result, span.end_us, latency_us, failed=bool(span.error))
     if role in ("model", "tool") and span.get(*_INPUTS) is None and not (_input_messages(span) or span.error):
         transcript.emit(bodies.Gap(f"{role} content", "source"), {}, span.end_us)
+    _write_labels(span, transcript)
     kept = {"name": span.name, "attributes": span.attributes, "events": span.events, "resource": span.resource}
     body = bodies.Span(target.redactor.label(name), role, span.parent_id)
     transcript.emit(body, {"attributes": kept}, span.end_us, tier=3)
     transcript.writer.close(span.end_us)
+
+
+def _write_labels(span: Span, transcript: Transcript) -> None:
+    """A user is a subject, which is fingerprinted, and never a label, which anyone with SQL can read."""
+    given = span._replace(attributes=span.resource | span.attributes)
+    sessions, users = (*_SESSIONS, f"{_PROPERTIES}session_id"), (*_USERS, f"{_PROPERTIES}user_id")
+    labels = {"environment": given.get("deployment.environment.name", "deployment.environment")}
+    for name, value in given.attributes.items():
+        for prefix in _LABEL_PREFIXES if name not in (*sessions, *users) else ():
+            if name.startswith(prefix):
+                labels[name.removeprefix(prefix)] = text_of(value)
+    subjects = [given.text(name) for name in users if given.text(name)]
+    transcript.label(span.end_us, session=given.text(*sessions), labels=labels, subjects=subjects)
 
 
 def _from_events(span: Span, *suffixes: str) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from backtrail.errors import InputError
 from backtrail.producers.importers.reading import storable
-from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response
+from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response, reward_in
 from backtrail.providers.reading import content_text
 from backtrail.schemas.loose_json import members, objects, text_of
 
@@ -59,7 +59,8 @@ def read(item: Any, run_id: str, where: str) -> Importable:
     if (bad := next((n for n, message in enumerate(messages, 1) if not is_message(message)), None)) is not None:
         raise InputError(f'{where}: message {bad} has no "role"')
     metadata = {name: value for name, value in members(item).items() if name != wrapper}
-    return Importable(run_id, "messages", partial(_write, run_id, _as_chat(storable(messages)), storable(metadata)))
+    write = partial(_write, run_id, _as_chat(storable(messages)), storable(metadata))
+    return Importable(run_id, "messages", write, reward_in(metadata))
 
 
 def _calls(message: dict[str, Any]) -> list[tuple[str, str, Any]]:
@@ -76,6 +77,7 @@ def _write(run_id: str, messages: list[dict[str, Any]], metadata: dict[str, Any]
     transcript, model = Transcript(target, run_id, ""), text_of(metadata.get("model"))
     opening = next((n for n, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
     transcript.begin("conversation", "messages", {"messages": messages[:opening], **metadata})
+    transcript.label(session=text_of(metadata.get("session_id")))
     asked: list[tuple[str, str, Any]] = []
     answer = None
     for position, message in list(enumerate(messages))[opening:]:

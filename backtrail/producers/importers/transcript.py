@@ -6,15 +6,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
+from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.model_outputs import describe_model_call
 from backtrail.producers.log.writer import NOWHERE, Place, Sink, Writer, json_content, value_content
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.providers.base import Api
 from backtrail.providers.reading import read_answer, read_prompt
-from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, Observation, Outcome, Task, ToolAction
+from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, Observation, Outcome, Score, Task, ToolAction
 from backtrail.schemas.events import EdgeKind, link
-from backtrail.schemas.keys import StreamKey
-from backtrail.schemas.loose_json import parse
+from backtrail.schemas.keys import StreamKey, StreamKind
+from backtrail.schemas.loose_json import members, number, parse
 from backtrail.schemas.wire.codec import SCHEMA_FILES
 
 # Raise this whenever the same source would give other events. A span that is sent again after an upgrade then gets a
@@ -35,6 +36,7 @@ class Importable(NamedTuple):
     run_id: str
     format: str
     write: Callable[[Target], None]
+    reward: float | None = None
 
 
 def content_id(value: Any) -> str:
@@ -71,6 +73,11 @@ class Transcript:
 
     def heard(self, source: str, content: Any, time_us: int = 0) -> None:
         self.emit(Observation(self._label(source), source=self._label(source)), {"result": content}, time_us)
+
+    def label(self, time_us: int = 0, *, session: str = "", labels: Any = None, subjects: Sequence[str] = ()) -> None:
+        labeller = Labeller(self._target.tenant, self._target.redactor)
+        if news := labeller.news(session=session, labels=labels, subjects=subjects):
+            self.emit(news, {}, time_us)
 
     def model(self, request: Mapping[str, Any], response: Mapping[str, Any], time_us: int = 0, **known: Any) -> None:
         """`request` and `response` are rebuilt in the shape of OpenAI's chat API, whatever the provider."""
@@ -115,3 +122,16 @@ def chat_response(
         "choices": [{"message": {"role": "assistant", "content": text, "tool_calls": listed}}],
         "usage": usage,
     }
+
+
+def reward_in(*holders: Any) -> float | None:
+    """The number by which a source says how well its run did."""
+    rewards = (members(holder).get("reward") for holder in holders)
+    return number(*(float(reward) if isinstance(reward, bool) else reward for reward in rewards))
+
+
+def write_reward(run_id: str, reward: float, target: Target) -> None:
+    """As a score, under a key and in bytes that a second import repeats."""
+    transcript = Transcript(target, StreamKey.of(target.tenant, StreamKind.SCORE, run_id, "reward").run_id, "")
+    transcript.emit(Score(name=run_id, score="reward", value=reward, author="import"), {})
+    transcript.writer.close(0)

@@ -194,6 +194,21 @@ def _patch_ids(module: Any) -> None:
     intercept(module.uuid6, drawn)
 
 
+def _patch_graphs(module: Any) -> None:
+    """A thread is a session. Every way of running a graph settles its options here first."""
+
+    def noting_the_thread(defaults: Function) -> Function:
+        def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if scope := current():
+                scope.gateway.label(session=_configurable(args, kwargs).get("thread_id"))
+            return defaults(self, *args, **kwargs)
+
+        return noted
+
+    if hasattr(module.Pregel, "_defaults"):  # a replay does not depend on it
+        replace(module.Pregel, "_defaults")(noting_the_thread)
+
+
 def _slotted(module: str, name: str, *slots: str) -> dict[str, Form]:
     def make(_: Any, fields: Fields) -> Any:
         value = object.__new__(getattr(sys.modules[module], name))
@@ -212,6 +227,7 @@ INTEGRATION: Final = Integration(
     patches={
         "langgraph.checkpoint.base": _patch_checkpointers,
         "langgraph.checkpoint.base.id": _patch_ids,
+        "langgraph.pregel": _patch_graphs,
         "langgraph.store.base": _patch_stores,
     },
     forms={

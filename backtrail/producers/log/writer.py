@@ -65,6 +65,7 @@ class _Base(NamedTuple):
     data: bytes
     depth: int
     redacted: bool
+    digest: bytes
 
 
 class _Prepared(NamedTuple):
@@ -180,17 +181,20 @@ class Writer:
             if redacted is not data:
                 data = redacted
                 base, prefix, suffix = self._closest(content, data)
+        is_a_repeat = base is not None and data == base.data
         unseen = data[max(prefix - 9, 0) : len(data) - suffix + 9] if base and not base.redacted else data
         ref: PayloadRef = {
             "name": name,
             "encoding": content.encoding,
             "tier": content.tier,
             "size": len(data),
-            "digest": payload_digest(self.salt, data),
+            "digest": base.digest if base and is_a_repeat else payload_digest(self.salt, data),
             "withheld": withheld or ("tier" if content.tier > self._tier else ""),
             "redacted": b"[REDACTED:" in unseen,
             "lossy": content.lossy,
         }
+        if base and is_a_repeat and base.depth < MAX_DEPTH:
+            return _Prepared(ref, data, [copy(base.seq, name, 0, len(data))], base)
         if base is None or base.depth >= MAX_DEPTH:
             return _Prepared(ref, data, [literal(data)], base)
         parts = [copy(base.seq, name, 0, prefix, data[prefix : len(data) - suffix])]
@@ -228,13 +232,16 @@ class Writer:
         return f"{self.id}:{seq}"
 
     def _remember(self, item: _Prepared, seq: int) -> None:
-        if MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES:
+        is_a_repeat = item.parts[0]["length"] == len(item.data) and len(item.parts) == 1
+        if MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES and not is_a_repeat:
             slot, used = (item.ref["name"], item.ref["tier"]), item.base
             shared = sum(part["length"] for part in item.parts)
             spent = used if used and (not shared or _continues(used.data, shared)) else None
             others = (base for base in self._bases.get(slot, ()) if base is not spent)
             depth = used.depth + 1 if used and shared else 0
-            self._bases[slot] = (_Base(seq, item.data, depth, item.ref["redacted"]), *others)[:_BASES]
+            self._bases[slot] = (_Base(seq, item.data, depth, item.ref["redacted"], item.ref["digest"]), *others)[
+                :_BASES
+            ]
 
     def _in_pieces(self, parts: list[Part], tier: int, time_us: int | None) -> list[Part]:
         data, pieces = parts[0]["literal"], []

@@ -25,3 +25,8 @@ def fingerprint_key(settings: Settings) -> bytes:
 
 def subject_fingerprint(redactor: Redactor, tenant: str, subject: object) -> str:
     return redactor.fingerprint(f"subject\0{tenant}\0{subject}")[:32]
+
+
+def folded_fingerprint(redactor: Redactor, tenant: str, subject: object) -> str:
+    """For finding a subject however it was typed. Erasure goes by the exact one, since ids can differ by case alone."""
+    return redactor.fingerprint(f"folded subject\0{tenant}\0{str(subject).strip().casefold()}")[:32]

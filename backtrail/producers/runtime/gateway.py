@@ -71,6 +71,8 @@ class RunOptions(NamedTuple):
     tenant: str | None = None
     tier: int | None = None
     subjects: Sequence[str] = ()
+    session: Any = None
+    labels: Mapping[str, Any] | None = None
 
 
 class ToolCall(NamedTuple):
@@ -248,6 +250,9 @@ class Gateway(Protocol):
 
     def note(self, scope: Scope, note: Note) -> str:
         """Returns the id of the event, or "" if it was lost."""
+
+    def label(self, *, session: Any = None, labels: Mapping[str, Any] | None = None) -> None:
+        """Say more of what the run is about. A run keeps its first session."""
 
     def conclude(self, outcome: Outcome, links: Sequence[Link]) -> None:
         """Set what the run's outcome will claim. The last such call counts."""

@@ -24,6 +24,7 @@ from backtrail.schemas.bodies import (
     RAISED,
     RETURNED,
     Body,
+    ModelRequest,
 )
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES, EdgeKind, link
 from backtrail.schemas.loose_json import parse
@@ -67,7 +68,7 @@ def host_of(url: str) -> str:
 
 
 class RecordedHttp(RecordedCall, LiveHttp):
-    """A model call is one event, written when it ends. Any other exchange is recorded like a tool."""
+    """A model call has a small event at its start, and a whole one at its end. Any other exchange is recorded like a tool."""
 
     def __init__(self, recording: RunWriter, scope: Scope, request: HttpRequest) -> None:
         self._api = recognise(request.method, request.url, request.body)
@@ -92,6 +93,9 @@ class RecordedHttp(RecordedCall, LiveHttp):
         if self._api:
             self._prompt = read_prompt(self._api.name, parse(request.body or b""))
             offer_tools(scope, self._prompt)
+            model = recording.redactor.label(self._prompt.model or self._api.model)
+            asking = ModelRequest(name=model, api=self._api.name, site=self._site)
+            self._action = recording.emit(asking, [self._request()], (), self._place)
         elif incidental and request.method not in SAFE_METHODS and not is_for_credentials(request):
             self._ended = True  # another tracer's copy of this very run
         else:
@@ -165,6 +169,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
                 ending=RETURNED if ending == ABANDONED and answer.reached_last_event else ending,
                 latency_us=latency_us,
                 started_seq=self._started_seq,
+                request_event=self._action,
                 site=self._site,
                 status=status,
                 attempt=int(self._retries) if self._retries.isdecimal() and len(self._retries) < 9 else 0,

@@ -7,6 +7,7 @@ from typing import Any, Final, TypeVar
 from uuid import UUID
 
 from backtrail.evidence.integrity import describe_gap
+from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.writer import (
     Place,
     Sink,
@@ -71,6 +72,7 @@ class Recording(RunWriter):
         self.memo = Memo()
         self.closed = False
         self.candidates: dict[str, str] = {}
+        self.labeller = Labeller(key.tenant, redactor())
         self._effects = effects
         self._ambient_reads = 0
         self._uncaptured: set[str] = set()
@@ -129,6 +131,12 @@ class Recording(RunWriter):
                 fields[field.name] = {label(str(k)): label(v) if isinstance(v, str) else v for k, v in items}
         return dataclasses.replace(body, **fields)
 
+    def label(
+        self, *, session: Any = None, labels: Mapping[str, Any] | None = None, subjects: Sequence[str] = ()
+    ) -> None:
+        if news := self.labeller.news(session=session, labels=labels, subjects=subjects):
+            self.emit(news)
+
     def conclude(self, outcome: Outcome, links: Sequence[Link]) -> None:
         self._conclusion = (outcome, links)
 
@@ -165,6 +173,7 @@ class Recording(RunWriter):
         return Token.of(scope, self.tier, writer, event).encode()
 
     def inner_run(self, task: Any, options: RunOptions) -> Callable[[str, Any], None]:
+        self.label(session=options.session, labels=options.labels, subjects=options.subjects or ())
         return lambda ending, value: None
 
     def finish(self, ending: str, value: Any = NO_VALUE) -> None:

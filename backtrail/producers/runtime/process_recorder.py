@@ -14,7 +14,6 @@ from backtrail.producers.integration import added_since_version_1
 from backtrail.producers.log.documents import write_document
 from backtrail.producers.log.spool import Spool
 from backtrail.producers.log.writer import value_content
-from backtrail.producers.redaction.fingerprints import subject_fingerprint
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.environment import environment_snapshot, time_zone
 from backtrail.producers.release.manifest import adopt_agent_package, release_document
@@ -22,7 +21,7 @@ from backtrail.producers.runtime.gateway import RunOptions, Scope
 from backtrail.producers.runtime.live_run import Recording
 from backtrail.producers.runtime.redactors import make_redactor
 from backtrail.producers.runtime.scope import entered, process
-from backtrail.schemas.bodies import RETURNED, Task
+from backtrail.schemas.bodies import RETURNED, Label, Task
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name
 from backtrail.schemas.manifests import canonical
 from backtrail.settings import Settings
@@ -112,8 +111,9 @@ class Recorder:
             zone = time_zone()
             release, release_name = self._release(tenant, options)
             environment = self._environment(tenant, options.file, sources=tier == 3)
-        subjects = [options.subjects] if isinstance(options.subjects, str | int) else options.subjects
-        if subjects and self._key_is_private:
+        news = recording.labeller.news(session=options.session, labels=options.labels, subjects=options.subjects)
+        about = news or Label()
+        if about.subjects and self._key_is_private:
             self._key_is_private = False
             log.warning("`fingerprint_key` is not set, so `backtrail erase --subject` may not find this host's runs")
         body = Task(
@@ -124,7 +124,10 @@ class Recorder:
             release_name=redactor.label(release_name),
             environment=environment,
             tier=tier,
-            subjects=[subject_fingerprint(redactor, tenant, subject) for subject in subjects],
+            subjects=about.subjects,
+            folded_subjects=about.folded_subjects,
+            session=about.session,
+            labels=about.labels,
             captured=[name for name in added_since_version_1() if name in process.integrations],
             time_zone=redactor.label(zone),
             event_loop=process.event_loop(),

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NoReturn, TypeVar, cast
 
 from backtrail.evidence.integrity import is_sealed
@@ -241,6 +241,9 @@ class ReplayGateway(ReplayState):
         if not scope.parent and len(self.notes) < _MAX_NOTES:
             self.notes.append(note.body)
         return f"replay:{len(self.notes)}"
+
+    def label(self, *, session: Any = None, labels: Mapping[str, Any] | None = None) -> None:
+        """The original has its labels already."""
 
     def conclude(self, outcome: Outcome, links: Sequence[Link]) -> None:
         self.conclusion = outcome

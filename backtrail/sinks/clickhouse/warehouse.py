@@ -17,8 +17,8 @@ from backtrail.settings import Settings
 
 Row = dict[str, Any]
 
-TABLES: Final = ("run_rows", "event_rows", "record_rows", "erased_rows")
-_PURGED: Final = (("event_rows", ""), ("record_rows", ""), ("run_rows", " AND NOT erased"))
+TABLES: Final = ("run_rows", "event_rows", "record_rows", "erased_rows", "word_rows")
+_PURGED: Final = (("event_rows", ""), ("record_rows", ""), ("word_rows", ""), ("run_rows", " AND NOT erased"))
 AMONG: Final = "run_id IN %(ids)s AND concat(tenant, '/', run_id) IN %(names)s"
 MAX_RESULT_BYTES: Final = 1024**3
 # The metrics, over rows of `_quality`. Dividing by nullIf makes a rate with no data null, never 100%.
@@ -200,6 +200,11 @@ class Warehouse:
         for parameters in in_batches(keys):
             for table, more in _PURGED:
                 self.command(f"ALTER TABLE {table} DELETE WHERE {AMONG}{more} SETTINGS mutations_sync = 2", parameters)
+
+    def forget_words(self, keys: Sequence[StreamKey]) -> None:
+        """A newer row would only hide the words of a lowered run until a merge."""
+        for parameters in in_batches(keys):
+            self.command(f"ALTER TABLE word_rows DELETE WHERE {AMONG} SETTINGS mutations_sync = 2", parameters)
 
 
 def in_batches(keys: Sequence[StreamKey]) -> Iterator[dict[str, Any]]:

@@ -30,6 +30,7 @@ from backtrail.sinks.store.encryption import decrypt, encrypt
 from backtrail.sinks.store.keyring import Keyring
 
 _SIZES: Final = re.compile(r"/(\d+)-(\d+)-[0-9a-f]{32}\.bundle$")
+_DELETING: Final = ("lower", "erase")
 _MAX_RELISTINGS: Final = 3
 _LISTED_AHEAD: Final = 128
 
@@ -155,6 +156,14 @@ class RunStore:
         return self._read(key, list(filter(_is_marker, names)))[0].markers
 
     def _load(self, key: StreamKey, names: Sequence[str], fits: Fits | None) -> Evidence:
+        evidence = self._load_own(key, names, fits)
+        if run := key.owning_run:  # a score may come, or be read again from the log, after its run was erased
+            inherited = [signed for signed in self._markers(run, self._names(run)) if signed.marker.action in _DELETING]
+            evidence = dataclasses.replace(evidence, markers=[*evidence.markers, *inherited])
+            evidence = dataclasses.replace(evidence, events=evidence.obey_markers(evidence.events))
+        return evidence
+
+    def _load_own(self, key: StreamKey, names: Sequence[str], fits: Fits | None) -> Evidence:
         for _ in range(_MAX_RELISTINGS):
             sizes = [(int(match[1]), int(match[2])) for name in names if (match := _SIZES.search(name))]
             events, size = sum(count for count, _ in sizes), sum(size for _, size in sizes)

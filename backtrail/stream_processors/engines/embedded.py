@@ -12,7 +12,8 @@ import orjson
 
 from backtrail.common.files import write_private
 from backtrail.producers.log.spool import SpoolReader, adopted, owners
-from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.bodies import Score
+from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.topics import Record
 from backtrail.schemas.wire.dsse import Signer
 from backtrail.settings import Settings
@@ -30,7 +31,12 @@ CREATE INDEX IF NOT EXISTS newest ON streams (is_run, started_us);
 CREATE INDEX IF NOT EXISTS unsettled ON streams (state) WHERE state = 'open';
 CREATE INDEX IF NOT EXISTS unprojected ON streams (stale) WHERE stale;
 CREATE TABLE IF NOT EXISTS writers (run_id TEXT, tenant TEXT, owner TEXT, PRIMARY KEY (run_id, tenant, owner));
+CREATE TABLE IF NOT EXISTS words (run_id TEXT, tenant TEXT, key_id TEXT, hashes BLOB, PRIMARY KEY (run_id, tenant));
+CREATE TABLE IF NOT EXISTS scores (
+    record_id TEXT, tenant TEXT, run_id TEXT, name TEXT, value REAL, author TEXT, step INTEGER, time_us INTEGER,
+    PRIMARY KEY (record_id, tenant));
 """
+INDEX_VERSION: Final = 2  # an index of another version is made anew
 
 log = logging.getLogger("backtrail")
 
@@ -52,20 +58,26 @@ class IndexOutputs:
 
     def rows(self, judged: Sequence[Judged]) -> None:
         with self._index:
-            self._index.executemany(
-                "REPLACE INTO streams VALUES (?, ?, ?, ?, ?, ?, 1, ?)",
-                [
-                    (
-                        key.run_id,
-                        key.tenant,
-                        not key.is_record,
-                        run["state"],
-                        run.get("started_us", 0),
-                        run.get("ended_us", 0),
-                        orjson.dumps(run),
-                    )
-                    for key, run, *_ in judged
-                ],
+            for item in judged:
+                key, run = (item.key.run_id, item.key.tenant), item.run
+                times = (run.get("started_us", 0), run.get("ended_us", 0))
+                stream = (*key, not item.key.is_record, run["state"], *times, orjson.dumps(run))
+                self._index.execute("REPLACE INTO streams VALUES (?, ?, ?, ?, ?, ?, 1, ?)", stream)
+                if item.key.kind is StreamKind.SCORE:
+                    self._write_score(item)
+                elif run.get("erased"):
+                    self._index.execute("DELETE FROM words WHERE run_id = ? AND tenant = ?", key)
+                elif not item.key.is_record:
+                    self._index.execute("REPLACE INTO words VALUES (?, ?, ?, ?)", (*key, *(item.words or ("", b""))))
+
+    def _write_score(self, item: Judged) -> None:
+        key = (item.key.run_id, item.key.tenant)
+        self._index.execute("DELETE FROM scores WHERE record_id = ? AND tenant = ?", key)
+        for event in (event for event in item.events if event["kind"] == Score.KIND):
+            body = orjson.loads(event["body"])
+            fields = [body[name] for name in ("name", "score", "value", "author", "step")]
+            self._index.execute(
+                "REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*key, *fields, event["time_us"])
             )
 
     def violations(self, judged: Sequence[Judged]) -> None:

@@ -1,0 +1,73 @@
+"""Adds a score to a run that is known, and reads a run's scores with their comments."""
+
+import math
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any, Final
+
+from pydantic import BaseModel
+
+from backtrail.deployment.base import Deployment
+from backtrail.errors import EvidenceMissingError
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import step_named
+from backtrail.producers.log.scores import checked_score, write_score
+from backtrail.producers.log.spool import Spool
+from backtrail.schemas.bodies import Score
+from backtrail.schemas.keys import StreamKey, StreamKind
+from backtrail.schemas.loose_json import text_of
+
+MAX_SCORES_READ: Final = 10_000  # of one run
+
+
+class ScoreModel(BaseModel):
+    name: str
+    value: float
+    author: str
+    step: int | None
+    time: str
+    comment: str | None  # None if there is none, it is no longer kept, or the reader may not see it
+
+
+def add_score(
+    deployment: Deployment,
+    key: StreamKey,
+    *,
+    name: str,
+    value: Any,
+    author: str,
+    comment: str = "",
+    step: int | str | None = None,
+    spool: Spool | None = None,
+) -> dict[str, Any]:
+    """`step` is a step's number, or the id of one of its events."""
+    evidence = deployment.reader.load_so_far(key)
+    if not evidence.events:
+        why = "was erased" if evidence.erased else "is not known; one that has only just begun may take a few seconds"
+        raise EvidenceMissingError(f"run {key.run_id} {why}")
+    graph = Lineage(key, evidence.events)
+    number = None if step is None else step_named(graph, str(step)).number
+    score = checked_score(key.run_id, name, value, author=author, step=number)
+    tier = graph.task.body.tier if graph.task else deployment.settings.tier
+    with deployment.journal.spooling(spool) as sink:
+        write_score(sink, deployment.journal.redactor, key.tenant, score, comment=comment, tier=tier)
+    return {**key._asdict(), "name": score.score, "value": score.value, "author": score.author, "step": score.step}
+
+
+def scores_of(deployment: Deployment, key: StreamKey, *, with_comments: bool) -> list[ScoreModel]:
+    """Those that count: the latest of each name, author and step."""
+    records = list(islice(deployment.store.keys(key.tenant, StreamKind.SCORE, key.run_id), MAX_SCORES_READ))
+    graphs = [Lineage(stored.key, stored.events) for stored in deployment.store.load_each(records, lambda *_: True)]
+    given = [(event, graph) for graph in graphs for event in graph.of(Score) if math.isfinite(event.body.value)]
+    latest = {}
+    for event, graph in sorted(given, key=lambda pair: (pair[0].time_us, pair[1].key)):
+        score, seconds = event.body, min(max(event.time_us / 1e6, 0), 9e9)
+        latest[score.score.lower(), score.author, score.step] = ScoreModel(
+            name=score.score,
+            value=score.value,
+            author=score.author,
+            step=score.step,
+            time=datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S.%f"),
+            comment=text_of(graph.value(event, "comment")) or None if with_comments else None,
+        )
+    return list(latest.values())

@@ -1,0 +1,43 @@
+"""Stands keyed hashes for a run's words, so that it can be found without a payload in ClickHouse.
+
+A hash has 32 bits, so a hit is only a candidate, and is confirmed in the run's bundle.
+"""
+
+import hmac
+import struct
+from collections.abc import Iterable
+from hashlib import blake2s
+from typing import Final, NamedTuple
+
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.words import RULES_VERSION, words_of
+
+MAX_WORDS: Final = 100_000  # different ones. A run with more has no entry, and every search reads it.
+
+
+class HashedWords(NamedTuple):
+    key_id: str  # of the key and the rules. A run that was hashed under others counts as not indexed.
+    hashes: bytes  # four bytes each, little-endian, sorted so that their order says nothing
+
+    def numbers(self) -> list[int]:
+        return [number for (number,) in struct.iter_unpack("<I", self.hashes)]
+
+
+class WordHasher:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self.key_id = hmac.digest(secret, b"search key id %d" % RULES_VERSION, "sha256")[:4].hex()
+
+    def hashed(self, tenant: str, words: Iterable[bytes]) -> HashedWords:
+        keyed = blake2s(key=hmac.digest(self._secret, b"search\0" + tenant.encode(), "sha256"), digest_size=4)
+
+        def hash_of(word: bytes) -> bytes:
+            state = keyed.copy()
+            state.update(word)
+            return state.digest()
+
+        return HashedWords(self.key_id, b"".join(sorted(map(hash_of, words))))
+
+    def index(self, graph: Lineage) -> HashedWords | None:
+        words = words_of(graph)
+        return self.hashed(graph.key.tenant, words) if len(words) <= MAX_WORDS else None
