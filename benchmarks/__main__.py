@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import pipeline, reading, recording
+from benchmarks import finding, pipeline, reading, recording
 from benchmarks.harness import Bench
 from infra.stack import temporary_stack
 
@@ -22,6 +22,7 @@ BENCHMARKS = {
     "replay": reading.replay_overhead,
     "long-run": reading.long_run,
     "queries": reading.queries,
+    "search": finding.search,
     "soak": pipeline.soak,
 }
 

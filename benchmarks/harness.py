@@ -8,10 +8,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import psutil
 
+from backtrail.deployment import open_deployment
+from backtrail.deployment.base import Deployment
+from backtrail.settings import load_settings
 from infra.stack import Stack
 
 ROOT = Path(__file__).parents[1]
@@ -71,3 +75,19 @@ def wait_for(condition: Callable[[], object], timeout_s: float = 600, every_s: f
 
 def size_of(folder: Path, pattern: str = "**/*") -> int:
     return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())
+
+
+def recorded(bench: Bench) -> Deployment:
+    bench.subject("record_all", 1)
+    deployment = open_deployment(load_settings(bench.environment()))
+    deployment.catch_up()
+    return deployment
+
+
+def wall_s(work: Callable[[], object], times: int = 5) -> float:
+    taken = []
+    for _ in range(times):
+        started = time.perf_counter()
+        work()
+        taken.append(time.perf_counter() - started)
+    return median(taken)

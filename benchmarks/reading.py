@@ -1,13 +1,10 @@
 """What reading costs, and how that grows."""
 
 import subprocess
-import time
 from collections.abc import Callable
 from statistics import median
 from unittest.mock import patch
 
-from backtrail.deployment import open_deployment
-from backtrail.deployment.base import Deployment
 from backtrail.producers.log.writer import Writer
 from backtrail.queries.filters import RunFilter, Selection
 from backtrail.queries.quality import fleet_report
@@ -16,29 +13,12 @@ from backtrail.replay.host.runner import replay
 from backtrail.replay.plan import FULL, Plan
 from backtrail.schemas.bodies import Task
 from backtrail.schemas.keys import StreamKey
-from backtrail.settings import load_settings
-from benchmarks.harness import Bench, say
-
-
-def _recorded(bench: Bench) -> Deployment:
-    bench.subject("record_all", 1)
-    deployment = open_deployment(load_settings(bench.environment()))
-    deployment.catch_up()
-    return deployment
-
-
-def _wall_s(work: Callable[[], object], times: int = 5) -> float:
-    taken = []
-    for _ in range(times):
-        started = time.perf_counter()
-        work()
-        taken.append(time.perf_counter() - started)
-    return median(taken)
+from benchmarks.harness import Bench, recorded, say, wall_s
 
 
 def fetch_and_replay(bench: Bench) -> None:
     """On the embedded store, which is filled up with runs of two events."""
-    deployment, costs = _recorded(bench), []
+    deployment, costs = recorded(bench), []
     run_ids = [key.run_id for key in deployment.reader.keys()]
 
     def replay_all() -> None:
@@ -57,7 +37,7 @@ def fetch_and_replay(bench: Bench) -> None:
                 writer.close()
         with patch("os.fsync"):  # filling need not be durable
             deployment.catch_up()
-        costs.append(_wall_s(replay_all, 3) / len(run_ids))
+        costs.append(wall_s(replay_all, 3) / len(run_ids))
         say(f"one run among {size:,}", f"{costs[-1] * 1000:.1f} ms", costs[-1] / costs[0], "among 1,000")
 
 
@@ -107,7 +87,7 @@ def long_run(bench: Bench) -> None:
 
 def queries(bench: Bench) -> None:
     """The recorded runs' rows, copied under other ids and dates. Wall time, since the engine uses every core."""
-    deployment, firsts, copies = _recorded(bench), dict[str, float](), 1
+    deployment, firsts, copies = recorded(bench), dict[str, float](), 1
     run_id = next(deployment.reader.keys()).run_id
     with deployment.warehouse() as warehouse:
         warehouse.command("CREATE TABLE seed_runs ENGINE = Memory AS SELECT * FROM run_rows")
@@ -132,7 +112,7 @@ def queries(bench: Bench) -> None:
             copy("run", start, copies, earlier)
             copy("event", start, copies)
             for name, query in work.items():
-                taken = _wall_s(query)
+                taken = wall_s(query)
                 say(
                     f"{name}, {events:,} events",
                     f"{taken * 1000:,.0f} ms",
@@ -145,5 +125,5 @@ def queries(bench: Bench) -> None:
             ("searched", RunFilter(q="ab")),
             ("violations", RunFilter(code="violation")),
         ):
-            taken = _wall_s(lambda wanted=wanted: find_runs(warehouse, Selection(None, wanted), 50))  # type: ignore[misc]
+            taken = wall_s(lambda wanted=wanted: find_runs(warehouse, Selection(None, wanted), 50))  # type: ignore[misc]
             say(f"a page of 1,000,000 runs: {name}", f"{taken * 1000:,.0f} ms")

@@ -138,6 +138,7 @@ def test_scores_survive_a_rebuild_and_go_with_their_run(desk, settle, monkeypatc
     assert console.post(route, json={"name": "judge", "value": 0.25, "step": 2}).status_code == 201
     assert console.post(route, json={"name": "judge", "value": 1, "step": 9}).status_code == 400
     assert console.post(route, data={"name": "judge", "value": "1"}).status_code == 415
+    console.app.state.intake.spool.release()
     cli("runs")  # which sends on what the console has spooled
     query = f"SELECT name, value, step FROM scores WHERE run_id = '{run_id}' ORDER BY name"
     scores = [{"name": "Thumbs", "value": 0, "step": None}, {"name": "judge", "value": 0.25, "step": 2}]

@@ -30,6 +30,7 @@ def test_the_code_and_commands_run(page):
 def test_the_sql_recipes_find_rows():
     assert cli("demo").status == 0
     assert python(ROOT / "examples/devops.py").status == 0
+    assert cli("score", "latest", "thumbs", "down").status == 0
     recipes = blocks(ROOT / "docs/sql.md", "sql")
     assert len(recipes) > 3
     assert all(sql(recipe) for recipe in recipes)

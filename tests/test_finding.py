@@ -39,7 +39,7 @@ def test_an_address_or_a_reservation_finds_its_conversations_among_the_airline_r
         holders = {at for at, each in enumerate(conversations) if term in json.dumps(each["traj"][1:])}
         assert holders
         hits = cli("search", term.swapcase(), "--json").json
-        assert {client.run(hit["run_id"]).task["index"] for hit in hits} == holders
+        assert {client.run(hit["run_id"]).task["task"]["index"] for hit in hits} == holders
         assert all(term in hit["snippet"] for hit in hits)
 
 
@@ -135,7 +135,7 @@ def test_a_recorded_program_and_a_langgraph_thread_give_sessions():
         from langgraph.checkpoint.memory import InMemorySaver
         from langgraph.graph import START, StateGraph
 
-        graph = StateGraph(dict).add_node("echo", dict).add_edge(START, "echo").compile(checkpointer=InMemorySaver())
+        graph = StateGraph(dict).add_node("echo", lambda state: state).add_edge(START, "echo").compile(checkpointer=InMemorySaver())
 
         @backtrail.agent
         def main():
@@ -163,7 +163,7 @@ def test_runs_of_the_first_release_gain_cost_and_search_by_a_rebuild():
     calls = sql("SELECT cost_usd FROM model_calls WHERE model LIKE 'gpt-4o%' AND input_tokens > 0")
     assert calls
     assert all(call["cost_usd"] > 0 for call in calls)
-    assert "librarian" in {hit["agent"] for hit in cli("search", "WORD", "--json").json}
+    assert "librarian" in {hit["agent"] for hit in cli("search", "kites", "--json").json}
 
 
 def test_each_role_sees_only_its_own_part(desk):
@@ -172,7 +172,7 @@ def test_each_role_sees_only_its_own_part(desk):
         made = cli("keys", "token", f"{role}-{tenant}", "--role", role, "--tenant", tenant, "--json").json
         tokens[role, tenant] = {"Authorization": f"Bearer {made['token']}"}
         with Path("backtrail.toml").open("a") as settings:
-            settings.write(made["settings"] + "\n")
+            settings.write("[[tokens]]\n" + "".join(f"{name} = {json.dumps(v)}\n" for name, v in made["entry"].items()))
     console = TestClient(make_app(open_deployment()), base_url="http://localhost")
     route, score = f"/api/runs/default/{desk['hello']}/scores", {"name": "tone", "value": 1, "comment": "warm"}
     assert [console.post(route, json=score, headers=token).status_code for token in tokens.values()] == [

@@ -100,8 +100,8 @@ def test_the_newest_schema_can_read_every_earlier_one_and_the_check_can_fail():
     newest = json.loads(codec.schema_text())
     assert all(incompatibilities(json.loads(codec.schema_text(name)), newest) == [] for name in codec.SCHEMA_FILES)
     changed = json.loads(codec.schema_text())
-    changed["fields"][-2]["type"][0]["fields"][-1] = {"name": "people", "type": "string"}
-    assert incompatibilities(newest, changed) == ["Task.subjects", "Task.people"]
+    changed["fields"][-2]["type"][0]["fields"][1] = {"name": "people", "type": "string"}
+    assert incompatibilities(newest, changed) == ["Task.entry", "Task.people"]
 
 
 def test_released_schemas_and_migrations_are_never_edited(golden):

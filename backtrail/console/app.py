@@ -52,6 +52,8 @@ _MAX_SCORE_BYTES = 1024**2
 
 
 class Listing(RunFilter):
+    model_config = ConfigDict(defer_build=False)  # FastAPI needs it built
+
     purpose: str = Field("", max_length=200, description="Why, for the access log")
 
 

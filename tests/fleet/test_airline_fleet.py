@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
+from backtrail import Client
 from backtrail.common.kafka import Outgoing, Sender, client_config
 from backtrail.deployment import open_deployment
 from backtrail.replay.host.runner import replay
@@ -28,6 +29,7 @@ VIEWS = (
     "replay_quality",
     "model_calls",
     "side_effects",
+    "tool_calls",
     "access_log",
 )
 
@@ -135,3 +137,13 @@ def test_each_kind_of_rebuild_restores_the_same_answers_and_alerts_nobody(fleet,
     assert partial["findings"] == before["findings"]
     assert set(partial["runs"]) < set(before["runs"])
     assert len(fleet.records(fleet.topics.violations)) == alerts
+
+
+def test_an_address_finds_its_conversations_on_the_fleet(make_fleet, airline_recording, data):
+    load(fleet := make_fleet(FINGERPRINT_KEY="the key that the fleet shares"), airline_recording)
+    conversations = json.loads((data / "trajectories/tau-bench/gpt-4o-airline.json").read_text())
+    assert fleet.count("word_rows FINAL") == 200
+    for term in ("mia.li3818@example.com", "ZFA04Y"):
+        holders = {at for at, each in enumerate(conversations) if term in json.dumps(each["traj"][1:])}
+        hits = cli("search", term, "--json").json
+        assert {Client().run(hit["run_id"]).task["task"]["index"] for hit in hits} == holders != set()

@@ -26,7 +26,21 @@ LISTED = Path(__file__).with_name("surface.txt")
 FLEET_ONLY = ("json backtrail ship ", "json backtrail dead-letters ")
 # The keys of these objects are the user's own names, or are listed with the event schema.
 _OPEN_ENDED = frozenset(
-    ("body", "values", "outcome", "code", "packages", "prompts", "policies", "tools", "models", "verifiers")
+    (
+        "body",
+        "values",
+        "outcome",
+        "code",
+        "packages",
+        "prompts",
+        "policies",
+        "tools",
+        "models",
+        "verifiers",
+        "labels",
+        "request",
+        "result",
+    )
 )
 
 
@@ -76,6 +90,13 @@ def _what_an_invariant_is_given(run_id):
     yield from _members("Edge", next(edge for edges in graph.edges.values() for edge in edges))
 
 
+def _what_a_notebook_is_given(run_id):
+    client = backtrail.Client()
+    yield from _members("Client", client)
+    yield from _members("RecordedRun", run := client.run(run_id))
+    yield from (f"RecordedRun.steps {field}" for field in fields(run.steps))
+
+
 def _flags(parser, path):
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -100,6 +121,9 @@ def _commands(runs):
     Path("other.py").write_text("import library\ndef librarian(reader, topic): library.search('another topic')\n")
     return [
         ("runs", []),
+        ("runs --tasks", []),
+        ("search", ["kites"]),
+        ("score", [bad, "thumbs", "0", "--comment", "careless"]),
         ("show", [bad]),
         ("show --checklist", [bad]),
         ("show --event", ["1", good]),
@@ -157,7 +181,11 @@ def _routes(runs):
             if parameter["in"] == "query":
                 yield f"route {path}?{parameter['name']}"
         if "application/json" in methods.get("get", {}).get("responses", {}).get("200", {}).get("content", ()):
-            answer = client.get(path.format_map(names)).raise_for_status().json()
+            answer = (
+                client.get(path.format_map(names), params={"words": "kites"} if "search" in path else {})
+                .raise_for_status()
+                .json()
+            )
             yield from (f"json route {path} {field}" for field in fields(answer))
 
 
@@ -168,6 +196,7 @@ def surface():
         {
             *_python_names(),
             *_what_an_invariant_is_given(runs["librarian"]),
+            *_what_a_notebook_is_given(runs["librarian"]),
             *_flags(build_parser(), "$ backtrail"),
             *(f"setting {name}" for name in Settings.model_fields),
             *_views(),
