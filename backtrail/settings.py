@@ -110,6 +110,7 @@ class Settings(_Section):
 
     invariants: tuple[str, ...] = ()
     prices: tuple[Price, ...] = ()
+    store_source: bool = True
     search_index: bool = True
     memory_mb: int = Field(512, ge=8)
     idle_s: float = Field(900, gt=0)

@@ -85,10 +85,12 @@ def record_airline(folder, env, processes=4):
 @pytest.fixture(scope="session")
 def airline_recording(tmp_path_factory):
     folder = tmp_path_factory.mktemp("airline")
-    env = {"BACKTRAIL_HOME": str(folder / "home"), "AIRLINE_LEDGER": str(folder / "ledger")}
+    # The ledger is the tests' probe and no part of the workload, so it lies where files are never recorded.
+    (ledger := folder / ".backtrail" / "ledger").parent.mkdir()
+    env = {"BACKTRAIL_HOME": str(folder / "home"), "AIRLINE_LEDGER": str(ledger)}
     outcomes = record_airline(folder, env)
     python("-m", "backtrail", "sql", "SELECT 1", env=env)
-    return Airline(folder / "home", folder / "ledger", outcomes)
+    return Airline(folder / "home", ledger, outcomes)
 
 
 @pytest.fixture

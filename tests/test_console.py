@@ -113,7 +113,9 @@ def routes_of(run_id, other, tenant="default"):
         f"/diff/{tenant}?run={run_id}&run={other}",
         *(f"{shared[0]}/events/{e.id}" for e in run.graph.events[:-1]),
     ]
-    return pages, [f"/api{path}" for path in (*shared, f"{shared[0]}/events/{run.graph.task.id}/task")]
+    return pages, [
+        f"/api{path}" for path in (*shared, f"{shared[0]}/scores", f"{shared[0]}/events/{run.graph.task.id}/task")
+    ]
 
 
 def test_script_tags_in_every_recorded_field_show_as_text():
@@ -147,6 +149,7 @@ def test_no_route_gives_one_tenants_token_another_tenants_data(monkeypatch):
         "/api/runs",
         f"/api/runs?q={theirs}",
         "/api/runs?code=violation",
+        "/api/search?words=marker",
         "/api/runs?q=%27+OR+1%3D1+--",
     ]
     with serving() as client:
@@ -167,7 +170,7 @@ def test_no_route_gives_one_tenants_token_another_tenants_data(monkeypatch):
         assert 'class="box">acme' not in get(own[0], "metadata").text
         assert client.get("/", auth=("anyone", made["metadata"]["token"])).status_code == 200
         documented = {path for path in client.get("/openapi.json").json()["paths"] if path.startswith("/api")}
-        assert len(documented) == 6  # a new route belongs in this test
+        assert len(documented) == 8  # a new route belongs in this test
         for role, status in (("payloads", 403), ("ingest", 200)):
             headers = {"Authorization": f"Bearer {made[role]['token']}"}
             assert client.post("/v1/traces", json=request_of(span("01")), headers=headers).status_code == status

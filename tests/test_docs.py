@@ -51,6 +51,8 @@ def test_every_setting_code_column_command_and_link_is_real_or_documented():
     assert [
         word for word in re.findall(r"`backtrail (\w[a-z-]+)", manual) if f"$ backtrail {word} " not in surface
     ] == []
-    links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([\w/.]+)", page.read_text())]
+    links = [
+        page.parent / target for page in PAGES for target in re.findall(r"\]\((?!https:)([\w/.-]+)", page.read_text())
+    ]
     assert links
     assert [link for link in links if not link.exists()] == []

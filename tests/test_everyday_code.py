@@ -246,9 +246,10 @@ def test_a_program_gets_its_piped_input_its_end_of_input_and_a_new_log_file(modu
     command = ["--", sys.executable, module(source)]
     assert shell("record", *command, input="piped").status == 0
     Path("agent.log").unlink()
-    assert "--allow-write" in shell("replay", "latest", *command, input="piped").out
+    assert "agent.log (in a scratch copy)" in shell("replay", "latest", *command, input="piped").out
+    assert not Path("agent.log").exists()
     done = shell("replay", "latest", "--json", "--allow-write", "agent.log", *command, input="piped")
-    assert (done.status, done.json["status"], done.json["calls_served"]) == (0, "FULL_REPLAY", 2)
+    assert (done.status, done.json["status"], done.json["real_writes"]) == (0, "FULL_REPLAY", ["agent.log"])
     assert "what the program printed was not compared" in " ".join(done.json["assumptions"])
 
 

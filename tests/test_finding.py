@@ -35,7 +35,7 @@ def settle():
 def test_an_address_or_a_reservation_finds_its_conversations_among_the_airline_runs(airline, data):
     conversations = json.loads((data / "trajectories/tau-bench/gpt-4o-airline.json").read_text())
     client = Client()
-    for term in ("mia.li3818@example.com", "ZFA04Y", "mia_li_3668"):
+    for term in ("mia.li3818@example.com", "BOH180", "mia_li_3668"):
         holders = {at for at, each in enumerate(conversations) if term in json.dumps(each["traj"][1:])}
         assert holders
         hits = cli("search", term.swapcase(), "--json").json
@@ -157,13 +157,18 @@ def test_imports_keep_sessions_users_and_rewards(data):
     assert rewards == sorted(each["reward"] for each in conversations)
 
 
-def test_runs_of_the_first_release_gain_cost_and_search_by_a_rebuild():
+def test_runs_of_the_first_release_gain_search_by_a_rebuild():
     unpack_home(ROOT / "tests/golden/homes/1.0.0", Path.cwd())
     assert cli("rebuild").status == 0
-    calls = sql("SELECT cost_usd FROM model_calls WHERE model LIKE 'gpt-4o%' AND input_tokens > 0")
-    assert calls
-    assert all(call["cost_usd"] > 0 for call in calls)
     assert "librarian" in {hit["agent"] for hit in cli("search", "kites", "--json").json}
+
+
+def test_a_rebuild_prices_stored_runs(desk, monkeypatch):
+    query = f"SELECT cost_usd FROM runs WHERE run_id = '{desk['other']}'"
+    assert sql(query) == [{"cost_usd": None}]
+    monkeypatch.setenv("BACKTRAIL_PRICES", '[{"model": "our-*", "input": 1, "output": 5}]')
+    assert cli("rebuild").status == 0
+    assert sql(query) == [{"cost_usd": 0.002}]
 
 
 def test_each_role_sees_only_its_own_part(desk):

@@ -1,7 +1,6 @@
 """A whole data folder, as an earlier release left it, gives the answers that it gave then."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -44,8 +43,15 @@ def as_then(now, then):
 def assert_views_answer_as_then(views):
     for view, rows in views.items():
         columns = [name for name in rows[0] if name not in FREE_TO_CHANGE]
-        then = [json.dumps({name: row[name] for name in columns}) for row in rows]
-        assert sorted(map(json.dumps, sql(f"SELECT {', '.join(columns)} FROM {view}"))) == sorted(then), view
+        now = sql(f"SELECT {', '.join(columns)} FROM {view}")
+        bodies = {(row["run_id"], row["event_id"]): json.loads(row["body"]) for row in rows if "body" in row}
+
+        def comparable(row, bodies=bodies, columns=columns):
+            """An event's body may gain members."""
+            body = bodies and as_then(json.loads(row["body"]), bodies[row["run_id"], row["event_id"]])
+            return json.dumps({name: row[name] for name in columns} | {"body": body})
+
+        assert sorted(map(comparable, now)) == sorted(map(comparable, rows)), view
 
 
 def test_its_tables_migrate_and_rebuild_to_the_same_answers(answers):
@@ -63,9 +69,10 @@ def test_its_runs_verify_and_every_command_answers_as_it_did(answers):
 def test_its_runs_replay_through_code_as_they_did(answers):
     for asked in answers["replays"]:
         then = asked["json"]
-        if "--" in asked["words"] and sys.version_info[:2] != (3, 11):  # another Python is another release
-            then = {name: then[name] for name in ("diverged", "outcome", "calls_served")}
         done = shell("--json", *asked["words"])
+        changes = done.json["release_changes"]
+        if changes and all(what.startswith(("python", "packages/")) for what in changes):  # then it is another release
+            then = {name: then[name] for name in then.keys() - {"status", "replayed_release", "release_changes"}}
         assert (done.status, as_then(done.json, then)) == (asked["status"], then), (asked["words"], done.err)
         assert "status ran" not in done.err
         # That release did not take this function for a tool, so it runs in the replay as it did then.

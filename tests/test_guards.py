@@ -95,11 +95,12 @@ def test_a_genuine_seal_is_not_taken_for_another_runs():
     assert codes(run) == {"SIGNATURE_INVALID"}
 
 
-def test_an_open_run_is_not_signed_once_it_holds_events_beyond_its_seal():
+def test_an_unfinished_run_is_not_signed_once_it_holds_events_beyond_its_seal():
     with backtrail.run() as run:
         backtrail.handoff()
+    assert cli("seal", run.id).out
     before = verified(run.id)
-    assert before.state == "open"
+    assert before.state == "abandoned"
     assert before.signed
     added = reencoded(before.graph.task, [], writer="z", refs=[], body=Observation("forged", source="ledger"))
     rewrite_bundles(run.id, lambda bundle: {"events": [*bundle.events, added]})

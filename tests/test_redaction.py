@@ -246,8 +246,9 @@ def test_what_the_hook_itself_does_is_no_part_of_the_run(module):
 def test_field_rules_reach_the_columns_of_a_row():
     connection, secret = sqlite3.connect(":memory:"), "hunter" + "2"
     connection.row_factory = sqlite3.Row
+    row = connection.execute("SELECT ? AS password", (secret,)).fetchone()
     with backtrail.run():
-        backtrail.observe(connection.execute("SELECT ? AS password", (secret,)).fetchone(), source="users")
+        backtrail.observe(row, source="users")
     stored = b"".join(event.raw for event in verified().graph.events)
     assert secret.encode() not in stored
     assert b"[REDACTED:field:" in stored

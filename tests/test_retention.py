@@ -160,7 +160,7 @@ def test_one_tenants_settings_and_keys_cannot_read_or_replay_anothers_run(monkey
     assert cli("keys", "tenant", "acme", "-o", "acme").status == 0
     assert all(path.read_bytes().startswith(b"BTSEALED") for path in home.rglob("*.bundle"))
     assert all(len(list(home.glob(f"blobs/{tenant}/release/*"))) == 1 for tenant in ("acme", "globex"))
-    assert Path("acme/row-policies.sql").read_text().count("USING tenant = 'acme'") == 4
+    assert Path("acme/row-policies.sql").read_text().count("USING tenant = 'acme'") == 5
     monkeypatch.setenv("BACKTRAIL_KEYS", "acme")
     for command in ("show", "replay"):
         assert (done := cli(command, theirs)).status == 2

@@ -89,7 +89,7 @@ def test_the_floor_stays_at_a_run_that_is_not_archived_and_a_successor_starts_th
     worker = world.worker()
     worker.feed(world.log)
     world.run_for(worker, 3)
-    assert world.states == {"first": "sealed", "last": "sealed"}
+    assert world.states == {"first": "sealed", "open": "open", "last": "sealed"}
     world.worker()
     assert world.start == 3
 

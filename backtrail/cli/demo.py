@@ -53,7 +53,7 @@ def demo(arguments: Namespace) -> int:
         deployment.journal.log_access([key], "replay", "the demo")
         verified = deployment.reader.verify(key)
         same, changed = (
-            replay_stored(deployment, verified, Plan(mode="logical", function=f"backtrail.demo.{module}:repair"))
+            replay_stored(deployment, verified, Plan(mode="logical", function=f"backtrail.demo.{module}:repair")).report
             for module in ("agent", "reworded")
         )
     if arguments.json:

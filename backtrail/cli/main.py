@@ -12,7 +12,7 @@ from backtrail.cli.parser import build_parser
 from backtrail.cli.terminal import printable
 from backtrail.errors import BacktrailError
 
-_TAKE_A_COMMAND = ("record", "replay")
+_TAKE_A_COMMAND = ("record", "replay", "gate")
 
 
 def run(argv: Sequence[str]) -> int:

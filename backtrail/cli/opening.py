@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from backtrail.common.files import write_private
 from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
@@ -67,3 +68,14 @@ def runs_meeting(deployment: Deployment, condition: str) -> list[StreamKey]:
     if not keys:
         raise InputError("no run meets that condition")
     return keys
+
+
+def check_output(path: Path) -> None:
+    if not path.absolute().parent.is_dir() or (path.exists() and not path.is_file()):
+        raise InputError(f"cannot write {path}: its folder does not exist, or it is not a file")
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """Only its owner can read it, since it may hold payloads."""
+    check_output(path)
+    write_private(path, data)

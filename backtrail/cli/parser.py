@@ -1,6 +1,7 @@
 """Every command and flag. They are a promise: add, and never remove."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from backtrail import __version__
 
 _RUN = "a run id or its start, TENANT/ID, or `latest`"
 _RUN_OR_FILE = f"{_RUN}; or an exported file"
+_STEP = "its number, as `show` gives it, or an event's id"
 _EPILOG = """exit status: 0 fine; 1 a violation, hash mismatch or divergence; 2 bad usage or input;
 3 evidence incomplete; 4 a service is unreachable. Settings: BACKTRAIL_* variables or backtrail.toml."""
 
@@ -16,6 +18,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _share(text: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%?)", text.strip())
+    if not found or float(found[1]) > (100 if found[2] else 1):
+        raise argparse.ArgumentTypeError(f"{text!r} is no share; give one such as 0.9 or 90%")
+    return float(found[1]) / (100 if found[2] else 1)
 
 
 class _Commands:
@@ -46,7 +55,18 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"backtrail {__version__}")
     parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     commands = _Commands(parser)
-    for add in (_recording, _finding, _reading, _replaying, _querying, _releases, _fleet, _governing):
+    for add in (
+        _recording,
+        _finding,
+        _reading,
+        _investigating,
+        _replaying,
+        _gating,
+        _querying,
+        _releases,
+        _fleet,
+        _governing,
+    ):
         add(commands)
     return parser
 
@@ -108,7 +128,6 @@ def _reading(commands: _Commands) -> None:
     )
     flag("--key", action="append", default=[], type=Path, help="trust only this public key; may be repeated")
     flag("--checkpoint", type=Path, help="also check the run against this checkpoint")
-    commands.add("why", "reading:why", "walk back from a run's outcome to its evidence", _RUN_OR_FILE, purpose=True)
     flag = commands.add(
         "diff", "reading:diff", "align two runs, and say what changed first", _RUN_OR_FILE, purpose=True
     )
@@ -134,19 +153,70 @@ def _replaying(commands: _Commands) -> None:
         ("retriever", "queries"),
     ):
         flag(f"--{name}", metavar="MODULE:FUNCTION", help=f"run this on the recorded {what}")
-    flag("--live", metavar="NAME", action="append", default=[], help="call this tool, host or `model` for real")
-    flag("--double", metavar="TOOL=MODULE:FUNCTION", action="append", default=[], help="run a test double for a tool")
-    flag("--override", metavar="STEP=JSON", action="append", default=[], help="another result for a step or a tool")
+    _steering(flag)
     flag("--fork-at", metavar="STEP", type=_count, help="with --live model: go live from this step")
     flag("--accept", metavar="TERMS", default="", help="judge by contract: route,tools,verdict,cost=FACTOR")
     flag("--check-schedule", action="store_true", help="also try other completion orders")
     flag("--partial", action="store_true", help="accept missing evidence, as a PARTIAL_REPLAY")
+    flag("--as-released", action="store_true", help="run the source and the packages that the run had, not today's")
+    flag("--allow-builds", action="store_true", help="with --as-released: also build packages that have no wheel")
+    flag("--key", action="append", default=[], type=Path, help="trust only this public key; may be repeated")
+    flag("--jobs", metavar="N", type=_count, help="with --where: replays at once; default: one a core")
+
+
+def _steering(flag: Any) -> None:
+    flag("--rerun", metavar="TOOL", action="append", default=[], help="run this tool's code, on its own recorded calls")
+    flag("--live", metavar="NAME", action="append", default=[], help="call this tool, host or `model` for real")
+    flag("--double", metavar="TOOL=MODULE:FUNCTION", action="append", default=[], help="run a test double for a tool")
+    flag("--override", metavar="STEP=JSON", action="append", default=[], help="another result for a step or a tool")
     flag("--allow-write", metavar="PATH", action="append", default=[], help="let the code write here")
     flag("--allow-exec", action="store_true", help="let the code start programs, inside the sandbox")
     flag("--no-sandbox", action="store_true", help="keep only the Python-level guards")
-    flag("--key", action="append", default=[], type=Path, help="trust only this public key; may be repeated")
     flag("--timeout", metavar="SECONDS", type=_count, default=600)
-    flag("--jobs", metavar="N", type=_count, help="with --where: replays at once; default: one a core")
+
+
+def _investigating(commands: _Commands) -> None:
+    flag = commands.add(
+        "why", "why:why", "say where the values of a step, or of the outcome, came from", _RUN_OR_FILE, purpose=True
+    )
+    flag("--step", help=_STEP)
+    flag = commands.add(
+        "diagnose", "diagnosing:diagnose_command", "name the step where a run went wrong", _RUN_OR_FILE, purpose=True
+    )
+    flag("--step", help=f"the step that is wrong: {_STEP}")
+    flag("--value", metavar="TEXT", help="the value that is wrong")
+    flag(
+        "--good", metavar="SCORE", help="compare with similar runs that have this score, such as reward or 'rating>=4'"
+    )
+    flag("--agent", metavar="MODULE:FUNCTION", help="with --check and --live model: test by forking the run")
+    flag("--check", metavar="MODULE:FUNCTION", help="is given a fork's outcome, and returns true if that is good")
+    flag("--budget", metavar="CALLS", type=_count, default=500, help="of the live model; default: 500")
+    _steering(flag)
+    flag = commands.add(
+        "impact", "impact:impact_command", "list the runs that were exposed to something, and harmed", purpose=True
+    )
+    flag("thing", metavar="THING", nargs="?", help="a SHA-256 or its start, a memory item, a tool, or TOOL@VERSION")
+    flag("--from", dest="origin", metavar="RUN:STEP", help="in place of THING: the step where the fault entered")
+    flag("--value", metavar="TEXT", help="with --from: the value that is wrong")
+    flag("--csv", metavar="FILE", nargs="?", const="-", help="with --from: list the side effects to undo")
+
+
+def _gating(commands: _Commands) -> None:
+    flag = commands.add(
+        "gate", "gating:gate_command", "say what a candidate would have done otherwise in recorded runs", purpose=True
+    )
+    flag("--where", metavar="SQL", required=True, help="the runs that meet this condition on the `runs` view")
+    flag("--agent", metavar="MODULE:FUNCTION", help="the candidate; or give its command after --")
+    flag("--expect", metavar="SQL", action="append", default=[], help="the runs that meet this condition may change")
+    flag("--min-coverage", metavar="SHARE", type=_share, default=0.9, help="of runs that can be judged; default: 90%%")
+    flag(
+        "--ignore-outcome", action="store_true", help="compare only side effects, as when a live model words the answer"
+    )
+    flag("--markdown", metavar="FILE", type=Path, help="write the table for a pull request")
+    flag("--junit", metavar="FILE", type=Path, help="write a test report")
+    flag("-o", "--output", metavar="FILE", type=Path, help="write a signed result, for `release promote --evidence`")
+    _steering(flag)
+    flag("--jobs", metavar="N", type=_count, help="replays at once; default: one a core")
 
 
 def _querying(commands: _Commands) -> None:
@@ -156,8 +226,6 @@ def _querying(commands: _Commands) -> None:
     commands.add("report", "querying:report", "show replay quality across the fleet")(
         "--days", type=_count, help="only the last N days"
     )
-    flag = commands.add("impact", "querying:impact_command", "list the runs and side effects downstream of something")
-    flag("thing", metavar="THING", help="a SHA-256 or its start, a memory item, a tool, or TOOL@VERSION")
     flag = commands.add("serve", "serving:serve", "serve the web console and the OTLP intake")
     flag("--host", default="127.0.0.1")
     flag("--port", type=int, default=4318)
@@ -181,10 +249,12 @@ def _releases(commands: _Commands) -> None:
     flag("--reason", required=True)
     flag("--evidence", metavar="NAME=FILE", action="append", default=[], help="a test, benchmark or canary report")
     flag = release.add(
-        "checkout", "releases:checkout_run", "restore a run's source into a new worktree", _RUN_OR_FILE, purpose=True
+        "checkout", "releases:checkout_run", "restore a run's source into a new folder", _RUN_OR_FILE, purpose=True
     )
     flag("folder", metavar="FOLDER", type=Path)
     flag("--repo", type=Path, default=Path(), help="a clone that has the commit; default: here")
+    flag("--packages", action="store_true", help="also install the run's packages, in FOLDER/.venv")
+    flag("--allow-builds", action="store_true", help="with --packages: also build those that have no wheel")
     flag("--worktree", action="store_true", help="restore the worktree that the agent edited, not the agent")
 
 

@@ -1,4 +1,4 @@
-"""`sql`, `report`, `impact` and `rebuild`."""
+"""`sql`, `report` and `rebuild`."""
 
 import json
 import os
@@ -10,7 +10,6 @@ from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import SEVERITY_STYLES, counted, say, say_json, say_table, styled
 from backtrail.deployment.rebuild import rebuild
 from backtrail.errors import InputError
-from backtrail.forensics.impact import impact
 from backtrail.queries.moments import read_period
 from backtrail.queries.quality import METRICS, fleet_report, shown
 
@@ -70,26 +69,6 @@ def report(arguments: Namespace) -> int:
         if rows:
             say()
             say_table(header, rows)
-    return 0
-
-
-def impact_command(arguments: Namespace) -> int:
-    with deployed() as deployment, deployment.warehouse() as warehouse:
-        runs = impact(warehouse, arguments.thing, deployment.settings.tenant)
-    if arguments.json:
-        say_json(runs)
-        return 0
-    say(
-        styled(
-            f"{counted(len(runs), 'run')} and {counted(sum(len(r['effects']) for r in runs), 'side effect')} are downstream.",
-            "bold",
-        )
-    )
-    effects = [", ".join(f"{e['name']} ({e['state']})" for e in run["effects"]) for run in runs]
-    say_table(
-        ["RUN", "HOPS", "THROUGH", "SIDE EFFECTS"],
-        ([r["run_id"][:12], r["hops"], r["through"], e] for r, e in zip(runs, effects, strict=True)),
-    )
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`show`, `verify`, `why`, `diff` and `export`."""
+"""`show`, `verify`, `diff` and `export`."""
 
 import dataclasses
 import json
@@ -7,26 +7,21 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from backtrail.cli.opening import deployed, open_run, turns_of
+from backtrail.cli.opening import deployed, open_run, turns_of, write_output
 from backtrail.cli.terminal import (
     clipped,
-    columns,
     counted,
-    joined,
     marked,
     say,
     say_findings,
     say_json,
     say_table,
     styled,
-    width_of,
 )
-from backtrail.cli.tree import NATURE_STYLES, say_tree
-from backtrail.common.files import write_private
+from backtrail.cli.tree import say_tree
 from backtrail.errors import InputError, MissingExtraError
 from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
-from backtrail.forensics import explain
 from backtrail.forensics.alignment import align
 from backtrail.forensics.checklist import checklist
 from backtrail.forensics.event_models import EventModel
@@ -41,7 +36,6 @@ from backtrail.sinks.store.keyring import read_public_key
 from backtrail.stream_processors.judgement import is_reportable
 
 _ANSWER_STYLES = {"yes": "green", "partly": "yellow", "no": "red", "n/a": "dim"}
-_MAX_SUPPORTS = 40
 
 
 def say_heading(verified: Verification) -> None:
@@ -144,77 +138,6 @@ def verify(arguments: Namespace) -> int:
     return exit_status(verified.findings)
 
 
-def why(arguments: Namespace) -> int:
-    with deployed(catch_up=False) as deployment:
-        verified = open_run(deployment, arguments.run, arguments, "read").verified
-    graph, key = verified.graph, verified.evidence.key
-    supports, lost = list(explain.supports(graph)), list(explain.lost_winners(graph))
-    findings = [f.describe(key) for f in verified.findings if f.severity is not Severity.NOTICE]
-    passed = [
-        {
-            "branch": w.branch.body.name,
-            "state": w.branch.body.state,
-            "depth": w.branch.body.depth,
-            "margin": w.margin,
-            "reason": graph.value(w.branch, "reason"),
-            "candidate": w.evidence.body.candidate,
-            "evidence": w.evidence.id,
-        }
-        for w in lost
-    ]
-    if arguments.json:
-        evidence = [
-            {"id": s.event.id, "kind": s.event.kind, "summary": explain.headline(s.event), **s._asdict()}
-            for s in supports
-        ]
-        say_json(
-            {
-                "run_id": key.run_id,
-                "outcome": graph.outcome and explain.headline(graph.outcome),
-                "findings": findings,
-                "evidence": [{k: v for k, v in item.items() if k != "event"} for item in evidence],
-                "pruned_branches_that_passed": passed,
-            }
-        )
-        return 0 if graph.outcome else 3
-    say_heading(verified)
-    if graph.outcome is None:
-        say("The run has no outcome to walk back from; `backtrail show` gives what it did.")
-        return 3
-    say(
-        styled("OUTCOME", "bold"),
-        explain.headline(graph.outcome),
-        styled(clipped(explain.preview(graph, graph.outcome), columns() - 50), "dim"),
-    )
-    for support in supports[:_MAX_SUPPORTS]:
-        edge = styled(
-            f"  {support.depth:>2} {support.edge.lower().replace('_', ' ') + '?' * support.inferred:<13}", "dim"
-        )
-        line = joined(
-            edge,
-            styled(support.event.kind, NATURE_STYLES[explain.nature(support.event)]),
-            explain.headline(support.event),
-        )
-        say(line, styled(clipped(explain.preview(graph, support.event), columns() - width_of(line) - 2), "dim"))
-    more = f"; {len(supports) - _MAX_SUPPORTS} more with --json" if supports[_MAX_SUPPORTS:] else ""
-    say(
-        styled(
-            f"Numbers are steps back from the outcome; ? marks an inferred edge{more}."
-            if supports
-            else "No evidence is linked to the outcome.",
-            "dim",
-        )
-    )
-    for branch in passed:
-        margin = "" if branch["margin"] is None else f", outscored by {branch['margin']:.3g}"
-        say(
-            styled("A dropped branch passed:", "yellow"),
-            f"{branch['branch']} was {branch['state']} at depth {branch['depth']}{margin} ({branch['reason']})",
-        )
-    say_findings(findings)
-    return 0
-
-
 def diff(arguments: Namespace) -> int:
     with deployed(catch_up=False) as deployment:
         left, right = (
@@ -258,11 +181,7 @@ def export(arguments: Namespace) -> int:
     if arguments.output == Path("-"):
         sys.stdout.buffer.write(data)
         return 0
-    if not arguments.output.absolute().parent.is_dir() or (
-        arguments.output.exists() and not arguments.output.is_file()
-    ):
-        raise InputError(f"cannot write {arguments.output}: its folder does not exist, or it is not a file")
-    write_private(arguments.output, data)
+    write_output(arguments.output, data)
     if arguments.json:
         say_json({"run_id": verified.evidence.key.run_id, "file": str(arguments.output), "bytes": len(data)})
     else:

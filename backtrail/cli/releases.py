@@ -7,7 +7,7 @@ from pathlib import Path
 from backtrail.cli.opening import deployed, open_run
 from backtrail.cli.terminal import clipped, columns, counted, say, say_json, say_table, styled
 from backtrail.errors import InputError
-from backtrail.governance.checkout import checkout
+from backtrail.governance.checkout import checkout, install_packages
 from backtrail.governance.releases import find_release, promote, promotions, releases
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 from backtrail.schemas.keys import is_sha256
@@ -115,11 +115,16 @@ def checkout_run(arguments: Namespace) -> int:
         verified = open_run(deployment, arguments.run, arguments, "read").verified
     if not verified.intact:
         raise InputError("the run's evidence was altered; `backtrail verify` says how")
-    gaps = checkout(verified, arguments.repo, arguments.folder, worktree=arguments.worktree)
+    gaps = checkout(deployment, verified, arguments.repo, arguments.folder, worktree=arguments.worktree)
+    if arguments.packages:
+        install_packages(deployment, verified, arguments.folder, allow_builds=arguments.allow_builds)
     if arguments.json:
         say_json({"folder": str(arguments.folder), "not_restored": gaps})
         return 0
-    say(f"Restored the source in {arguments.folder}.")
+    packages = (
+        "Its packages are in .venv there." if arguments.packages else "--packages would install its packages too."
+    )
+    say(f"Restored the source in {arguments.folder}.", "" if arguments.worktree else packages)
     for gap in gaps[:20]:
         say(styled("  not restored:", "yellow"), gap)
     return 0

@@ -1,34 +1,23 @@
 """`replay`, of one run or of many."""
 
-import os
+import tempfile
 from argparse import Namespace
-from typing import Any
-
-import orjson
+from collections.abc import Callable
+from pathlib import Path
 
 from backtrail.cli.opening import deployed, open_run, runs_meeting, turns_of
+from backtrail.cli.steering import jobs_of, steered
 from backtrail.cli.terminal import counted, marked, say, say_findings, say_json, say_table, styled
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.replay.host.cohorts import Cohort, replay_cohort
+from backtrail.evidence.verification import Verification
+from backtrail.replay.host.cohorts import Cohort, cohort_of, replay_each
+from backtrail.replay.host.released import as_released
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import Mode, Plan, Report, parse_contract
-from backtrail.replay.wording import divergence_lines, report_lines, verdict_line
+from backtrail.replay.wording import divergence_lines, not_run, report_lines, verdict_line
 
 _MODES: dict[str, Mode] = {"agent": "logical", "policy": "policy", "verifier": "verifier", "retriever": "retriever"}
-
-
-def _pairs(flag: str, items: list[str]) -> dict[str, str]:
-    if malformed := [item for item in items if not all(item.partition("="))]:
-        raise InputError(f"{flag} takes NAME=VALUE, not {malformed[0]!r}")
-    return dict(item.split("=", 1) for item in items)
-
-
-def _json_value(text: str) -> Any:
-    try:
-        return orjson.loads(text)
-    except ValueError:
-        raise InputError(f"--override needs JSON, and {text[:40]!r} is not; put a string in double quotes") from None
 
 
 def _plan(arguments: Namespace) -> Plan:
@@ -40,6 +29,8 @@ def _plan(arguments: Namespace) -> Plan:
     mode: Mode
     mode, function = named[0] if named else ("logical" if arguments.command else "artifact", "")
     steering = (
+        arguments.as_released,
+        arguments.rerun,
         arguments.live,
         arguments.double,
         arguments.override,
@@ -49,21 +40,15 @@ def _plan(arguments: Namespace) -> Plan:
     )
     if mode == "artifact" and any(steering):
         raise InputError("those options steer code, so name some: --agent MODULE:FUNCTION, or -- CMD")
-    return Plan(
+    return steered(
+        arguments,
         mode=mode,
         function=function,
         command=arguments.command,
-        live=arguments.live,
-        doubles=_pairs("--double", arguments.double),
-        overrides={name: _json_value(text) for name, text in _pairs("--override", arguments.override).items()},
         fork_at=arguments.fork_at,
         accept=parse_contract(arguments.accept),
         check_schedule=arguments.check_schedule,
         partial=arguments.partial,
-        sandbox=not arguments.no_sandbox,
-        allow_exec=arguments.allow_exec,
-        allow_write=arguments.allow_write,
-        timeout_s=arguments.timeout,
         quiet=not arguments.run,
     )
 
@@ -84,13 +69,20 @@ def say_report(report: Report, brief: bool = False) -> None:
 
 def replay_command(arguments: Namespace) -> int:
     plan = _plan(arguments)
-    with deployed(catch_up=bool(arguments.where)) as deployment:
+    with deployed(catch_up=bool(arguments.where)) as deployment, tempfile.TemporaryDirectory() as scratch:
+
+        def plan_for(verified: Verification) -> Plan:
+            if not arguments.as_released:
+                return plan
+            return as_released(deployment, verified, plan, Path(scratch), allow_builds=arguments.allow_builds)
+
         if arguments.run is None:
-            return _replay_many(deployment, plan, arguments)
+            return _replay_many(deployment, plan_for, arguments)
         verified, is_file = open_run(deployment, arguments.run, arguments, "replay")
+        own = plan_for(verified)
         report = (
-            replay(verified, plan, deployment.settings).report if is_file else replay_stored(deployment, verified, plan)
-        )
+            replay(verified, own, deployment.settings) if is_file else replay_stored(deployment, verified, own)
+        ).report
     if arguments.json:
         say_json(report.model_dump(mode="json"))
     else:
@@ -98,10 +90,10 @@ def replay_command(arguments: Namespace) -> int:
     return report.exit_status
 
 
-def _replay_many(deployment: Deployment, plan: Plan, arguments: Namespace) -> int:
+def _replay_many(deployment: Deployment, plan_for: Callable[[Verification], Plan], arguments: Namespace) -> int:
     keys = turns_of(deployment, arguments) if arguments.where is None else runs_meeting(deployment, arguments.where)
     deployment.journal.log_access(keys, "replay", arguments.purpose)
-    cohort = replay_cohort(deployment, keys, plan, jobs=arguments.jobs or os.cpu_count() or 1)
+    cohort = cohort_of(replay_each(deployment, keys, plan_for, jobs=jobs_of(arguments)))
     if arguments.json:
         say_json(cohort.describe())
         return cohort.exit_status
@@ -123,6 +115,8 @@ def _say_cohort(cohort: Cohort) -> None:
         f"{counts['same']} the same, {counts['diverged']} diverged, {counts['unknown']} unknown.",
         f"Coverage {counts['coverage']:.0%} (runs that reached an outcome).",
     )
+    if cohort.changed_tools:
+        say(styled("not run:", "yellow"), not_run(cohort.changed_tools))
     for group in cohort.groups[:10]:
         say(styled(counted(len(group.run_ids), "run"), "red"), styled(f"such as {group.run_ids[0][:12]}", "dim"))
         say_table(

@@ -81,6 +81,12 @@ def say(*parts: object) -> None:
     print(joined(*parts))
 
 
+def say_wrapped(text: str, indent: str = "  ", style: str = "") -> None:
+    """Only a terminal gets it in several lines, so that a log can be searched."""
+    for line in textwrap.wrap(printable(text), columns() - len(indent) if sys.stdout.isatty() else 10_000):
+        print(indent + styled(line, style))
+
+
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None, default=str))
 
@@ -118,7 +124,6 @@ def say_findings(findings: Sequence[dict[str, Any]], limit: int = 20) -> None:
         advice = [] if finding["code"] in advised else [(finding["remedy"], "dim")]
         advised.add(finding["code"])
         for text, style in [(finding["detail"], ""), *advice]:
-            for line in textwrap.wrap(printable(text), columns() - 2 if sys.stdout.isatty() else 10_000):
-                print(" ", styled(line, style))
+            say_wrapped(text, style=style)
     if len(findings) > limit:
         say(f"… and {len(findings) - limit:,} more; --json lists them all")

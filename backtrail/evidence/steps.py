@@ -1,6 +1,7 @@
 """A run's steps: its outermost calls, numbered in the order in which they began. Replay and every report share them."""
 
-from typing import NamedTuple
+from collections import defaultdict
+from typing import NamedTuple, cast
 
 from backtrail.errors import InputError
 from backtrail.evidence.lineage import Lineage
@@ -59,6 +60,17 @@ def incidental_calls(graph: Lineage) -> list[Step]:
     """They are no steps of the agent's, so their numbers are below zero."""
     actions = (event for event in graph.of(ToolAction) if event.body.incidental and not event.parent)
     return [_step_of(graph, action, -number) for number, action in enumerate(actions, 1)]
+
+
+def calls_inside(graph: Lineage) -> dict[str, list[Step]]:
+    """By the event that began a call, the calls made directly within it. They too are numbered below zero."""
+    inside = defaultdict(list)
+    for number, event in enumerate(graph.events, 1):
+        if event.parent and isinstance(event.body, ModelOutput):
+            inside[event.parent].append(Step(-number, "model", event, event))
+        elif event.parent and isinstance(event.body, ToolAction):
+            inside[event.parent].append(_step_of(graph, cast(Event[ToolAction], event), -number))
+    return dict(inside)
 
 
 def steps_of(graph: Lineage) -> list[Step]:

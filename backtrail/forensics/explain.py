@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
+from backtrail.evidence.contents import passages
 from backtrail.evidence.integrity import describe_gap
-from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.lineage import Edge, Lineage
 from backtrail.providers.reading import read_answer, read_conversation
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
@@ -116,6 +117,16 @@ class Support(NamedTuple):
     depth: int
 
 
+def _behind_a_stream(graph: Lineage) -> Iterator[Edge]:
+    """No piece of a streamed outcome repeats a model's answer, but together they do."""
+    outcome = graph.outcome
+    whole = " ".join(t for p in passages(graph) if p.event is outcome and p.path == ("joined",) for t in p.value)
+    for call in graph.of(b.ModelOutput) if whole and outcome else ():
+        text = read_answer(call.body.api, graph.payloads.get(call, "response") or b"").text.strip()
+        if outcome and text and text in whole:
+            yield Edge(outcome.id, EdgeKind.DERIVED_FROM, call.id, inferred=True)
+
+
 def supports(graph: Lineage) -> Iterator[Support]:
     """The evidence behind the outcome, nearest first, each once."""
     if graph.outcome is None:
@@ -123,7 +134,7 @@ def supports(graph: Lineage) -> Iterator[Support]:
     seen, pending = {graph.outcome.id}, deque([(graph.outcome.id, 1)])
     while pending:
         source, depth = pending.popleft()
-        for edge in graph.edges.get(source, ()):
+        for edge in (*graph.edges.get(source, ()), *(_behind_a_stream(graph) if depth == 1 else ())):
             if edge.target in graph.by_id and edge.target not in seen:
                 seen.add(edge.target)
                 pending.append((edge.target, depth + 1))

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from backtrail.deployment.base import Deployment
-from backtrail.errors import EvidenceMissingError, InputError
+from backtrail.errors import EvidenceMissingError, FormatError, InputError
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import Verification
 from backtrail.producers.log.writer import Content
 from backtrail.schemas.bodies import Promotion
 from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey, StreamKind
+from backtrail.schemas.loose_json import members
 from backtrail.schemas.manifests import ReleaseManifest, validate
+from backtrail.schemas.wire import dsse
+
+GATE_TYPE: Final = "urn:backtrail:gate:v1"
 
 
 class Stored(NamedTuple):
@@ -61,9 +65,26 @@ def _of_run(deployment: Deployment, key: StreamKey) -> Stored | None:
     return load_release(deployment, key.tenant, task.body.release) if task else None
 
 
+def _check_if_a_gates(name: str, evidence: bytes, release: Stored, trust: dsse.Trust) -> None:
+    """Other evidence is kept as it is given."""
+    try:
+        envelope = dsse.parse_envelope(evidence)
+        _, gated, result = dsse.read_statement(envelope, GATE_TYPE)
+    except FormatError:
+        return
+    if dsse.standing(envelope, trust) != "trusted":
+        raise InputError(f"the gate's result in {name!r} was altered, or is not signed by a key that you trust")
+    if gated != release.id:
+        raise InputError(f"the gate's result in {name!r} is for release {gated[:12]}, and not for {release.id[:12]}")
+    if not members(result).get("passed"):
+        raise InputError(f"the gate in {name!r} failed, so it is no evidence for a promotion")
+
+
 def promote(
     deployment: Deployment, release: Stored, stage: str, reason: str, evidence: Mapping[str, bytes]
 ) -> StreamKey:
+    for name, data in evidence.items():
+        _check_if_a_gates(name, data, release, deployment.keyring.trust())
     label = deployment.journal.redactor.label
     hashes = {label(name): sha256(data).hexdigest() for name, data in evidence.items()}
     contents = [Content("reason", reason.encode("utf-8", "replace"), tier=0)]

@@ -45,3 +45,18 @@ def produced_by(warehouse: Warehouse, tenant: str, run_ids: Iterable[str]) -> It
     """The side effects, candidates and memory writes of these runs."""
     for ids in _chunks(sorted(run_ids)):
         yield from warehouse.query(_PRODUCED, tenant=tenant, runs=ids)
+
+
+def runs_that_may_share(warehouse: Warehouse, tenant: str, tool: str, release: str) -> list[Row]:
+    """The runs that called a tool or, with none, that had a release; and the other turns of their sessions. Oldest first."""
+    called = "run_id IN (SELECT run_id FROM events WHERE tenant = {tenant:String} AND name = {tool:String})"
+    own, met = "tenant = {tenant:String} AND NOT erased", called if tool else "release = {release:String}"
+    sql = f"""SELECT run_id, session FROM runs WHERE {own}
+              AND ({met} OR session IN (SELECT session FROM runs WHERE {own} AND session != '' AND {met}))
+              ORDER BY started, run_id"""
+    return warehouse.query(sql, tenant=tenant, tool=tool, release=release)
+
+
+def tools_with_side_effects(warehouse: Warehouse, tenants: Iterable[str]) -> list[str]:
+    sql = "SELECT DISTINCT name FROM tool_calls WHERE tenant IN {tenants:Array(String)} AND effect != '' AND role IN ('tool', 'mcp')"
+    return [row["name"] for row in warehouse.query(sql + " LIMIT 10000", tenants=sorted(tenants))]

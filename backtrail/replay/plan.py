@@ -12,6 +12,7 @@ PARTIAL: Final = "PARTIAL_REPLAY"
 LIVE: Final = "LIVE_REVALIDATION"
 COUNTERFACTUAL: Final = "COUNTERFACTUAL_REPLAY"
 INCOMPLETE: Final = "REPLAY_INCOMPLETE"
+UNLOADABLE: Final = "unloadable: "  # begins what a fork server says if the code cannot be imported
 MODEL: Final = "model"  # the name under which the model is opted into
 
 Mode = Literal["artifact", "logical", "policy", "verifier", "retriever"]
@@ -20,6 +21,15 @@ Order = Literal["historical", "reversed", "launch"]
 
 class _Model(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Restored(_Model):
+    """Where a run's own source and packages have been put back."""
+
+    python: str
+    folder: str
+    import_path: list[str]
+    original_hashes: dict[str, str]  # of the files from which secrets were taken, by the hashes that they have now
 
 
 class Plan(_Model):
@@ -31,7 +41,10 @@ class Plan(_Model):
     live: list[str] = []
     doubles: dict[str, str] = {}
     overrides: dict[str, Any] = {}  # by step number or by name
+    rerun: list[str] = []  # tools whose code runs, on the calls that were recorded inside them
     fork_at: int | None = None
+    max_live_calls: int | None = None  # to the model
+    check: str = ""  # MODULE:FUNCTION, which says whether the run ended well
     accept: dict[str, float] = {}  # route, tools, verdict; cost, with its factor
     order: Order = "historical"
     check_schedule: bool = False
@@ -43,6 +56,8 @@ class Plan(_Model):
     quiet: bool = False
     search_path: list[str] = []  # where else the function may be imported from
 
+    release: Restored | None = None  # None: today's code and packages
+    known_effects: list[str] = []  # tools that were side effects in other runs, so that a new call of one is proposed
     # Filled in by the runner.
     record_id: str = ""
     redact_fields: list[str] = []
@@ -85,6 +100,22 @@ class Trace(_Model):
     tokens: int = 0
 
 
+class Effect(_Model):
+    """A side effect that a run made or, in a replay, asked for. A replay never runs one."""
+
+    name: str
+    arguments: Any
+    step: int | None = None  # of the original, if that made the very same
+
+    @property
+    def proposed(self) -> bool:
+        return self.step is None
+
+    def __str__(self) -> str:
+        named = self.arguments.items() if isinstance(self.arguments, dict) else [("", self.arguments)]
+        return f"{self.name}({', '.join(f'{name}={value!r}'.removeprefix('=') for name, value in named)})"
+
+
 class Observed(_Model):
     finished: bool = False
     error: str = ""  # the replay could not be set up
@@ -103,6 +134,12 @@ class Observed(_Model):
     served: int = 0
     live_called: list[str] = []
     live_tokens: int = 0
+    live_model_calls: int = 0
+    effects: list[Effect] = []
+    changed_tools: list[str] = []  # whose code is not as it was, and was not run
+    effects_left_out: list[Effect] = []  # made inside a tool by the original, and not by its new code
+    passed: bool | None = None  # what the plan's check said
+    check_error: str = ""
     live_events: list[str] = []
     verdicts: int = 0
     verdicts_agreed: int = 0
@@ -136,6 +173,8 @@ class Report(_Model):
     replayed_release: str = ""
     release_changes: list[str] = []
     live_called: list[str] = []
+    proposed_effects: list[Effect] = []
+    changed_tools: list[str] = []  # whose code is not as it was, and was not run
     schedule_sensitive: bool | None = None
     absorbed_writes: list[str] = []  # the paths whose writes went to a scratch copy
     real_writes: list[str] = []  # what was written where `allow_write` let it be

@@ -35,10 +35,18 @@ def divergence_lines(divergence: Divergence, mark: Marker = _in_brackets) -> Ite
         yield "call site", divergence.call_site
 
 
+def not_run(changed_tools: Sequence[str]) -> str:
+    flags = " ".join(f"--rerun {name}" for name in changed_tools)
+    return f"the code of {', '.join(changed_tools)} has changed, but the recorded result was used; pass {flags}"
+
+
 def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[str, str]]:
     """Pairs of a label and its text."""
     if report.divergence:
         yield from divergence_lines(report.divergence, mark)
+    yield from (("proposed", f"{str(effect)[:300]}, which was not run") for effect in report.proposed_effects)
+    if report.changed_tools:
+        yield "not run", not_run(report.changed_tools)
     if report.ending:
         text = " ".join(text_of(report.outcome)[:600].split())
         yield "outcome", f"{report.ending}: {text[:200]}{'…' * (len(text) > 200)}" if text else report.ending

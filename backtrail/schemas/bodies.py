@@ -53,6 +53,7 @@ class Task(Body):
     folded_subjects: Sequence[str] = ()  # the same people, fingerprinted without letter case or outer spaces
     session: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+    source_files: str = ""  # the SHA-256 of the document that holds the release's source
 
 
 @dataclass(frozen=True)
@@ -313,7 +314,7 @@ class Close(Body):
 
 @dataclass(frozen=True)
 class Document(Body):
-    """A release manifest or an environment snapshot, named by its SHA-256. Payload: document."""
+    """A release's manifest, its source files or an environment snapshot, named by its SHA-256. Payload: document."""
 
     KIND = "DOCUMENT"
     sha256: str = ""

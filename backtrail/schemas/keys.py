@@ -23,6 +23,7 @@ class StreamKind(StrEnum):
     RETENTION = "retention"
     ACCESS = "access"
     SCORE = "score"
+    SOURCE = "source"
 
 
 class Keeping(NamedTuple):
@@ -39,6 +40,7 @@ KEEPING: Final = {
     StreamKind.RUN: Keeping(is_checkpointed=True),
     StreamKind.RELEASE: Keeping(goes_with_its_tenant=True, is_document=True),
     StreamKind.ENVIRONMENT: Keeping(goes_with_its_tenant=True, is_document=True),
+    StreamKind.SOURCE: Keeping(goes_with_its_tenant=True, is_document=True),
     StreamKind.REPLAY: Keeping(goes_with_its_run=True),
     StreamKind.SCORE: Keeping(goes_with_its_run=True, goes_with_its_tenant=True),
     StreamKind.AUDIT: Keeping(),

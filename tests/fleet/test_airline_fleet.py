@@ -143,7 +143,7 @@ def test_an_address_finds_its_conversations_on_the_fleet(make_fleet, airline_rec
     load(fleet := make_fleet(FINGERPRINT_KEY="the key that the fleet shares"), airline_recording)
     conversations = json.loads((data / "trajectories/tau-bench/gpt-4o-airline.json").read_text())
     assert fleet.count("word_rows FINAL") == 200
-    for term in ("mia.li3818@example.com", "ZFA04Y"):
+    for term in ("mia.li3818@example.com", "BOH180"):
         holders = {at for at, each in enumerate(conversations) if term in json.dumps(each["traj"][1:])}
         hits = cli("search", term, "--json").json
         assert {Client().run(hit["run_id"]).task["task"]["index"] for hit in hits} == holders != set()

@@ -37,14 +37,18 @@ def _blocking_internet(sock: Any) -> bool:
     return sock.family in _INTERNET and sock.type == socket.SOCK_STREAM and sock.gettimeout() != 0
 
 
+def _is_left_alone(scope: Scope) -> bool:
+    """Inside a tool that really runs, connecting is no call of its own."""
+    return bool(scope.parent) and not scope.is_rerun
+
+
 def _is_replaced(scope: Scope) -> bool:
-    """Inside a tool that a replay runs live, connections are real."""
-    return process.replaying is not None and not scope.parent
+    return process.replaying is not None and not _is_left_alone(scope)
 
 
 def _looking_up(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     scope, (host, port, *_) = _agents_scope(), args
-    if scope is None or scope.parent or host is None:
+    if scope is None or _is_left_alone(scope) or host is None:
         return real(*args, **kwargs)
     unresolved = [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (host, port))]
     found = cross(scope, socket_call("look up", host), partial(real, *args, **kwargs), lambda: unresolved)
@@ -61,7 +65,7 @@ def _connecting(connect: Function) -> Function:
         if scope is None or not _blocking_internet(self):
             return connect(self, address)
         real = partial(beneath, connect, self, address)
-        if scope.parent:
+        if _is_left_alone(scope):
             connect(self, address)
         else:
             cross(scope, socket_call("connect", address[0]), real, lambda: None)
@@ -197,12 +201,14 @@ async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str,
     streams, far_end = [], None
 
     async def really() -> None:
-        streams.extend(await (real(*args, **kwargs) if scope.parent else beneath_async(real, *args, **kwargs)))
+        streams.extend(await (real(*args, **kwargs) if _is_left_alone(scope) else beneath_async(real, *args, **kwargs)))
 
     if given:  # the event loop reads and writes it from here on
         _connections.pop(kwargs["sock"])
         host, port = kwargs.get("server_hostname") or given.address[0], given.address[1]
-    await (really() if scope.parent else cross_async(scope, socket_call("connect", host), really, lambda: None))
+    await (
+        really() if _is_left_alone(scope) else cross_async(scope, socket_call("connect", host), really, lambda: None)
+    )
     if _is_replaced(scope):
         near_end, far_end = socket.socketpair()
         streams.extend(await beneath_async(real, None, None, limit=kwargs["limit"], sock=near_end))

@@ -8,12 +8,12 @@ import ast
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from backtrail.common.ownership import installed_agents, is_users
 from backtrail.producers.redaction.redactor import Redactor
@@ -42,11 +42,14 @@ class Release:
     derive: bool = True
 
 
-def derive_release(declared: Release, entry_file: str) -> ReleaseManifest:
+def derive_release(declared: Release, entry_file: str, original_hashes: Mapping[str, str] = {}) -> ReleaseManifest:
+    """`original_hashes` says which files stand for others, from which they differ only by a secret."""
+
     def identities(table: Mapping[str, object]) -> dict[str, str]:
         return {str(k): marked(v) if isinstance(v, Alias) else content_sha256(v) for k, v in table.items()}
 
-    code, packages = _sources(entry_file) if declared.derive else ({}, {})
+    modules, packages = sources_of(entry_file) if declared.derive else ((), {})
+    code = {module.name: original_hashes.get(module.sha256, module.sha256) for module in modules}
     return ReleaseManifest(
         name=declared.name,
         python=f"{sys.version_info.major}.{sys.version_info.minor}" if declared.derive else "",
@@ -67,11 +70,18 @@ def package_root(file: Path) -> Path:
     return root
 
 
+class Module(NamedTuple):
+    root: Path  # the entry of the import path that it lies in
+    name: str  # its path from there
+    sha256: str
+
+
 @lru_cache(maxsize=256)
-def _sources(entry_file: str) -> tuple[dict[str, str], dict[str, str]]:
+def sources_of(entry_file: str) -> tuple[Sequence[Module], dict[str, str]]:
+    """The user's own files that this one imports, and the versions of the packages that they need."""
     entry = Path(entry_file).absolute()
     roots = [package_root(entry), *(Path(folder).absolute() for folder in sys.path)]
-    code: dict[str, str] = {}
+    code: list[Module] = []
     foreign: set[str] = set()
     pending, seen = [(entry, roots[0])], {entry}
     while pending and len(code) < MAX_FILES:
@@ -81,7 +91,7 @@ def _sources(entry_file: str) -> tuple[dict[str, str], dict[str, str]]:
         except OSError:
             continue
         name = file.relative_to(root)
-        code[name.as_posix()] = sha256(source).hexdigest()
+        code.append(Module(root, name.as_posix(), sha256(source).hexdigest()))
         for module in _imports(source, name.parts[:-1]):
             if module and module[0] not in sys.stdlib_module_names:
                 found = _locate(module, roots)
@@ -158,6 +168,13 @@ def _requirements(modules: set[str]) -> dict[str, str]:
     return versions
 
 
+def loaded_packages() -> dict[str, str]:
+    """Those that this process has imported, with what they need. They include plug-ins, which no import statement names."""
+    known, tops = installed(), {_normal(name) for name in list(sys.modules) if "." not in name}
+    from_an_index = {name for name in tops & known.keys() if not (known[name][1] / "direct_url.json").exists()}
+    return _requirements(from_an_index - {"backtrail"})
+
+
 def adopt_agent_package(file: str) -> None:
     """An agent that was installed as a package is still the user's own code."""
     if os.path.isfile(file) and not is_users(file) and "-packages" in file:
@@ -166,7 +183,9 @@ def adopt_agent_package(file: str) -> None:
         is_users.cache_clear()
 
 
-def release_document(release: str | Release | None, file: str, redactor: Redactor) -> tuple[str, bytes | None]:
+def release_document(
+    release: str | Release | None, file: str, redactor: Redactor, original_hashes: Mapping[str, str] = {}
+) -> tuple[str, bytes | None]:
     """The release's name, and its manifest. A release given by id or by alias has no manifest here."""
     if isinstance(release, Alias):
         return marked(release), None
@@ -174,4 +193,4 @@ def release_document(release: str | Release | None, file: str, redactor: Redacto
         return release.removeprefix("sha256:"), None
     declared = release if isinstance(release, Release) else Release(redactor.label(str(release or "")))
     # Only known key formats are hidden, under a fixed key: a release must not depend on this process's variables.
-    return declared.name, Redactor(b"release", {}).scrub(derive_release(declared, file).canonical())
+    return declared.name, Redactor(b"release", {}).scrub(derive_release(declared, file, original_hashes).canonical())

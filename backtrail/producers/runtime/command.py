@@ -30,9 +30,9 @@ from backtrail.schemas.bodies import RAISED, RETURNED
 from backtrail.schemas.keys import StreamKey
 
 
-def bootstrap_environment(module: str, folder: str | Path) -> dict[str, str]:
+def bootstrap_environment(module: str, folder: str | Path, variables: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Variables that make the next Python to start call `module.bootstrap(folder)` before the program."""
-    path = [str(Path(__file__).with_name("bootstrap")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [str(Path(__file__).with_name("bootstrap")), *filter(None, [variables.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(path), "_BACKTRAIL_BOOTSTRAP": f"{module}:{folder}"}
 
 

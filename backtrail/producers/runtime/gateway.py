@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, Final, NamedTuple, NoReturn, Protocol, TypeVar
 
 from backtrail.producers.integration import special_endings
 from backtrail.producers.redaction.redactor import Redactor
@@ -22,6 +22,7 @@ from backtrail.schemas.keys import StreamKey
 
 T = TypeVar("T")
 Headers = Sequence[tuple[str, str]]
+RERUN: Final = "rerun "  # begins a `Scope.parent` that is no event's id
 
 
 class Lease(NamedTuple):
@@ -43,6 +44,11 @@ class Scope(NamedTuple):
     lease: Lease | None = None
     lingers: bool = True  # whether work that outlives the run still belongs to it
     lane: "Lane | None" = None  # of a greenlet or a trio task; threads and asyncio tasks keep theirs elsewhere
+
+    @property
+    def is_rerun(self) -> bool:
+        """Whether this is inside a tool whose code a replay runs, but whose own calls it still answers."""
+        return self.parent.startswith(RERUN)
 
 
 class Lane:

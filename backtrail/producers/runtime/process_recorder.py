@@ -17,6 +17,8 @@ from backtrail.producers.log.writer import value_content
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.environment import environment_snapshot, time_zone
 from backtrail.producers.release.manifest import adopt_agent_package, release_document
+from backtrail.producers.release.source_files import SourceCopier
+from backtrail.producers.runtime.file_rules import is_never_recorded, without_secret_settings
 from backtrail.producers.runtime.gateway import RunOptions, Scope
 from backtrail.producers.runtime.live_run import Recording
 from backtrail.producers.runtime.redactors import make_redactor
@@ -59,6 +61,7 @@ class Recorder:
         self._shipper: Shipper | None = None
         self._mutex = threading.RLock()
         self._sent: dict[object, tuple[float, str, str]] = {}
+        self._sources: dict[str, bytes | None] = {}
         self._environments: dict[tuple[Path, bool], bytes] = {}
 
     def redactor(self) -> Redactor:
@@ -110,6 +113,7 @@ class Recorder:
         with entered(None):
             zone = time_zone()
             release, release_name = self._release(tenant, options)
+            source_files = self._source_files(tenant, options.file) if tier == 3 and self.settings.store_source else ""
             environment = self._environment(tenant, options.file, sources=tier == 3)
         news = recording.labeller.news(session=options.session, labels=options.labels, subjects=options.subjects)
         about = news or Label()
@@ -123,6 +127,7 @@ class Recorder:
             release=release,
             release_name=redactor.label(release_name),
             environment=environment,
+            source_files=source_files,
             tier=tier,
             subjects=about.subjects,
             folded_subjects=about.folded_subjects,
@@ -160,6 +165,30 @@ class Recorder:
         digest = sent[0] if sent else write_document(tenant, StreamKind.RELEASE, document, self.append)
         self._remember((tenant, document), digest, name)
         return self._remember(slot, digest, name)
+
+    def _source_files(self, tenant: str, file: str) -> str:
+        def clean(path: str, content: bytes) -> bytes | None:
+            return (
+                None if is_never_recorded(path) else redactor.redact(without_secret_settings(path, content, redactor))
+            )
+
+        slot, redactor = (tenant, file, StreamKind.SOURCE), self.redactor()
+        if known := self._known(slot):
+            return known[0]
+        try:
+            with self._mutex:  # read once, since the files may be replaced while the process runs
+                if file not in self._sources:
+                    self._sources[file] = None
+                    self._sources[file] = SourceCopier(redactor, self.settings.release_files, clean).document(file)
+        except Exception as error:
+            pass_on_interruption(error)
+            log.warning("the source was not stored (%s)", type(error).__name__)
+        document = self._sources.get(file)
+        return (
+            self._remember(slot, write_document(tenant, StreamKind.SOURCE, document, self.append), "")[0]
+            if document
+            else ""
+        )
 
     def _environment(self, tenant: str, file: str, sources: bool) -> str:
         slot = (tenant, file, sources)

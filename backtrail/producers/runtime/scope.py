@@ -27,6 +27,8 @@ class _Process:
         self.standing_answers: list[Callable[[], Iterable[tuple[ToolCall, Any]]]] = []
         self.replay: Scope | None = None  # in a replay's process, code in no run still goes through the gateway
         self.replaying: Replaying | None = None
+        # In a replay's process, the name of each tool that has been declared, and what gives its version.
+        self.declared_tools: list[tuple[str, Callable[[], str]]] = []
 
 
 process = _Process()

@@ -183,7 +183,7 @@ def stays_offline() -> bool:
 
 def is_live_here() -> bool:
     """Whether what is not recorded may reach the server. In a replay only a tool that was opted into does."""
-    return process.replaying is None or bool((scope := current()) and scope.parent)
+    return process.replaying is None or bool((scope := current()) and scope.parent and not scope.is_rerun)
 
 
 def is_in_memory(name: str) -> bool:

@@ -24,14 +24,17 @@ from backtrail.producers.runtime.gateway import (
     Served,
     ToolCall,
 )
+from backtrail.producers.runtime.http_calls import SAFE_METHODS
 from backtrail.producers.runtime.origins import call_site
 from backtrail.producers.runtime.scope import adopt_lane, current_lane
 from backtrail.providers.reading import read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
 from backtrail.replay.child.live import LiveCalls
+from backtrail.replay.child.reruns import Reruns
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
+from backtrail.replay.matching.effects import effect_of
 from backtrail.replay.matching.requests import CallIndex, IncidentalCalls, Request, http_request, tool_request
 from backtrail.replay.plan import MODEL, Plan
 from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, Ambient, Body, Outcome, is_made_up_operation
@@ -56,6 +59,10 @@ class ReplayGateway(ReplayState):
         self._incidental = IncidentalCalls(graph, incidental_calls(graph))
         self._roles = {step.role for step in self.steps}
         self.live = LiveCalls(self)
+        self.reruns = Reruns(self, self.live)
+        self.roles_asked: set[str] = set()  # of every call that was opened, whether or not it is a step
+        self._effect_names = {step.name for step in self.steps if step.effect and step.role not in BOUNDARY_ROLES}
+        self._effect_names |= {*plan.effects, *plan.known_effects}
         self.notes: list[Body] = []
         self.made: list[tuple[str, str]] = []  # the kind and name of each request
         self.served_bodies: list[Body] = []
@@ -77,20 +84,25 @@ class ReplayGateway(ReplayState):
             adopt_lane(self.root)
 
     def call(self, scope: Scope, call: ToolCall) -> Live | Served:
-        if scope.parent:
+        self.roles_asked.add(call.role)
+        self.reruns.saw(call)
+        if scope.parent and not scope.is_rerun:
             return self.live.nested_call(scope, call)
         request = tool_request(self.redactor.label(call.name), self.encoded(call.arguments), call.role)
+        if scope.is_rerun:
+            return self.reruns.call(scope, call, request)
         if (call.incidental or call.role in BOUNDARY_ROLES) and (absorbed := self._absorb(scope, call, request)):
             return absorbed
-        if not self.has_stopped:
-            self.observed.stopped_at_effect = bool(call.effect) or call.name in self.plan.effects
-        step, served = self._answer(scope, request, call.name)
+        is_an_effect = bool(call.effect) or call.name in self._effect_names
+        step, served = self._answer(scope, request, call.name, is_an_effect=is_an_effect)
         if step and call.effect == DECLARED:
             self._check_operation(call, step)
         if step and isinstance(served, Recorded) and call.is_found and self._is_better_run(step):
             served.skip_turn()
             self.assume(f"the result of {call.name} could not be recorded, so it was run again; it touches nothing")
             return Unanswered(scope, must_stand_in=False)
+        if served is None and self.reruns.is_wanted(call.name, step):
+            return self.reruns.start(scope, call, step)
         return served or self.live.call(scope, call, step)
 
     def _is_better_run(self, step: Step) -> bool:
@@ -143,10 +155,12 @@ class ReplayGateway(ReplayState):
             if call.is_method:
                 self.assume(f"what {call.name} was called on was not compared; give the tool an `operation`")
         elif found := difference(recorded[:200], self.redactor.label(call.operation_id)[:200]):
+            self.observed.effects[-1].step, self.observed.stopped_at_effect = None, True
             self.miss(diverged("changed", f"the operation of {step.title} changed", step, found, call_site()))
 
     def http(self, scope: Scope, request: HttpRequest) -> LiveHttp | Served:
-        if scope.parent:
+        self.roles_asked.add("http")
+        if scope.parent and not scope.is_rerun:
             return self.live.nested_http(scope, request)
         for name, value in request.headers:
             self.redactor.header(name, value)
@@ -156,17 +170,23 @@ class ReplayGateway(ReplayState):
             if self.plan.live and is_for_credentials(request):  # a call that was opted into needs a real token
                 return self.live.credentials(scope, request)
             return self._incidental_answer(asked) or MadeUp(made_up_reply(request))
+        if scope.is_rerun:
+            return self.reruns.http(scope, request, asked)
         if asked.kind == "model":
             api = recognise(request.method, request.url, request.body)
             offer_tools(scope, read_prompt(api.name if api else "", parse(request.body or b"")))
         without_body = http_request(request.method, url, b"")
         if asked.kind != "model" and not self.index.holds(asked) and self.index.holds_withheld(without_body):
             asked = without_body
-        self.observed.stopped_at_effect &= self.has_stopped
-        step, served = self._answer(scope, asked, MODEL if asked.kind == "model" else asked.name)
+        name = MODEL if asked.kind == "model" else asked.name
+        step, served = self._answer(
+            scope, asked, name, is_an_effect=name != MODEL and request.method not in SAFE_METHODS
+        )
         return served or self.live.http(scope, request, asked, step)
 
-    def _answer(self, scope: Scope, request: Request, name: str) -> tuple[Step | None, Served | None]:
+    def _answer(
+        self, scope: Scope, request: Request, name: str, *, is_an_effect: bool
+    ) -> tuple[Step | None, Served | None]:
         """The recorded step that this request stands for, and its answer. No answer means that it was opted into."""
         if self.has_stopped:
             self._stop("the replay has already stopped")
@@ -175,7 +195,11 @@ class ReplayGateway(ReplayState):
             step = self.index.take(request, lane.name)
             forked = plan.fork_at is None or (step.number if step else len(self.made) + 1) >= plan.fork_at
             opted = name in plan.doubles or (name in plan.live and forked)
+            opted = opted or self.reruns.is_wanted(name, step)
+            if step.effect if step else is_an_effect:
+                self.observed.effects.append(effect_of(request, step))
             if step is None and not (opted or name in plan.overrides):
+                self.observed.stopped_at_effect = is_an_effect
                 self._unanswered(request, lane)
             if step is None and (near := next(self.index.alike(request), None)):
                 step = self.index.waiting.pop(near.number)
@@ -228,6 +252,8 @@ class ReplayGateway(ReplayState):
         return None
 
     def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
+        if not self.has_begun:
+            return read()
         if event := self._next_read(name, [current_lane(scope).name, None]):
             return cast(T, self.restore(event, "result"))
         self.assume(f"{name} was read more often than in the original, and gave fresh values", degrades=True)

@@ -52,6 +52,11 @@ def _as_folder(path: Any) -> str:
 
 class Guard:
     def __init__(self, gateway: ReplayGateway, writable: Sequence[str]) -> None:
+        self.lets_fork = False
+        self.report_to(gateway, writable)
+
+    def report_to(self, gateway: ReplayGateway, writable: Sequence[str]) -> None:
+        """An audit hook cannot be removed, so a forked replay points the one that it inherited at itself."""
         self._gateway = gateway
         self._allowed = tuple(os.path.join(os.path.realpath(path), "") for path in gateway.plan.allow_write)
         self._writable = tuple(os.path.join(os.path.realpath(path), "") for path in (*writable, os.devnull))
@@ -80,7 +85,7 @@ class Guard:
             address = arguments[:2] if event == "socket.getaddrinfo" else arguments[-1]
             return None if self._gateway.live.in_flight else f"reach the network ({address})"
         if event in _PROGRAMS:
-            return None if self._gateway.plan.allow_exec else "start a program"
+            return None if self._gateway.plan.allow_exec or self.lets_fork else "start a program"
         if event in ("os.kill", "os.killpg"):
             return None if arguments[0] == os.getpid() or self._gateway.plan.allow_exec else "signal a process"
         if event == "open":

@@ -84,9 +84,17 @@ class LiveCalls:
     def http(self, scope: Scope, request: HttpRequest, asked: Request, step: Step | None) -> LiveHttp:
         if asked.kind != "model" and (request.method not in SAFE_METHODS or asked.name in self._doubles):
             self._replay.block(f"send {request.method} to {asked.name}")
+        if asked.kind == "model":
+            self._count_model_call()
         ticket = self._send(scope, request)
         self._opened("model" if asked.kind == "model" else asked.name, ticket, None if asked.kind == "model" else step)
         return ticket
+
+    def _count_model_call(self) -> None:
+        observed = self._replay.observed
+        if observed.live_model_calls == self._plan.max_live_calls:
+            self._replay.lack("the model's next answer: the budget of live calls is spent")
+        observed.live_model_calls += 1
 
     def nested_http(self, scope: Scope, request: HttpRequest) -> LiveHttp:
         """Inside a live tool, a request that may change something needs its host opted into as well."""

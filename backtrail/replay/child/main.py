@@ -5,6 +5,7 @@ import faulthandler
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -20,45 +21,74 @@ from backtrail.producers.runtime.hooks import install
 from backtrail.producers.runtime.scope import entered, process
 from backtrail.replay.child.guard import Guard
 from backtrail.replay.child.overlay import Overlay
-from backtrail.replay.child.sandbox import confine, end_with_parent
+from backtrail.replay.child.sandbox import NETWORK, confine, end_with_parent
 from backtrail.replay.child.session import Session
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.plan import Plan
 from backtrail.schemas.wire.bundle import unpack
 
 
-class _Child:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._pid, self._reporting = folder, os.getpid(), threading.RLock()
-        end_with_parent()
-        plan = Plan.model_validate_json((folder / "plan").read_bytes())
-        writable = [str(folder / "out"), *plan.allow_write]
-        # The kernel's refusal ends the process, and this leaves the line that caused it.
-        self._trace = (folder / "out" / "trace").open("w")
-        faulthandler.register(signal.SIGSYS, self._trace, all_threads=False, chain=True)
-        barred = confine(writable, network=bool(plan.live), programs=plan.allow_exec) if plan.sandbox else []
-        (folder / "out" / "sandbox").write_text("\n".join(barred))
+class Child:
+    def __init__(self, folder: Path, *, will_fork: bool = False) -> None:
+        plan = self._enter(folder, will_fork=will_fork)
         sys.path += [place for place in plan.search_path if place not in sys.path]
-        bundle = unpack((folder / "bundle").read_bytes())
-        self.session = Session(Lineage(bundle.key, gather(bundle.key, [bundle]).events), plan, self.leave)
-        process.replay = self.session.scope
-        gateway = process.replaying = self.session.gateway
+        gateway = self.session.gateway
         # A run replays through the boundaries that it was recorded through, and no others.
         captured = gateway.graph.task.body.captured if gateway.graph.task else ()
         if captured:
-            gateway.overlay = Overlay(str(folder / "out" / "disk"), writable)
+            gateway.overlay = Overlay(str(folder / "out" / "disk"), self._writable)
             gateway.overlay.install()
         newer = set(added_since_version_1())
         install(frozenset({*plan.disabled_integrations} - newer | newer - {*captured}))
         declare_tools(plan.tools if captured else ())
-        Guard(self.session.gateway, writable).install()
+        self.guard = Guard(gateway, self._writable)
+        self.guard.install()
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
+
+    def _enter(self, folder: Path, *, will_fork: bool = False) -> Plan:
+        """Confine this process, and make it the replay that the folder describes."""
+        self.folder, self._pid, self._reporting = folder, os.getpid(), threading.RLock()
+        end_with_parent()
+        plan = Plan.model_validate_json((folder / "plan").read_bytes())
+        # The forks' folders lie within this one, and the kernel lets a process only narrow what it may write.
+        self._writable = [str(folder / "out"), *plan.allow_write]
+        # The kernel's refusal ends the process, and this leaves the line that caused it.
+        self._trace = (folder / "out" / "trace").open("w")
+        faulthandler.register(signal.SIGSYS, self._trace, all_threads=False, chain=True)
+        barred = []
+        if plan.sandbox:
+            barred = confine(self._writable, network=bool(plan.live), programs=plan.allow_exec, forks=will_fork)
+        (folder / "out" / "sandbox").write_text("\n".join(barred))
+        bundle = unpack((folder / "bundle").read_bytes())
+        self.session = Session(Lineage(bundle.key, gather(bundle.key, [bundle]).events), plan, self.leave)
+        self.session.gateway.is_cut_off = NETWORK in barred
+        process.replay, process.replaying = self.session.scope, self.session.gateway
+        return plan
+
+    def become(self, folder: Path) -> None:
+        """In a fork: keep the hooks and the code that is loaded, and be another replay."""
+        overlay = self.session.gateway.overlay
+        os.environ["TMPDIR"] = tempfile.tempdir = str(folder / "out" / "scratch")
+        self._enter(folder)
+        self.session.gateway.overlay, self.guard.lets_fork = overlay, False
+        self.guard.report_to(self.session.gateway, self._writable)
+        if overlay:
+            overlay.move_to(str(folder / "out" / "disk"), self._writable)
+
+    def run(self) -> str:
+        """Returns why the replay could not be set up, if it could not."""
+        try:
+            self.session.run_function()
+        except BacktrailError as failure:
+            self.session.gateway.observed.unloadable = isinstance(failure, LoadError)
+            return str(failure)
+        return ""
 
     def report(self, error: str = "") -> None:
         """Once, since the timer that ends a stopped replay may fire just as it ends by itself."""
         if os.getpid() == self._pid:
             with self._reporting, entered(None):
-                if not (path := self._folder / "out" / "observed").exists():
+                if not (path := self.folder / "out" / "observed").exists():
                     observed = self.session.finish()
                     observed.error, observed.cpu_us = error, int(time.process_time() * 1e6)
                     path.write_text(observed.model_dump_json(), encoding="utf-8")
@@ -85,7 +115,7 @@ def _quiet(hook: Any) -> Any:
 
 def bootstrap(folder: str) -> None:
     """Called inside a command, before its program."""
-    child = _Child(Path(folder))
+    child = Child(Path(folder))
     sys.path.append(os.getcwd())  # where doubles are looked for; the program's own folder is put in front later
     child.session.attend_command(main_file())
     sys.path.remove(os.getcwd())
@@ -93,10 +123,5 @@ def bootstrap(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    running = _Child(Path(sys.argv.pop(1)))
-    try:
-        running.session.run_function()
-    except BacktrailError as failure:
-        running.session.gateway.observed.unloadable = isinstance(failure, LoadError)
-        running.leave(str(failure))
-    running.leave()
+    running = Child(Path(sys.argv.pop(1)))
+    running.leave(running.run())

@@ -38,11 +38,14 @@ def _make_folders(path: str) -> None:
 
 class Overlay:
     def __init__(self, root: str, passed_through: Sequence[str]) -> None:
+        self._removed: set[str] = set()
+        self.written: dict[str, None] = {}
+        self.move_to(root, passed_through)
+
+    def move_to(self, root: str, passed_through: Sequence[str]) -> None:
         """`root` holds the copies. Paths within `passed_through` are really written."""
         self._root = root
         self._passed_through = tuple(os.path.join(os.path.realpath(p), "") for p in (*passed_through, "/dev", "/proc"))
-        self._removed: set[str] = set()
-        self.written: dict[str, None] = {}
 
     def _absolute(self, path: Any) -> str | None:
         """None for a descriptor."""

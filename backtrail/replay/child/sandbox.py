@@ -89,7 +89,7 @@ def _argument(index: int, high: bool = False) -> Instruction:
     return _LOAD, 0, 0, 16 + 8 * index + 4 * high
 
 
-def _filter(calls: _Calls, network: bool, programs: bool) -> list[Instruction]:
+def _filter(calls: _Calls, network: bool, programs: bool, forks: bool) -> list[Instruction]:
     allow, trap, deny = _answer(_ALLOW), _answer(_TRAP), _answer(_ERRNO | errno.EACCES)
     program = [
         (_LOAD, 0, 0, 4),
@@ -110,7 +110,9 @@ def _filter(calls: _Calls, network: bool, programs: bool) -> list[Instruction]:
         program += _on(
             calls.sendto, _argument(4), (_IF_EQUAL, 0, 3, 0), _argument(4, True), (_IF_EQUAL, 0, 1, 0), allow, trap
         )
-    if not programs:
+    if forks and not programs:
+        answers |= dict.fromkeys(calls.programs[-2:], trap)
+    elif not programs:
         answers |= dict.fromkeys(calls.programs, trap) | {_CLONE3: _answer(_ERRNO | errno.ENOSYS)}
         program += _on(calls.clone, _argument(0), (_IF_ANY_BIT, 0, 1, _CLONE_THREAD), allow, trap)
         program += _on(calls.kill, _argument(0), (_IF_EQUAL, 0, 1, os.getpid()), allow, deny)
@@ -119,8 +121,8 @@ def _filter(calls: _Calls, network: bool, programs: bool) -> list[Instruction]:
     return [*program, allow]
 
 
-def _seccomp(calls: _Calls, network: bool, programs: bool) -> bool:
-    program = _filter(calls, network, programs)
+def _seccomp(calls: _Calls, network: bool, programs: bool, forks: bool) -> bool:
+    program = _filter(calls, network, programs, forks)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
     set_filter, all_threads = 1, 1
     return (
@@ -164,8 +166,11 @@ def end_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_death_signal, ctypes.c_ulong(signal.SIGKILL))
 
 
-def confine(writable: Sequence[str], *, network: bool, programs: bool) -> list[str]:
-    """Call it before any thread starts. Returns what the kernel now bars, which on other platforms is nothing."""
+def confine(writable: Sequence[str], *, network: bool, programs: bool, forks: bool = False) -> list[str]:
+    """Call it before any thread starts. Returns what the kernel now bars, which on other platforms is nothing.
+
+    With `forks`, the process may copy itself even if it may start no program. Each copy can then confine itself further.
+    """
     calls = _ARCHITECTURES.get(platform.machine()) if sys.platform == "linux" and sys.maxsize > 2**32 else None
     if calls is None:
         return []
@@ -174,7 +179,7 @@ def confine(writable: Sequence[str], *, network: bool, programs: bool) -> list[s
         return []
     _drop_capabilities(libc)
     barred = [WRITES] if _landlock(writable) else []
-    if _seccomp(calls, network, programs):
+    if _seccomp(calls, network, programs, forks):
         barred = [NETWORK] * (not network) + [PROGRAMS] * (not programs) + barred
     return barred
 

@@ -24,14 +24,16 @@ from backtrail.producers.runtime.functions import call_with, is_async, source_fi
 from backtrail.producers.runtime.gateway import RunOptions, Scope, ending_of
 from backtrail.producers.runtime.live_run import NO_VALUE
 from backtrail.producers.runtime.redactors import load_hook
-from backtrail.producers.runtime.scope import CURRENT
+from backtrail.producers.runtime.scope import CURRENT, entered
 from backtrail.producers.runtime.streams import stream_of
 from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.identity import content_sha256
+from backtrail.replay.child.checking import judge
 from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import decision_differences, diverged, tokens_of
+from backtrail.replay.matching.effects import recorded_effect
 from backtrail.replay.plan import Observed, Plan, Trace
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
@@ -65,6 +67,13 @@ def complete(result: Any, begin: Callable[[], None] = lambda: None, event_loop: 
     return importlib.import_module("trio").run(drain) if event_loop == "trio" else asyncio.run(drain())
 
 
+def _function_named(spec: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = load_object(spec)
+    if not callable(function):
+        raise InputError(f"{spec} is not a function")
+    return function
+
+
 class Session:
     def __init__(self, graph: Lineage, plan: Plan, give_up: Callable[[], NoReturn]) -> None:
         hook = load_hook(plan.redact_hook)
@@ -75,20 +84,27 @@ class Session:
         self.gateway = ReplayGateway(graph, plan, self.redactor, give_up)
         self.scope = Scope(self.gateway)
         self._observed = self.gateway.observed
+        self._outcome: Any = None  # as the agent gave it
         self._task = graph.task.body if graph.task else b.Task()
+
+    def load_code(self) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
+        """Import all that the plan names. Returns the function to run, and the check."""
+        function = _function_named(self._plan.function)
+        self.gateway.live.load_doubles()
+        adopt_agent_package(source_file(function))
+        return function, _function_named(self._plan.check) if self._plan.check else None
 
     def run_function(self) -> None:
         with suppress(ReplayStopped):
-            function = load_object(self._plan.function)
-            if not callable(function):
-                raise InputError(f"{self._plan.function} is not a function")
-            self.gateway.live.load_doubles()
-            adopt_agent_package(source_file(function))
+            function, check = self.load_code()
             self.redactor.read_environment(os.environ)
             CURRENT.set(self.scope)
             self.gateway.has_begun = self._plan.mode != "logical"
             modes = {"logical": self._run_agent, "policy": self._rerun_policy, "verifier": self._rerun_verifier}
             modes.get(self._plan.mode, self._rerun_retriever)(function)
+            if check and self._graph.task:
+                with entered(None):
+                    judge(check, self._observed, self._outcome, self._graph.value(self._graph.task, "task"))
 
     def attend_command(self, file: str) -> None:
         """The program is about to start. It is the run itself, or else the first run that it begins is."""
@@ -112,12 +128,14 @@ class Session:
 
     def _identify(self, release: Any, file: str) -> None:
         """Code that declares no release of its own is compared under the recorded release's name."""
-        name, document = release_document(self._task.release_name if release is None else release, file, self.redactor)
+        declared, restored = self._task.release_name if release is None else release, self._plan.release
+        name, document = release_document(declared, file, self.redactor, restored.original_hashes if restored else {})
         self._observed.release = sha256(document).hexdigest() if document else name if is_sha256(name) else ""
         self._observed.release_document = (document or b"").decode()
 
     def _ended(self, ending: str, value: Any) -> None:
         if not self.gateway.has_stopped:
+            self._outcome = None if value is NO_VALUE else value
             self._observed.ending, self._observed.has_outcome = ending, value is not NO_VALUE
             self._observed.outcome = None if value is NO_VALUE else orjson.loads(self.gateway.encoded(value))
 
@@ -249,6 +267,11 @@ class Session:
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
         observed.served = len(gateway.served_bodies)
+        observed.changed_tools = [] if self._plan.release else gateway.reruns.changed_but_not_run()
+        for write in () if gateway.has_stopped else gateway.reruns.writes_left_out():
+            message = f"inside a tool, the original's side effect {write.title} was never made"
+            observed.differences.append(diverged("never_made", message, write.start))
+            observed.effects_left_out.append(recorded_effect(self._graph, write))
         observed.differences[:0] = decision_differences(self._graph, gateway.notes, unmade=False)
         owed = [step for step in gateway.own_steps if step.number in gateway.index.waiting]
         if owed and not gateway.has_stopped:

@@ -16,11 +16,13 @@ from backtrail.evidence.steps import Step, steps_of
 from backtrail.producers.log.writer import value_content
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.runtime.origins import call_site
-from backtrail.producers.runtime.scope import entered
+from backtrail.producers.runtime.scope import beneath, entered
 from backtrail.producers.values.restoration import Restorer
 from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
+from backtrail.replay.matching.effects import effect_of
+from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import MODEL, Divergence, Observed, Plan
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
@@ -44,6 +46,8 @@ class ReplayState:
         self.own_steps = [step for step in self.steps if graph.task and step.start.writer == graph.task.writer]
         # Whether a file is read again depends on what the program has cached, so no read is owed.
         self.own_steps = [step for step in self.own_steps if step.role != "file" or step.effect]
+        self.is_cut_off = False  # whether the kernel bars the network
+        self.has_native_copies = False  # whether native code was given a path in the scratch copy
         self.overlay: Overlay | None = None
         self.schedule = Schedule(graph, self.own_steps, plan.order)
         self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
@@ -66,6 +70,7 @@ class ReplayState:
             self.observed.changed_files.append(what)
 
     def scratch_copy(self, path: str, content: bytes | None = None) -> str:
+        self.has_native_copies |= content is None
         return self.overlay.place(path, content) if self.overlay else path
 
     def is_in_scratch(self, path: str) -> bool:
@@ -75,6 +80,11 @@ class ReplayState:
         self.observed.degraded |= degrades
         if assumption not in self.observed.assumptions and len(self.observed.assumptions) < _MAX_STOPS:
             self.observed.assumptions.append(assumption)
+
+    def propose(self, request: Request) -> None:
+        """Note a side effect that the original did not make."""
+        if not self.has_stopped:
+            self.observed.effects.append(effect_of(request, None))
 
     def _stop(self, reason: str) -> NoReturn:
         self._stops += 1
@@ -115,7 +125,8 @@ class ReplayState:
 
     def restore(self, event: Event[Body], name: str) -> Any:
         try:
-            value = self.restorer.restore(orjson.loads(self.payload(event, name)))
+            tree = orjson.loads(self.payload(event, name))
+            value = beneath(self.restorer.restore, tree)  # making a value may use a library that is itself recorded
         except (FormatError, orjson.JSONDecodeError):
             self.lack(f"{artifact_name(event, name)} ({event.id}), which does not decode")
         if event.refs[name]["lossy"]:

@@ -1,7 +1,7 @@
-"""Replays many runs, each in a process of its own, and groups them by how they came out."""
+"""Replays many runs, each in a process or a fork of its own, and groups them by how they came out."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +10,23 @@ from typing import Any, Final, NamedTuple
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import progress
 from backtrail.errors import EvidenceMissingError, InputError, LoadError
-from backtrail.replay.host.runner import replay_stored
+from backtrail.evidence.verification import Verification
+from backtrail.replay.host.forks import ForkServers
+from backtrail.replay.host.runner import Experiment, replay_stored
 from backtrail.replay.plan import INCOMPLETE, Divergence, Plan, Report
 from backtrail.schemas.keys import StreamKey
 
 _LISTED_FIELDS: Final = {"run_id", "replay_id", "status", "diverged", "outcome", "exit_status"}
+
+
+class Replayed(NamedTuple):
+    verified: Verification
+    experiment: Experiment
+
+
+class Unreplayed(NamedTuple):
+    key: StreamKey
+    why: str
 
 
 class Group(NamedTuple):
@@ -47,6 +59,10 @@ class Cohort:
         return {**self.unreplayed, **{r.run_id: (r.missing or ["the evidence was altered"])[0] for r in incomplete}}
 
     @property
+    def changed_tools(self) -> list[str]:
+        return sorted({name for report in self.reports for name in report.changed_tools})
+
+    @property
     def exit_status(self) -> int:
         return 1 if any(report.exit_status == 1 for report in self.reports) else 3 if self.unknown else 0
 
@@ -66,34 +82,50 @@ class Cohort:
             **self.counts(),
             "groups": [{"divergence": group.divergence.model_dump(), "runs": group.run_ids} for group in self.groups],
             "unknown_runs": self.unknown,
+            "changed_tools": self.changed_tools,
             "replays": [report.model_dump(mode="json", include=_LISTED_FIELDS) for report in self.reports],
         }
 
 
-def replay_cohort(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, *, jobs: int) -> Cohort:
-    """Evidence is fetched in this thread, only a few runs ahead of the replays."""
-    reports: list[Report] = []
-    unreplayed: dict[str, str] = {}
-    running: deque[tuple[StreamKey, Future[Report]]] = deque()
+def replay_each(
+    deployment: Deployment, keys: Sequence[StreamKey], plan_for: Callable[[Verification], Plan], *, jobs: int
+) -> Iterator[Replayed | Unreplayed]:
+    """In the order of `keys`. Evidence is fetched in this thread, only a few runs ahead of the replays."""
+    running: deque[Future[Replayed | Unreplayed]] = deque()
 
-    def collect_oldest() -> None:
-        key, future = running.popleft()
+    def replay_one(key: StreamKey, verified: Verification | EvidenceMissingError) -> Replayed | Unreplayed:
+        if isinstance(verified, EvidenceMissingError):
+            return Unreplayed(key, str(verified))
         try:
-            reports.append(future.result())
+            return Replayed(verified, replay_stored(deployment, verified, plan_for(verified), servers))
         except LoadError:
             raise  # it would be the same for every run
-        except InputError as error:
-            unreplayed[key.run_id] = str(error)
-        advance(1)
+        except (InputError, EvidenceMissingError) as error:
+            return Unreplayed(key, str(error))
 
-    with progress("replaying", "runs", len(keys)) as advance, ThreadPoolExecutor(jobs) as pool:
-        for key in keys:
-            try:
-                running.append((key, pool.submit(replay_stored, deployment, deployment.reader.verify(key), plan)))
-            except EvidenceMissingError as error:
-                unreplayed[key.run_id] = str(error)
-            if len(running) > 2 * jobs:
-                collect_oldest()
-        while running:
-            collect_oldest()
+    def fetched(key: StreamKey) -> Verification | EvidenceMissingError:
+        try:
+            return deployment.reader.verify(key)
+        except EvidenceMissingError as error:
+            return error
+
+    with (
+        progress("replaying", "runs", len(keys)) as advance,
+        ForkServers() as servers,
+        ThreadPoolExecutor(jobs) as pool,
+    ):
+        for position, key in enumerate(keys, 1):
+            running.append(pool.submit(replay_one, key, fetched(key)))
+            while len(running) > (2 * jobs if position < len(keys) else 0):
+                yield running.popleft().result()
+                advance(1)
+
+
+def cohort_of(results: Iterable[Replayed | Unreplayed]) -> Cohort:
+    reports, unreplayed = [], {}
+    for result in results:
+        if isinstance(result, Replayed):
+            reports.append(result.experiment.report)
+        else:
+            unreplayed[result.key.run_id] = result.why
     return Cohort(reports, unreplayed)

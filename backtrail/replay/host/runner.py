@@ -3,15 +3,13 @@
 Each is an experiment: it is stored with its assumptions, and never alters the original.
 """
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Final, NamedTuple
 
 from backtrail.deployment.base import Deployment
-from backtrail.errors import FormatError, InputError
+from backtrail.errors import FormatError
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.evidence.verification import Verification
@@ -19,7 +17,9 @@ from backtrail.producers.integration import stamped_types
 from backtrail.producers.log.documents import new_record_key
 from backtrail.producers.log.writer import Writer, json_content
 from backtrail.replay.child import sandbox
+from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.launch import observe
+from backtrail.replay.host.preparation import check_plan, completed, create_writable
 from backtrail.replay.matching.comparison import Difference, changed_words, difference, without_stamps
 from backtrail.replay.matching.divergences import contract_breaches, diverged, trace_of
 from backtrail.replay.matching.requests import RULES
@@ -28,14 +28,13 @@ from backtrail.replay.plan import (
     FULL,
     INCOMPLETE,
     LIVE,
-    MODEL,
     PARTIAL,
     Divergence,
     Observed,
     Plan,
     Report,
 )
-from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, OBSERVED, RAISED, Replay, Task, ToolAction
+from backtrail.schemas.bodies import RAISED, Replay, Task, ToolAction
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import StreamKey, StreamKind
@@ -61,17 +60,17 @@ class Experiment(NamedTuple):
     report: Report
     body: Replay
     record: StreamKey
-    live_events: Sequence[bytes]
+    observed: Observed
 
 
-def replay(verified: Verification, plan: Plan, settings: Settings) -> Experiment:
+def replay(verified: Verification, plan: Plan, settings: Settings, servers: ForkServers | None = None) -> Experiment:
     started_ns, started_cpu = time.monotonic_ns(), time.thread_time_ns()
     key, graph = verified.evidence.key, verified.graph
     task, steps = graph.task.body if graph.task else Task(), steps_of(graph)
     record = new_record_key(key.tenant, StreamKind.REPLAY, key.run_id)
-    plan = _completed(plan, settings, record)
-    _check(plan, graph, steps)
-    _create_writable(plan)
+    plan = completed(plan, settings, record)
+    check_plan(plan, graph, steps)
+    create_writable(plan)
     # Code is not run on evidence that was altered, or that has no task to give it.
     runs_code = (
         plan.mode != "artifact"
@@ -79,7 +78,7 @@ def replay(verified: Verification, plan: Plan, settings: Settings) -> Experiment
         and bool(graph.events)
         and (task.source == "native" or plan.mode != "logical")
     )
-    observed = observe(verified, plan) if runs_code else _from_artifacts(graph, steps, plan)
+    observed = observe(verified, plan, servers) if runs_code else _from_artifacts(graph, steps, plan)
     divergence = _first_divergence(graph, plan, observed) if runs_code else None
     sensitive, reordered = (
         _schedule_sensitivity(verified, plan, observed) if runs_code and not divergence else (None, None)
@@ -112,6 +111,8 @@ def replay(verified: Verification, plan: Plan, settings: Settings) -> Experiment
         absorbed_writes=observed.absorbed_writes,
         real_writes=observed.real_writes,
         live_called=observed.live_called,
+        proposed_effects=[effect for effect in observed.effects if effect.proposed],
+        changed_tools=observed.changed_tools,
         schedule_sensitive=sensitive,
         sandbox=_protection(plan, observed, runs_code),
         assumptions=list(_assumptions(graph, plan, observed, runs_code)),
@@ -140,66 +141,21 @@ def replay(verified: Verification, plan: Plan, settings: Settings) -> Experiment
         live_tokens=observed.live_tokens,
         codes=sorted({finding.code for finding in findings}),
     )
-    return Experiment(report, body, record, [bytes.fromhex(event) for event in observed.live_events])
+    return Experiment(report, body, record, observed)
 
 
 def store(deployment: Deployment, experiment: Experiment) -> Report:
     report = experiment.report.model_copy(update={"replay_id": experiment.record.run_id})
     with deployment.journal.spooling() as sink:
-        for event in experiment.live_events:
-            sink(str(experiment.record).encode(), event, False)
+        for event in experiment.observed.live_events:
+            sink(str(experiment.record).encode(), bytes.fromhex(event), False)
         writer = Writer(experiment.record, sink, deployment.journal.redactor)
         writer.emit(experiment.body, [json_content("report", report.model_dump(mode="json"))])
         writer.close()
     return report
 
 
-def _completed(plan: Plan, settings: Settings, record: StreamKey) -> Plan:
-    from_settings = {
-        name: list(getattr(settings, name))
-        for name in ("redact_fields", "redact_env", "effects", "tools", "disabled_integrations")
-    }
-    writable = [os.path.abspath(path) for path in plan.allow_write]
-    return plan.model_copy(
-        update={
-            **from_settings,
-            "redact_hook": settings.redact_hook,
-            "record_id": record.run_id,
-            "allow_write": writable,
-        }
-    )
-
-
-def _check(plan: Plan, graph: Lineage, steps: Sequence[Step]) -> None:
-    effects = {event.body.name for event in graph.of(ToolAction) if event.body.effect == DECLARED} | set(plan.effects)
-    effects |= {step.name for step in steps if step.effect == OBSERVED and step.role not in BOUNDARY_ROLES}
-    if refused := sorted(effects & set(plan.live)):
-        raise InputError(f"{refused[0]} is a side effect, and never runs live in a replay; route it to a --double")
-    if plan.fork_at is not None and not (MODEL in plan.live and 1 <= plan.fork_at <= len(steps) + 1):
-        raise InputError(f"--fork-at needs --live model, and a step from 1 to {len(steps) + 1}")
-    if beyond := [name for name in plan.overrides if name.isdecimal() and not 1 <= int(name) <= len(steps)]:
-        raise InputError(f"the run has no step {beyond[0]}; `backtrail show` numbers its {len(steps)} steps")
-    for step in steps:
-        body = plan.overrides.get(str(step.number), plan.overrides.get(MODEL))
-        if (
-            step.kind == "model"
-            and isinstance(body, str)
-            and not body.lstrip().startswith(("{", "[", "data:", "event:"))
-        ):
-            raise InputError(f"step {step.number} is a model call, so its override must be a whole response body")
-    if plan.mode == "logical" and plan.function and graph.task and graph.task.body.entry == "command":
-        raise InputError("this run is a whole program's; replay it with `-- python PROGRAM ...`")
-
-
-def _create_writable(plan: Plan) -> None:
-    """The kernel can allow only what exists, and on a fresh checkout a log file does not."""
-    for path in (path for path in plan.allow_write if not os.path.exists(path)):
-        if not (os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(path))):
-            raise InputError(f"--allow-write {path}: no such file or folder")
-        Path(path).touch()
-
-
-def _recorded_outcome(graph: Lineage) -> tuple[bool, object]:
+def recorded_outcome(graph: Lineage) -> tuple[bool, object]:
     outcome = graph.outcome
     name = next((name for name in ("result", "error") if outcome and name in outcome.refs), None)
     value = graph.payloads.json(outcome, name) if outcome and name else Absent("unrecorded")
@@ -216,7 +172,7 @@ def _from_artifacts(graph: Lineage, steps: Sequence[Step], plan: Plan) -> Observ
     if plan.mode != "artifact":
         return Observed()
     ending = graph.outcome.body.ending if graph.outcome else ""
-    return Observed(ending=ending, outcome=_recorded_outcome(graph)[1], served=sum(map(is_whole, steps)))
+    return Observed(ending=ending, outcome=recorded_outcome(graph)[1], served=sum(map(is_whole, steps)))
 
 
 def _first_divergence(graph: Lineage, plan: Plan, observed: Observed) -> Divergence | None:
@@ -231,15 +187,15 @@ def _first_divergence(graph: Lineage, plan: Plan, observed: Observed) -> Diverge
     return (
         next(iter(earlier), None)
         or observed.stopped
-        or _outcome_divergence(graph, observed)
+        or outcome_divergence(graph, observed)
         or next(iter(observed.differences), None)
     )
 
 
-def _outcome_divergence(graph: Lineage, observed: Observed) -> Divergence | None:
+def outcome_divergence(graph: Lineage, observed: Observed) -> Divergence | None:
     if graph.outcome is None or not observed.ending:
         return None
-    known, recorded = _recorded_outcome(graph)
+    known, recorded = recorded_outcome(graph)
     if observed.ending != graph.outcome.body.ending:
         texts = text_of(plain(recorded)), text_of(plain(observed.outcome))
         message = f"the original {graph.outcome.body.ending}, and this run {observed.ending}"
@@ -289,7 +245,7 @@ def _status(verified: Verification, plan: Plan, observed: Observed, missing: Seq
     )
     if not verified.intact or (missing and not (plan.partial or imported)):
         return INCOMPLETE
-    if plan.overrides or plan.doubles or plan.fork_at or plan.mode not in ("artifact", "logical"):
+    if plan.overrides or plan.doubles or plan.rerun or plan.fork_at or plan.mode not in ("artifact", "logical"):
         return COUNTERFACTUAL
     if observed.live_called:
         return LIVE
@@ -350,12 +306,18 @@ def _assumptions(graph: Lineage, plan: Plan, observed: Observed, ran_code: bool)
         yield RULES
     if plan.accept:
         yield f"judged by contract ({', '.join(plan.accept)}), not by identical content"
+    if plan.release:
+        yield "the run's own source and packages were restored, with today's Backtrail"
+    called = {action.body.name for action in graph.of(ToolAction)}
+    yield from (f"the original called no tool named {name}" for name in plan.rerun if name not in called)
     if plan.fork_at:
         yield f"forked at step {plan.fork_at}"
     yield from (f"writes to {path} were allowed" for path in plan.allow_write)
     yield from observed.assumptions
 
 
-def replay_stored(deployment: Deployment, verified: Verification, plan: Plan) -> Report:
-    experiment = replay(verified, plan, deployment.settings)
-    return experiment.report if verified.evidence.erased else store(deployment, experiment)
+def replay_stored(
+    deployment: Deployment, verified: Verification, plan: Plan, servers: ForkServers | None = None
+) -> Experiment:
+    experiment = replay(verified, plan, deployment.settings, servers)
+    return experiment if verified.evidence.erased else experiment._replace(report=store(deployment, experiment))

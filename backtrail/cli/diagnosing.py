@@ -1,0 +1,108 @@
+"""`diagnose`."""
+
+import shlex
+from argparse import Namespace
+from functools import partial
+from typing import Final
+
+from backtrail.cli.opening import deployed, open_run
+from backtrail.cli.reading import say_heading
+from backtrail.cli.steering import steered
+from backtrail.cli.terminal import counted, say, say_json, say_wrapped, styled
+from backtrail.cli.why import history_for
+from backtrail.errors import InputError
+from backtrail.evidence.steps import step_named
+from backtrail.forensics.causes.suspects import Suspect
+from backtrail.forensics.context import good_runs
+from backtrail.forensics.diagnosis import Diagnosis, diagnose, with_trial
+from backtrail.forensics.experiment import run_trial
+from backtrail.forensics.finding import Finder
+from backtrail.replay.host.runner import replay, replay_stored
+from backtrail.replay.plan import MODEL, Plan
+
+_MAX_SHOWN: Final = 3
+_CAUSES: Final = {
+    "input": "what the user or the task said",
+    "data": "the data that a tool returned",
+    "tool": "a call that failed",
+    "model": "the model",
+    "code": "the agent's code",
+    "release": "the release",
+}
+
+
+def _trial_plan(arguments: Namespace) -> Plan | None:
+    given = (arguments.agent, arguments.check, MODEL in arguments.live)
+    if not any((*given, arguments.live, arguments.rerun, arguments.double, arguments.override)):
+        return None
+    if not all(given):
+        raise InputError("an experiment needs all of --agent MODULE:FUNCTION, --check MODULE:FUNCTION and --live model")
+    return steered(arguments, mode="logical", function=arguments.agent, check=arguments.check, quiet=True)
+
+
+def diagnose_command(arguments: Namespace) -> int:
+    plan = _trial_plan(arguments)
+    with deployed(catch_up=bool(arguments.good)) as deployment:
+        opened = open_run(deployment, arguments.run, arguments, "replay" if plan else "read")
+        history, graph = history_for(deployment, opened, arguments), opened.verified.graph
+        step = None if arguments.step is None else step_named(graph, arguments.step)
+        finder = Finder(deployment, graph.key.tenant, purpose=arguments.purpose)
+        good = () if arguments.good is None else good_runs(finder, graph, arguments.good)
+        diagnosis = diagnose(history, opened.verified.findings, step=step, value=arguments.value, good=good)
+        if plan:
+            run = (
+                partial(replay, settings=deployment.settings) if opened.is_file else partial(replay_stored, deployment)
+            )
+            diagnosis = with_trial(diagnosis, run_trial(run, opened.verified, plan, arguments.budget))
+    if arguments.json:
+        say_json(diagnosis.describe())
+    else:
+        say_heading(opened.verified)
+        say_diagnosis(diagnosis)
+        _say_what_next(diagnosis, arguments)
+    return 0
+
+
+def _where(diagnosis: Diagnosis, suspect: Suspect) -> str:
+    turn = "" if suspect.run_id == diagnosis.run_id else f" of the earlier turn {suspect.run_id[:12]}"
+    return (f"step {suspect.step}" if suspect.step else f"event {suspect.event}") + f"{turn}, {_CAUSES[suspect.cause]}"
+
+
+def say_diagnosis(diagnosis: Diagnosis, shown: int = _MAX_SHOWN) -> None:
+    observed = [suspect for suspect in diagnosis.suspects if not suspect.tested]
+    if trial := diagnosis.trial:
+        found = _where(diagnosis, diagnosis.suspects[0]) if trial.step else "inconclusive"
+        say(styled("Tested:", "bold"), f"{found}.")
+        unjudged = f" {counted(trial.unknown, 'fork')} could not be judged." if trial.unknown else ""
+        say_wrapped(f"{trial.summary} That took {counted(trial.live_calls, 'live call')}.{unjudged}")
+    if not observed:
+        say("Inconclusive: the run has no step to suspect." if not trial else "")
+    elif diagnosis.is_inconclusive and not trial:
+        say(
+            styled("Inconclusive:", "bold"),
+            "nothing stands out. Observed, and not tested, these are the places to look:",
+        )
+    else:
+        say(styled("Observed, and not tested:", "bold"))
+    for rank, suspect in enumerate(observed[:shown]):
+        is_the_lead = rank == 0 and not (trial or diagnosis.is_inconclusive)
+        say(
+            " ",
+            styled("Most likely" if is_the_lead else "Perhaps", "red" if is_the_lead else "yellow"),
+            f"{_where(diagnosis, suspect)}.",
+        )
+        say_wrapped(suspect.reason, "    ")
+
+
+def _say_what_next(diagnosis: Diagnosis, arguments: Namespace) -> None:
+    if arguments.good is not None:
+        peers = ", ".join(run_id[:12] for run_id in diagnosis.compared_with)
+        say(styled(f"Compared with the good runs {peers}." if peers else "No good run is much like this one.", "dim"))
+    first = diagnosis.suspects[0] if diagnosis.suspects else None
+    if first and first.step and first.cause in ("data", "tool") and not diagnosis.is_inconclusive:
+        value = f" --value {shlex.quote(arguments.value)}" if arguments.value and first.cause == "data" else ""
+        say("Who else was harmed:", styled(f"backtrail impact --from {first.run_id[:12]}:{first.step}{value}", "cyan"))
+    elif not diagnosis.trial:
+        untried = ["--step and --value, to say what is wrong"] * (arguments.value is None)
+        untried += ["--good SCORE, to compare with good runs"] * (arguments.good is None)
+        say(styled(f"To learn more, add {'; '.join([*untried, '--agent, --check and --live model, to test'])}.", "dim"))

@@ -1,0 +1,81 @@
+"""`gate`."""
+
+from argparse import Namespace
+from itertools import takewhile
+from typing import Final
+
+from backtrail.cli.opening import check_output, deployed, runs_meeting, write_output
+from backtrail.cli.steering import jobs_of, steered
+from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
+from backtrail.errors import InputError
+from backtrail.forensics.gate import Gate, Terms, run_gate
+from backtrail.forensics.gate_reports import as_evidence, as_junit, as_markdown, headline, reasons_unknown
+from backtrail.queries.runs import runs_where
+from backtrail.replay.wording import not_run
+
+_MAX_SHOWN: Final = 30
+
+
+def gate_command(arguments: Namespace) -> int:
+    if bool(arguments.agent) == bool(arguments.command):
+        raise InputError("name the candidate: --agent MODULE:FUNCTION, or -- CMD")
+    plan = steered(arguments, mode="logical", function=arguments.agent or "", command=arguments.command, quiet=True)
+    for path in filter(None, (arguments.markdown, arguments.junit, arguments.output)):
+        check_output(path)
+    with deployed() as deployment:
+        signer = deployment.keyring.signer if arguments.output else None
+        keys = runs_meeting(deployment, arguments.where)
+        with deployment.warehouse() as warehouse:
+            expected = {
+                key for each in arguments.expect for key in runs_where(warehouse, deployment.settings.tenant, each)
+            }
+        deployment.journal.log_access(keys, "replay", arguments.purpose)
+        terms = Terms(expected=expected, min_coverage=arguments.min_coverage, ignores_outcome=arguments.ignore_outcome)
+        gate = run_gate(deployment, keys, plan, terms, jobs=jobs_of(arguments))
+    if arguments.json:
+        say_json(gate.describe())
+    else:
+        say_gate(gate)
+    if arguments.markdown:
+        write_output(arguments.markdown, as_markdown(gate).encode())
+    if arguments.junit:
+        write_output(arguments.junit, as_junit(gate))
+    if signer and (gate.releases or not gate.exit_status):
+        asked = ("where", "expect", "min_coverage", "ignore_outcome", "rerun", "live", "double")
+        write_output(arguments.output, as_evidence(gate, {name: getattr(arguments, name) for name in asked}, signer))
+        if not (arguments.json or gate.exit_status):
+            promote = f"backtrail release promote {gate.releases[0][:12]} --evidence gate={arguments.output}"
+            say("To promote it:", styled(f"{promote} --to STAGE --reason TEXT", "cyan"))
+    return gate.exit_status
+
+
+def say_gate(gate: Gate, shown: int = _MAX_SHOWN) -> None:
+    say(styled(headline(gate), "red" if gate.exit_status else "green"))
+    changed, room = sorted(gate.having("changed"), key=lambda each: each.expected), max((columns() - 30) // 2, 40)
+    rows = [
+        [each.run_id[:12], *_from_the_difference(before, after, room), "yes" if each.expected else styled("no", "red")]
+        for each in changed
+        for before, after in each.rows()
+    ]
+    say_table(["RUN", "BEFORE", "AFTER", "EXPECTED"], rows[:shown], "  ")
+    if rows[shown:]:
+        say(f"  … and {len(rows) - shown:,} more")
+    if any(not each.is_whole for each in changed) and shown == _MAX_SHOWN:
+        say(
+            styled(
+                "A new side effect is never run, so what would follow it is not known, unless a --double answers.",
+                "dim",
+            )
+        )
+    for why, runs in reasons_unknown(gate)[:10]:
+        say(styled(f"{len(runs):,} unknown", "yellow"), styled(f"such as {runs[0][:12]}:", "dim"), why)
+    if gate.changed_tools and not any(each.why == not_run(gate.changed_tools) for each in gate.comparisons):
+        say(styled("not run:", "yellow"), not_run(gate.changed_tools))
+
+
+def _from_the_difference(before: str, after: str, room: int) -> list[str]:
+    """Two texts cut to fit, so that the place where they first differ is still shown."""
+    same = sum(1 for _ in takewhile(bool, map(str.__eq__, before, after)))
+    if max(len(before), len(after)) <= room or same < room - 15:
+        return [clipped(before, room), clipped(after, room)]
+    return [clipped(f"{text[: room // 3]}…{text[same - room // 3 :]}", room) for text in (before, after)]

@@ -1,0 +1,102 @@
+"""`impact`: what lies downstream of a thing, or who was harmed by the fault at one step."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final
+
+from backtrail.cli.opening import deployed, open_run, write_output
+from backtrail.cli.terminal import clipped, counted, say, say_json, say_table, styled
+from backtrail.cli.why import history_for
+from backtrail.errors import InputError
+from backtrail.evidence.steps import step_named
+from backtrail.forensics.causes.exposure import exposure_at
+from backtrail.forensics.finding import Finder
+from backtrail.forensics.harm import effects_to_undo, exposed_runs
+from backtrail.forensics.impact import impact
+from backtrail.replay.plan import Effect
+from backtrail.sinks.clickhouse.warehouse import Row
+
+_MAX_SHOWN: Final = 50
+
+
+def impact_command(arguments: Namespace) -> int:
+    if (arguments.thing is None) == (arguments.origin is None):
+        raise InputError("give a THING, or --from RUN:STEP")
+    if arguments.origin is not None:
+        return _from_a_step(arguments)
+    if arguments.value is not None or arguments.csv:
+        raise InputError("--value and --csv go with --from RUN:STEP")
+    with deployed() as deployment, deployment.warehouse() as warehouse:
+        runs = impact(warehouse, arguments.thing, deployment.settings.tenant)
+    if arguments.json:
+        say_json(runs)
+        return 0
+    say(
+        styled(
+            f"{counted(len(runs), 'run')} and {counted(sum(len(r['effects']) for r in runs), 'side effect')} are downstream.",
+            "bold",
+        )
+    )
+    effects = [", ".join(f"{e['name']} ({e['state']})" for e in run["effects"]) for run in runs]
+    say_table(
+        ["RUN", "HOPS", "THROUGH", "SIDE EFFECTS"],
+        ([r["run_id"][:12], r["hops"], r["through"], e] for r, e in zip(runs, effects, strict=True)),
+    )
+    return 0
+
+
+def _from_a_step(arguments: Namespace) -> int:
+    reference, _, step = arguments.origin.partition(":")
+    if not (reference and step):
+        raise InputError("--from takes RUN:STEP, such as latest:3; `backtrail diagnose` names the step")
+    if arguments.json and arguments.csv == "-":
+        raise InputError("--json and --csv cannot both be printed; give --csv a file")
+    with deployed() as deployment:
+        opened = open_run(deployment, reference, arguments, "read")
+        history = history_for(deployment, opened, arguments)
+        exposure = exposure_at(history, step_named(history.graph, step), arguments.value)
+        runs = exposed_runs(
+            Finder(deployment, history.graph.key.tenant, purpose=arguments.purpose), exposure, history.graph
+        )
+    if arguments.csv == "-":
+        print(effects_to_undo(runs), end="")
+        return 0
+    if arguments.csv:
+        write_output(Path(arguments.csv), effects_to_undo(runs).encode("utf-8", "replace"))
+    if arguments.json:
+        say_json(runs)
+        return 0
+    say_harm(exposure.title, runs)
+    if any(run["harmed"] for run in runs):
+        say(styled(f"Wrote {arguments.csv}." if arguments.csv else "--csv lists the side effects to undo.", "dim"))
+    return 0
+
+
+def say_harm(title: str, runs: Sequence[Row], shown: int = _MAX_SHOWN) -> None:
+    harmed, unjudged = [run for run in runs if run["harmed"]], sum(run["harmed"] is None for run in runs)
+    say(
+        f"{counted(len(runs) - unjudged, 'run')} met {title}.",
+        styled(f"{len(harmed):,} acted on it" + (":" if harmed else "."), "bold"),
+    )
+    rows = [
+        [
+            run["run_id"][:12],
+            effect["step"],
+            clipped(str(Effect(name=effect["name"], arguments=effect["arguments"])), 60),
+            effect["because"],
+        ]
+        for run in harmed
+        for effect in run["effects"]
+        if effect["harmed"]
+    ]
+    say_table(["RUN", "STEP", "SIDE EFFECT", "BECAUSE"], rows[:shown], "  ")
+    if rows[shown:]:
+        say(f"  … and {len(rows) - shown:,} more")
+    if unjudged:
+        say(
+            styled(
+                f"{counted(unjudged, 'more run')} made that call, but the result is no longer kept; --json lists them.",
+                "yellow",
+            )
+        )

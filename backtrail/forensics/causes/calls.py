@@ -1,0 +1,167 @@
+"""What a step was meant to do, whether it changed anything, and whether it failed."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+from backtrail.evidence.contents import leaves
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import Step
+from backtrail.providers.base import RequestedCall
+from backtrail.providers.reading import read_answer
+from backtrail.replay.matching.requests import normalised, recorded_request
+from backtrail.schemas.bodies import BOUNDARY_ROLES, CANCELLED, RAISED, Body, ModelOutput
+from backtrail.schemas.events import EdgeKind, Event
+from backtrail.schemas.loose_json import integer, members, parse, text_of
+from backtrail.schemas.values import plain
+
+_CHANGING_VERBS: Final = frozenset(
+    [
+        "add",
+        "approve",
+        "book",
+        "buy",
+        "cancel",
+        "change",
+        "charge",
+        "close",
+        "commit",
+        "create",
+        "delete",
+        "deploy",
+        "drop",
+        "edit",
+        "exchange",
+        "insert",
+        "issue",
+        "merge",
+        "modify",
+        "move",
+        "pay",
+        "place",
+        "post",
+        "publish",
+        "purchase",
+        "push",
+        "refund",
+        "remove",
+        "rename",
+        "reserve",
+        "return",
+        "save",
+        "schedule",
+        "send",
+        "set",
+        "submit",
+        "transfer",
+        "update",
+        "upload",
+        "write",
+    ]
+)
+_READING_VERBS: Final = frozenset(
+    ["calculate", "check", "fetch", "find", "get", "list", "load", "look", "lookup", "query", "read", "search", "view"]
+)
+_SAYS_ERROR: Final = re.compile(r"(?i)\W{0,3}(?:\w{0,40}(?:error|exception)\b|traceback \(|failed\b|an error occurred)")
+
+
+class Failure(NamedTuple):
+    event: Event[Body]
+    text: str
+    was_raised: bool  # else it is only a result that reads like an error
+
+
+class Call(NamedTuple):
+    """A step that is no model call."""
+
+    step: Step
+    arguments: Any  # as the code gave them
+    result: Any
+    asker: Step | None  # the model call that asked for it
+    name: str  # as the model named it, which differs where one function dispatches every tool
+    asked_arguments: Any  # as the model gave them; None if no model did
+    is_effect: bool
+    failure: Failure | None
+
+    @property
+    def meant(self) -> Any:
+        return self.arguments if self.asked_arguments is None else self.asked_arguments
+
+    @property
+    def intent(self) -> tuple[str, bytes]:
+        """Equal for calls that ask the same thing."""
+        return self.name, normalised(self.meant)
+
+    @property
+    def title(self) -> str:
+        return self.step.title if self.step.role in BOUNDARY_ROLES else self.name
+
+
+def result_of(graph: Lineage, end: Event[Body] | None) -> Any:
+    return next(
+        (graph.value(end, name) for name in ("error", "items", "result", "response") if end and name in end.refs), None
+    )
+
+
+def failure_of(graph: Lineage, step: Step) -> Failure | None:
+    if step.end is None:
+        return None
+    status = getattr(step.end.body, "status", 0) or integer(members(graph.value(step.end, "http")).get("status")) or 0
+    if status >= 400:
+        return Failure(step.end, f"HTTP {status}", was_raised=True)
+    result = None if step.kind == "model" and step.ending != RAISED else result_of(graph, step.end)
+    if step.ending in (RAISED, CANCELLED):
+        return Failure(step.end, text_of(result) or step.ending, was_raised=True)
+    fields = members(parse(result.encode("utf-8", "replace")) if isinstance(result, str) else result)
+    if fields.get("error") or fields.get("isError") or fields.get("status") in ("error", "failed"):
+        return Failure(step.end, text_of(fields.get("error") or result), was_raised=False)
+    return (
+        Failure(step.end, result, was_raised=False) if isinstance(result, str) and _SAYS_ERROR.match(result) else None
+    )
+
+
+def _sounds_like_an_effect(name: str) -> bool:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return not _CHANGING_VERBS.isdisjoint(words[:2]) and _READING_VERBS.isdisjoint(words[:2])
+
+
+def _request_behind(graph: Lineage, step: Step, asker: Step | None, arguments: Any) -> tuple[str, Any]:
+    """Of several calls that one answer asks for, the one that this step is most like."""
+    if asker is None or not isinstance(body := asker.start.body, ModelOutput):
+        return step.name, None
+    given = {str(value) for _, value in leaves(arguments)}
+    call_id = getattr(step.start.body, "call_id", "")
+
+    def likeness(request: RequestedCall) -> tuple[bool, bool, int]:
+        shared = sum(str(value) in given for _, value in leaves(request.arguments))
+        return bool(call_id) and request.id == call_id, request.name in (step.name, *given), shared
+
+    requests = read_answer(body.api, graph.payloads.get(asker.start, "response") or b"").tool_calls
+    if best := max(requests, key=likeness, default=None):
+        return best.name or step.name, parse(best.arguments.encode("utf-8", "replace"))
+    return step.name, None
+
+
+def calls_of(graph: Lineage, steps: Sequence[Step]) -> list[Call]:
+    """An imported run does not say which calls had side effects, so there a tool's name is taken as the sign."""
+    is_imported = graph.task is not None and graph.task.body.source != "native"
+    models = {step.start.id: step for step in steps if step.kind == "model"}
+    calls = []
+    for step in (step for step in steps if step.kind != "model"):
+        request = recorded_request(graph, step)
+        arguments = plain(request.tree) if request else None
+        asker = next((models[e.id] for e in graph.targets(step.start, EdgeKind.CAUSED) if e.id in models), None)
+        name, asked = _request_behind(graph, step, asker, arguments)
+        is_effect = (bool(step.effect) and step.role != "checkpoint") or (is_imported and _sounds_like_an_effect(name))
+        call = Call(
+            step=step,
+            arguments=arguments,
+            result=result_of(graph, step.end),
+            asker=asker,
+            name=name,
+            asked_arguments=asked,
+            is_effect=is_effect,
+            failure=failure_of(graph, step),
+        )
+        calls.append(call)
+    return calls

@@ -1,0 +1,134 @@
+"""Every value that a run met, in order, with who it came from. Earlier turns of its session come first."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Final, Literal, NamedTuple, Optional
+
+from backtrail.evidence.contents import Passage, Path, Scalar, Source, leaves, passages
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import step_numbers, steps_of
+from backtrail.forensics.causes.calls import calls_of
+from backtrail.forensics.causes.matching import is_distinctive
+from backtrail.providers.reading import content_text
+from backtrail.schemas.bodies import Ambient, Body, Observation
+from backtrail.schemas.events import Event
+from backtrail.schemas.loose_json import members
+
+Cause = Literal["input", "data", "tool", "model", "code", "release"]
+
+_BY_SOURCE: Final[dict[Source, Cause]] = {
+    "task": "input",
+    "instructions": "release",
+    "answer": "model",
+    "result": "data",
+    "error": "tool",
+}
+_BY_ROLE: Final[dict[str, Cause]] = {"assistant": "model", "tool": "data", "system": "release", "developer": "release"}
+_FRAMING: Final = frozenset(("role", "type", "tool_call_id", "tool_use_id", "call_id"))  # of a message
+
+
+class Sighting(NamedTuple):
+    run_id: str
+    event: Event[Body]
+    step: int | None
+    cause: Cause
+    source: Source
+    path: Path  # within the event's payload
+    value: Scalar
+    is_a_name: bool = False  # of a member, where ids often stand
+
+    @property
+    def key(self) -> str:
+        return key_of(self.path)
+
+
+def key_of(path: Path) -> str:
+    """The name that a value stands under."""
+    return next((part for part in reversed(path) if isinstance(part, str)), "")
+
+
+class History:
+    def __init__(self, graph: Lineage, earlier: Optional["History"] = None) -> None:
+        self.graph, self.run_id, self.earlier = graph, graph.key.run_id, earlier
+        self.steps = steps_of(graph)
+        self.calls = calls_of(graph, self.steps)
+        self.call_at = {call.step.number: call for call in self.calls}
+        self._positions = {event.id: position for position, event in enumerate(graph.events)}
+        self._own = sorted(self._read(), key=lambda sighting: self._positions[sighting.event.id])
+
+    def turns(self) -> list["History"]:
+        """Oldest first, ending with this one."""
+        turns = [self]
+        while turns[-1].earlier:
+            turns.append(turns[-1].earlier)
+        return turns[::-1]
+
+    def turn_of(self, sighting: Sighting) -> "History":
+        return next(turn for turn in self.turns() if turn.run_id == sighting.run_id)
+
+    def before(self, event: Event[Body] | None = None) -> list[Sighting]:
+        """All that was known when the event happened, which for a model call includes its request."""
+        limit = self._positions[event.id] if event else len(self._positions)
+        own = (
+            s
+            for s in self._own
+            if (self._positions[s.event.id], s.source not in ("message", "instructions")) <= (limit, False)
+        )
+        return [*(sighting for turn in self.turns()[:-1] for sighting in turn._own), *own]
+
+    def at(self, event: Event[Body] | None) -> list[Sighting]:
+        return [sighting for sighting in self._own if sighting.event is event]
+
+    def _read(self) -> Iterator[Sighting]:
+        graph, numbers = self.graph, step_numbers(self.graph)
+        outermost = [passage for passage in passages(graph) if not passage.event.parent]
+        said = {content_text(p.value).strip() for p in outermost if p.role == "user"}
+        instructions = {text for p in outermost if p.source == "instructions" for _, text in leaves(p.value)}
+        for passage in outermost:
+            cause, value = self._cause_of(passage, said), passage.value
+            if passage.source == "task" and getattr(passage.event.body, "source", "") == "messages":
+                value = members(value).get("messages")  # the rest is the file's own notes, which the agent never saw
+            names = passage.source in ("result", "task")
+            for path, leaf in leaves(value, passage.path, with_keys=names):
+                is_a_name = names and path[-1:] == (leaf,)
+                if (is_a_name and not is_distinctive(leaf)) or (
+                    passage.source == "message" and key_of(path) in _FRAMING
+                ):
+                    continue
+                yield Sighting(
+                    run_id=self.run_id,
+                    event=passage.event,
+                    step=numbers.get(passage.event.id),
+                    cause="release" if passage.source == "task" and leaf in instructions else cause,
+                    source=passage.source,
+                    path=path,
+                    value=leaf,
+                    is_a_name=is_a_name,
+                )
+        for read in (event for event in graph.of(Ambient) if not (event.body.reader or event.parent)):
+            cause = "input" if read.body.name.endswith("input") else "data"
+            for path, leaf in leaves(graph.value(read, "result")):
+                yield Sighting(self.run_id, read, None, cause, "result", path, leaf)
+
+    def _cause_of(self, passage: Passage, said: Collection[str]) -> Cause:
+        body = passage.event.body
+        if passage.source == "message":
+            return _BY_ROLE.get(passage.role, "input")
+        if isinstance(body, Observation) and not passage.event.links:  # an imported message, named by its role
+            return _BY_ROLE.get(body.name, "input")
+        if passage.source == "result" and self._is_what_the_user_said(passage, said):
+            return "input"
+        return _BY_SOURCE.get(passage.source, "code")
+
+    def _is_what_the_user_said(self, passage: Passage, said: Collection[str]) -> bool:
+        """A tool that fetches the user's next message is no source of data. Its result goes to the model as theirs."""
+        if not isinstance(passage.value, str) or passage.value.strip() not in said:
+            return False
+        return not any(c.step.end is passage.event and (c.asker or c.step.role == "retriever") for c in self.calls)
+
+
+def history_of(turns: Sequence[Lineage]) -> History:
+    """Of the last of these turns."""
+    history = History(turns[0])
+    for turn in turns[1:]:
+        history = History(turn, history)
+    return history

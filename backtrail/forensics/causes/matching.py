@@ -1,0 +1,101 @@
+"""Says whether a value stands in another, however either is spelled, and whether that could be by chance."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Final
+
+from backtrail.evidence.contents import Scalar, leaves
+from backtrail.evidence.words import folded
+
+_NUMBER: Final = re.compile(r"(?<![\w.,/:-])-?(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})(?:\.\d{1,12})?(?![\w/]|[.,:-]\d)")
+_DATE: Final = re.compile(r"(\d{4})-(0[1-9]|1[0-2])-(\d\d)")
+_MONTHS: Final = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_TOKEN: Final = re.compile(r"[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+|\w(?:[\w-]|[.,](?=\d))*")
+_MAX_NEEDLE_CHARS: Final = 2000
+
+
+def number_of(value: Scalar) -> float | None:
+    """Also of text that is only a number, with any sign of a currency or a percentage. `007` is an id."""
+    if not isinstance(value, str):
+        return None if isinstance(value, bool) else float(value)
+    text = value.strip(" $€£¥%") if len(value) < 40 else ""
+    is_an_id = len(text) > 15 or re.match(r"0\d", text)
+    return float(text.replace(",", "")) if _NUMBER.fullmatch(text) and not is_an_id else None
+
+
+def numbers_in(text: str) -> Iterator[tuple[float, tuple[int, int]]]:
+    """Each with its place. The digits of an id, a date or a time are no numbers."""
+    return ((float(found[0].replace(",", "")), found.span()) for found in _NUMBER.finditer(text))
+
+
+def is_distinctive(value: Scalar) -> bool:
+    """Whether it is unlikely to turn up by chance. Small numbers, round ones, years and common words do."""
+    if (number := number_of(value)) is not None:
+        size = abs(number)
+        if not size.is_integer():
+            return size > 10 or round(size, 1) != size
+        return not 1990 <= size <= 2050 if size >= 1000 else size > 100 and size % 100 != 0
+    if not isinstance(value, str):
+        return False
+    is_a_code = len(value) >= 4 and any(character.isdigit() or character == "@" for character in value)
+    return is_a_code or len(value) >= 16 or (len(value) >= 5 and value.isupper()) or value.count(" ") >= 2
+
+
+def tokens_in(text: str) -> list[str]:
+    """The ids, addresses, dates and amounts in a text."""
+
+    def is_a_value(token: str) -> bool:
+        if (number := number_of(token)) is not None:
+            return abs(number) >= 10 or not number.is_integer()
+        return is_distinctive(token) and (token.isupper() or bool(re.search(r"[\d@]", token)))
+
+    return list(dict.fromkeys(filter(is_a_value, _TOKEN.findall(text))))
+
+
+def shape_of(value: Scalar) -> tuple[int, str]:
+    """Ids of one kind have the same length, and the same signs."""
+    return len(text := str(value)), re.sub(r"[^\W_]", "", text)
+
+
+class Needle:
+    """A value to look for."""
+
+    def __init__(self, value: Scalar) -> None:
+        self.value, self.number = value, number_of(value)
+        self._text = folded(str(value)).strip()
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        spellings = [r"[\s_]+".join(map(re.escape, re.split(r"[\s_]+", self._text[:_MAX_NEEDLE_CHARS])))]
+        if date := _DATE.fullmatch(self._text):
+            month, day = rf"{_MONTHS[int(date[2]) - 1]}[a-z]*\.?", rf"0?{int(date[3])}(?:st|nd|rd|th)?"
+            spellings += [rf"{self._text}t[\d:.]+z?", rf"{month} {day}", rf"{day} (?:of )?{month}"]
+        end = "" if self._text[_MAX_NEEDLE_CHARS:] else r"(?![a-z0-9])"
+        return re.compile(rf"(?<![a-z0-9])(?:{'|'.join(spellings)}){end}")
+
+    def equals(self, other: Scalar) -> bool:
+        if self.number is not None:
+            return self.number == number_of(other)
+        return self._text == folded(str(other)).strip()
+
+    def span_in(self, other: Scalar) -> tuple[int, int] | None:
+        """Where it stands in the other's text, as a whole word or number."""
+        if self.equals(other):
+            return 0, len(str(other))
+        if not isinstance(other, str) or isinstance(self.value, bool) or not self._text:
+            return None
+        if self.number is not None:
+            return next((span for number, span in numbers_in(other) if number == self.number), None)
+        found = self._pattern.search(folded(other))
+        return found and found.span()
+
+    def is_in(self, value: Any) -> bool:
+        return any(self.span_in(leaf) for _, leaf in leaves(value))
+
+
+def sentence_at(text: str, span: tuple[int, int]) -> str:
+    """The sentence or line of a text that holds this place."""
+    ends = [found.end() for found in re.finditer(r"[.!?。](?=\s)|\n", text)]
+    start = max((end for end in ends if end <= span[0]), default=0)
+    return text[start : min((end for end in ends if end >= span[1]), default=len(text))].strip()
