@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import finding, pipeline, reading, recording
+from benchmarks import diagnosis, finding, pipeline, reading, recording
 from benchmarks.harness import Bench
 from infra.stack import temporary_stack
 
@@ -23,6 +23,8 @@ BENCHMARKS = {
     "long-run": reading.long_run,
     "queries": reading.queries,
     "search": finding.search,
+    "diagnosis": diagnosis.accuracy,
+    "cohort": reading.cohort,
     "soak": pipeline.soak,
 }
 

@@ -1,18 +1,22 @@
 """What reading costs, and how that grows."""
 
+import os
 import subprocess
 from collections.abc import Callable
 from statistics import median
 from unittest.mock import patch
 
+from backtrail.deployment import open_deployment
 from backtrail.producers.log.writer import Writer
 from backtrail.queries.filters import RunFilter, Selection
 from backtrail.queries.quality import fleet_report
 from backtrail.queries.runs import find_runs
-from backtrail.replay.host.runner import replay
+from backtrail.replay.host.cohorts import cohort_of, replay_each
+from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import FULL, Plan
 from backtrail.schemas.bodies import Task
 from backtrail.schemas.keys import StreamKey
+from backtrail.settings import load_settings
 from benchmarks.harness import Bench, recorded, say, wall_s
 
 
@@ -127,3 +131,27 @@ def queries(bench: Bench) -> None:
         ):
             taken = wall_s(lambda wanted=wanted: find_runs(warehouse, Selection(None, wanted), 50))  # type: ignore[misc]
             say(f"a page of 1,000,000 runs: {name}", f"{taken * 1000:,.0f} ms")
+
+
+def cohort(bench: Bench) -> None:
+    """Wall time on one core, with each replay stored. The forks' time includes their one import."""
+    with bench.server() as url:
+        environment = bench.environment(OPENAI_BASE_URL=f"{url}/v1")
+        subprocess.run(bench.command("support_agent"), env=environment, cwd=bench.folder, check=True)
+    deployment, cores = open_deployment(load_settings(environment)), os.sched_getaffinity(0)
+    deployment.catch_up()
+    keys = list(deployment.reader.keys())
+    plan = Plan(mode="logical", function="benchmarks.support_agent:support", quiet=True)
+
+    def forked() -> None:
+        assert cohort_of(replay_each(deployment, keys, lambda _: plan, jobs=1)).counts()["same"] == len(keys)
+
+    def in_a_process_each() -> None:
+        assert not any(replay_stored(deployment, deployment.reader.verify(key), plan).report.diverged for key in keys)
+
+    os.sched_setaffinity(0, {min(cores)})
+    with patch.dict(os.environ, environment):
+        forked_s, each_s = wall_s(forked, 1), wall_s(in_a_process_each, 1)
+    os.sched_setaffinity(0, cores)
+    say(f"{len(keys)} runs, in a process each", f"{each_s:.1f} s")
+    say(f"{len(keys)} runs, forked", f"{forked_s:.1f} s", each_s / forked_s, "as fast")

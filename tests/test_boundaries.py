@@ -318,6 +318,12 @@ def test_identical_requests_from_greenlets_and_trio_tasks_each_get_their_own_ans
     assert_replays_in_full(outcome, URL=url)
 
 
+def test_greenlets_are_followed_when_gevent_is_imported_after_the_hooks():
+    Path("app.py").write_text("import gevent, time\ngevent.spawn(lambda: time.time()).get()\n")
+    assert shell("record", "--", sys.executable, "app.py").status == 0
+    assert [bool(read.lane) for read in verified().graph.of(Ambient) if read.body.name == "time.time"] == [True]
+
+
 def test_a_program_can_ask_whether_it_is_being_replayed():
     assert record_app("@backtrail.agent\ndef main(): return backtrail.is_replaying()") is False
     assert replay_app()["outcome"] is True

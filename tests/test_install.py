@@ -61,6 +61,6 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
         install("[local]")
         demo = run("env/bin/backtrail", "demo")
         assert demo.returncode == 0
-        assert "{+Rarely+}" in demo.stdout
+        assert "on the fix, it passes" in demo.stdout
         assert len(demo.stdout.splitlines()) < 40
     shutil.rmtree(tmp_path / "env")

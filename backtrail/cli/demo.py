@@ -2,17 +2,20 @@
 
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 
+from backtrail.cli.diagnosing import say_diagnosis
+from backtrail.cli.gating import say_gate
+from backtrail.cli.impact import say_harm
 from backtrail.cli.opening import deployed
-from backtrail.cli.replaying import say_report
-from backtrail.cli.terminal import counted, say, say_json, say_table, styled
-from backtrail.cli.tree import say_tree
+from backtrail.cli.terminal import counted, dollars, say, say_json, styled
+from backtrail.demo.story import COMPLAINT, FIXED_AGENT, MAY_CHANGE, OWED_CENTS, Story, work_the_incident
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
 from backtrail.producers.runtime.lifecycle import flush
 from backtrail.queries.runs import are_sealed, violations_of
 from backtrail.replay.host.runner import replay_stored
-from backtrail.replay.plan import Plan
+from backtrail.replay.plan import Plan, Report
 from backtrail.schemas.findings import Code
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row
@@ -33,12 +36,61 @@ def _violations(deployment: Deployment, run_ids: list[str]) -> list[Row]:
         return violations_of(warehouse, run_ids)
 
 
-def _record() -> list[str]:
-    from backtrail.demo import agent, world
+def _record() -> tuple[list[str], list[str]]:
+    """The refund agent's runs, and the bug-fixing agent's."""
+    from backtrail.demo import agent, refunds, shop, world
 
+    for order_id, order in shop.ORDERS.items():
+        refunds.support(order["email"], f"Please refund {order_id}")
     for ticket in world.TICKETS:
         agent.repair(ticket)
-    return list(agent.run_ids)[-len(world.TICKETS) :]
+    return refunds.run_ids[-len(shop.ORDERS) :], agent.run_ids[-len(world.TICKETS) :]
+
+
+def _replays_of_a_violation(deployment: Deployment, violations: Sequence[Row]) -> list[Report]:
+    """On the same code and on a reworded prompt. They give the fleet's report and the console something to show."""
+    detached = next(row for row in violations if row["code"] == Code.VERIFICATION_EVIDENCE_DETACHED.name)
+    key = StreamKey(detached["tenant"], detached["run_id"])
+    deployment.journal.log_access([key], "replay", "the demo")
+    verified = deployment.reader.verify(key)
+    plans = (Plan(mode="logical", function=f"backtrail.demo.{module}:repair") for module in ("agent", "reworded"))
+    return [replay_stored(deployment, verified, plan).report for plan in plans]
+
+
+def _say_part(title: str, command: str) -> None:
+    say(styled(title, "bold"))
+    say(styled(f"$ {command}", "cyan"))
+
+
+def _say_story(story: Story) -> None:
+    run, step, cents = story.run_id[:12], story.refund.step.number, story.refund.arguments["cents"]
+    _say_part(
+        f"1. A customer complains: {COMPLAINT} was owed {dollars(OWED_CENTS / 100)}.", f"backtrail search {COMPLAINT}"
+    )
+    say(f"That is run {run}. At step {step} it refunded {dollars(cents / 100)}.")
+    say()
+    _say_part("2. What was the cause?", f"backtrail diagnose {run} --step {step} --value {cents}")
+    say_diagnosis(story.diagnosis, shown=1)
+    say()
+    _say_part(
+        "3. Who else was harmed?", f"backtrail impact --from {run}:{story.diagnosis.suspects[0].step} --value {cents}"
+    )
+    say_harm(story.exposure, story.exposed)
+    say()
+    gate = f"""backtrail gate --where "agent='refunds'" --agent {FIXED_AGENT} \\"""
+    _say_part("4. Does the fix change those refunds, and no others? Nothing is refunded again.", gate)
+    say(styled(f'    --rerun find_policy --live model --expect "{MAY_CHANGE}"', "cyan"))
+    say_gate(story.gate, is_brief=True)
+    say()
+    say(
+        styled("5. The incident is now a test:", "bold"),
+        f'assert run.effect("refund").arguments["cents"] == {OWED_CENTS}',
+    )
+    for code, refunded in zip(("the old code", "the fix"), story.refunded, strict=True):
+        say(
+            f"  on {code}, it",
+            styled("passes", "green") if refunded == OWED_CENTS else styled(f"fails: {refunded}", "red"),
+        )
 
 
 def demo(arguments: Namespace) -> int:
@@ -46,49 +98,17 @@ def demo(arguments: Namespace) -> int:
         if not deployment.settings.enabled:
             raise InputError("recording is turned off by the `enabled` setting")
         with deployment.warehouse():  # fails now, before anything is recorded, if the extra is missing
-            run_ids = _record()
-        violations = _violations(deployment, run_ids)
-        detached = next(row for row in violations if row["code"] == Code.VERIFICATION_EVIDENCE_DETACHED.name)
-        key = StreamKey(detached["tenant"], detached["run_id"])
-        deployment.journal.log_access([key], "replay", "the demo")
-        verified = deployment.reader.verify(key)
-        same, changed = (
-            replay_stored(deployment, verified, Plan(mode="logical", function=f"backtrail.demo.{module}:repair")).report
-            for module in ("agent", "reworded")
-        )
+            refunds, repairs = _record()
+        violations = _violations(deployment, [*refunds, *repairs])
+        story = work_the_incident(deployment, refunds)
+        replays = [report.model_dump(mode="json") for report in _replays_of_a_violation(deployment, violations)]
     if arguments.json:
         say_json(
-            {
-                "runs": run_ids,
-                "findings": violations,
-                "replays": [same.model_dump(mode="json"), changed.model_dump(mode="json")],
-            }
+            {"runs": repairs, "findings": violations, "replays": replays, "refunds": refunds, "story": story.describe()}
         )
         return 0
-    short = key.run_id[:12]
-    say(
-        styled(
-            f"1. A bug-fixing agent ran {len(run_ids)} times. Backtrail found {counted(len(violations), 'violation')}:",
-            "bold",
-        )
-    )
-    say_table([], ([row["run_id"][:12], styled(row["code"], "red")] for row in violations), "  ")
+    _say_story(story)
     say()
-    say(styled("2. This run's PASS is for another candidate than the one that it merged:", "bold"))
-    say_tree(verified)
-    say()
-    say(styled("3. Run again on its recording, it does the same, and merges nothing:", "bold"))
-    say_report(same, brief=True)
-    say()
-    say(styled("4. Change one word of the prompt, and the replay stops there:", "bold"))
-    say_report(changed, brief=True)
-    say()
-    say(
-        "Next:",
-        styled(f"backtrail why {short}", "cyan"),
-        "·",
-        styled("backtrail report", "cyan"),
-        "·",
-        styled("backtrail serve", "cyan"),
-    )
+    found = f"A bug-fixing agent ran too, with {counted(len(violations), 'violation')}. Next:"
+    say(found, styled("backtrail runs --code violation", "cyan"), "or", styled("backtrail serve", "cyan"))
     return 0

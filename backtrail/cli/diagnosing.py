@@ -88,7 +88,7 @@ def say_diagnosis(diagnosis: Diagnosis, shown: int = _MAX_SHOWN) -> None:
         is_the_lead = rank == 0 and not (trial or diagnosis.is_inconclusive)
         say(
             " ",
-            styled("Most likely" if is_the_lead else "Perhaps", "red" if is_the_lead else "yellow"),
+            styled("Most likely:" if is_the_lead else "Perhaps:", "red" if is_the_lead else "yellow"),
             f"{_where(diagnosis, suspect)}.",
         )
         say_wrapped(suspect.reason, "    ")

@@ -49,7 +49,7 @@ def gate_command(arguments: Namespace) -> int:
     return gate.exit_status
 
 
-def say_gate(gate: Gate, shown: int = _MAX_SHOWN) -> None:
+def say_gate(gate: Gate, *, is_brief: bool = False) -> None:
     say(styled(headline(gate), "red" if gate.exit_status else "green"))
     changed, room = sorted(gate.having("changed"), key=lambda each: each.expected), max((columns() - 30) // 2, 40)
     rows = [
@@ -57,10 +57,10 @@ def say_gate(gate: Gate, shown: int = _MAX_SHOWN) -> None:
         for each in changed
         for before, after in each.rows()
     ]
-    say_table(["RUN", "BEFORE", "AFTER", "EXPECTED"], rows[:shown], "  ")
-    if rows[shown:]:
-        say(f"  … and {len(rows) - shown:,} more")
-    if any(not each.is_whole for each in changed) and shown == _MAX_SHOWN:
+    say_table(["RUN", "BEFORE", "AFTER", "EXPECTED"], rows[:_MAX_SHOWN], "  ")
+    if rows[_MAX_SHOWN:]:
+        say(f"  … and {len(rows) - _MAX_SHOWN:,} more")
+    if any(not each.is_whole for each in changed) and not is_brief:
         say(
             styled(
                 "A new side effect is never run, so what would follow it is not known, unless a --double answers.",

@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _recording(commands: _Commands) -> None:
-    commands.add("demo", "demo:demo", "record a small fleet, find its planted faults, and replay one")
+    commands.add("demo", "demo:demo", "follow a wrong refund from the complaint to a proven fix")
     flag = commands.add("record", "recording:record", "record a Python program as one run: record -- python agent.py")
     flag("--release", help="a name for the release")
     flag("--tenant")

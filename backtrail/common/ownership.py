@@ -34,8 +34,16 @@ def is_users_class(cls: type) -> bool:
 
 
 def users_modules() -> list[ModuleType]:
+    names = _names_of_users_modules(len(sys.modules), len(installed_agents))
+    return list(filter(None, map(sys.modules.get, names)))
+
+
+@lru_cache(maxsize=1)
+def _names_of_users_modules(*_counts: int) -> list[str]:
+    """There are thousands of modules, so they are looked through again only when these counts change."""
+
     def is_theirs(name: str, module: Any) -> bool:
         file = getattr(module, "__dict__", {}).get("__file__")
         return file.endswith(".py") and is_users(file) if isinstance(file, str) else name == "__main__"
 
-    return [module for name, module in list(sys.modules.items()) if is_theirs(name, module)]
+    return [name for name, module in list(sys.modules.items()) if is_theirs(name, module)]

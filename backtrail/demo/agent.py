@@ -1,8 +1,9 @@
-"""The demo's agent, with two planted faults: it tidies a patch after testing it, and it retries a merge that landed."""
+"""The demo's bug-fixing agent, with two planted faults: it tidies a patch after testing it, and it retries a merge that landed."""
 
 import json
 
-from backtrail.demo.world import TICKETS, ask_model
+from backtrail.demo.model import ask_model
+from backtrail.demo.world import TICKETS, script
 from backtrail.producers.api.agents import agent, current_run_id
 from backtrail.producers.api.notes import conclude, verifier
 from backtrail.producers.api.tools import tool
@@ -29,11 +30,11 @@ def merge(ticket: str, patch: str) -> str:
 
 def fix(ticket: str, prompt: str) -> str:
     messages = [{"role": "system", "content": prompt}, {"role": "user", "content": f"Please fix {ticket}"}]
-    request = ask_model(messages)
+    request = ask_model(script, messages)
     (call,) = request["tool_calls"]
     found = read_ticket(**json.loads(call["function"]["arguments"]))
     messages += [request, {"role": "tool", "tool_call_id": call["id"], "content": json.dumps(found)}]
-    patch: str = ask_model(messages)["content"]
+    patch: str = ask_model(script, messages)["content"]
     passed = unit_tests(patch, ticket)
     patch = patch.partition("  #")[0]
     if merge(ticket, patch) != "merged":

@@ -57,8 +57,11 @@ def locate(history: History, step: Step | None, value: str) -> tuple[Call | None
     near = [*values_of(history, step), *history.at(step.end)] if step else history.before()
     here = next((sighting for sighting in near if needle.span_in(sighting.value)), None)
     if here is None:
-        where = f"step {step.number} does not hold {value!r}; `backtrail why --step {step.number}` lists its values"
-        raise InputError(where if step else f"the run does not hold {value!r}; whole words and numbers are matched")
+        if step is None:
+            raise InputError(f"the run does not hold {value!r}; whole words and numbers are matched")
+        raise InputError(
+            f"step {step.number} does not hold {value!r}; `backtrail why --step {step.number}` lists its values"
+        )
     here = here._replace(value=here.value if needle.equals(here.value) else value)
     known = history.before(here.event) if step else []
     return history.call_at.get(step.number) if step else None, [trace(known, here)]

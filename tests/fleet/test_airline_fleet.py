@@ -126,13 +126,13 @@ def test_each_kind_of_rebuild_restores_the_same_answers_and_alerts_nobody(fleet,
 
     for words in ([], ["--from-archive"]):
         Warehouse(fleet.settings).drop()
-        assert cli("rebuild", *words, "--json").json["runs"] == 208
+        assert cli("rebuild", *words, "--json").json["runs"] == 220
         assert answers(fleet.query) == before
 
     monkeypatch.setenv("BACKTRAIL_CLICKHOUSE_DATABASE", fleet.settings.clickhouse_database)
     beside = f"{fleet.settings.clickhouse_database}_beside"
     rebuilt = cli("rebuild", "--since", middle.isoformat(), "--database", beside, "--json").json
-    assert 100 < rebuilt["runs"] < 208  # it entered most runs in their middle, and missed the shortest
+    assert 100 < rebuilt["runs"] < 220  # it entered most runs in their middle, and missed the shortest
     partial = answers(lambda sql: fleet.query(sql.replace("FROM ", f"FROM {beside}.")))
     assert partial["findings"] == before["findings"]
     assert set(partial["runs"]) < set(before["runs"])

@@ -95,7 +95,8 @@ def _with_their_parts(sightings: Iterable[Sighting]) -> Iterator[Sighting]:
     """A text is traced whole, and so is each id and amount in it."""
     for sighting in sightings:
         is_a_text = isinstance(sighting.value, str) and bool(re.search(r"[\s/]", sighting.value.strip()))
-        if sighting.source == "arguments" or sighting.key not in ("text", "joined") or not is_a_text:
+        is_prose = sighting.source != "arguments" and (sighting.path == () or sighting.key in ("text", "joined"))
+        if not (is_a_text and is_prose):
             yield sighting
         if is_a_text:
             yield from (sighting._replace(value=token) for token in tokens_in(str(sighting.value)))

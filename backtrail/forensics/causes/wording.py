@@ -48,7 +48,7 @@ def origin_in_words(history: History, origin: Origin) -> str:
         parts = " and ".join(
             f"{operand} from {place_of(history, operand.sighting)}" for operand in origin.working.operands
         )
-        return f"worked out by the {first.cause}, it seems as {origin.working}, with {parts}"
+        return f"seems to be {origin.working}: {parts}"
     if not origin.is_sure:
         return f"it may match by chance; perhaps {place_of(history, first)}"
     if first.cause in ("model", "code"):

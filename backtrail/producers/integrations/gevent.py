@@ -25,7 +25,7 @@ def _patch(module: Any) -> None:
 INTEGRATION: Final = Integration(
     name="gevent",
     versions="gevent 24 or later",
-    patches={"gevent.greenlet": _patch},
+    patches={"gevent": _patch},
     conduits=["gevent"],
     endings={"greenlet:GreenletExit": CANCELLED},
 )

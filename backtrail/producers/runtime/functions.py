@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import linecache
+import tokenize
 from collections.abc import Callable, Mapping
 from hashlib import sha256
 from typing import Any
@@ -23,10 +25,12 @@ def framework_call(name: str, arguments: Any, call_id: Any, *, function: Any = N
 
 @functools.lru_cache(maxsize=4096)
 def code_version(code: Any) -> str:
+    """Of the text that `inspect.getsource` gives. That function first resolves the path of every module that is loaded."""
     try:
-        return sha256(inspect.getsource(code).encode("utf-8", "replace")).hexdigest()[:16]
-    except (OSError, TypeError, SyntaxError):
+        lines = inspect.getblock(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :])
+    except (tokenize.TokenError, SyntaxError):
         return ""
+    return sha256("".join(lines).encode("utf-8", "replace")).hexdigest()[:16] if lines else ""
 
 
 def source_version(function: Any) -> str:

@@ -143,6 +143,7 @@ class ForkServer:
                 importlib.import_module(name)
         if libraries:
             self._has_obstacle = bool(self.obstacle())
+            users_modules()  # which fills its cache
             gc.freeze()
 
 

@@ -26,7 +26,7 @@ from backtrail.producers.runtime.gateway import (
 )
 from backtrail.producers.runtime.http_calls import SAFE_METHODS
 from backtrail.producers.runtime.origins import call_site
-from backtrail.producers.runtime.scope import adopt_lane, current_lane
+from backtrail.producers.runtime.scope import adopt_lane, beneath, current_lane
 from backtrail.providers.reading import read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
 from backtrail.replay.child.live import LiveCalls
@@ -136,8 +136,11 @@ class ReplayGateway(ReplayState):
         return Unanswered(None, must_stand_in=not (call.role == "file" and call.effect))
 
     def may_write(self, path: str) -> bool:
-        absolute = os.path.join(os.path.abspath(os.path.expanduser(path)), "")
-        return absolute.startswith(tuple(os.path.join(allowed, "") for allowed in self.plan.allow_write))
+        """A link counts as the place that it leads to."""
+        target, *allowed = (
+            beneath(os.path.realpath, each) for each in (os.path.expanduser(path), *self.plan.allow_write)
+        )
+        return os.path.join(target, "").startswith(tuple(os.path.join(each, "") for each in allowed))
 
     def _incidental_answer(self, request: Request) -> Served | None:
         with self._mutex:

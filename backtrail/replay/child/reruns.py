@@ -137,7 +137,8 @@ class Reruns:
 
     def changed_but_not_run(self) -> list[str]:
         """A declared tool counts even if the replay never reached it, as when another tool calls it."""
-        for name, version in process.declared_tools:
+        called = set(self._versions)
+        for name, version in (tool for tool in process.declared_tools if tool[0] not in called):
             self._versions[name].add(version())
         replaced = self._ran | {*self._plan.live, *self._plan.doubles, *self._plan.overrides}
         recorded = {(action.body.name, action.body.version) for action in self._replay.graph.of(ToolAction)}

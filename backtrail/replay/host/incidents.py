@@ -12,6 +12,7 @@ from backtrail.replay.host.files import verify_file
 from backtrail.replay.host.runner import Experiment, replay
 from backtrail.replay.plan import INCOMPLETE, Effect, Plan, Report, parse_contract
 from backtrail.replay.wording import not_run, report_lines
+from backtrail.schemas.bodies import RAISED
 from backtrail.settings import load_settings
 
 
@@ -91,10 +92,11 @@ class Incidents:
         return report.outcome
 
     def what_if(self, export: str | Path, agent: str, **options: Any) -> WhatIf:
-        """Fails only if the code gets neither to its end nor to a side effect that the original did not make."""
+        """Fails only if the code raises anew, or gets neither to its end nor to a side effect that the original did not make."""
         __tracebackhide__ = True
         report, _, _, observed = self._replay(export, _plan_of(agent, **options))
-        if report.status == INCOMPLETE or observed.blocked or (observed.stopped and not observed.stopped_at_effect):
+        is_lost = observed.stopped and not observed.stopped_at_effect
+        if report.status == INCOMPLETE or observed.blocked or is_lost or (report.diverged and report.ending == RAISED):
             self._fail(_described(export, report))
         return WhatIf(observed.effects, report.outcome)
 
