@@ -27,6 +27,7 @@ from benchmarks.harness import Bench, say
 
 Message = dict[str, Any]
 CAUSES = ("data", "model", "code", "tool")
+_HAND_OVER = "transfer_to_human_agents"  # changes no record, so the tasks do not list it
 _ONLY_READS = ("get_", "search_", "list_", "find_", "calculate", "think")
 
 
@@ -150,16 +151,18 @@ def planted_faults(conversations: Sequence[Any], seed: int = 0) -> dict[str, lis
 
 
 def real_failures(conversations: Sequence[Any]) -> dict[str, list[int | None]]:
-    """By method, the rank given to the first side effect that the task did not call for, or to the answer that asked for it."""
+    """By method, the rank given to the first change that the task did not call for, or to the answer that asked for it."""
     histories = _histories([play(each["traj"]) for each in conversations])
     good = [Profile.of(history) for each, history in zip(conversations, histories, strict=True) if each["reward"] == 1]
     ranks: defaultdict[str, list[int | None]] = defaultdict(list)
     for each, history in zip(conversations, histories, strict=True):
         wanted = [(action["name"], action["kwargs"]) for action in each["info"]["task"]["actions"]]
         effects = _effects_in(each["traj"])
-        wrong = next((at for at, name, arguments in effects if (name, arguments) not in wanted), None)
+        made = [effect for effect in effects if not each["traj"][effect[0] + 1]["content"].startswith("Error")]
+        wrong = next((at for at, name, given in made if (name, given) not in wanted and name != _HAND_OVER), None)
         if each["reward"] < 1 and wrong is not None:
             ranks["side effects in order"].append(1 + [at for at, *_ in effects].index(wrong))
+            ranks["the same, less those refused"].append(1 + [at for at, *_ in made].index(wrong))
             for method, runs in (("diagnose", []), ("diagnose --good", good)):
                 steps = (suspect.step for suspect in diagnose(history, good=runs).suspects)
                 ranks[method].append(next((n for n, step in enumerate(steps, 1) if step in (wrong, wrong + 1)), None))

@@ -32,7 +32,7 @@ def test_the_bundles_are_small(airline):
     assert sum(path.stat().st_size for path in (airline.home / "blobs").rglob("*.bundle")) <= 3_000_000
 
 
-def test_each_replays_in_a_new_process_to_the_same_outcome_with_nothing_live(airline):
+def test_each_replays_to_the_same_outcome_with_nothing_live(airline):
     ledger = airline.ledger.read_text()
     done = cli("replay", "--where", "true", "--agent", "airline_agent:support", "--json")
     assert (done.status, done.json["same"], done.json["coverage"]) == (0, 200, 1)

@@ -1,6 +1,7 @@
 """The manual's code and commands run, and its tables are complete."""
 
 import re
+import shlex
 import subprocess
 import tomllib
 from pathlib import Path
@@ -18,13 +19,42 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def steps_of(page):
+    """Each command of the page, in order, with the output that the page shows for it."""
+    for language, block in re.findall(r"^```(sh|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "sh":
+            yield from ((line, "") for line in block.splitlines())
+        else:
+            yield from (part.split("\n", 1) for part in re.split(r"(?m)^\$ ", block)[1:])
+
+
+def without_what_varies(text):
+    return [
+        " ".join(re.sub(r"\b[0-9a-f]{12,64}\b|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "", line).split())
+        for line in text.splitlines()
+    ]
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.stem)
 def test_the_code_and_commands_run(page):
     for source in blocks(PAGES[0], "python") + blocks(page, "python"):
         Path(source.split()[1]).write_text(source)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        done = subprocess.run(line, shell=True, capture_output=True, text=True)
-        assert done.returncode == int((re.findall(r"# exits (\d)", line) or [0])[0]), (line, done.stdout, done.stderr)
+    exports = ""
+    for command, shown in steps_of(page):
+        done = subprocess.run(exports + command, shell=True, capture_output=True, text=True)
+        assert done.returncode == int((re.findall(r"# exits (\d)", command) or [0])[0]), (
+            command,
+            done.stdout,
+            done.stderr,
+        )
+        assert set(without_what_varies(shown)) <= set(without_what_varies(done.stdout + done.stderr)), (
+            command,
+            done.stdout,
+        )
+        if command.startswith("export "):
+            name = command.split()[1].partition("=")[0]
+            value = subprocess.run(f'{command}; printf %s "${name}"', shell=True, capture_output=True, text=True).stdout
+            exports += f"{name}={shlex.quote(value)}; "
 
 
 def test_the_sql_recipes_find_rows():

@@ -39,6 +39,7 @@ _OPEN_ENDED = frozenset(
         "verifiers",
         "labels",
         "request",
+        "arguments",
         "result",
     )
 )
@@ -118,7 +119,10 @@ def _commands(runs):
     Path("chat.json").write_text('[{"role": "user", "content": "Again"}]')
     Path("backtrail.toml").write_text("[[retention]]\nafter_days = 0\ntier = 2\n")
     Path("key.pem").write_text(cli("keys", "public").out)
-    Path("other.py").write_text("import library\ndef librarian(reader, topic): library.search('another topic')\n")
+    Path("other.py").write_text(
+        "import library\ndef librarian(reader, topic): library.search('another topic')\n"
+        "def poster(reader, topic): library.post('another text')\n"
+    )
     return [
         ("runs", []),
         ("runs --tasks", []),
@@ -129,6 +133,10 @@ def _commands(runs):
         ("show --event", ["1", good]),
         ("verify", [bad]),
         ("why", [bad]),
+        ("why --step", ["1", good]),
+        ("diagnose", [good]),
+        ("impact --from", [f"{good}:1"]),
+        ("gate", ["--where", f"run_id = '{good}'", "--agent", "other:poster"]),
         ("diff", [good, runs["undrained"]]),
         ("export", [good, "-o", "again.btb"]),
         ("import", ["chat.json"]),

@@ -11,7 +11,7 @@ from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_v
 from backtrail.forensics.causes.calls import Call, failure_of, result_of
 from backtrail.forensics.causes.failures import failed_calls, suspect_failure
 from backtrail.forensics.causes.history import Cause, History
-from backtrail.forensics.causes.matching import is_distinctive, number_of
+from backtrail.forensics.causes.matching import is_distinctive
 from backtrail.forensics.causes.origins import Origin, origins_of, origins_of_the_outcome
 from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
 from backtrail.forensics.causes.wording import quoted
@@ -28,7 +28,7 @@ def odd_values(history: History, origins: Sequence[Origin], call: Call | None) -
         is_an_id = (
             is_distinctive(origin.value) and isinstance(origin.value, str) and not re.search(r"[\s/]", origin.value)
         )
-        is_invented = is_an_id and origin.cause == "model" and number_of(origin.value) is None
+        is_invented = is_an_id and origin.cause == "model" and any(map(str.isalpha, str(origin.value)))  # not a date
         rests_on_a_rule = origin.working and any(
             o.is_percentage or o.span for o in origin.working.operands if o.sighting.cause == "data"
         )
@@ -45,26 +45,30 @@ def _ids_in(call: Call) -> set[Scalar]:
     return {value for _, value in leaves(call.meant) if isinstance(value, str) and is_distinctive(value)}
 
 
+def _decision(history: History, call: Call) -> Suspect:
+    """A call that was refused changed nothing, so it counts for less than one that went through."""
+    asked = f"{'The model asked for' if call.asker else 'The code called'} {call.title} at step {call.step.number}"
+    alike = [other for other in history.calls if other.name == call.name and _ids_in(other) & _ids_in(call)]
+    refused = [other.failure for other in alike if other.failure and other.step.number < call.step.number]
+    later = (other for other in alike if other.step.number > call.step.number and not other.failure)
+    redone = next((other for other in later if _ids_in(other) == _ids_in(call)), None)
+    if call.failure:
+        return decision_behind(history, call, f"{asked}, which failed: {quoted(call.failure.text)}", Weight.UNSUPPORTED)
+    if refused:
+        reason = f"{asked}, with other values after a refusal: {quoted(refused[0].text)}"
+        return decision_behind(history, call, reason, Weight.DECISION)
+    if redone and call.is_effect:
+        return decision_behind(
+            history, call, f"{asked}, and did it again at step {redone.step.number}.", Weight.DOUBTFUL
+        )
+    return decision_behind(history, call, f"{asked}. Nothing in the run itself speaks against it.", Weight.DECISION)
+
+
 def suspects_for_call(history: History, call: Call) -> Iterator[Suspect]:
-    what, later = (
-        f"{call.title} at step {call.step.number}",
-        [c for c in history.calls if c.step.number > call.step.number],
-    )
-    who = "The model asked for" if call.asker else "The code called"
-    redone = next(
-        (c for c in later if c.is_effect and c.name == call.name and _ids_in(c) == _ids_in(call) != set()), None
-    )
-    if call.failure and not call.failure.was_raised:
-        yield decision_behind(
-            history, call, f"{who} {what}, which was refused: {quoted(call.failure.text)}", Weight.DOUBTFUL
-        )
-    elif redone and call.is_effect and not call.failure:
-        yield decision_behind(
-            history, call, f"{who} {what}, and then did it again at step {redone.step.number}.", Weight.DOUBTFUL
-        )
-    yield decision_behind(history, call, f"{who} {what}. Nothing in the run itself speaks against it.", Weight.DECISION)
+    yield _decision(history, call)
     for suspect in odd_values(history, origins_of(history, call.step), call):
-        yield dataclasses.replace(suspect, effect_step=call.step.number if call.is_effect else None)
+        weight = min(suspect.weight, Weight.UNSUPPORTED) if call.failure else suspect.weight
+        yield dataclasses.replace(suspect, weight=weight, effect_step=call.step.number if call.is_effect else None)
 
 
 def _violations(history: History, findings: Sequence[Finding]) -> Iterator[Suspect]:

@@ -14,7 +14,7 @@ from backtrail.replay.matching.comparison import difference
 from backtrail.schemas.bodies import ModelOutput
 
 MAX_PEERS: Final = 5
-_MIN_LIKENESS: Final = 0.15
+_MIN_LIKENESS: Final = 0.3
 _NEARLY_AS_LIKE: Final = 0.6  # of the likeness of the best
 
 
@@ -74,7 +74,7 @@ def _gist(arguments: Any) -> list[tuple[Path, str]]:
 
 
 def _other_effects(history: History, peers: Sequence[Profile]) -> Iterator[Suspect]:
-    effects, example = [call for call in history.calls if call.is_effect], peers[0].run_id[:12]
+    effects, example = [call for call in history.calls if call.is_effect and not call.failure], peers[0].run_id[:12]
     for call in effects:
         what, own = f"{call.title} at step {call.step.number}", _gist(call.meant)
         theirs = [arguments for peer in peers for name, arguments in peer.effects if name == call.name]
@@ -82,19 +82,17 @@ def _other_effects(history: History, peers: Sequence[Profile]) -> Iterator[Suspe
             yield decision_behind(
                 history, call, f"Similar good runs made the very same call as {what}.", Weight.CLEARED
             )
-        elif not theirs:
-            yield decision_behind(
-                history, call, f"No similar good run, such as {example}, made a call like {what}.", Weight.CONTRAST
-            )
+            continue
+        closest = max(theirs, key=lambda arguments: len({*_gist(arguments)} & {*own}), default=None)
+        is_about_the_same = any(is_distinctive(value) for _, value in {*_gist(closest)} & {*own})
+        if is_about_the_same and (found := difference(closest, call.meant)):
+            reason = f"A similar good run made {what} with another {found.path}: {found.marked()}"
         else:
-            closest = max(theirs, key=lambda arguments: len({*_gist(arguments)} & {*own}))
-            is_about_the_same = any(is_distinctive(value) for _, value in {*_gist(closest)} & {*own})
-            if is_about_the_same and (found := difference(closest, call.meant)):
-                reason = f"A similar good run made {what} with another {found.path}: {found.marked()}"
-                yield decision_behind(history, call, reason, Weight.CONTRAST)
+            reason = f"No similar good run, such as {example}, made a call like {what}."
+        yield decision_behind(history, call, reason, Weight.CONTRAST)
     always = set.intersection(*({name for name, _ in peer.effects} for peer in peers))
     for step in [step for step in history.steps if step.kind == "model"][-1:]:
-        for name in sorted(always - {call.name for call in effects if not call.failure}):
+        for name in sorted(always - {call.name for call in effects}):
             reason = f"Every similar good run, such as {example}, called {name}. This run ended without that."
             yield Suspect(history.run_id, step.start.id, step.number, "model", reason, Weight.UNSUPPORTED)
 
