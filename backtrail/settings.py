@@ -95,17 +95,20 @@ class Settings(_Section):
 
     kafka: str | None = None
     kafka_options: dict[str, str | int | bool] = {}
+    kafka_oauth: str | None = None
+    schema_registry_url: Url | None = None
     topic_prefix: Name = "backtrail"
     tenant_topics: tuple[Name, ...] = ()
     partitions: int = Field(12, gt=0)
     events_retention_days: float = Field(7, gt=0)
     s3_url: Url | None = None
     s3_bucket: str = "backtrail"
-    s3_region: str = "us-east-1"
+    s3_region: str | None = None
     s3_access_key: str | None = None
     s3_secret_key: SecretStr | None = None
     clickhouse_url: Url | None = None
     clickhouse_database: str = Field("backtrail", pattern=r"^[A-Za-z_]\w{0,127}$")
+    clickhouse_replicas: tuple[Url, ...] = ()
     ca_file: Path | None = None
 
     invariants: tuple[str, ...] = ()

@@ -1,11 +1,15 @@
 """ClickHouse's HTTP interface over chDB, so that several workers can share the one engine that a folder allows.
 
-It only forwards SQL and data blocks. It has no users and no TLS, so it listens on loopback alone.
+It only forwards SQL and data blocks. It checks no password, so it listens on loopback alone. The user `reader`
+has `readonly = 1`. CONFIG is a ClickHouse configuration file, and PEM holds a key and a certificate for TLS.
 
-    python infra/clickhouse_front.py FOLDER PORT
+    python infra/clickhouse_front.py FOLDER PORT [CONFIG [PEM]]
 """
 
+import base64
+import email
 import re
+import ssl
 import sys
 import tempfile
 from contextlib import closing
@@ -26,11 +30,13 @@ def _quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
-def execute(folder: str, options: dict[str, str], body: bytes) -> bytes:
+def execute(folder: str, options: dict[str, str], body: bytes, *, is_read_only: bool) -> bytes:
     statement = b"\n".join(filter(None, (options.get("query", "").encode(), body)))
     with closing(chdb.connect(folder)) as connection:
         if database := options.get("database"):
             connection.query(f"USE `{database}`")
+        if is_read_only:
+            connection.query("SET readonly = 1")
         parameters = {
             name.removeprefix("param_"): value for name, value in options.items() if name.startswith("param_")
         }
@@ -68,8 +74,21 @@ class Front(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         options, body, code = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True)), self._body(), ""
+        if self.headers.get_content_type() == "multipart/form-data":  # as a client sends long parameters
+            form = email.message_from_bytes(f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body)
+            parts: Any = form.get_payload()
+            options |= {
+                part.get_param("name", header="content-disposition"): part.get_payload(decode=True).decode()
+                for part in parts
+            }
+            body = b""
+        user = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).partition(b":")[0]
         try:
-            answer = execute(self.folder, options, body) if body or "query" in options else b"Ok.\n"
+            answer = (
+                execute(self.folder, options, body, is_read_only=user == b"reader")
+                if body or "query" in options
+                else b"Ok.\n"
+            )
         except Exception as error:
             answer, code = str(error).encode(), (re.findall(r"Code: (\d+)", str(error)) or ["1"])[0]
         self.send_response(500 if code else 200)
@@ -86,6 +105,12 @@ class Front(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    Front.folder = sys.argv[1]
+    folder, port, config, pem = [*sys.argv[1:], "", ""][:4]
+    Front.folder = folder + (f"?config-file={config}" if config else "")
     with closing(chdb.connect(Front.folder)):  # keeps the engine up between requests
-        ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Front).serve_forever()
+        server = ThreadingHTTPServer(("127.0.0.1", int(port)), Front)
+        if pem:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(pem)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        server.serve_forever()

@@ -2,8 +2,8 @@
 name: backtrail
 
 x-backtrail: &backtrail
-  build: {context: .., dockerfile: infra/Dockerfile}
   image: backtrail:local
+  pull_policy: never
   user: ${BACKTRAIL_USER:-0:0}
   volumes: [../.services/keys:/keys]
   environment:
@@ -92,6 +92,9 @@ services:
 
   init:
     <<: *backtrail
+    # Only this service builds the image: Bake fails if several export one tag at once.
+    build: {context: .., dockerfile: infra/Dockerfile}
+    pull_policy: build
     command: init
     depends_on:
       kafka: {condition: service_healthy}

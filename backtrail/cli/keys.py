@@ -5,14 +5,16 @@ from argparse import Namespace
 from hashlib import sha256
 from typing import Any
 
-from backtrail.cli.terminal import say_json
+from backtrail.cli.opening import deployed
+from backtrail.cli.terminal import counted, say_json
 from backtrail.common.files import make_home, write_private
+from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
 from backtrail.schemas.keys import is_name
 from backtrail.schemas.wire.dsse import key_id
 from backtrail.settings import load_settings
 from backtrail.sinks.clickhouse.warehouse import row_policies
-from backtrail.sinks.store.keyring import Keyring, public_pem, read_public_key
+from backtrail.sinks.store.keyring import Keyring, public_pem, read_public_key, write_tenant_keys
 
 
 def _keyring() -> Keyring:
@@ -44,6 +46,10 @@ def public(arguments: Namespace) -> int:
 
 def rotate(arguments: Namespace) -> int:
     keyring = _keyring()
+    if arguments.tenant:
+        keyring.rotate_tenant_key(name := _checked(arguments.tenant))
+        text = f"Tenant {name} has a new key. Give every worker and reader the keys folder, then run `backtrail keys reencrypt {name}`."
+        return _answer(arguments, text, tenant=name)
     keyring.create_signing_key(rotate=True)
     name = key_id(keyring.signer.public_key())
     return _answer(
@@ -64,11 +70,24 @@ def encrypt(arguments: Namespace) -> int:
     )
 
 
+def reencrypt(arguments: Namespace) -> int:
+    with deployed() as deployment:
+        name, store = _checked(arguments.name), deployment.store
+        if deployment.keyring.tenant_key(name) is None:
+            raise InputError("encryption is off; run `backtrail keys encrypt` first")
+        objects = sum(map(store.reencrypt, tracked(list(store.keys(name)), "encrypting")))
+    return _answer(
+        arguments,
+        f"Wrote {counted(objects, 'object')} again; tenant {name}'s older keys read none now.",
+        objects=objects,
+    )
+
+
 def tenant(arguments: Namespace) -> int:
     keyring, name, folder = _keyring(), _checked(arguments.name), arguments.output
-    if (key := keyring.tenant_key(name)) is None:
+    if not (keys := keyring.every_tenant_key(name)):
         raise InputError("encryption is off, so a tenant has no key of its own; run `backtrail keys encrypt` first")
-    write_private(folder / "tenants" / f"{name}.key", key.hex().encode())
+    write_tenant_keys(folder, name, keys)
     for identity, public_key in keyring.trust().items():
         write_private(folder / "trusted" / f"{identity}.pem", public_pem(public_key))
     write_private(folder / "row-policies.sql", row_policies(load_settings().clickhouse_database, name).encode() + b"\n")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from backtrail.cli.parser import build_parser
 from backtrail.cli.terminal import printable
+from backtrail.common.memory import limit_bytes
 from backtrail.errors import BacktrailError
 
 _TAKE_A_COMMAND = ("record", "replay", "gate")
@@ -37,6 +38,10 @@ def run(argv: Sequence[str]) -> int:
         return 141
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except MemoryError:
+        return _fail(
+            f"this needs more than the limit of {limit_bytes() // 1024**2:,} MB of memory; give it less at once", 2
+        )
     except KeyboardInterrupt:
         return 130
 

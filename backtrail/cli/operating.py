@@ -1,5 +1,6 @@
 """`init`, `doctor`, `ship`, `process`, `alerts`, `dead-letters` and `seal`."""
 
+import json
 import logging
 import time
 from argparse import Namespace
@@ -10,10 +11,11 @@ from backtrail.cli.terminal import counted, say, say_json, say_table, styled
 from backtrail.common.kafka import Sender, client_config, topics_of
 from backtrail.deployment import open_deployment
 from backtrail.deployment.dead_letters import dead_letters
+from backtrail.deployment.instructions import PARTS
 from backtrail.deployment.provisioning import examine
 from backtrail.deployment.services import run_worker
 from backtrail.errors import MissingExtraError, ServiceError
-from backtrail.producers.log.shipper import ship_orphans
+from backtrail.producers.log.shipping import ship_orphans
 from backtrail.settings import load_settings
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
@@ -37,6 +39,11 @@ def _examine(arguments: Namespace, mend: bool) -> int:
 
 
 def init(arguments: Namespace) -> int:
+    if arguments.print:
+        settings = load_settings()
+        parts = {name: "\n".join(part(settings)) for name, part in PARTS.items() if arguments.print in (name, "all")}
+        print(json.dumps(parts) if arguments.json else "\n\n".join(parts.values()))
+        return 0
     return _examine(arguments, mend=True)
 
 

@@ -231,6 +231,7 @@ def _querying(commands: _Commands) -> None:
     flag("--port", type=int, default=4318)
     flag = commands.add("rebuild", "querying:rebuild_command", "rebuild ClickHouse, alerting nobody")
     flag("--from-archive", action="store_true", help="read the bundles, not the events topic")
+    flag("--store", action="store_true", help="also restore the object store from the events topic")
     flag("--since", metavar="TIME", help="rewind the topic only to this time, such as 2026-12-01 or 3d")
     flag("--database", metavar="NAME", help="build this database, beside the live one")
 
@@ -259,7 +260,14 @@ def _releases(commands: _Commands) -> None:
 
 
 def _fleet(commands: _Commands) -> None:
-    commands.add("init", "operating:init", "create and check keys, topics, the bucket and tables")
+    flag = commands.add("init", "operating:init", "create and check keys, topics, the bucket and tables")
+    flag(
+        "--print",
+        choices=("kafka", "store", "clickhouse", "all"),
+        nargs="?",
+        const="all",
+        help="change nothing, and print what an administrator must apply",
+    )
     commands.add("doctor", "operating:doctor", "say what is wrong, and how to mend it")
     commands.add("ship", "operating:ship", "send this machine's spools to Kafka")(
         "--follow", action="store_true", help="keep going, as a sidecar"
@@ -292,7 +300,10 @@ def _governing(commands: _Commands) -> None:
     flag("--dry-run", **dry_run)
     keys = _Commands(commands.group("keys", "manage signing keys, encryption keys and console tokens"), required=True)
     keys.add("public", "keys:public", "print the public signing key, making the pair if there is none")
-    keys.add("rotate", "keys:rotate", "make a new signing key; the old one stays trusted")
+    flag = keys.add("rotate", "keys:rotate", "make a new signing key; the old one stays trusted")
+    flag("--tenant", help="make a new encryption key for this tenant instead")
+    flag = keys.add("reencrypt", "keys:reencrypt", "write a tenant's objects again, under its present key")
+    flag("name", metavar="TENANT")
     keys.add("trust", "keys:trust", "trust a public key")("file", metavar="FILE", type=Path)
     keys.add("encrypt", "keys:encrypt", "encrypt new bundles, under a key for each tenant")
     flag = keys.add("tenant", "keys:tenant", "write a keys folder and ClickHouse row policies for one tenant's readers")

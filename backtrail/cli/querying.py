@@ -76,17 +76,22 @@ def rebuild_command(arguments: Namespace) -> int:
     since_s = None
     if arguments.since:
         since_s = max(read_period(arguments.since, datetime.now(UTC)).first.timestamp(), 0)
-        if arguments.from_archive:
-            raise InputError("--since rewinds the topic, so it does not go with --from-archive")
+    if arguments.from_archive and (arguments.since or arguments.store):
+        raise InputError("--since and --store rewind the topic, so they do not go with --from-archive")
     if arguments.database:
         os.environ["BACKTRAIL_CLICKHOUSE_DATABASE"] = arguments.database
     with deployed() as deployment:
         if arguments.database and not deployment.settings.kafka:
             raise InputError("--database is for the fleet; the embedded deployment has one database")
-        runs = rebuild(deployment, from_archive=arguments.from_archive, since_s=since_s)
+        runs, lacking = rebuild(deployment, from_archive=arguments.from_archive, since_s=since_s, store=arguments.store)
     database = deployment.settings.clickhouse_database
     if arguments.json:
-        say_json({"database": database, "runs": runs})
+        say_json({"database": database, "runs": runs, "lacking": lacking})
     else:
-        say(f"Rebuilt database {database}: {counted(runs, 'run')}.")
-    return 0
+        say(f"Rebuilt {'the store and ' * arguments.store}database {database}: {counted(runs, 'run')}.")
+        if lacking:
+            say(
+                styled(f"The store has lost events of {counted(lacking, 'run')}.", "red"),
+                "`backtrail rebuild --store` restores them.",
+            )
+    return int(lacking > 0)

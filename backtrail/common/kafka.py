@@ -1,19 +1,29 @@
 """Kafka clients, with the settings that correctness depends on. The user's `kafka_options` reach every one."""
 
 import logging
+import os
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, Final, NamedTuple
 
+from cachetools import TTLCache
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 
-from backtrail.errors import InputError, ServiceError, TopicError
+from backtrail.common.framing import Framing
+from backtrail.common.tls import trusted_pem
+from backtrail.errors import InputError, MissingExtraError, ServiceError, TopicError
 from backtrail.schemas.topics import Topics
-from backtrail.settings import Settings
+from backtrail.settings import Settings, load_object
 
 # The client's own log repeats each failed connection many times a second; our errors name the cause once.
 _client_log = logging.getLogger("backtrail.kafka")
 _client_log.addHandler(logging.NullHandler())
 _client_log.propagate = False
+METADATA_AGE_MS: Final = 30_000  # so that added partitions are soon used and read
+FETCH_BYTES: Final = 256 * 1024  # of one partition, compressed; a client expands all of a fetch at once
+_REFUSAL_MEMORY_S: Final = 5
 _REFUSALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.MSG_SIZE_TOO_LARGE)
 
 
@@ -29,9 +39,31 @@ def topics_of(settings: Settings) -> Topics:
     return Topics(settings.topic_prefix, settings.tenant_topics)
 
 
+def _msk_token(brokers: str) -> tuple[str, float]:
+    from aws_msk_iam_sasl_signer import MSKAuthTokenProvider
+
+    named = re.search(r"\.([a-z]{2}(?:-[a-z]+)+-\d)\.amazonaws\.com", brokers)
+    token, expiry_ms = MSKAuthTokenProvider.generate_auth_token(named[1] if named else os.environ.get("AWS_REGION"))
+    return token, expiry_ms / 1000
+
+
+def _oauth(settings: Settings) -> dict[str, Any]:
+    """`kafka_oauth` names a function that gives a token and the time at which it expires, or is `aws-msk-iam`."""
+    if not settings.kafka_oauth:
+        return {}
+    if settings.kafka_oauth != "aws-msk-iam":
+        fetch = load_object(settings.kafka_oauth)
+    elif find_spec("aws_msk_iam_sasl_signer"):
+        fetch = partial(_msk_token, settings.kafka or "")
+    else:
+        raise MissingExtraError("msk", "MSK's IAM authentication")
+    return {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER", "oauth_cb": lambda _: fetch()}
+
+
 def client_config(settings: Settings) -> dict[str, Any]:
     if not settings.kafka:
         raise InputError("this command is for the fleet deployment; set BACKTRAIL_KAFKA to the brokers' addresses")
+    has_own_roots = "ssl.ca.location" in settings.kafka_options
     return {
         "bootstrap.servers": settings.kafka,
         "client.id": "backtrail",
@@ -39,7 +71,9 @@ def client_config(settings: Settings) -> dict[str, Any]:
         "allow.auto.create.topics": False,
         "reconnect.backoff.max.ms": 2000,
         "logger": _client_log,
-        **({"ssl.ca.location": str(settings.ca_file)} if settings.ca_file else {}),
+        "topic.metadata.refresh.interval.ms": METADATA_AGE_MS,
+        **({"ssl.ca.pem": trusted_pem(settings.ca_file)} if settings.ca_file and not has_own_roots else {}),
+        **_oauth(settings),
         **settings.kafka_options,
     }
 
@@ -50,6 +84,8 @@ def make_consumer(settings: Settings, group: str, **more: Any) -> Consumer:
         "heartbeat.interval.ms": min(3000, int(settings.session_timeout_s * 200)),
         "fetch.wait.max.ms": 100,
         "queued.max.messages.kbytes": 8192,
+        "max.partition.fetch.bytes": FETCH_BYTES,
+        "fetch.max.bytes": 8 * FETCH_BYTES,
         "fetch.queue.backoff.ms": 10,
         **client_config(settings),
         "group.id": group,
@@ -83,6 +119,8 @@ class Sender:
         }
         self._producer = self._connect()
         self._found: set[str] = set()
+        self._absent: TTLCache[str, TopicError] = TTLCache(1000, _REFUSAL_MEMORY_S)
+        self.framing = Framing(settings)
 
     def _connect(self) -> Producer:
         try:
@@ -92,6 +130,7 @@ class Sender:
 
     def partitions(self, topic: str, timeout_s: float = 10) -> int:
         try:
+            self._producer.poll(0)  # which renews an OAuth token
             found = self._producer.list_topics(topic, timeout=timeout_s).topics[topic]
         except KafkaException as error:
             raise self._unreachable(error.args[0]) from None
@@ -102,7 +141,13 @@ class Sender:
     def require(self, topics: Iterable[str]) -> None:
         """A record for an absent topic only times out, which cannot be told from an outage."""
         for topic in set(topics) - self._found:
-            self.partitions(topic, min(self._timeout_s, 10))
+            if refusal := self._absent.get(topic):
+                raise TopicError(str(refusal))
+            try:
+                self.partitions(topic, min(self._timeout_s, 10))
+            except TopicError as error:
+                self._absent[topic] = error
+                raise
             self._found.add(topic)
 
     def send(self, records: Iterable[Outgoing]) -> None:

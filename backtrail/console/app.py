@@ -167,11 +167,11 @@ def get_release(who: Who, read: Read, tenant: str, release_id: str) -> dict[str,
 async def export_traces(request: Request, who: Who) -> Response:
     """OTLP traces, as protobuf or JSON, gzipped or not. Needs the role `ingest`."""
     who.require("ingest")
-    body, tenant = await intake.read_body(request), who.tenant or request.app.state.deployment.settings.own_tenant
-    receive: Callable[..., Response] = request.app.state.intake.receive
-    return await run_in_threadpool(
-        receive, tenant, body, intake.media_type(request), request.headers.get("content-encoding", "")
-    )
+    own: intake.Intake = request.app.state.intake
+    with own.room_for(request.headers.get("content-length", "")):
+        body, tenant = await intake.read_body(request), who.tenant or request.app.state.deployment.settings.own_tenant
+        encoding = request.headers.get("content-encoding", "")
+        return await run_in_threadpool(own.receive, tenant, body, intake.media_type(request), encoding)
 
 
 @api.get("/healthz")

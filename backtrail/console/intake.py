@@ -1,5 +1,8 @@
 """OTLP over HTTP. A request is acknowledged only once its events are synced to the spool."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Final
 
 import orjson
@@ -17,10 +20,12 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.producers.importers import otlp
 from backtrail.producers.importers.conventions import write_span
-from backtrail.producers.importers.reading import parse_documents
+from backtrail.producers.importers.reading import most_values_in, parse_documents
 from backtrail.producers.importers.transcript import Target
 
 MAX_REQUEST_BYTES: Final = 64 * 1024**2  # as sent, and again once decompressed
+MAX_VALUES: Final = 1_000_000  # of one request: spans, attributes and their parts
+_MAX_HELD_BYTES: Final = 4 * MAX_REQUEST_BYTES  # of all the requests that are being received
 PROTOBUF: Final = "application/x-protobuf"
 _TOO_LARGE: Final = f"a request may hold at most {MAX_REQUEST_BYTES // 1024**2} MB; send smaller batches"
 
@@ -51,6 +56,33 @@ def status_message(text: str) -> bytes:
     return bytes(Status(message=text.encode("utf-8", "replace").decode()).SerializeToString())
 
 
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        value, position = value | (data[position] & 0x7F) << shift, position + 1
+        if data[position - 1] < 0x80:
+            break
+    return value, position
+
+
+def _has_too_many_fields(body: bytes) -> bool:
+    """An empty message takes two bytes to send and some hundred to hold, so they are counted before they are parsed."""
+    pending: list[tuple[int, int, Any]] = [(0, len(body), ExportTraceServiceRequest.DESCRIPTOR)]
+    room = MAX_VALUES
+    with suppress(IndexError):  # it is cut short, as the parser will say
+        while pending and room >= 0:
+            position, end, message = pending.pop()
+            while position < end and (room := room - 1) >= 0:
+                tag, position = _varint(body, position)
+                length, position = (
+                    _varint(body, position) if tag & 7 in (0, 2) else (8 if tag & 7 == 1 else 4, position)
+                )
+                if tag & 7 == 2 and (field := message.fields_by_number.get(tag >> 3)) and field.message_type:
+                    pending.append((position, position + length, field.message_type))
+                position += length if tag & 7 else 0
+    return room < 0
+
+
 def _parse(body: bytes, media: str, encoding: str) -> list[Any]:
     try:
         body = inflate(body, encoding, MAX_REQUEST_BYTES)
@@ -58,6 +90,10 @@ def _parse(body: bytes, media: str, encoding: str) -> list[Any]:
         raise HTTPException(413, _TOO_LARGE) from None
     except ValueError as error:
         raise InputError(f"the body cannot be decompressed: {error}") from None
+    if len(body) > MAX_VALUES and (
+        _has_too_many_fields(body) if media == PROTOBUF else most_values_in(body) > 3 * MAX_VALUES
+    ):
+        raise HTTPException(413, f"a request may hold at most {MAX_VALUES:,} values; send smaller batches")
     if media != PROTOBUF:
         return parse_documents(body, "the body") or [None]
     try:
@@ -70,8 +106,26 @@ class Intake:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self.spool = deployment.journal.new_spool()
+        self._held_bytes = 0
+        self._parsing = threading.Lock()
+
+    @contextmanager
+    def room_for(self, declared: str) -> Iterator[None]:
+        """For a body of this Content-Length. Exporters retry a 429."""
+        size = min(int(declared[:20]), MAX_REQUEST_BYTES) if declared.isdecimal() else MAX_REQUEST_BYTES // 8
+        if self._held_bytes + size > _MAX_HELD_BYTES:
+            raise HTTPException(429, "too many large requests at once", {"Retry-After": "1"})
+        self._held_bytes += size
+        try:
+            yield
+        finally:
+            self._held_bytes -= size
 
     def receive(self, tenant: str, body: bytes, media: str, encoding: str) -> Response:
+        with self._parsing:  # a request can take many times its size while it is parsed
+            return self._receive(tenant, body, media, encoding)
+
+    def _receive(self, tenant: str, body: bytes, media: str, encoding: str) -> Response:
         read = [otlp.read_request(request) for request in _parse(body, media, encoding)]
         rejected = [reason for _, reasons in read for reason in reasons]
         with self._deployment.journal.spooling(self.spool) as sink:

@@ -15,7 +15,8 @@ from backtrail.errors import InputError
 from backtrail.schemas.topics import Partition
 from backtrail.settings import Settings
 from backtrail.sinks.alerts.alerter import Alerter
-from backtrail.sinks.alerts.formats import Violation
+from backtrail.sinks.alerts.formats import FIRING_FOR_S, Violation
+from backtrail.stream_processors.policy import alerter_group_of
 
 _COMMIT_S = 1.0
 _PROBE_S = 5.0
@@ -41,8 +42,9 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
     topic, stopping = topics_of(settings).violations, threading.Event()
     alerter = Alerter(settings.alerts, settings.alert_interval_s, settings.console_url)
     Sender(settings).partitions(topic)
-    consumer = make_consumer(settings, f"{settings.topic_prefix}.alerter")
+    consumer = make_consumer(settings, alerter_group_of(settings))
     read: dict[Partition, int] = {}
+    told: dict[Partition, int] = {}  # below these offsets, every route has been told
     committed_s = probed_s = time.monotonic()
     problem = ""
     if listen:
@@ -63,18 +65,41 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
             with suppress(KafkaException):  # then a successor sends some alerts again, under the same ids
                 consumer.commit(offsets=[TopicPartition(*p, floors.get(p, offset)) for p, offset in read.items()])
 
+    def assigned(_: Consumer, partitions: list[TopicPartition]) -> None:
+        """The last day is read again, to learn what is still firing."""
+        alerter.forget()
+        read.clear()
+        numbers = [partition.partition for partition in partitions]
+        told.update(
+            ((topic, p.partition), max(p.offset, 0))
+            for p in (consumer.committed(partitions, timeout=30) if numbers else ())
+        )
+        day = [TopicPartition(topic, number, int((time.time() - FIRING_FOR_S) * 1000)) for number in numbers]
+        starts = {p.partition: p.offset for p in consumer.offsets_for_times(day, timeout=30)} if numbers else {}
+        consumer.assign(
+            [
+                TopicPartition(topic, n, min(told[topic, n], at) if at >= 0 else told[topic, n])
+                for n, at in starts.items()
+            ]
+        )
+        log.info("watching %d partitions of %s", len(numbers), topic)
+
+    def revoked(*_: object) -> None:
+        commit()
+        read.clear()
+
     stop_on_signals(stopping)
-    consumer.subscribe([topic], on_revoke=lambda *_: read.clear(), on_assign=lambda *_: log.info("watching %s", topic))
+    consumer.subscribe([topic], on_assign=assigned, on_revoke=revoked)
     while not stopping.is_set():
         wait_s = 0.005 if alerter.is_sending else 0.05
         for message in consumer.consume(500, wait_s) if not alerter.is_full or stopping.wait(wait_s) else ():
             if not message.error():
                 partition, offset = (topic, message.partition() or 0), message.offset() or 0
-                read[partition] = offset + 1
+                read[partition], was_told = max(offset + 1, told[partition]), offset < told[partition]
                 try:
-                    alerter.accept(
-                        Violation.model_validate_json(message.value() or b""), partition, offset, time.time()
-                    )
+                    violation = Violation.model_validate_json(message.value() or b"")
+                    time_s = message.timestamp()[1] / 1000 if was_told else time.time()
+                    alerter.accept(violation, partition, offset, time_s, was_told=was_told)
                 except ValidationError:
                     log.error("record %s of %s[%s] is no violation that this release knows", offset, *partition)
         alerter.deliver(time.time())

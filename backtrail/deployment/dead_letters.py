@@ -15,7 +15,7 @@ from backtrail.sinks.topics.kafka_log import KafkaLog
 
 
 def dead_letters(settings: Settings, *, redrive: bool) -> Iterator[dict[str, Any]]:
-    """A letter is driven back only if it now decodes, and only to the topic that it came from.
+    """A letter is driven back only if it now decodes, and came from its tenant's own topic or the shared one.
 
     Driving one twice is harmless, since the processor takes each event once.
     """
@@ -26,8 +26,10 @@ def dead_letters(settings: Settings, *, redrive: bool) -> Iterator[dict[str, Any
             letters, outgoing = [_describe(message) for message in messages], []
             for letter, message in zip(letters, messages, strict=True):
                 with suppress(FormatError):
-                    if redrive and topics.events((key := decode(message.value() or b"").key).tenant) == letter["topic"]:
-                        outgoing.append(Outgoing(letter["topic"], str(key).encode(), message.value()))
+                    key = decode(value := sender.framing.opened(message.value() or b"")).key
+                    topic = topics.events(key.tenant)
+                    if redrive and letter["topic"] in (topic, topics.events("")):
+                        outgoing.append(Outgoing(topic, str(key).encode(), sender.framing.framed(topic, value)))
                         letter["redriven"] = True
             sender.send(outgoing)
             yield from letters

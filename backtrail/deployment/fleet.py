@@ -7,15 +7,16 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
+from backtrail.common.framing import Framing
 from backtrail.common.kafka import Sender, topics_of
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.fleet_reader import FleetReader
 from backtrail.deployment.reader import RunReader
 from backtrail.errors import MissingExtraError, ServiceError
-from backtrail.producers.log.shipper import ship_orphans
+from backtrail.producers.log.shipping import ship_orphans
 from backtrail.queries.filters import RunFilter, Selection
 from backtrail.queries.runs import Summary, all_summaries, find_runs
-from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.topics import Topics
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 from backtrail.sinks.store.blobs import BlobStore
@@ -50,14 +51,15 @@ class Fleet(Deployment):
 
     def _tail(self, key: StreamKey) -> list[bytes]:
         with closing(KafkaLog(self.settings, floor_group_of(self.settings))) as workers:
-            return unarchived_values(workers, topics_of(self.settings).events(key.tenant), key)
+            values = unarchived_values(workers, topics_of(self.settings).events(key.tenant), key)
+        return list(map(Framing(self.settings).opened, values))
 
     def _listed_as(self, start: str) -> list[StreamKey]:
         rows = self.runs(Selection(self.settings.tenant, RunFilter(q=start, state="open")), 4)
         return [StreamKey(row["tenant"], row["run_id"]) for row in rows if row["run_id"].startswith(start)]
 
-    def _published(self, topic: str, key: StreamKey) -> Collection[bytes]:
-        return self._compacted.lookup(topic, key).values()
+    def _published(self, topic: str, key: StreamKey, near_ms: int | None) -> Collection[bytes]:
+        return self._compacted.lookup(topic, key, near_ms).values()
 
     @cached_property
     def log(self) -> KafkaLog:
@@ -109,10 +111,11 @@ class Fleet(Deployment):
     def reproject(self, keys: Sequence[StreamKey]) -> None:
         gone = self._gone(keys)
         own, shared = topics_of(self.settings), Topics(self.settings.topic_prefix)  # a tenant may have moved
-        for key in gone:
+        for key in (key for key in gone if key.kind in (StreamKind.RUN, StreamKind.RELEASE)):
             for topic in {(t.releases if key.is_record else t.manifests)(key.tenant) for t in (own, shared)}:
-                self._outputs.tombstones(topic, key, list(self._compacted.lookup(topic, key)))
-                self._compacted.lookup(topic, key)  # reads the tombstones back, which clears the local index
+                if places := self._compacted.places(topic, key):
+                    self._outputs.tombstones(topic, places)
+                    self._compacted.places(topic, key)  # reads the tombstones back, which clears the local index
         with self.warehouse() as warehouse:
             warehouse.forget_words([key for key in keys if not key.is_record])
         self.projector.project(keys, self._outputs.rows, doing="updating ClickHouse")

@@ -17,6 +17,7 @@ from backtrail.settings import Settings
 from backtrail.sinks.store.keyring import Keyring
 from backtrail.sinks.store.run_store import RunStore
 
+_CLOCK_SKEW_MS: Final = 5000
 _WHOLE_ID_CHARS: Final = 32  # the start of an id is not worth a look at a topic
 
 log = logging.getLogger("backtrail")
@@ -30,7 +31,7 @@ class FleetReader(RunReader):
         keyring: Keyring,
         *,
         newest: Callable[[], StreamKey | None],
-        published: Callable[[str, StreamKey], Collection[bytes]],
+        published: Callable[[str, StreamKey, int | None], Collection[bytes]],
         tail: Callable[[StreamKey], Sequence[bytes]],
         listed: Callable[[str], Sequence[StreamKey]],
     ) -> None:
@@ -42,28 +43,30 @@ class FleetReader(RunReader):
         super().__init__(settings, store, keyring, newest=newest, is_known=self._has_a_manifest)
         self._topics, self._published = topics_of(settings), published
 
-    def _manifests(self, key: StreamKey) -> list[bytes]:
-        return [] if key.is_record else list(self._published(self._topics.manifests(key.tenant), key))
+    def _manifests(self, key: StreamKey, near_ms: int | None = None) -> list[bytes]:
+        return [] if key.is_record else list(self._published(self._topics.manifests(key.tenant), key, near_ms))
 
     def _has_a_manifest(self, key: StreamKey) -> bool:
         return len(key.run_id) >= _WHOLE_ID_CHARS and bool(self._manifests(key))
 
     def _load(self, key: StreamKey) -> Evidence:
-        """The topic is read first: a manifest is published after its bundle, so the store cannot then be behind it."""
-        published = gather(key, [Bundle(key, manifests=self._manifests(key))])
+        """A manifest is published after its bundle. So if the topic is ahead of the store, the store is read again."""
         stored = super()._load(key)
+        near_ms = max((event.time_us // 1000 - _CLOCK_SKEW_MS for event in stored.events), default=None)
+        published = gather(key, [Bundle(key, manifests=self._manifests(key, near_ms))])
+        if published.seal and (stored.seal is None or published.seal.rank > stored.seal.rank):
+            stored = super()._load(key)
         if stored.erased:  # a slow reader can miss a tombstone, but never the marker
             return stored
         seals = {signed.raw: signed for signed in (*stored.seals, *published.seals)}
         return dataclasses.replace(stored, seals=list(seals.values()), damage=[*stored.damage, *published.damage])
 
     def document(self, tenant: str, kind: StreamKind, digest: str) -> bytes | None:
-        key = StreamKey.of(tenant, kind, digest)
-        if kind is StreamKind.RELEASE and key.is_valid:
-            for document in self._published(self._topics.releases(tenant), key):
-                if sha256(document).hexdigest() == digest:
-                    return document
-        return super().document(tenant, kind, digest)
+        key, stored = StreamKey.of(tenant, kind, digest), super().document(tenant, kind, digest)
+        if stored is None and kind is StreamKind.RELEASE and key.is_valid:
+            copies = self._published(self._topics.releases(tenant), key, None)
+            return next((document for document in copies if sha256(document).hexdigest() == digest), None)
+        return stored
 
     def _not_yet_stored(self, tenant: str, start: str) -> list[StreamKey]:
         with suppress(ServiceError):  # reading an archived run must need no ClickHouse

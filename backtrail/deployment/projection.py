@@ -10,9 +10,9 @@ from backtrail.evidence.verification import state_of
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
 from backtrail.sinks.store.run_store import RunStore
-from backtrail.stream_processors.judgement import Judged, is_reportable, project
+from backtrail.stream_processors.judgement import is_reportable, project
 from backtrail.stream_processors.policy import extras_of, invariants_of
-from backtrail.stream_processors.rows import Extras, erased_row
+from backtrail.stream_processors.rows import Extras, Judged, erased_row
 
 _BATCH_ROWS: Final = 20_000
 

@@ -6,20 +6,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from backtrail.common.files import make_home
+from backtrail.common.framing import Framing
+from backtrail.common.kafka import topics_of
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.checks import Check, failed
 from backtrail.deployment.fleet import Fleet
+from backtrail.deployment.flow_checks import check_archive, check_spools
 from backtrail.deployment.kafka_checks import check_kafka
 from backtrail.errors import BacktrailError
-from backtrail.producers.log.spool import adopted, owners
 from backtrail.producers.redaction.fingerprints import fingerprint_key
+from backtrail.schemas.wire.codec import SCHEMA_FILES, schema_text
 from backtrail.schemas.wire.dsse import key_id
 
 
 def examine(deployment: Deployment, *, mend: bool) -> Iterator[Check]:
     checks: dict[str, Callable[[Any, bool], Iterator[Check]]] = {"home": _home, "keys": _keys}
     if isinstance(deployment, Fleet):
-        checks |= {"kafka": check_kafka, "object store": _bucket}
+        checks |= {
+            "spool": check_spools,
+            "kafka": check_kafka,
+            "registry": _registry,
+            "object store": _bucket,
+            "archive": check_archive,
+        }
     for subject, check in (checks | {"clickhouse": _tables}).items():
         try:
             yield from check(deployment, mend)
@@ -40,12 +49,6 @@ def _home(deployment: Deployment, mend: bool) -> Iterator[Check]:
         yield Check("home", "ok" if free_mb > 500 else "warning", f"{settings.home}, {free_mb:,} MB free")
     if kept := list(settings.home.glob("quarantine/*")):
         yield Check("home", "warning", f"{len(kept)} damaged files are in {kept[0].parent}; inspect and remove them")
-    orphans = 0
-    for owner in owners(settings.spool_folder) if settings.kafka else ():
-        with adopted(settings.spool_folder, owner) as orphaned:
-            orphans += orphaned
-    if orphans:
-        yield Check("spool", "warning", f"{orphans} processes left spools behind; run `backtrail ship`")
 
 
 def _keys(deployment: Deployment, mend: bool) -> Iterator[Check]:
@@ -58,6 +61,14 @@ def _keys(deployment: Deployment, mend: bool) -> Iterator[Check]:
         yield Check(
             "keys", "warning", "there is no signing key here, which only workers need; `backtrail init` makes one"
         )
+
+
+def _registry(deployment: Fleet, mend: bool) -> Iterator[Check]:
+    """Oldest first, since a registry checks each schema against the one before."""
+    if deployment.settings.schema_registry_url:
+        framing, topics = Framing(deployment.settings), topics_of(deployment.settings).all_events
+        ids = [framing.register(topic, schema_text(name)) for topic in topics for name in SCHEMA_FILES]
+        yield Check("registry", "ok", f"the newest event schema has id {ids[-1]}")
 
 
 def _bucket(deployment: Fleet, mend: bool) -> Iterator[Check]:

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from backtrail.common.framing import Framing
 from backtrail.common.kafka import Sender, topics_of
 from backtrail.deployment.base import Deployment
 from backtrail.errors import MissingExtraError
@@ -47,6 +48,7 @@ def run_worker(deployment: Deployment, engine: str, listen: str | None) -> None:
         clock=SystemClock(),
         alert=outputs.alerts,
         admits=admission(settings),
+        unframe=Framing(settings).opened_records,
     )
     if listen:
         monitoring = pipeline_module("deployment.monitoring")

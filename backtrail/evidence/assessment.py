@@ -30,7 +30,7 @@ Invariant = Callable[[Lineage], Iterable[Finding] | None]
 
 
 @cache
-def _built_in_rules() -> list[Invariant]:
+def built_in_rules() -> list[Invariant]:
     return [rule for rules in members_named("backtrail.evidence.rules", "RULES") for rule in rules]
 
 
@@ -64,7 +64,7 @@ def assess(
         integrity.payloads_hold(graph, lowered_to, counts),
         integrity.edges_resolve(graph),
         integrity.graph_is_acyclic(graph),
-        *(rule(graph) or () for rule in _built_in_rules()),
+        *(rule(graph) or () for rule in built_in_rules()),
         *(_guarded(rule, graph) for rule in invariants if not key.is_record),
     ]
     missing: Counter[str] = Counter()

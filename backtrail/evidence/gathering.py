@@ -63,6 +63,7 @@ class Evidence(Marked):
     seals: Sequence[SignedSeal] = ()
     documents: Mapping[str, bytes] = field(default_factory=dict)  # by SHA-256
     damage: Sequence[Finding] = ()
+    objects: int = 0  # in which the store holds it
     unread: int = 0  # events left in the store because the reader had no room for them
     unarchived: int = 0  # of `events`, those that were read from the log, and that no worker has yet signed for
 

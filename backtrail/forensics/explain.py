@@ -12,7 +12,7 @@ from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.loose_json import members, text_of
 
-_BOOKKEEPING: Final = (b.Close, b.Piece, b.WorkDone, b.Span, b.Label)
+_BOOKKEEPING: Final = (b.Close, b.Piece, b.WorkDone, b.Span, b.Label, b.Alive)
 _PREVIEW_CHARS: Final = 400
 
 

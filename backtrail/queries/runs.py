@@ -101,6 +101,15 @@ def count_runs(warehouse: Warehouse) -> int:
     return int(warehouse.query("SELECT count() AS runs FROM runs")[0]["runs"])
 
 
+def count_lacking(warehouse: Warehouse) -> int:
+    sql = "SELECT count() AS runs FROM run_rows FINAL WHERE has(findings.code, 'RUN_DELETED') AND position(run_id, ':') = 0"
+    return int(warehouse.query(sql)[0]["runs"])
+
+
+def erased_streams(warehouse: Warehouse) -> list[StreamKey]:
+    return [StreamKey(**row) for row in warehouse.query("SELECT DISTINCT tenant, run_id FROM erased_rows")]
+
+
 def runs_where(warehouse: Warehouse, tenant: str | None, condition: str) -> list[StreamKey]:
     """The runs that meet a user's own condition on the `runs` view, oldest first."""
     sql = f"SELECT tenant, run_id FROM runs WHERE NOT erased AND (\n{condition}\n) ORDER BY started"

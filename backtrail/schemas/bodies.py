@@ -424,11 +424,18 @@ class Score(Body):
     step: int | None = None
 
 
+@dataclass(frozen=True)
+class Alive(Body):
+    """The writer has had nothing to record for a while, and is still there."""
+
+    KIND = "ALIVE"
+
+
 # The order is the Avro union's, and so is permanent: add at the end.
 BODIES: Final[tuple[type[Body], ...]] = (
     Task, ToolAction, Observation, SideEffect, ModelOutput, Inference, PolicyDecision, Candidate, VerifierEvidence,
     Outcome, Branch, Attempt, Retrieval, Memory, Snapshot, Ambient, WorkDone, Span, Gap, Handoff, Piece, Close,
-    Document, Replay, Audit, Promotion, Retention, Access, ModelRequest, Label, Score,
+    Document, Replay, Audit, Promotion, Retention, Access, ModelRequest, Label, Score, Alive,
 )  # fmt: skip
 
 

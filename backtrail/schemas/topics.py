@@ -38,7 +38,8 @@ class Topics:
         timed = {"cleanup.policy": "delete", "retention.ms": str(int(retention_days * 86_400_000))}
         # Kafka deletes whole segments, so rolling one a day bounds how long an erased run's events linger.
         timed |= {"message.timestamp.type": "LogAppendTime", "segment.ms": str(86_400_000)}
-        configs = {self.violations: timed, self.dead_letters: timed | {"max.message.bytes": str(16 * 1024**2)}}
+        # Some managed brokers take no message past 8 MiB.
+        configs = {self.violations: timed, self.dead_letters: timed | {"max.message.bytes": str(8_000_000)}}
         for tenant in ("", *self.own_topic_tenants):
             configs |= {self.events(tenant): timed, self.manifests(tenant): _COMPACTED}
             configs[self.releases(tenant)] = _COMPACTED

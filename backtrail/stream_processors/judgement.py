@@ -16,22 +16,12 @@ from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import Bundle
 from backtrail.stream_processors import rows
 from backtrail.stream_processors.open_runs import OpenRun
-from backtrail.stream_processors.word_index import HashedWords
+from backtrail.stream_processors.progress import Progress
+from backtrail.stream_processors.rows import Judged
 
+_MAX_PIECES: Final = 4
 _MAX_RAISED: Final = 1000
 _NORMAL_WHILE_OPEN: Final = (Code.WRITER_NOT_CLOSED.name, Code.EFFECT_OUTCOME_UNKNOWN.name, Code.CHAIN_GAP.name)
-
-
-class Judged(NamedTuple):
-    """What the sinks are told about one run."""
-
-    key: StreamKey
-    run: rows.Row
-    events: Sequence[rows.Row] = ()
-    seal: SignedSeal | None = None
-    release: bytes | None = None
-    alerts: Sequence[dict[str, Any]] = ()
-    words: HashedWords | None = None
 
 
 class Judgement(NamedTuple):
@@ -40,6 +30,8 @@ class Judgement(NamedTuple):
     archived: bool  # whether the held events may then be dropped
     settled: bool  # whether the run may then be forgotten
     raised: dict[str, str] | None  # the codes of the findings that have paged, by id
+    progress: Progress | None = None
+    is_in_pieces: bool = False  # whether its objects in the store are worth merging
 
 
 def judge(
@@ -67,18 +59,45 @@ def judge(
     state = "abandoned" if state == "open" and run.ended and signer else state
     settled = state != "open" or run.ended
     findings = [f for f in (*stored.damage, *assessment.findings) if is_reportable(f, state)]
+    if run.owed and {event.hash for event in run.events()[: run.owed]} - {event.hash for event in stored.events}:
+        remedy = "Run `backtrail rebuild --store` while Kafka still holds the events."
+        findings.append(
+            Finding(Code.RUN_DELETED, "Kafka holds events of this run that the store has lost", remedy=remedy)
+        )
     raised = {f.id(key): f for f in findings if f.pages(state != "open")}
     codes = {name: finding.code for name, finding in raised.items()}
     seal = bundle = None
     # What pages is archived, since only the seal can tell a successor to resolve it.
-    archive = archive or settled or not codes.keys() <= (run.raised or {}).keys()
+    # What closes and is still not whole may have its start in another partition, whose worker needs this part.
+    is_split = run.closing and any(chain[0].seq for chain in assessment.graph.chains.values())
+    archive = (
+        archive or is_split or settled or run.progress is not None or not codes.keys() <= (run.raised or {}).keys()
+    )
     if archive and merged.events and signer:
         seal = _seal(merged.seal, assessment, state, codes, signer)
         bundle = _addition(stored, fresh, seal)
     judged = project(assessment, merged, state, findings, extras)._replace(
         seal=seal, release=_release_in(assessment), alerts=_alerts(assessment, stored, run.raised or {}, raised)
     )
-    return Judgement(judged=judged, bundle=bundle, archived=archive, settled=settled, raised=codes or None)
+    return Judgement(
+        judged=judged,
+        bundle=bundle,
+        archived=archive,
+        settled=settled,
+        raised=codes or None,
+        progress=Progress.after(assessment.graph, judged.run, codes.values())
+        if archive and signer and not settled
+        else None,
+        is_in_pieces=bundle is not None and stored.objects >= _MAX_PIECES,
+    )
+
+
+def judge_the_new(stored: Marked, run: OpenRun, progress: Progress, extras: rows.Extras) -> Judgement:
+    """Archive and count the events that a long run has gained, without reading the rest."""
+    events = stored.obey_markers(run.events())
+    progress, judged = progress.advanced(stored, events, extras)
+    bundle = Bundle(stored.key, stored_order(events)) if events else None
+    return Judgement(judged=judged, bundle=bundle, archived=True, settled=False, raised=run.raised, progress=progress)
 
 
 def unjudged_bundle(stored: Marked, run: OpenRun) -> Bundle | None:

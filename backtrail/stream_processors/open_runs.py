@@ -6,10 +6,12 @@ from typing import Final
 
 from backtrail.schemas import bodies
 from backtrail.schemas.events import Event
+from backtrail.schemas.topics import Record
 from backtrail.schemas.wire.codec import decode
+from backtrail.stream_processors.progress import Progress
 
 # What each takes beyond the bytes of its events, as measured with tracemalloc.
-RUN_OVERHEAD_BYTES: Final = 900
+RUN_OVERHEAD_BYTES: Final = 1150
 _RAW_OVERHEAD_BYTES: Final = 120
 _DECODED_OVERHEAD_BYTES: Final = 3400
 
@@ -23,54 +25,77 @@ def decoded_size(events: int, raw_bytes: int) -> int:
 
 @dataclass(slots=True)
 class OpenRun:
-    partition: Hashable
-    floor: int  # its first offset that is not archived; once all are, its last, so that a successor learns of the run
+    partition: Hashable  # that of its latest event, whose time it goes by
     since_s: float
+    # By partition, its first offset that is not archived; once all are, its last, so that a successor learns of the
+    # run. It has several only if partitions were added while it ran.
+    floors: dict[Hashable, int] = field(default_factory=dict)
     last_s: float = 0.0
     last_offset: int = 0
     held: dict[bytes, Event[bodies.Body] | None] = field(default_factory=dict)  # None once compacted
     raw_bytes: int = 0
-    size: int = 0  # the memory that `held` takes now
+    size: int = 0  # the memory that `held` and `progress` take now
     seen: int = 0
     judged_at: int = 0  # `seen` when it was last judged
     closing: bool = False
     urgent: bool = False
     ended: bool = False
     raised: dict[str, str] | None = None
+    progress: Progress | None = None
+    owed: int = 0  # in a rebuild: how many of the first held events the workers have said that they archived
 
-    def add(self, event: Event[bodies.Body], offset: int, now_s: float) -> int:
+    def add(self, event: Event[bodies.Body], record: Record, now_s: float) -> int:
         """Return the memory that this took."""
         if not self.held:
-            self.floor, self.since_s = offset, now_s
-        self.last_s, self.last_offset = now_s, offset
+            self.floors, self.since_s = {}, now_s
+        self.floors.setdefault(record.partition, record.offset)
+        self.partition, self.last_s, self.last_offset = record.partition, now_s, record.offset
         if event.raw in self.held:
             return 0
         size = decoded_size(1, len(event.raw))
         self.held[event.raw] = event
         self.raw_bytes, self.size, self.seen = self.raw_bytes + len(event.raw), self.size + size, self.seen + 1
-        self.closing = self.closing or isinstance(event.body, bodies.Close)
-        self.urgent = self.urgent or self.closing or _may_violate(event.body)
+        if self.progress:
+            self.progress.follow(event, may_violate=_may_violate(event.body))
+            self.closing = self.urgent = self.progress.is_due
+        else:
+            self.closing = self.closing or isinstance(event.body, bodies.Close)
+            self.urgent = self.urgent or self.closing or _may_violate(event.body)
         return size
 
     def events(self) -> list[Event[bodies.Body]]:
         return [event or decode(raw) for raw, event in self.held.items()]
 
+    @property
+    def _progress_bytes(self) -> int:
+        return self.progress.memory_bytes if self.progress else 0
+
     def compact(self) -> int:
         """Keep only the events' bytes, a fraction of their decoded size. Return the memory that this freed."""
-        before, self.size = self.size, self.raw_bytes + _RAW_OVERHEAD_BYTES * len(self.held)
+        before, self.size = self.size, self.raw_bytes + _RAW_OVERHEAD_BYTES * len(self.held) + self._progress_bytes
         if self.size < before:
             self.held = dict.fromkeys(self.held)
         return before - self.size
 
-    def drop_events(self) -> int:
+    def drop_events(self, progress: Progress | None = None) -> int:
         """They are archived. Return the memory that this freed."""
-        before, self.held, self.raw_bytes, self.size, self.floor = self.size, {}, 0, 0, self.last_offset
-        return before
+        before, self.held, self.raw_bytes, self.owed, self.progress = self.size, {}, 0, 0, progress
+        self.size, self.floors = (
+            self._progress_bytes,
+            {self.partition: self.last_offset} if self.partition in self.floors else {},
+        )
+        return before - self.size
 
     def outgrows(self, limit_bytes: int) -> bool:
         return decoded_size(len(self.held), self.raw_bytes) > limit_bytes
 
+    @property
+    def needs_a_whole_judgement(self) -> bool:
+        return self.progress is None or self.ended or self.progress.is_due or self.progress.has_doubled
+
     def deserves_a_look(self, now_s: float) -> bool:
+        if self.progress:
+            return self.progress.is_due
         grown = self.seen > self.judged_at and (self.seen <= _CHEAP_EVENTS or self.seen >= self.judged_at * 1.25)
         overdue = now_s - self.since_s >= _FIRST_LOOK_S and self.seen >= self.judged_at * 2
         return bool(self.held) and (self.closing or (grown and (self.urgent or overdue)))

@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import orjson
+from cachetools import TTLCache
 
-from backtrail.common.kafka import Outgoing, Sender, topics_of
+from backtrail.common.kafka import METADATA_AGE_MS, Outgoing, Sender, topics_of
+from backtrail.errors import TopicError
 from backtrail.schemas.events import MAX_EVENT_BYTES
-from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import partition_of
 from backtrail.settings import Settings
 from backtrail.sinks.clickhouse.warehouse import Warehouse
 from backtrail.sinks.topics.compacted import manifest_key
-from backtrail.stream_processors.judgement import Judged
 from backtrail.stream_processors.processor import DeadLetter
+from backtrail.stream_processors.rows import Judged
 
-_MAX_DEAD_LETTER_BYTES: Final = 15 * 1024**2
+_MAX_DEAD_LETTER_BYTES: Final = 7_900_000
 
 
 def write_rows(warehouse: Warehouse, judged: Sequence[Judged]) -> None:
@@ -34,22 +35,29 @@ class FleetOutputs:
         self._settings, self._topics = settings, topics_of(settings)
         self._sender = Sender(settings)
         self._warehouse: Warehouse | None = None
-        self._partitions: dict[str, int] = {}
+        self._partitions: TTLCache[str, int] = TTLCache(10_000, METADATA_AGE_MS / 1000)
 
     def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
         """A value too large even for that topic stays where it is, and the letter says where."""
-        self._sender.send(
-            Outgoing(
-                self._topics.dead_letters,
-                record.key[:1024],
-                record.value if len(record.value) <= _MAX_DEAD_LETTER_BYTES else None,
-                headers=[
-                    ("reason", reason.encode()),
-                    ("source", orjson.dumps([*_pair(record.partition), record.offset])),
-                ],
+
+        def send(max_bytes: int) -> None:
+            self._sender.send(
+                Outgoing(
+                    self._topics.dead_letters,
+                    record.key[:1024],
+                    record.value if len(record.value) <= max_bytes else None,
+                    headers=[
+                        ("reason", reason.encode()),
+                        ("source", orjson.dumps([*_pair(record.partition), record.offset])),
+                    ],
+                )
+                for record, reason in letters
             )
-            for record, reason in letters
-        )
+
+        try:
+            send(_MAX_DEAD_LETTER_BYTES)
+        except TopicError:  # the broker's own limit is lower
+            send(MAX_EVENT_BYTES)
 
     def manifests(self, judged: Sequence[Judged]) -> None:
         self._sender.send([record for item in judged for record in self._compacted(item)])
@@ -65,13 +73,15 @@ class FleetOutputs:
         if item.release and len(item.release) <= MAX_EVENT_BYTES:
             yield self._beside(self._topics.releases(item.key.tenant), item.key, str(item.key).encode(), item.release)
 
-    def _beside(self, topic: str, run: StreamKey, key: bytes, value: bytes | None) -> Outgoing:
-        if topic not in self._partitions:
-            self._partitions[topic] = self._sender.partitions(topic)
-        return Outgoing(topic, key, value, partition_of(str(run).encode(), self._partitions[topic]))
+    def _beside(self, topic: str, place: object, key: bytes, value: bytes | None) -> Outgoing:
+        """In the partition of another key than its own."""
+        if (count := self._partitions.get(topic)) is None:
+            count = self._partitions[topic] = self._sender.partitions(topic)
+        return Outgoing(topic, key, value, partition_of(str(place).encode(), count))
 
-    def tombstones(self, topic: str, run: StreamKey, keys: Sequence[str]) -> None:
-        self._sender.send([self._beside(topic, run, key.encode(), None) for key in keys])
+    def tombstones(self, topic: str, places: Sequence[tuple[str, int]]) -> None:
+        """For each key, in the partition that holds it."""
+        self._sender.send([Outgoing(topic, key.encode(), None, partition) for key, partition in places])
 
     def rows(self, judged: Sequence[Judged]) -> None:
         self._warehouse = self._warehouse or Warehouse(self._settings)
@@ -81,7 +91,12 @@ class FleetOutputs:
         self.alerts([alert for item in judged for alert in item.alerts])
 
     def alerts(self, alerts: Sequence[Mapping[str, Any]]) -> None:
-        self._sender.send(Outgoing(self._topics.violations, a["id"].encode(), orjson.dumps(a)) for a in alerts)
+        """Findings that are told together share a partition, and so an alerter."""
+        groups = (f"{alert['tenant']} {alert['code']} {alert['release']}" for alert in alerts)
+        pairs = zip(alerts, groups, strict=True)
+        self._sender.send(
+            [self._beside(self._topics.violations, group, a["id"].encode(), orjson.dumps(a)) for a, group in pairs]
+        )
 
 
 def _pair(partition: Any) -> tuple[str, int]:

@@ -47,6 +47,10 @@ def floor_group_of(settings: Settings) -> str:
     return f"{settings.topic_prefix}.processor.archived"
 
 
+def alerter_group_of(settings: Settings) -> str:
+    return f"{settings.topic_prefix}.alerter"
+
+
 def admission(settings: Settings) -> Callable[[Record, StreamKey], bool] | None:
     """With a topic for each tenant, Kafka's ACLs mean something only if a topic cannot speak for another tenant."""
     topics = topics_of(settings)

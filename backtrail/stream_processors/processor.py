@@ -1,15 +1,15 @@
 """The processor: holds open runs within a memory budget, judges them, and fixes the order of effects.
 
 - Delivery is at least once, so every effect is idempotent, and a failed `flush` can simply be repeated.
-- It only ever adds to a run's archive, and merges that archive before it judges.
+- It never takes evidence out of a run's archive, and reads that archive before it judges.
 - `floor` is the earliest offset that a successor must read again.
 
 It reads no clock: time is the log's, or what the engine says once the log has been read to its end.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Protocol
 
 from backtrail.errors import FormatError
@@ -20,11 +20,11 @@ from backtrail.schemas.topics import Record
 from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import Bundle
 from backtrail.schemas.wire.codec import decode
-from backtrail.stream_processors.judgement import Judged, Judgement, judge, unjudged_bundle
+from backtrail.stream_processors.judgement import Judgement, judge, judge_the_new, unjudged_bundle
 from backtrail.stream_processors.open_runs import RUN_OVERHEAD_BYTES, OpenRun, decoded_size
-from backtrail.stream_processors.rows import NO_EXTRAS, Extras
+from backtrail.stream_processors.rows import NO_EXTRAS, Extras, Judged
 
-_MAX_HELD_BYTES: Final = 64 * 1024**2  # of one run, decoded
+_MAX_HELD_BYTES: Final = 32 * 1024**2  # of one run, decoded
 _MAX_BATCH_EVENTS: Final = 4000
 
 
@@ -41,6 +41,8 @@ class Store(Protocol):
     def load_each(self, keys: Sequence[StreamKey], fits: Callable[[int, int], bool]) -> Iterator[Evidence]: ...
 
     def append(self, bundles: Sequence[Bundle]) -> None: ...
+
+    def merge(self, key: StreamKey) -> None: ...
 
 
 class Outputs(Protocol):
@@ -67,6 +69,7 @@ class Policy:
     invariants: Sequence[Invariant] = ()
     judges_any_size: bool = False  # a command may outgrow the budget for one run; a worker may not
     extras: Extras = NO_EXTRAS
+    archived_below: Mapping[Hashable, int] = field(default_factory=dict)  # for a rebuild: the workers' floors
 
 
 class Processor:
@@ -96,6 +99,13 @@ class Processor:
         return self.memory_bytes > self._policy.memory_bytes * 3 // 8
 
     @property
+    def holds_a_large_run(self) -> bool:
+        """One that should be archived before more is read."""
+        return self._held_bytes > self._max_held_bytes and any(
+            self._open[key].outgrows(self._max_held_bytes) for key in self._pressing
+        )
+
+    @property
     def is_pressed(self) -> bool:
         return self.is_full or bool(self._pressing or self._dead)
 
@@ -114,8 +124,10 @@ class Processor:
                 continue
             run = self._open.get(event.key)
             if run is None:
-                run = self._open[event.key] = OpenRun(record.partition, record.offset, now)
-            self._held_bytes += run.add(event, record.offset, now)
+                run = self._open[event.key] = OpenRun(record.partition, now)
+            self._held_bytes += run.add(event, record, now)
+            if record.offset < self._policy.archived_below.get(record.partition, 0):
+                run.owed = len(run.held)
             self.totals["events"] += 1
             if run.urgent or run.outgrows(self._max_held_bytes):
                 self._pressing[event.key] = None
@@ -126,22 +138,26 @@ class Processor:
 
     def abandon(self, key: StreamKey) -> None:
         """The engine knows that this run's writers are gone."""
-        self._open.setdefault(key, OpenRun(None, 0, 0.0)).ended = True
+        self._open.setdefault(key, OpenRun(None, 0.0)).ended = True
         self._pressing[key] = None
 
     def floor(self) -> dict[Hashable, int]:
         floors = dict(self._next)
         waiting = [(letter.record.partition, letter.record.offset) for letter in self._dead]
-        for partition, offset in [*waiting, *((run.partition, run.floor) for run in self._open.values())]:
+        for partition, offset in [*waiting, *(floor for run in self._open.values() for floor in run.floors.items())]:
             if partition in floors and offset < floors[partition]:
                 floors[partition] = offset
         return floors
 
     def forget(self, partitions: Sequence[Hashable]) -> None:
         """Another worker has these partitions now, and will read them from their floors."""
-        for key in [key for key, run in self._open.items() if run.partition in partitions]:
-            self._held_bytes -= self._open.pop(key).size
-            self._pressing.pop(key, None)
+        for key, run in [item for item in self._open.items() if not item[1].floors.keys().isdisjoint(partitions)]:
+            run.floors = {partition: floor for partition, floor in run.floors.items() if partition not in partitions}
+            if not run.floors:
+                self._held_bytes -= self._open.pop(key).size
+                self._pressing.pop(key, None)
+            elif run.partition in partitions:
+                run.partition, run.last_offset = next(iter(run.floors.items()))
         self._dead = [letter for letter in self._dead if letter.record.partition not in partitions]
         for partition in partitions:
             self._next.pop(partition, None)
@@ -192,26 +208,41 @@ class Processor:
                 run.ended = True
         excess = self.memory_bytes - budget * 11 // 32
         for key, run in sorted(self._open.items(), key=lambda item: -item[1].size):
-            if (excess > 0 and run.size) or run.ended:
+            if (excess > 0 and run.held) or run.ended:
                 chosen.append(key)
                 excess -= run.size
+            elif excess > 0 and run.progress:  # forgetting it costs only a whole judgement
+                freed = run.drop_events()
+                self._held_bytes, excess = self._held_bytes - freed, excess - freed
         return chosen
 
     def _fits(self, events: int, raw_bytes: int) -> bool:
-        return self._policy.judges_any_size or decoded_size(events, raw_bytes) <= self._policy.memory_bytes // 2
+        return self._policy.judges_any_size or decoded_size(events, raw_bytes) <= self._policy.memory_bytes // 3
+
+    def _judgements(self, keys: Sequence[StreamKey], archive: bool) -> Iterator[Judgement]:
+        invariants, extras = self._policy.invariants, self._policy.extras
+        whole = [key for key in keys if self._open[key].needs_a_whole_judgement]
+        for marked in self._store.status([key for key in keys if not self._open[key].needs_a_whole_judgement]):
+            run = self._open[marked.key]
+            if run.progress and not (marked.erased or marked.is_absent or marked.lowered_to is not None):
+                yield judge_the_new(marked, run, run.progress, extras)
+            else:
+                whole.append(marked.key)
+        for stored in self._store.load_each(whole, self._fits):
+            run = self._open[stored.key]
+            due = archive or self._is_old(run)
+            yield judge(stored, run, archive=due, invariants=invariants, signer=self._signer, extras=extras)
+            del stored  # or two large runs would be in memory while the next is read
 
     def _settle(self, keys: Sequence[StreamKey], archive: bool) -> None:
         batch: list[Judgement] = []
-        events = 0
-        for stored in self._store.load_each(keys, self._fits):
-            run = self._open[stored.key]
-            due = archive or self._is_old(run)
-            invariants, extras = self._policy.invariants, self._policy.extras
-            batch.append(judge(stored, run, archive=due, invariants=invariants, signer=self._signer, extras=extras))
-            events += len(batch[-1].judged.events) + 1
-            if events >= _MAX_BATCH_EVENTS:
+        events = size = 0
+        for judgement in self._judgements(keys, archive):
+            batch.append(judgement)
+            events, size = events + len(judgement.judged.events) + 1, size + self._open[judgement.judged.key].raw_bytes
+            if events >= _MAX_BATCH_EVENTS or size >= self._max_held_bytes // 2:
                 self._publish(batch)
-                batch, events = [], 0
+                batch, events, size = [], 0, 0
         if batch:
             self._publish(batch)
 
@@ -227,6 +258,9 @@ class Processor:
         self._outputs.violations(judged)
         for item in batch:
             self._release(item)
+        for item in batch:
+            if item.is_in_pieces:
+                self._store.merge(item.judged.key)
 
     def _release(self, item: Judgement) -> None:
         key, run = item.judged.key, self._open[item.judged.key]
@@ -234,7 +268,7 @@ class Processor:
         run.judged_at, run.closing, run.urgent, run.raised = run.seen, False, False, item.raised
         self._pressing.pop(key, None)
         if item.archived:
-            self._held_bytes -= run.drop_events()
+            self._held_bytes -= run.drop_events(item.progress)
         if item.settled:
             del self._open[key]
             self.totals["runs"] += not key.is_record

@@ -8,14 +8,14 @@ import orjson
 
 from backtrail.evidence.assessment import Assessment
 from backtrail.evidence.description import description_of
-from backtrail.evidence.gathering import Evidence
+from backtrail.evidence.gathering import Evidence, Marked
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import TAMPERING
 from backtrail.schemas import bodies
 from backtrail.schemas.events import Event
-from backtrail.schemas.findings import Finding
+from backtrail.schemas.findings import Code, Finding
 from backtrail.schemas.keys import StreamKey
-from backtrail.schemas.manifests import STATE_RANK, State
+from backtrail.schemas.manifests import STATE_RANK, SignedSeal, State
 from backtrail.stream_processors.word_index import HashedWords
 
 Row = dict[str, Any]
@@ -36,6 +36,18 @@ _IDENTITIES: Final[dict[type, tuple[str, ...]]] = {
     bodies.Snapshot: ("sha256",),
     bodies.Inference: ("documents",),
 }
+
+
+class Judged(NamedTuple):
+    """What the sinks are told about one run."""
+
+    key: StreamKey
+    run: Row
+    events: Sequence[Row] = ()
+    seal: SignedSeal | None = None
+    release: bytes | None = None
+    alerts: Sequence[dict[str, Any]] = ()
+    words: HashedWords | None = None
 
 
 class Extras(NamedTuple):
@@ -64,7 +76,7 @@ def _total_cost(graph: Lineage, costs: Costs) -> float | None:
     return round(math.fsum(cost or 0.0 for cost in costs.values()), 12)
 
 
-def version_of(events: int, evidence: Evidence, state: State) -> int:
+def version_of(events: int, evidence: Marked, state: State) -> int:
     """A fuller view always wins: more events, then a lower tier, then a later state."""
     lowered = 0 if evidence.lowered_to is None else 4 - min(max(evidence.lowered_to, 0), 3)
     return events * 32 + lowered * 4 + STATE_RANK[state]
@@ -83,13 +95,26 @@ def erased_row(key: StreamKey) -> Row:
     return {**bare_run_row(key, "sealed", ERASED_VERSION), "erased": True}
 
 
+def counts_of(graph: Lineage, costs: Costs) -> Row:
+    models = [event.body for event in graph.of(bodies.ModelOutput)]
+    return {
+        "events": len(graph.events),
+        "ended_us": max(map(_time, graph.events), default=0),
+        "cost_usd": _total_cost(graph, costs),
+        "model_calls": len(models),
+        "tool_calls": sum(not action.body.incidental for action in graph.of(bodies.ToolAction)),
+        "side_effects": len(graph.of(bodies.SideEffect)),
+        "input_tokens": _total(body.input_tokens for body in models),
+        "output_tokens": _total(body.output_tokens for body in models),
+    }
+
+
 def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding], costs: Costs) -> Row:
     graph, about = assessment.graph, description_of(assessment.graph)
     task, outcome = graph.task.body if graph.task else bodies.Task(source=""), graph.outcome
-    models = [event.body for event in graph.of(bodies.ModelOutput)]
-    times = [_time(event) for event in graph.events] or [0]
     return {
         **bare_run_row(graph.key, state, version_of(len(graph.events), evidence, state), findings),
+        **counts_of(graph, costs),
         "agent": task.name,
         "source": task.source,
         "release": task.release,
@@ -101,22 +126,15 @@ def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: 
         "folded_subjects": about.folded_subjects,
         "session": about.session,
         "labels": about.labels,
-        "cost_usd": _total_cost(graph, costs),
         "trace_id": graph.task.trace_id if graph.task else "",
-        "started_us": (_time(graph.task) if graph.task else 0) or min(filter(None, times), default=0),
-        "ended_us": max(times),
-        "events": len(graph.events),
+        "started_us": (_time(graph.task) if graph.task else 0)
+        or min(filter(None, map(_time, graph.events)), default=0),
         "ending": outcome.body.ending if outcome else "",
         "verdict": outcome.body.verdict if outcome else "",
-        "model_calls": len(models),
-        "tool_calls": sum(not action.body.incidental for action in graph.of(bodies.ToolAction)),
-        "side_effects": len(graph.of(bodies.SideEffect)),
-        "input_tokens": _total(body.input_tokens for body in models),
-        "output_tokens": _total(body.output_tokens for body in models),
         "completeness": assessment.completeness,
         "payloads": assessment.counts["payloads"],
         "payloads_available": assessment.counts["payloads_available"],
-        "intact": all(finding.code not in TAMPERING for finding in findings),
+        "intact": all(f.code not in TAMPERING and f.code != Code.RUN_DELETED.name for f in findings),
         "missing": {**assessment.missing, **{name: 1 for name in _UNDECLARED if not assessment.facets.get(name, True)}},
     }
 

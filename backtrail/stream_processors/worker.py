@@ -43,12 +43,14 @@ class Worker:
         clock: Clock,
         alert: Callable[[Sequence[Mapping[str, Any]]], None],
         admits: Callable[[Record, StreamKey], bool] | None = None,
+        unframe: Callable[[Sequence[Record]], Sequence[Record]] = lambda records: records,
     ) -> None:
         """`alert` reports lost offsets. `admits` says whether a record may speak for the stream that it names."""
         self.processor = processor
         self.stopping = threading.Event()
         self.lag = self.archive_lag = 0
         self._log, self._clock, self._alert, self._admits = log, clock, alert, admits
+        self._unframe = unframe
         self._positions: dict[Partition, Position] = {}
         self._waiting_for = self._kafka_problem = ""
         self._flushed_s = self._swept_s = self.active_s = self._clock.monotonic_s()
@@ -119,11 +121,11 @@ class Worker:
 
     def _take(self, position: Position, records: Sequence[Record]) -> None:
         if records:
-            self.processor.accept(records, self._admits)
+            self.processor.accept(self._retried(lambda: self._unframe(records)), self._admits)
             position.next, position.moved_s = records[-1].offset + 1, self._clock.monotonic_s()
             newest_ms = round(max(record.time_s for record in records) * 1000)
             position.read = Mark(max(position.next, position.read.offset), max(newest_ms, position.read.time_ms))
-            if self.processor.is_full:
+            if self.processor.is_full or self.processor.holds_a_large_run:
                 self._flush(sweep=False)
 
     def _read_for_itself(self, partition: Partition, end: int) -> None:

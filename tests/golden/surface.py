@@ -136,7 +136,6 @@ def _commands(runs):
         ("why --step", ["1", good]),
         ("diagnose", [good]),
         ("impact --from", [f"{good}:1"]),
-        ("gate", ["--where", f"run_id = '{good}'", "--agent", "other:poster"]),
         ("diff", [good, runs["undrained"]]),
         ("export", [good, "-o", "again.btb"]),
         ("import", ["chat.json"]),
@@ -163,6 +162,7 @@ def _commands(runs):
         ("keys token", ["reader", "--role", "metadata"]),
         ("keys encrypt", []),
         ("keys tenant", ["default", "-o", "tenant-keys"]),
+        ("gate", ["--where", f"run_id = '{good}'", "--agent", "other:poster"]),
         ("demo", []),
     ]
 
@@ -181,7 +181,7 @@ def _routes(runs):
         "tenant": "default",
         "run_id": runs["careless"],
         "replay_id": sql("SELECT replay_id FROM replays WHERE diverged")[0]["replay_id"],
-        "release_id": cli("release", "show", "library-1", "--json").json["release"],
+        "release_id": cli("release", "show", runs["careless"], "--json").json["release"],
     }
     for path, methods in paths.items():
         yield f"route {path}"

@@ -7,27 +7,47 @@ from pathlib import Path
 from typing import Any, Final
 
 from backtrail.common.compression import inflate
+from backtrail.common.memory import limit_bytes
 from backtrail.errors import InputError
 
 MAX_FILE_BYTES: Final = 1024**3
+_COPIES: Final = 12  # of a file that reading it may hold at once, as bytes, as text and as values
+_BYTES_A_VALUE: Final = 400
 _BLOCK_BYTES: Final = 16 * 1024**2
 _SPACE: Final = re.compile(r"[\s\ufeff\x1a\x1e]*")
 
 
+def _too_large(path: Path, max_bytes: int) -> InputError:
+    why = "" if max_bytes == MAX_FILE_BYTES else f" with {limit_bytes() // 1024**2:,} MB of memory"
+    return InputError(f"{path} holds more than {max_bytes // 1024**2:,} MB, which is the limit{why}; split it")
+
+
 def read_documents(path: Path) -> list[Any]:
+    max_bytes = min(MAX_FILE_BYTES, limit_bytes() // _COPIES)
     try:
+        if path.stat().st_size > max_bytes:
+            raise _too_large(path, max_bytes)
         with path.open("rb") as file:
-            data = b"".join(islice(iter(lambda: file.read(_BLOCK_BYTES), b""), MAX_FILE_BYTES // _BLOCK_BYTES + 1))
-        data = inflate(data, "gzip" if data.startswith(b"\x1f\x8b") else "identity", MAX_FILE_BYTES)
+            data = b"".join(islice(iter(lambda: file.read(_BLOCK_BYTES), b""), max_bytes // _BLOCK_BYTES + 1))
+        data = inflate(data, "gzip" if data.startswith(b"\x1f\x8b") else "identity", max_bytes)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except OverflowError:
-        raise InputError(f"{path} holds more than {MAX_FILE_BYTES // 1024**2} MB; split it") from None
+        raise _too_large(path, max_bytes) from None
     except ValueError:
         raise InputError(f"{path} is a gzip file that is damaged or cut short") from None
     if data.startswith(b"BTBUNDLE"):
         raise InputError(f"{path} is an exported run; `backtrail verify` and `backtrail replay` take it as it is")
+    if most_values_in(data) > (max_values := limit_bytes() // _BYTES_A_VALUE):
+        raise InputError(
+            f"{path} holds more than {max_values:,} values, which is the limit with {limit_bytes() // 1024**2:,} MB of memory; split it"
+        )
     return parse_documents(data, str(path))
+
+
+def most_values_in(data: bytes) -> int:
+    """Without parsing it. Each takes some hundred bytes of memory, however few it takes in the file."""
+    return sum(map(data.count, (b"{", b"[", b",")))
 
 
 def parse_documents(data: bytes, where: str) -> list[Any]:

@@ -45,10 +45,11 @@ class Frame(NamedTuple):
 class Spool:
     """One process's side of the spool. A forked child calls `forget` and makes its own."""
 
-    def __init__(self, folder: Path, max_bytes: int, *, durable: bool = False) -> None:
+    def __init__(self, folder: Path, max_bytes: int, *, durable: bool = False, prefix: str = "") -> None:
         """With `durable`, `sync` covers everything appended, at the cost of a pause when a segment fills."""
         self._durable = durable
-        self.owner = os.urandom(8).hex()
+        self._prefix = prefix
+        self.owner = prefix + os.urandom(8).hex()
         self._folder = folder
         self._max_bytes = max_bytes
         self._mutex = threading.RLock()
@@ -117,7 +118,7 @@ class Spool:
             for descriptor in (self._file, self._lock):
                 if descriptor is not None:
                     os.close(descriptor)
-            self.owner, self._file, self._lock = os.urandom(8).hex(), None, None
+            self.owner, self._file, self._lock = self._prefix + os.urandom(8).hex(), None, None
 
     def forget(self) -> None:
         self._mutex = threading.RLock()  # a thread that did not survive the fork may hold the old one
@@ -237,6 +238,15 @@ class SpoolReader:
             with suppress(FileNotFoundError), (self._folder / self._name).open("r+b") as file:
                 file.seek(start)
                 file.write(bytes(self._offset - start))
+
+
+def unsent_bytes(folder: Path, owner: str) -> int:
+    name, offset = _read_place(folder / f"{owner}.place")
+    sizes = []
+    for path in (path for path in folder.glob(f"{owner}.*.spool") if path.name >= name):
+        with suppress(FileNotFoundError):
+            sizes.append(max(path.stat().st_size - max(offset * (path.name == name), len(HEADER)), 0))
+    return sum(sizes)
 
 
 def owners(folder: Path) -> list[str]:

@@ -32,6 +32,9 @@ from backtrail.schemas.wire.difference import MAX_DEPTH, MIN_SHARED_BYTES, copy,
 
 _DIFFERENCED: Final = ("request", "arguments", "state")
 _BASES: Final = 4  # conversations that one writer may interleave and still difference
+# A reader follows only so many differences. So each 31st turn is a difference from the turn 31 before, and a
+# conversation is written twice in all, where a whole copy every so often would cost the square of its length.
+_LINE: Final = MAX_DEPTH // 2 - 1
 _MAX_BASE_BYTES: Final = 16 * 1024**2
 
 log = logging.getLogger("backtrail")
@@ -66,6 +69,7 @@ class _Base(NamedTuple):
     depth: int
     redacted: bool
     digest: bytes
+    anchor: "_Base | None" = None  # the payload that its line of differences starts from, unless that is itself
 
 
 class _Prepared(NamedTuple):
@@ -73,6 +77,7 @@ class _Prepared(NamedTuple):
     data: bytes
     parts: list[Part]
     base: _Base | None
+    source: _Base | None = None  # that the parts copy from: the base, or its anchor
 
 
 def value_content(name: str, value: object, redactor: Redactor | None, tier: int = 1) -> Content:
@@ -195,10 +200,14 @@ class Writer:
         }
         if base and is_a_repeat and base.depth < MAX_DEPTH:
             return _Prepared(ref, data, [copy(base.seq, name, 0, len(data))], base)
-        if base is None or base.depth >= MAX_DEPTH:
+        source = base
+        if base and base.anchor and base.depth - base.anchor.depth >= _LINE:
+            source = base.anchor if base.anchor.depth < _LINE + 1 else None
+            prefix, suffix = shared_ends(source.data, data) if source else (0, 0)
+        if source is None or not prefix + suffix:
             return _Prepared(ref, data, [literal(data)], base)
-        parts = [copy(base.seq, name, 0, prefix, data[prefix : len(data) - suffix])]
-        return _Prepared(ref, data, [*parts, copy(base.seq, name, len(base.data) - suffix, suffix)], base)
+        parts = [copy(source.seq, name, 0, prefix, data[prefix : len(data) - suffix])]
+        return _Prepared(ref, data, [*parts, copy(source.seq, name, len(source.data) - suffix, suffix)], base, source)
 
     def _closest(self, content: Content, data: bytes) -> tuple[_Base | None, int, int]:
         best: tuple[_Base | None, int, int] = (None, MIN_SHARED_BYTES, 0)
@@ -236,12 +245,12 @@ class Writer:
         if MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES and not is_a_repeat:
             slot, used = (item.ref["name"], item.ref["tier"]), item.base
             shared = sum(part["length"] for part in item.parts)
-            spent = used if used and (not shared or _continues(used.data, shared)) else None
+            spent = used if used and (item.source is not used or _continues(used.data, shared)) else None
             others = (base for base in self._bases.get(slot, ()) if base is not spent)
-            depth = used.depth + 1 if used and shared else 0
-            self._bases[slot] = (_Base(seq, item.data, depth, item.ref["redacted"], item.ref["digest"]), *others)[
-                :_BASES
-            ]
+            anchor = (used.anchor or used) if used and item.source is used else None
+            depth = item.source.depth + 1 if item.source else 0
+            latest = _Base(seq, item.data, depth, item.ref["redacted"], item.ref["digest"], anchor)
+            self._bases[slot] = (latest, *others)[:_BASES]
 
     def _in_pieces(self, parts: list[Part], tier: int, time_us: int | None) -> list[Part]:
         data, pieces = parts[0]["literal"], []

@@ -12,7 +12,7 @@ from backtrail.errors import BacktrailError
 from backtrail.producers.integration import Integration, integrations
 from backtrail.producers.runtime import uncaptured
 from backtrail.producers.runtime.found_tools import declare_tools
-from backtrail.producers.runtime.lifecycle import get_recorder
+from backtrail.producers.runtime.lifecycle import get_recorder, ship_on_sigterm
 from backtrail.producers.runtime.process_recorder import Recorder
 from backtrail.producers.runtime.scope import entered, process
 from backtrail.settings import Settings, load_settings
@@ -43,6 +43,8 @@ def _follow(settings: Settings) -> None:
     install(settings.not_captured)
     _declare_once(settings.tools)
     process.release_files = settings.release_files
+    if settings.kafka:
+        ship_on_sigterm()
 
 
 def prepare() -> Recorder | None:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,10 +77,32 @@ def resumed(token: str | None) -> Iterator[None]:
 def flush(timeout_s: float | None = None) -> bool:
     """Wait, at most `timeout_s`, until Kafka has all that was recorded. Call it before a serverless handler returns.
 
-    False means that some events are still only in the spool. Without Kafka there is nothing to wait for.
+    False means that some events are still only in the spool, or could not even be written there. Without Kafka there is nothing to wait for.
     """
     recorders = [recorder for recorder in list(_registry.recorders.values()) if recorder]
     return all([r.flush(r.settings.flush_s if timeout_s is None else timeout_s) for r in recorders])  # noqa: C419
+
+
+def ship_on_sigterm() -> None:
+    """By default that signal ends a process with no exit handlers, and a container's disk goes with it.
+
+    A program that has a handler of its own ends by itself, and is left alone.
+    """
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminated)
+
+
+def _terminated(number: int, _: object) -> None:
+    """A program's later handler may call this one, as the one before it. Then it has not asked to be ended."""
+    is_ours = signal.getsignal(number) is _terminated
+    if is_ours:
+        signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
+    with entered(None):
+        for recorder in filter(None, list(_registry.recorders.values())):
+            recorder.leave(for_certain=False)
+    if is_ours:
+        signal.raise_signal(number)
+        ship_on_sigterm()  # a container's first process is not ended by it
 
 
 def _after_fork() -> None:

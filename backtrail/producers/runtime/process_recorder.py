@@ -7,12 +7,11 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
-from backtrail.common.files import make_home
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import InputError
 from backtrail.producers.integration import added_since_version_1
 from backtrail.producers.log.documents import write_document
-from backtrail.producers.log.spool import Spool
+from backtrail.producers.log.spool import Spool, SyncError
 from backtrail.producers.log.writer import value_content
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.environment import environment_snapshot, time_zone
@@ -23,6 +22,7 @@ from backtrail.producers.runtime.gateway import RunOptions, Scope
 from backtrail.producers.runtime.live_run import Recording
 from backtrail.producers.runtime.redactors import make_redactor
 from backtrail.producers.runtime.scope import entered, process
+from backtrail.producers.runtime.upkeep import Upkeep, writable_settings
 from backtrail.schemas.bodies import RETURNED, Label, Task
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name
 from backtrail.schemas.manifests import canonical
@@ -49,9 +49,9 @@ _inherited: list[object] = []
 
 class Recorder:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings = settings = writable_settings(settings)
+        self._upkeep = Upkeep(settings.idle_s)
         try:
-            make_home(settings.home)
             self._redactor = make_redactor(settings)
         except OSError:  # a full or read-only disk: go on, so that each run counts what it loses
             self._redactor = make_redactor(settings, os.urandom(32))
@@ -71,7 +71,15 @@ class Recorder:
         return self._redactor
 
     def append(self, key: bytes, value: bytes, sync: bool = False) -> None:
-        self._spool.append(key, value, sync)
+        try:
+            self._spool.append(key, value, sync)
+        except OSError as error:
+            if not isinstance(error, SyncError):
+                self._upkeep.lost(key)
+            raise
+        if self._upkeep.unwritten:
+            self._upkeep.unwritten.pop(key, 0)  # its writer has just said so itself
+            self._upkeep.report_losses(self._spool.append)
         if self._shipper is None and self.settings.kafka:
             self._start_shipper()
 
@@ -80,28 +88,38 @@ class Recorder:
 
         with self._mutex, entered(None):
             if self._shipper is None:
-                self._shipper = Shipper(self.settings, self._spool)
+                self._shipper = Shipper(self.settings, self._spool, self._upkeep.beat)
                 self._shipper.start()
 
     def flush(self, timeout_s: float) -> bool:
-        return self._shipper.flush(timeout_s) if self._shipper else True
+        """False, too, if events have been lost since the last time."""
+        self._upkeep.report_losses(self._spool.append)
+        has_lost, self._upkeep.has_lost_events = self._upkeep.has_lost_events or bool(self._upkeep.unwritten), False
+        return (self._shipper.flush(timeout_s) if self._shipper else True) and not has_lost
 
-    def leave(self) -> None:
+    def leave(self, *, for_certain: bool = True) -> None:
+        """The process is about to end."""
+        self._upkeep.report_losses(self._spool.append)
         if self._shipper:
-            self._spool.release()
-            self._shipper.flush(self.settings.flush_s, leaving=True)
+            if for_certain:
+                self._spool.release()
+            if not self._shipper.flush(self.settings.flush_s, leaving=for_certain):
+                self._shipper.say_what_is_unsent()
 
     def after_fork(self) -> None:
         self._spool.forget()
+        self._upkeep = Upkeep(self.settings.idle_s)
         if self._shipper:
             _inherited.append(self._shipper)  # destroying a parent's Kafka client would wait for ever on its threads
         self._shipper, self._mutex = None, threading.RLock()
 
     def recording(self, key: StreamKey, tier: int, writer_id: str = "") -> Recording:
         strict, effects = self.settings.strict, self.settings.effects
-        return Recording(
+        recording = Recording(
             key, self.append, self.redactor, tier=tier, strict=strict, effects=effects, writer_id=writer_id
         )
+        self._upkeep.watch(recording)
+        return recording
 
     def start(self, options: RunOptions, task: Any, run_id: str = "") -> Recording:
         tenant = self.settings.own_tenant if options.tenant is None else options.tenant

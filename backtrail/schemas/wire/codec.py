@@ -37,12 +37,17 @@ def schema_text(name: str = SCHEMA_FILES[-1]) -> str:
     return files("backtrail.schemas").joinpath(name).read_text(encoding="utf-8")
 
 
+def header_of(schema: str) -> bytes:
+    """What an event that was written with this schema begins with."""
+    return _MAGIC + bytes.fromhex(fingerprint(to_parsing_canonical_form(json.loads(schema)), "CRC-64-AVRO"))
+
+
 @cache
 def _versions() -> dict[bytes, _Version]:
     versions = {}
     for name in SCHEMA_FILES:
         schema = json.loads(schema_text(name))
-        header = _MAGIC + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
+        header = header_of(schema_text(name))
         *head, payloads = schema["fields"]
         halves = (parse_schema({**schema, "fields": fields}) for fields in (head, [payloads]))
         versions[header] = _Version(header, *halves)
@@ -67,6 +72,8 @@ def decode(raw: bytes) -> Event[Body]:
     if version is None:
         if raw[:2] == _MAGIC and len(raw) >= 10:
             raise FormatError(f"unknown schema {raw[2:10].hex()}: upgrade Backtrail to read this event")
+        if raw[:1] == b"\0" and len(raw) > 5:
+            raise FormatError("undecodable event: it has a schema registry's framing; check `schema_registry_url`")
         raise FormatError("undecodable event: it is not in Avro single-object encoding")
     source = BytesIO(raw)
     source.seek(10)

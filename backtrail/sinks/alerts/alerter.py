@@ -4,6 +4,7 @@ The first finding of a (route, tenant, code, release) goes out at once. The rest
 once an interval, so a bad release pages once, not ten thousand times. A route that is down delays no other.
 """
 
+import dataclasses
 import logging
 import urllib.error
 import urllib.request
@@ -23,7 +24,8 @@ from backtrail.sinks.alerts.formats import FIRING_FOR_S, FORMATS, GroupKey, Noti
 MAX_GROUPS: Final = 10_000
 _MAX_REMEMBERED: Final = 200_000
 _MAX_EXAMPLES: Final = 10
-_TIMEOUT_S: Final = 5
+_TIMEOUT_S: Final = 30  # as Standard Webhooks advises
+_RESEND_S: Final = 60  # Alertmanager keeps no alert across a restart, so its clients must repeat them
 _MAX_BACKOFF_S: Final = 60
 _PERMANENT: Final = (400, 404, 405, 410, 413, 422)
 
@@ -44,6 +46,9 @@ class _Group:
     firing: int = 0
     quiet_until_s: float = 0.0
     last_s: float = 0.0
+    since_s: float = 0.0  # when it began to fire
+    example: Violation | None = None  # for a repeat
+    resend_at_s: float = 0.0
 
 
 @dataclass
@@ -72,7 +77,10 @@ class Alerter:
     def is_sending(self) -> bool:
         return any(outlet.busy for outlet in self._outlets)
 
-    def accept(self, violation: Violation, partition: Hashable, offset: int, now_s: float) -> None:
+    def accept(
+        self, violation: Violation, partition: Hashable, offset: int, now_s: float, *, was_told: bool = False
+    ) -> None:
+        """With `was_told`, an earlier alerter delivered it, and it is only remembered."""
         before = self._status.get(violation.id)
         if (before or "resolved") == violation.status:  # after a restart, one cure must not close a whole group
             return
@@ -83,12 +91,21 @@ class Alerter:
             if wants_code and wants_tenant:
                 key = GroupKey(number, violation.tenant, violation.code, violation.release)
                 group = self._groups.setdefault(key, _Group())
+                if not group.firing:
+                    group.since_s, group.example = now_s, violation
                 group.firing = max(group.firing + (1 if violation.status == "firing" else -1), 0)
                 group.last_s = now_s
+                if was_told:
+                    continue
                 group.waiting.count += 1
                 group.waiting.floors.setdefault(partition, offset)
                 if len(group.waiting.examples) < _MAX_EXAMPLES:
                     group.waiting.examples.append(violation)
+
+    def forget(self) -> None:
+        """Partitions have moved. Each alerter reads what it now has again, from the violations topic."""
+        self._groups.clear()
+        self._status.clear()
 
     def floor(self) -> dict[Hashable, int]:
         """For each partition, the earliest offset that some route has not been told of."""
@@ -105,24 +122,30 @@ class Alerter:
                 self._finish(outlet, *outlet.busy, now_s)
         for key, group in list(self._groups.items()):
             outlet = self._outlets[key.route]
-            due = group.sending or (group.waiting.count and now_s >= group.quiet_until_s)
-            if due and not outlet.busy and now_s >= outlet.retry_at_s:
-                if group.sending is None:
+            has_news = bool(group.waiting.count) and now_s >= group.quiet_until_s
+            is_kept_up = self._routes[key.route].kind == "alertmanager" and now_s - group.last_s < FIRING_FOR_S
+            is_repeated = is_kept_up and group.firing and now_s >= group.resend_at_s
+            if (group.sending or has_news or is_repeated) and not outlet.busy and now_s >= outlet.retry_at_s:
+                if group.sending is None and has_news:
                     group.sending, group.waiting = group.waiting, _Pending()
-                outlet.busy = key, self._pool.submit(self._send, key, group.sending, group.firing, now_s)
+                group.sending = group.sending or _Pending(list(filter(None, [group.example])))
+                outlet.busy = key, self._pool.submit(self._send, key, dataclasses.replace(group), now_s)
             elif not (group.sending or group.waiting.count) and now_s - group.last_s > FIRING_FOR_S:
                 del self._groups[key]
 
     def _finish(self, outlet: _Outlet, key: GroupKey, sent: Future[bool], now_s: float) -> None:
         outlet.busy = None
         if sent.result():
-            self._groups[key].sending, self._groups[key].quiet_until_s = None, now_s + self._interval_s
+            if (group := self._groups.get(key)) and group.sending:
+                group.quiet_until_s = now_s + self._interval_s if group.sending.count else group.quiet_until_s
+                group.sending, group.resend_at_s = None, now_s + _RESEND_S
             outlet.failures = 0
         else:
             outlet.failures += 1
             outlet.retry_at_s = now_s + min(0.25 * 2 ** min(outlet.failures, 10), _MAX_BACKOFF_S)
 
-    def _send(self, key: GroupKey, pending: _Pending, firing: int, now_s: float) -> bool:
+    def _send(self, key: GroupKey, group: _Group, now_s: float) -> bool:
+        pending = group.sending or _Pending()
         route, first = self._routes[key.route], pending.examples[0]
         link = (
             f"{self._console_url.rstrip('/')}/runs/{quote(first.tenant)}/{quote(first.run_id)}#{quote(first.id)}"
@@ -134,7 +157,9 @@ class Alerter:
             group=key,
             examples=pending.examples,
             new=pending.count,
-            firing=firing,
+            firing=group.firing,
+            since_s=group.since_s,
+            last_s=group.last_s,
             link=link,
             now_s=now_s,
         )

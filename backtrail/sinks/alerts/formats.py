@@ -46,6 +46,8 @@ class Notice(NamedTuple):
     examples: Sequence[Violation]
     new: int
     firing: int
+    since_s: float
+    last_s: float
     link: str
     now_s: float
 
@@ -80,7 +82,8 @@ def _alertmanager(route: Route, notice: Notice) -> Request:
             "run_id": first.run_id,
             "finding_id": first.id,
         },
-        "endsAt": _timestamp(notice.now_s + (FIRING_FOR_S if notice.firing else 0)),
+        "startsAt": _timestamp(min(notice.since_s, notice.now_s)),
+        "endsAt": _timestamp(max(notice.last_s + FIRING_FOR_S, notice.now_s + 60) if notice.firing else notice.now_s),
         **({"generatorURL": notice.link} if notice.link else {}),
     }
     headers = {"Authorization": f"Bearer {route.secret.get_secret_value()}"} if route.secret else {}

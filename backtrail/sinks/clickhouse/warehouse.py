@@ -1,8 +1,9 @@
 """ClickHouse, on a server or in process (chDB), through one client and one set of migrations."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 
 import orjson
 
+from backtrail.common.tls import tls_context
 from backtrail.errors import InputError, MissingExtraError, ServiceError
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
@@ -20,6 +22,9 @@ Row = dict[str, Any]
 TABLES: Final = ("run_rows", "event_rows", "record_rows", "erased_rows", "word_rows")
 _PURGED: Final = (("event_rows", ""), ("record_rows", ""), ("word_rows", ""), ("run_rows", " AND NOT erased"))
 AMONG: Final = "run_id IN %(ids)s AND concat(tenant, '/', run_id) IN %(names)s"
+MIGRATIONS_TABLE: Final = (
+    "CREATE TABLE IF NOT EXISTS migrations (name String) ENGINE = ReplacingMergeTree ORDER BY name"
+)
 MAX_RESULT_BYTES: Final = 1024**3
 # The metrics, over rows of `_quality`. Dividing by nullIf makes a rate with no data null, never 100%.
 RATES: Final = """
@@ -40,7 +45,8 @@ RATES: Final = """
     sum(live_tokens) / nullIf(replays, 0) AS replay_cost_tokens,
     round(avg(latency_ms), 3) AS replay_latency_ms
 """
-_JSON: Final = {"output_format_json_quote_64bit_integers": 0, "output_format_json_validate_utf8": 1}
+_QUOTING: Final = "output_format_json_quote_64bit_integers"
+_JSON: Final = {_QUOTING: 0, "output_format_json_validate_utf8": 1}
 # Error codes that a retry can cure: too many parts or queries, memory, timeouts, read-only replicas, lost sessions.
 _PASSING: Final = frozenset((159, 202, 209, 210, 241, 242, 243, 252, 394, 999))
 _NOT_SET_UP: Final = frozenset((60, 81))
@@ -52,6 +58,18 @@ def migrations() -> list[tuple[str, list[str]]]:
         (path.name, path.read_text(encoding="utf-8")) for path in folder.iterdir() if path.name.endswith(".sql")
     )
     return [(name, [s for s in text.replace("$RATES", RATES).split(";\n") if s.strip()]) for name, text in scripts]
+
+
+def replicated(statement: str, database: str) -> str:
+    """The same statement for a replica, which the server's own `{replica}` macro names."""
+    if not (table := re.search(r"CREATE TABLE IF NOT EXISTS (\w+)", statement)):
+        return statement
+
+    def engine(found: re.Match[str]) -> str:
+        version = f", {found[1]}" if found[1] else ""
+        return f"ReplicatedReplacingMergeTree('/backtrail/{database}/{table[1]}', '{{replica}}'{version})"
+
+    return re.sub(r"ReplacingMergeTree(?:\((\w+)\))?", engine, statement)
 
 
 def _check_chdb_fits() -> None:
@@ -67,6 +85,7 @@ class Warehouse:
         self.database = settings.clickhouse_database
         try:
             import clickhouse_connect
+            import urllib3
 
             if local_folder:
                 _check_chdb_fits()
@@ -86,14 +105,16 @@ class Warehouse:
                 "send_receive_timeout": 120,
                 "autogenerate_session_id": False,
                 "query_retries": 0,
-                **({"ca_cert": str(settings.ca_file)} if settings.ca_file and address.scheme == "https" else {}),
             }
+            if settings.ca_file and address.scheme == "https":
+                options["pool_mgr"] = urllib3.PoolManager(ssl_context=tls_context(settings.ca_file))
         else:
             raise InputError("the fleet deployment needs ClickHouse; set BACKTRAIL_CLICKHOUSE_URL")
         self._local = local_folder is not None
         with self._translated():
             self._client = clickhouse_connect.get_client(**options)
-        self._selected = False
+        self._selected, self._is_replicated = False, bool(settings.clickhouse_replicas) and not self._local
+        self._settings = settings
 
     @contextmanager
     def _translated(self, users_sql: bool = False) -> Iterator[None]:
@@ -128,16 +149,21 @@ class Warehouse:
 
     def migrate(self) -> list[str]:
         """Each statement is idempotent, so a migration that was interrupted, or raced, is simply run again."""
+        for url in self._settings.clickhouse_replicas if self._is_replicated else ():
+            with closing(Warehouse(self._settings.model_copy(update={"clickhouse_url": url}))) as replica:
+                replica._migrate_this_server()
+        return self._migrate_this_server()
+
+    def _migrate_this_server(self) -> list[str]:
         pending = self.pending_migrations()
         if pending:
             with self._translated():
-                self._client.command(f"CREATE DATABASE IF NOT EXISTS {self.database}", use_database=False)
-            self.command(
-                "CREATE TABLE IF NOT EXISTS migrations (name String) ENGINE = ReplacingMergeTree ORDER BY name"
-            )
+                if not self._client.command(f"EXISTS DATABASE {self.database}", use_database=False):
+                    self._client.command(f"CREATE DATABASE IF NOT EXISTS {self.database}", use_database=False)
+            self.command(MIGRATIONS_TABLE)
         for name, statements in pending:
             for statement in statements:
-                self.command(statement)
+                self.command(replicated(statement, self.database) if self._is_replicated else statement)
             self.insert("migrations", [{"name": name}])
         return [name for name, _ in pending]
 
@@ -157,7 +183,9 @@ class Warehouse:
                 self._select_database()
                 block = orjson.dumps(rows)  # JSONEachRow takes an array too
                 # An asynchronous insert would be acknowledged, and its offsets committed, before it is stored.
-                settings = {"async_insert": 0, "input_format_skip_unknown_fields": 0}
+                settings: dict[str, Any] = {"async_insert": 0, "input_format_skip_unknown_fields": 0}
+                if self._is_replicated:  # a repeat must not be dropped: among rows of one version, the last counts
+                    settings |= {"insert_deduplicate": 0, "insert_quorum": "auto"}
                 self._client.raw_insert(
                     f"{self.database}.{table}", insert_block=block, fmt="JSONEachRow", settings=settings
                 )
@@ -175,7 +203,12 @@ class Warehouse:
     def users_query(self, sql: str, tenant: str | None = None) -> list[Row]:
         """Being a subquery keeps it to reading."""
         settings: dict[str, Any] = {**_JSON, "max_result_bytes": MAX_RESULT_BYTES}
-        if tenant:
+        if tenant and self._is_fixed("additional_table_filters"):
+            if self.query("SELECT 1 FROM run_rows WHERE tenant != {tenant:String} LIMIT 1", tenant=tenant):
+                raise InputError(
+                    "a read-only user can be held to one tenant only by row policies; `backtrail keys tenant` writes them"
+                )
+        elif tenant:
             filters = (f"'{self.database}.{table}': 'tenant = \\'{tenant}\\''" for table in TABLES)
             settings["additional_table_filters"] = f"{{{', '.join(filters)}}}"
         sql = sql.strip().rstrip(";")
@@ -183,10 +216,18 @@ class Warehouse:
             sql = f"SELECT * FROM (\n{sql}\n)"
         return self._query(sql, {}, settings, users_sql=True)
 
+    def _is_fixed(self, setting: str) -> bool:
+        """A user with `readonly = 1` may change none."""
+        described = self._client.server_settings.get(setting)
+        return bool(described and described.readonly)
+
     def _query(self, sql: str, parameters: dict[str, Any], settings: Mapping[str, Any], users_sql: bool) -> list[Row]:
         with self._translated(users_sql):
             self._select_database()
-            data = self._client.raw_query(sql, parameters or None, dict(settings), fmt="JSONEachRow")
+            allowed = {name: value for name, value in settings.items() if not self._is_fixed(name)}
+            if _QUOTING not in allowed and self._client.server_settings[_QUOTING].value != "0":
+                raise InputError(f"this ClickHouse user may change no setting, so its profile needs {_QUOTING} = 0")
+            data = self._client.raw_query(sql, parameters or None, allowed, fmt="JSONEachRow")
         return [orjson.loads(line) for line in data.splitlines()]
 
     def unpurged(self) -> list[StreamKey]:

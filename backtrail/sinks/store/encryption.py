@@ -33,6 +33,11 @@ def encrypt(keyring: Keyring, stream: StreamKey, folder: str, data: bytes) -> by
     return _MAGIC + _key_id(key) + nonce + AESGCM(key).encrypt(nonce, data, folder.encode())
 
 
+def is_under_the_present_key(keyring: Keyring, stream: StreamKey, data: bytes) -> bool:
+    key = keyring.tenant_key(stream.tenant)
+    return key is None or data.startswith(_MAGIC + _key_id(key))
+
+
 def decrypt(keyring: Keyring, stream: StreamKey, folder: str, data: bytes) -> bytes:
     """Raises FormatError if the object was altered, and InputError if the right key is not at hand."""
     if not data.startswith(_MAGIC):
@@ -40,6 +45,8 @@ def decrypt(keyring: Keyring, stream: StreamKey, folder: str, data: bytes) -> by
     key = keyring.tenant_key(stream.tenant)
     if key is None:
         raise InputError(f"tenant {stream.tenant}'s evidence is encrypted, and its key is not in the keys folder")
+    if data[len(_MAGIC) : _KEY_ID_END] != _key_id(key):
+        key = next((k for k in keyring.every_tenant_key(stream.tenant) if data.startswith(_MAGIC + _key_id(k))), key)
     try:
         return AESGCM(key).decrypt(data[_KEY_ID_END:_NONCE_END], data[_NONCE_END:], folder.encode())
     except (InvalidTag, ValueError):

@@ -3,12 +3,17 @@
 signing.pem          signs manifests, markers and checkpoints
 trusted/<id>.pem     public keys to accept, retired ones included
 encryption.key       turns encryption on; each tenant's key is derived from it
-tenants/<name>.key   one tenant's key, for a reader who must see no other tenant
+tenants/<name>.key   one tenant's key, for a reader who must see no other tenant, or once it is rotated
+tenants/<name>/<n>.key   keys that the tenant had before, which still read what they encrypted
 """
 
 import os
+import time
+from collections.abc import Sequence
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
+from typing import Final
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
@@ -19,6 +24,15 @@ from backtrail.common.files import write_private
 from backtrail.errors import InputError
 from backtrail.schemas.wire import dsse
 from backtrail.settings import Settings, load_object
+
+_KEY_AGE_S: Final = 30
+
+
+def write_tenant_keys(folder: Path, tenant: str, keys: Sequence[bytes]) -> None:
+    """The first is the present one. It is written last, so that no key is lost in between."""
+    for key in keys[1:]:
+        write_private(folder / "tenants" / tenant / f"{sha256(key).hexdigest()[:8]}.key", key.hex().encode())
+    write_private(folder / "tenants" / f"{tenant}.key", keys[0].hex().encode())
 
 
 def public_pem(key: Ed25519PublicKey) -> bytes:
@@ -41,7 +55,7 @@ class Keyring:
     def __init__(self, settings: Settings) -> None:
         self._folder, self._signer_spec = settings.keys_folder, settings.signer
         self._signing, self._master = self._folder / "signing.pem", self._folder / "encryption.key"
-        self._tenant_keys: dict[str, bytes] = {}
+        self._tenant_keys: dict[str, tuple[float, bytes | None]] = {}  # with when each was read
 
     @property
     def can_sign(self) -> bool:
@@ -88,14 +102,30 @@ class Keyring:
     def enable_encryption(self) -> None:
         write_private(self._master, os.urandom(32).hex().encode(), replace=False)
 
+    def _derived_key(self, tenant: str) -> bytes | None:
+        master = _read_key(self._master)
+        return master and HKDF(hashes.SHA256(), 32, salt=None, info=f"backtrail.tenant.v1:{tenant}".encode()).derive(
+            master
+        )
+
     def tenant_key(self, tenant: str) -> bytes | None:
-        if tenant not in self._tenant_keys:
-            if own := _read_key(self._folder / "tenants" / f"{tenant}.key"):
-                self._tenant_keys[tenant] = own
-            elif master := _read_key(self._master):
-                derivation = HKDF(hashes.SHA256(), 32, salt=None, info=f"backtrail.tenant.v1:{tenant}".encode())
-                self._tenant_keys[tenant] = derivation.derive(master)
-        return self._tenant_keys.get(tenant)
+        """The one that new objects get. It is read again now and then, so that a rotation needs no restart."""
+        read_s, key = self._tenant_keys.get(tenant, (0.0, None))
+        if key is None or time.monotonic() - read_s > _KEY_AGE_S:
+            key = _read_key(self._folder / "tenants" / f"{tenant}.key") or self._derived_key(tenant)
+            self._tenant_keys[tenant] = (time.monotonic(), key)
+        return key
+
+    def every_tenant_key(self, tenant: str) -> list[bytes]:
+        """The present one first."""
+        paths = [self._folder / "tenants" / f"{tenant}.key", *sorted((self._folder / "tenants" / tenant).glob("*.key"))]
+        return list(dict.fromkeys(filter(None, [*map(_read_key, paths), self._derived_key(tenant)])))
+
+    def rotate_tenant_key(self, tenant: str) -> None:
+        if not (keys := self.every_tenant_key(tenant)):
+            raise InputError("encryption is off, so a tenant has no key; run `backtrail keys encrypt` first")
+        write_tenant_keys(self._folder, tenant, [os.urandom(32), *keys])
+        self._tenant_keys.pop(tenant, None)
 
 
 def _read_key(path: Path) -> bytes | None:

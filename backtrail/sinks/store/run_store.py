@@ -9,6 +9,7 @@ and writing the same thing twice changes nothing.
 """
 
 import dataclasses
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +17,8 @@ from hashlib import sha256
 from itertools import filterfalse, groupby
 from typing import Final, TypeVar
 
-from backtrail.errors import FormatError
-from backtrail.evidence.gathering import Evidence, StreamStatus, gather
+from backtrail.errors import FormatError, ServiceError
+from backtrail.evidence.gathering import Evidence, Marked, StreamStatus, gather
 from backtrail.schemas.bodies import Body, Document
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Code, Finding
@@ -26,12 +27,13 @@ from backtrail.schemas.manifests import SignedMarker
 from backtrail.schemas.wire.bundle import MAX_BUNDLE_BYTES, Bundle, pack, unpack
 from backtrail.schemas.wire.payloads import PayloadReader
 from backtrail.sinks.store.blobs import PARALLEL_REQUESTS, BlobStore
-from backtrail.sinks.store.encryption import decrypt, encrypt
+from backtrail.sinks.store.encryption import decrypt, encrypt, is_under_the_present_key
 from backtrail.sinks.store.keyring import Keyring
 
 _SIZES: Final = re.compile(r"/(\d+)-(\d+)-[0-9a-f]{32}\.bundle$")
 _DELETING: Final = ("lower", "erase")
 _MAX_RELISTINGS: Final = 3
+_SMALL_BYTES: Final = 4 * 1024**2  # of events; a larger object is not merged
 _LISTED_AHEAD: Final = 128
 
 T = TypeVar("T")
@@ -64,6 +66,19 @@ def _is_marker(name: str) -> bool:
     return name.rpartition("/")[2].startswith("marker-")
 
 
+def _small_groups(names: Sequence[str]) -> Iterator[list[str]]:
+    group: list[str] = []
+    room = 2 * _SMALL_BYTES
+    for name in names:
+        if (match := _SIZES.search(name)) and int(match[2]) < _SMALL_BYTES:
+            group.append(name)
+            if (room := room - int(match[2])) < 0:
+                yield group
+                group, room = [], 2 * _SMALL_BYTES
+    if len(group) > 1:
+        yield group
+
+
 def _content_hash(packed: bytes) -> str:
     return sha256(packed).hexdigest()[:32]
 
@@ -73,6 +88,7 @@ class RunStore:
 
     def __init__(self, blobs: BlobStore, keyring: Keyring) -> None:
         self._blobs, self._keyring = blobs, keyring
+        self._may_delete = True
 
     def tenants(self) -> list[str]:
         return list(filter(is_name, self._blobs.folders("")))
@@ -116,6 +132,47 @@ class RunStore:
     def append(self, bundles: Sequence[Bundle]) -> None:
         """Add evidence, and replace none. A marker must come in a bundle of its own."""
         _overlapped(lambda item: self._blobs.put(*item), [self._object_of(bundle) for bundle in bundles])
+
+    def merge(self, key: StreamKey) -> None:
+        """Put a stream's small objects together. It never raises ServiceError, since nothing depends on it.
+
+        Each new object is written before the ones that it holds are removed, so others may read or merge meanwhile.
+        """
+        try:
+            names = self._names(key) if self._may_delete else []
+            for group in _small_groups(names):
+                stored, all_were_there = self._read(key, group)
+                if all_were_there and not stored.damage:
+                    bundle = stored.bundle()
+                    name, data = self._object_of(dataclasses.replace(bundle, manifests=sorted(bundle.manifests)))
+                    self._blobs.put(name, data)
+                    self._may_delete = False  # until it has worked: where deleting is not allowed, merging only adds
+                    _overlapped(self._blobs.delete, [old for old in group if old != name])
+                    self._may_delete = True
+            self._obey_new_markers(key, names)
+        except ServiceError as error:
+            logging.getLogger("backtrail").warning("the objects of %s were not merged: %s", key, error)
+
+    def reencrypt(self, key: StreamKey) -> int:
+        """Write a stream's objects again, under its tenant's present key. Returns how many needed it."""
+        names, folder, count = self._names(key), folder_of(key), 0
+        for name in names:
+            data = self._blobs.get(name, MAX_BUNDLE_BYTES + 1024**2)
+            if data is not None and not is_under_the_present_key(self._keyring, key, data):
+                self._blobs.put(name, encrypt(self._keyring, key, folder, decrypt(self._keyring, key, folder, data)))
+                count += 1
+        self._obey_new_markers(key, names if count else ())
+        return count
+
+    def _obey_new_markers(self, key: StreamKey, names: Sequence[str]) -> None:
+        """A run may have been erased or lowered while its objects were being written again."""
+        marked = Marked(
+            key=key, markers=self._markers(key, [n for n in self._names(key) if n not in names]) if names else ()
+        )
+        if marked.erased:
+            self.erase(key)
+        elif marked.lowered_to is not None:
+            self.rewrite(key, marked.obey_markers)
 
     def rewrite(self, key: StreamKey, change: Callable[[Sequence[Event[Body]]], Sequence[Event[Body]]]) -> bool:
         """Replace a stream's events by what `change` makes of them, and say whether any changed.
@@ -190,4 +247,4 @@ class RunStore:
                     raise FormatError("its content does not match its name")
             except FormatError as error:
                 damage.append(Finding(Code.HASH_MISMATCH, f"object {short}: {error}", about=short, artifact="bundle"))
-        return gather(key, bundles, damage), all_were_there
+        return dataclasses.replace(gather(key, bundles, damage), objects=len(names)), all_were_there

@@ -10,10 +10,12 @@ from minio import Minio
 from minio.credentials.providers import ChainedProvider, EnvAWSProvider, IamAwsProvider
 from minio.error import MinioException, S3Error
 
+from backtrail.common.tls import tls_context
 from backtrail.errors import InputError, ServiceError
 from backtrail.settings import Settings
 from backtrail.sinks.store.blobs import PARALLEL_REQUESTS
 
+_BUSY = (429, 500, 502, 503, 504)
 _SINGLE_PUT_BYTES = 1024**3  # above any bundle, so that an upload is never in parts
 
 
@@ -26,22 +28,29 @@ class S3Blobs:
         # The client's own pool waits 5 minutes and retries 5 times, which outlasts Kafka's poll interval.
         pool = urllib3.PoolManager(
             timeout=urllib3.Timeout(connect=3, read=20),
-            retries=urllib3.Retry(1, backoff_factor=0.1),
-            ca_certs=str(settings.ca_file) if settings.ca_file else None,
+            retries=urllib3.Retry(2, backoff_factor=0.1, status_forcelist=_BUSY, respect_retry_after_header=False),
+            ssl_context=tls_context(settings.ca_file) if address.scheme == "https" else None,
             maxsize=PARALLEL_REQUESTS,
         )
         secret = settings.s3_secret_key.get_secret_value() if settings.s3_secret_key else None
-        ambient = None if settings.s3_access_key else ChainedProvider([EnvAWSProvider(), IamAwsProvider()])
-        with self._translated():
+        role = IamAwsProvider(
+            http_client=urllib3.PoolManager(timeout=5, retries=urllib3.Retry(2, status_forcelist=_BUSY))
+        )
+        ambient = None if settings.s3_access_key else ChainedProvider([EnvAWSProvider(), role])
+        # The client builds an AWS host from the region, so there none may be assumed: it reads the host's, or asks.
+        is_aws = (address.hostname or "").endswith((".amazonaws.com", ".amazonaws.com.cn"))
+        try:
             self._client = Minio(
                 self._place,
                 access_key=settings.s3_access_key,
                 secret_key=secret,
                 secure=address.scheme == "https",
-                region=settings.s3_region,
+                region=settings.s3_region or (None if is_aws else "us-east-1"),
                 http_client=pool,
                 credentials=ambient,
             )
+        except ValueError as error:
+            raise InputError(f"bad s3_* settings: {error}") from None
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -51,9 +60,20 @@ class S3Blobs:
             remedy = "run `backtrail init`" if error.code == "NoSuchBucket" else "check the s3_* settings"
             raise ServiceError(f"the object store at {self._place} refused: {error.code}; {remedy}") from None
         except (MinioException, urllib3.exceptions.HTTPError, OSError) as error:
-            cause = type(getattr(error, "reason", None) or error).__name__
+            reason = getattr(error, "reason", None) or error
+            if isinstance(reason, urllib3.exceptions.ResponseError):
+                raise ServiceError(f"the object store at {self._place} is busy ({reason})") from None
+            cause = (
+                "its certificate is not trusted; see `ca_file`"
+                if "CERTIFICATE_VERIFY" in str(reason)
+                else type(reason).__name__
+            )
             raise ServiceError(f"the object store at {self._place} cannot be reached ({cause})") from None
         except ValueError as error:
+            if (
+                "provider" in str(error).lower() or "credentials" in str(error).lower()
+            ):  # a role's renewal may work later
+                raise ServiceError(f"no credentials for the object store at {self._place}: {error}") from None
             raise InputError(f"bad s3_* settings: {error}") from None
 
     def exists(self) -> bool:

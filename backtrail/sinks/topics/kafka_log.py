@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Final
 
-from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from backtrail.common.kafka import make_consumer
 from backtrail.errors import ServiceError
@@ -13,6 +13,9 @@ from backtrail.schemas.topics import Partition, Record
 from backtrail.settings import Settings
 
 _TIMEOUT_S: Final = 10
+BATCH_RECORDS: Final = 500
+BATCH_BYTES: Final = 4 * 1024**2
+_RECORDS_AT_ONCE: Final = 25
 
 
 class KafkaLog:
@@ -35,6 +38,7 @@ class KafkaLog:
 
     def partitions(self, topic: str) -> list[Partition]:
         with self._translated():
+            self._consumer.poll(0)  # which renews an OAuth token
             found = self._consumer.list_topics(topic, timeout=_TIMEOUT_S).topics[topic]
         if found.error or not found.partitions:
             raise ServiceError(f"Kafka has no usable topic {topic}; run `backtrail init`")
@@ -84,7 +88,7 @@ class KafkaLog:
                 deadline = time.monotonic() + 3 * _TIMEOUT_S
                 while time.monotonic() < deadline:
                     first = self._consumer.poll(0.2)
-                    messages = [first, *self._consumer.consume(200, 0)] if first is not None else []
+                    messages = [first, *consume_batch(self._consumer, 0)] if first is not None else []
                     records = [m for m in messages if not m.error() and start <= (m.offset() or 0) < end]
                     if records:
                         yield records
@@ -97,6 +101,18 @@ class KafkaLog:
 
     def records(self, partition: Partition, start: int, end: int) -> Iterator[Sequence[Record]]:
         return map(records_of, self.read(partition, start, end))
+
+
+def consume_batch(consumer: Consumer, wait_s: float) -> list[Message]:
+    """What has come, up to a bound on its number and on its bytes."""
+    batch: list[Message] = []
+    size = 0
+    while len(batch) < BATCH_RECORDS and size < BATCH_BYTES:
+        batch += (more := consumer.consume(_RECORDS_AT_ONCE, 0 if batch else wait_s))
+        size += sum(map(len, more))
+        if len(more) < _RECORDS_AT_ONCE:
+            break
+    return batch
 
 
 def _is_last(message: Message, end: int) -> bool:

@@ -7,7 +7,7 @@ from confluent_kafka import Consumer, KafkaException, TopicPartition
 from backtrail.common.kafka import make_consumer, topics_of
 from backtrail.errors import ServiceError
 from backtrail.settings import Settings
-from backtrail.sinks.topics.kafka_log import records_of
+from backtrail.sinks.topics.kafka_log import consume_batch, records_of
 from backtrail.stream_processors.policy import group_of
 from backtrail.stream_processors.worker import Worker
 
@@ -28,7 +28,7 @@ def run(settings: Settings, worker: Worker) -> None:
     consumer.subscribe(topics_of(settings).all_events, on_assign=assigned, on_revoke=revoked, on_lost=revoked)
     try:
         while not worker.stopping.is_set():
-            messages = consumer.consume(500, 0.1)
+            messages = consume_batch(consumer, 0.1)
             for error in filter(None, (message.error() for message in messages)):
                 if error.fatal():
                     raise KafkaException(error)

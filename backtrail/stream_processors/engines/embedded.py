@@ -18,9 +18,9 @@ from backtrail.schemas.topics import Record
 from backtrail.schemas.wire.dsse import Signer
 from backtrail.settings import Settings
 from backtrail.sinks.store.run_store import RunStore
-from backtrail.stream_processors.judgement import Judged
 from backtrail.stream_processors.policy import policy_of
 from backtrail.stream_processors.processor import DeadLetter, Processor
+from backtrail.stream_processors.rows import Judged
 
 # A cache of the bundles, which `rebuild` makes anew. `stale` marks what ClickHouse has not been given yet.
 INDEX_SCHEMA: Final = """
@@ -84,6 +84,11 @@ class IndexOutputs:
         """Nobody is on call for a laptop."""
 
 
+def _is_under_way(row: bytes) -> bool:
+    run = orjson.loads(row)
+    return run.get("source") == "native" and not run.get("ending")
+
+
 def drain(
     settings: Settings, store: RunStore, signer: Signer, index: sqlite3.Connection, progress: Callable[[int], object]
 ) -> None:
@@ -108,8 +113,9 @@ def drain(
                 writers[key].add(owner)
             progress(len(frames))
     idle_since_us = int((time.time() - settings.idle_s) * 1e6)
-    waiting = index.execute("SELECT tenant, run_id, ended_us FROM streams WHERE state = 'open'").fetchall()
-    idle = {StreamKey(*key): ended_us < idle_since_us for *key, ended_us in waiting}
+    waiting = index.execute("SELECT tenant, run_id, ended_us, row FROM streams WHERE state = 'open'").fetchall()
+    # A run that has no outcome yet, and whose process lives, is only quiet.
+    idle = {StreamKey(*key): ended_us < idle_since_us and not _is_under_way(row) for *key, ended_us, row in waiting}
     unsettled = idle | dict.fromkeys(processor.open_runs, False)
     for key, is_idle in unsettled.items():
         if is_idle or not writers[key] & alive:
