@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import diagnosis, finding, pipeline, reading, recording
+from benchmarks import diagnosis, finding, pipeline, reading, recording, sessions
 from benchmarks.harness import Bench
 from infra.stack import temporary_stack
 
@@ -25,6 +25,7 @@ BENCHMARKS = {
     "search": finding.search,
     "diagnosis": diagnosis.accuracy,
     "cohort": reading.cohort,
+    "session": sessions.long_session,
     "soak": pipeline.soak,
 }
 

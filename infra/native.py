@@ -1,12 +1,15 @@
 """Kafka, MinIO, ClickHouse and Alertmanager as plain processes on loopback, for machines without Docker."""
 
 import os
+import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import time
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from infra import tools
@@ -17,23 +20,31 @@ _START_S = 90
 # The cleaner and the retention check run often, so that compaction and expiry can be watched.
 _BROKER = """
 process.roles=broker,controller
-node.id=1
-controller.quorum.voters=1@127.0.0.1:{controller}
+node.id={node}
+controller.quorum.voters={voters}
 listeners=PLAINTEXT://127.0.0.1:{kafka},CONTROLLER://127.0.0.1:{controller}{listener}
 inter.broker.listener.name=PLAINTEXT
 controller.listener.names=CONTROLLER
 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL
-log.dirs={folder}/kafka
+log.dirs={folder}
 auto.create.topics.enable=false
-offsets.topic.replication.factor=1
+offsets.topic.replication.factor={brokers}
 offsets.topic.num.partitions=2
 transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
 group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
+broker.session.timeout.ms=4000
+broker.heartbeat.interval.ms=500
 log.cleaner.backoff.ms=500
 log.cleaner.dedupe.buffer.size=16777216
 """
+
+
+_REPLICA = """<clickhouse>
+  <zookeeper><node><host>127.0.0.1</host><port>{port}</port></node></zookeeper>
+  <macros><replica>first</replica></macros>
+</clickhouse>"""
 
 
 def free_port() -> int:
@@ -50,9 +61,10 @@ def is_free(port: int) -> bool:
     return True
 
 
-def answers(url: str) -> bool:
+def answers(url: str, certificate: tuple[Path, Path] | None = None) -> bool:
+    trust = ssl.create_default_context(cafile=certificate[0]) if certificate else None
     try:
-        with urllib.request.urlopen(url, timeout=2):
+        with urllib.request.urlopen(url, timeout=2, context=trust):
             return True
     except OSError:
         return False
@@ -70,22 +82,34 @@ def settings_for(kafka: str, s3: str, clickhouse: str) -> dict[str, str]:
 
 class NativeStack:
     def __init__(
-        self, folder: Path, ports: Mapping[str, int] = {}, listener: str = "", broker_settings: str = ""
+        self,
+        folder: Path,
+        ports: Mapping[str, int] = {},
+        listener: str = "",
+        broker_settings: str = "",
+        brokers: int = 1,
     ) -> None:
+        """The brokers are named kafka, kafka2 and so on."""
         self.folder = folder.absolute()
-        self.ports = {name: free_port() for name in (*SERVICES, "controller", "minio-console", "alertmanager")} | dict(
-            ports
-        )
+        self.brokers = ["kafka", *(f"kafka{number}" for number in range(2, brokers + 1))]
+        controllers = [f"{name}-controller" for name in self.brokers]
+        named = (*SERVICES, *self.brokers, *controllers, "minio-console", "alertmanager", "zookeeper")
+        self.ports = {name: free_port() for name in named} | dict(ports)
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._broker = _BROKER.format(folder=self.folder, listener=listener, **self.ports) + broker_settings
+        self.certificate: tuple[Path, Path] | None = None  # with its key: MinIO and ClickHouse then speak TLS
+        self._listener, self._broker_settings = listener, broker_settings
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def url(self, name: str) -> str:
-        return f"http://127.0.0.1:{self.ports[name]}"
+        return f"{'https' if self.certificate else 'http'}://127.0.0.1:{self.ports[name]}"
 
     @property
     def settings(self) -> dict[str, str]:
-        return settings_for(f"127.0.0.1:{self.ports['kafka']}", self.url("minio"), self.url("clickhouse"))
+        return settings_for(
+            ",".join(f"127.0.0.1:{self.ports[name]}" for name in self.brokers),
+            self.url("minio"),
+            self.url("clickhouse"),
+        )
 
     def spawn(self, name: str, command: Sequence[object], environment: Mapping[str, str] = {}) -> None:
         with (self.folder / f"{name}.log").open("ab") as log:
@@ -99,7 +123,9 @@ class NativeStack:
             )
 
     def start(self, *names: str) -> None:
-        checks = {name: getattr(self, f"_start_{name}")() for name in names or SERVICES if name not in self.processes}
+        starters = {name: partial(self._start_broker, name) for name in self.brokers}
+        wanted = [name for name in dict.fromkeys(names or (*self.brokers, *SERVICES)) if name not in self.processes]
+        checks = {name: (starters.get(name) or getattr(self, f"_start_{name}"))() for name in wanted}
         deadline = time.monotonic() + _START_S
         for name, is_ready in checks.items():
             while not is_ready():
@@ -114,23 +140,33 @@ class NativeStack:
                 process.kill()
                 process.wait()
 
-    def _start_kafka(self) -> Callable[[], bool]:
+    def _start_broker(self, name: str) -> Callable[[], bool]:
         from confluent_kafka import KafkaException
         from confluent_kafka.admin import AdminClient
 
-        properties = self.folder / "kafka.properties"
-        properties.write_text(self._broker)
+        properties, node = self.folder / f"{name}.properties", self.brokers.index(name) + 1
+        voters = (f"{n}@127.0.0.1:{self.ports[f'{each}-controller']}" for n, each in enumerate(self.brokers, 1))
+        settings = _BROKER.format(
+            node=node,
+            voters=",".join(voters),
+            brokers=len(self.brokers),
+            kafka=self.ports[name],
+            controller=self.ports[f"{name}-controller"],
+            listener=self._listener,
+            folder=self.folder / name,
+        )
+        properties.write_text(settings + self._broker_settings)
         java = [
             tools.required("java", hint="install a JDK, 17 or later"),
             "-Xmx1g",
             "-XX:+UseSerialGC",
             "-XX:TieredStopAtLevel=1",
         ]
-        java += ["-cp", tools.kafka_classpath()]
-        if not (self.folder / "kafka" / "meta.properties").exists():
+        java += ["-cp", f"{tools.kafka_classpath()}:{self.folder / 'plugins'}"]
+        if not (self.folder / name / "meta.properties").exists():
             formatting = ["kafka.tools.StorageTool", "format", "-t", "YmFja3RyYWlsLW5hdGl2ZQ", "-c", str(properties)]
             subprocess.run([*java, *formatting], check=True, capture_output=True)
-        self.spawn("kafka", [*java, "kafka.Kafka", properties])
+        self.spawn(name, [*java, "kafka.Kafka", properties])
 
         def is_ready() -> bool:
             options = {
@@ -139,7 +175,7 @@ class NativeStack:
                 "enable.metrics.push": False,
             }
             try:
-                return bool(AdminClient(dict(options)).list_topics(timeout=0.5).brokers)  # type: ignore[arg-type]
+                return node in AdminClient(dict(options)).list_topics(timeout=0.5).brokers  # type: ignore[arg-type]
             except KafkaException:
                 return False
 
@@ -159,13 +195,38 @@ class NativeStack:
             "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",
         }
+        if self.certificate:
+            (self.folder / "certs").mkdir(exist_ok=True)
+            for source, name in zip(self.certificate, ("public.crt", "private.key"), strict=True):
+                shutil.copy(source, self.folder / "certs" / name)
+        addresses += ["--certs-dir", str(self.folder / "certs")]
         self.spawn("minio", [tools.minio(), "server", "--quiet", *addresses, self.folder / "minio"], environment)
-        return lambda: answers(f"{self.url('minio')}/minio/health/cluster")
+        return lambda: answers(f"{self.url('minio')}/minio/health/cluster", self.certificate)
 
     def _start_clickhouse(self) -> Callable[[], bool]:
-        front = Path(__file__).with_name("clickhouse_front.py")
-        self.spawn("clickhouse", [sys.executable, "-P", front, self.folder / "clickhouse", self.ports["clickhouse"]])
-        return lambda: answers(f"{self.url('clickhouse')}/ping")
+        """It is a replica if ZooKeeper is running."""
+        front, config, pem = (
+            Path(__file__).with_name("clickhouse_front.py"),
+            self.folder / "replica.xml",
+            self.folder / "tls.pem",
+        )
+        config.write_text(_REPLICA.format(port=self.ports["zookeeper"]))
+        pem.write_bytes(b"".join(path.read_bytes() for path in self.certificate or ()))
+        optional = [config if "zookeeper" in self.processes else "", pem if self.certificate else ""]
+        self.spawn(
+            "clickhouse", [sys.executable, "-P", front, self.folder / "clickhouse", self.ports["clickhouse"], *optional]
+        )
+        return lambda: answers(f"{self.url('clickhouse')}/ping", self.certificate)
+
+    def _start_zookeeper(self) -> Callable[[], bool]:
+        config, port = self.folder / "zoo.cfg", self.ports["zookeeper"]
+        config.write_text(
+            f"dataDir={self.folder}/zookeeper\nclientPort={port}\nclientPortAddress=127.0.0.1\nadmin.enableServer=false\n"
+        )
+        self.spawn(
+            "zookeeper", ["java", "-cp", tools.zookeeper(), "org.apache.zookeeper.server.ZooKeeperServerMain", config]
+        )
+        return lambda: not is_free(port)
 
     def _start_alertmanager(self) -> Callable[[], bool]:
         self.spawn(

@@ -31,14 +31,14 @@ class Stack(Protocol):
 
 
 @contextmanager
-def temporary_stack(folder: Path) -> Iterator[Stack]:
+def temporary_stack(folder: Path, brokers: int = 1) -> Iterator[Stack]:
     stack: Stack
-    if tools.has_docker_engine():
+    if brokers == 1 and tools.has_docker_engine():
         from infra.containers import ContainerStack
 
         stack = ContainerStack()
     else:
-        stack = NativeStack(folder)
+        stack = NativeStack(folder, brokers=brokers)
     try:
         stack.start()
         yield stack

@@ -48,6 +48,21 @@ def docker_compose() -> str:
     return from_conda_forge("docker-compose", "docker-compose")
 
 
+def helm() -> str:
+    return from_conda_forge("helm", "kubernetes-helm")
+
+
+def kubernetes() -> tuple[str, str]:
+    """The API server, and the database that it needs."""
+    return from_conda_forge("kube-apiserver", "kubernetes-server"), from_conda_forge("etcd", "etcd")
+
+
+def zookeeper() -> str:
+    if not (jar := Path("/usr/share/java/zookeeper.jar")).exists():
+        raise RuntimeError("ZooKeeper is not installed: on Debian, apt-get install zookeeper")
+    return str(jar)
+
+
 def alertmanager() -> str:
     return required(
         "alertmanager", "prometheus-alertmanager", hint="on Debian, apt-get install prometheus-alertmanager"
@@ -62,4 +77,4 @@ def has_docker_engine() -> bool:
 
 
 if __name__ == "__main__":
-    print(kafka_classpath(), minio(), docker_compose(), sep="\n")
+    print(kafka_classpath(), minio(), docker_compose(), helm(), *kubernetes(), sep="\n")

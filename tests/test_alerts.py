@@ -94,3 +94,23 @@ def test_a_cure_whose_finding_came_before_a_restart_closes_no_group():
 def test_a_webhook_without_a_secret_is_refused_at_the_start():
     with pytest.raises(InputError, match="whsec_"):
         Alerter([Route(kind="webhook", url="http://127.0.0.1:1")], 0)
+
+
+def test_alertmanager_is_told_again_every_minute_also_of_what_an_earlier_alerter_sent():
+    with http_server(lambda handler, _: handler.reply(b"")) as (url, seen):
+        alerter = Alerter([Route(kind="alertmanager", url=url), Route(kind="slack", url=url + "/slack")], 300)
+        alerter.accept(violation(1), 0, 0, 1000, was_told=True)
+        for now_s in (2000, 2030, 2061, 1000 + 24 * 3600):
+            settle(alerter, now_s)
+    assert [path for path, *_ in seen] == ["/api/v2/alerts"] * 2
+    assert {json.loads(body)[0]["startsAt"] for *_, body in seen} == {"1970-01-01T00:16:40+00:00"}
+    assert alerter.floor() == {}
+
+
+def test_a_webhook_may_take_six_seconds():
+    with http_server(lambda handler, _: (time.sleep(6), handler.reply(b""))) as (url, seen):
+        alerter = Alerter([Route(kind="webhook", url=url, secret=SECRET)], 0)
+        alerter.accept(violation(1), 0, 0, 0)
+        while not alerter.totals:
+            settle(alerter, 1)
+    assert (len(seen), alerter.totals) == (1, {"delivered": 1})

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import time
+import threading
 from argparse import Namespace
 from itertools import islice
 
@@ -13,7 +13,7 @@ from backtrail.deployment import open_deployment
 from backtrail.deployment.dead_letters import dead_letters
 from backtrail.deployment.instructions import PARTS
 from backtrail.deployment.provisioning import examine
-from backtrail.deployment.services import run_worker
+from backtrail.deployment.services import run_worker, stop_on_signals
 from backtrail.errors import MissingExtraError, ServiceError
 from backtrail.producers.log.shipping import ship_orphans
 from backtrail.settings import load_settings
@@ -52,14 +52,16 @@ def doctor(arguments: Namespace) -> int:
 
 
 def ship(arguments: Namespace) -> int:
-    settings = load_settings()
+    """With --follow, it goes on until it is stopped, and then sends what is left."""
+    settings, stopping = load_settings(), threading.Event()
     sender = Sender(settings)
-    while arguments.follow:
+    if arguments.follow:
+        stop_on_signals(stopping)
+    while arguments.follow and not stopping.wait(1):
         try:
             ship_orphans(settings, sender, live_too=True)
         except ServiceError as error:
             logging.getLogger("backtrail").warning("%s", error)
-        time.sleep(1)
     sender.partitions(topics_of(settings).events(settings.own_tenant))
     sent = ship_orphans(settings, sender, live_too=True)
     if arguments.json:

@@ -327,7 +327,7 @@ def test_an_erased_run_stays_erased_after_late_events_and_both_rebuilds(fleet):
         with backtrail.run(task=f"help {person}", subjects=[person]) as run:
             run.outcome = person
         assert backtrail.flush(30)
-    eventually(lambda: fleet.count("runs WHERE state = 'sealed'") == 2 and fleet.count("_records") == 4)
+    eventually(lambda: fleet.count("runs WHERE state = 'sealed'") == 2 and fleet.count("_records") == 6)
     (erased,) = cli("erase", "--subject", "ada@example.com", "--purpose", "her request", "--json").json
     key = StreamKey("default", erased["run_id"])
     late = Chain(key, "late")
@@ -396,6 +396,7 @@ def test_the_compose_file_and_the_alert_rules_are_valid():
             [tools.docker_compose(), "-f", ROOT / file, "config", "--format", "json"], capture_output=True, check=True
         )
         services = json.loads(config.stdout)["services"]
+        assert [name for name, service in services.items() if "build" in service] == ["init"]
         assert all(
             services[name]["healthcheck"]["test"] for name in ("kafka", "clickhouse", "minio", "processor", "alerter")
         )
