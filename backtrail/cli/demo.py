@@ -8,7 +8,7 @@ from backtrail.cli.diagnosing import say_diagnosis
 from backtrail.cli.gating import say_gate
 from backtrail.cli.impact import say_harm
 from backtrail.cli.opening import deployed
-from backtrail.cli.terminal import counted, dollars, say, say_json, styled
+from backtrail.cli.terminal import say, say_json, styled
 from backtrail.demo.story import COMPLAINT, FIXED_AGENT, MAY_CHANGE, OWED_CENTS, Story, work_the_incident
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
@@ -19,6 +19,7 @@ from backtrail.replay.plan import Plan, Report
 from backtrail.schemas.findings import Code
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row
+from backtrail.wording import counted, dollars
 
 _WAIT_S = 30
 

@@ -8,27 +8,19 @@ from typing import Final
 from backtrail.cli.opening import deployed, open_run
 from backtrail.cli.reading import say_heading
 from backtrail.cli.steering import steered
-from backtrail.cli.terminal import counted, say, say_json, say_wrapped, styled
+from backtrail.cli.terminal import say, say_json, say_wrapped, styled
 from backtrail.cli.why import history_for
 from backtrail.errors import InputError
 from backtrail.evidence.steps import step_named
-from backtrail.forensics.causes.suspects import Suspect
 from backtrail.forensics.context import good_runs
 from backtrail.forensics.diagnosis import Diagnosis, diagnose, with_trial
 from backtrail.forensics.experiment import run_trial
 from backtrail.forensics.finding import Finder
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import MODEL, Plan
+from backtrail.wording import counted
 
 _MAX_SHOWN: Final = 3
-_CAUSES: Final = {
-    "input": "what the user or the task said",
-    "data": "the data that a tool returned",
-    "tool": "a call that failed",
-    "model": "the model",
-    "code": "the agent's code",
-    "release": "the release",
-}
 
 
 def _trial_plan(arguments: Namespace) -> Plan | None:
@@ -63,15 +55,10 @@ def diagnose_command(arguments: Namespace) -> int:
     return 0
 
 
-def _where(diagnosis: Diagnosis, suspect: Suspect) -> str:
-    turn = "" if suspect.run_id == diagnosis.run_id else f" of the earlier turn {suspect.run_id[:12]}"
-    return (f"step {suspect.step}" if suspect.step else f"event {suspect.event}") + f"{turn}, {_CAUSES[suspect.cause]}"
-
-
 def say_diagnosis(diagnosis: Diagnosis, shown: int = _MAX_SHOWN) -> None:
     observed = [suspect for suspect in diagnosis.suspects if not suspect.tested]
     if trial := diagnosis.trial:
-        found = _where(diagnosis, diagnosis.suspects[0]) if trial.step else "inconclusive"
+        found = diagnosis.place_of(diagnosis.suspects[0]) if trial.step else "inconclusive"
         say(styled("Tested:", "bold"), f"{found}.")
         unjudged = f" {counted(trial.unknown, 'fork')} could not be judged." if trial.unknown else ""
         say_wrapped(f"{trial.summary} That took {counted(trial.live_calls, 'live call')}.{unjudged}")
@@ -89,7 +76,7 @@ def say_diagnosis(diagnosis: Diagnosis, shown: int = _MAX_SHOWN) -> None:
         say(
             " ",
             styled("Most likely:" if is_the_lead else "Perhaps:", "red" if is_the_lead else "yellow"),
-            f"{_where(diagnosis, suspect)}.",
+            f"{diagnosis.place_of(suspect)}.",
         )
         say_wrapped(suspect.reason, "    ")
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from backtrail.cli.opening import deployed
-from backtrail.cli.terminal import clipped, dollars, say, say_json, say_table, styled, width_of
+from backtrail.cli.terminal import clipped, say, say_json, say_table, styled, width_of
 from backtrail.errors import BacktrailError
 from backtrail.forensics.finding import Finder
 from backtrail.forensics.scores import add_score
 from backtrail.queries.filters import RunFilter, checked_filter
 from backtrail.sinks.clickhouse.warehouse import Row
+from backtrail.wording import dollars
 
 _FILTERS: Final = ("session", "subject", "label", "score", "agent", "release", "code", "since", "until")
 _WORDS_FOR_VALUES: Final = {"true": "1", "yes": "1", "up": "1", "false": "0", "no": "0", "down": "0"}

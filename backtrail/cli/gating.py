@@ -9,6 +9,7 @@ from backtrail.cli.steering import jobs_of, steered
 from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
 from backtrail.errors import InputError
 from backtrail.forensics.gate import Gate, Terms, run_gate
+from backtrail.forensics.gate_records import keep_gate
 from backtrail.forensics.gate_reports import as_evidence, as_junit, as_markdown, headline, reasons_unknown
 from backtrail.queries.runs import runs_where
 from backtrail.replay.wording import not_run
@@ -32,10 +33,13 @@ def gate_command(arguments: Namespace) -> int:
         deployment.journal.log_access(keys, "replay", arguments.purpose)
         terms = Terms(expected=expected, min_coverage=arguments.min_coverage, ignores_outcome=arguments.ignore_outcome)
         gate = run_gate(deployment, keys, plan, terms, jobs=jobs_of(arguments))
+        records = keep_gate(deployment, gate)
     if arguments.json:
         say_json(gate.describe())
     else:
         say_gate(gate)
+        for key in records if deployment.settings.console_url else ():
+            say(styled(f"In the console: {str(deployment.settings.console_url).rstrip('/')}/gates/{key}", "dim"))
     if arguments.markdown:
         write_output(arguments.markdown, as_markdown(gate).encode())
     if arguments.junit:

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from backtrail.cli.opening import deployed
-from backtrail.cli.terminal import SEVERITY_STYLES, counted, say, say_json, say_table, styled
+from backtrail.cli.terminal import SEVERITY_STYLES, say, say_json, say_table, styled
 from backtrail.common.files import write_private
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
@@ -15,6 +15,7 @@ from backtrail.governance.audit import audit
 from backtrail.governance.checkpoints import make_checkpoint, read_checkpoints
 from backtrail.producers.redaction.fingerprints import has_fingerprint_key
 from backtrail.schemas.findings import exit_status
+from backtrail.wording import counted
 
 _MAX_LINES = 50
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Final
 
 from backtrail.cli.opening import deployed, open_run, write_output
-from backtrail.cli.terminal import clipped, counted, say, say_json, say_table, styled
+from backtrail.cli.terminal import clipped, say, say_json, say_table, styled
 from backtrail.cli.why import history_for
 from backtrail.errors import InputError
 from backtrail.evidence.steps import step_named
@@ -16,6 +16,7 @@ from backtrail.forensics.harm import effects_to_undo, exposed_runs
 from backtrail.forensics.impact import impact
 from backtrail.replay.plan import Effect
 from backtrail.sinks.clickhouse.warehouse import Row
+from backtrail.wording import counted
 
 _MAX_SHOWN: Final = 50
 

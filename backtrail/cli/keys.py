@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 from backtrail.cli.opening import deployed
-from backtrail.cli.terminal import counted, say_json
+from backtrail.cli.terminal import say_json
 from backtrail.common.files import make_home, write_private
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
@@ -15,6 +15,7 @@ from backtrail.schemas.wire.dsse import key_id
 from backtrail.settings import load_settings
 from backtrail.sinks.clickhouse.warehouse import row_policies
 from backtrail.sinks.store.keyring import Keyring, public_pem, read_public_key, write_tenant_keys
+from backtrail.wording import counted
 
 
 def _keyring() -> Keyring:

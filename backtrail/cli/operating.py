@@ -7,7 +7,7 @@ from argparse import Namespace
 from itertools import islice
 
 from backtrail.cli.opening import deployed
-from backtrail.cli.terminal import counted, say, say_json, say_table, styled
+from backtrail.cli.terminal import say, say_json, say_table, styled
 from backtrail.common.kafka import Sender, client_config, topics_of
 from backtrail.deployment import open_deployment
 from backtrail.deployment.dead_letters import dead_letters
@@ -17,6 +17,7 @@ from backtrail.deployment.services import run_worker, stop_on_signals
 from backtrail.errors import MissingExtraError, ServiceError
 from backtrail.producers.log.shipping import ship_orphans
 from backtrail.settings import load_settings
+from backtrail.wording import counted
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 _MAX_LISTED = 10_000

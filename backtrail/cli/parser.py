@@ -229,7 +229,7 @@ def _querying(commands: _Commands) -> None:
     flag = commands.add("serve", "serving:serve", "serve the web console and the OTLP intake")
     flag("--host", default="127.0.0.1")
     flag("--port", type=int, default=4318)
-    flag("--grpc-port", type=int, metavar="PORT", help="also take OTLP over gRPC here; exporters default to 4317")
+    flag("--grpc-port", type=int, metavar="PORT", help="for OTLP over gRPC (default: 4317, unless --port is given)")
     flag = commands.add("rebuild", "querying:rebuild_command", "rebuild ClickHouse, alerting nobody")
     flag("--from-archive", action="store_true", help="read the bundles, not the events topic")
     flag("--store", action="store_true", help="also restore the object store from the events topic")

@@ -7,18 +7,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from backtrail.cli.opening import deployed, open_run, turns_of, write_output
-from backtrail.cli.terminal import (
-    clipped,
-    counted,
-    marked,
-    say,
-    say_findings,
-    say_json,
-    say_table,
-    styled,
-)
+from backtrail.cli.details import say_details
+from backtrail.cli.opening import Opened, deployed, open_run, turns_of, write_output
+from backtrail.cli.terminal import clipped, marked, say, say_findings, say_json, say_table, styled
 from backtrail.cli.tree import say_tree
+from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, MissingExtraError
 from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
@@ -26,7 +19,8 @@ from backtrail.forensics.alignment import align
 from backtrail.forensics.checklist import checklist
 from backtrail.forensics.event_models import EventModel
 from backtrail.forensics.exports import mermaid, prov_json
-from backtrail.forensics.scores import ScoreModel, scores_of
+from backtrail.forensics.replays import replays_of
+from backtrail.forensics.scores import NOTE, ScoreModel, scores_of
 from backtrail.forensics.summary import describe_run, summarise
 from backtrail.governance.checkpoints import against_checkpoint, read_checkpoints
 from backtrail.schemas.findings import Severity, exit_status
@@ -34,6 +28,7 @@ from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import pack
 from backtrail.sinks.store.keyring import read_public_key
 from backtrail.stream_processors.judgement import is_reportable
+from backtrail.wording import counted
 
 _ANSWER_STYLES = {"yes": "green", "partly": "yellow", "no": "red", "n/a": "dim"}
 
@@ -61,7 +56,7 @@ def show(arguments: Namespace) -> int:
             verified, is_file = open_run(deployment, reference, arguments, "read", so_far=True)
             scores = [] if is_file else scores_of(deployment, verified.evidence.key, with_comments=True)
             if arguments.event:
-                _show_event(verified, arguments.event)
+                _show_event(verified, arguments.event, arguments.json)
             elif arguments.checklist:
                 _show_checklist(verified, arguments.json)
             elif arguments.json:
@@ -82,17 +77,24 @@ def _say_run(verified: Verification, scores: Sequence[ScoreModel]) -> None:
     for score in scores:
         where = f" on step {score.step}" if score.step else ""
         comment = styled(clipped(score.comment or "", 400), "dim")
-        say(styled("score", "bold"), f"{score.name} = {score.value:g}{where}, by {score.author}", comment)
+        if score.name == NOTE:
+            say(styled("note", "bold"), f"by {score.author}{where}", comment)
+        else:
+            say(styled("score", "bold"), f"{score.name} = {score.value:g}{where}, by {score.author}", comment)
     serious = (finding for finding in verified.findings if finding.severity is not Severity.NOTICE)
     say_findings([f.describe(verified.evidence.key) for f in serious if is_reportable(f, verified.state)])
 
 
-def _show_event(verified: Verification, reference: str) -> None:
+def _show_event(verified: Verification, reference: str, as_json: bool) -> None:
+    """Programs have always been given JSON here, with or without --json."""
     graph = verified.graph
     step = next((step for step in steps_of(graph) if str(step.number) == reference), None)
     events = {e.id: e for e in ((step.start, step.end) if step else (graph.by_id.get(reference),)) if e}
     if not events:
         raise InputError(f"the run has no event or step {reference}")
+    if sys.stdout.isatty() and not as_json:
+        say_details(graph, list(events.values()))
+        return
     values = [
         {**EventModel.of(e).model_dump(mode="json"), "values": {n: graph.value(e, n) for n in e.refs}}
         for e in events.values()
@@ -155,7 +157,7 @@ def diff(arguments: Namespace) -> int:
     else:
         say(
             styled(aligned.verdict, "bold"),
-            f"{counted(aligned.matched, 'step')} match; the releases {'are the same' if aligned.same_release else 'differ'}.",
+            aligned.summary,
         )
         for change in aligned.changes[:12]:
             say(
@@ -166,18 +168,14 @@ def diff(arguments: Namespace) -> int:
             if change.difference:
                 print(" " * 9, marked(change.difference.words))
         if aligned.changes[12:]:
-            say(f"… and {len(aligned.changes) - 12} more; --json lists them")
+            say(f"… and {'over ' * aligned.has_more}{len(aligned.changes) - 12} more; --json lists them")
     return {None: 0, "unknown": 3}.get(aligned.first, 1)
 
 
 def export(arguments: Namespace) -> int:
     with deployed(catch_up=False) as deployment:
-        verified = open_run(deployment, arguments.run, arguments, "export").verified
-    if arguments.format == "bundle" and verified.evidence.damage:
-        # Packing what could be read would drop the very signs of the damage.
-        say_findings([finding.describe(verified.evidence.key) for finding in verified.evidence.damage])
-        raise InputError("the run's stored objects are damaged; copy them as they are instead")
-    data = _exported(verified, arguments.format)
+        opened = open_run(deployment, arguments.run, arguments, "export")
+        verified, data = opened.verified, _exported(deployment, opened, arguments.format)
     if arguments.output == Path("-"):
         sys.stdout.buffer.write(data)
         return 0
@@ -189,15 +187,30 @@ def export(arguments: Namespace) -> int:
     return 0
 
 
-def _exported(verified: Verification, form: str) -> bytes:
+def _report(deployment: Deployment, opened: Opened) -> str:
+    try:
+        from backtrail.console.export import report_of
+    except ImportError:
+        raise MissingExtraError("console", "HTML export") from None
+    key = opened.verified.evidence.key
+    return report_of(
+        opened.verified,
+        replays=[] if opened.is_file else replays_of(deployment, key),
+        scores=[] if opened.is_file else scores_of(deployment, key, with_comments=True),
+        prices=deployment.settings.prices,
+    )
+
+
+def _exported(deployment: Deployment, opened: Opened, form: str) -> bytes:
+    verified = opened.verified
     if form == "html":
-        try:
-            from backtrail.console.pages import standalone_page
-        except ImportError:
-            raise MissingExtraError("console", "HTML export") from None
-        return standalone_page(verified).encode()
+        return _report(deployment, opened).encode()
     if form == "mermaid":
         return mermaid(verified.graph).encode()
-    return (
-        json.dumps(prov_json(verified.graph), indent=1).encode() if form == "prov" else pack(verified.evidence.bundle())
-    )
+    if form == "prov":
+        return json.dumps(prov_json(verified.graph), indent=1).encode()
+    if verified.evidence.damage:
+        # Packing what could be read would drop the very signs of the damage.
+        say_findings([finding.describe(verified.evidence.key) for finding in verified.evidence.damage])
+        raise InputError("the run's stored objects are damaged; copy them as they are instead")
+    return pack(verified.evidence.bundle())

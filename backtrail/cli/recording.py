@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from backtrail.cli.opening import deployed
-from backtrail.cli.terminal import counted, printable, say, say_json
+from backtrail.cli.terminal import printable, say, say_json
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
 from backtrail.producers.importers import read_runs
@@ -16,6 +16,7 @@ from backtrail.producers.runtime.command import record_command
 from backtrail.producers.runtime.process_recorder import Recorder
 from backtrail.schemas.keys import StreamKey, is_name
 from backtrail.settings import Settings, load_settings
+from backtrail.wording import counted
 
 
 def _tenant(settings: Settings, given: str | None) -> str:

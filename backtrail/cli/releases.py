@@ -5,13 +5,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from backtrail.cli.opening import deployed, open_run
-from backtrail.cli.terminal import clipped, columns, counted, say, say_json, say_table, styled
+from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
 from backtrail.errors import InputError
 from backtrail.governance.checkout import checkout, install_packages
 from backtrail.governance.releases import find_release, promote, promotions, releases
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReleaseManifest
+from backtrail.wording import counted
 
 
 def _short(identity: str) -> str:

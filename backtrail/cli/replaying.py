@@ -7,7 +7,7 @@ from pathlib import Path
 
 from backtrail.cli.opening import deployed, open_run, runs_meeting, turns_of
 from backtrail.cli.steering import jobs_of, steered
-from backtrail.cli.terminal import counted, marked, say, say_findings, say_json, say_table, styled
+from backtrail.cli.terminal import marked, say, say_findings, say_json, say_table, styled
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.verification import Verification
@@ -16,6 +16,7 @@ from backtrail.replay.host.released import as_released
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import Mode, Plan, Report, parse_contract
 from backtrail.replay.wording import divergence_lines, not_run, report_lines, verdict_line
+from backtrail.wording import counted
 
 _MODES: dict[str, Mode] = {"agent": "logical", "policy": "policy", "verifier": "verifier", "retriever": "retriever"}
 

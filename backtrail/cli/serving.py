@@ -1,6 +1,7 @@
 """`serve`."""
 
 from argparse import Namespace
+from functools import partial
 
 from backtrail.cli.operating import log_as_a_service
 from backtrail.deployment import open_deployment
@@ -13,7 +14,5 @@ def serve(arguments: Namespace) -> int:
     except ImportError:
         raise MissingExtraError("console", "the console") from None
     log_as_a_service()
-    run_server(
-        open_deployment(), arguments.host, arguments.port, lambda url: print(f"The console is at {url}", flush=True)
-    )
+    run_server(open_deployment(), arguments.host, arguments.port, arguments.grpc_port, partial(print, flush=True))
     return 0

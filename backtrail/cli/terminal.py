@@ -69,14 +69,6 @@ def clipped(text: str, room: int) -> str:
     return text
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}" if amount >= 0.0001 or not amount else "<$0.0001"
-
-
 def say(*parts: object) -> None:
     print(joined(*parts))
 

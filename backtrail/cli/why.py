@@ -10,7 +10,6 @@ from backtrail.cli.terminal import clipped, columns, joined, say, say_findings, 
 from backtrail.cli.tree import NATURE_STYLES
 from backtrail.deployment.base import Deployment
 from backtrail.errors import EvidenceMissingError
-from backtrail.evidence.contents import spelled
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import step_named
 from backtrail.evidence.verification import Verification
@@ -18,7 +17,7 @@ from backtrail.forensics import explain
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
 from backtrail.forensics.causes.wording import origin_in_words
-from backtrail.forensics.context import history_with_earlier_turns
+from backtrail.forensics.context import check_values_can_be_followed, history_with_earlier_turns
 from backtrail.forensics.finding import Finder
 from backtrail.schemas.bodies import ModelOutput
 from backtrail.schemas.findings import Severity
@@ -32,10 +31,7 @@ _ORIGIN_STYLES: Final = {"model": "magenta", "code": "yellow", "tool": "red", "u
 def history_for(deployment: Deployment, opened: Opened, arguments: Namespace) -> History:
     """An exported run stands alone."""
     graph = opened.verified.graph
-    if opened.verified.evidence.erased or not opened.verified.intact:
-        raise EvidenceMissingError("the run was erased or altered, so its values say nothing; see `backtrail verify`")
-    if graph.task and graph.payloads.get(graph.task, "task") is None and "task" in graph.task.refs:
-        raise EvidenceMissingError("the run's payloads are not kept at its tier, so its values cannot be followed")
+    check_values_can_be_followed(opened.verified)
     finder = Finder(deployment, graph.key.tenant, purpose=arguments.purpose)
     return History(graph) if opened.is_file else history_with_earlier_turns(finder, graph)
 
@@ -43,13 +39,8 @@ def history_for(deployment: Deployment, opened: Opened, arguments: Namespace) ->
 def _say_origins(history: History, origins: Sequence[Origin]) -> None:
     def row(origin: Origin) -> list[object]:
         kind = origin.cause if origin.is_sure else "unsure"
-        name = (
-            clipped(spelled(origin.path).removeprefix("$").removeprefix("."), 32)
-            if origin.path[:1] != ("joined",)
-            else ""
-        )
         return [
-            name,
+            clipped(origin.name, 32),
             clipped(str(origin.value), 28),
             styled(kind, _ORIGIN_STYLES.get(kind, "green")),
             origin_in_words(history, origin),

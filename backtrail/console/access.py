@@ -3,7 +3,7 @@
 import base64
 import hmac
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import NamedTuple, get_args
 from urllib.parse import urlsplit
@@ -17,6 +17,11 @@ class Principal(NamedTuple):
     name: str
     tenant: str | None  # None: every tenant
     roles: Sequence[Role]
+    has_signed_in: bool = True  # else the console has no tokens, and this is whoever started it
+
+    @property
+    def may_read_payloads(self) -> bool:
+        return "payloads" in self.roles
 
     def require(self, role: Role) -> None:
         if role not in self.roles and not (role == "metadata" and "payloads" in self.roles):
@@ -48,7 +53,7 @@ def admits_host(settings: Settings, header: str) -> bool:
 def authenticate(settings: Settings, authorization: str, local_user: str) -> Principal:
     """A token goes as a bearer token or, from a browser, as the password of HTTP Basic."""
     if not settings.tokens:
-        return Principal(local_user, settings.tenant, get_args(Role))
+        return Principal(local_user, settings.tenant, get_args(Role), has_signed_in=False)
     scheme, _, credential = authorization.partition(" ")
     secret = credential.strip().encode()
     if scheme.lower() == "basic":
@@ -63,6 +68,19 @@ def authenticate(settings: Settings, authorization: str, local_user: str) -> Pri
             and settings.tenant in (None, token.tenant)
         ):
             return Principal(token.name, token.tenant, token.roles)
-    raise HTTPException(
-        401, "give a token from `backtrail keys token`", {"WWW-Authenticate": 'Basic realm="Backtrail"'}
+    message = (
+        "that token is not known here; it may be mistyped, withdrawn, or for another tenant's console"
+        if secret
+        else "give a token from `backtrail keys token`, as a bearer token or as the password"
     )
+    raise HTTPException(401, message, {"WWW-Authenticate": 'Basic realm="Backtrail"'})
+
+
+def require_own_page(headers: Mapping[str, str]) -> None:
+    """A browser sends its password with a form that another site posts here, but also says where the form was."""
+    if site := headers.get("sec-fetch-site"):
+        is_ours = site == "same-origin"
+    else:  # it says so only to loopback and over TLS
+        is_ours = headers.get("origin", "").partition("://")[2] == headers.get("host")
+    if not is_ours:
+        raise HTTPException(403, "this form can be sent only from the console's own pages; programs can use /api")

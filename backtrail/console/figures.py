@@ -1,7 +1,7 @@
-"""Geometry for the console's figures, which are plain SVG with no script."""
+"""Geometry for a run's lineage and timeline, which are plain SVG."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
@@ -10,7 +10,7 @@ from backtrail.schemas.bodies import Attempt, Body, Branch
 from backtrail.schemas.events import Event
 
 ROW_PX: Final = 32  # the stylesheet gives a lineage row this height
-MAX_BARS: Final = 120
+_MAX_ARCS_AN_EVENT: Final = 24  # its details list them all
 _COLUMNS: Final = {"structure": 190, "inference": 150, "observation": 170, "effect": 190}
 
 
@@ -31,7 +31,7 @@ def arcs(graph: Lineage, shown: Sequence[Event[Body]], violated: Mapping[tuple[s
     for source, (x, y) in places.items():
         edges = {edge.target: (edge.kind, edge.inferred) for edge in graph.edges.get(source, ())}
         edges |= {target: edges.get(target, ("", False)) for start, target in violated if start == source}
-        for target, (kind, inferred) in list(edges.items())[:24]:
+        for target, (kind, inferred) in list(edges.items())[:_MAX_ARCS_AN_EVENT]:
             to_x, to_y = places.get(target, (60, -ROW_PX))
             bend = max(min(x, to_x) - 18 - abs(y - to_y) // 3, 0)
             code = violated.get((source, target))
@@ -40,64 +40,46 @@ def arcs(graph: Lineage, shown: Sequence[Event[Body]], violated: Mapping[tuple[s
     return sorted(drawn, key=lambda arc: arc.style == "violated")
 
 
-class Bar(NamedTuple):
+class Span(NamedTuple):
+    event: Event[Body]
     label: str
     state: str
     style: str
-    start: float  # per cent of the run
-    width: float
-    duration_ms: float
+    start_us: int
+    end_us: int
 
 
-def timeline(graph: Lineage, steps: Sequence[Step]) -> list[Bar]:
-    """Branches and attempts, and then the given calls, against the clocks of the machines that made them."""
-    spans: dict[str, tuple[str, str, str, int, int]] = {}
+class Timeline(NamedTuple):
+    spans: Sequence[Span]
+    first_us: int
+    length_us: int
+
+    def place(self, span: Span) -> tuple[float, float]:
+        """Its start and its width, in per cent of the run."""
+        scale = 99.5 / max(self.length_us, 1)
+        return round((span.start_us - self.first_us) * scale, 2), round(
+            max((span.end_us - span.start_us) * scale, 0.5), 2
+        )
+
+
+def timeline(graph: Lineage, steps: Sequence[Step]) -> Timeline:
+    """Branches, attempts and steps, against the clocks of the machines that made them."""
+    found: dict[str, Span] = {}
     for event in graph.events:
         body = event.body
-        if isinstance(body, Branch | Attempt):
-            name = body.attempt_id if isinstance(body, Attempt) else body.node or event.id
-            label = (
-                f"{body.name} · {body.worker_id} · lease {body.lease_epoch}"
-                if isinstance(body, Attempt)
-                else "· " * (body.depth - 1) + body.name
-            )
-            start = spans[name][3] if name in spans else event.time_us
-            spans[name] = (label.removesuffix(" · lease None"), body.state, body.state, start, event.time_us)
+        if isinstance(body, Attempt):
+            lease = "" if body.lease_epoch is None else f" · lease {body.lease_epoch}"
+            name, label = body.attempt_id, f"{body.name} · {body.worker_id}{lease}"
+        elif isinstance(body, Branch):
+            name, label = body.node or event.id, "· " * (body.depth - 1) + body.name
+        else:
+            continue
+        began_us = found[name].start_us if name in found else event.time_us
+        found[name] = Span(event, label, body.state, body.state, began_us, event.time_us)
     for step in steps:
-        end = (step.end or step.start).time_us
-        spans[step.start.id] = (
-            f"{step.number}. {step.title}",
-            step.ending or "no ending",
-            nature(step.start),
-            end - int(step.latency_s * 1e6),
-            end,
-        )
-    chosen = list(spans.values())[:MAX_BARS]
-    first, last = min((span[3] for span in chosen), default=0), max((span[4] for span in chosen), default=0)
-    scale = 99.5 / max(last - first, 1)
-    return (
-        [
-            Bar(
-                label=label,
-                state=state,
-                style=style,
-                start=round((start - first) * scale, 2),
-                width=round(max((end - start) * scale, 0.5), 2),
-                duration_ms=(end - start) / 1000,
-            )
-            for label, state, style, start, end in sorted(chosen, key=lambda span: span[3])
-        ]
-        if last > first
-        else []
-    )
-
-
-def trend(days: Sequence[Mapping[str, Any]], metric: str) -> list[tuple[float, float, str, float]]:
-    """Points in a 300 by 80 box. A day without data has none."""
-    step = 280 / max(len(days) - 1, 1)
-    across = [10 + number * step if len(days) > 1 else 150 for number in range(len(days))]
-    return [
-        (round(x, 1), round(72 - 64 * day[metric], 1), day["day"], day[metric])
-        for x, day in zip(across, days, strict=True)
-        if day[metric] is not None
-    ]
+        end_us, label = (step.end or step.start).time_us, f"{step.number}. {step.title}"
+        began_us, style = end_us - int(step.latency_s * 1e6), "effect" if step.effect else nature(step.start)
+        found[step.start.id] = Span(step.start, label, step.ending or "no ending", style, began_us, end_us)
+    spans = sorted(found.values(), key=lambda span: span.start_us)
+    first_us = spans[0].start_us if spans else 0
+    return Timeline(spans, first_us, max((span.end_us for span in spans), default=0) - first_us)

@@ -132,7 +132,7 @@ class Intake:
             target = Target(tenant, sink, self._deployment.journal.redactor, self._deployment.settings.tier)
             for span in (span for spans, _ in read for span in spans):
                 try:
-                    write_span(span, target, is_root=not span.parent_id)
+                    write_span(span, target, is_root=not span.parent_id or span.has_remote_parent)
                 except (ValueError, TypeError, RecursionError):
                     rejected.append("a span's attributes could not be mapped")
         answer = ExportTraceServiceResponse()

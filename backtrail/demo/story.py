@@ -15,6 +15,7 @@ from backtrail.forensics.causes.history import History
 from backtrail.forensics.diagnosis import Diagnosis, diagnose
 from backtrail.forensics.finding import Finder
 from backtrail.forensics.gate import Gate, Terms, run_gate
+from backtrail.forensics.gate_records import keep_gate
 from backtrail.forensics.harm import exposed_runs
 from backtrail.queries.filters import RunFilter
 from backtrail.queries.runs import runs_where
@@ -79,12 +80,14 @@ def work_the_incident(deployment: Deployment, run_ids: Sequence[str]) -> Story:
     plan = Plan(mode="logical", function=FIXED_AGENT, rerun=[exposure.tool], live=[MODEL], quiet=True)
     with deployment.warehouse() as warehouse:
         terms = Terms(expected=runs_where(warehouse, tenant, MAY_CHANGE))
+    gate = run_gate(deployment, keys, plan, terms, jobs=2)
+    keep_gate(deployment, gate)
     return Story(
         run_id=key.run_id,
         refund=refund,
         diagnosis=diagnosis,
         exposure=exposure.title,
         exposed=exposed,
-        gate=run_gate(deployment, keys, plan, terms, jobs=2),
+        gate=gate,
         refunded=_as_a_test_sees_it(verified, exposure.tool),
     )

@@ -1,11 +1,12 @@
 """The fleet deployment: Kafka, an object store and ClickHouse. Reading a run needs only the first two."""
 
 import logging
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import Any, Final
 
 from backtrail.common.framing import Framing
 from backtrail.common.kafka import Sender, topics_of
@@ -28,6 +29,7 @@ from backtrail.stream_processors.policy import floor_group_of, policy_of
 from backtrail.stream_processors.processor import Processor
 
 log = logging.getLogger("backtrail")
+_READING_TOPICS: Final = threading.Lock()  # a Kafka consumer serves one caller at a time, and the console has many
 
 
 class Fleet(Deployment):
@@ -59,7 +61,8 @@ class Fleet(Deployment):
         return [StreamKey(row["tenant"], row["run_id"]) for row in rows if row["run_id"].startswith(start)]
 
     def _published(self, topic: str, key: StreamKey, near_ms: int | None) -> Collection[bytes]:
-        return self._compacted.lookup(topic, key, near_ms).values()
+        with _READING_TOPICS:
+            return self._compacted.lookup(topic, key, near_ms).values()
 
     @cached_property
     def log(self) -> KafkaLog:

@@ -18,6 +18,10 @@ from backtrail.sinks.store.run_store import RunStore
 from backtrail.stream_processors.policy import invariants_of
 
 
+class NoMatchError(InputError):
+    """Nothing has that id, as against several things having it."""
+
+
 class RunReader:
     def __init__(
         self,
@@ -68,7 +72,7 @@ class RunReader:
             raise InputError(f"{reference!r} could be {', '.join(map(str, found))}; give more of the id")
         if not found:
             listing = "backtrail runs" if kind is StreamKind.RUN else f"backtrail {kind} list"
-            raise InputError(f"no {kind} matches {reference!r}; `{listing}` lists them")
+            raise NoMatchError(f"no {kind} matches {reference!r}; `{listing}` lists them")
         return found[0]
 
     def _not_yet_stored(self, tenant: str, start: str) -> list[StreamKey]:

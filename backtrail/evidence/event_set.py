@@ -5,12 +5,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar, cast
 
 from backtrail.evidence.spans import shadowed_writers
-from backtrail.schemas.bodies import Body, Outcome, Task
+from backtrail.schemas.bodies import Body, ModelOutput, Outcome, Span, Task
 from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.wire.payloads import PayloadReader
 
 B = TypeVar("B", bound=Body)
+
+
+def _began_us(chain: Sequence[Event[Body]]) -> int:
+    """A model's span is dated by its end, and may enclose the tool calls that it asked for."""
+    first = chain[0]
+    if isinstance(first.body, ModelOutput) and any(isinstance(event.body, Span) for event in chain[-2:]):
+        return first.time_us - first.body.latency_us
+    return first.time_us
 
 
 class EventSet:
@@ -29,7 +37,7 @@ class EventSet:
         for chain in chains.values():
             chain.sort(key=lambda event: (event.seq, event.hash))
         # Time only breaks the tie between writers, for display. No judgement depends on it.
-        order = sorted(chains, key=lambda w: (not isinstance(chains[w][0].body, Task), chains[w][0].time_us, w))
+        order = sorted(chains, key=lambda w: (not isinstance(chains[w][0].body, Task), _began_us(chains[w]), w))
         self.chains: Mapping[str, Sequence[Event[Body]]] = {writer: chains[writer] for writer in order}
         self.events: Sequence[Event[Body]] = [event for chain in self.chains.values() for event in chain]
         self.by_id: Mapping[str, Event[Body]] = {event.id: event for event in reversed(self.events)}

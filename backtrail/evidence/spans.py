@@ -1,9 +1,11 @@
 """Structure among events that were mapped from OpenTelemetry spans, which only the whole set reveals."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import cast
 
-from backtrail.schemas.bodies import Body, ModelOutput, Span
+from backtrail.schemas.bodies import Body, Gap, ModelOutput, Span
 from backtrail.schemas.events import Event
 
 Chains = Mapping[str, Sequence[Event[Body]]]
@@ -58,5 +60,21 @@ def traced_twice_v1(chains: Chains) -> frozenset[str]:
 
 
 def shadowed_writers(chains: Chains) -> frozenset[str]:
-    """The writers that reports, rules and counts leave out."""
-    return traced_twice_v1(chains)
+    """The writers that reports, rules and counts leave out.
+
+    As in version 1, but where only the outer of two model spans holds what was said, that one is kept.
+    """
+    shadowed, spans = set(traced_twice_v1(chains)), spans_of(chains)
+
+    def is_bare(span: Event[Span]) -> bool:
+        return any(isinstance(event.body, Gap) and event.body.name == "model content" for event in chains[span.writer])
+
+    inner = defaultdict(list)
+    for span in (span for span in spans.values() if span.body.role == "model" and span.writer not in shadowed):
+        around = takewhile(lambda above: above.body.role in ("", "model"), ancestors(spans, span))
+        if outer := next((above for above in around if above.body.role and not is_bare(above)), None):
+            inner[outer.writer].append(span)
+    for writer, attempts in inner.items():
+        if len(attempts) == 1 and is_bare(attempts[0]):
+            shadowed = shadowed - {writer} | {attempts[0].writer}
+    return frozenset(shadowed)

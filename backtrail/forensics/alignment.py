@@ -1,8 +1,10 @@
 """Aligns two runs, and says which kind of thing changed first."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from itertools import takewhile, zip_longest
+from operator import eq
 from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
@@ -12,10 +14,11 @@ from backtrail.replay.matching.comparison import Difference, difference
 from backtrail.replay.matching.requests import recorded_request
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import Event
-from backtrail.schemas.loose_json import parse
+from backtrail.schemas.loose_json import members, parse
 from backtrail.schemas.wire.payloads import Absent
 
 MAX_CHANGES: Final = 200
+_NOTES_AS_TASK: Final = ("messages", "atif")
 _CAUSE_OF_ROLE: Final = {"retriever": "retrieval", "verifier": "verifier"}
 
 
@@ -29,9 +32,15 @@ class Change(NamedTuple):
 
 class Alignment(NamedTuple):
     first: str | None  # the cause of the first change; None if the runs are the same
-    same_release: bool
+    same_release: bool | None  # None if a run was erased
     matched: int
     changes: list[Change]
+    has_more: bool = False  # comparing stopped at the last of these changes
+
+    @property
+    def summary(self) -> str:
+        releases = {True: "; the releases are the same", False: "; the releases differ", None: ""}[self.same_release]
+        return f"{self.matched:,} step{' matches' if self.matched == 1 else 's match'}{releases}."
 
     @property
     def verdict(self) -> str:
@@ -56,37 +65,67 @@ def _items(graph: Lineage) -> list[_Item]:
     return sorted(items, key=lambda item: (isinstance(item.event.body, b.Outcome), position[item.event.id]))
 
 
+def _exchanges(items: Sequence[_Item]) -> list[list[_Item]]:
+    """Cut before each thing that the user said."""
+    exchanges: list[list[_Item]] = [[]]
+    for item in items:
+        if item.title == "observation user":
+            exchanges.append([])
+        exchanges[-1].append(item)
+    return exchanges
+
+
+def _paired_by_title(ours: Sequence[_Item], theirs: Sequence[_Item]) -> Iterator[tuple[_Item | None, _Item | None]]:
+    """What begins alike is paired first: in a run that repeats itself, the longest match may lie anywhere."""
+    alike = sum(1 for _ in takewhile(bool, map(eq, (i.title for i in ours), (i.title for i in theirs))))
+    yield from zip(ours[:alike], theirs[:alike], strict=True)
+    ours, theirs = ours[alike:], theirs[alike:]
+    matcher = SequenceMatcher(None, [i.title for i in ours], [i.title for i in theirs], autojunk=len(theirs) > 2000)
+    for tag, i, j, k, m in matcher.get_opcodes():
+        if tag == "equal":
+            yield from zip(ours[i:j], theirs[k:m], strict=True)
+        else:
+            yield from ((item, None) for item in ours[i:j])
+            yield from ((None, item) for item in theirs[k:m])
+
+
+def _pairs(ours: Sequence[_Item], theirs: Sequence[_Item]) -> Iterator[tuple[_Item | None, _Item | None]]:
+    """The user's third message is paired with the third, whatever was done in between."""
+    outcomes = [[item for item in items if isinstance(item.event.body, b.Outcome)] for items in (ours, theirs)]
+    before = [_exchanges([i for i in items if not isinstance(i.event.body, b.Outcome)]) for items in (ours, theirs)]
+    for one, other in (*zip_longest(*before, fillvalue=list[_Item]()), outcomes):
+        yield from _paired_by_title(one, other)
+
+
 def align(left: Lineage, right: Lineage) -> Alignment:
+    if not (left.events and right.events):
+        what = f"the {'second' if left.events else 'first'} run was erased, or none of it can be read"
+        return Alignment("unknown", None, 0, [Change(cause="unknown", what=what, left="", right="", difference=None)])
     releases = [graph.task.body.release if graph.task else "" for graph in (left, right)]
     # With the same evidence so far, a different request comes from the code if that changed, else from the agent.
     behaviour = "reasoning" if releases[0] == releases[1] else "release"
     ours, theirs = _items(left), _items(right)
-    changes: list[Change] = []
-    matched = 0
-    matcher = SequenceMatcher(None, [i.title for i in ours], [i.title for i in theirs], autojunk=len(theirs) > 2000)
     counts = [Counter(item.title for item in items) for items in (ours, theirs)]
 
-    def alone(item: _Item, run: str) -> str:
+    def alone(item: _Item, run: str) -> Change:
         moved = counts[0][item.title] == counts[1][item.title]
-        return f"{item.title} moved: the {run} has it here" if moved else f"only the {run} has {item.title}"
+        what = f"{item.title} moved: the {run} has it here" if moved else f"only the {run} has {item.title}"
+        ids = (item.event.id, "") if run == "first" else ("", item.event.id)
+        return Change(cause=behaviour, what=what, left=ids[0], right=ids[1], difference=None)
 
-    for tag, i, j, k, m in matcher.get_opcodes():
-        if tag != "equal":
-            changes += [
-                Change(cause=behaviour, what=alone(item, "first"), left=item.event.id, right="", difference=None)
-                for item in ours[i:j]
-            ]
-            changes += [
-                Change(cause=behaviour, what=alone(item, "second"), left="", right=item.event.id, difference=None)
-                for item in theirs[k:m]
-            ]
-            continue
-        for one, other in zip(ours[i:j], theirs[k:m], strict=True):
-            found = _compare(left, right, one, other, behaviour) if len(changes) < MAX_CHANGES else []
+    changes: list[Change] = []
+    matched = 0
+    for one, other in _pairs(ours, theirs):
+        if len(changes) > MAX_CHANGES:
+            break
+        if one and other:
+            found = _compare(left, right, one, other, behaviour)
             changes += found
-            matched += not found and len(changes) < MAX_CHANGES
+            matched += not found
+        else:
+            changes += [alone(item, run) for item, run in ((one, "first"), (other, "second")) if item]
     first = changes[0].cause if changes else None if behaviour == "reasoning" else "release"
-    return Alignment(first, releases[0] == releases[1], matched, changes[:MAX_CHANGES])
+    return Alignment(first, releases[0] == releases[1], matched, changes[:MAX_CHANGES], len(changes) > MAX_CHANGES)
 
 
 def _compare(left: Lineage, right: Lineage, one: _Item, other: _Item, behaviour: str) -> list[Change]:
@@ -147,6 +186,10 @@ def _aspects(graph: Lineage, item: _Item, behaviour: str) -> Iterator[tuple[str,
     elif isinstance(body, b.Inference):
         yield "reasoning", "statement", _payload(graph, event, "statement")
         yield "citation", "sources", list(body.documents)
+    elif isinstance(body, b.Task) and body.source in _NOTES_AS_TASK:
+        # The rest is what the file says about the run, such as its reward, and the agent never saw it.
+        task = _payload(graph, event, "task")
+        yield "task", "value", task if isinstance(task, Absent) else {"messages": members(task).get("messages")}
     else:
         cause = {"TASK": "task", "OUTCOME": "outcome"}.get(event.kind, "source")
         yield cause, "value", _payload(graph, event, "task", "result", "error")

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 from backtrail.deployment.progress import tracked
-from backtrail.errors import InputError, ServiceError
+from backtrail.errors import EvidenceMissingError, InputError, ServiceError
 from backtrail.evidence.description import description_of
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.contrast import Profile
 from backtrail.forensics.causes.history import History, history_of
 from backtrail.forensics.finding import MAX_TURNS, Finder, key_of
@@ -35,6 +36,14 @@ def session_keys(finder: Finder, graph: Lineage) -> list[StreamKey]:
     rows = dataclasses.replace(finder, tenant=graph.key.tenant).runs(RunFilter(session=session), MAX_TURNS)
     keys = [key_of(row) for row in reversed(rows) if row["session"] == session]
     return keys if graph.key in keys else [*keys, graph.key]
+
+
+def check_values_can_be_followed(verified: Verification) -> None:
+    graph = verified.graph
+    if verified.evidence.erased or not verified.intact:
+        raise EvidenceMissingError("the run was erased or altered, so its values say nothing; see `backtrail verify`")
+    if graph.task and graph.payloads.get(graph.task, "task") is None and "task" in graph.task.refs:
+        raise EvidenceMissingError("the run's payloads are not kept at its tier, so its values cannot be followed")
 
 
 def history_with_earlier_turns(finder: Finder, graph: Lineage) -> History:

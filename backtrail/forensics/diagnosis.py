@@ -19,6 +19,14 @@ from backtrail.forensics.experiment import Trial
 from backtrail.schemas.findings import Finding
 
 MAX_SUSPECTS: Final = 10
+_CAUSES: Final = {
+    "input": "what the user or the task said",
+    "data": "the data that a tool returned",
+    "tool": "a call that failed",
+    "model": "the model",
+    "code": "the agent's code",
+    "release": "the release",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,12 @@ class Diagnosis:
         if self.trial:
             return self.trial.step is None
         return not self.suspects or self.suspects[0].weight <= Weight.DECISION
+
+    def place_of(self, suspect: Suspect) -> str:
+        """Such as `step 4, the data that a tool returned`."""
+        turn = "" if suspect.run_id == self.run_id else f" of the earlier turn {suspect.run_id[:12]}"
+        place = f"step {suspect.step}" if suspect.step else f"event {suspect.event}"
+        return f"{place}{turn}, {_CAUSES[suspect.cause]}"
 
     def describe(self) -> dict[str, Any]:
         return {

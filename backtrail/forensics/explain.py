@@ -75,6 +75,13 @@ def headline(event: Event[b.Body]) -> str:
     return f"{body.name}{ending}"
 
 
+def kind_in_words(event: Event[b.Body]) -> str:
+    if isinstance(event.body, b.ToolAction):
+        return "Call"
+    words = {"MODEL_OUTPUT": "Model call", "AMBIENT": "Read", "GAP": "Missing evidence"}
+    return words.get(event.kind) or event.kind.replace("_", " ").capitalize()
+
+
 def preview(graph: Lineage, event: Event[b.Body]) -> str:
     """The start of an event's main payload, on one line."""
     if isinstance(event.body, b.ModelOutput) and (response := graph.payloads.get(event, "response")):

@@ -47,7 +47,7 @@ class Finder:
     def _own_tenant(self) -> str:
         return self.tenant or self.deployment.settings.own_tenant
 
-    def _prints_of(self, subject: str) -> list[str]:
+    def prints_of(self, subject: str) -> list[str]:
         """Runs from Backtrail 1.0 have only the exact fingerprint."""
         if self.deployment.settings.kafka and not has_fingerprint_key(self.deployment.settings):
             raise InputError("subjects are found by keyed fingerprint; set `fingerprint_key` as the agents have it")
@@ -56,7 +56,7 @@ class Finder:
         return [*exact, *(folded_fingerprint(redactor, tenant, subject) for tenant in tenants)]
 
     def selection(self, wanted: RunFilter) -> Selection:
-        prints = self._prints_of(wanted.subject) if wanted.subject else []
+        prints = self.prints_of(wanted.subject) if wanted.subject else []
         return Selection.of(self.tenant, wanted, datetime.now(UTC), prints)
 
     def runs(self, wanted: RunFilter, limit: int) -> list[Row]:

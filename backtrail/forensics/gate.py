@@ -33,6 +33,7 @@ class Comparison:
     outcomes: tuple[Any, Any] | None = None  # before and after, if they differ
     is_whole: bool = True  # else the replay stopped, and `after` holds only what came until then
     expected: bool = False
+    tenant: str = ""
 
     def differing(self) -> list[tuple[Effect | None, Effect | None]]:
         """The side effects that are not on both sides, paired by name."""
@@ -154,11 +155,15 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
     comparisons, documents, changed_tools = [], set[tuple[str, str]](), set[str]()
     for result in replay_each(deployment, keys, lambda _: plan, jobs=jobs):
         if isinstance(result, Unreplayed):
-            comparisons.append(Comparison(result.key.run_id, "unknown", result.why))
+            comparisons.append(Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant))
             continue
         key, observed = result.verified.graph.key, result.experiment.observed
         comparisons.append(
-            dataclasses.replace(compare(result, ignores_outcome=terms.ignores_outcome), expected=key in terms.expected)
+            dataclasses.replace(
+                compare(result, ignores_outcome=terms.ignores_outcome),
+                expected=key in terms.expected,
+                tenant=key.tenant,
+            )
         )
         changed_tools.update(observed.changed_tools)
         documents.update([(key.tenant, observed.release_document)] if observed.release_document else [])

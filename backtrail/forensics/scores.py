@@ -17,6 +17,7 @@ from backtrail.schemas.bodies import Score
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import text_of
 
+NOTE: Final = "(note)"  # a score of this name is only its comment, and a later one does not replace it
 MAX_SCORES_READ: Final = 10_000  # of one run
 
 
@@ -62,7 +63,7 @@ def scores_of(deployment: Deployment, key: StreamKey, *, with_comments: bool) ->
     latest = {}
     for event, graph in sorted(given, key=lambda pair: (pair[0].time_us, pair[1].key)):
         score, seconds = event.body, min(max(event.time_us / 1e6, 0), 9e9)
-        latest[score.score.lower(), score.author, score.step] = ScoreModel(
+        latest[graph.key if score.score == NOTE else (score.score.lower(), score.author, score.step)] = ScoreModel(
             name=score.score,
             value=score.value,
             author=score.author,

@@ -17,6 +17,8 @@ _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 _SCORE_TEST: Final = re.compile(r"([^<>=!]+?)\s*(?:(<=|>=|!=|==?|<|>)\s*(\S+))?")
 _TRUTH_VALUES: Final = {"true": "1", "false": "0"}
 
+Condition = tuple[str, dict[str, Any]]  # SQL on `run_rows`, with its parameters
+
 
 class RunFilter(BaseModel):
     """Letter case and outer spaces never matter."""
@@ -65,6 +67,7 @@ class Selection(NamedTuple):
     started_us: tuple[int, int] = (0, 2**62)  # the earliest and the latest
     subject_prints: Sequence[str] = ()
     words: HashedWords | None = None  # then only runs that may hold them all, which includes any that is not indexed
+    also: Sequence[Condition] = ()  # which only ClickHouse can answer
 
     @classmethod
     def of(

@@ -73,9 +73,12 @@ def find_local_runs(index: sqlite3.Connection, selection: Selection, limit: int)
 
 
 def _listed(row: Row) -> Row:
-    started = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=row.get("started_us", 0))
+    def time(name: str) -> str:
+        return f"{datetime.fromtimestamp(0, UTC) + timedelta(microseconds=row.get(name, 0)):%Y-%m-%d %H:%M:%S.%f}"
+
     derived = {
-        "started": started.strftime("%Y-%m-%d %H:%M:%S.%f"),
+        "started": time("started_us"),
+        "ended": time("ended_us"),
         "violations": sum(finding["severity"] == "violation" for finding in row["findings"]),
         "codes": sorted({finding["code"] for finding in row["findings"]}),
     }

@@ -1,16 +1,19 @@
 """Lists runs, and what is known about one."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
-from backtrail.queries.filters import Selection
+from backtrail.queries.filters import Condition, Selection
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import AMONG, Row, Warehouse, in_batches
 
 LISTED: Final = (
     "tenant", "run_id", "state", "erased", "agent", "release", "release_name", "started", "events", "ending", "verdict",
-    "violations", "codes", "session", "labels", "cost_usd",
+    "violations", "codes", "session", "labels", "cost_usd", "ended",
 )  # fmt: skip
+_BY_ID_OR_AGENT: Final = """startsWith(lower(run_id), lower({q:String})) OR trace_id = lower({q:String})
+    OR positionCaseInsensitiveUTF8(agent, {q:String})"""
+_BY_SUBJECT: Final = "hasAny(arrayConcat(subjects, folded_subjects), {%s:Array(String)})"
 _MAX_WORDS_ASKED: Final = 100  # any few of a phrase's words narrow the runs enough
 
 
@@ -30,8 +33,7 @@ class Summary(NamedTuple):
         )
 
 
-def _conditions(selection: Selection) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each condition on `run_rows`, with its parameters."""
+def _conditions(selection: Selection) -> Iterator[Condition]:
     wanted, (earliest, latest), (started, run_id) = selection.wanted, selection.started_us, selection.cursor
     yield "position(run_id, ':') = 0", {}
     yield "started_us BETWEEN {earliest:Int64} AND {latest:Int64}", {"earliest": earliest, "latest": latest}
@@ -42,8 +44,7 @@ def _conditions(selection: Selection) -> Iterator[tuple[str, dict[str, Any]]]:
         if given := getattr(wanted, column):
             yield f"lowerUTF8({column}) = lowerUTF8({{{column}:String}})", {column: given}
     if wanted.q:
-        by_id = "startsWith(lower(run_id), lower({q:String})) OR trace_id = lower({q:String})"
-        yield f"{by_id} OR positionCaseInsensitiveUTF8(agent, {{q:String}})", {"q": wanted.q}
+        yield _BY_ID_OR_AGENT, {"q": wanted.q}
     if wanted.release:
         by_id = "startsWith(lower(release), lower({release:String}))"
         yield f"{by_id} OR lowerUTF8(release_name) = lowerUTF8({{release:String}})", {"release": wanted.release}
@@ -53,8 +54,7 @@ def _conditions(selection: Selection) -> Iterator[tuple[str, dict[str, Any]]]:
         own = among % ("findings.code", "findings.severity")
         yield f"{own} OR (tenant, run_id) IN ({audited})", {"code": selection.code}
     if wanted.subject:
-        prints = {"prints": list(selection.subject_prints)}
-        yield "hasAny(arrayConcat(subjects, folded_subjects), {prints:Array(String)})", prints
+        yield _BY_SUBJECT % "prints", {"prints": list(selection.subject_prints)}
     for at, (name, value) in enumerate(selection.labels):
         is_it = f"lowerUTF8(k) = lowerUTF8({{label{at}:String}})"
         is_it += "" if value is None else f" AND lowerUTF8(v) = lowerUTF8({{value{at}:String}})"
@@ -68,13 +68,29 @@ def _conditions(selection: Selection) -> Iterator[tuple[str, dict[str, Any]]]:
         holders = "SELECT run_id FROM word_rows WHERE hasAll(words, {words:Array(UInt32)})"
         asked = {"word_key": words.key_id, "words": words.numbers()[:_MAX_WORDS_ASKED]}
         yield f"NOT erased AND (word_key != {{word_key:String}} OR run_id IN ({holders}))", asked
+    yield from selection.also
+
+
+def matching_anything(text: str, subject_prints: Sequence[str], holders: Sequence[StreamKey]) -> Condition:
+    """For a search box: `text` may be an id, an agent, a session or a subject, or be among the words of `holders`."""
+    either = (
+        _BY_ID_OR_AGENT,
+        "lowerUTF8(session) = lowerUTF8({q:String})",
+        _BY_SUBJECT % "q_prints",
+        "concat(tenant, '/', run_id) IN {holders:Array(String)}",
+    )
+    return " OR ".join(either), {"q": text, "q_prints": list(subject_prints), "holders": list(map(str, holders))}
+
+
+def where_of(selection: Selection) -> Condition:
+    conditions = list(_conditions(selection))
+    values = {name: value for _, parameters in conditions for name, value in parameters.items()}
+    return " AND ".join(f"({sql})" for sql, _ in conditions), values
 
 
 def find_runs(warehouse: Warehouse, selection: Selection, limit: int) -> list[Row]:
     """The `LISTED` columns, newest first. The runs are picked on a few narrow columns, and then read."""
-    conditions = list(_conditions(selection))
-    where = " AND ".join(f"({sql})" for sql, _ in conditions)
-    values = {name: value for _, parameters in conditions for name, value in parameters.items()}
+    where, values = where_of(selection)
     sql = (
         f"SELECT tenant, run_id FROM run_rows FINAL WHERE {where} ORDER BY started_us DESC, run_id DESC LIMIT {limit:d}"
     )
@@ -132,14 +148,16 @@ def releases_of(warehouse: Warehouse, keys: Sequence[StreamKey]) -> dict[StreamK
     return {StreamKey(row["tenant"], row["run_id"]): row["release"] for row in rows}
 
 
-def latest_replays(warehouse: Warehouse, key: StreamKey) -> list[Row]:
-    sql = (
-        "SELECT * FROM replays WHERE tenant = {tenant:String} AND run_id = {run_id:String} ORDER BY time DESC LIMIT 20"
-    )
-    return warehouse.query(sql, **key._asdict())
-
-
 def found_by_audits(warehouse: Warehouse, key: StreamKey) -> list[Row]:
     sql = """SELECT finding_id AS id, event_ids AS events, code, severity, detail, remedy FROM findings
              WHERE tenant = {tenant:String} AND run_id = {run_id:String} AND found_by != 'processor'"""
     return warehouse.query(sql, **key._asdict())
+
+
+def scores_by_run(warehouse: Warehouse, keys: Sequence[StreamKey]) -> dict[StreamKey, dict[str, float]]:
+    """The mean of each name, over authors and steps."""
+    sql = f"SELECT tenant, run_id, name, avg(value) AS mean FROM scores WHERE {AMONG} GROUP BY ALL ORDER BY name"
+    found: dict[StreamKey, dict[str, float]] = {key: {} for key in keys}
+    for row in (row for batch in in_batches(keys) for row in warehouse.query(sql, **batch)):
+        found[StreamKey(row["tenant"], row["run_id"])][row["name"]] = row["mean"]
+    return found

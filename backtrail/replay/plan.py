@@ -89,6 +89,8 @@ class Divergence(_Model):
     words: list[tuple[str, str]] = []
     diff: str = ""
     call_site: str = ""
+    later: list[tuple[str, list[tuple[str, str]]]] = []  # the path and the words of each other place that differs
+    has_more: bool = False  # even than those
 
 
 class Trace(_Model):

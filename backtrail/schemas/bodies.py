@@ -431,11 +431,31 @@ class Alive(Body):
     KIND = "ALIVE"
 
 
+@dataclass(frozen=True)
+class GateResult(Body):
+    """The release `name` was tried on recorded runs. Payload: runs, the ids of those that were not the same."""
+
+    KIND = "GATE_RESULT"
+    passed: bool = False
+    headline: str = ""
+    actor: str = ""
+
+
+@dataclass(frozen=True)
+class Comparison(Body):
+    """What a gate's candidate did otherwise in the run `name`. Payload: rows."""
+
+    KIND = "COMPARISON"
+    verdict: str = ""  # changed or unknown
+    expected: bool = False
+
+
 # The order is the Avro union's, and so is permanent: add at the end.
 BODIES: Final[tuple[type[Body], ...]] = (
     Task, ToolAction, Observation, SideEffect, ModelOutput, Inference, PolicyDecision, Candidate, VerifierEvidence,
     Outcome, Branch, Attempt, Retrieval, Memory, Snapshot, Ambient, WorkDone, Span, Gap, Handoff, Piece, Close,
     Document, Replay, Audit, Promotion, Retention, Access, ModelRequest, Label, Score, Alive,
+    GateResult, Comparison,
 )  # fmt: skip
 
 

@@ -24,6 +24,8 @@ class StreamKind(StrEnum):
     ACCESS = "access"
     SCORE = "score"
     SOURCE = "source"
+    GATE = "gate"
+    COMPARISON = "comparison"
 
 
 class Keeping(NamedTuple):
@@ -43,6 +45,8 @@ KEEPING: Final = {
     StreamKind.SOURCE: Keeping(goes_with_its_tenant=True, is_document=True),
     StreamKind.REPLAY: Keeping(goes_with_its_run=True),
     StreamKind.SCORE: Keeping(goes_with_its_run=True, goes_with_its_tenant=True),
+    StreamKind.COMPARISON: Keeping(goes_with_its_run=True, goes_with_its_tenant=True),
+    StreamKind.GATE: Keeping(goes_with_its_tenant=True),
     StreamKind.AUDIT: Keeping(),
     StreamKind.ACCESS: Keeping(is_checkpointed=True),
     StreamKind.RETENTION: Keeping(is_checkpointed=True),

@@ -10,24 +10,27 @@ ENCODING: Final = "value.v1"
 MAX_DEPTH: Final = 80
 
 
-def plain(tree: Any, depth: int = 0) -> Any:
-    """An encoded value as ordinary JSON, for people and for `--json`. It forgets types, and takes any input."""
+def plain(tree: Any, depth: int = 0, *, keeps_bytes: bool = False) -> Any:
+    """An encoded value as ordinary JSON, for people and for `--json`. It forgets types, and takes any input.
+
+    Bytes that are not text are only counted or, with `keeps_bytes`, given as base64.
+    """
     if depth > 3 * MAX_DEPTH:
         return "<too deep>"
     if isinstance(tree, list):
-        return [plain(item, depth + 1) for item in tree]
+        return [plain(item, depth + 1, keeps_bytes=keeps_bytes) for item in tree]
     if not isinstance(tree, dict):
         return tree
     tag, content = tree.get("$"), tree.get("v")
     if tag is None:
-        return {key: plain(item, depth + 1) for key, item in tree.items()}
+        return {key: plain(item, depth + 1, keeps_bytes=keeps_bytes) for key, item in tree.items()}
     short_type = str(tree.get("type", tag)).rpartition(":")[2]
     if tag == "opaque":
         return f"<{short_type}: not recorded>"
     if tag == "exception":
         return f"{short_type}: {plain(tree.get('message'), depth + 1)}"
-    if tag in ("bytes", "bytearray"):
+    if tag in ("bytes", "bytearray") and ("text" in tree or not keeps_bytes):
         return tree["text"] if "text" in tree else f"<{len(str(content).rstrip('=')) * 3 // 4} bytes>"
     if tag == "str" and isinstance(content, list):
         return "".join(part if isinstance(part, str) else "\ufffd" for part in content)
-    return plain(content, depth + 1)
+    return plain(content, depth + 1, keeps_bytes=keeps_bytes)

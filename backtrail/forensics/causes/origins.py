@@ -30,6 +30,11 @@ class Origin:
         return self.first.cause
 
     @property
+    def name(self) -> str:
+        """Its path as a person would write it. A value found in joined text has none."""
+        return "" if self.path[:1] == ("joined",) else spelled(self.path).removeprefix("$").removeprefix(".")
+
+    @property
     def sources(self) -> list[Sighting]:
         return [operand.sighting for operand in self.working.operands] if self.working else [self.first]
 

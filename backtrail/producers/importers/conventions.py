@@ -1,13 +1,12 @@
 """Maps a span to events, under the GenAI conventions (old and new names), OpenInference and OpenLLMetry."""
 
-from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 from backtrail.producers.importers.transcript import Target, Transcript, chat_response, content_id, parsed
 from backtrail.producers.log.writer import Place
-from backtrail.providers.reading import content_text
+from backtrail.providers.messages import as_chat, read_turns
 from backtrail.schemas import bodies
-from backtrail.schemas.loose_json import integer, members, objects, text_of
+from backtrail.schemas.loose_json import integer, members, text_of
 
 _KIND_KEYS: Final = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "llm.request.type")
 _ROLES: Final = {
@@ -21,10 +20,11 @@ _ROLES: Final = {
 }
 _INPUTS: Final = (
     "gen_ai.tool.call.arguments", "gen_ai.tool.args", "gcp.vertex.agent.tool_call_args", "gen_ai.input.messages",
-    "input.value", "traceloop.entity.input", "gen_ai.prompt", "gcp.vertex.agent.llm_request",
+    "gen_ai.retrieval.query.text", "input.value", "traceloop.entity.input", "gen_ai.prompt", "gcp.vertex.agent.llm_request",
 )  # fmt: skip
 _OUTPUTS: Final = (
     "gen_ai.tool.call.result", "gcp.vertex.agent.tool_response", "gen_ai.output.messages", "gen_ai.output",
+    "gen_ai.retrieval.documents",
     "output.value", "traceloop.entity.output", "gen_ai.completion", "gcp.vertex.agent.llm_response",
 )  # fmt: skip
 _SESSIONS: Final = ("session.id", "gen_ai.conversation.id", "langfuse.session.id", "gcp.vertex.agent.session_id")
@@ -45,6 +45,7 @@ class Span(NamedTuple):
     attributes: dict[str, Any]
     events: list[dict[str, Any]]
     resource: dict[str, Any]
+    has_remote_parent: bool = False  # its parent is in another service, which may export its spans elsewhere
 
     def get(self, *names: str) -> Any:
         return next((self.attributes[name] for name in names if self.attributes.get(name) not in (None, "")), None)
@@ -74,6 +75,7 @@ class Span(NamedTuple):
     def role(self) -> str:
         kinds = [self.text(name).lower() for name in _KIND_KEYS if self.get(name)]
         unnamed = "model" if not kinds and self.get("gen_ai.request.model") else ""
+        unnamed = "retriever" if self.get("gen_ai.retrieval.query.text", "gen_ai.retrieval.documents") else unnamed
         return next((_ROLES[kind] for kind in kinds if kind in _ROLES), unnamed)
 
 
@@ -93,26 +95,43 @@ def write_span(span: Span, target: Target, *, is_root: bool) -> None:
         whole = Transcript(target, span.trace_id, f"root {seed}", place)
         agent = span.text("gen_ai.agent.name") or text_of(span.resource.get("service.name")) or span.name
         whole.begin(
-            agent, "otlp", parsed(span.get(*_INPUTS)), span.start_us, text_of(span.resource.get("service.version"))
+            agent,
+            "otlp",
+            parsed(_own(span.get(*_INPUTS))),
+            span.start_us,
+            text_of(span.resource.get("service.version")),
         )
-        whole.end(span.error or parsed(span.get(*_OUTPUTS)), span.end_us, failed=bool(span.error))
+        whole.end(span.error or parsed(_own(span.get(*_OUTPUTS))), span.end_us, failed=bool(span.error))
     transcript, role, name = Transcript(target, span.trace_id, seed, place), span.role, ""
     latency_us = max(span.end_us - span.start_us, 0)
     if role == "model":
         _write_model_call(span, transcript, target, latency_us)
     elif role in ("tool", "retriever"):
-        name = span.text("gen_ai.tool.name", "tool.name", "traceloop.entity.name") or span.name
+        name = span.text("gen_ai.tool.name", "tool.name", "traceloop.entity.name", "gen_ai.data_source.id") or span.name
         call_id = span.text("gen_ai.tool.call.id", "tool.id", "tool_call.id")
-        action = transcript.action(name, span.get(*_INPUTS), call_id, span.start_us, role)
-        result = span.error or span.indexed("retrieval.documents") or span.get(*_OUTPUTS)
+        action = transcript.action(name, _own(span.get(*_INPUTS)), call_id, span.start_us, role)
+        result = span.error or span.indexed("retrieval.documents") or _own(span.get(*_OUTPUTS))
         transcript.result(action, name, result, span.end_us, latency_us, failed=bool(span.error))
-    if role in ("model", "tool") and span.get(*_INPUTS) is None and not (_input_messages(span) or span.error):
-        transcript.emit(bodies.Gap(f"{role} content", "source"), {}, span.end_us)
+    if role in ("model", "tool") and not span.error and (lacking := _what_is_lacking(span)):
+        transcript.emit(bodies.Gap(f"{role} {lacking}", "source"), {}, span.end_us)
     _write_labels(span, transcript)
     kept = {"name": span.name, "attributes": span.attributes, "events": span.events, "resource": span.resource}
     body = bodies.Span(target.redactor.label(name), role, span.parent_id)
     transcript.emit(body, {"attributes": kept}, span.end_us, tier=3)
     transcript.writer.close(span.end_us)
+
+
+def _own(value: Any) -> Any:
+    """OpenLLMetry wraps what a LangChain tool or chain was given, and gave, in the options of its callback."""
+    fields = members(parsed(value))
+    names = ("inputs", "outputs", "output", "input_str") if "kwargs" in fields and "args" not in fields else ()
+    return next((fields[name] for name in names if fields.get(name) is not None), value)
+
+
+def _what_is_lacking(span: Span) -> str:
+    has_input = span.get(*_INPUTS) is not None or bool(_input_messages(span))
+    has_output = span.get(*_OUTPUTS) is not None or bool(_output_messages(span))
+    return {(False, False): "content", (False, True): "input", (True, False): "output"}.get((has_input, has_output), "")
 
 
 def _write_labels(span: Span, transcript: Transcript) -> None:
@@ -146,25 +165,22 @@ def _input_messages(span: Span) -> list[Any]:
     return span.indexed("gen_ai.prompt", "llm.input_messages") or _from_events(span, ".message", ".prompt")
 
 
-def _tool_calls(node: Any, depth: int = 0) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(node, list) and depth < _MAX_PATH:
-        for item in node:
-            yield from _tool_calls(item, depth + 1)
-    elif isinstance(node, dict) and depth < _MAX_PATH:
-        call = members(node.get("function")) or node
-        if "name" in call and ("arguments" in call or "args" in call or node.get("type") == "tool_call"):
-            yield (
-                text_of(node.get("call_id") or node.get("id")),
-                text_of(call["name"]),
-                call.get("arguments", call.get("args")),
-            )
-        else:
-            yield from _tool_calls(list(node.values()), depth + 1)
+def _output_messages(span: Span) -> list[Any]:
+    return span.indexed("gen_ai.completion", "llm.output_messages") or _from_events(span, ".choice", ".completion")
+
+
+def _answer_in(span: Span) -> tuple[str, list[tuple[str, str, Any]]]:
+    """The text, and the tool calls. JSON that is no message is the text itself: a model was asked to answer in it."""
+    turns = read_turns(_output_messages(span) or parsed(span.get(*_OUTPUTS)), "assistant")
+    parts = [part for turn in turns for part in turn.parts]
+    text = "\n".join(text_of(part.value) for part in parts if part.kind in ("text", "other"))
+    return text, [(part.call_id, part.name, part.value) for part in parts if part.kind == "call"]
 
 
 def _write_model_call(span: Span, transcript: Transcript, target: Target, latency_us: int) -> None:
     given = _input_messages(span) or parsed(span.get(*_INPUTS))
-    messages = members(given).get("messages") or members(given).get("contents") or given
+    request = members(parsed(span.get(*_INPUTS)))
+    system = parsed(span.get("gen_ai.system_instructions")) or members(request.get("config")).get("system_instruction")
     asked = {
         **members(parsed(span.get("llm.invocation_parameters"))),
         **{
@@ -173,12 +189,10 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
             if span.get(f"gen_ai.request.{n}") is not None
         },
         "model": span.text("gen_ai.request.model", "llm.model_name", "embedding.model_name", "gen_ai.response.model"),
-        "system": parsed(span.get("gen_ai.system_instructions")),
+        "system": "\n".join(text_of(p.value) for turn in read_turns(system) for p in turn.parts) or None,
         "tools": parsed(span.get("gen_ai.tool.definitions")) or span.indexed("llm.request.functions", "llm.tools"),
-        "messages": messages,
+        "messages": list(map(as_chat, read_turns(given))),
     }
-    said = span.indexed("gen_ai.completion", "llm.output_messages") or _from_events(span, ".choice", ".completion")
-    said = said or parsed(span.get(*_OUTPUTS))
     usage = {
         "prompt_tokens": span.tokens(
             "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"
@@ -186,9 +200,11 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
         "completion_tokens": span.tokens(
             "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"
         ),
+        "cache_read_input_tokens": span.tokens(
+            "gen_ai.usage.cache_read.input_tokens", "llm.token_count.prompt_details.cache_read"
+        ),
     }
-    text = content_text([item.get("message", item) for item in objects(said)] or said)
-    response = chat_response(text, list(_tool_calls(said)), span.text("gen_ai.response.model", "llm.model_name"), usage)
+    response = chat_response(*_answer_in(span), span.text("gen_ai.response.model", "llm.model_name"), usage)
     reasons = span.get("gen_ai.response.finish_reasons")
     response["choices"][0]["finish_reason"] = reasons[0] if isinstance(reasons, list) and reasons else None
     transcript.model(

@@ -18,6 +18,8 @@ from backtrail.schemas.loose_json import members, objects, text_of
 
 _ROOTS: Final = ("resourceSpans", "resource_spans", "batches")
 _SCOPES: Final = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
+_KNOWS_IF_REMOTE: Final = 0x100
+_IS_REMOTE: Final = 0x200
 
 
 def is_otlp(item: Any) -> bool:
@@ -66,7 +68,16 @@ def _span(raw: Any, resource: dict[str, Any]) -> Span:
         attributes=_attributes(raw),
         events=events,
         resource=_attributes(resource),
+        has_remote_parent=_has_remote_parent(raw),
     )
+
+
+def _has_remote_parent(raw: dict[str, Any]) -> bool:
+    """Older exporters set no flags. A span that serves a request or consumes a message was then begun from elsewhere."""
+    flags = int(raw.get("flags") or 0)
+    if flags & _KNOWS_IF_REMOTE:
+        return bool(flags & _IS_REMOTE)
+    return raw.get("kind") in (2, 5, "SPAN_KIND_SERVER", "SPAN_KIND_CONSUMER")
 
 
 def _identifier(value: Any, size: int, name: str) -> str:

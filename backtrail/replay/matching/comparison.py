@@ -1,7 +1,9 @@
-"""Finds where two values first differ, and which words changed there, however long they are."""
+"""Finds where two values differ, and which words changed there, however long they are."""
 
 import re
+from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from itertools import islice, zip_longest
 from typing import Any, Final, NamedTuple
 
 import orjson
@@ -10,6 +12,7 @@ from backtrail.replay.matching.requests import normalised, same
 from backtrail.schemas.loose_json import parse, text_of
 from backtrail.schemas.values import MAX_DEPTH, plain
 
+MAX_PLACES: Final = 20
 _CONTEXT_WORDS: Final = 8
 _MAX_ALIGNED: Final = 1500  # tokens; aligning is quadratic, so only the start of a long changed stretch is
 _MAX_SHOWN_CHARS: Final = 300
@@ -22,6 +25,8 @@ ABSENT: Final = object()
 class Difference(NamedTuple):
     path: str
     words: list[tuple[str, str]]  # each is same, removed or added, with its text
+    later: Sequence["Difference"] = ()  # the other places that differ
+    has_more: bool = False  # even than those
 
     def marked(self) -> str:
         marks = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
@@ -32,10 +37,22 @@ def difference(recorded: Any, replayed: Any) -> Difference | None:
     """Both are parsed JSON. Secrets, and the order of keys, make no difference."""
     if _equal(recorded, replayed):
         return None
-    path, old, new = "$", recorded, replayed
-    while step := _descend(old, new):
-        suffix, old, new = step
-        path += suffix
+    places = list(islice(_places_that_differ(recorded, replayed), MAX_PLACES + 1))
+    first, *later = (_described(*place) for place in places[:MAX_PLACES])
+    return first._replace(later=later, has_more=len(places) > MAX_PLACES)
+
+
+def _places_that_differ(recorded: Any, replayed: Any) -> Iterator[tuple[str, Any, Any]]:
+    pending = [("$", recorded, replayed)]
+    while pending:
+        path, old, new = pending.pop()
+        inner = list(islice(_members_that_differ(old, new), MAX_PLACES + 1))
+        pending += [(path + suffix, a, b) for suffix, a, b in reversed(inner)]
+        if not inner:
+            yield path, old, new
+
+
+def _described(path: str, old: Any, new: Any) -> Difference:
     texts = ["" if value is ABSENT else "null" if value is None else text_of(plain(value)) for value in (old, new)]
     if texts[0] == texts[1]:  # they differ only in type
         texts = ["" if value is ABSENT else orjson.dumps(value).decode() for value in (old, new)]
@@ -57,20 +74,17 @@ def _equal(recorded: Any, replayed: Any) -> bool:
     return recorded is not ABSENT and replayed is not ABSENT and same(normalised(recorded), normalised(replayed))
 
 
-def _descend(old: Any, new: Any) -> tuple[str, Any, Any] | None:
+def _members_that_differ(old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     members: list[tuple[str, Any, Any]] = []
     if isinstance(old, dict) and isinstance(new, dict) and old.get("$") == new.get("$"):
         names = [name for name in {**old, **new} if not (name == "type" and "$" in old)]
         members = [(_member(name, old), old.get(name, ABSENT), new.get(name, ABSENT)) for name in names]
     elif isinstance(old, list) and isinstance(new, list):
-        padded = ([*items, ABSENT] for items in (old, new))
-        members = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip(*padded, strict=False))][
-            : max(len(old), len(new))
-        ]
+        members = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip_longest(old, new, fillvalue=ABSENT))]
     elif isinstance(old, str) and isinstance(new, str) and old.startswith(("{", "[")):
         inner = parse(old.encode()), parse(new.encode())
         members = [("", *inner)] if all(isinstance(value, dict | list) for value in inner) else []
-    return next((member for member in members if not _equal(member[1], member[2])), None)
+    return (member for member in members if not _equal(member[1], member[2]))
 
 
 def _member(name: str, owner: dict[str, Any]) -> str:

@@ -27,6 +27,8 @@ def diverged(
         path=found.path if found else "",
         words=found.words if found else [],
         diff=found.marked() if found else "",
+        later=[(each.path, each.words) for each in found.later] if found else [],
+        has_more=bool(found and found.has_more),
         call_site=site or (getattr(event.body, "site", "") if event else ""),
     )
 

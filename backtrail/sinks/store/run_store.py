@@ -105,6 +105,10 @@ class RunStore:
     def holds(self, key: StreamKey) -> bool:
         return key.is_valid and bool(self._names(key))
 
+    def version_of(self, key: StreamKey) -> Sequence[str]:
+        """A value that changes whenever evidence or a marker is added to a stream, or taken from it."""
+        return self._names(key)
+
     def status(self, keys: Sequence[StreamKey]) -> list[StreamStatus]:
         """In the order of `keys`. Reads markers, and no events."""
         return [

@@ -1,0 +1,140 @@
+"""The routes under /api and /v1. They are a promise."""
+
+from functools import partial
+from typing import Annotated, Any, Final
+
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from backtrail.console import intake
+from backtrail.console.dependencies import Days, Listed, Purpose, Read, Who
+from backtrail.console.lists import Listing
+from backtrail.forensics.scores import ScoreModel
+from backtrail.forensics.summary import RunDetail, describe_run
+from backtrail.replay.plan import Report
+from backtrail.schemas.keys import StreamKey
+
+MAX_SCORE_BYTES: Final = 2 * 1024**2
+
+
+class Searching(Listing):
+    words: list[str] = Field(description="A word or a phrase; repeat it for runs that hold several")
+
+
+class NewScore(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    value: float | bool
+    comment: str = ""
+    step: int | str | None = Field(None, description="A step's number, or the id of one of its events")
+
+
+api = APIRouter()
+
+
+@api.get("/api/report")
+def get_report(who: Who, lists: Listed, days: Days = 0) -> dict[str, Any]:
+    """Replay quality, as `backtrail report --json` gives it."""
+    return lists.report(who, days)
+
+
+@api.get("/api/runs")
+def list_runs(who: Who, lists: Listed, wanted: Annotated[Listing, Query()]) -> dict[str, Any]:
+    """A page of runs, newest first, and the cursor of the next."""
+    runs, cursor = lists.runs(who, wanted)
+    return {"runs": runs, "next": cursor or None}
+
+
+@api.get("/api/search")
+def search_runs(who: Who, lists: Listed, wanted: Annotated[Searching, Query()]) -> list[dict[str, Any]]:
+    """The newest 50 runs that hold all the words, each with a place. Needs the role `payloads`."""
+    return lists.search(who, wanted.words, wanted)
+
+
+@api.get("/api/runs/{tenant}/{run_id}/scores")
+def list_scores(who: Who, read: Read, tenant: str, run_id: str, purpose: Purpose = "") -> list[ScoreModel]:
+    """The scores that count. Their comments need the role `payloads`."""
+    with read.opened(who, StreamKey(tenant, run_id), payloads=who.may_read_payloads, purpose=purpose) as run:
+        return read.scores(who, run)
+
+
+@api.post(
+    "/api/runs/{tenant}/{run_id}/scores",
+    status_code=201,
+    openapi_extra={"requestBody": {"content": {"application/json": {"schema": NewScore.model_json_schema()}}}},
+)
+async def post_score(request: Request, who: Who, read: Read, tenant: str, run_id: str) -> dict[str, Any]:
+    """Adds a score, whose author is the token's name. Needs the role `scores`."""
+    who.require("scores")
+    # A page of another site can post a form here, but not JSON.
+    if intake.media_type(request) != "application/json":
+        raise HTTPException(415, "the content type must be application/json")
+    try:
+        score = NewScore.model_validate_json(await intake.read_bounded(request, MAX_SCORE_BYTES))
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from None
+    key, spool = StreamKey(tenant, run_id), request.app.state.intake.spool
+    return await run_in_threadpool(partial(read.add_score, who, key, spool, **score.model_dump()))
+
+
+@api.get("/api/runs/{tenant}/{run_id}")
+def get_run(
+    who: Who,
+    read: Read,
+    tenant: str,
+    run_id: str,
+    start: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+) -> RunDetail:
+    """A verified run with its findings, and a page of its events and edges. No payloads."""
+    with read.opened(who, StreamKey(tenant, run_id), payloads=False) as run:
+        return describe_run(run.verified, start, limit)
+
+
+@api.get("/api/runs/{tenant}/{run_id}/events/{event_id}/{name}", response_class=Response)
+def get_payload(
+    who: Who, read: Read, tenant: str, run_id: str, event_id: str, name: str, purpose: Purpose = ""
+) -> Response:
+    """One payload's exact bytes. Needs the role `payloads`."""
+    with read.opened(who, StreamKey(tenant, run_id), payloads=True, purpose=purpose) as run:
+        data = run.graph.payloads.get(run.graph.by_id[event_id], name) if event_id in run.graph.by_id else None
+    if data is None:
+        raise HTTPException(404, "that payload is not kept")
+    return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": "attachment"})
+
+
+@api.get("/api/replays/{tenant}/{replay_id}")
+def get_replay(who: Who, read: Read, tenant: str, replay_id: str, purpose: Purpose = "") -> Report:
+    """A stored replay's report. Needs the role `payloads`."""
+    return read.replay(who, StreamKey(tenant, replay_id), purpose)
+
+
+@api.get("/api/releases/{tenant}/{release_id}")
+def get_release(who: Who, read: Read, tenant: str, release_id: str) -> dict[str, Any]:
+    """A release's manifest and its promotions."""
+    release, promotions = read.release(who, tenant, release_id)
+    return {
+        "release": release.id,
+        "tenant": tenant,
+        "manifest": release.manifest.model_dump(),
+        "promotions": promotions,
+    }
+
+
+@api.post("/v1/traces", response_class=Response)
+async def export_traces(request: Request, who: Who) -> Response:
+    """OTLP traces, as protobuf or JSON, gzipped or not. Needs the role `ingest`."""
+    who.require("ingest")
+    own: intake.Intake = request.app.state.intake
+    with own.room_for(request.headers.get("content-length", "")):
+        body, tenant = await intake.read_body(request), who.tenant or request.app.state.deployment.settings.own_tenant
+        encoding = request.headers.get("content-encoding", "")
+        return await run_in_threadpool(own.receive, tenant, body, intake.media_type(request), encoding)
+
+
+@api.get("/healthz")
+def get_health() -> dict[str, bool]:
+    return {"ok": True}

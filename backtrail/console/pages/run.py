@@ -1,0 +1,181 @@
+"""A run's page: its views, the panel that opens one step, and the form that scores it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Final
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from backtrail.console import intake
+from backtrail.console.access import Principal, require_own_page
+from backtrail.console.api import MAX_SCORE_BYTES
+from backtrail.console.dependencies import Read, Who
+from backtrail.console.opened import OpenedRun
+from backtrail.console.reader import Reader
+from backtrail.console.rendering import address, page_of, render
+from backtrail.console.views import RunViews, View
+from backtrail.errors import BacktrailError, EvidenceMissingError
+from backtrail.forensics.context import good_runs
+from backtrail.forensics.diagnosis import diagnose
+from backtrail.forensics.scores import NOTE
+from backtrail.schemas.bodies import Body
+from backtrail.schemas.events import Event
+
+ROWS_A_PAGE: Final = 200
+
+routes = APIRouter(prefix="/runs/{tenant}/{run_id}")
+
+
+class Place(BaseModel):
+    """All that an address can say about where its reader is in a run."""
+
+    model_config = ConfigDict(str_strip_whitespace=True, str_max_length=1000)
+
+    view: View = "conversation"
+    page: int = Field(0, ge=0, le=10**7)  # 0: the page that holds the step
+    step: str = ""  # a step's number, or an event's id
+    value: str = ""
+    good: str = ""  # the score of the runs to compare with
+    trace: bool = False  # follow the step's values even though the run is large
+    purpose: str = Field("", max_length=200)
+
+
+At = Annotated[Place, Query()]
+
+
+def _selected(run: OpenedRun, reference: str) -> Event[Body] | None:
+    if reference.isdecimal() and 0 < int(reference[:12]) <= len(run.steps):
+        return run.steps[int(reference) - 1].start
+    if reference and reference not in run.graph.by_id:
+        raise HTTPException(404, f"the run has no step or event {reference}; it has {len(run.steps):,} steps")
+    return run.graph.by_id.get(reference)
+
+
+def _rows(run: OpenedRun, view: View) -> tuple[Sequence[Any], Sequence[Event[Body]]]:
+    """What a view lists, and the event of each row."""
+    if view in ("lineage", "effects"):
+        events = run.drawn if view == "lineage" else run.effects
+        return events, events
+    rows: Sequence[Any] = run.timeline.spans if view == "timeline" else run.outline
+    return rows, [row.event for row in rows]
+
+
+def _position(views: RunViews, events: Sequence[Event[Body]], selected: Event[Body] | None) -> int | None:
+    ids = {event.id for event in views.events_of(selected)} if selected else ()
+    return next((at for at, event in enumerate(events) if event.id in ids), None) if ids else None
+
+
+def _panel(who: Principal, read: Reader, views: RunViews, place: Place) -> dict[str, Any]:
+    run, selected = views.run, _selected(views.run, place.step)
+    if selected is None:
+        return {"selected": None}
+    events = _rows(run, place.view)[1]
+    if (at := _position(views, events, selected)) is None:
+        events = run.graph.events
+        at = _position(views, events, selected) or 0
+    own = {event.id for event in views.events_of(selected)}
+    origins, refusal = None, ""
+    has_values = selected.id in run.step_of or selected is run.graph.outcome
+    if has_values and views.has_payloads and (place.trace or not run.is_large):
+        try:
+            origins = views.origins(read.history(who, run, place.purpose), selected)
+        except EvidenceMissingError as error:
+            refusal = str(error)
+    return {
+        "selected": views.first_of(selected),
+        "previous": events[at - 1] if at else None,
+        "following": next((event for event in events[at + 1 : at + 3] if event.id not in own), None),
+        "has_values": has_values,
+        "origins": origins,
+        "origins_refusal": refusal,
+    }
+
+
+def _diagnosis(who: Principal, read: Reader, run: OpenedRun, place: Place) -> dict[str, Any]:
+    if not who.may_read_payloads:
+        return {"diagnosis": None, "refusal": "a diagnosis needs the role payloads"}
+    selected = _selected(run, place.step)
+    try:
+        history = read.history(who, run, place.purpose)
+        good = good_runs(read.finder(who, run.key.tenant, place.purpose), run.graph, place.good) if place.good else ()
+        step = run.step_of.get(selected.id) if selected else None
+        diagnosis = diagnose(history, run.verified.findings, step=step, value=place.value or None, good=good)
+    except BacktrailError as error:
+        return {"diagnosis": None, "refusal": str(error)}
+    return {"diagnosis": diagnosis, "refusal": ""}
+
+
+def _progress(run: OpenedRun) -> str:
+    return f"{run.verified.state} {len(run.graph.events)}"
+
+
+@routes.get("")
+def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
+    key, has_payloads = read.resolve(who, tenant, run_id), who.may_read_payloads
+    with read.opened(who, key, payloads=has_payloads, purpose=place.purpose) as run:
+        views = partial(RunViews, run, has_payloads=has_payloads, view=place.view, purpose=place.purpose)
+        rows, events = _rows(run, place.view)
+        at = _position(views(), events, _selected(run, place.step)) or 0
+        page = page_of(rows, place.page or at // ROWS_A_PAGE + 1, ROWS_A_PAGE)
+        audited = read.audits(run) if page.number == 1 else []
+        shown = views(audited=audited or ())
+        return render(
+            "run",
+            who=who,
+            tab="runs",
+            views=shown,
+            place=place,
+            page=page,
+            progress=_progress(run),
+            is_clickhouse_down=audited is None,
+            may_score="scores" in who.roles,
+            scores=read.scores(who, run),
+            replays=read.replays(run) if place.view == "replay" else (),
+            **_panel(who, read, shown, place),
+            **(_diagnosis(who, read, run, place) if place.view == "diagnosis" else {}),
+        )
+
+
+@routes.get("/events/{event_id}")
+def event_page(who: Who, read: Read, tenant: str, run_id: str, event_id: str, place: At) -> str:
+    return run_page(who, read, tenant, run_id, place.model_copy(update={"step": event_id}))
+
+
+@routes.get("/panel")
+def panel(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
+    """The script puts this into the run's page."""
+    key, has_payloads = read.resolve(who, tenant, run_id), who.may_read_payloads
+    with read.opened(who, key, payloads=has_payloads, purpose=place.purpose) as run:
+        views = RunViews(run, has_payloads=has_payloads, view=place.view, purpose=place.purpose)
+        given = _panel(who, read, views, place)
+        return render("panel", views=views, place=place, may_score="scores" in who.roles, **given)
+
+
+@routes.get("/progress")
+def progress(who: Who, read: Read, tenant: str, run_id: str) -> str:
+    """Changes when an open run does. It reads no payload, so watching a run does not fill the access log."""
+    with read.opened(who, read.resolve(who, tenant, run_id), payloads=False) as run:
+        return _progress(run)
+
+
+@routes.post("/scores")
+async def score_form(request: Request, who: Who, read: Read, tenant: str, run_id: str) -> Response:
+    """With neither a name nor a value, the comment is a note."""
+    require_own_page(request.headers)
+    who.require("scores")
+    form = dict(parse_qsl((await intake.read_bounded(request, MAX_SCORE_BYTES)).decode("utf-8", "replace")))
+    name, value, comment, step = (form.get(field, "").strip() for field in ("name", "value", "comment", "step"))
+    if bool(name) != bool(value) or not (name or comment):
+        raise HTTPException(400, "give a score's name and its value, or only a comment to leave a note")
+    try:
+        number = float(value or 0)
+    except ValueError:
+        raise HTTPException(400, f"a score's value is a number, and {value!r} is not") from None
+    key, spool = await run_in_threadpool(read.resolve, who, tenant, run_id), request.app.state.intake.spool
+    score = {"name": name or NOTE, "value": number, "comment": comment, "step": step or None}
+    await run_in_threadpool(partial(read.add_score_and_wait, who, key, spool, **score))
+    return RedirectResponse(f"{address('runs', *key, step=step, purpose=form.get('purpose'))}#scores", 303)

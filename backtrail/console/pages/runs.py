@@ -1,0 +1,57 @@
+"""The list of runs, and a session as one conversation."""
+
+from datetime import datetime
+from typing import Annotated, Any, Final
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import HTMLResponse
+from markupsafe import Markup
+
+from backtrail.console.dependencies import Listed, PageNumber, Purpose, Read, Typed, Who
+from backtrail.console.lists import MAX_WORD_HITS, Wanted
+from backtrail.console.rendering import page_of, render
+from backtrail.console.views import RunViews
+from backtrail.errors import InputError
+from backtrail.forensics.conversation import Narrator
+from backtrail.queries.traits import TRAITS
+
+TURNS_A_PAGE: Final = 20
+ROWS_A_TURN: Final = 100
+
+routes = APIRouter()
+
+
+def _with_duration(row: dict[str, Any]) -> dict[str, Any]:
+    started, ended = (datetime.fromisoformat(row[name]) for name in ("started", "ended"))
+    is_timed = row["state"] == "sealed" and started.year > 1970 and ended > started
+    return row | {"seconds": (ended - started).total_seconds() if is_timed else None}
+
+
+@routes.get("/runs")
+def runs_page(who: Who, lists: Listed, wanted: Annotated[Wanted, Query()]) -> Response:
+    """A filter that cannot be read is answered beside the form, so that nothing has to be typed again."""
+    asked = {name: value for name, value in wanted.model_dump(exclude={"before"}).items() if any(value)}
+    given = {"who": who, "tab": "runs", "wanted": wanted, "asked": asked, "traits": TRAITS, "max_hits": MAX_WORD_HITS}
+    try:
+        found = lists.find(who, wanted)
+    except InputError as error:
+        return HTMLResponse(render("runs", found=None, refusal=str(error), **given), 400)
+    return HTMLResponse(render("runs", found=found._replace(runs=list(map(_with_duration, found.runs))), **given))
+
+
+@routes.get("/sessions/{tenant}")
+def session_page(
+    who: Who, read: Read, lists: Listed, tenant: str, name: Typed, page: PageNumber = 1, purpose: Purpose = ""
+) -> str:
+    keys, narrator, turns = lists.turns(who, tenant, name), Narrator(), []
+    shown = page_of(keys, page, TURNS_A_PAGE)
+    first = max(shown.start - 1, 0)  # the turn before the page is read to know what has been said
+    for number, key in enumerate(keys[first : shown.start + TURNS_A_PAGE], first + 1):
+        with read.opened(who, key, payloads=who.may_read_payloads, purpose=purpose) as run:
+            views = RunViews(run, has_payloads=who.may_read_payloads, purpose=purpose)
+            rows = run.outline[: ROWS_A_TURN if number > shown.start else 0]
+            entries = views.told(rows, narrator=narrator)
+            views.told([], before=run.outline[len(rows) :], narrator=narrator)
+            if number > shown.start:
+                turns.append(Markup(render("turn", views=views, number=number, entries=entries)))
+    return render("session", who=who, tab="runs", tenant=tenant, name=name, page=shown, turns=turns, purpose=purpose)
