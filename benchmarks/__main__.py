@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import diagnosis, finding, pipeline, reading, recording, sessions
+from benchmarks import console, diagnosis, finding, last_release, pipeline, reading, recording, sessions
 from benchmarks.harness import Bench
 from infra.stack import temporary_stack
 
@@ -16,7 +16,11 @@ BENCHMARKS = {
     "outage": recording.while_kafka_is_down,
     "startup": recording.startup,
     "bytes": pipeline.bytes_stored_and_sent,
-    "processor": pipeline.throughput,
+    "processor": last_release.worker,
+    "requests": sessions.ordinary_runs,
+    "two-workers": pipeline.two_workers,
+    "commands": last_release.commands,
+    "console": console.long_run_pages,
     "alerts": pipeline.alert_latency,
     "fetch": reading.fetch_and_replay,
     "replay": reading.replay_overhead,

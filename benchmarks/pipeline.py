@@ -11,6 +11,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from pathlib import Path
 from statistics import median, quantiles
 
 import psutil
@@ -29,9 +30,7 @@ OPEN_RUNS = 50_000
 SOAK_EVENTS_A_SECOND = 200
 
 
-def spooled(bench: Bench, times: int) -> list[Frame]:
-    bench.subject("record_all", times)
-    folder = bench.folder / "home" / "spool"
+def frames_in(folder: Path) -> list[Frame]:
     return [
         frame for owner in owners(folder) for frames in SpoolReader(folder, owner).batches(True) for frame in frames
     ]
@@ -70,7 +69,7 @@ def bytes_stored_and_sent(bench: Bench) -> None:
         )
 
 
-def _cpu_for(
+def cpu_for(
     fleet: TestFleet, processes: Sequence[subprocess.Popen[bytes]], frames: Sequence[Frame], done: Callable[[], object]
 ) -> list[float]:
     """The processes are left to start and settle, and are held while the backlog is written."""
@@ -85,42 +84,16 @@ def _cpu_for(
     return [cpu_s(process.pid) - start for process, start in zip(processes, before, strict=True)]
 
 
-def throughput(bench: Bench) -> None:
-    frames = spooled(bench, 8)
+def two_workers(bench: Bench) -> None:
+    bench.subject("record_all", 8)
+    frames, ports = frames_in(bench.folder / "home" / "spool"), [free_port(), free_port()]
     runs = len({frame.key for frame in frames if b":" not in frame.key})
-
-    def fleet_for(name: str) -> TestFleet:
-        return TestFleet(bench.stack(), bench.folder / name, SESSION_TIMEOUT_S="30")
-
-    def work(fleet: TestFleet, engine: str, count: int) -> tuple[list[float], list[float]]:
-        ports = [free_port() for _ in range(count)]
-        workers = [fleet.worker(engine, "--listen", str(port)) for port in ports]
-        used = _cpu_for(fleet, workers, frames, lambda: sum(metric(port, "runs_total") for port in ports) >= runs)
-        return used, [metric(port, "events_total") for port in ports]
-
-    def beside_floor(engine: str, name: str) -> tuple[float, float]:
-        with fleet_for(f"{name}-floor") as fleet:
-            (progress := fleet.folder / "progress").touch()
-            floor = fleet.spawn(bench.command("floors", engine, progress), bench.environment(**fleet.environment))
-            floor_s = _cpu_for(fleet, [floor], frames, lambda: progress.stat().st_size >= len(frames))[0]
-        with fleet_for(name) as fleet:
-            return floor_s, work(fleet, engine, 1)[0][0]
-
-    for engine in ("confluent", "faust"):
-        rounds = [beside_floor(engine, f"{engine}{number}") for number in range(3)]
-        floor_s, used_s = map(median, zip(*rounds, strict=True))
-        say(f"{engine}: the ratio in each round", ", ".join(f"{floor / used:.2f}" for floor, used in rounds))
-        say(f"{engine}: the floor, events a CPU-second", f"{len(frames) / floor_s:,.0f}")
-        say(
-            f"{engine}: the processor, over {len(frames):,} events",
-            f"{len(frames) / used_s:,.0f}",
-            floor_s / used_s,
-            "the floor",
-        )
-    with fleet_for("two") as fleet:
-        used, events = work(fleet, "confluent", 2)
-    say("two workers: their shares of the events", " and ".join(f"{count / sum(events):.0%}" for count in events))
-    say("two workers: events a CPU-second", f"{len(frames) / sum(used):,.0f}")
+    with TestFleet(bench.stack(), bench.folder / "fleet", SESSION_TIMEOUT_S="30", FINGERPRINT_KEY="k" * 32) as fleet:
+        workers = [fleet.worker("confluent", "--listen", str(port)) for port in ports]
+        used = cpu_for(fleet, workers, frames, lambda: sum(metric(port, "runs_total") for port in ports) >= runs)
+        events = [metric(port, "events_total") for port in ports]
+    say("their shares of the events", " and ".join(f"{count / sum(events):.0%}" for count in events))
+    say("events a CPU-second", f"{len(frames) / sum(used):,.0f}")
 
 
 _PLANT = """

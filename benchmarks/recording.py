@@ -14,23 +14,22 @@ ROUNDS = 5
 
 
 def beside_other_recorders(bench: Bench) -> None:
-    def play(name: str, url: str) -> float:
-        shutil.rmtree(bench.folder / name, ignore_errors=True)  # or a peer would first load its last round
-        return float(bench.subject("play", name, url))
+    """In one process, each conversation is played by every subject in turn."""
+
+    def play(url: str) -> dict[str, float]:
+        for name in ("vcrpy", "reeltime"):
+            shutil.rmtree(bench.folder / name, ignore_errors=True)  # or a peer would first load its last round
+        return dict(bench.subject("play", url, "bare", *names))
 
     names = ("vcrpy", "reeltime", "backtrail", "with-tools")
     with bench.server() as url:
-        rounds = [{name: play(name, url) for name in ("bare", *names)} for _ in range(ROUNDS)]
-    bare = median(each["bare"] for each in rounds)
-    added = {name: median(each[name] for each in rounds) - bare for name in names}
-    say("the bare client, CPU a model call", f"{bare * 1e6:,.0f} µs")
-    for name, cost in added.items():
-        say(
-            f"added by {'backtrail, recording the tools too' if name == 'with-tools' else name}",
-            f"{cost * 1e6:,.0f} µs",
-            cost / added["vcrpy"],
-            "vcrpy",
-        )
+        rounds = [play(url) for _ in range(3)]
+    say("the bare client, CPU a model call", f"{median(each['bare'] for each in rounds) * 1e6:,.0f} µs")
+    for name in names:
+        added = [each[name] - each["bare"] for each in rounds]
+        ratios = [cost / (each["vcrpy"] - each["bare"]) for cost, each in zip(added, rounds, strict=True)]
+        title = "backtrail, recording the tools too" if name == "with-tools" else name
+        say(f"added by {title}", f"{median(added) * 1e6:,.0f} µs", median(ratios), "vcrpy")
     for name in ("vcrpy", "reeltime"):
         say(f"stored by {name}", f"{size_of(bench.folder / name) / 1e6:.1f} MB")
 
@@ -75,6 +74,7 @@ def startup(bench: Bench) -> None:
         "import openai": ("-c", "import openai"),
         "import backtrail": ("-c", "import backtrail"),
         "from backtrail import agent, tool": ("-c", "from backtrail import agent, tool"),
+        "the same, and defining an agent": ("-c", "from backtrail import agent, tool; agent(print)"),
         "backtrail --help": ("-m", "backtrail", "--help"),
     }
     rounds = [{name: cpu_s(*words) for name, words in commands.items()} for _ in range(2 * ROUNDS)]

@@ -44,24 +44,24 @@ def _recorder(name: str) -> Around:
     return (lambda index: nullcontext()) if name == "bare" else lambda index: backtrail.run(task={"index": index})
 
 
-def play(name: str, url: str) -> float:
-    """CPU seconds a model call, for the whole process, once it is warm."""
+def play(url: str, *names: str) -> dict[str, float]:
+    """By subject, CPU seconds a model call for the whole process, once it is warm."""
     import openai
     from openai.types.chat import ChatCompletion
 
-    client, around = openai.OpenAI(base_url=f"{url}/v1", api_key="k" * 40), _recorder(name)
-    tool = backtrail.tool(content_of) if name == "with-tools" else content_of
+    def ask(body: Any) -> Any:
+        return client.post("/chat/completions", body=body, cast_to=ChatCompletion)
+
+    client, taken_s = openai.OpenAI(base_url=f"{url}/v1", api_key="k" * 40), dict.fromkeys(names, 0.0)
+    arounds, declared, chance = {name: _recorder(name) for name in names}, backtrail.tool(content_of), random.Random(1)
     for index in range(-1, len(conversations())):
-        if index == 0:
+        for name in chance.sample(names, len(names)):
             started = time.process_time()
-        with around(index):
-            converse(
-                max(index, 0), lambda body: client.post("/chat/completions", body=body, cast_to=ChatCompletion), tool
-            )
-    assert backtrail.flush(60)
-    return (time.process_time() - started) / sum(
-        m["role"] == "assistant" for messages in conversations() for m in messages
-    )
+            with arounds[name](index):
+                converse(max(index, 0), ask, declared if name == "with-tools" else content_of)
+            taken_s[name] += (time.process_time() - started) * (index >= 0)
+    calls = sum(message["role"] == "assistant" for messages in conversations() for message in messages)
+    return {name: seconds / calls for name, seconds in taken_s.items()}
 
 
 def record_all(times: str, url: str = "") -> int:

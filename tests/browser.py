@@ -78,9 +78,10 @@ def faults_of(page):
 
 def press(page, name):
     """Reaches a control with Tab alone, and presses Enter."""
+    page.get_by_role("link", name=name).or_(page.get_by_text(name)).first.wait_for()
     for _ in range(150):
         if name in page.evaluate(
-            "(e = document.activeElement) => e.matches('a, button, summary') ? e.ariaLabel ?? e.innerText : ''"
+            "(e = document.activeElement) => e?.matches('a, button, summary') ? e.ariaLabel ?? e.innerText : ''"
         ):
             return page.keyboard.press("Enter")
         page.keyboard.press("Tab")

@@ -18,9 +18,9 @@ def chain_of(key, *names):
     return chain
 
 
-def marker(deployment, key, action):
+def marker(deployment, key, action, **more):
     deployment.keyring.create_signing_key()
-    decree = Marker(action=action, time_us=1, actor="operator", purpose="")
+    decree = Marker(action=action, time_us=1, actor="operator", purpose="", **more)
     return Bundle(key, markers=[sign_marker(key, "0" * 64, decree, deployment.keyring.signer)])
 
 

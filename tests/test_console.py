@@ -186,7 +186,7 @@ def test_long_lists_and_long_runs_are_paged():
         assert len(client.get(f"/runs/default/{long.id}").text) < 200_000
         event = verified(long.id).graph.events[5000]
         assert f'<li id="e-{event.id}"' in client.get(f"/runs/default/{long.id}/events/{event.id}").text
-        assert cli("erase", long.id, "--yes").status == 0
+        assert cli("erase", long.id).status == 0
         assert "9999" not in text_of(client.get(f"/runs/default/{long.id}?page=51").text).replace(long.id, "")
 
 
@@ -216,7 +216,7 @@ def test_an_incident_is_worked_by_keyboard_and_no_page_has_a_serious_fault(monke
         page.get_by_role("button", name="Compare").click()
         expect(page.locator("h1")).to_have_text("The task changed first.")
         assert faults_of(page) == []
-        assert cli("erase", shop.runs["ORD-1"], "--yes").status == 0
+        assert cli("erase", shop.runs["ORD-1"]).status == 0
         rows = text_of(client.get(gate).text)
         assert ("cents=4000" in rows, "cents=6170" in rows) == (False, True)
 
@@ -281,7 +281,7 @@ def test_an_open_run_updates_as_it_goes_and_shows_only_raster_images():
         eventually(lambda: client.get(f"/runs/default/{run.id}").status_code == 200)
         page.goto(f"{client.base_url}/runs/default/{run.id}")
         expect(page.locator("img")).to_have_js_property("naturalWidth", 1)
-        page.locator(".tree > summary").click()
+        page.locator(".tree > summary").first.click()
         bt.tool(lambda: "later", name="second")()
         expect(page.locator(".talk")).to_contain_text("later")
         expect(page.locator(".tree[open]")).to_contain_text(drawing)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from backtrail.forensics.conversation import Narrator, outline
 from backtrail.providers.reading import read_conversation
 from tests.support import cli, sql, verified
 
@@ -191,3 +192,60 @@ def test_every_flattened_prompt_in_a_trace_is_in_the_conversation_that_we_show(d
         assert [text for text in said if not any(text in turn for turn in shown)] == [], path.name
         compared += len(said)
     assert compared > 10
+
+
+# What each trace's spans hold, read from the files: who speaks, or which tool is called.
+TOLD = {
+    "any-agent-openai": "system user get_current_time write_file answer",
+    "kagent-k8s": "system user answer",
+    "openllmetry-langchain": "system user parentheses user addition system user answer division addition user answer"
+    " is_result_correct",
+    "strands-evals-adk": "system user calculator answer",
+    "strands-evals-autogen": "calculate",
+    "strands-evals-openai_agents_genai": "system user ask_research_specialist system user lookup_stock_price answer"
+    " ask_math_specialist system user multiply_numbers multiply_numbers answer answer",
+    "strands-evals-openai_agents_openinference": "system user ask_math_specialist system user multiply_numbers"
+    " divide_numbers divide_numbers answer answer",
+    "strands-evals-pydantic_ai": "system user get_weather answer",
+    "strands-evals-smolagents": "system user answer web_search answer final_answer",
+    "agent-prism-rag_earnings_agent": "VectorStoreRetriever user answer",
+    "agentevals-tempo-batches": "system user helm_list_releases answer",
+    "otel-proto-trace": "",
+}
+
+
+def letters_of(text):
+    return re.sub(r"\\+(u[0-9a-f]{4}|[nt])|[^A-Za-z0-9]", "", text)
+
+
+def test_each_message_call_and_result_of_a_trace_is_shown_once_and_in_order(data):
+    told = {}
+    for path in (data / "otlp").glob("*/*.json"):
+        speakers, source = told.setdefault(path.stem, []), letters_of(path.read_text())
+        for graph in (verified(run["run_id"]).graph for run in cli("import", path, "--json").json):
+            for entry in Narrator().tell(graph, outline(graph)):
+                parts = [(turn.role, part) for turn in entry.heard for part in turn.parts]
+                for speaker, part in parts + [("answer", part) for part in entry.said]:
+                    assert part.kind == "text", path.name
+                    assert letters_of(json.dumps(part.value[:60])) in source, path.name
+                    speakers.append(speaker)
+                if (step := entry.item.step) and step.kind != "model":
+                    speakers.append(step.name)
+    assert {name: " ".join(speakers) for name, speakers in told.items()} == TOLD
+
+
+def test_two_trials_of_one_task_first_differ_in_what_was_said_and_an_erased_run_blames_nothing(data):
+    trials = [
+        run
+        for run in json.loads((data / "trajectories/tau-bench/gpt-4o-airline.json").read_text())
+        if run["task_id"] == 0
+    ]
+    Path("trials.json").write_text(json.dumps(trials[:2]))
+    first, second = (run["run_id"] for run in cli("import", "trials.json", "--json").json)
+    change = cli("diff", first, second, "--json").json["changes"][0]
+    openings = [trial["traj"][1]["content"] for trial in trials[:2]]
+    assert "user_cost" not in json.dumps(change)
+    assert re.sub(r"\[-|-\]|\{\+.*?\+\}", "", change["difference"]["diff"]).strip("…") in openings[0]
+    cli("erase", second)
+    erased = cli("diff", first, second, "--json").json
+    assert (erased["first"], erased["same_release"]) == ("unknown", None)

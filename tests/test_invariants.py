@@ -3,6 +3,7 @@
 import random
 import threading
 from collections import Counter
+from itertools import compress
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -105,6 +106,18 @@ class Sinks:
         for bundle in bundles:
             self._maybe_fail()
             self.bundles.setdefault(bundle.key, []).append(bundle)
+
+    can_append_first = True
+
+    def claim(self, keys):
+        for key in keys:
+            self._maybe_fail()
+            self.bundles.setdefault(key, [])
+
+    def append_first(self, bundles):
+        were_new = [bundle.key not in self.bundles for bundle in bundles]
+        self.append(list(compress(bundles, were_new)))
+        return were_new
 
     def dead_letters(self, letters):
         raise AssertionError(letters)

@@ -21,6 +21,10 @@ def run(argv: Sequence[str]) -> int:
     if "--" in own and any(word in _TAKE_A_COMMAND for word in own[:2]):
         own, command = own[: own.index("--")], own[own.index("--") + 1 :]
     parser = build_parser()
+    if "_ARGCOMPLETE" in os.environ:  # the shell is asking what could come next
+        from argcomplete import autocomplete
+
+        autocomplete(parser)
     arguments = parser.parse_args(own)
     if not hasattr(arguments, "handler"):
         parser.print_help()

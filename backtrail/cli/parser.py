@@ -10,8 +10,47 @@ from backtrail import __version__
 _RUN = "a run id or its start, TENANT/ID, or `latest`"
 _RUN_OR_FILE = f"{_RUN}; or an exported file"
 _STEP = "its number, as `show` gives it, or an event's id"
-_EPILOG = """exit status: 0 fine; 1 a violation, hash mismatch or divergence; 2 bad usage or input;
-3 evidence incomplete; 4 a service is unreachable. Settings: BACKTRAIL_* variables or backtrail.toml."""
+_CODE = "MODULE:FUNCTION"
+_TENANT = "whose runs these are; default: the `tenant` setting, or `default`"
+_KEY = {
+    "metavar": "FILE",
+    "action": "append",
+    "default": [],
+    "type": Path,
+    "help": "trust only this public key; may be repeated",
+}
+_BY_JOB = {
+    "Record": "demo record import",
+    "Find a run": "runs search show score serve",
+    "Investigate": "why diagnose impact diff verify export",
+    "Prove a fix": "replay gate release",
+    "Query the fleet": "sql report",
+    "Run a fleet": "init doctor process alerts ship dead-letters seal rebuild",
+    "Keep or erase evidence": "audit checkpoint retain hold erase keys",
+    "Set up your shell": "completion",
+}
+_EXAMPLES = {
+    "record": ["record -- python agent.py"],
+    "runs": ["runs --subject mia@example.com --since 3d", "runs --score 'thumbs<1'"],
+    "search": ["search ORD-1012", 'search "opened items" --since yesterday'],
+    "score": ['score latest thumbs 0 --comment "wrong amount"'],
+    "why": ["why latest --step 6"],
+    "diagnose": ["diagnose latest --step 6 --value 5240"],
+    "impact": ["impact --from latest:4 --csv undo.csv"],
+    "replay": ["replay latest -- python agent.py", "replay latest --agent shop:support --rerun find_policy"],
+    "gate": ["gate --where \"agent = 'support'\" --agent shop:support --rerun find_policy"],
+    "sql": ['sql "SELECT agent, count() FROM runs GROUP BY agent"'],
+    "completion": ["completion bash >> ~/.bashrc"],
+}
+_EPILOG = """Start with `backtrail demo`. `backtrail COMMAND --help` describes one command.
+Settings come from BACKTRAIL_* variables, or from backtrail.toml.
+
+Exit status:
+  0  all is well
+  1  a violation, altered evidence, or a replay that went otherwise
+  2  bad usage or input
+  3  evidence is missing
+  4  a service cannot be reached"""
 
 
 def _count(text: str) -> int:
@@ -28,8 +67,9 @@ def _share(text: str) -> float:
 
 
 class _Commands:
-    def __init__(self, parser: argparse.ArgumentParser, required: bool = False) -> None:
-        self._commands = parser.add_subparsers(metavar="COMMAND", required=required)
+    def __init__(self, parser: argparse.ArgumentParser, **options: Any) -> None:
+        self._commands = parser.add_subparsers(metavar="COMMAND", prog=parser.prog, **options)
+        self.summaries: dict[str, str] = {}
 
     def add(self, name: str, handler: str, summary: str, run: str = "", purpose: bool = False) -> Any:
         """Returns the command's `add_argument`."""
@@ -39,22 +79,40 @@ class _Commands:
         if run:
             parser.add_argument("run", metavar="RUN", help=run)
         if purpose:
-            parser.add_argument("--purpose", default="", help="why, for the access log")
+            parser.add_argument("--purpose", metavar="TEXT", default="", help="why you ask, for the access log")
         return parser.add_argument
 
     def group(self, name: str, summary: str) -> argparse.ArgumentParser:
-        return self._commands.add_parser(
-            name, help=summary, description=summary[0].upper() + summary[1:] + ".", allow_abbrev=False
+        self.summaries[name] = summary
+        examples = [f"  backtrail {example}" for example in _EXAMPLES.get(name, ())]
+        parser: argparse.ArgumentParser = self._commands.add_parser(
+            name,
+            help=summary,
+            description=summary[0].upper() + summary[1:] + ".",
+            epilog="\n".join(["examples:", *examples]) if examples else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
+        return parser
+
+    def by_job(self) -> str:
+        sections = (
+            "\n".join([f"{job}:", *(f"  {name:<14}{self.summaries[name]}" for name in names.split())])
+            for job, names in _BY_JOB.items()
+        )
+        return "\n\n".join(sections)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="backtrail", description="Provenance and replay for AI agents.", epilog=_EPILOG
+        prog="backtrail",
+        usage="backtrail COMMAND ...",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"backtrail {__version__}")
     parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-    commands = _Commands(parser)
+    commands = _Commands(parser, help=argparse.SUPPRESS)
     for add in (
         _recording,
         _finding,
@@ -68,23 +126,26 @@ def build_parser() -> argparse.ArgumentParser:
         _governing,
     ):
         add(commands)
+    flag = commands.add("completion", "completion:completion", "print the code that completes commands with Tab")
+    flag("shell", choices=("bash", "zsh", "fish"), help="the shell that will run it")
+    parser.description = (
+        f"Record what an AI agent saw and did, find where it went wrong, and prove the fix.\n\n{commands.by_job()}"
+    )
     return parser
 
 
 def _recording(commands: _Commands) -> None:
     commands.add("demo", "demo:demo", "follow a wrong refund from the complaint to a proven fix")
-    flag = commands.add("record", "recording:record", "record a Python program as one run: record -- python agent.py")
-    flag("--release", help="a name for the release")
-    flag("--tenant")
-    flag("--tier", type=int, choices=range(4), help="how much to keep; 3 is everything")
-    flag("--subject", action="append", default=[], help="someone whose data the run holds")
+    flag = commands.add("record", "recording:record", "record a Python program, unchanged, as one run")
+    flag("--release", metavar="NAME", help="a name for this version of the agent")
+    flag("--tenant", help=_TENANT)
+    flag("--tier", type=int, choices=range(4), help="how much to keep: 0 no content, 1 enough to replay, 3 all")
+    flag("--subject", action="append", default=[], help="a person whose data the run holds; may be repeated")
     flag("--session", help="the conversation that this run is a turn of")
     flag("--label", metavar="NAME=VALUE", action="append", default=[], help="for filters and SQL; may be repeated")
-    flag = commands.add(
-        "import", "recording:import_files", "turn chat logs, ATIF trajectories or OTLP traces into runs"
-    )
-    flag("files", metavar="FILE", nargs="+", type=Path)
-    flag("--tenant")
+    flag = commands.add("import", "recording:import_files", "turn chat logs, ATIF files or OTLP traces into runs")
+    flag("files", metavar="FILE", nargs="+", type=Path, help="JSON or JSON Lines, gzipped or not")
+    flag("--tenant", help=_TENANT)
 
 
 def _filters(flag: Any) -> None:
@@ -92,9 +153,9 @@ def _filters(flag: Any) -> None:
     flag("--subject", help="the runs that hold this person's data")
     flag("--label", metavar="NAME=VALUE", action="append", help="may be repeated; a NAME alone takes any value")
     flag("--score", metavar="TEST", action="append", help="such as 'thumbs<1'; may be repeated")
-    flag("--agent", metavar="NAME")
-    flag("--release", help="its name, or the start of its id")
-    flag("--code", help="a finding's code, or `violation` for any")
+    flag("--agent", metavar="NAME", help="the runs of the agent with this name")
+    flag("--release", help="a release's name, or the start of its id")
+    flag("--code", "--finding", help="a finding's code, or `violation` for any")
     flag("--since", metavar="TIME", help="such as 2026-12-01, yesterday or 3d; in UTC unless it names a zone")
     flag("--until", metavar="TIME", help="a day counts to its end")
 
@@ -113,35 +174,38 @@ def _finding(commands: _Commands) -> None:
     flag = commands.add("score", "finding:score", "attach feedback or a grade to a run", _RUN)
     flag("name", metavar="NAME", help="such as thumbs")
     flag("value", metavar="VALUE", help="a number, or true or false")
-    flag("--comment", default="")
+    flag("--comment", metavar="TEXT", default="", help="the reason for the score")
     flag("--step", help="score only this step: its number, or an event's id")
 
 
 def _reading(commands: _Commands) -> None:
-    flag = commands.add("show", "reading:show", "show a run's decision graph as a tree", purpose=True)
+    flag = commands.add("show", "reading:show", "show what a run saw and did, step by step", purpose=True)
     flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
     flag("--session", help="in place of RUN: every turn of this conversation")
     flag("--checklist", action="store_true", help="answer 15 questions on whether the run is reproducible")
-    flag("--event", metavar="ID", help="print one event, or one step by its number, with its whole payloads")
+    flag("--event", "--step", metavar="STEP", help=f"show one step whole: {_STEP}")
+    flag = commands.add("verify", "reading:verify", "check that a run is unaltered, signed and complete", _RUN_OR_FILE)
+    flag("--key", **_KEY)
+    flag("--checkpoint", metavar="FILE", type=Path, help="also check the run against this checkpoint")
     flag = commands.add(
-        "verify", "reading:verify", "check a run's hashes, chains, signature and invariants", _RUN_OR_FILE
+        "diff", "reading:diff", "compare two runs, and say what changed first", _RUN_OR_FILE, purpose=True
     )
-    flag("--key", action="append", default=[], type=Path, help="trust only this public key; may be repeated")
-    flag("--checkpoint", type=Path, help="also check the run against this checkpoint")
-    flag = commands.add(
-        "diff", "reading:diff", "align two runs, and say what changed first", _RUN_OR_FILE, purpose=True
-    )
-    flag("other", metavar="RUN")
+    flag("other", metavar="RUN", help="the run to compare it with")
     flag = commands.add(
         "export", "reading:export", "write a run as one self-contained file", _RUN_OR_FILE, purpose=True
     )
     flag("-o", "--output", metavar="FILE", type=Path, required=True, help="- for standard output")
-    flag("--format", choices=("bundle", "html", "mermaid", "prov"), default="bundle")
+    flag(
+        "--format",
+        choices=("bundle", "html", "mermaid", "prov"),
+        default="bundle",
+        help="default: bundle, which other commands take in place of a run",
+    )
     flag("--html", dest="format", action="store_const", const="html", help="one page, for an incident report")
 
 
 def _replaying(commands: _Commands) -> None:
-    summary = "replay a run from its artifacts, or run code on them: --agent MODULE:FUNCTION, or -- CMD"
+    summary = "run your code again on a recording, with nothing live"
     flag = commands.add("replay", "replaying:replay_command", summary, purpose=True)
     flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
     flag("--session", help="in place of RUN: every turn of this conversation")
@@ -152,34 +216,54 @@ def _replaying(commands: _Commands) -> None:
         ("verifier", "candidates"),
         ("retriever", "queries"),
     ):
-        flag(f"--{name}", metavar="MODULE:FUNCTION", help=f"run this on the recorded {what}")
+        flag(f"--{name}", metavar=_CODE, help=f"run this function on the recorded {what}")
     _steering(flag)
     flag("--fork-at", metavar="STEP", type=_count, help="with --live model: go live from this step")
-    flag("--accept", metavar="TERMS", default="", help="judge by contract: route,tools,verdict,cost=FACTOR")
-    flag("--check-schedule", action="store_true", help="also try other completion orders")
+    flag("--accept", metavar="TERMS", default="", help="compare only these: any of route,tools,verdict,cost=FACTOR")
+    flag("--check-schedule", action="store_true", help="also let calls that overlapped end in other orders")
     flag("--partial", action="store_true", help="accept missing evidence, as a PARTIAL_REPLAY")
     flag("--as-released", action="store_true", help="run the source and the packages that the run had, not today's")
     flag("--allow-builds", action="store_true", help="with --as-released: also build packages that have no wheel")
-    flag("--key", action="append", default=[], type=Path, help="trust only this public key; may be repeated")
+    flag("--key", **_KEY)
     flag("--jobs", metavar="N", type=_count, help="with --where: replays at once; default: one a core")
 
 
 def _steering(flag: Any) -> None:
-    flag("--rerun", metavar="TOOL", action="append", default=[], help="run this tool's code, on its own recorded calls")
+    flag(
+        "--rerun",
+        metavar="TOOL",
+        action="append",
+        default=[],
+        help="run this tool's present code; what it reads still comes from the recording",
+    )
     flag("--live", metavar="NAME", action="append", default=[], help="call this tool, host or `model` for real")
-    flag("--double", metavar="TOOL=MODULE:FUNCTION", action="append", default=[], help="run a test double for a tool")
-    flag("--override", metavar="STEP=JSON", action="append", default=[], help="another result for a step or a tool")
+    flag(
+        "--double",
+        metavar="TOOL=MODULE:FUNCTION",
+        action="append",
+        default=[],
+        help="run this function in place of the tool",
+    )
+    flag(
+        "--override",
+        metavar="STEP=JSON",
+        action="append",
+        default=[],
+        help="give a step, or a tool, this result instead",
+    )
     flag("--allow-write", metavar="PATH", action="append", default=[], help="let the code write here")
     flag("--allow-exec", action="store_true", help="let the code start programs, inside the sandbox")
-    flag("--no-sandbox", action="store_true", help="keep only the Python-level guards")
-    flag("--timeout", metavar="SECONDS", type=_count, default=600)
+    flag(
+        "--no-sandbox",
+        action="store_true",
+        help="do without the kernel's sandbox; Python's own calls are still blocked",
+    )
+    flag("--timeout", metavar="SECONDS", type=_count, default=600, help="for each replay; default: 600")
 
 
 def _investigating(commands: _Commands) -> None:
-    flag = commands.add(
-        "why", "why:why", "say where the values of a step, or of the outcome, came from", _RUN_OR_FILE, purpose=True
-    )
-    flag("--step", help=_STEP)
+    flag = commands.add("why", "why:why", "say where a step's values came from", _RUN_OR_FILE, purpose=True)
+    flag("--step", help=f"{_STEP}; default: the outcome")
     flag = commands.add(
         "diagnose", "diagnosing:diagnose_command", "name the step where a run went wrong", _RUN_OR_FILE, purpose=True
     )
@@ -188,12 +272,16 @@ def _investigating(commands: _Commands) -> None:
     flag(
         "--good", metavar="SCORE", help="compare with similar runs that have this score, such as reward or 'rating>=4'"
     )
-    flag("--agent", metavar="MODULE:FUNCTION", help="with --check and --live model: test by forking the run")
-    flag("--check", metavar="MODULE:FUNCTION", help="is given a fork's outcome, and returns true if that is good")
-    flag("--budget", metavar="CALLS", type=_count, default=500, help="of the live model; default: 500")
+    flag(
+        "--agent",
+        metavar=_CODE,
+        help="with --check and --live model: test by letting a live model take over at each step",
+    )
+    flag("--check", metavar=_CODE, help="is given each such outcome, and returns true if that is good")
+    flag("--budget", metavar="CALLS", type=_count, default=500, help="the most calls of the live model; default: 500")
     _steering(flag)
     flag = commands.add(
-        "impact", "impact:impact_command", "list the runs that were exposed to something, and harmed", purpose=True
+        "impact", "impact:impact_command", "list the runs that met the same fault, and those it harmed", purpose=True
     )
     flag("thing", metavar="THING", nargs="?", help="a SHA-256 or its start, a memory item, a tool, or TOOL@VERSION")
     flag("--from", dest="origin", metavar="RUN:STEP", help="in place of THING: the step where the fault entered")
@@ -203,12 +291,18 @@ def _investigating(commands: _Commands) -> None:
 
 def _gating(commands: _Commands) -> None:
     flag = commands.add(
-        "gate", "gating:gate_command", "say what a candidate would have done otherwise in recorded runs", purpose=True
+        "gate", "gating:gate_command", "try new code on recorded runs, and list what it changes", purpose=True
     )
     flag("--where", metavar="SQL", required=True, help="the runs that meet this condition on the `runs` view")
-    flag("--agent", metavar="MODULE:FUNCTION", help="the candidate; or give its command after --")
+    flag("--agent", metavar=_CODE, help="the new code; or give its command after --")
     flag("--expect", metavar="SQL", action="append", default=[], help="the runs that meet this condition may change")
-    flag("--min-coverage", metavar="SHARE", type=_share, default=0.9, help="of runs that can be judged; default: 90%%")
+    flag(
+        "--min-coverage",
+        metavar="SHARE",
+        type=_share,
+        default=0.9,
+        help="fail if fewer runs can be judged; default: 90%%",
+    )
     flag(
         "--ignore-outcome", action="store_true", help="compare only side effects, as when a live model words the answer"
     )
@@ -220,18 +314,23 @@ def _gating(commands: _Commands) -> None:
 
 
 def _querying(commands: _Commands) -> None:
-    commands.add(
-        "sql", "querying:sql", "query the views: runs, sessions, scores, model_calls, tool_calls, findings and more"
-    )("query", metavar="QUERY")
-    commands.add("report", "querying:report", "show replay quality across the fleet")(
-        "--days", type=_count, help="only the last N days"
+    commands.add("sql", "querying:sql", "query runs, sessions, scores, calls and findings")(
+        "query",
+        metavar="QUERY",
+        help="ClickHouse SQL on runs, sessions, scores, model_calls, tool_calls, side_effects, findings and more",
     )
-    flag = commands.add("serve", "serving:serve", "serve the web console and the OTLP intake")
-    flag("--host", default="127.0.0.1")
-    flag("--port", type=int, default=4318)
+    commands.add("report", "querying:report", "show how complete and replayable the runs are")(
+        "--days", metavar="N", type=_count, help="only the last N days"
+    )
+    flag = commands.add("serve", "serving:serve", "serve the web console, and take OpenTelemetry traces")
+    flag("--host", default="127.0.0.1", help="default: 127.0.0.1; any other needs tokens")
+    flag("--port", type=int, default=4318, help="default: 4318")
+    flag("--listen", metavar="[HOST:]PORT", help="both at once, as `process` takes them")
     flag("--grpc-port", type=int, metavar="PORT", help="for OTLP over gRPC (default: 4317, unless --port is given)")
-    flag = commands.add("rebuild", "querying:rebuild_command", "rebuild ClickHouse, alerting nobody")
-    flag("--from-archive", action="store_true", help="read the bundles, not the events topic")
+    flag = commands.add(
+        "rebuild", "querying:rebuild_command", "fill ClickHouse again from the evidence; raises no alert"
+    )
+    flag("--from-archive", action="store_true", help="read the object store, which has every run, and not Kafka")
     flag("--store", action="store_true", help="also restore the object store from the events topic")
     flag("--since", metavar="TIME", help="rewind the topic only to this time, such as 2026-12-01 or 3d")
     flag("--database", metavar="NAME", help="build this database, beside the live one")
@@ -248,13 +347,13 @@ def _releases(commands: _Commands) -> None:
     flag = release.add("promote", "releases:promote_release", "record a promotion with its evidence")
     flag("release", help=named)
     flag("--to", metavar="STAGE", required=True, help="such as shadow, canary or production")
-    flag("--reason", required=True)
+    flag("--reason", metavar="TEXT", required=True, help="why it is thought safe")
     flag("--evidence", metavar="NAME=FILE", action="append", default=[], help="a test, benchmark or canary report")
     flag = release.add(
         "checkout", "releases:checkout_run", "restore a run's source into a new folder", _RUN_OR_FILE, purpose=True
     )
-    flag("folder", metavar="FOLDER", type=Path)
-    flag("--repo", type=Path, default=Path(), help="a clone that has the commit; default: here")
+    flag("folder", metavar="FOLDER", type=Path, help="where to put it")
+    flag("--repo", metavar="FOLDER", type=Path, default=Path(), help="a clone that has the commit; default: here")
     flag("--packages", action="store_true", help="also install the run's packages, in FOLDER/.venv")
     flag("--allow-builds", action="store_true", help="with --packages: also build those that have no wheel")
     flag("--worktree", action="store_true", help="restore the worktree that the agent edited, not the agent")
@@ -270,33 +369,48 @@ def _fleet(commands: _Commands) -> None:
         help="change nothing, and print what an administrator must apply",
     )
     commands.add("doctor", "operating:doctor", "say what is wrong, and how to mend it")
-    commands.add("ship", "operating:ship", "send this machine's spools to Kafka")(
+    commands.add("ship", "operating:ship", "send Kafka the events that still wait on this machine")(
         "--follow", action="store_true", help="keep going, as a sidecar"
     )
-    flag = commands.add("process", "operating:process", "run a stream-processing worker")
-    flag("--engine", choices=("faust", "confluent"), default="faust")
+    flag = commands.add("process", "operating:process", "run a worker, which checks, signs and stores runs")
+    flag("--engine", choices=("faust", "confluent"), default="faust", help="default: faust; confluent takes less CPU")
     listen = {"metavar": "[HOST:]PORT", "help": "serve /metrics, /healthz and /readyz here"}
     flag("--listen", **listen)
-    commands.add("alerts", "operating:alerts", "deliver violations to the configured routes")("--listen", **listen)
-    flag = commands.add("dead-letters", "operating:dead_letters_command", "list the records that were set aside")
-    flag("--redrive", action="store_true", help="send back those that now decode")
-    commands.add("seal", "operating:seal", "judge and sign a run now, whatever its size", _RUN)
+    commands.add("alerts", "operating:alerts", "send violations to Alertmanager, Slack or a webhook")(
+        "--listen", **listen
+    )
+    flag = commands.add(
+        "dead-letters", "operating:dead_letters_command", "list the Kafka records that no worker could read"
+    )
+    flag("--redrive", action="store_true", help="send back those that can now be read")
+    commands.add("seal", "operating:seal", "check and sign a run now, whatever its size", _RUN)
 
 
 def _governing(commands: _Commands) -> None:
-    flag = commands.add("audit", "governing:audit_command", "re-check the stored bundles, and look across runs")
-    flag("--checkpoint", action="append", default=[], type=Path, help="check against this; several go oldest first")
-    flag("--across-runs", action="store_true", help="only look across runs, which reads no bundle")
+    flag = commands.add("audit", "governing:audit_command", "check every stored run, and look for faults across runs")
+    flag(
+        "--checkpoint",
+        metavar="FILE",
+        action="append",
+        default=[],
+        type=Path,
+        help="check against this; several go oldest first",
+    )
+    flag("--across-runs", action="store_true", help="only look across runs, which needs just ClickHouse")
     flag("--every", metavar="SECONDS", type=_count, help="repeat for ever, as the periodic auditor")
-    flag = commands.add("checkpoint", "governing:checkpoint", "write a signed Merkle root over the manifests")
-    flag("-o", "--output", metavar="FILE", type=Path, required=True)
+    flag = commands.add("checkpoint", "governing:checkpoint", "sign a list of all runs, so that a later deletion shows")
+    flag("-o", "--output", metavar="FILE", type=Path, required=True, help="where to write it")
     flag("--after", metavar="FILE", type=Path, help="extend this earlier checkpoint")
     dry_run = {"action": "store_true", "help": "only say what would happen"}
-    commands.add("retain", "governing:retain", "lower old runs' tiers by the retention policy")("--dry-run", **dry_run)
-    commands.add("hold", "governing:hold", "put a run on legal hold", _RUN, purpose=True)("--lift", action="store_true")
+    commands.add("retain", "governing:retain", "delete old runs' content, as the `retention` setting says")(
+        "--dry-run", **dry_run
+    )
+    commands.add("hold", "governing:hold", "keep a run from being erased or losing content", _RUN, purpose=True)(
+        "--lift", action="store_true", help="end the hold"
+    )
     flag = commands.add("erase", "governing:erase", "erase runs for good, leaving a signed record", purpose=True)
     flag("run", metavar="RUN", nargs="?", help=_RUN)
-    flag("--subject", help="every run that declared this subject")
+    flag("--subject", help="every run that holds this person's data")
     flag("--tenant", help="every run of this tenant; with --subject, only within it")
     flag("--dry-run", **dry_run)
     keys = _Commands(commands.group("keys", "manage signing keys, encryption keys and console tokens"), required=True)
@@ -304,13 +418,21 @@ def _governing(commands: _Commands) -> None:
     flag = keys.add("rotate", "keys:rotate", "make a new signing key; the old one stays trusted")
     flag("--tenant", help="make a new encryption key for this tenant instead")
     flag = keys.add("reencrypt", "keys:reencrypt", "write a tenant's objects again, under its present key")
-    flag("name", metavar="TENANT")
-    keys.add("trust", "keys:trust", "trust a public key")("file", metavar="FILE", type=Path)
-    keys.add("encrypt", "keys:encrypt", "encrypt new bundles, under a key for each tenant")
+    flag("name", metavar="TENANT", help="the tenant's name")
+    keys.add("trust", "keys:trust", "trust a public key")(
+        "file", metavar="FILE", type=Path, help="as `keys public` prints it"
+    )
+    keys.add("encrypt", "keys:encrypt", "encrypt new runs, under a key for each tenant")
     flag = keys.add("tenant", "keys:tenant", "write a keys folder and ClickHouse row policies for one tenant's readers")
-    flag("name", metavar="TENANT")
-    flag("-o", "--output", metavar="FOLDER", type=Path, required=True)
+    flag("name", metavar="TENANT", help="the tenant's name")
+    flag("-o", "--output", metavar="FOLDER", type=Path, required=True, help="where to write them")
     flag = keys.add("token", "keys:token", "make a console token, and print the settings that admit it")
     flag("name", metavar="NAME", help="who holds it, for the access log")
-    flag("--tenant", default="default")
-    flag("--role", action="append", choices=("metadata", "payloads", "ingest", "scores"), required=True)
+    flag("--tenant", default="default", help="the only tenant that it may see")
+    flag(
+        "--role",
+        action="append",
+        choices=("metadata", "payloads", "ingest", "scores"),
+        required=True,
+        help="what it may do; may be repeated",
+    )

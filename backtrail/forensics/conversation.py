@@ -20,6 +20,7 @@ from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.loose_json import parse, text_of
 
 _SPEAKERS: Final = ("user", "system", "developer")  # the names of an imported conversation's observations
+_RETELLERS: Final = ("tool-call", "tool-response")  # roles in which a framework retells a call in prose
 _RESULT_WITH_NO_ID: Final = 0  # the mark that stands for any such result
 _MAX_OPEN_REQUESTS: Final = 256
 _CALLS_REMEMBERED: Final = 5  # of the model calls before a page, to know what has already been said
@@ -194,6 +195,8 @@ class Narrator:
         if part.kind == "call" and part.name in self._answered:
             self._shown.add(_mark(part._replace(kind="result")))
         if was_shown or part.kind == "reasoning" or part.name in self._answered:
+            return False
+        if role in _RETELLERS and self._answered:
             return False
         if part.kind == "call":
             return part.name not in self._asked

@@ -25,6 +25,8 @@ ASSUMED: Final = "assumed"  # a program, or an HTTP method that may change state
 # The roles of calls that are no tools, and that were captured where the run met the world.
 BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint"))
 
+ALIAS: Final = "alias:"  # marks an identity that is only a name, and may since have come to mean something else
+
 PASS: Final = "PASS"
 FAIL: Final = "FAIL"
 

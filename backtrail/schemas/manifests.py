@@ -13,7 +13,6 @@ from backtrail.schemas.wire import dsse
 SEAL_TYPE: Final = "urn:backtrail:seal:v1"
 MARKER_TYPE: Final = "urn:backtrail:marker:v1"
 MAX_LISTED: Final = 256  # of each list in a replay manifest; `events_sha256` covers what is not listed
-ALIAS: Final = "alias:"  # marks an identity that is only a name, and may since have come to mean something else
 
 State = Literal["open", "sealed", "abandoned"]
 STATE_RANK: Final = {"open": 0, "abandoned": 1, "sealed": 2}

@@ -32,6 +32,7 @@ class Judgement(NamedTuple):
     raised: dict[str, str] | None  # the codes of the findings that have paged, by id
     progress: Progress | None = None
     is_in_pieces: bool = False  # whether its objects in the store are worth merging
+    claims: bool = False  # whether the run must be claimed in the store before its bundle is added
 
 
 def judge(
@@ -89,7 +90,14 @@ def judge(
         if archive and signer and not settled
         else None,
         is_in_pieces=bundle is not None and stored.objects >= _MAX_PIECES,
+        claims=not (stored.objects or key.is_record or _is_imported(assessment)),
     )
+
+
+def _is_imported(assessment: Assessment) -> bool:
+    """Such a run is never stored unseen, so it needs no claim."""
+    graph = assessment.graph
+    return bool(graph.of(bodies.Span)) or (graph.task is not None and graph.task.body.source != "native")
 
 
 def judge_the_new(stored: Marked, run: OpenRun, progress: Progress, extras: rows.Extras) -> Judgement:

@@ -7,7 +7,7 @@ from typing import Final
 from backtrail.schemas import bodies
 from backtrail.schemas.events import Event
 from backtrail.schemas.topics import Record
-from backtrail.schemas.wire.codec import decode
+from backtrail.schemas.wire.codec import decode, is_of_version_1
 from backtrail.stream_processors.progress import Progress
 
 # What each takes beyond the bytes of its events, as measured with tracemalloc.
@@ -16,6 +16,7 @@ _RAW_OVERHEAD_BYTES: Final = 120
 _DECODED_OVERHEAD_BYTES: Final = 3400
 
 _FIRST_LOOK_S: Final = 2.0  # with the wait for a sweep, an open run is listed within five seconds
+_MAX_ORDINARY_BYTES: Final = 2 * 1024**2  # decoded. Readers cannot tell its size from the name that it is stored under.
 _CHEAP_EVENTS: Final = 500  # a larger open run is judged again only once it has grown by a quarter
 
 
@@ -88,6 +89,18 @@ class OpenRun:
 
     def outgrows(self, limit_bytes: int) -> bool:
         return decoded_size(len(self.held), self.raw_bytes) > limit_bytes
+
+    @property
+    def may_be_whole(self) -> bool:
+        """Whether it is small, has closed, and is held from its start.
+
+        Version 1 claimed no run that it stored or erased, so a run that it recorded never counts.
+        """
+        if not (self.closing and self.held) or self.outgrows(_MAX_ORDINARY_BYTES):
+            return False
+        raw, event = next(iter(self.held.items()))
+        first = (event or decode(raw)).body
+        return isinstance(first, bodies.Task) and first.source == "native" and not is_of_version_1(raw)
 
     @property
     def needs_a_whole_judgement(self) -> bool:

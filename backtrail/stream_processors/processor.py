@@ -1,7 +1,8 @@
 """The processor: holds open runs within a memory budget, judges them, and fixes the order of effects.
 
 - Delivery is at least once, so every effect is idempotent, and a failed `flush` can simply be repeated.
-- It never takes evidence out of a run's archive, and reads that archive before it judges.
+- It never takes evidence out of a run's archive, and reads that archive before it judges. The exception is a whole run
+  that the store then confirms it has never had, which is how an ordinary run costs one request.
 - `floor` is the earliest offset that a successor must read again.
 
 It reads no clock: time is the log's, or what the engine says once the log has been read to its end.
@@ -10,6 +11,7 @@ It reads no clock: time is the log's, or what the engine says once the log has b
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Final, NamedTuple, Protocol
 
 from backtrail.errors import FormatError
@@ -43,6 +45,13 @@ class Store(Protocol):
     def append(self, bundles: Sequence[Bundle]) -> None: ...
 
     def merge(self, key: StreamKey) -> None: ...
+
+    def claim(self, keys: Sequence[StreamKey]) -> None: ...
+
+    @property
+    def can_append_first(self) -> bool: ...
+
+    def append_first(self, bundles: Sequence[Bundle]) -> list[bool]: ...
 
 
 class Outputs(Protocol):
@@ -186,7 +195,8 @@ class Processor:
         for key, run in [(key, self._open[key]) for key in self._pressing]:
             if not (run.closing or run.ended):
                 if run.outgrows(self._max_held_bytes):
-                    bundle = unjudged_bundle(self._store.status([key])[0], run)
+                    bundle = unjudged_bundle(status := self._store.status([key])[0], run)
+                    self._store.claim([key] if status.is_absent and not key.is_record else [])
                     self._store.append([bundle] if bundle else [])
                     self._held_bytes -= run.drop_events()
                 del self._pressing[key]
@@ -234,25 +244,44 @@ class Processor:
             yield judge(stored, run, archive=due, invariants=invariants, signer=self._signer, extras=extras)
             del stored  # or two large runs would be in memory while the next is read
 
-    def _settle(self, keys: Sequence[StreamKey], archive: bool) -> None:
+    def _batches(self, judgements: Iterable[Judgement]) -> Iterator[list[Judgement]]:
+        """Each is emptied once it has been used, so that two are never in memory."""
         batch: list[Judgement] = []
         events = size = 0
-        for judgement in self._judgements(keys, archive):
+        for judgement in judgements:
             batch.append(judgement)
             events, size = events + len(judgement.judged.events) + 1, size + self._open[judgement.judged.key].raw_bytes
             if events >= _MAX_BATCH_EVENTS or size >= self._max_held_bytes // 2:
-                self._publish(batch)
-                batch, events, size = [], 0, 0
+                yield batch
+                batch.clear()
+                events = size = 0
         if batch:
+            yield batch
+
+    def _as_if_new(self, keys: Sequence[StreamKey]) -> Iterator[Judgement]:
+        invariants, extras = self._policy.invariants, self._policy.extras
+        for key in keys if self._signer and self._store.can_append_first else ():
+            if not key.is_record and (run := self._open[key]).may_be_whole:
+                empty = Evidence(key=key)
+                judgement = judge(empty, run, archive=False, invariants=invariants, signer=self._signer, extras=extras)
+                if judgement.judged.run["state"] == "sealed":
+                    yield judgement
+
+    def _settle(self, keys: Sequence[StreamKey], archive: bool) -> None:
+        for batch in self._batches(self._as_if_new(keys)):
+            were_new = self._store.append_first([item.bundle for item in batch if item.bundle])
+            self._publish(list(compress(batch, were_new)))
+        for batch in self._batches(self._judgements([key for key in keys if key in self._open], archive)):
+            self._store.claim([item.judged.key for item in batch if item.bundle and item.claims])
+            self._store.append([item.bundle for item in batch if item.bundle])
             self._publish(batch)
 
     def _publish(self, batch: Sequence[Judgement]) -> None:
-        """The order of effects. Dead letters are already written, and offsets follow.
+        """The order of effects. Dead letters and then bundles are already written, and offsets follow.
 
         Memory is released last: a crash or an outage here repeats work, which the sinks absorb. The other order loses it.
         """
         judged = [item.judged for item in batch]
-        self._store.append([item.bundle for item in batch if item.bundle])
         self._outputs.manifests(judged)
         self._outputs.rows(judged)
         self._outputs.violations(judged)

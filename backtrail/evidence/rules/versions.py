@@ -5,6 +5,7 @@ from typing import Final
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.schemas.bodies import (
+    ALIAS,
     BOUNDARY_ROLES,
     RETURNED,
     Body,
@@ -15,7 +16,6 @@ from backtrail.schemas.bodies import (
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import is_sha256
-from backtrail.schemas.manifests import ALIAS
 
 
 def is_pinned(identity: str) -> bool:

@@ -1,4 +1,7 @@
-"""`@agent`, `run`, `handoff` and `resume`: where a run begins and ends."""
+"""`@agent`, `run`, `handoff` and `resume`: where a run begins and ends.
+
+The recorder is imported when the first agent is defined or the first run begins, and not with these names.
+"""
 
 import inspect
 import logging
@@ -6,21 +9,20 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import BacktrailError, InputError
 from backtrail.producers.api.tools import choose_wrapper
-from backtrail.producers.release.manifest import Release
 from backtrail.producers.runtime.functions import name_of, named_arguments, signature_of, source_file
-from backtrail.producers.runtime.gateway import RunOptions, Scope, ending_of
-from backtrail.producers.runtime.hooks import prepare, prepare_early
-from backtrail.producers.runtime.lifecycle import resumed
-from backtrail.producers.runtime.live_run import NO_VALUE
+from backtrail.producers.runtime.gateway import NO_VALUE, RunOptions, Scope, ending_of
 from backtrail.producers.runtime.scope import CURRENT, current, entered, process
 from backtrail.producers.runtime.streams import step_through, step_through_async, stream_of, with_stream_followed
 from backtrail.schemas.bodies import RETURNED
 from backtrail.schemas.keys import is_name
+
+if TYPE_CHECKING:
+    from backtrail.producers.release.manifest import Release
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,6 +46,8 @@ class Run:
             self.id, self._finish = outer.gateway.key.run_id, outer.gateway.inner_run(self._task, self._options)
             return outer
         try:
+            from backtrail.producers.runtime.hooks import prepare
+
             recorder = prepare()
             recording = recorder.start(self._options, self._task) if recorder else None
         except Exception as error:
@@ -103,7 +107,7 @@ def run(
     task: Any = None,
     *,
     name: str | None = None,
-    release: str | Release | None = None,
+    release: "str | Release | None" = None,
     tenant: str | None = None,
     tier: int | None = None,
     subjects: Sequence[str] = (),
@@ -147,7 +151,7 @@ def agent(function: F, /, **options: Any) -> F: ...
 def agent(
     *,
     name: str | None = ...,
-    release: str | Release | None = ...,
+    release: "str | Release | None" = ...,
     tenant: str | Callable[..., str] | None = ...,
     tier: int | Callable[..., int] | None = ...,
     subjects: Sequence[str] | Callable[..., Sequence[str]] = ...,
@@ -159,7 +163,7 @@ def agent(  # type: ignore[misc]
     /,
     *,
     name: str | None = None,
-    release: str | Release | None = None,
+    release: "str | Release | None" = None,
     tenant: str | Callable[..., str] | None = None,
     tier: int | Callable[..., int] | None = None,
     subjects: Sequence[str] | Callable[..., Sequence[str]] = (),
@@ -176,6 +180,8 @@ def agent(  # type: ignore[misc]
         raise InputError(f"tier must be 0, 1, 2 or 3, not {tier!r}")
 
     def decorate(function: F) -> F:
+        from backtrail.producers.runtime.hooks import prepare_early
+
         signature, file = signature_of(function), source_file(function)
         title = str(name or name_of(function))
         prepare_early()
@@ -242,6 +248,9 @@ def handoff() -> str:
 @contextmanager
 def resume(token: str | None) -> Iterator[None]:
     """Record a block as part of the run that `token` came from. Use each token once."""
+    from backtrail.producers.runtime.hooks import prepare
+    from backtrail.producers.runtime.lifecycle import resumed
+
     if token:
         prepare()
     with resumed(token):

@@ -11,17 +11,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Final, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, NoReturn, Protocol, TypeVar
 
 from backtrail.producers.integration import special_endings
-from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.release.manifest import Release
 from backtrail.schemas.bodies import ABANDONED, CANCELLED, RAISED, Body, Outcome
 from backtrail.schemas.events import Link
 from backtrail.schemas.keys import StreamKey
 
+if TYPE_CHECKING:  # these load pydantic, which a module that only declares tools has no need of
+    from backtrail.producers.redaction.redactor import Redactor
+    from backtrail.producers.release.manifest import Release
+
 T = TypeVar("T")
 Headers = Sequence[tuple[str, str]]
+NO_VALUE: Final = object()  # the outcome of a block that set none
 RERUN: Final = "rerun "  # begins a `Scope.parent` that is no event's id
 
 
@@ -73,7 +76,7 @@ class RunOptions(NamedTuple):
     name: str
     entry: str
     file: str
-    release: str | Release | None = None
+    release: "str | Release | None" = None
     tenant: str | None = None
     tier: int | None = None
     subjects: Sequence[str] = ()
@@ -243,7 +246,7 @@ class Gateway(Protocol):
     candidates: dict[str, str]  # the event of each candidate, by its SHA-256
 
     @property
-    def redactor(self) -> Redactor: ...
+    def redactor(self) -> "Redactor": ...
 
     def call(self, scope: Scope, call: ToolCall) -> Live | Served:
         """Open a tool call. In strict mode, raises RecordingError if a side effect's intent cannot be written."""

@@ -16,6 +16,7 @@ from backtrail.producers.log.writer import (
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.runtime.calls import RecordedTool
 from backtrail.producers.runtime.gateway import (
+    NO_VALUE,
     HttpRequest,
     Lane,
     Live,
@@ -50,7 +51,6 @@ T = TypeVar("T")
 MAX_AMBIENT_READS: Final = 10_000  # a loop that polls the clock must not fill the disk
 MAX_LISTED: Final = 1000  # of each list in a body
 _MAX_GAPS: Final = 50
-NO_VALUE: Final = object()
 
 
 class Recording(RunWriter):

@@ -3,7 +3,7 @@
 from hashlib import sha256
 
 from backtrail.producers.values.encoding import encode_value
-from backtrail.schemas.manifests import ALIAS
+from backtrail.schemas.bodies import ALIAS
 
 
 class Alias(str):

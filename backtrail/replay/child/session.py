@@ -21,8 +21,7 @@ from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.manifest import adopt_agent_package, release_document
 from backtrail.producers.runtime.file_rules import portable
 from backtrail.producers.runtime.functions import call_with, is_async, source_file
-from backtrail.producers.runtime.gateway import RunOptions, Scope, ending_of
-from backtrail.producers.runtime.live_run import NO_VALUE
+from backtrail.producers.runtime.gateway import NO_VALUE, RunOptions, Scope, ending_of
 from backtrail.producers.runtime.redactors import load_hook
 from backtrail.producers.runtime.scope import CURRENT, entered
 from backtrail.producers.runtime.streams import stream_of

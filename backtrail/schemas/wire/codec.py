@@ -65,6 +65,10 @@ def encode(head: Head, payloads: Sequence[StoredPayload]) -> tuple[bytes, bytes]
     return b"".join((hashed, *encode_payloads(payloads))), sha256(hashed).digest()
 
 
+def is_of_version_1(raw: bytes) -> bool:
+    return raw.startswith(next(iter(_versions())))
+
+
 def decode(raw: bytes) -> Event[Body]:
     if len(raw) > MAX_EVENT_BYTES:
         raise FormatError(f"oversized event: {len(raw)} bytes, and the limit is {MAX_EVENT_BYTES}")

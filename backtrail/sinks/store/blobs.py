@@ -1,4 +1,4 @@
-"""Blob stores. Only plain S3 behaviour is relied on: no conditional writes, no versions, no tags."""
+"""Blob stores. Only plain S3 behaviour is relied on: no versions and no tags. Conditional writes only save requests."""
 
 import os
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from backtrail.common.files import write_private
 from backtrail.errors import ServiceError
 
 PARALLEL_REQUESTS: Final = 16
+FIRST: Final = "first.bundle"  # the one name that is not made from its content; see `RunStore`
 
 
 class BlobStore(Protocol):
@@ -18,6 +19,12 @@ class BlobStore(Protocol):
     def put(self, name: str, data: bytes) -> None:
         """When this returns the object is durable. Until then, no reader sees a part of it."""
 
+    def put_new(self, name: str, data: bytes) -> bool | None:
+        """As `put`, unless the name is taken: then False. None if the store has no such write, and wrote nothing.
+
+        A store that ignores the condition replaces the object, and says True.
+        """
+
     def get(self, name: str, max_bytes: int) -> bytes | None:
         """At most `max_bytes` of the object, or None if there is none."""
 
@@ -25,7 +32,10 @@ class BlobStore(Protocol):
         """Deleting what is not there is no error."""
 
     def objects(self, folder: str) -> Iterator[str]:
-        """Every object below `folder`, which is empty or ends in a slash. Those of one folder come together."""
+        """Every object below `folder`, which is empty or ends in a slash. Those of one folder come together.
+
+        An empty object named `FIRST` only keeps its name taken, and is left out.
+        """
 
     def folders(self, prefix: str) -> Iterator[str]:
         """The names, without their paths, of the folders whose full names start with `prefix`."""
@@ -40,6 +50,10 @@ class LocalBlobs:
             write_private(self._root / name, data)
         except OSError as error:
             raise ServiceError(f"cannot write to {self._root}: {error.strerror}. Events stay in the spool.") from None
+
+    def put_new(self, name: str, data: bytes) -> bool | None:
+        """Listing a folder costs next to nothing, so there is nothing to save."""
+        return None
 
     def get(self, name: str, max_bytes: int) -> bytes | None:
         try:
@@ -57,6 +71,8 @@ class LocalBlobs:
         for path, inner, files in os.walk(self._root / folder):
             inner.sort()
             relative = os.path.relpath(path, self._root)
+            if FIRST in files and not os.path.getsize(os.path.join(path, FIRST)):  # in a copy of a bucket
+                files.remove(FIRST)
             yield from (f"{relative}/{name}" for name in sorted(files) if not name.startswith("."))
 
     def folders(self, prefix: str) -> Iterator[str]:

@@ -1,11 +1,17 @@
 """The only code that knows how streams lie in a blob store.
 
     <tenant>/run/<run id>/<events>-<bytes>-<sha256>.bundle
+    <tenant>/run/<run id>/first.bundle
     <tenant>/run/<run id>/marker-<sha256>.bundle
     <tenant>/<kind of record>/<subject>[/<suffix>]/...
 
 A stream is the union of the objects in its folder, and each object is named by its content. So writers need no lock,
 and writing the same thing twice changes nothing.
+
+`first.bundle` is the exception. It lets a worker store a whole run without first listing its folder, because the
+write is refused if the name is taken. Whoever else writes to a run's folder first takes that name with an empty object,
+and erasing or lowering the run empties the object instead of deleting it. So the write succeeds only for a run of which
+nothing was ever stored, and that has no marker.
 """
 
 import dataclasses
@@ -26,7 +32,7 @@ from backtrail.schemas.keys import KEEPING, StreamKey, StreamKind, is_name, is_s
 from backtrail.schemas.manifests import SignedMarker
 from backtrail.schemas.wire.bundle import MAX_BUNDLE_BYTES, Bundle, pack, unpack
 from backtrail.schemas.wire.payloads import PayloadReader
-from backtrail.sinks.store.blobs import PARALLEL_REQUESTS, BlobStore
+from backtrail.sinks.store.blobs import FIRST, PARALLEL_REQUESTS, BlobStore
 from backtrail.sinks.store.encryption import decrypt, encrypt, is_under_the_present_key
 from backtrail.sinks.store.keyring import Keyring
 
@@ -89,6 +95,7 @@ class RunStore:
     def __init__(self, blobs: BlobStore, keyring: Keyring) -> None:
         self._blobs, self._keyring = blobs, keyring
         self._may_delete = True
+        self._refuses_taken_names: bool | None = None  # not known until a name has been claimed
 
     def tenants(self) -> list[str]:
         return list(filter(is_name, self._blobs.folders("")))
@@ -135,7 +142,32 @@ class RunStore:
 
     def append(self, bundles: Sequence[Bundle]) -> None:
         """Add evidence, and replace none. A marker must come in a bundle of its own."""
+        marked = [bundle.key for bundle in bundles if bundle.markers and not bundle.key.is_record]
+        self.claim([key for key, names in self._listings(marked) if folder_of(key) + FIRST not in names])
         _overlapped(lambda item: self._blobs.put(*item), [self._object_of(bundle) for bundle in bundles])
+
+    def claim(self, keys: Sequence[StreamKey]) -> None:
+        """From now on `append_first` refuses these runs. The caller has just seen that it has stored none of them."""
+        names = [folder_of(key) + FIRST for key in keys]
+        _overlapped(lambda name: self._blobs.put_new(name, b""), names)
+        if names and self._refuses_taken_names is None:
+            self._refuses_taken_names = self._blobs.put_new(names[0], b"") is False
+
+    @property
+    def can_append_first(self) -> bool:
+        """Only once this store has been seen to refuse a name that was taken."""
+        return bool(self._refuses_taken_names)
+
+    def append_first(self, bundles: Sequence[Bundle]) -> list[bool]:
+        """Store each small run with one request, unless it has been stored, claimed or marked. Says which were stored."""
+        objects = [(folder_of(bundle.key) + FIRST, self._object_of(bundle)[1]) for bundle in bundles]
+        return _overlapped(lambda item: bool(self._blobs.put_new(*item)), objects)
+
+    def _remove(self, name: str) -> None:
+        if name.endswith(FIRST):
+            self._blobs.put(name, b"")
+        else:
+            self._blobs.delete(name)
 
     def merge(self, key: StreamKey) -> None:
         """Put a stream's small objects together. It never raises ServiceError, since nothing depends on it.
@@ -162,7 +194,7 @@ class RunStore:
         names, folder, count = self._names(key), folder_of(key), 0
         for name in names:
             data = self._blobs.get(name, MAX_BUNDLE_BYTES + 1024**2)
-            if data is not None and not is_under_the_present_key(self._keyring, key, data):
+            if data and not is_under_the_present_key(self._keyring, key, data):
                 self._blobs.put(name, encrypt(self._keyring, key, folder, decrypt(self._keyring, key, folder, data)))
                 count += 1
         self._obey_new_markers(key, names if count else ())
@@ -189,7 +221,7 @@ class RunStore:
             replacement = dataclasses.replace(stored, events=change(stored.events)).bundle()
             if not stored.damage and replacement != stored.bundle():
                 self.append([replacement])
-                self._blobs.delete(name)
+                self._remove(name)
                 changed = True
         return changed
 
@@ -197,7 +229,7 @@ class RunStore:
         """Remove everything of a stream but its markers, and say whether there was anything."""
         names = list(filterfalse(_is_marker, self._names(key)))
         for name in names:
-            self._blobs.delete(name)
+            self._remove(name)
         return bool(names)
 
     def _names(self, key: StreamKey) -> list[str]:
@@ -241,13 +273,13 @@ class RunStore:
         bundles, damage, all_were_there = [], [], True
         for name in names:
             data, short = self._blobs.get(name, MAX_BUNDLE_BYTES + 1024**2), name.rpartition("/")[2]
-            if data is None:
+            if data is None or (short == FIRST and not data):
                 all_were_there = False
                 continue
             try:
                 packed = decrypt(self._keyring, key, folder_of(key), data)
                 bundles.append(unpack(packed))
-                if not short.endswith(f"-{_content_hash(packed)}.bundle"):
+                if short != FIRST and not short.endswith(f"-{_content_hash(packed)}.bundle"):
                     raise FormatError("its content does not match its name")
             except FormatError as error:
                 damage.append(Finding(Code.HASH_MISMATCH, f"object {short}: {error}", about=short, artifact="bundle"))

@@ -13,9 +13,10 @@ from minio.error import MinioException, S3Error
 from backtrail.common.tls import tls_context
 from backtrail.errors import InputError, ServiceError
 from backtrail.settings import Settings
-from backtrail.sinks.store.blobs import PARALLEL_REQUESTS
+from backtrail.sinks.store.blobs import FIRST, PARALLEL_REQUESTS
 
 _BUSY = (429, 500, 502, 503, 504)
+_REFUSALS = {"PreconditionFailed": False, "ConditionalRequestConflict": False, "NotImplemented": None}
 _SINGLE_PUT_BYTES = 1024**3  # above any bundle, so that an upload is never in parts
 
 
@@ -94,6 +95,17 @@ class S3Blobs:
                 self._bucket, name, BytesIO(data), len(data), part_size=_SINGLE_PUT_BYTES, num_parallel_uploads=1
             )
 
+    def put_new(self, name: str, data: bytes) -> bool | None:
+        with self._translated():
+            try:
+                # The client's public method would turn this header into user metadata.
+                self._client._put_object(self._bucket, name, data, {"If-None-Match": "*"})
+            except S3Error as error:
+                if error.code not in _REFUSALS:
+                    raise
+                return _REFUSALS[error.code]
+        return True
+
     def get(self, name: str, max_bytes: int) -> bytes | None:
         with self._translated():
             try:
@@ -115,7 +127,8 @@ class S3Blobs:
     def objects(self, folder: str) -> Iterator[str]:
         with self._translated():
             for found in self._client.list_objects(self._bucket, folder, recursive=True):
-                yield found.object_name or ""
+                if found.size or not (found.object_name or "").endswith(FIRST):
+                    yield found.object_name or ""
 
     def folders(self, prefix: str) -> Iterator[str]:
         with self._translated():
