@@ -17,7 +17,7 @@ BENCHMARKS = {
     "startup": recording.startup,
     "bytes": pipeline.bytes_stored_and_sent,
     "processor": last_release.worker,
-    "requests": sessions.ordinary_runs,
+    "requests": pipeline.store_requests,
     "two-workers": pipeline.two_workers,
     "commands": last_release.commands,
     "console": console.long_run_pages,

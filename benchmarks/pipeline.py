@@ -13,8 +13,10 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 from statistics import median, quantiles
+from unittest.mock import patch
 
 import psutil
+from minio import Minio
 
 from backtrail.common.kafka import Outgoing, Sender
 from backtrail.deployment import open_deployment
@@ -22,7 +24,11 @@ from backtrail.producers.log.spool import Frame, SpoolReader, owners
 from backtrail.producers.log.writer import Content, Writer
 from backtrail.schemas.bodies import Observation, Outcome, Task
 from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.topics import Record
+from backtrail.stream_processors.policy import policy_of
+from backtrail.stream_processors.processor import Processor
 from benchmarks.harness import Bench, cpu_s, say, size_of, wait_for
+from benchmarks.sessions import Kept
 from infra.fleet import TestFleet
 from infra.native import NativeStack, free_port
 
@@ -94,6 +100,22 @@ def two_workers(bench: Bench) -> None:
         events = [metric(port, "events_total") for port in ports]
     say("their shares of the events", " and ".join(f"{count / sum(events):.0%}" for count in events))
     say("events a CPU-second", f"{len(frames) / sum(used):,.0f}")
+
+
+def store_requests(bench: Bench) -> None:
+    """Every HTTP request that a processor makes of MinIO, once it has stored its release and a first run."""
+    bench.subject("record_all", 2)
+    frames = frames_in(bench.folder / "home" / "spool")
+    last_of = {frame.key: at for at, frame in enumerate(frames) if b":" not in frame.key}
+    half = sorted(last_of.values())[len(last_of) // 2 - 1] + 1
+    with TestFleet(bench.stack(), bench.folder / "fleet") as fleet:
+        deployment = open_deployment(fleet.settings)
+        processor = Processor(deployment.store, Kept(), deployment.keyring.signer, policy_of(fleet.settings))
+        for part in (frames[:half], frames[half:]):
+            with patch.object(Minio, "_url_open", autospec=True, side_effect=Minio._url_open) as requests:
+                processor.accept(Record(0, 0, 0.0, *frame) for frame in part)
+                processor.flush()
+    say(f"requests a run, over {len(last_of) // 2} runs", f"{requests.call_count / (len(last_of) // 2):.2f}")
 
 
 _PLANT = """

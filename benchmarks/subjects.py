@@ -181,7 +181,7 @@ def judge_long() -> list[float]:
     """CPU seconds and peak bytes for `backtrail verify` to drain, archive and verify whatever is spooled."""
     from backtrail.cli.main import main
 
-    importlib.import_module("backtrail.cli.reading")
+    importlib.import_module("backtrail.cli.checking")
     started = time.process_time(), _peak_bytes()
     sys.argv[1:] = ["verify", "latest"]
     try:

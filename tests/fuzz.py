@@ -19,8 +19,8 @@ with atheris.instrument_imports(include=["backtrail"]):
     from backtrail.evidence.gathering import gather
     from backtrail.evidence.verification import verify
     from backtrail.forensics.checklist import checklist
+    from backtrail.forensics.event_models import describe_run
     from backtrail.forensics.explain import headline, preview
-    from backtrail.forensics.summary import describe_run
     from backtrail.producers.log.spool import scan_frames
     from backtrail.producers.values.restoration import Restorer
     from backtrail.schemas.values import plain

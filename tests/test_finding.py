@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 from genai_prices import Usage, calc_price
+from hypothesis import given
+from hypothesis import strategies as st
 
 from backtrail import Client
 from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
 from backtrail.errors import InputError
+from backtrail.evidence.contents import leaves, texts_in
 from backtrail.queries.moments import read_period
 from backtrail.schemas.bodies import ModelOutput
 from backtrail.settings import Price
@@ -199,3 +202,11 @@ def test_each_role_sees_only_its_own_part(desk):
     assert ["kettle" in console.get("/runs", headers=token).text for token in (metadata, payloads)] == [False, True]
     logged = sql("SELECT DISTINCT action FROM access_log WHERE actor = 'payloads-default' ORDER BY action")
     assert [row["action"] for row in logged] == ["list", "read", "search"]
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.text()
+
+
+@given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner) | inner.map(json.dumps)))
+def test_the_index_is_given_every_text_that_a_search_can_find(value):
+    assert texts_in([value]) - {""} == {str(text) for _, text in leaves(value, with_keys=True)} - {""}

@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -38,6 +39,7 @@ from backtrail.schemas.manifests import canonical
 from backtrail.schemas.values import plain
 from backtrail.schemas.wire import bundle, codec, dsse, merkle
 from backtrail.schemas.wire.avro import current_schema
+from backtrail.schemas.wire.decoding import UNUSUAL, decode_usual
 from backtrail.schemas.wire.difference import MAX_DEPTH, copy
 from backtrail.schemas.wire.payloads import Absent, PayloadReader
 from tests.support import KEY, Chain, reencoded
@@ -313,6 +315,17 @@ def test_we_write_exactly_the_bytes_that_fastavro_would(body, data):
     record = {**head, "body": (f"backtrail.{body.__name__}", vars(head["body"])), "payloads": payloads}
     fastavro.schemaless_writer(out, SCHEMA, record)
     assert codec.encode(head, payloads)[0][10:] == out.getvalue()
+
+    raw = codec.encode(head | {"tenant": "t", "run_id": "r", "writer": "w", "seq": 300}, payloads)[0]
+    assert repr(decode_usual(raw)) == repr(codec.decode_any(raw))  # by repr, so that NaN is itself
+    late = codec.encode(head | {"tenant": "t", "run_id": "r", "writer": "w", "seq": 10**6}, payloads)[0]
+    lean, whole = decode_usual(late), codec.decode_any(late)
+    assert (dict(lean.refs), dict(lean.payloads)) == (whole.refs, whole.payloads)
+    at, byte = data.draw(st.integers(10, len(raw) - 1)), data.draw(st.binary(max_size=2))
+    with contextlib.suppress(*UNUSUAL):
+        damaged = decode_usual(raw[:at] + byte + raw[at + 1 :])
+        damaged = damaged._replace(refs=dict(damaged.refs), payloads=dict(damaged.payloads))
+        assert repr(damaged) == repr(codec.decode_any(damaged.raw))
 
 
 def test_the_newest_schema_file_matches_the_bodies():

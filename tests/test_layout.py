@@ -1,11 +1,14 @@
 """What import-linter does not check: no cycle anywhere, and that one new file is enough to extend Backtrail."""
 
 import graphlib
+import re
 import shutil
+import subprocess
 import textwrap
 
 import grimp
 
+from backtrail.cli.parser import build_parser
 from backtrail.schemas.keys import KEEPING, StreamKind
 from tests.support import ROOT, python, shell
 
@@ -53,3 +56,33 @@ def test_one_new_file_adds_a_library_a_provider_or_an_invariant(tmp_path, module
     assert (call["provider"], call["name"], call["output_tokens"]) == ("acme", "acme-1", 7)
     assert shown.codes == {"ACME_RULE"}
     assert shell("replay", "latest", "--json").json["outcome"] == {"pattern": "a+"}
+
+
+def test_declaring_tools_loads_no_heavy_library():
+    script = "import sys; from backtrail import agent, tool; tool(print); print(*sys.modules)"
+    assert set(python("-c", script).out.split()) & {"pydantic", "fastavro", "cryptography", "wrapt"} == set()
+
+
+def test_the_help_lists_every_command_and_describes_every_option():
+    def undescribed(parser):
+        for action in parser._actions:
+            if isinstance(action.choices, dict):
+                yield from (name for inner in action.choices.values() for name in undescribed(inner))
+            elif not action.help:
+                yield f"{parser.prog} {action.dest}"
+
+    parser = build_parser()
+    (commands,) = (action.choices for action in parser._actions if isinstance(action.choices, dict))
+    assert set(re.findall(r"^  ([a-z-]+)  +", parser.description, re.MULTILINE)) == set(commands)
+    assert list(undescribed(parser)) == []
+
+
+def test_bash_completes_a_command_and_an_option():
+    script = """eval "$(backtrail completion bash)"
+    for COMP_LINE in "backtrail diag" "backtrail replay --rer"; do
+        COMP_POINT=${#COMP_LINE}; $(complete -p backtrail | awk '{print $(NF-1)}') backtrail 2>/dev/null; echo "${COMPREPLY[@]}"
+    done"""
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout.split() == [
+        "diagnose",
+        "--rerun",
+    ]

@@ -13,6 +13,7 @@ from backtrail.cli.terminal import printable
 from backtrail.common.memory import limit_bytes
 from backtrail.errors import BacktrailError
 
+_ONLY_READ = (["runs"], ["search"], ["show"], ["verify"], ["why"])  # they start none of the user's programs
 _TAKE_A_COMMAND = ("record", "replay", "gate")
 
 
@@ -64,4 +65,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda **_: None)(errors="replace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch folders and child processes go too
-    sys.exit(run(sys.argv[1:]))
+    if sys.argv[1:2] in _ONLY_READ:  # pydantic would search every installed package for plugins
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    status = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter would look for cycles in every module on its way out
+    sys.exit(status)

@@ -184,15 +184,15 @@ def _reading(commands: _Commands) -> None:
     flag("--session", help="in place of RUN: every turn of this conversation")
     flag("--checklist", action="store_true", help="answer 15 questions on whether the run is reproducible")
     flag("--event", "--step", metavar="STEP", help=f"show one step whole: {_STEP}")
-    flag = commands.add("verify", "reading:verify", "check that a run is unaltered, signed and complete", _RUN_OR_FILE)
+    flag = commands.add("verify", "checking:verify", "check that a run is unaltered, signed and complete", _RUN_OR_FILE)
     flag("--key", **_KEY)
     flag("--checkpoint", metavar="FILE", type=Path, help="also check the run against this checkpoint")
     flag = commands.add(
-        "diff", "reading:diff", "compare two runs, and say what changed first", _RUN_OR_FILE, purpose=True
+        "diff", "checking:diff", "compare two runs, and say what changed first", _RUN_OR_FILE, purpose=True
     )
     flag("other", metavar="RUN", help="the run to compare it with")
     flag = commands.add(
-        "export", "reading:export", "write a run as one self-contained file", _RUN_OR_FILE, purpose=True
+        "export", "exporting:export", "write a run as one self-contained file", _RUN_OR_FILE, purpose=True
     )
     flag("-o", "--output", metavar="FILE", type=Path, required=True, help="- for standard output")
     flag(

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 _CONTROLS: Final = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_OUR_SIGNS: Final = str.maketrans(dict.fromkeys("…·│├└─", " "))  # each is one column wide
 _MIN_LAST_COLUMN: Final = 48
 _CODES: Final = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 SEVERITY_STYLES: Final = {"violation": "red", "incomplete": "yellow", "notice": "dim"}
@@ -51,7 +52,7 @@ def marked(words: Sequence[tuple[str, str]]) -> Styled:
 
 def width_of(text: object) -> int:
     visible = _visible(text)
-    if visible.isascii():
+    if visible.translate(_OUR_SIGNS).isascii():
         return len(visible)
     from wcwidth import wcswidth  # its tables take longer to load than the rest of `--help`
 

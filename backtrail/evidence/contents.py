@@ -6,7 +6,7 @@ given joined, and JSON inside a string is opened.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final, Literal, NamedTuple
 from urllib.parse import parse_qsl, unquote_plus
 
@@ -77,6 +77,33 @@ def leaves(value: Any, path: Path = (), *, with_keys: bool = False) -> Iterator[
                 yield path, value
         elif isinstance(value, int | float):
             yield path, value
+
+
+def texts_in(values: Iterable[Any]) -> set[str]:
+    """What `leaves` gives with keys, as text. It is several times as fast, since it keeps no path and no repeat."""
+    texts, opened = set[str](), set[str]()
+    for outermost in values:
+        pending = [outermost]
+        for value in pending:
+            kind = type(value)
+            if kind is dict:
+                texts.update(value)
+                pending += value.values()
+            elif kind is list:
+                pending += value
+            elif kind is not str:
+                if isinstance(value, int | float):
+                    texts.add(str(value))
+            elif not value.startswith(("{", "[")):
+                if len(value) <= _MIN_BLOB_CHARS or not _BLOB.fullmatch(value):
+                    texts.add(value)
+            elif value not in opened:
+                opened.add(value)
+                if inner := parse(value.encode("utf-8", "replace")):
+                    pending.append(inner)
+                else:
+                    texts.add(value)
+    return texts
 
 
 def _joined(pieces: Sequence[Any]) -> dict[str, str]:
@@ -180,10 +207,16 @@ def passages(graph: Lineage) -> Iterator[Passage]:
             yield from _payloads_of(graph, event)
 
 
+def _task_text(graph: Lineage) -> str:
+    return " ".join(str(value) for _, value in leaves(graph.value(graph.task, "task") if graph.task else None))
+
+
+def task_words(graph: Lineage) -> str:
+    """What a function or a block was given. A program's task is only its command line, so it has none."""
+    return _task_text(graph) if graph.task and graph.task.body.entry in ("function", "block") else ""
+
+
 def opening_words(graph: Lineage) -> str:
-    """What the run was asked to do. A program's task is only its command line, so there the user's first words count."""
-    task = graph.value(graph.task, "task") if graph.task else None
-    given = " ".join(str(value) for _, value in leaves(task))
-    if given and graph.task and graph.task.body.entry in ("function", "block"):
-        return given
-    return next((content_text(passage.value) for passage in passages(graph) if passage.role == "user"), given)
+    """What the run was asked to do: its task, or else the user's first words."""
+    said = (content_text(passage.value) for passage in passages(graph) if passage.role == "user")
+    return task_words(graph) or next(said, _task_text(graph))

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import orjson
+
 from backtrail.evidence.event_set import EventSet
 from backtrail.evidence.inference import infer_edges
 from backtrail.schemas.bodies import Body, ToolAction
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.values import ENCODING, plain
-from backtrail.schemas.wire.payloads import Absent
 
 
 class Edge(NamedTuple):
@@ -56,7 +57,8 @@ class Lineage(EventSet):
         data = self.payloads.get(event, name)
         if data is None:
             return None
-        tree = self.payloads.json(event, name)
-        if isinstance(tree, Absent):
+        try:
+            tree = orjson.loads(data)
+        except orjson.JSONDecodeError:
             return data.decode("utf-8", "replace")
         return plain(tree) if event.refs[name]["encoding"] == ENCODING else tree

@@ -5,10 +5,11 @@ import string
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import Final, NamedTuple
 
 from backtrail.errors import InputError
-from backtrail.evidence.contents import leaves, passages
+from backtrail.evidence.contents import leaves, passages, texts_in
 from backtrail.evidence.description import description_of
 from backtrail.evidence.lineage import Lineage
 from backtrail.schemas.bodies import Body
@@ -50,9 +51,10 @@ def _texts_of(graph: Lineage) -> Iterator[tuple[Event[Body], str]]:
 
 
 def words_of(graph: Lineage) -> set[bytes]:
-    texts = {text for _, text in _texts_of(graph)}
+    about = description_of(graph)
+    texts = texts_in(passage.value for passage in passages(graph)) | {about.session, *about.labels.values()}
     plain = words_in(" ".join(filter(str.isascii, texts)).lower())
-    return plain | words_in(folded(" ".join(text for text in texts if not text.isascii())))
+    return plain | words_in(folded(" ".join(filterfalse(str.isascii, texts))))
 
 
 class Phrase:

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, create_model, model_validator
 
+from backtrail.evidence.verification import Verification
+from backtrail.forensics.summary import RunSummary, summarise
 from backtrail.schemas.bodies import BODIES, Body
 from backtrail.schemas.events import EdgeKind, Event
 
@@ -64,3 +66,15 @@ class EventModel(_Frozen):
         shared = {name: getattr(event, name) for name in cls.model_fields if name not in ("hash", "body", "payloads")}
         payloads = [{**ref, "digest": ref["digest"].hex()} for ref in event.refs.values()]
         return cls.model_validate({**shared, "hash": event.hash.hex(), "body": vars(event.body), "payloads": payloads})
+
+
+class RunDetail(RunSummary):
+    events: list[EventModel]
+    edges: list[EdgeModel]
+
+
+def describe_run(verified: Verification, start: int = 0, limit: int | None = None) -> RunDetail:
+    graph = verified.graph
+    events = graph.events[start:][:limit]
+    edges = [EdgeModel(**edge._asdict()) for event in events for edge in graph.edges.get(event.id, ())]
+    return RunDetail(**dict(summarise(verified)), events=[EventModel.of(event) for event in events], edges=edges)

@@ -9,7 +9,7 @@ from typing import Final
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
-from backtrail.evidence.contents import opening_words
+from backtrail.evidence.contents import opening_words, task_words
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import step_numbers
 from backtrail.evidence.words import Phrase, find, phrases_of
@@ -68,11 +68,14 @@ class Finder:
         def fits(events: int, size: int) -> bool:
             return events <= _MAX_GLANCED_EVENTS and size <= _MAX_GLANCED_BYTES
 
-        keys = [key_of(row) for row in rows if not row["erased"]]
+        store, keys = self.deployment.store, [key_of(row) for row in rows if not row["erased"]]
         if keys:
             self.deployment.journal.log_listing(keys, "list", self.purpose, self.actor)
-        graphs = (Lineage(stored.key, stored.events) for stored in self.deployment.store.load_each(keys, fits))
-        tasks = {graph.key: " ".join(opening_words(graph)[: 4 * _TASK_CHARS].split())[:_TASK_CHARS] for graph in graphs}
+        graphs = {each.key: Lineage(each.key, each.events) for each in store.beginnings(keys, fits, count=1)}
+        unsaid = [key for key, graph in graphs.items() if not task_words(graph)]
+        tasks = {key: task_words(graph) for key, graph in graphs.items()}
+        tasks |= {each.key: opening_words(Lineage(each.key, each.events)) for each in store.load_each(unsaid, fits)}
+        tasks = {key: " ".join(text[: 4 * _TASK_CHARS].split())[:_TASK_CHARS] for key, text in tasks.items()}
         return [row | {"task": tasks.get(key_of(row), "")} for row in rows]
 
     def turns(self, session: str) -> list[StreamKey]:

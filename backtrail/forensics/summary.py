@@ -4,7 +4,6 @@ from pydantic import BaseModel
 
 from backtrail.evidence.description import description_of
 from backtrail.evidence.verification import Verification
-from backtrail.forensics.event_models import EdgeModel, EventModel
 from backtrail.schemas.bodies import Task
 
 
@@ -36,11 +35,6 @@ class RunSummary(BaseModel):
     findings: list[FindingModel]
 
 
-class RunDetail(RunSummary):
-    events: list[EventModel]
-    edges: list[EdgeModel]
-
-
 def summarise(verified: Verification) -> RunSummary:
     evidence, task = verified.evidence, verified.graph.task.body if verified.graph.task else Task()
     about = description_of(verified.graph)
@@ -62,10 +56,3 @@ def summarise(verified: Verification) -> RunSummary:
         completeness=verified.assessment.completeness,
         findings=[FindingModel(**finding.describe(evidence.key)) for finding in verified.findings],
     )
-
-
-def describe_run(verified: Verification, start: int = 0, limit: int | None = None) -> RunDetail:
-    graph = verified.graph
-    events = graph.events[start:][:limit]
-    edges = [EdgeModel(**edge._asdict()) for event in events for edge in graph.edges.get(event.id, ())]
-    return RunDetail(**dict(summarise(verified)), events=[EventModel.of(event) for event in events], edges=edges)

@@ -11,6 +11,7 @@ from backtrail.schemas.keys import StreamKey
 MAX_EVENT_BYTES: Final = 960 * 1024  # under Kafka's default message limit
 PIECE_BYTES: Final = 512 * 1024
 MAX_PAYLOAD_BYTES: Final = 256 * 1024 * 1024
+MAX_SEQ: Final = 2**40
 MAX_LABEL_CHARS: Final = 256
 PLACEHOLDER: Final = re.compile(rb"\[REDACTED:[\w.-]{1,80}:[0-9a-f]{12}\]")  # what stands for a secret
 

@@ -158,7 +158,8 @@ def project(
     costs, words = rows.costs_of(graph, extras), None if graph.key.is_record else extras.index_words(graph)
     run = rows.run_row(assessment, evidence, state, findings, costs)
     run["word_key"] = words.key_id if words else ""
-    return Judged(evidence.key, run, list(rows.event_rows(graph, run["version"], costs)), words=words)
+    events = rows.event_rows(graph, run["version"], costs) if extras.has_event_rows or graph.key.is_record else ()
+    return Judged(evidence.key, run, list(events), words=words)
 
 
 def _release_in(assessment: Assessment) -> bytes | None:

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import cast
 
-from backtrail.common.kafka import topics_of
 from backtrail.evidence.assessment import Invariant
 from backtrail.producers.redaction.fingerprints import fingerprint_key, has_fingerprint_key
 from backtrail.schemas.keys import StreamKey
-from backtrail.schemas.topics import Partition, Record
+from backtrail.schemas.topics import Partition, Record, Topics
 from backtrail.settings import Settings, load_object
 from backtrail.stream_processors.pricing import Pricer
 from backtrail.stream_processors.processor import Policy
@@ -53,7 +52,7 @@ def alerter_group_of(settings: Settings) -> str:
 
 def admission(settings: Settings) -> Callable[[Record, StreamKey], bool] | None:
     """With a topic for each tenant, Kafka's ACLs mean something only if a topic cannot speak for another tenant."""
-    topics = topics_of(settings)
+    topics = Topics(settings.topic_prefix, settings.tenant_topics)
     if not settings.tenant_topics:
         return None
     return lambda record, key: cast(Partition, record.partition)[0] == topics.events(key.tenant)

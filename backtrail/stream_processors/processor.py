@@ -250,7 +250,10 @@ class Processor:
         events = size = 0
         for judgement in judgements:
             batch.append(judgement)
-            events, size = events + len(judgement.judged.events) + 1, size + self._open[judgement.judged.key].raw_bytes
+            events, size = (
+                events + (len(judgement.judged.events) or judgement.judged.run.get("events", 0)) + 1,
+                size + self._open[judgement.judged.key].raw_bytes,
+            )
             if events >= _MAX_BATCH_EVENTS or size >= self._max_held_bytes // 2:
                 yield batch
                 batch.clear()

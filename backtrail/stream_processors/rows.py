@@ -55,6 +55,7 @@ class Extras(NamedTuple):
 
     price: Callable[[bodies.ModelOutput, int], float | None] = lambda call, time_us: None
     index_words: Callable[[Lineage], HashedWords | None] = lambda graph: None
+    has_event_rows: bool = True  # of a run. The embedded index has no use for them.
 
 
 NO_EXTRAS: Final = Extras()

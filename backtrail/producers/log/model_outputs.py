@@ -34,9 +34,9 @@ _system_sha256, _tools_sha256, _schema_sha256 = _Hasher(), _Hasher(), _Hasher()
 
 
 def describe_model_call(
-    api: Api, prompt: Prompt, answer: Answer, salt: bytes, label: Callable[[str], str]
+    api: Api, prompt: Prompt, answer: Answer, salt: bytes, label: Callable[[str], str], **more: Any
 ) -> ModelOutput:
-    """As much of the event as the request and the response supply. Both must have been read from redacted bytes."""
+    """`more` has the fields that neither the request nor the response supplies. Both must have been redacted."""
     first = members(prompt.turns[0]) if prompt.turns else {}
     system = prompt.system or (first.get("content") if first.get("role") in ("system", "developer") else None)
     user = next((turn for turn in reversed(prompt.turns) if members(turn).get("role") == "user"), None)
@@ -63,4 +63,5 @@ def describe_model_call(
         finish_reason=answer.finish_reason[:64],
         tool_calls=[call.name[:128] for call in calls],
         tool_call_ids=[call.id[:128] for call in calls],
+        **more,
     )

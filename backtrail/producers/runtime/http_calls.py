@@ -1,6 +1,5 @@
 """Records one HTTP exchange, as a model call if it is one."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
@@ -163,8 +162,12 @@ class RecordedHttp(RecordedCall, LiveHttp):
             was_redacted = stored["request"] is not self._body
             prompt = read_prompt(api.name, parse(stored["request"])) if was_redacted else self._prompt
             answer = read_answer(api.name, stored.get("response", b""))
-            return dataclasses.replace(
-                describe_model_call(api, prompt, answer, recording.writer.salt, recording.redactor.label),
+            return describe_model_call(
+                api,
+                prompt,
+                answer,
+                recording.writer.salt,
+                recording.redactor.label,
                 # SDKs close a stream at its last event, without waiting for the end of the body.
                 ending=RETURNED if ending == ABANDONED and answer.reached_last_event else ending,
                 latency_us=latency_us,

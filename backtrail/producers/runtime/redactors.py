@@ -6,7 +6,6 @@ from typing import cast
 
 from backtrail.producers.redaction.fingerprints import fingerprint_key
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.runtime.scope import entered
 from backtrail.settings import Settings, load_object
 
 
@@ -14,6 +13,8 @@ def load_hook(spec: str | None) -> Callable[[str], str] | None:
     """The user's `redact_hook`."""
     if not spec:
         return None
+    from backtrail.producers.runtime.scope import entered  # it loads asyncio, which a command has no other use for
+
     hook = load_object(spec)
 
     def outside_any_run(text: str) -> str:

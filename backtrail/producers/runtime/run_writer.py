@@ -14,9 +14,13 @@ from backtrail.producers.runtime.scope import current_lane, process
 from backtrail.schemas.bodies import ASSUMED, OBSERVED, Body
 from backtrail.schemas.events import Link
 from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire.difference import shared_ends
 
 _MAX_DRAWN: Final = 32
 _MAX_OBSTACLES: Final = 100
+_MAX_REMEMBERED_BYTES: Final = 16 * 1024**2
+_HEX_TO_ONE: Final = bytes(byte in b"0123456789abcdef" for byte in range(256))
+_START_OF_AN_ID: Final = bytes([1] * 8)  # once translated
 
 
 class RunWriter:
@@ -32,6 +36,7 @@ class RunWriter:
         self.writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
         self._sink, self._redactor = sink, redactor
         self._pid = os.getpid()
+        self._last_request = b""
 
     @property
     def redactor(self) -> Redactor:
@@ -61,9 +66,19 @@ class RunWriter:
             self.note_obstacle(
                 f"the {content.name} of {getattr(body, 'name', '') or 'a call'} could not be recorded whole"
             )
-        for drawn in tuple(self.drawn):
+        if self.drawn:
+            self._record_ids_in(content)
+
+    def _record_ids_in(self, content: Content) -> None:
+        """An id cannot be in what a request shares with the one before, unless it was found there."""
+        data = content.data
+        if content.name == "request":
+            prefix, suffix = shared_ends(self._last_request, data)
+            self._last_request = data if len(data) <= _MAX_REMEMBERED_BYTES else b""
+            data = data[max(prefix - len(_START_OF_AN_ID), 0) : len(data) - suffix + len(_START_OF_AN_ID)]
+        for drawn in tuple(self.drawn) if _START_OF_AN_ID in data.translate(_HEX_TO_ONE) else ():
             start_of_id, record = drawn
-            if start_of_id in content.data:
+            if start_of_id in data:
                 with suppress(ValueError):  # another thread has just done so
                     self.drawn.remove(drawn)
                     record()

@@ -17,14 +17,14 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from backtrail.errors import FormatError
 from backtrail.schemas.bodies import BODIES, Body
-from backtrail.schemas.events import MAX_EVENT_BYTES, Event, Head, PayloadRef, StoredPayload
+from backtrail.schemas.events import MAX_EVENT_BYTES, MAX_SEQ, Event, Head, PayloadRef, StoredPayload
 from backtrail.schemas.keys import StreamKey, is_name
+from backtrail.schemas.wire.decoding import UNUSUAL, decode_usual
 from backtrail.schemas.wire.encoding import encode_head, encode_payloads
 
 SCHEMA_FILES: Final = ("event.v1.avsc", "event.v2.avsc")  # every writer schema ever released, oldest first
 _MAGIC: Final = b"\xc3\x01"
 _CLASSES: Final = {f"backtrail.{body.__name__}": body for body in BODIES}
-_MAX_SEQ: Final = 2**40
 
 
 class _Version(NamedTuple):
@@ -72,6 +72,16 @@ def is_of_version_1(raw: bytes) -> bool:
 def decode(raw: bytes) -> Event[Body]:
     if len(raw) > MAX_EVENT_BYTES:
         raise FormatError(f"oversized event: {len(raw)} bytes, and the limit is {MAX_EVENT_BYTES}")
+    if raw.startswith(_current().header):
+        try:
+            return decode_usual(raw)
+        except UNUSUAL:
+            pass
+    return decode_any(raw)
+
+
+def decode_any(raw: bytes) -> Event[Body]:
+    """Any version, in any form that Avro allows."""
     version = _versions().get(raw[:10])
     if version is None:
         if raw[:2] == _MAGIC and len(raw) >= 10:
@@ -90,7 +100,7 @@ def decode(raw: bytes) -> Event[Body]:
     key, writer, seq = StreamKey(head["tenant"], head["run_id"]), head["writer"], head["seq"]
     if source.tell() != len(raw):
         raise FormatError("undecodable event: bytes follow its end")
-    if not (key.is_valid and is_name(writer) and 0 <= seq < _MAX_SEQ):
+    if not (key.is_valid and is_name(writer) and 0 <= seq < MAX_SEQ):
         raise FormatError("invalid event: its tenant, run id, writer or sequence number is not well formed")
     name, fields = head["body"]
     return Event(
@@ -107,20 +117,12 @@ def decode(raw: bytes) -> Event[Body]:
         head["span_id"],
         head["edges"],
         {ref["name"]: ref for ref in head["refs"]},
-        _body(_CLASSES[name], fields, version),
+        _CLASSES[name](**fields),  # fields added since its version take their defaults
         {payload["name"]: payload for payload in tail["payloads"]},
         sha256(raw[:head_size]).digest(),
         raw,
         head_size,
     )
-
-
-def _body(cls: type[Body], fields: dict[str, Any], version: _Version) -> Body:
-    if version is not _current():
-        return cls(**fields)  # fields added since take their defaults
-    body = object.__new__(cls)  # a frozen dataclass's __init__ costs as much as reading its Avro
-    object.__setattr__(body, "__dict__", fields)
-    return body
 
 
 def keep_payloads(event: Event[Body], keep: Callable[[PayloadRef], bool]) -> bytes:

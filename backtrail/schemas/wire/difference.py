@@ -21,6 +21,8 @@ def payload_digest(salt: bytes, data: bytes) -> bytes:
 
 def shared_ends(base: bytes, data: bytes) -> tuple[int, int]:
     """The lengths of the longest common prefix, and of the longest common suffix of what remains."""
+    if base is data:
+        return len(data), 0
     view, limit = memoryview(base), min(len(base), len(data))
     low, high = 0, limit
     while low < high:

@@ -1,6 +1,6 @@
 """Writes the current schema's Avro binary encoding.
 
-fastavro reads every event, and a property test holds this to the very bytes that it would write. It is not used for
+A property test holds this to the very bytes that fastavro would write. That is not used for
 writing because it interprets the schema field by field, which was the recorder's largest single cost.
 """
 

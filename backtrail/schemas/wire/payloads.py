@@ -4,7 +4,7 @@
 - Size, depth and total work are bounded, whatever the events claim.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, Final, NamedTuple
 
 import orjson
@@ -16,6 +16,8 @@ from backtrail.schemas.wire.difference import MAX_DEPTH, payload_digest
 
 MAX_RUN_BYTES: Final = 16 * 1024**3  # the payloads of one run, with differences expanded
 _CACHE_BYTES: Final = 16 * 1024**2
+_OVERHEAD_BYTES: Final = 200
+_MAX_CACHED: Final = 4096  # payloads
 _MAX_PARTS: Final = 1024
 
 
@@ -25,18 +27,21 @@ class Absent(NamedTuple):
 
 def _weight(data: bytes) -> int:
     """Capped, so that two payloads of any size fit: a difference is built from the one before it."""
-    return min(len(data) + 200, _CACHE_BYTES // 2)
+    return min(max(len(data), _CACHE_BYTES // _MAX_CACHED), _CACHE_BYTES // 2)
 
 
 class PayloadReader:
     def __init__(self, events: Mapping[str, Event[Body]]) -> None:
         self._events = events
-        self._cache: LRUCache[tuple[bytes, str], bytes] = LRUCache(_CACHE_BYTES, getsizeof=_weight)
         self._absent: dict[tuple[bytes, str], Absent] = {}
         self._depth: dict[tuple[bytes, str], int] = {}
-        claimed = sum(max(ref["size"], 0) for e in events.values() for n, ref in e.refs.items() if n in e.payloads)
-        self._over_limit = claimed > MAX_RUN_BYTES
+        claimed = sum(max(ref["size"], 0) for event in events.values() for _, ref in event.refs.items())
+        kept = (max(ref["size"], 0) for e in events.values() for n, ref in e.refs.items() if n in e.payloads)
+        self._over_limit = claimed > MAX_RUN_BYTES and sum(kept) > MAX_RUN_BYTES
         self._work_left = 0
+        self._cache: MutableMapping[tuple[bytes, str], bytes] = {}  # an ordinary run's payloads all fit
+        if claimed + _OVERHEAD_BYTES * len(events) > _CACHE_BYTES // 2:
+            self._cache = LRUCache(_CACHE_BYTES, getsizeof=_weight)
 
     def read(self, event: Event[Body], name: str) -> bytes | Absent:
         self._work_left = (MAX_DEPTH + 2) * MAX_PAYLOAD_BYTES

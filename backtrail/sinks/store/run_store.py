@@ -40,6 +40,7 @@ _SIZES: Final = re.compile(r"/(\d+)-(\d+)-[0-9a-f]{32}\.bundle$")
 _DELETING: Final = ("lower", "erase")
 _MAX_RELISTINGS: Final = 3
 _SMALL_BYTES: Final = 4 * 1024**2  # of events; a larger object is not merged
+_SMALL_EVENTS: Final = 5000
 _LISTED_AHEAD: Final = 128
 
 T = TypeVar("T")
@@ -72,11 +73,17 @@ def _is_marker(name: str) -> bool:
     return name.rpartition("/")[2].startswith("marker-")
 
 
+def _size_of(names: Sequence[str]) -> tuple[int, int]:
+    """In events and in bytes. `first.bundle` is always small, and is not counted."""
+    sizes = [(int(match[1]), int(match[2])) for name in names if (match := _SIZES.search(name))]
+    return sum(count for count, _ in sizes), sum(size for _, size in sizes)
+
+
 def _small_groups(names: Sequence[str]) -> Iterator[list[str]]:
     group: list[str] = []
     room = 2 * _SMALL_BYTES
     for name in names:
-        if (match := _SIZES.search(name)) and int(match[2]) < _SMALL_BYTES:
+        if (match := _SIZES.search(name)) and int(match[1]) < _SMALL_EVENTS and int(match[2]) < _SMALL_BYTES:
             group.append(name)
             if (room := room - int(match[2])) < 0:
                 yield group
@@ -130,6 +137,11 @@ class RunStore:
     def load_each(self, keys: Sequence[StreamKey], fits: Fits) -> Iterator[Evidence]:
         """In order, one at a time. Of a stream that does not fit, only the markers are read; `unread` counts the rest."""
         return (self._load(key, names, fits) for key, names in self._listings(keys))
+
+    def beginnings(self, keys: Sequence[StreamKey], fits: Fits, count: int) -> Iterator[Evidence]:
+        """As `load_each`, but with no seal, and only the first `count` events of each object."""
+        for key, names in self._listings(keys):
+            yield self._read(key, names, count)[0] if fits(*_size_of(names)) else Evidence(key=key)
 
     def document(self, tenant: str, kind: StreamKind, digest: str) -> bytes | None:
         """A release or an environment, if it is there and has the hash that names it."""
@@ -258,8 +270,7 @@ class RunStore:
 
     def _load_own(self, key: StreamKey, names: Sequence[str], fits: Fits | None) -> Evidence:
         for _ in range(_MAX_RELISTINGS):
-            sizes = [(int(match[1]), int(match[2])) for name in names if (match := _SIZES.search(name))]
-            events, size = sum(count for count, _ in sizes), sum(size for _, size in sizes)
+            events, size = _size_of(names)
             if fits and not fits(events, size):
                 return Evidence(key=key, markers=self._markers(key, names), unread=events)
             evidence, all_were_there = self._read(key, names)
@@ -268,7 +279,7 @@ class RunStore:
             names = self._names(key)  # retention replaced an object between the listing and the read
         return evidence
 
-    def _read(self, key: StreamKey, names: Sequence[str]) -> tuple[Evidence, bool]:
+    def _read(self, key: StreamKey, names: Sequence[str], count: int | None = None) -> tuple[Evidence, bool]:
         """The evidence in these objects, and whether they were all still there."""
         bundles, damage, all_were_there = [], [], True
         for name in names:
@@ -283,4 +294,6 @@ class RunStore:
                     raise FormatError("its content does not match its name")
             except FormatError as error:
                 damage.append(Finding(Code.HASH_MISMATCH, f"object {short}: {error}", about=short, artifact="bundle"))
+        if count is not None:
+            bundles = [Bundle(each.key, each.events[:count], markers=each.markers) for each in bundles]
         return dataclasses.replace(gather(key, bundles, damage), objects=len(names)), all_were_there

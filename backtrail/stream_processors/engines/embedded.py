@@ -1,5 +1,6 @@
 """The embedded engine: drains the spool files through the processor, in whichever command runs next."""
 
+import dataclasses
 import logging
 import sqlite3
 import time
@@ -93,7 +94,9 @@ def drain(
     settings: Settings, store: RunStore, signer: Signer, index: sqlite3.Connection, progress: Callable[[int], object]
 ) -> None:
     """The caller holds the home's lock. A run is abandoned once every process that wrote to it is gone."""
-    processor = Processor(store, IndexOutputs(settings, index), signer, policy_of(settings, once=True))
+    policy = policy_of(settings, once=True)
+    policy = dataclasses.replace(policy, extras=policy.extras._replace(has_event_rows=False))
+    processor = Processor(store, IndexOutputs(settings, index), signer, policy)
     folder, readers, alive = settings.spool_folder, [], set()
     writers: defaultdict[StreamKey, set[str]] = defaultdict(set)
     for run_id, tenant, owner in index.execute("SELECT * FROM writers"):

@@ -1,0 +1,59 @@
+"""`export`."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from backtrail.cli.opening import Opened, deployed, open_run, write_output
+from backtrail.cli.terminal import say, say_findings, say_json
+from backtrail.deployment.base import Deployment
+from backtrail.errors import InputError, MissingExtraError
+from backtrail.forensics.exports import mermaid, prov_json
+from backtrail.forensics.replays import replays_of
+from backtrail.forensics.scores import scores_of
+from backtrail.schemas.wire.bundle import pack
+
+
+def export(arguments: Namespace) -> int:
+    with deployed(catch_up=False) as deployment:
+        opened = open_run(deployment, arguments.run, arguments, "export")
+        verified, data = opened.verified, _exported(deployment, opened, arguments.format)
+    if arguments.output == Path("-"):
+        sys.stdout.buffer.write(data)
+        return 0
+    write_output(arguments.output, data)
+    if arguments.json:
+        say_json({"run_id": verified.evidence.key.run_id, "file": str(arguments.output), "bytes": len(data)})
+    else:
+        say(f"Wrote {arguments.output} ({len(data):,} bytes).")
+    return 0
+
+
+def _report(deployment: Deployment, opened: Opened) -> str:
+    try:
+        from backtrail.console.export import report_of
+    except ImportError:
+        raise MissingExtraError("console", "HTML export") from None
+    key = opened.verified.evidence.key
+    return report_of(
+        opened.verified,
+        replays=[] if opened.is_file else replays_of(deployment, key),
+        scores=[] if opened.is_file else scores_of(deployment, key, with_comments=True),
+        prices=deployment.settings.prices,
+    )
+
+
+def _exported(deployment: Deployment, opened: Opened, form: str) -> bytes:
+    verified = opened.verified
+    if form == "html":
+        return _report(deployment, opened).encode()
+    if form == "mermaid":
+        return mermaid(verified.graph).encode()
+    if form == "prov":
+        return json.dumps(prov_json(verified.graph), indent=1).encode()
+    if verified.evidence.damage:
+        # Packing what could be read would drop the very signs of the damage.
+        say_findings([finding.describe(verified.evidence.key) for finding in verified.evidence.damage])
+        raise InputError("the run's stored objects are damaged; copy them as they are instead")
+    return pack(verified.evidence.bundle())
