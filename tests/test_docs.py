@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import time
 import tomllib
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from backtrail.settings import Settings
 from tests.support import ROOT, cli, python, sql
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FIRST_GUIDE, FLEET_GUIDE = ROOT / "docs/getting-started.md", ROOT / "docs/deploying.md"
 
 
 def blocks(page, language):
@@ -35,26 +37,31 @@ def without_what_varies(text):
     ]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.stem)
-def test_the_code_and_commands_run(page):
-    for source in blocks(PAGES[0], "python") + blocks(page, "python"):
+def follow(page, *, patience_s=0):
+    """With patience, a command is repeated until it gives what the page shows."""
+    for source in [blocks(FIRST_GUIDE, "python")[-1], *blocks(page, "python")]:
         Path(source.split()[1]).write_text(source)
     exports = ""
     for command, shown in steps_of(page):
-        done = subprocess.run(exports + command, shell=True, capture_output=True, text=True)
-        assert done.returncode == int((re.findall(r"# exits (\d)", command) or [0])[0]), (
-            command,
-            done.stdout,
-            done.stderr,
-        )
-        assert set(without_what_varies(shown)) <= set(without_what_varies(done.stdout + done.stderr)), (
-            command,
-            done.stdout,
-        )
+        status, deadline = int((re.findall(r"# exits (\d)", command) or [0])[0]), time.monotonic() + patience_s
+        while True:
+            done = subprocess.run(exports + command, shell=True, capture_output=True, text=True)
+            if done.returncode == status or time.monotonic() > deadline:
+                break
+        assert done.returncode == status, (command, done.stdout, done.stderr)
+        unseen = set(without_what_varies(shown)) - set(without_what_varies(done.stdout + done.stderr))
+        assert not unseen, (command, done.stdout)
         if command.startswith("export "):
             name = command.split()[1].partition("=")[0]
             value = subprocess.run(f'{command}; printf %s "${name}"', shell=True, capture_output=True, text=True).stdout
             exports += f"{name}={shlex.quote(value)}; "
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(steps_of(page)) and page != FLEET_GUIDE], ids=lambda page: page.stem
+)
+def test_the_code_and_commands_run(page):
+    follow(page)
 
 
 def test_the_sql_recipes_find_rows():

@@ -47,7 +47,7 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
     assert run(sys.executable, "-m", "venv", "--without-pip", "env").returncode == 0
     install()
     (tmp_path / "support.py").write_text(
-        re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/getting-started.md").read_text(), re.DOTALL)[-1]
     )
     assert run("env/bin/python", "support.py").stdout == "refunding 1250\n"
     replayed = run("env/bin/backtrail", "replay", "latest", "--agent", "support:support")

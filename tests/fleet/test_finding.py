@@ -3,6 +3,7 @@ import pytest
 from tests.finding_contract import *  # noqa: F403
 from tests.refund_story import AGENT, recorded_shop
 from tests.support import cli, eventually
+from tests.test_docs import FLEET_GUIDE, follow
 
 pytestmark = [pytest.mark.fleet, pytest.mark.xdist_group("fleet")]
 
@@ -22,3 +23,7 @@ def test_an_incident_is_worked_on_the_fleet_too(settle, monkeypatch):
         shop.fix()
         gate = cli("gate", "--where", "true", *AGENT, "--rerun", "find_policy", "--live", "model", "--json").json
         assert (gate["same"], shop.orders(gate["changes"])) == (3, ["ORD-1", "ORD-3"])
+
+
+def test_the_deployment_guide_runs(settle):
+    follow(FLEET_GUIDE, patience_s=60)
