@@ -21,6 +21,7 @@ QUIET = [
     "--no-first-run",
     "--disable-quic",
 ]
+_FOCUSED = "(e => e?.matches('a, button, summary') ? e.ariaLabel ?? e.innerText : '')(document.activeElement)"
 
 
 @contextlib.contextmanager
@@ -80,9 +81,7 @@ def press(page, name):
     """Reaches a control with Tab alone, and presses Enter."""
     page.get_by_role("link", name=name).or_(page.get_by_text(name)).first.wait_for()
     for _ in range(150):
-        if name in page.evaluate(
-            "(e = document.activeElement) => e?.matches('a, button, summary') ? e.ariaLabel ?? e.innerText : ''"
-        ):
+        if name in page.evaluate(_FOCUSED):
             return page.keyboard.press("Enter")
         page.keyboard.press("Tab")
     raise AssertionError(f"Tab never reached {name!r}")

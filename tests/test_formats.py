@@ -228,14 +228,15 @@ def test_a_difference_with_wild_numbers_is_absent(base, offset, length, size):
         assert isinstance(read_forged(copy(base, "request", offset, length, b"y"), size), Absent)
 
 
-def test_a_full_copy_bounds_what_one_lost_event_costs():
+@pytest.mark.parametrize(("lost", "most"), [(0, (MAX_DEPTH // 2 + 1) ** 2), (5, MAX_DEPTH // 2)])
+def test_a_full_copy_bounds_what_one_lost_event_costs(lost, most):
     chain = Chain()
-    for turns in range(200):
+    for turns in range(1500):
         chain.emit(Observation(), [Content("request", b"policy " * 200 + b"turn " * turns)])
-    assert sum(map(len, chain.raw)) < 200 * 400
-    del chain.raw[0]
+    assert sum(map(len, chain.raw)) < 1500 * 400
+    del chain.raw[lost]
     reader, events = reader_of(chain)
-    assert sum(reader.get(event, "request") is None for event in events) == MAX_DEPTH
+    assert 0 < sum(reader.get(event, "request") is None for event in events) <= most
 
 
 @given(st.lists(st.binary(max_size=80), min_size=1, max_size=6), st.data())

@@ -66,7 +66,8 @@ def test_its_runs_verify_and_every_command_answers_as_it_did(answers):
         assert (done.status, as_then(done.json, asked["json"])) == (asked["status"], asked["json"]), asked["words"]
 
 
-def test_its_runs_replay_through_code_as_they_did(answers):
+def test_its_runs_replay_through_code_as_they_did(answers, request):
+    found_no_tools = request.node.callspec.id == "1.0.0"
     for asked in answers["replays"]:
         then = asked["json"]
         done = shell("--json", *asked["words"])
@@ -76,7 +77,7 @@ def test_its_runs_replay_through_code_as_they_did(answers):
         assert (done.status, as_then(done.json, then)) == (asked["status"], then), (asked["words"], done.err)
         assert "status ran" not in done.err
         # That release did not take this function for a tool, so it runs in the replay as it did then.
-        assert ("double ran" in done.err) == ("program.py" in asked["words"])
+        assert ("double ran" in done.err) == (found_no_tools and "program.py" in asked["words"])
 
 
 def assert_every_seal_holds(answers):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.errors import ServiceError
-from backtrail.evidence.gathering import gather
+from backtrail.evidence.gathering import StreamStatus, gather
 from backtrail.producers.log.writer import Content
 from backtrail.schemas.bodies import Observation, Outcome, SideEffect, Task, ToolAction
 from backtrail.schemas.events import EdgeKind, link
@@ -94,7 +94,7 @@ class Sinks:
             raise ServiceError("down")
 
     def status(self, keys):
-        return list(self.load_each(keys, lambda *_: True))
+        return [StreamStatus(key=key, is_absent=not self.bundles.get(key)) for key in keys]
 
     def load_each(self, keys, fits):
         for key in keys:

@@ -180,7 +180,7 @@ def _routes(runs):
     names = {
         "tenant": "default",
         "run_id": runs["careless"],
-        "replay_id": sql("SELECT replay_id FROM replays WHERE diverged")[0]["replay_id"],
+        "replay_id": sql("SELECT replay_id FROM replays WHERE diverged ORDER BY length(codes) DESC")[0]["replay_id"],
         "release_id": cli("release", "show", runs["careless"], "--json").json["release"],
     }
     for path, methods in paths.items():
