@@ -7,6 +7,7 @@ import json
 import os
 import pty
 import re
+import shlex
 import subprocess
 import sys
 from itertools import chain
@@ -195,6 +196,8 @@ def test_an_incident_is_worked_by_keyboard_and_no_page_has_a_serious_fault(monke
         work_the_incident(shop, client, page)
         gate, run = page.url, f"/runs/default/{shop.runs['ORD-1']}"
         release = page.get_by_role("link", name=re.compile("^[0-9a-f]{12}$")).first.get_attribute("href")
+        command = shlex.split(html.unescape(re.search(r'copy">(.*?)<', client.get(f"{run}?view=replay").text)[1]))
+        assert command[1:] == ["replay", f"default/{shop.runs['ORD-1']}", *AGENT]
         assert "code/desk.py" in client.get(release).text
         views = [f"{run}?view={view}" for view in ("lineage", "timeline", "effects", "diagnosis", "replay")]
         paths = [

@@ -164,6 +164,6 @@ class RunViews:
         if task is None or task.body.source != "native" or task.body.entry == "block":
             return command
         if task.body.entry != "command":
-            return f"{command} --agent MODULE:{task.body.name if task.body.name.isidentifier() else 'FUNCTION'}"
+            return f"{command} --agent {shlex.quote(task.body.function or 'MODULE:FUNCTION')}"
         argv = members(self.graph.value(task, "task")).get("argv") if self.has_payloads else None
         return f"{command} -- python {shlex.join(map(str, argv)) if isinstance(argv, list) else 'PROGRAM'}"

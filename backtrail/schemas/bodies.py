@@ -56,6 +56,7 @@ class Task(Body):
     session: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     source_files: str = ""  # the SHA-256 of the document that holds the release's source
+    function: str = ""  # the agent as MODULE:FUNCTION, for people to read; nothing is ever run by this name
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,15 @@ routes = APIRouter(prefix="/releases")
 
 
 @routes.get("")
-def releases_page(who: Who, lists: Listed, page: PageNumber = 1) -> str:
+def releases_page(who: Who, read: Read, lists: Listed, page: PageNumber = 1) -> str:
     with lists.warehouse(who) as warehouse:
         start = (page - 1) * RELEASES_A_PAGE
         rows = lists.overview(who, warehouse).by_release(RELEASES_A_PAGE, start)
         never_run = releases_never_run(warehouse, who.tenant, _MAX_LISTED)
         gates = latest_gates(warehouse, who.tenant, "", _MAX_LISTED)
+    for row in never_run:
+        stored = read.manifest(who, row["tenant"], row["id"])
+        row["name"] = stored.manifest.name if stored else ""
     total = rows[0]["releases"] if rows else 0
     shown = Page(rows, page, max(-(-total // RELEASES_A_PAGE), 1), start, total)
     return render("releases", who=who, tab="releases", page=shown, never_run=never_run, gates=gates)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import BacktrailError, InputError
 from backtrail.producers.api.tools import choose_wrapper
-from backtrail.producers.runtime.functions import name_of, named_arguments, signature_of, source_file
+from backtrail.producers.runtime.functions import import_name, name_of, named_arguments, signature_of, source_file
 from backtrail.producers.runtime.gateway import NO_VALUE, RunOptions, Scope, ending_of
 from backtrail.producers.runtime.scope import CURRENT, current, entered, process
 from backtrail.producers.runtime.streams import step_through, step_through_async, stream_of, with_stream_followed
@@ -183,7 +183,7 @@ def agent(  # type: ignore[misc]
         from backtrail.producers.runtime.hooks import prepare_early
 
         signature, file = signature_of(function), source_file(function)
-        title = str(name or name_of(function))
+        title, importable = str(name or name_of(function)), import_name(function)
         prepare_early()
 
         def new_run(args: Any, kwargs: Any) -> Run:
@@ -193,7 +193,7 @@ def agent(  # type: ignore[misc]
                 log.error("the tenant, tier or subjects function of %s raised %s", title, type(error).__name__)
                 chosen = ["", None, ()]
             options = RunOptions(title, "function", file, release, *chosen)._replace(
-                session=_derived(session, args, kwargs), labels=_derived(labels, args, kwargs)
+                session=_derived(session, args, kwargs), labels=_derived(labels, args, kwargs), function=importable
             )
             return Run(options, named_arguments(signature, args, kwargs))
 

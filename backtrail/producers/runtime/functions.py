@@ -3,9 +3,11 @@
 import functools
 import inspect
 import linecache
+import sys
 import tokenize
 from collections.abc import Callable, Mapping
 from hashlib import sha256
+from pathlib import PurePath
 from typing import Any
 
 from backtrail.producers.runtime.gateway import ToolCall
@@ -43,6 +45,15 @@ def source_version(function: Any) -> str:
 def name_of(function: Any) -> str:
     function = function.func if isinstance(function, functools.partial) else function
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def import_name(function: Any) -> str:
+    """MODULE:FUNCTION, or "" if it cannot be imported by a name."""
+    module, name = (str(getattr(function, attribute, "")) for attribute in ("__module__", "__qualname__"))
+    if module == "__main__":
+        spec = getattr(sys.modules.get(module), "__spec__", None)
+        module = spec.name if spec else PurePath(source_file(function)).stem
+    return f"{module}:{name}" if name.isidentifier() and all(map(str.isidentifier, module.split("."))) else ""
 
 
 def is_async(function: Any) -> bool:

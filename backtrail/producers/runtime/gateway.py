@@ -82,6 +82,7 @@ class RunOptions(NamedTuple):
     subjects: Sequence[str] = ()
     session: Any = None
     labels: Mapping[str, Any] | None = None
+    function: str = ""  # as `Task` has it
 
 
 class ToolCall(NamedTuple):

@@ -146,6 +146,7 @@ class Recorder:
             release_name=redactor.label(release_name),
             environment=environment,
             source_files=source_files,
+            function=redactor.label(options.function),
             tier=tier,
             subjects=about.subjects,
             folded_subjects=about.folded_subjects,
