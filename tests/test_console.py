@@ -184,6 +184,7 @@ def test_long_lists_and_long_runs_are_paged():
         last = text_of(client.get(f"/runs/default/{long.id[:12].upper()}?page=51").text)
         assert "10,001 to 10,002 of 10,002 rows" in last
         assert "result 9999" in last
+        assert long.id in client.get(f"/api/runs/default/{long.id[:12]}?limit=1").text
         assert len(client.get(f"/runs/default/{long.id}").text) < 200_000
         event = verified(long.id).graph.events[5000]
         assert f'<li id="e-{event.id}"' in client.get(f"/runs/default/{long.id}/events/{event.id}").text

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,8 +13,9 @@ import pytest
 import yaml
 
 from backtrail.forensics.harm import CSV_COLUMNS, effects_to_undo
+from backtrail.producers.runtime.command import program_arguments
 from tests.refund_story import AGENT, NOTE, recorded_shop
-from tests.replaying import edit_app, record_app, replay_app
+from tests.replaying import edit_app, record_app, replay_app, replay_program, write_app
 from tests.support import ROOT, cli, python, shell, sql
 
 GATE = ["gate", "--where", "true", *AGENT]
@@ -113,6 +115,7 @@ def test_what_a_rerun_tool_newly_reads_is_unknown_and_what_it_newly_writes_is_pr
     report = cli("replay", run, *AGENT, "--rerun", "find_policy", "--json").json
     assert (report["calls_unknown"], report["divergence"]["step"]) == (1, 4)
     assert "{+year > 2025 AND +}" in report["divergence"]["diff"]
+    assert "--live find_policy, in place of --rerun" in cli(*GATE, "--rerun", "find_policy").out
     assert shop.seen == []
 
 
@@ -192,6 +195,87 @@ def test_the_gate_sees_a_side_effect_that_is_left_out_or_reordered_and_not_a_rea
     ):
         Path("app.py").write_text(original.replace(old, new))
         assert shown in cli("gate", "--where", "true", "--agent", "app:main").out
+
+
+_PROGRAM = """
+    import sys
+    @backtrail.tool(effect=True)
+    def send(name): pass
+    def main():
+        send(sys.argv[-1])
+        return "done"
+"""
+
+
+@pytest.mark.parametrize("is_a_program", [False, True])
+def test_a_fix_that_crashes_is_no_expected_change(is_a_program):
+    if is_a_program:
+        write_app(_PROGRAM)
+        shell("record", "--", sys.executable, "app.py")
+    else:
+        record_app(_PROGRAM.replace("def main", "@backtrail.agent\n    def main").replace("sys.argv[-1]", "'x'"))
+    edit_app('return "done"', "return misspelt")
+
+    def gate(*options):
+        code = ["--", sys.executable, "app.py"] if is_a_program else ["--agent", "app:main"]
+        return cli("gate", "--where", "true", "--expect", "true", "--ignore-outcome", *options, *code)
+
+    crashed = gate("--expect-error", "KeyError")
+    assert (crashed.status, "raises NameError: name 'misspelt'" in crashed.out) == (1, True), crashed.out
+    assert gate("--expect-error", "NameError").status == 0
+
+
+def test_one_command_replays_programs_that_each_had_their_own_arguments(replay_incident):
+    write_app(_PROGRAM)
+    for name in ("ann", "bob"):
+        shell("record", "--", sys.executable, "-X", "utf8", "app.py", "--to", name)
+    assert cli("gate", "--where", "true", "--json", "--", sys.executable, "app.py").json["same"] == 2
+    assert replay_program()["status"] == "FULL_REPLAY"
+    cli("export", "latest", "-o", "incident.btb")
+    assert replay_incident.what_if("incident.btb", f"{sys.executable} app.py").effect("send").arguments == {
+        "name": "bob"
+    }
+    (other,) = replay_incident.what_if("incident.btb", [sys.executable, "app.py", "cy"]).proposed
+    assert other.arguments == {"name": "cy"}
+
+
+@pytest.mark.parametrize(
+    "start", ["a.py", "-u a.py", "-W ignore -Xutf8 a.py", "-m a", "-um a", "-ma", "-c pass", "-Wmodule -B a.py", "-"]
+)
+def test_a_programs_arguments_are_told_from_pythons_own(start):
+    assert program_arguments([*start.split(), "-m", "x", "-W"]) == ["-m", "x", "-W"]
+
+
+def test_expected_runs_can_be_named_by_the_ids_that_impact_prints(shop):
+    shop.fix()
+    first, second = shop.runs["ORD-1"][:12], shop.runs["ORD-3"][:12]
+    assert cli(*GATE, *FIX, "--expect", f"{first}, {second}").status == 0
+    assert "no run matches" in cli(*GATE, *FIX, "--expect", "0123456789ab").err
+    missed = shell(*GATE, *FIX, "--expect", f"run_id = '{first}'")
+    assert (missed.status, "covers none of these runs" in missed.err) == (1, True)
+    assert "cents=6400" in missed.out
+
+
+def test_harm_names_the_question_where_another_one_got_the_same_answer():
+    record_app(
+        """
+        countries = iter(["DE", "FR"])
+        @backtrail.tool
+        def country(): return next(countries)
+        @backtrail.tool
+        def rate(country): return {"cents": 1937}
+        @backtrail.tool(effect=True)
+        def charge(cents): pass
+        @backtrail.agent
+        def main(): charge(rate(country())["cents"])
+        """,
+        runs=2,
+    )
+    rows = cli("impact", "--from", "latest:2", "--value", "1937", "--json").json
+    assert sorted(effect["because"] for row in rows for effect in row["effects"]) == [
+        "cents 1937 came from rate",
+        'cents 1937 came from rate, though rate was asked {"country":"DE"}',
+    ]
 
 
 def test_an_incidents_test_fails_on_the_old_code_and_passes_on_the_fix(shop):

@@ -1,19 +1,25 @@
 """`gate`."""
 
+import logging
+import re
 from argparse import Namespace
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Final
 
 from backtrail.cli.opening import check_output, deployed, runs_meeting, write_output
 from backtrail.cli.steering import jobs_of, steered
 from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
+from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.forensics.gate import Gate, Terms, run_gate
 from backtrail.forensics.gate_records import keep_gate
 from backtrail.forensics.gate_reports import as_evidence, as_junit, as_markdown, headline, reasons_unknown
 from backtrail.queries.runs import runs_where
 from backtrail.replay.wording import not_run
+from backtrail.schemas.keys import StreamKey
 
+log = logging.getLogger("backtrail")
 _MAX_SHOWN: Final = 30
 
 
@@ -26,12 +32,14 @@ def gate_command(arguments: Namespace) -> int:
     with deployed() as deployment:
         signer = deployment.keyring.signer if arguments.output else None
         keys = runs_meeting(deployment, arguments.where)
-        with deployment.warehouse() as warehouse:
-            expected = {
-                key for each in arguments.expect for key in runs_where(warehouse, deployment.settings.tenant, each)
-            }
+        expected = {key for each in arguments.expect for key in _runs_expected(deployment, each, keys)}
         deployment.journal.log_access(keys, "replay", arguments.purpose)
-        terms = Terms(expected=expected, min_coverage=arguments.min_coverage, ignores_outcome=arguments.ignore_outcome)
+        terms = Terms(
+            expected=expected,
+            min_coverage=arguments.min_coverage,
+            ignores_outcome=arguments.ignore_outcome,
+            expected_errors=arguments.expect_error,
+        )
         gate = run_gate(deployment, keys, plan, terms, jobs=jobs_of(arguments))
         records = keep_gate(deployment, gate)
     if arguments.json:
@@ -45,12 +53,25 @@ def gate_command(arguments: Namespace) -> int:
     if arguments.junit:
         write_output(arguments.junit, as_junit(gate))
     if signer and (gate.releases or not gate.exit_status):
-        asked = ("where", "expect", "min_coverage", "ignore_outcome", "rerun", "live", "double")
+        asked = ("where", "expect", "expect_error", "min_coverage", "ignore_outcome", "rerun", "live", "double")
         write_output(arguments.output, as_evidence(gate, {name: getattr(arguments, name) for name in asked}, signer))
         if not (arguments.json or gate.exit_status):
             promote = f"backtrail release promote {gate.releases[0][:12]} --evidence gate={arguments.output}"
             say("To promote it:", styled(f"{promote} --to STAGE --reason TEXT", "cyan"))
     return gate.exit_status
+
+
+def _runs_expected(deployment: Deployment, given: str, gated: Sequence[StreamKey]) -> list[StreamKey]:
+    """`given` is a condition, or ids as other commands print them."""
+    words = given.replace(",", " ").split()
+    if words and all(re.fullmatch("[0-9a-f]{8,}", word.lower()) for word in words):
+        keys = [deployment.reader.resolve(word.lower()) for word in words]
+    else:
+        with deployment.warehouse() as warehouse:
+            keys = runs_where(warehouse, deployment.settings.tenant, given)
+    if set(keys).isdisjoint(gated):
+        log.warning("--expect %r covers none of these runs; to name runs, give their ids alone", given)
+    return keys
 
 
 def say_gate(gate: Gate, *, is_brief: bool = False) -> None:
@@ -71,6 +92,8 @@ def say_gate(gate: Gate, *, is_brief: bool = False) -> None:
                 "dim",
             )
         )
+    if any(each.new_error for each in gate.unexpected):
+        say(styled("A new exception is never an expected change, unless --expect-error names its class.", "dim"))
     for why, runs in reasons_unknown(gate)[:10]:
         say(styled(f"{len(runs):,} unknown", "yellow"), styled(f"such as {runs[0][:12]}:", "dim"), why)
     if gate.changed_tools and not any(each.why == not_run(gate.changed_tools) for each in gate.comparisons):
@@ -80,6 +103,7 @@ def say_gate(gate: Gate, *, is_brief: bool = False) -> None:
 def _from_the_difference(before: str, after: str, room: int) -> list[str]:
     """Two texts cut to fit, so that the place where they first differ is still shown."""
     same = sum(1 for _ in takewhile(bool, map(str.__eq__, before, after)))
-    if max(len(before), len(after)) <= room or same < room - 15:
+    if max(len(before), len(after)) <= room or same < room // 2:
         return [clipped(before, room), clipped(after, room)]
-    return [clipped(f"{text[: room // 3]}…{text[same - room // 3 :]}", room) for text in (before, after)]
+    start = max(before.rfind(", ", 0, same) + 2, same - room // 3)  # the argument that differs, or the end of it
+    return [clipped(f"{text[: room // 4]}…{text[start:]}", room) for text in (before, after)]

@@ -71,6 +71,7 @@ def _from_a_step(arguments: Namespace) -> int:
     say_harm(exposure.title, runs)
     if any(run["harmed"] for run in runs):
         say(styled(f"Wrote {arguments.csv}." if arguments.csv else "--csv lists the side effects to undo.", "dim"))
+        say(styled("These match by value, which may be right for some; a gate on the fix shows which change.", "dim"))
     return 0
 
 

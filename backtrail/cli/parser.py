@@ -205,7 +205,7 @@ def _reading(commands: _Commands) -> None:
 
 
 def _replaying(commands: _Commands) -> None:
-    summary = "run your code again on a recording, with nothing live"
+    summary = "run your code again on a recording"
     flag = commands.add("replay", "replaying:replay_command", summary, purpose=True)
     flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
     flag("--session", help="in place of RUN: every turn of this conversation")
@@ -295,7 +295,16 @@ def _gating(commands: _Commands) -> None:
     )
     flag("--where", metavar="SQL", required=True, help="the runs that meet this condition on the `runs` view")
     flag("--agent", metavar=_CODE, help="the new code; or give its command after --")
-    flag("--expect", metavar="SQL", action="append", default=[], help="the runs that meet this condition may change")
+    flag(
+        "--expect",
+        metavar="SQL|RUNS",
+        action="append",
+        default=[],
+        help="the runs that may change: a condition, or their ids",
+    )
+    flag(
+        "--expect-error", metavar="CLASS", action="append", default=[], help="those runs may now end in this exception"
+    )
     flag(
         "--min-coverage",
         metavar="SHARE",

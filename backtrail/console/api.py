@@ -89,8 +89,8 @@ def get_run(
     start: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> RunDetail:
-    """A verified run with its findings, and a page of its events and edges. No payloads."""
-    with read.opened(who, StreamKey(tenant, run_id), payloads=False) as run:
+    """A verified run with its findings, and a page of its events and edges. No payloads. The start of its id will do."""
+    with read.opened(who, read.resolve(who, tenant, run_id), payloads=False) as run:
         return describe_run(run.verified, start, limit)
 
 

@@ -15,7 +15,8 @@ from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
 from backtrail.replay.host.runner import outcome_divergence, recorded_outcome
 from backtrail.replay.matching.effects import recorded_effects
 from backtrail.replay.plan import INCOMPLETE, Effect, Plan
-from backtrail.replay.wording import not_run
+from backtrail.replay.wording import how_to_answer, not_run
+from backtrail.schemas.bodies import RAISED
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import text_of
 from backtrail.schemas.values import plain
@@ -31,6 +32,7 @@ class Comparison:
     before: Sequence[Effect] = ()
     after: Sequence[Effect] = ()
     outcomes: tuple[Any, Any] | None = None  # before and after, if they differ
+    new_error: str = ""  # "Class: message", if the code now ends in an exception and the original did not end so
     is_whole: bool = True  # else the replay stopped, and `after` holds only what came until then
     expected: bool = False
     tenant: str = ""
@@ -57,7 +59,9 @@ class Comparison:
             and self.is_whole
         ):
             rows.append((", then ".join(e.name for e in self.before), ", then ".join(e.name for e in self.after)))
-        if self.outcomes and not rows:
+        if self.outcomes and self.new_error:
+            rows.insert(0, (f"ended with {text_of(self.outcomes[0])}", f"raises {self.new_error}"))
+        elif self.outcomes and not rows:
             rows.append((f"ended with {text_of(self.outcomes[0])}", f"ends with {text_of(self.outcomes[1])}"))
         return rows
 
@@ -69,6 +73,7 @@ class Comparison:
             "before": before,
             "after": after,
             "outcome": outcome,
+            "new_error": self.new_error or None,
             "whole": self.is_whole,
             "expected": self.expected,
         }
@@ -79,17 +84,20 @@ def compare(replayed: Replayed, *, ignores_outcome: bool) -> Comparison:
     before = [*recorded_effects(graph), *observed.effects_left_out]
     after = [*observed.effects, *(Effect(name="blocked", arguments=attempt) for attempt in observed.blocked[:1])]
     is_whole = bool(observed.ending) and not (observed.stopped or observed.missing or observed.blocked)
-    ends_otherwise = is_whole and not ignores_outcome and outcome_divergence(graph, observed) is not None
+    ends_otherwise = is_whole and outcome_divergence(graph, observed) is not None
+    new_error = observed.uncaught if ends_otherwise and observed.ending == RAISED else ""
+    ends_otherwise = ends_otherwise and (bool(new_error) or not ignores_outcome)
     outcomes = (plain(recorded_outcome(graph)[1]), report.outcome) if ends_otherwise else None
-    found = Comparison(report.run_id, "changed", before=before, after=after, outcomes=outcomes, is_whole=is_whole)
+    found = Comparison(
+        report.run_id, "changed", before=before, after=after, outcomes=outcomes, new_error=new_error, is_whole=is_whole
+    )
     is_reordered = [e.step for e in before] != [e.step for e in after] and is_whole and not observed.overlapping
     if found.differing() or ends_otherwise or is_reordered:
         return found
     if report.status == INCOMPLETE:
         return Comparison(report.run_id, "unknown", (report.missing or ["the evidence was altered"])[0])
     if observed.stopped:
-        remedy = "; --live model can answer it" if observed.stopped.call.startswith("model") else ""
-        return Comparison(report.run_id, "unknown", observed.stopped.message + remedy)
+        return Comparison(report.run_id, "unknown", f"{observed.stopped.message}; {how_to_answer(observed)}")
     if not is_whole:
         return Comparison(
             report.run_id, "unknown", "it was imported, or did not end, so the code could not be run on it"
@@ -144,6 +152,12 @@ class Terms(NamedTuple):
     expected: Collection[StreamKey] = ()  # the runs that may change
     min_coverage: float = 0.9
     ignores_outcome: bool = False
+    expected_errors: Collection[str] = ()  # the classes of exception in which those runs may now end
+
+    def allow(self, key: StreamKey, comparison: Comparison) -> bool:
+        """A fix that crashes changes the very runs that were meant to change, so that alone is no pass."""
+        error_class = comparison.new_error.partition(":")[0]
+        return key in self.expected and (not error_class or error_class in self.expected_errors)
 
 
 def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, terms: Terms, *, jobs: int) -> Gate:
@@ -158,13 +172,8 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
             comparisons.append(Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant))
             continue
         key, observed = result.verified.graph.key, result.experiment.observed
-        comparisons.append(
-            dataclasses.replace(
-                compare(result, ignores_outcome=terms.ignores_outcome),
-                expected=key in terms.expected,
-                tenant=key.tenant,
-            )
-        )
+        comparison = compare(result, ignores_outcome=terms.ignores_outcome)
+        comparisons.append(dataclasses.replace(comparison, expected=terms.allow(key, comparison), tenant=key.tenant))
         changed_tools.update(observed.changed_tools)
         documents.update([(key.tenant, observed.release_document)] if observed.release_document else [])
     with deployment.journal.spooling() as sink:

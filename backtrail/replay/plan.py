@@ -125,8 +125,10 @@ class Observed(_Model):
     ending: str = ""
     outcome: Any = None
     has_outcome: bool = False
+    uncaught: str = ""  # the exception that ended the code, as "Class: message"
     stopped: Divergence | None = None  # a request that the original never made
     stopped_at_effect: bool = False
+    stopped_inside: str = ""  # the tool that was being run again, if it made that request
     differences: list[Divergence] = []
     missing: list[str] = []
     blocked: list[str] = []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from backtrail.replay.matching.comparison import Difference
-from backtrail.replay.plan import Divergence, Report
+from backtrail.replay.plan import MODEL, Divergence, Observed, Report
 from backtrail.schemas.loose_json import text_of
 
 Marker = Callable[[Sequence[tuple[str, str]]], str]
@@ -69,3 +69,14 @@ def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[
             )
     yield "sandbox", report.sandbox
     yield from (("assumed", assumption) for assumption in report.assumptions)
+
+
+def how_to_answer(observed: Observed) -> str:
+    """What would let a replay go on past the request at which it stopped."""
+    if observed.stopped_at_effect:
+        return "it is a side effect, so answer it with --override or --double"
+    if observed.stopped and observed.stopped.call.startswith(MODEL):
+        return "--live model can answer it"
+    if tool := observed.stopped_inside:
+        return f"--live {tool}, in place of --rerun, lets it read today's data; --override or --double needs none"
+    return "--override, --double or --live can answer it"

@@ -15,6 +15,7 @@ from backtrail.forensics.causes.matching import Needle, number_of, sentence_at
 from backtrail.forensics.causes.origins import Origin, origins_of
 from backtrail.forensics.causes.suspects import ranked
 from backtrail.forensics.causes.wording import origin_in_words, place_of, quoted
+from backtrail.schemas.loose_json import text_of
 
 _DOCUMENT_CHARS: Final = 40  # a text of this length is the same thing wherever it stands
 
@@ -90,6 +91,15 @@ class WrongResult:
             met += [Met(call.step.number, same)] if same else []
         return met
 
+    def _other_question(self, history: History, sighting: Sighting) -> str:
+        """The same answer may be right where something else was asked, so the reader is shown what was."""
+        source = next(
+            (call for turn in history.turns() for call in turn.calls if call.step.end is sighting.event), None
+        )
+        if source is None or source.intent == self.call.intent:
+            return ""
+        return f", though {source.name} was asked {quoted(text_of(source.meant))}"
+
     def harm_to(self, history: History, call: Call, met: Sequence[Met]) -> Harm | None:
         wrong = [sighting for each in met for sighting in each.sightings]
         for origin in origins_of(history, call.step):
@@ -97,6 +107,7 @@ class WrongResult:
                 is_named = any(needle.equals(value) for needle in self.needles)
                 if is_among(sighting, wrong) and (is_named if self.needles else origin.is_sure or _is_a_field(origin)):
                     how = f"is {origin.working}" if origin.working else f"came from {self.call.title}"
+                    how += self._other_question(history, sighting)
                     return Harm(
                         call, origin.value, f"{key_of(origin.path) or 'its value'} {quoted(origin.value)} {how}"
                     )

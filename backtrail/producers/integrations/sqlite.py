@@ -144,12 +144,13 @@ class _Hooks:
         new_cursor = self._connection.cursor
         return lambda connection, /, *args: getattr(new_cursor(connection), name)(*args)
 
-    def _ending(self, sql: Callable[..., str], end: Function) -> Function:
+    def _ending(self, sql: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
         def captured(connection: Any, /, *args: Any) -> Any:
             described = statement("sqlite", connection, sql(*args)) if CURRENT.get(process.replay) else None
             if described is None:
                 return end(connection, *args)
-            return described.run(lambda: {"result": end(connection, *args)}, lambda: {"result": None})["result"]
+            described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
+            return gives  # and not recorded, since `false` would read as a commit that failed
 
         return captured
 
@@ -166,7 +167,9 @@ class _Hooks:
         cursor.rowcount, cursor.lastrowid = self._fact("rowcount"), self._fact("lastrowid")
         connection.commit = self._ending(lambda: "COMMIT", connection.commit)
         connection.rollback = self._ending(lambda: "ROLLBACK", connection.rollback)
-        connection.__exit__ = self._ending(lambda kind, *_: "ROLLBACK" if kind else "COMMIT", connection.__exit__)
+        connection.__exit__ = self._ending(
+            lambda kind, *_: "ROLLBACK" if kind else "COMMIT", connection.__exit__, gives=False
+        )
 
 
 def _selecting(columns: Sequence[str]) -> str:

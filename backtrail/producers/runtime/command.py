@@ -7,6 +7,7 @@ outcome, as a second writer that the program declares.
 import atexit
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import orjson
 
@@ -28,6 +29,9 @@ from backtrail.producers.runtime.process_recorder import Recorder
 from backtrail.producers.runtime.scope import CURRENT, entered
 from backtrail.schemas.bodies import RAISED, RETURNED
 from backtrail.schemas.keys import StreamKey
+
+# Python's own options. Those without a value may stand in front, as in `-um`.
+_OPTION_WITH_A_VALUE: Final = re.compile(r"-[bBdEiIOPqRsSuvx]*(?P<letter>[cmWX])(?P<value>.*)", re.DOTALL)
 
 
 def bootstrap_environment(module: str, folder: str | Path, variables: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -43,6 +47,20 @@ def main_file() -> str:
     stem = sys.orig_argv[-len(sys.argv)].removeprefix("-m").replace(".", os.sep)
     names = [os.path.join(folder, stem + end) for folder in (os.getcwd(), *sys.path) for end in (".py", "/__main__.py")]
     return next(filter(os.path.isfile, names), "")
+
+
+def program_arguments(words: Sequence[str]) -> list[str]:
+    """What a program saw as `sys.argv[1:]`, given all the words that followed `python`."""
+    rest = iter(words)
+    for word in rest:
+        if word == "-" or not word.startswith("-"):
+            break
+        if option := _OPTION_WITH_A_VALUE.fullmatch(word):
+            if not option["value"]:
+                next(rest, None)
+            if option["letter"] in ("c", "m"):
+                break
+    return list(rest)
 
 
 def exit_outcome(status: int) -> tuple[str, dict[str, int]]:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import TracebackType
 from typing import Any, NoReturn
 
 from backtrail.errors import BacktrailError, LoadError
@@ -119,6 +120,13 @@ def bootstrap(folder: str) -> None:
     sys.path.append(os.getcwd())  # where doubles are looked for; the program's own folder is put in front later
     child.session.attend_command(main_file())
     sys.path.remove(os.getcwd())
+    print_error = sys.excepthook
+
+    def note_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        child.session.note_uncaught(error)
+        print_error(kind, error, trace)
+
+    sys.excepthook = note_error
     atexit.register(child.report)
 
 

@@ -49,6 +49,7 @@ class Reruns:
         self._inside = calls_inside(replay.graph) if self._plan.rerun else {}
         self._indexes: dict[str, CallIndex] = {}
         self._ran: set[str] = set()
+        self._names: dict[str, str] = {}  # of the tools that were run, by the event that began the original call
         self._versions: defaultdict[str, set[str]] = defaultdict(set)  # today's, by the tool's name
         self._mutex = threading.RLock()
 
@@ -66,6 +67,7 @@ class Reruns:
             self._replay.block(f"run the side effect {call.name} while the kernel does not bar the network")
         self._ran.add(call.name)
         self._replay.assume(f"{call.name} was run again, on its recorded calls and today's clock")
+        self._names[step.start.id if step else ""] = call.name
         return Rerun(self._replay, scope, step)
 
     def _index_of(self, scope: Scope) -> CallIndex:
@@ -128,7 +130,9 @@ class Reruns:
         alike = list(index.alike(request))
         miss = describe_miss(replay.graph, request, alike, list(index.waiting.values()), "", 0)
         outer = step_numbers(replay.graph).get(scope.parent.removeprefix(RERUN))
-        replay.observed.stopped_at_effect |= is_an_effect and not replay.has_stopped
+        if not replay.has_stopped:
+            replay.observed.stopped_at_effect |= is_an_effect
+            replay.observed.stopped_inside = self._names.get(scope.parent.removeprefix(RERUN), "")
         return replay.miss(miss.model_copy(update={"step": outer, "message": f"inside a tool, {miss.message}"}))
 
     def writes_left_out(self) -> Iterator[Step]:

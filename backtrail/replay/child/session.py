@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from hashlib import sha256
@@ -19,6 +20,7 @@ from backtrail.producers.api.notes import verdict_of
 from backtrail.producers.integration import integrations
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.manifest import adopt_agent_package, release_document
+from backtrail.producers.runtime.command import program_arguments
 from backtrail.producers.runtime.file_rules import portable
 from backtrail.producers.runtime.functions import call_with, is_async, source_file
 from backtrail.producers.runtime.gateway import NO_VALUE, RunOptions, Scope, ending_of
@@ -37,6 +39,7 @@ from backtrail.replay.plan import Observed, Plan, Trace
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.keys import is_sha256
+from backtrail.schemas.loose_json import members
 from backtrail.settings import load_object
 
 _MAX_LISTED_WRITES: Final = 200
@@ -110,6 +113,7 @@ class Session:
         self.gateway.live.load_doubles()
         if self._task.entry == "command":
             self._identify(None, file)
+            self._supply_arguments()
             self.gateway.has_begun = True
             self.gateway.assume("what the program printed was not compared; only its calls and exit status were")
             CURRENT.set(self.scope)
@@ -125,6 +129,15 @@ class Session:
 
         self.gateway.on_run = first_run
 
+    def _supply_arguments(self) -> None:
+        """A program's arguments are its task, so one command can replay runs that each had their own."""
+        if sys.argv[1:] or self._graph.task is None:
+            return
+        if recorded := program_arguments(members(self._graph.value(self._graph.task, "task")).get("argv", ())):
+            sys.argv += recorded
+            sys.orig_argv += recorded
+            self.gateway.assume("the program was given no arguments, so it got those of the original")
+
     def _identify(self, release: Any, file: str) -> None:
         """Code that declares no release of its own is compared under the recorded release's name."""
         declared, restored = self._task.release_name if release is None else release, self._plan.release
@@ -137,6 +150,13 @@ class Session:
             self._outcome = None if value is NO_VALUE else value
             self._observed.ending, self._observed.has_outcome = ending, value is not NO_VALUE
             self._observed.outcome = None if value is NO_VALUE else orjson.loads(self.gateway.encoded(value))
+            if ending == b.RAISED and isinstance(value, BaseException):
+                self.note_uncaught(value)
+
+    def note_uncaught(self, error: BaseException) -> None:
+        self._observed.uncaught = type(error).__name__
+        with suppress(Exception):  # the class's own __str__ may fail
+            self._observed.uncaught += f": {self.redactor.label(str(error))}"
 
     def _run_agent(self, function: Callable[..., Any]) -> None:
         if self._graph.task is None:

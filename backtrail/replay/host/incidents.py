@@ -1,5 +1,6 @@
 """Replays exported runs for tests. Violations that an incident itself holds fail no test: they are why it was kept."""
 
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -44,7 +45,7 @@ def _listed(given: str | Path | Sequence[str | Path]) -> list[str]:
 
 
 def _plan_of(
-    agent: str,
+    agent: str | Sequence[str],
     *,
     rerun: str | Sequence[str] = (),
     live: str | Sequence[str] = (),
@@ -59,9 +60,12 @@ def _plan_of(
     no_sandbox: bool = False,
     timeout: float = 600,
 ) -> Plan:
+    """`agent` is MODULE:FUNCTION, or a command: its words, or one line."""
+    words = shlex.split(agent) if isinstance(agent, str) else _listed(agent)
     return Plan(
         mode="logical",
-        function=agent,
+        function=words[0] if len(words) == 1 else "",
+        command=words if len(words) > 1 else [],
         rerun=_listed(rerun),
         live=_listed(live),
         doubles=dict(double),
@@ -83,7 +87,7 @@ class Incidents:
         """A relative path is looked for in `beside`, and then from the current folder. `fail` ends the test."""
         self._beside, self._fail = beside, fail
 
-    def __call__(self, export: str | Path, agent: str, **options: Any) -> Any:
+    def __call__(self, export: str | Path, agent: str | Sequence[str], **options: Any) -> Any:
         """Fails unless the run replays with no divergence. Returns its outcome."""
         __tracebackhide__ = True
         report = self._replay(export, _plan_of(agent, **options)).report
@@ -91,7 +95,7 @@ class Incidents:
             self._fail(_described(export, report))
         return report.outcome
 
-    def what_if(self, export: str | Path, agent: str, **options: Any) -> WhatIf:
+    def what_if(self, export: str | Path, agent: str | Sequence[str], **options: Any) -> WhatIf:
         """Fails only if the code raises anew, or gets neither to its end nor to a side effect that the original did not make."""
         __tracebackhide__ = True
         report, _, _, observed = self._replay(export, _plan_of(agent, **options))

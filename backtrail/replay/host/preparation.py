@@ -54,7 +54,9 @@ def check_plan(plan: Plan, graph: Lineage, steps: Sequence[Step]) -> None:
         ):
             raise InputError(f"step {step.number} is a model call, so its override must be a whole response body")
     if plan.mode == "logical" and plan.function and graph.task and graph.task.body.entry == "command":
-        raise InputError("this run is a whole program's; replay it with `-- python PROGRAM ...`")
+        raise InputError(
+            "this run is a whole program's, so give a command such as `-- python agent.py`, not a function"
+        )
 
 
 def create_writable(plan: Plan) -> None:

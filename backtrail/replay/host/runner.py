@@ -34,6 +34,7 @@ from backtrail.replay.plan import (
     Plan,
     Report,
 )
+from backtrail.replay.wording import how_to_answer
 from backtrail.schemas.bodies import RAISED, Replay, Task, ToolAction
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.findings import Code, Finding, Severity
@@ -230,9 +231,7 @@ def _findings(observed: Observed, divergence: Divergence | None, sensitive: bool
         yield Finding(Code.SCHEDULE_SENSITIVITY, "the result depends on the order in which calls complete")
     if stopped := observed.stopped:
         detail = f"the original never made this request at step {stopped.step}, so what would follow is not known"
-        remedy = (
-            "It is a side effect, so answer it with `--override` or `--double`." if observed.stopped_at_effect else ""
-        )
+        remedy = f"To go on: {how_to_answer(observed)}."
         yield Finding(Code.COUNTERFACTUAL_OUTCOME_UNKNOWN, detail, at=stopped.event or None, remedy=remedy)
     if divergence and divergence.kind == "decision":
         yield Finding(Code.REPLAY_POLICY_MISMATCH, divergence.message, at=divergence.event)
