@@ -204,7 +204,7 @@ class NativeStack:
         return lambda: answers(f"{self.url('minio')}/minio/health/cluster", self.certificate)
 
     def _start_clickhouse(self) -> Callable[[], bool]:
-        """It is a replica if ZooKeeper is running."""
+        """It can create replicated tables if ZooKeeper is running."""
         front, config, pem = (
             Path(__file__).with_name("clickhouse_front.py"),
             self.folder / "replica.xml",

@@ -107,10 +107,10 @@ def work_the_incident(shop, client, page):
     page.keyboard.press("Escape")
     expect(page.locator("aside")).to_be_hidden()
     assert page.evaluate("[window.isTheSamePage, document.activeElement.innerText]") == [True, "4 find_policy"]
-    page.go_back()
-    expect(page.locator("aside h2")).to_have_text("Step 4: tool find_policy")
-    page.go_back()
-    expect(page.locator("aside h2")).to_have_text("Step 6: tool refund")
+    for step in ("Step 4: tool find_policy", "Step 6: tool refund"):
+        with page.expect_event("load"):  # the page loads itself anew, which `go_back` would take for a failure
+            page.evaluate("setTimeout(() => history.back())")
+        expect(page.locator("aside h2")).to_have_text(step)
     press(page, "This is wrong: cents")
     expect(page.locator(".suspect").first).to_contain_text("Most likely: step 4, the data that a tool returned")
     press(page, "Who else was harmed?")

@@ -110,7 +110,7 @@ def test_a_file_of_the_release_is_read_from_todays_disk_and_its_edit_shows(how, 
     else:
         monkeypatch.setenv("BACKTRAIL_RELEASE_FILES", "*.txt")
     record_app("@backtrail.agent\ndef main(): return len(open('prompt.txt').read())")
-    assert b"gracious" not in spooled()
+    assert spooled().count(b"gracious") == (how == "release_files")  # a listed file is kept with the release's source
     assert_replays_in_full(12)
     Path("prompt.txt").write_text("Be rude.")
     report = replay_app()

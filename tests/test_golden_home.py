@@ -1,6 +1,7 @@
 """A whole data folder, as an earlier release left it, gives the answers that it gave then."""
 
 import json
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from tests.golden.home import unpack_home, write_sources
 from tests.support import cli, codes, shell, sql, verified
 
 HOMES = sorted((Path(__file__).parent / "golden" / "homes").iterdir())
+NESTED_SPANS = "ab" * 16  # the id of an imported run
 # Wording may improve. Counts of what reading and replaying themselves add depend on the order of the questions.
 FREE_TO_CHANGE = frozenset(("detail", "remedy", "replay_id", "assumptions", "sandbox"))
 
@@ -38,6 +40,14 @@ def as_then(now, then):
     if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
         return list(map(as_then, now, then))
     return now
+
+
+def in_any_order(shown):
+    """1.0.0 listed a model's span after the tool calls that it encloses, which was wrong."""
+    return shown | {
+        "events": sorted(shown["events"], key=itemgetter("id")),
+        "edges": sorted(shown["edges"], key=itemgetter("source", "target")),
+    }
 
 
 def assert_views_answer_as_then(views):
@@ -63,7 +73,10 @@ def test_its_tables_migrate_and_rebuild_to_the_same_answers(answers):
 def test_its_runs_verify_and_every_command_answers_as_it_did(answers):
     for asked in answers["commands"]:
         done = cli(*asked["words"], "--json")
-        assert (done.status, as_then(done.json, asked["json"])) == (asked["status"], asked["json"]), asked["words"]
+        now, then = done.json, asked["json"]
+        if asked["words"] == ["show", NESTED_SPANS]:
+            now, then = in_any_order(now), in_any_order(then)
+        assert (done.status, as_then(now, then)) == (asked["status"], then), asked["words"]
 
 
 def test_its_runs_replay_through_code_as_they_did(answers, request):

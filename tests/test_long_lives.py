@@ -15,6 +15,7 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import verify
 from backtrail.producers.log.spool import Spool
 from backtrail.producers.log.writer import Content
+from backtrail.producers.runtime.lifecycle import get_recorder
 from backtrail.schemas.bodies import Observation, Task
 from backtrail.schemas.topics import Record
 from backtrail.settings import Settings
@@ -83,14 +84,15 @@ def test_a_run_that_came_and_went_on_a_full_disk_is_reported_once_there_is_room(
     def full(*_):
         raise OSError(errno.ENOSPC, "the disk is full")
 
+    recorder = get_recorder()  # `backtrail.flush` would also ask those that earlier tests left in this process
     with patch.object(Spool, "append", full):
         with backtrail.run() as lost:
             pass
-        assert not backtrail.flush(0)
+        assert not recorder.flush(0)
     with backtrail.run():
         pass
     assert "EVENTS_LOST" in codes(verified(lost.id))
-    assert [backtrail.flush(0), backtrail.flush(0)][-1]
+    assert [recorder.flush(0), recorder.flush(0)][-1]
 
 
 def test_a_tenants_key_is_rotated_and_the_old_one_then_reads_nothing(monkeypatch):

@@ -209,6 +209,7 @@ def test_field_rules_and_a_hook_hide_personal_data_and_replay_still_matches(modu
         @backtrail.agent
         def agent(): return customer("ada" + "@example.com")
     """)
+    monkeypatch.setenv("BACKTRAIL_STORE_SOURCE", "false")  # the customer is written into it
     settings = {"BACKTRAIL_REDACT_FIELDS": "born", "BACKTRAIL_REDACT_HOOK": "privacy:hide"}
     python("-c", "import app; app.agent()", env=settings)
     assert not any(text in everything_stored(home) for text in (b"19900405", b"1990-04-05", b"ada@"))
@@ -225,7 +226,7 @@ def test_if_redaction_fails_the_payload_is_withheld(module, monkeypatch, home):
         backtrail.observe("private" + "-words", source="s")
     assert codes(verified()) == {"MISSING_OBSERVATION"}
     assert "redaction failed" in cli("replay", "latest").out
-    assert b"private-words" not in everything_stored(home)
+    assert b"-".join((b"private", b"words")) not in everything_stored(home)  # in parts, as this file is stored too
 
 
 def test_what_the_hook_itself_does_is_no_part_of_the_run(module):

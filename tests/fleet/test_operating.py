@@ -171,6 +171,8 @@ def test_events_framed_for_a_registry_are_read_by_stock_readers_and_hash_the_sam
 
     def registry(handler, body):
         path = handler.path.partition("?")[0]
+        if path.startswith("/associations"):  # the stock reader asks; a registry without that feature answers so
+            return handler.reply({"error_code": 404, "message": "not found"}, 404)
         text = json.loads(body)["schema"] if body else None
         if path.endswith("/versions") and text not in schemas:
             schemas.append(text)

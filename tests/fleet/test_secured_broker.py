@@ -1,15 +1,18 @@
-"""A fleet like a managed one: TLS everywhere, SASL and OAuth, a broker with a topic policy, and replicated ClickHouse."""
+"""A fleet like a managed one: TLS everywhere, SASL and OAuth, a broker with a topic policy, and replicated tables."""
 
 import base64
 import json
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import pytest
 
 from backtrail.common.kafka import client_config
+from backtrail.deployment.instructions import for_clickhouse
 from backtrail.settings import Settings
+from backtrail.sinks.clickhouse.warehouse import TABLES, Warehouse
 from infra import tools
 from infra.fleet import TestFleet
 from infra.native import SERVICES, NativeStack, free_port
@@ -61,13 +64,13 @@ def test_every_client_works_with_services_that_are_secured_and_managed(tmp_path,
         "sasl.username": "agent",
         "sasl.password": "for-this-test",
     }
-    shared = {"KAFKA": address, "CA_FILE": str(tmp_path / "ca.pem"), "CLICKHOUSE_REPLICAS": secured.url("clickhouse")}
+    shared = {"KAFKA": address, "CA_FILE": str(tmp_path / "ca.pem")}
     by_password, by_token = {"KAFKA_OPTIONS": json.dumps(plain)}, {"KAFKA_OAUTH": module(TOKENS, "tokens") + ":token"}
     source = module(
         "with backtrail.run():\n    backtrail.conclude('untested', passed=True)\nassert backtrail.flush(30)"
     )
     try:
-        secured.start("zookeeper", *SERVICES)
+        secured.start(*SERVICES)
         with http_server(lambda handler, _: handler.reply(b"")) as (url, seen):
             routes = json.dumps([{"kind": "slack", "url": url}])
             for count, (engine, login) in enumerate(
@@ -79,10 +82,6 @@ def test_every_client_works_with_services_that_are_secured_and_managed(tmp_path,
                     python(source, env=fleet.environment)
                     eventually(lambda count=count: len(seen) == count)
                     assert shell("replay", "latest", "--json", env=fleet.environment).json["status"] == "FULL_REPLAY"
-        engines = fleet.query(
-            "SELECT DISTINCT engine FROM system.tables WHERE database = currentDatabase() AND name LIKE '%rows'"
-        )
-        assert engines == [{"engine": "ReplicatedReplacingMergeTree"}]
         assert shell("erase", "latest", env=fleet.environment).status == 0
         wrong = {"BACKTRAIL_KAFKA_OPTIONS": json.dumps(plain | {"sasl.password": "wrong"})}
         refused = shell("doctor", env=fleet.environment | wrong)
@@ -92,6 +91,31 @@ def test_every_client_works_with_services_that_are_secured_and_managed(tmp_path,
         )
     finally:
         secured.stop()
+
+
+def test_the_engine_takes_the_replicated_tables_and_the_settings_for_writing_to_them(tmp_path):
+    """chDB has no port for other replicas, so its replicated tables stay read-only. The write goes to a plain table."""
+    stack = NativeStack(tmp_path / "services")
+    try:
+        stack.start("zookeeper", "clickhouse")
+        plain = Settings(clickhouse_url=stack.url("clickhouse"))
+        replica = plain.model_copy(update={"clickhouse_replicas": (plain.clickhouse_url,)})
+        with closing(Warehouse(plain)) as warehouse:
+            warehouse.migrate()
+        with closing(Warehouse(replica)) as warehouse:
+            warehouse.insert("erased_rows", [{"tenant": "default", "run_id": "a"}])
+            assert warehouse.query("SELECT run_id FROM erased_rows") == [{"run_id": "a"}]
+            for table in TABLES:
+                warehouse.command(f"DROP TABLE {table} SYNC")
+            for statement in for_clickhouse(replica):
+                if "CREATE TABLE" in statement:
+                    warehouse.command(statement)
+            joined = warehouse.query("SELECT table, zookeeper_path, replica_name FROM system.replicas ORDER BY table")
+        assert [tuple(row.values()) for row in joined] == [
+            (table, f"/backtrail/backtrail/{table}", "first") for table in sorted(TABLES)
+        ]
+    finally:
+        stack.stop()
 
 
 def test_an_msk_token_is_signed_for_the_brokers_region(monkeypatch):
