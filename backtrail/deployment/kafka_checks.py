@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import combinations, product
 from typing import Any
 
@@ -15,6 +16,7 @@ from backtrail.deployment.flow_checks import check_alerters, check_workers
 from backtrail.errors import InputError, ServiceError
 
 _TIMEOUT_S = 8
+_SPREADING_S = 15
 _TOO_MUCH_ASKED = (
     KafkaError.INVALID_CONFIG,
     KafkaError.POLICY_VIOLATION,
@@ -37,10 +39,13 @@ def check_kafka(deployment: Fleet, mend: bool) -> Iterator[Check]:
         admin.poll(0)  # which fetches an OAuth token
         cluster = admin.list_topics(timeout=_TIMEOUT_S)
         wanted = topics_of(settings).configs(settings.events_retention_days)
-        if mend and (absent := {name: config for name, config in wanted.items() if name not in cluster.topics}):
-            yield from _create(admin, absent, settings.partitions, min(len(cluster.brokers), 3))
-            cluster = admin.list_topics(timeout=_TIMEOUT_S)
-        checks = [_topic(admin, cluster, name, config) for name, config in wanted.items()]
+        checks = []
+        for name, asked in wanted.items():
+            if mend and name not in cluster.topics:
+                yield from _create(admin, name, asked, settings.partitions, min(len(cluster.brokers), 3))
+                checks.append(_new_topic(admin, name, asked))
+            else:
+                checks.append(_topic(admin, cluster, name, asked))
         yield from checks
         if len(cluster.brokers) < 3:
             yield Check(
@@ -69,7 +74,7 @@ def _offers(config: Mapping[str, str], replicas: int) -> Iterator[tuple[dict[str
             yield {name: value for name, value in wanted.items() if name not in dropped}, factor
 
 
-def _create_one(
+def _create(
     admin: AdminClient, name: str, config: Mapping[str, str], partitions: int, replicas: int
 ) -> Iterator[Check]:
     refusal = ""
@@ -92,14 +97,15 @@ def _create_one(
     )
 
 
-def _create(
-    admin: AdminClient, topics: Mapping[str, Mapping[str, str]], partitions: int, replicas: int
-) -> Iterator[Check]:
-    for name, config in topics.items():
-        yield from _create_one(admin, name, config, partitions, replicas)
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline and not topics.keys() <= admin.list_topics(timeout=_TIMEOUT_S).topics.keys():
+def _new_topic(admin: AdminClient, name: str, wanted: Mapping[str, str]) -> Check:
+    """Brokers learn of a new topic one by one, and each question may go to another of them."""
+    deadline = time.monotonic() + _SPREADING_S
+    while time.monotonic() < deadline:
+        with suppress(KafkaException):
+            if (check := _topic(admin, admin.list_topics(timeout=_TIMEOUT_S), name, wanted)).status == "ok":
+                return check
         time.sleep(0.1)
+    return _topic(admin, admin.list_topics(timeout=_TIMEOUT_S), name, wanted)
 
 
 def _topic(admin: AdminClient, cluster: Any, name: str, wanted: Mapping[str, str]) -> Check:
