@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import itertools
 import multiprocessing.pool
 import os
 import signal
@@ -457,3 +458,14 @@ def test_a_full_spool_takes_events_again_once_they_are_delivered(tmp_path, monke
     reader.commit()
     spool.append(b"key", b"taken")
     assert [frame.value for frames in reader.batches(False) for frame in frames] == [b"taken"]
+
+
+def test_a_reader_ends_its_pass_although_the_agent_keeps_writing(tmp_path):
+    spool, read = Spool(tmp_path, 2**20, durable=False), []
+    spool.append(b"default/run", b"before")
+    reader = SpoolReader(tmp_path, spool.owner)
+    for frames in itertools.islice(reader.batches(False), 5):
+        read += [frame.value for frame in frames]
+        spool.append(b"default/run", b"meanwhile")
+    assert read == [b"before"]
+    assert [frame.value for frames in reader.batches(False) for frame in frames] == [b"meanwhile"]

@@ -198,7 +198,10 @@ class SpoolReader:
             header = file.read(len(HEADER))
             if len(header) == len(HEADER) and header != HEADER and header.startswith(HEADER[:-1]):
                 raise FormatError(f"{path} has spool version {header[-1]}; upgrade Backtrail to read it")
-            while True:
+            # What is written later waits for the next pass. Following a busy agent would never end, and would send its
+            # events a few at a time.
+            size = os.fstat(file.fileno()).st_size
+            while self._offset < size:
                 self._offset = file.seek(max(self._offset, len(HEADER) if HEADER.startswith(header) else 0))
                 data = file.read(_READ_BYTES)
                 scan = scan_frames(data)
