@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import ROOT
 
+UNSET = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # with the second, each process would compile all that it imports
+
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
@@ -30,7 +32,7 @@ def repository(tmp_path_factory):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository, source, tmp_path):
     def run(*command):
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        environment = {name: value for name, value in os.environ.items() if name not in UNSET}
         return subprocess.run(command, capture_output=True, text=True, env=environment)
 
     def install(extra=""):
@@ -43,6 +45,11 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
                    "-c", ROOT / "constraints.txt", requirement)  # fmt: skip
         assert done.returncode == 0, done.stderr
 
+    def assert_asks_for(extra, command):
+        refused = run("env/bin/backtrail", command)
+        assert refused.returncode == 2
+        assert f'pip install ".[{extra}]"' in refused.stderr
+
     assert run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, repository).returncode == 0
     assert run(sys.executable, "-m", "venv", "--without-pip", "env").returncode == 0
     install()
@@ -54,13 +61,11 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
     assert replayed.returncode == 0
     assert replayed.stdout.startswith("FULL_REPLAY")
     assert "refunding" not in replayed.stderr
-    for command, extra in (("demo", "local"), ("serve", "console")):
-        refused = run("env/bin/backtrail", command)
-        assert refused.returncode == 2
-        assert f'pip install ".[{extra}]"' in refused.stderr
-        install("[local]")
-        demo = run("env/bin/backtrail", "demo")
-        assert demo.returncode == 0
-        assert "on the fix, it passes" in demo.stdout
-        assert len(demo.stdout.splitlines()) < 40
+    assert_asks_for("local", "demo")
+    install("[local]")
+    assert_asks_for("console", "serve")
+    demo = run("env/bin/backtrail", "demo")
+    assert demo.returncode == 0
+    assert "on the fix, it passes" in demo.stdout
+    assert len(demo.stdout.splitlines()) < 40
     shutil.rmtree(tmp_path / "env")

@@ -1,6 +1,8 @@
 """`python -m infra.frameworks [NAME ...]`: record each agent in an environment of its own, replay it, and print a table."""
 
+import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -8,6 +10,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -135,19 +138,29 @@ def try_agent(agent: Path) -> str:
     return ""
 
 
-def main(names: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m infra.frameworks")
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no framework after this many")
+    options = parser.parse_args()
     known = {path.stem.removeprefix("on_"): path for path in sorted(_AGENTS.glob("on_*.py"))}
-    if unknown := set(names) - set(known):
-        sys.exit(f"no agent is on {', '.join(unknown)}; choose from {', '.join(known)}")
-    agents, failed = [known[name] for name in names or known], False
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no agent is on {', '.join(unknown)}; choose from {', '.join(known)}")
+    agents, failed = [known[name] for name in options.names or known], False
+    deadline = time.monotonic() + options.seconds
+
+    def try_in_time(agent: Path) -> str | None:
+        return try_agent(agent) if time.monotonic() < deadline else None
+
     print("| Framework | Version | Replays unmodified |\n|---|---|---|")
     with ThreadPoolExecutor(2) as pool:
-        for agent, failure in zip(agents, pool.map(try_agent, agents), strict=True):
+        for agent, failure in zip(agents, pool.map(try_in_time, agents), strict=True):
             framework, version = re.sub(r"\[.*\]", "", dependencies_of(agent)[0]).split("==")
-            print(f"| {framework} | {version} | {f'no: {failure}' if failure else 'yes'} |", flush=True)
+            verdict = "not tried, for lack of time" if failure is None else f"no: {failure}" if failure else "yes"
+            print(f"| {framework} | {version} | {verdict} |", flush=True)
             failed |= bool(failure)
     return int(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
