@@ -60,7 +60,19 @@ def test_one_new_file_adds_a_library_a_provider_or_an_invariant(tmp_path, module
 
 def test_declaring_tools_loads_no_heavy_library():
     script = "import sys; from backtrail import agent, tool; tool(print); print(*sys.modules)"
-    assert set(python("-c", script).out.split()) & {"pydantic", "fastavro", "cryptography", "wrapt"} == set()
+    heavy = {"asyncio", "pydantic", "fastavro", "cryptography", "wrapt"}
+    assert set(python("-c", script).out.split()) & heavy == set()
+
+
+def test_reading_an_embedded_store_loads_no_network_client():
+    python("-c", "import backtrail; backtrail.agent(lambda: 'the answer')()")
+    assert shell("runs").status == 0  # drains the spool, which prices the run
+    script = (
+        "import sys; from backtrail.cli.main import run; run(['runs']); run(['show', 'latest']); print(*sys.modules)"
+    )
+    printed = python("-c", script).out
+    assert "the answer" in printed
+    assert set(printed.split()) & {"confluent_kafka", "clickhouse_connect", "minio", "ssl", "asyncio"} == set()
 
 
 def test_the_help_lists_every_command_and_describes_every_option():

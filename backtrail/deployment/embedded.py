@@ -17,12 +17,12 @@ from backtrail.queries.local_runs import find_local_runs
 from backtrail.queries.runs import Summary
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
+from backtrail.sinks.local_database import open_database
 from backtrail.sinks.store.blobs import BlobStore, LocalBlobs
-from backtrail.sinks.topics.compacted import open_database
 from backtrail.stream_processors.engines.embedded import INDEX_SCHEMA, INDEX_VERSION, IndexOutputs, drain
-from backtrail.stream_processors.outputs import RowsOnly
 from backtrail.stream_processors.policy import policy_of
 from backtrail.stream_processors.processor import Processor
+from backtrail.stream_processors.warehouse_outputs import RowsOnly
 
 
 class Embedded(Deployment):

@@ -22,9 +22,9 @@ from backtrail.schemas.wire.codec import decode
 from backtrail.settings import Settings
 from backtrail.sinks.clickhouse.warehouse import Warehouse
 from backtrail.sinks.topics.kafka_log import KafkaLog
-from backtrail.stream_processors.outputs import RowsOnly
 from backtrail.stream_processors.policy import admission, floor_group_of, policy_of
 from backtrail.stream_processors.processor import Processor
+from backtrail.stream_processors.warehouse_outputs import RowsOnly
 
 
 class Rebuilt(NamedTuple):

@@ -15,19 +15,9 @@ from backtrail.sinks.clickhouse.warehouse import Warehouse
 from backtrail.sinks.topics.compacted import manifest_key
 from backtrail.stream_processors.processor import DeadLetter
 from backtrail.stream_processors.rows import Judged
+from backtrail.stream_processors.warehouse_outputs import write_rows
 
 _MAX_DEAD_LETTER_BYTES: Final = 7_900_000
-
-
-def write_rows(warehouse: Warehouse, judged: Sequence[Judged]) -> None:
-    """Words go first, so that a run never counts as indexed before it can be found."""
-    words = [
-        {**item.key._asdict(), "version": item.run["version"], "words": item.words.numbers()}
-        for item in judged
-        if item.words
-    ]
-    warehouse.insert("word_rows", words)
-    warehouse.write([item.run for item in judged], [row for item in judged for row in item.events])
 
 
 class FleetOutputs:
@@ -102,22 +92,3 @@ class FleetOutputs:
 def _pair(partition: Any) -> tuple[str, int]:
     topic, number = partition
     return topic, number
-
-
-class RowsOnly:
-    """A rebuild's outputs: it writes ClickHouse, and alerts nobody again."""
-
-    def __init__(self, warehouse: Warehouse) -> None:
-        self._warehouse = warehouse
-
-    def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
-        """They were set aside when they first came."""
-
-    def manifests(self, judged: Sequence[Judged]) -> None:
-        """They were published when they were made."""
-
-    def rows(self, judged: Sequence[Judged]) -> None:
-        write_rows(self._warehouse, judged)
-
-    def violations(self, judged: Sequence[Judged]) -> None:
-        """They paged when they were found."""

@@ -1,6 +1,5 @@
 """`@tool`: makes a function a boundary, whose calls are recorded and, in a replay, answered from the recording."""
 
-import asyncio
 import functools
 import inspect
 import logging
@@ -13,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.producers.runtime import boundary
 from backtrail.producers.runtime.functions import is_async, name_of, named_arguments, signature_of, source_version
-from backtrail.producers.runtime.gateway import Live, Scope, ToolCall
+from backtrail.producers.runtime.gateway import Live, Scope, ToolCall, is_cancellation
 from backtrail.producers.runtime.scope import process
 from backtrail.producers.runtime.streams import delegating
 from backtrail.producers.values.identity import marked
@@ -131,7 +130,7 @@ class Tool:
             try:
                 return await self.function(*args, **kwargs)
             finally:
-                if not isinstance(sys.exception(), asyncio.CancelledError):  # it must not hold up a cancellation
+                if not is_cancellation(sys.exception()):  # it must not hold up a cancellation
                     ticket.postcondition = await observe("postcondition", ticket.inner)
 
         return self._answer(scope, call, await boundary.through_async(scope, call, run))

@@ -3,10 +3,10 @@
 Opening a call gives either a `Live` (make the call, and say how it ended) or a `Served` (take the recorded answer).
 """
 
+import sys
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from asyncio import CancelledError
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -286,10 +286,15 @@ class Gateway(Protocol):
         """An agent was called within the run. Returns a function to call with its ending and its outcome."""
 
 
+def is_cancellation(error: BaseException | None) -> bool:
+    """asyncio is slow to import, and a program that has not imported it has no task to cancel."""
+    return isinstance(error, getattr(sys.modules.get("asyncio"), "CancelledError", ()))
+
+
 def ending_of(error: BaseException) -> str:
     if isinstance(error, GeneratorExit):
         return ABANDONED
-    if isinstance(error, CancelledError):
+    if is_cancellation(error):
         return CANCELLED
     names = (f"{cls.__module__}:{cls.__qualname__}" for cls in type(error).__mro__)
     return next(filter(None, map(special_endings().get, names)), RAISED)

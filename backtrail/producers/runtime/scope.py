@@ -1,15 +1,18 @@
 """Which run the current code belongs to."""
 
-import asyncio
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from backtrail.producers.runtime.gateway import Lane, Replaying, Scope, ToolCall
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class _ThreadState(threading.local):
@@ -53,8 +56,10 @@ def adopt_lane(lane: Lane) -> None:
 
 
 def _current_task() -> "asyncio.Task[Any] | None":
-    loop = asyncio._get_running_loop()
-    return asyncio.current_task(loop) if loop else None
+    """asyncio is slow to import, and a program that has not imported it has no task."""
+    library = sys.modules.get("asyncio")
+    loop = library and library._get_running_loop()
+    return library.current_task(loop) if library and loop else None
 
 
 def current_lane(scope: Scope) -> Lane:

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from backtrail.common.tls import tls_context
 from backtrail.errors import InputError, MissingExtraError, ServiceError
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
@@ -107,6 +106,8 @@ class Warehouse:
                 "query_retries": 0,
             }
             if settings.ca_file and address.scheme == "https":
+                from backtrail.common.tls import tls_context  # ssl is slow to import
+
                 options["pool_mgr"] = urllib3.PoolManager(ssl_context=tls_context(settings.ca_file))
         else:
             raise InputError("the fleet deployment needs ClickHouse; set BACKTRAIL_CLICKHOUSE_URL")

@@ -5,9 +5,9 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from backtrail.common.files import private_folder
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import Partition, partition_of
+from backtrail.sinks.local_database import open_database
 from backtrail.sinks.topics.kafka_log import KafkaLog
 
 _TOMBSTONE_LIFE_S = 24 * 3600  # the default of delete.retention.ms
@@ -22,15 +22,6 @@ CREATE TABLE IF NOT EXISTS entries (topic TEXT, key TEXT, part INTEGER, value BL
 def manifest_key(key: StreamKey, sha256: str) -> bytes:
     """The hash is in the key, so that compaction cannot keep an older manifest in place of a newer."""
     return f"{key}/{sha256}".encode()
-
-
-def open_database(path: Path, schema: str) -> sqlite3.Connection:
-    private_folder(path.parent)
-    path.touch(mode=0o600)
-    connection = sqlite3.connect(path, timeout=600)
-    connection.execute("PRAGMA secure_delete = ON")
-    connection.executescript(schema)
-    return connection
 
 
 def _position_in(database: sqlite3.Connection, partition: Partition) -> tuple[int, float]:
