@@ -106,6 +106,10 @@ class OpenedRun:
         counts = counts_of(self.graph, self.costs)
         return counts | {"started_us": began_us, "seconds": (counts["ended_us"] - began_us) / 1e6 if began_us else None}
 
+    def index_every_view(self) -> None:
+        """The first page of a large run is slow anyway, and after this no other is."""
+        _ = self.outline, self.drawn, self.timeline, self.edges_to, self.step_of
+
     def reference(self, event: Event[Body]) -> str:
         """How an address names it: by its step's number if it has one."""
         return str(self.step_of[event.id].number) if event.id in self.step_of else event.id
@@ -141,6 +145,8 @@ class OpenedRuns:
             self._held.pop(key, None)
         run = OpenedRun(self._deployment.reader.verify(key, so_far=True), self._deployment.settings.prices)
         if run.is_large:
+            if run.verified.state != "open":  # an open one is soon verified again
+                run.index_every_view()
             with self._mutex:
                 self._held[key] = (version, run)
         return run
