@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from backtrail.producers.api.scores import score
     from backtrail.producers.api.snapshots import BrowserState, DataState, DevOpsState, snapshot
     from backtrail.producers.api.tools import tool
+    from backtrail.producers.recording.lifecycle import flush
     from backtrail.producers.release.manifest import Release
-    from backtrail.producers.runtime.lifecycle import flush
     from backtrail.producers.values.identity import Alias
 
 __version__ = "2.0.0"
@@ -48,7 +48,7 @@ _HOMES = {
     "producers.api.snapshots": "BrowserState DataState DevOpsState snapshot",
     "producers.api.tools": "tool",
     "producers.release.manifest": "Release",
-    "producers.runtime.lifecycle": "flush",
+    "producers.recording.lifecycle": "flush",
     "producers.values.identity": "Alias",
 }
 

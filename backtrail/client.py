@@ -9,9 +9,9 @@ from typing import Any
 from backtrail.deployment import open_deployment
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
-from backtrail.forensics.finding import Finder
+from backtrail.forensics.reports.summary import summarise
 from backtrail.forensics.scores import scores_of
-from backtrail.forensics.summary import summarise
+from backtrail.forensics.search.finder import Finder
 from backtrail.providers.reading import read_answer
 from backtrail.queries.filters import RunFilter, checked_filter
 from backtrail.schemas.bodies import Body, ModelOutput

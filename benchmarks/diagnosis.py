@@ -20,7 +20,7 @@ from backtrail.evidence.contents import leaves
 from backtrail.evidence.lineage import Lineage
 from backtrail.forensics.causes.contrast import Profile
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.diagnosis import diagnose
+from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import text_of
 from benchmarks.harness import Bench, say

@@ -11,7 +11,7 @@ from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.embedded import Embedded
 from backtrail.evidence.lineage import Lineage
-from backtrail.forensics.finding import Finder
+from backtrail.forensics.search.finder import Finder
 from backtrail.queries.filters import RunFilter
 from backtrail.stream_processors.word_index import HashedWords, WordHasher
 from benchmarks.harness import Bench, recorded, say, wait_for, wall_s

@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from tests.support import AGENTS, DATA, cli, program, python, shared_data
 
-pytest.register_assert_rewrite("tests.store_contract", "tests.finding_contract", "tests.replaying", "tests.browser")
+pytest.register_assert_rewrite("tests.store_contract", "tests.search_contract", "tests.replaying", "tests.browser")
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
 

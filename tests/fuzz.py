@@ -18,9 +18,9 @@ with atheris.instrument_imports(include=["backtrail"]):
     from backtrail.errors import FormatError
     from backtrail.evidence.gathering import gather
     from backtrail.evidence.verification import verify
-    from backtrail.forensics.checklist import checklist
-    from backtrail.forensics.event_models import describe_run
-    from backtrail.forensics.explain import headline, preview
+    from backtrail.forensics.reports.checklist import checklist
+    from backtrail.forensics.reports.event_models import describe_run
+    from backtrail.forensics.reports.explain import headline, preview
     from backtrail.producers.log.spool import scan_frames
     from backtrail.producers.values.restoration import Restorer
     from backtrail.schemas.values import plain

@@ -27,7 +27,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backtrail.errors import FormatError
-from backtrail.forensics.event_models import EventModel
+from backtrail.forensics.reports.event_models import EventModel
 from backtrail.producers.log.spool import HEADER, Spool, SpoolReader, scan_frames
 from backtrail.producers.log.writer import Content
 from backtrail.producers.values.encoding import Unrestored, encode_value

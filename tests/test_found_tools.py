@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from backtrail.evidence.steps import steps_of
-from backtrail.producers.runtime.interception import intercept
+from backtrail.producers.hooking.interception import intercept
 from tests.replaying import assert_replays_in_full, edit_app, record_app, replay_app, replay_program
 from tests.support import shell, verified
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from backtrail.forensics.conversation import Narrator, outline
+from backtrail.forensics.reports.conversation import Narrator, outline
 from backtrail.providers.reading import read_conversation
 from tests.support import cli, sql, verified
 

@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from backtrail.forensics.harm import CSV_COLUMNS, effects_to_undo
-from backtrail.producers.runtime.command import program_arguments
+from backtrail.forensics.investigation.harm import CSV_COLUMNS, effects_to_undo
+from backtrail.producers.recording.command import program_arguments
 from tests.refund_story import AGENT, NOTE, recorded_shop
 from tests.replaying import edit_app, record_app, replay_app, replay_program, write_app
 from tests.support import ROOT, cli, python, shell, sql

@@ -15,7 +15,7 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import verify
 from backtrail.producers.log.spool import Spool
 from backtrail.producers.log.writer import Content
-from backtrail.producers.runtime.lifecycle import get_recorder
+from backtrail.producers.recording.lifecycle import get_recorder
 from backtrail.schemas.bodies import Observation, Task
 from backtrail.schemas.topics import Record
 from backtrail.settings import Settings

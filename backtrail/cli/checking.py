@@ -7,8 +7,8 @@ from backtrail.cli.opening import deployed, open_run
 from backtrail.cli.reading import say_heading
 from backtrail.cli.terminal import marked, say, say_findings, say_json, say_table, styled
 from backtrail.errors import InputError
-from backtrail.forensics.alignment import align
-from backtrail.forensics.summary import summarise
+from backtrail.forensics.reports.alignment import align
+from backtrail.forensics.reports.summary import summarise
 from backtrail.governance.checkpoints import against_checkpoint, read_checkpoints
 from backtrail.schemas.findings import exit_status
 from backtrail.schemas.wire import dsse

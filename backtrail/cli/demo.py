@@ -12,7 +12,7 @@ from backtrail.cli.terminal import say, say_json, styled
 from backtrail.demo.story import COMPLAINT, FIXED_AGENT, MAY_CHANGE, OWED_CENTS, Story, work_the_incident
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
-from backtrail.producers.runtime.lifecycle import flush
+from backtrail.producers.recording.lifecycle import flush
 from backtrail.queries.runs import are_sealed, violations_of
 from backtrail.replay.host.runner import replay_stored
 from backtrail.replay.plan import Plan, Report

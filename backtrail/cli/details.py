@@ -6,8 +6,8 @@ from typing import Any
 
 from backtrail.cli.terminal import say, styled
 from backtrail.evidence.lineage import Lineage
-from backtrail.forensics import explain
-from backtrail.forensics.conversation import answer_parts, request_turns
+from backtrail.forensics.reports import explain
+from backtrail.forensics.reports.conversation import answer_parts, request_turns
 from backtrail.providers.messages import Turn
 from backtrail.schemas.bodies import Body, ModelOutput, ModelRequest
 from backtrail.schemas.events import Event

@@ -12,10 +12,10 @@ from backtrail.cli.terminal import say, say_json, say_wrapped, styled
 from backtrail.cli.why import history_for
 from backtrail.errors import InputError
 from backtrail.evidence.steps import step_named
-from backtrail.forensics.context import good_runs
-from backtrail.forensics.diagnosis import Diagnosis, diagnose, with_trial
-from backtrail.forensics.experiment import run_trial
-from backtrail.forensics.finding import Finder
+from backtrail.forensics.investigation.context import good_runs
+from backtrail.forensics.investigation.diagnosis import Diagnosis, diagnose, with_trial
+from backtrail.forensics.investigation.experiment import run_trial
+from backtrail.forensics.search.finder import Finder
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import MODEL, Plan
 from backtrail.wording import counted

@@ -9,8 +9,8 @@ from backtrail.cli.opening import Opened, deployed, open_run, write_output
 from backtrail.cli.terminal import say, say_findings, say_json
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, MissingExtraError
-from backtrail.forensics.exports import mermaid, prov_json
-from backtrail.forensics.replays import replays_of
+from backtrail.forensics.reports.exports import mermaid, prov_json
+from backtrail.forensics.reports.replays import replays_of
 from backtrail.forensics.scores import scores_of
 from backtrail.schemas.wire.bundle import pack
 

@@ -12,9 +12,9 @@ from backtrail.cli.steering import jobs_of, steered
 from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.forensics.gate import Gate, Terms, run_gate
-from backtrail.forensics.gate_records import keep_gate
-from backtrail.forensics.gate_reports import as_evidence, as_junit, as_markdown, headline, reasons_unknown
+from backtrail.forensics.gating.gate import Gate, Terms, run_gate
+from backtrail.forensics.gating.records import keep_gate
+from backtrail.forensics.gating.reports import as_evidence, as_junit, as_markdown, headline, reasons_unknown
 from backtrail.queries.runs import runs_where
 from backtrail.replay.wording import not_run
 from backtrail.schemas.keys import StreamKey

@@ -11,9 +11,9 @@ from backtrail.cli.why import history_for
 from backtrail.errors import InputError
 from backtrail.evidence.steps import step_named
 from backtrail.forensics.causes.exposure import exposure_at
-from backtrail.forensics.finding import Finder
-from backtrail.forensics.harm import effects_to_undo, exposed_runs
-from backtrail.forensics.impact import impact
+from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs
+from backtrail.forensics.investigation.impact import impact
+from backtrail.forensics.search.finder import Finder
 from backtrail.replay.plan import Effect
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import counted

@@ -8,7 +8,7 @@ from typing import Any
 from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import say_json
 from backtrail.common.files import make_home, write_private
-from backtrail.deployment.progress import tracked
+from backtrail.common.progress import tracked
 from backtrail.errors import InputError
 from backtrail.schemas.keys import is_name
 from backtrail.schemas.wire.dsse import key_id

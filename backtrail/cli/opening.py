@@ -11,7 +11,7 @@ from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.verification import Verification, verify
-from backtrail.forensics.finding import Finder
+from backtrail.forensics.search.finder import Finder
 from backtrail.queries.runs import runs_where
 from backtrail.replay.host.files import verify_file
 from backtrail.schemas.keys import StreamKey

@@ -10,11 +10,11 @@ from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import say, say_json, say_table, styled
 from backtrail.common.kafka import Sender, client_config, topics_of
 from backtrail.deployment import open_deployment
-from backtrail.deployment.dead_letters import dead_letters
-from backtrail.deployment.instructions import PARTS
-from backtrail.deployment.provisioning import examine
-from backtrail.deployment.services import run_worker, stop_on_signals
 from backtrail.errors import MissingExtraError, ServiceError
+from backtrail.operations.dead_letters import dead_letters
+from backtrail.operations.instructions import PARTS
+from backtrail.operations.provisioning import examine
+from backtrail.operations.services import run_worker, stop_on_signals
 from backtrail.producers.log.shipping import ship_orphans
 from backtrail.settings import load_settings
 from backtrail.wording import counted
@@ -82,7 +82,7 @@ def process(arguments: Namespace) -> int:
 
 def alerts(arguments: Namespace) -> int:
     try:
-        from backtrail.deployment.alerting import run_alerter
+        from backtrail.operations.alerting import run_alerter
     except ImportError:
         raise MissingExtraError("pipeline", "delivering alerts") from None
     log_as_a_service()

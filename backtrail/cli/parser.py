@@ -161,17 +161,17 @@ def _filters(flag: Any) -> None:
 
 
 def _finding(commands: _Commands) -> None:
-    flag = commands.add("runs", "finding:runs", "list runs, newest first", purpose=True)
+    flag = commands.add("runs", "searching:runs", "list runs, newest first", purpose=True)
     _filters(flag)
     flag("--limit", type=_count, metavar="N", help="default: 50, or 10,000 with --json")
     flag("--tasks", action="store_true", help="with --json: add the start of each task, as the table has it")
     flag = commands.add(
-        "search", "finding:search", "find the runs that hold some words, ids or addresses", purpose=True
+        "search", "searching:search", "find the runs that hold some words, ids or addresses", purpose=True
     )
     flag("words", metavar="WORDS", nargs="+", help="a run must hold them all; quote a phrase")
     _filters(flag)
     flag("--limit", type=_count, metavar="N", help="default: 50")
-    flag = commands.add("score", "finding:score", "attach feedback or a grade to a run", _RUN)
+    flag = commands.add("score", "searching:score", "attach feedback or a grade to a run", _RUN)
     flag("name", metavar="NAME", help="such as thumbs")
     flag("value", metavar="VALUE", help="a number, or true or false")
     flag("--comment", metavar="TEXT", default="", help="the reason for the score")

@@ -8,8 +8,8 @@ from typing import Any
 
 from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import SEVERITY_STYLES, say, say_json, say_table, styled
-from backtrail.deployment.rebuild import rebuild
 from backtrail.errors import InputError
+from backtrail.operations.rebuild import rebuild
 from backtrail.queries.moments import read_period
 from backtrail.queries.quality import METRICS, fleet_report, shown
 from backtrail.wording import counted

@@ -11,9 +11,9 @@ from backtrail.cli.tree import say_tree
 from backtrail.errors import InputError
 from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
-from backtrail.forensics.checklist import checklist
+from backtrail.forensics.reports.checklist import checklist
+from backtrail.forensics.reports.summary import summarise
 from backtrail.forensics.scores import NOTE, ScoreModel, scores_of
-from backtrail.forensics.summary import summarise
 from backtrail.schemas.findings import Severity
 from backtrail.stream_processors.judgement import is_reportable
 from backtrail.wording import counted
@@ -48,7 +48,7 @@ def show(arguments: Namespace) -> int:
             elif arguments.checklist:
                 _show_checklist(verified, arguments.json)
             elif arguments.json:
-                from backtrail.forensics.event_models import describe_run  # its many models are slow to build
+                from backtrail.forensics.reports.event_models import describe_run  # its many models are slow to build
 
                 detail = describe_run(verified).model_dump(mode="json")
                 described.append(detail | {"scores": [score.model_dump() for score in scores]})
@@ -85,7 +85,7 @@ def _show_event(verified: Verification, reference: str, as_json: bool) -> None:
     if sys.stdout.isatty() and not as_json:
         say_details(graph, list(events.values()))
         return
-    from backtrail.forensics.event_models import EventModel
+    from backtrail.forensics.reports.event_models import EventModel
 
     values = [
         {**EventModel.of(e).model_dump(mode="json"), "values": {n: graph.value(e, n) for n in e.refs}}

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import printable, say, say_json
-from backtrail.deployment.progress import tracked
+from backtrail.common.progress import tracked
 from backtrail.errors import InputError
 from backtrail.producers.importers import read_runs
 from backtrail.producers.importers.transcript import Target, write_reward
-from backtrail.producers.runtime.command import record_command
-from backtrail.producers.runtime.process_recorder import Recorder
+from backtrail.producers.recording.command import record_command
+from backtrail.producers.recording.process_recorder import Recorder
 from backtrail.schemas.keys import StreamKey, is_name
 from backtrail.settings import Settings, load_settings
 from backtrail.wording import counted

@@ -6,7 +6,7 @@ from typing import Final
 from backtrail.cli.terminal import SEVERITY_STYLES, clipped, columns, joined, say, styled, width_of
 from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
-from backtrail.forensics.explain import drawn, headline, nature, preview
+from backtrail.forensics.reports.explain import drawn, headline, nature, preview
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Severity

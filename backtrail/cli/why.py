@@ -13,12 +13,12 @@ from backtrail.errors import EvidenceMissingError
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import step_named
 from backtrail.evidence.verification import Verification
-from backtrail.forensics import explain
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
 from backtrail.forensics.causes.wording import origin_in_words
-from backtrail.forensics.context import check_values_can_be_followed, history_with_earlier_turns
-from backtrail.forensics.finding import Finder
+from backtrail.forensics.investigation.context import check_values_can_be_followed, history_with_earlier_turns
+from backtrail.forensics.reports import explain
+from backtrail.forensics.search.finder import Finder
 from backtrail.schemas.bodies import ModelOutput
 from backtrail.schemas.findings import Severity
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from backtrail.console import intake
 from backtrail.console.dependencies import Days, Listed, Purpose, Read, Who
 from backtrail.console.lists import Listing
-from backtrail.forensics.event_models import RunDetail, describe_run
+from backtrail.forensics.reports.event_models import RunDetail, describe_run
 from backtrail.forensics.scores import ScoreModel
 from backtrail.replay.plan import Report
 from backtrail.schemas.keys import StreamKey

@@ -9,9 +9,9 @@ from backtrail.console.views import RunViews
 from backtrail.errors import EvidenceMissingError
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.context import check_values_can_be_followed
-from backtrail.forensics.diagnosis import diagnose
-from backtrail.forensics.replays import KeptReplay
+from backtrail.forensics.investigation.context import check_values_can_be_followed
+from backtrail.forensics.investigation.diagnosis import diagnose
+from backtrail.forensics.reports.replays import KeptReplay
 from backtrail.forensics.scores import ScoreModel
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event

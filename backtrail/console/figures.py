@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
-from backtrail.forensics.explain import nature
+from backtrail.forensics.reports.explain import nature
 from backtrail.schemas.bodies import Attempt, Body, Branch
 from backtrail.schemas.events import Event
 

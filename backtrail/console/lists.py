@@ -12,8 +12,8 @@ from backtrail.console.access import Principal
 from backtrail.console.reader import finder_for
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.forensics.finding import Finder, key_of
 from backtrail.forensics.scores import NOTE
+from backtrail.forensics.search.finder import Finder, key_of
 from backtrail.queries.filters import RunFilter, Selection, cursor_of
 from backtrail.queries.moments import read_period
 from backtrail.queries.overview import Overview

@@ -16,10 +16,10 @@ from backtrail.deployment.base import Deployment
 from backtrail.evidence.lineage import Edge
 from backtrail.evidence.steps import Step, calls_inside, step_numbers, steps_of
 from backtrail.evidence.verification import Verification
-from backtrail.forensics import explain
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.conversation import Item, outline
-from backtrail.forensics.summary import RunSummary, summarise
+from backtrail.forensics.reports import explain
+from backtrail.forensics.reports.conversation import Item, outline
+from backtrail.forensics.reports.summary import RunSummary, summarise
 from backtrail.schemas.bodies import Body, SideEffect
 from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey

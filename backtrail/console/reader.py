@@ -16,11 +16,11 @@ from backtrail.deployment.base import Deployment
 from backtrail.deployment.reader import NoMatchError
 from backtrail.errors import EvidenceMissingError, MissingExtraError, ServiceError
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.context import check_values_can_be_followed, history_with_earlier_turns
-from backtrail.forensics.finding import Finder
-from backtrail.forensics.gate_records import KeptGate, KeptRows, kept_gate, kept_rows
-from backtrail.forensics.replays import KeptReplay, kept_replay, replays_of
+from backtrail.forensics.gating.records import KeptGate, KeptRows, kept_gate, kept_rows
+from backtrail.forensics.investigation.context import check_values_can_be_followed, history_with_earlier_turns
+from backtrail.forensics.reports.replays import KeptReplay, kept_replay, replays_of
 from backtrail.forensics.scores import ScoreModel, add_score, scores_of
+from backtrail.forensics.search.finder import Finder
 from backtrail.governance.releases import Stored, load_release, promotions
 from backtrail.producers.log.spool import Spool
 from backtrail.queries.runs import found_by_audits

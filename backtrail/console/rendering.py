@@ -16,8 +16,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from backtrail.console import figures, values
-from backtrail.forensics import explain
-from backtrail.forensics.replays import MAX_REPLAYS_READ
+from backtrail.forensics.reports import explain
+from backtrail.forensics.reports.replays import MAX_REPLAYS_READ
 from backtrail.forensics.scores import NOTE
 from backtrail.wording import counted, dollars, duration
 

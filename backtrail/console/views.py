@@ -12,8 +12,8 @@ from backtrail.console.rendering import address
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
 from backtrail.forensics.causes.wording import origin_in_words
-from backtrail.forensics.checklist import Answer, checklist
-from backtrail.forensics.conversation import Entry, Item, Narrator, answer_parts, request_turns
+from backtrail.forensics.reports.checklist import Answer, checklist
+from backtrail.forensics.reports.conversation import Entry, Item, Narrator, answer_parts, request_turns
 from backtrail.providers.messages import Turn
 from backtrail.schemas.bodies import Body, ModelOutput, ModelRequest
 from backtrail.schemas.events import Event

@@ -12,11 +12,11 @@ from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.exposure import exposure_at
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.diagnosis import Diagnosis, diagnose
-from backtrail.forensics.finding import Finder
-from backtrail.forensics.gate import Gate, Terms, run_gate
-from backtrail.forensics.gate_records import keep_gate
-from backtrail.forensics.harm import exposed_runs
+from backtrail.forensics.gating.gate import Gate, Terms, run_gate
+from backtrail.forensics.gating.records import keep_gate
+from backtrail.forensics.investigation.diagnosis import Diagnosis, diagnose
+from backtrail.forensics.investigation.harm import exposed_runs
+from backtrail.forensics.search.finder import Finder
 from backtrail.queries.filters import RunFilter
 from backtrail.queries.runs import runs_where
 from backtrail.replay.host.incidents import Incidents

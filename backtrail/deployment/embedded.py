@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 
 from backtrail.common.files import locked, make_home, private_folder
+from backtrail.common.progress import progress
 from backtrail.deployment.base import Deployment
-from backtrail.deployment.progress import progress
 from backtrail.deployment.reader import RunReader
 from backtrail.queries.filters import Selection
 from backtrail.queries.local_runs import find_local_runs

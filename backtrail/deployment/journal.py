@@ -12,8 +12,8 @@ from backtrail.errors import ServiceError
 from backtrail.producers.log.documents import new_record_key
 from backtrail.producers.log.spool import Spool
 from backtrail.producers.log.writer import Content, Sink, Writer
+from backtrail.producers.recording.redactors import make_redactor
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.runtime.redactors import make_redactor
 from backtrail.schemas.bodies import Access, Body
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.settings import Settings

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
-from backtrail.deployment.progress import tracked
+from backtrail.common.progress import tracked
 from backtrail.evidence.assessment import Invariant, assess
 from backtrail.evidence.gathering import Evidence
 from backtrail.evidence.verification import state_of

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
-from backtrail.deployment.progress import tracked
 from backtrail.errors import EvidenceMissingError, MissingExtraError
 from backtrail.evidence.verification import TAMPERING, Verification
 from backtrail.governance.checkpoints import Checkpoint, against_checkpoint

@@ -12,8 +12,8 @@ from typing import Final, Literal, NamedTuple
 
 import orjson
 
+from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
-from backtrail.deployment.progress import tracked
 from backtrail.errors import FormatError, InputError
 from backtrail.evidence.gathering import Evidence
 from backtrail.schemas.findings import Code, Finding, Severity

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
-from backtrail.deployment.progress import tracked
 from backtrail.errors import InputError
 from backtrail.evidence.description import description_of
 from backtrail.evidence.event_set import EventSet

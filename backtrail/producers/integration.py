@@ -34,7 +34,7 @@ class Integration:
     streamed_bodies: Mapping[str, str] = field(default_factory=dict)
     # Modules that only carry out what their caller says, as a driver or an ORM does. Their calls are that caller's.
     conduits: Sequence[str] = ()
-    # Modules whose calls are no part of what the agent does: tracers' uploads, and credentials' upkeep.
+    # Modules whose calls are no part of what the agent does: tracers' uploads, and renewals of credentials.
     bystanders: Sequence[str] = ()
     # By `module:class`, exceptions that are no failures, and the ending that each stands for.
     endings: Mapping[str, str] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from backtrail.common.kafka import client_config
-from backtrail.deployment.instructions import for_clickhouse
+from backtrail.operations.instructions import for_clickhouse
 from backtrail.settings import Settings
 from backtrail.sinks.clickhouse.warehouse import TABLES, Warehouse
 from infra import tools

@@ -34,7 +34,7 @@ def make(out, home):
     snapshot = {"format": "backtrail.environment.v1", "git": None, "secret_variables": []}
     with (
         patch("socket.gethostname", lambda: "host"),
-        patch("backtrail.producers.runtime.process_recorder.environment_snapshot", lambda *_, **__: snapshot),
+        patch("backtrail.producers.recording.process_recorder.environment_snapshot", lambda *_, **__: snapshot),
     ):
         outcome = agent("A-1")
         (segment,) = home.glob("spool/*.spool")

@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Query
 
 from backtrail.console.dependencies import Purpose, Read, Who
 from backtrail.console.rendering import render
-from backtrail.forensics.alignment import align
+from backtrail.forensics.reports.alignment import align
 from backtrail.schemas.keys import StreamKey
 
 Picked = Annotated[list[str], Query(default_factory=list, max_length=100)]

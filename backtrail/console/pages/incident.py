@@ -10,7 +10,7 @@ from backtrail.console.dependencies import PageNumber, Purpose, Read, Typed, Who
 from backtrail.console.rendering import page_of, render
 from backtrail.evidence.steps import step_named
 from backtrail.forensics.causes.exposure import exposure_at
-from backtrail.forensics.harm import effects_to_undo, exposed_runs
+from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row
 

@@ -12,7 +12,7 @@ from backtrail.console.lists import Lists
 from backtrail.console.reader import Reader
 from backtrail.console.rendering import Page, render
 from backtrail.errors import MissingExtraError, ServiceError
-from backtrail.forensics.regressions import changes_between
+from backtrail.forensics.gating.regressions import changes_between
 from backtrail.governance.releases import Stored
 from backtrail.queries.overview import latest_gates, releases_never_run
 from backtrail.schemas.keys import StreamKind

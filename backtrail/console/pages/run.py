@@ -19,8 +19,8 @@ from backtrail.console.reader import Reader
 from backtrail.console.rendering import address, page_of, render
 from backtrail.console.views import RunViews, View
 from backtrail.errors import BacktrailError, EvidenceMissingError
-from backtrail.forensics.context import good_runs
-from backtrail.forensics.diagnosis import diagnose
+from backtrail.forensics.investigation.context import good_runs
+from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.forensics.scores import NOTE
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event

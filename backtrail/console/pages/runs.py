@@ -12,7 +12,7 @@ from backtrail.console.lists import MAX_WORD_HITS, Wanted
 from backtrail.console.rendering import page_of, render
 from backtrail.console.views import RunViews
 from backtrail.errors import InputError
-from backtrail.forensics.conversation import Narrator
+from backtrail.forensics.reports.conversation import Narrator
 from backtrail.queries.traits import TRAITS
 
 TURNS_A_PAGE: Final = 20

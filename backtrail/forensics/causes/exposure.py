@@ -20,7 +20,7 @@ from backtrail.schemas.loose_json import text_of
 _DOCUMENT_CHARS: Final = 40  # a text of this length is the same thing wherever it stands
 
 
-class Met(NamedTuple):
+class Encounter(NamedTuple):
     """Where a run met the fault."""
 
     step: int
@@ -42,10 +42,10 @@ class Exposure(Protocol):
     def tool(self) -> str:
         """Only runs that recorded a call of this name can have met it; any run of the agent, if this is empty."""
 
-    def met_in(self, history: History) -> list[Met]:
+    def encounters_in(self, history: History) -> list[Encounter]:
         """Where this turn met it."""
 
-    def harm_to(self, history: History, call: Call, met: Sequence[Met]) -> Harm | None:
+    def harm_to(self, history: History, call: Call, encounters: Sequence[Encounter]) -> Harm | None:
         """`call` is a side effect that came later, in that turn or another."""
 
 
@@ -84,12 +84,12 @@ class WrongResult:
         is_the_same_record = _record_around(call, other) == _record_around(self.call, piece.sighting)
         return bool(self.needles) or call.intent == self.call.intent or is_the_same_record
 
-    def met_in(self, history: History) -> list[Met]:
-        met = []
+    def encounters_in(self, history: History) -> list[Encounter]:
+        encounters = []
         for call in (call for call in history.calls if call.name == self.call.name):
             same = [s for s in history.at(call.step.end) if any(self._is_the_same(p, call, s) for p in self.pieces)]
-            met += [Met(call.step.number, same)] if same else []
-        return met
+            encounters += [Encounter(call.step.number, same)] if same else []
+        return encounters
 
     def _other_question(self, history: History, sighting: Sighting) -> str:
         """The same answer may be right where something else was asked, so the reader is shown what was."""
@@ -100,8 +100,8 @@ class WrongResult:
             return ""
         return f", though {source.name} was asked {quoted(text_of(source.meant))}"
 
-    def harm_to(self, history: History, call: Call, met: Sequence[Met]) -> Harm | None:
-        wrong = [sighting for each in met for sighting in each.sightings]
+    def harm_to(self, history: History, call: Call, encounters: Sequence[Encounter]) -> Harm | None:
+        wrong = [sighting for each in encounters for sighting in each.sightings]
         for origin in origins_of(history, call.step):
             for sighting, value in _uses(origin):
                 is_named = any(needle.equals(value) for needle in self.needles)
@@ -141,17 +141,17 @@ class SameFailure:
     def title(self) -> str:
         return f"a failure of {self.name}"
 
-    def met_in(self, history: History) -> list[Met]:
+    def encounters_in(self, history: History) -> list[Encounter]:
         failed = {call.step.number for call, _ in failed_calls(history)}
         calls = (call for call in history.calls if call.name == self.name)
-        return [Met(c.step.number) for c in calls if c.step.number in failed or failure_inside(history, c)]
+        return [Encounter(c.step.number) for c in calls if c.step.number in failed or failure_inside(history, c)]
 
-    def harm_to(self, history: History, call: Call, met: Sequence[Met]) -> Harm | None:
+    def harm_to(self, history: History, call: Call, encounters: Sequence[Encounter]) -> Harm | None:
         return Harm(call, None, f"it was made after {self.name} had failed")
 
 
 @dataclass(frozen=True)
-class SameHabit:
+class SameSuppliedArgument:
     """The model or the code supplied an argument by itself. Other runs of that release are looked at for the same."""
 
     release: str
@@ -163,10 +163,10 @@ class SameHabit:
     def title(self) -> str:
         return f"the release whose {self.origin.cause} gave {self.name} its {key_of(self.origin.path) or 'value'}"
 
-    def met_in(self, history: History) -> list[Met]:
-        return [Met(0)] if history.graph.task and history.graph.task.body.release == self.release else []
+    def encounters_in(self, history: History) -> list[Encounter]:
+        return [Encounter(0)] if history.graph.task and history.graph.task.body.release == self.release else []
 
-    def harm_to(self, history: History, call: Call, met: Sequence[Met]) -> Harm | None:
+    def harm_to(self, history: History, call: Call, encounters: Sequence[Encounter]) -> Harm | None:
         for origin in origins_of(history, call.step) if call.name == self.name else ():
             is_alike = origin.cause == self.origin.cause and key_of(origin.path) == key_of(self.origin.path)
             both_altered = origin.instead_of is not None and self.origin.instead_of is not None
@@ -223,7 +223,7 @@ def exposure_at(history: History, step: Step, value: str | None) -> Exposure:
                 return _of_a_result(turn, source, value if best.cause == "data" else None, [origin])
             if origin.cause in ("input", "data"):
                 raise InputError(f"{value!r} came from {place_of(history, origin.first)}, which other runs did not see")
-            return SameHabit(task.body.release if task else "", effect.name, origin)
+            return SameSuppliedArgument(task.body.release if task else "", effect.name, origin)
     raise InputError(
         f"no side effect from step {step.number} on holds {value!r}; `backtrail why --step` lists a step's values"
     )

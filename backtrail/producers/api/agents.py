@@ -14,10 +14,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import BacktrailError, InputError
 from backtrail.producers.api.tools import choose_wrapper
-from backtrail.producers.runtime.functions import import_name, name_of, named_arguments, signature_of, source_file
-from backtrail.producers.runtime.gateway import NO_VALUE, RunOptions, Scope, ending_of
-from backtrail.producers.runtime.scope import CURRENT, current, entered, process
-from backtrail.producers.runtime.streams import step_through, step_through_async, stream_of, with_stream_followed
+from backtrail.producers.port.functions import import_name, name_of, named_arguments, signature_of, source_file
+from backtrail.producers.port.gateway import NO_VALUE, RunOptions, Scope, ending_of
+from backtrail.producers.port.scope import (
+    CURRENT,
+    context_scope,
+    current,
+    current_replay,
+    default_scope,
+    entered,
+)
+from backtrail.producers.port.streams import step_through, step_through_async, stream_of, with_stream_followed
 from backtrail.schemas.bodies import RETURNED
 from backtrail.schemas.keys import is_name
 
@@ -41,12 +48,12 @@ class Run:
         self._finish: Callable[[str, Any], None] = lambda ending, value: None
 
     def _begin(self) -> Scope | None:
-        outer = current() or process.replay
-        if outer and (outer.gateway.replaying or self._is_part_of(outer)):
+        outer = current() or default_scope()
+        if outer and (outer.gateway.replay or self._is_part_of(outer)):
             self.id, self._finish = outer.gateway.key.run_id, outer.gateway.inner_run(self._task, self._options)
             return outer
         try:
-            from backtrail.producers.runtime.hooks import prepare
+            from backtrail.producers.recording.installation import prepare
 
             recorder = prepare()
             recording = recorder.start(self._options, self._task) if recorder else None
@@ -88,7 +95,7 @@ class Run:
         return outcome
 
     def __enter__(self) -> Self:
-        self._outer = CURRENT.get(process.replay)
+        self._outer = context_scope()
         CURRENT.set(self._begin())
         return self
 
@@ -180,7 +187,7 @@ def agent(  # type: ignore[misc]
         raise InputError(f"tier must be 0, 1, 2 or 3, not {tier!r}")
 
     def decorate(function: F) -> F:
-        from backtrail.producers.runtime.hooks import prepare_early
+        from backtrail.producers.recording.installation import prepare_early
 
         signature, file = signature_of(function), source_file(function)
         title, importable = str(name or name_of(function)), import_name(function)
@@ -233,7 +240,7 @@ def label(**labels: object) -> None:
 
 def is_replaying() -> bool:
     """Whether this process is a replay. It is a last resort, for skipping what Backtrail can neither capture nor absorb."""
-    return process.replay is not None
+    return current_replay() is not None
 
 
 def handoff() -> str:
@@ -248,8 +255,8 @@ def handoff() -> str:
 @contextmanager
 def resume(token: str | None) -> Iterator[None]:
     """Record a block as part of the run that `token` came from. Use each token once."""
-    from backtrail.producers.runtime.hooks import prepare
-    from backtrail.producers.runtime.lifecycle import resumed
+    from backtrail.producers.recording.installation import prepare
+    from backtrail.producers.recording.lifecycle import resumed
 
     if token:
         prepare()

@@ -2,15 +2,14 @@
 
 import dataclasses
 import os
-from asyncio import CancelledError
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from backtrail.producers.api.notes import as_number, note
-from backtrail.producers.runtime.calls import worker_id
-from backtrail.producers.runtime.gateway import Lease, Note, Scope
-from backtrail.producers.runtime.scope import current, entered
+from backtrail.producers.port.gateway import Lease, Note, Scope, is_cancellation
+from backtrail.producers.port.scope import current, entered
+from backtrail.producers.recording.calls import worker_id
 from backtrail.producers.values.identity import marked
 from backtrail.schemas import bodies
 from backtrail.schemas.events import EdgeKind, link
@@ -62,7 +61,7 @@ def branch(
         with entered(inner):
             yield node
     except BaseException as error:
-        ending = "cancelled" if isinstance(error, CancelledError | GeneratorExit) else "failed"
+        ending = "cancelled" if is_cancellation(error) or isinstance(error, GeneratorExit) else "failed"
         raise
     finally:
         if not node._ended:

@@ -7,10 +7,10 @@ from typing import Any, TypeVar, cast
 
 from backtrail.producers.api.notes import Ref, as_number, note
 from backtrail.producers.api.tools import Derived, Tool, derive
-from backtrail.producers.runtime.boundary import Crossed
-from backtrail.producers.runtime.functions import name_of
-from backtrail.producers.runtime.gateway import Note, Scope, ToolCall
-from backtrail.producers.runtime.scope import current
+from backtrail.producers.port.boundary import Crossed
+from backtrail.producers.port.functions import name_of
+from backtrail.producers.port.gateway import Note, Scope, ToolCall
+from backtrail.producers.port.scope import current
 from backtrail.producers.values.identity import content_sha256, marked
 from backtrail.schemas.bodies import Memory, Retrieval
 from backtrail.schemas.events import EdgeKind, link
@@ -69,7 +69,7 @@ def retriever(
                 name=call.name,
                 version=described.resolved_version,
                 embedding_model=marked(embedding_model),
-                index_snapshot="" if scope.gateway.replaying else derive(index, (), {}),
+                index_snapshot="" if scope.gateway.replay else derive(index, (), {}),
                 documents=hashes,
                 scores=[as_number(document.score) for document in documents],
                 selected=[digest for digest, document in zip(hashes, documents, strict=True) if document.selected],

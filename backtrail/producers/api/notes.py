@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Final, TypeVar, cast
 
 from backtrail.producers.api.tools import Tool
-from backtrail.producers.runtime import boundary
-from backtrail.producers.runtime.functions import is_async, name_of, named_arguments, signature_of, source_version
-from backtrail.producers.runtime.gateway import Note, Scope, ToolCall
-from backtrail.producers.runtime.scope import current
+from backtrail.producers.port import boundary
+from backtrail.producers.port.functions import is_async, name_of, named_arguments, signature_of, source_version
+from backtrail.producers.port.gateway import Note, Scope, ToolCall
+from backtrail.producers.port.scope import current
 from backtrail.producers.values.identity import Alias, content_sha256, marked
 from backtrail.schemas.bodies import (
     FAIL,

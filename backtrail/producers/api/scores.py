@@ -2,8 +2,8 @@
 
 from backtrail.errors import InputError
 from backtrail.producers.log.scores import checked_score, write_score
-from backtrail.producers.runtime.lifecycle import get_recorder
-from backtrail.producers.runtime.scope import current, entered, process
+from backtrail.producers.port.scope import current, current_replay, entered
+from backtrail.producers.recording.lifecycle import get_recorder
 from backtrail.schemas.keys import is_name
 
 
@@ -22,7 +22,7 @@ def score(
     It is written to the spool, and travels as a run does, so nothing checks here that the run exists. `tenant` is the
     run's, if that is not this process's own. Where recording is off, or `run_id` is None, it does nothing.
     """
-    recorder, scope = None if process.replay else get_recorder(), current()
+    recorder, scope = None if current_replay() else get_recorder(), current()
     if recorder is None or not run_id:
         return
     settings = recorder.settings

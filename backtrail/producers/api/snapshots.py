@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from backtrail.producers.api.notes import Ref, note
+from backtrail.producers.port.gateway import Note
+from backtrail.producers.port.scope import current, entered
 from backtrail.producers.release.environment import worktree_state
-from backtrail.producers.runtime.gateway import Note
-from backtrail.producers.runtime.scope import current, entered
 from backtrail.producers.values.identity import content_sha256, marked
 from backtrail.schemas.bodies import Snapshot
 
@@ -56,7 +56,7 @@ class DevOpsState:
 def snapshot(state: BrowserState | DataState | DevOpsState | os.PathLike[str] | str) -> Ref:
     """Record typed state, or the git worktree at a path: its commit, dirty diff and untracked files."""
     scope = current()
-    if scope is None or scope.gateway.replaying:
+    if scope is None or scope.gateway.replay:
         return Ref()
     if isinstance(state, str | os.PathLike):
         with entered(None):

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
 from backtrail.common.interruptions import pass_on_interruption
-from backtrail.producers.runtime import boundary
-from backtrail.producers.runtime.functions import is_async, name_of, named_arguments, signature_of, source_version
-from backtrail.producers.runtime.gateway import Live, Scope, ToolCall, is_cancellation
-from backtrail.producers.runtime.scope import process
-from backtrail.producers.runtime.streams import delegating
+from backtrail.producers.port import boundary
+from backtrail.producers.port.functions import is_async, name_of, named_arguments, signature_of, source_version
+from backtrail.producers.port.gateway import Live, Scope, ToolCall, is_cancellation
+from backtrail.producers.port.scope import current_replay
+from backtrail.producers.port.streams import delegating
 from backtrail.producers.values.identity import marked
 from backtrail.schemas.bodies import DECLARED
 
@@ -137,8 +137,8 @@ class Tool:
 
     def wrapped(self) -> Any:
         function = self.function
-        if process.replay:
-            process.declared_tools.append((self.template.name, lambda: self.resolved_version))
+        if replay := current_replay():
+            replay.tool_declared(self.template.name, lambda: self.resolved_version)
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             scope = boundary.tool_scope()

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-from backtrail.producers.runtime.functions import is_async
-from backtrail.producers.runtime.patching import Function
-from backtrail.producers.runtime.scope import process
-from backtrail.producers.runtime.statements import MAX_ROWS, Table, verb_of
+from backtrail.producers.capture.statements import MAX_ROWS, Table, verb_of
+from backtrail.producers.hooking.patching import Function
+from backtrail.producers.port.functions import is_async
+from backtrail.producers.port.scope import current_replay
 
 _OK, _BAD = 0, 1  # of a connection
 IDLE, _IN_TRANSACTION = 0, 2
@@ -66,8 +66,8 @@ class _Result:
 
 
 def fill_cursor(cursor: Any, recorded: Mapping[str, Any]) -> None:
-    if "too_many_rows" in recorded and process.replaying:
-        process.replaying.lack(f"the rows of a statement that gave more than {MAX_ROWS}, or that could not be read")
+    if "too_many_rows" in recorded and (replay := current_replay()):
+        replay.lack(f"the rows of a statement that gave more than {MAX_ROWS}, or that could not be read")
     table = Table.restored(recorded)
     cursor._reset()
     cursor.pgresult = cursor._tx = result = _Result(table)

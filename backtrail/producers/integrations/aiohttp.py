@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.gateway import HttpReply, HttpRequest, LiveHttp, Served
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import beneath_async, current, entered, process
+from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Served
+from backtrail.producers.port.scope import current, current_replay, entered, outside_run_async
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 
@@ -38,7 +38,7 @@ async def _body(request: Any) -> bytes | None:
         return body
     try:
         is_bounded = body.size is not None and body.size <= MAX_PAYLOAD_BYTES
-        return bytes(await beneath_async(body.as_bytes)) if is_bounded or process.replay else None
+        return bytes(await outside_run_async(body.as_bytes)) if is_bounded or current_replay() else None
     except (AttributeError, TypeError):
         return None
 

@@ -20,12 +20,12 @@ from types import FrameType
 from typing import Any, Final
 
 from backtrail.common.ownership import users_modules
+from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import outermost_scope
-from backtrail.producers.runtime.gateway import Scope
-from backtrail.producers.runtime.interception import intercept
-from backtrail.producers.runtime.origins import Party, is_users_frame, module_of, origin, party_of
-from backtrail.producers.runtime.scope import CURRENT, current_lane, process
+from backtrail.producers.port.boundary import outermost_scope
+from backtrail.producers.port.gateway import Scope
+from backtrail.producers.port.origins import Party, is_users_frame, module_of, origin, party_of
+from backtrail.producers.port.scope import CURRENT, current_lane, process
 
 _PLAIN: Final[dict[Any, tuple[str, ...]]] = {
     time: ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"),
@@ -50,7 +50,11 @@ def _reader(frame: FrameType | None) -> FrameType | None:
 
 
 def _read_by_library(scope: Scope, frame: FrameType, name: str, read: Callable[[], Any]) -> Any:
-    if party_of(frame) is Party.BACKTRAIL or "library_reads" not in process.integrations or origin(frame).is_aside:
+    if (
+        party_of(frame) is Party.BACKTRAIL
+        or "library_reads" not in process.integrations
+        or origin(frame).is_housekeeping
+    ):
         return read()
     reader = f"{module_of(frame)}:{frame.f_code.co_name}"
     slot, counts = f"{reader} {name} {current_lane(scope).name}", scope.gateway.memo.counts

@@ -6,12 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Final
 
-from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.runtime.boundary import cross, cross_async, outermost_scope
-from backtrail.producers.runtime.gateway import ToolCall
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import current, entered, process
-from backtrail.producers.runtime.statements import (
+from backtrail.producers.capture.statements import (
     connecting,
     is_live_here,
     is_upkeep,
@@ -20,7 +15,12 @@ from backtrail.producers.runtime.statements import (
     stays_offline,
     verb_of,
 )
-from backtrail.producers.runtime.uncaptured import report_use
+from backtrail.producers.capture.uncaptured import report_use
+from backtrail.producers.hooking.patching import Function, replace
+from backtrail.producers.integration import Fields, Form, Integration
+from backtrail.producers.port.boundary import cross, cross_async, outermost_scope
+from backtrail.producers.port.gateway import ToolCall
+from backtrail.producers.port.scope import current, current_replay, entered
 
 _SYSTEM: Final = "postgresql"
 _FETCHING: Final = ("fetch", "fetchrow", "fetchval", "fetchmany")
@@ -92,7 +92,7 @@ def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _on_a_connection(name: str, method: Function) -> Function:
     async def captured(self: Any, query: Any, *args: Any, **options: Any) -> Any:
-        if not (current() or process.replaying) or not isinstance(query, str) or self.is_closed():
+        if not (current() or current_replay()) or not isinstance(query, str) or self.is_closed():
             return await method(self, query, *args, **options)
         args = _listed(args)
 
@@ -106,7 +106,7 @@ def _on_a_connection(name: str, method: Function) -> Function:
 
 def _on_a_prepared_statement(name: str, method: Function) -> Function:
     async def captured(self: Any, *args: Any, **options: Any) -> Any:
-        if not (current() or process.replaying):
+        if not (current() or current_replay()):
             return await method(self, *args, **options)
         args = _listed(args)
 

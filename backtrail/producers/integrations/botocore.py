@@ -2,22 +2,22 @@
 
 from typing import Any, Final
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import beneath, process
+from backtrail.producers.port.scope import current_replay, outside_run
 
 
 def _patch(module: Any) -> None:
     @replace(module.CredentialResolver, "load_credentials")
     def _(load: Function) -> Function:
         def quietly(self: Any) -> Any:
-            if process.replaying and not process.replaying.calls_anything_live:
+            if (replay := current_replay()) and not replay.calls_anything_live:
                 return module.Credentials("ASTANDINFORAKEY", "a-stand-in-for-a-secret")
-            return beneath(load, self)
+            return outside_run(load, self)
 
         return quietly
 
-    replace(module.RefreshableCredentials, "_refresh")(lambda refresh: lambda self: beneath(refresh, self))
+    replace(module.RefreshableCredentials, "_refresh")(lambda refresh: lambda self: outside_run(refresh, self))
 
 
 INTEGRATION: Final = Integration(

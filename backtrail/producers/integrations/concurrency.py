@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.gateway import Lane, Scope
-from backtrail.producers.runtime.hooks import prepare
-from backtrail.producers.runtime.lifecycle import resumed
-from backtrail.producers.runtime.origins import is_users_frame, origin
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import current, entered, lane_ended, lane_for, task_lanes, thread
+from backtrail.producers.port.gateway import Lane, Scope
+from backtrail.producers.port.origins import is_users_frame, origin
+from backtrail.producers.port.scope import current, entered, lane_ended, lane_for, task_lanes, thread
+from backtrail.producers.recording.installation import prepare
+from backtrail.producers.recording.lifecycle import resumed
 
 _FINISHING_WAIT_S: Final = 5
 _completions = itertools.count()
@@ -35,7 +35,7 @@ def _start_thread(start: Function) -> Function:
     def carried_start(self: threading.Thread) -> Any:
         if scope := current():
             run = self.run
-            if not is_users_frame(sys._getframe(1)) and (self.daemon or origin().is_aside):
+            if not is_users_frame(sys._getframe(1)) and (self.daemon or origin().is_housekeeping):
                 # A library's own exporter or pool, which only happens to start during this run.
                 vars(self)["run"] = partial(_run_in, None, None, run)
             else:
@@ -141,7 +141,7 @@ def _patch_process_executor(module: Any) -> None:
     @replace(module.ProcessPoolExecutor, "submit")
     def _(submit: Function) -> Function:
         def carried_submit(self: Any, work: Function, /, *args: Any, **kwargs: Any) -> Any:
-            if (scope := current()) is None or scope.gateway.replaying:
+            if (scope := current()) is None or scope.gateway.replay:
                 return submit(self, work, *args, **kwargs)
             token = scope.gateway.hand_off(scope)
 

@@ -1,7 +1,7 @@
 """Records the files and listings that a run reads, and which files its own code writes.
 
 While recording, the agent always gets the real thing, and a copy is taken beside it. In a replay an observed file is
-put in the scratch copy of the disk as it was, and is then opened like any other. `runtime/file_rules.py` says which.
+put in the scratch copy of the disk as it was, and is then opened like any other. `capture/file_rules.py` says which.
 """
 
 import builtins
@@ -18,15 +18,15 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.common.listings import Scan, errors_naming, kind_of
+from backtrail.producers.capture import file_rules as rules
+from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime import file_rules as rules
-from backtrail.producers.runtime.boundary import cross
-from backtrail.producers.runtime.gateway import Replaying, Scope, ToolCall
-from backtrail.producers.runtime.interception import intercept
-from backtrail.producers.runtime.origins import Party, callers, is_importing, module_of, origin, party_of
-from backtrail.producers.runtime.patching import Function, replace_builtin
-from backtrail.producers.runtime.scope import CURRENT, current, entered, process
-from backtrail.producers.runtime.uncaptured import notice
+from backtrail.producers.port.boundary import cross
+from backtrail.producers.port.gateway import Replaying, Scope, ToolCall
+from backtrail.producers.port.origins import Party, callers, is_importing, module_of, origin, party_of
+from backtrail.producers.port.scope import context_scope, current, current_replay, entered
 from backtrail.schemas.bodies import OBSERVED
 
 _MAX_CALLS: Final = 5000  # a walk over a large tree must not fill the spool
@@ -70,7 +70,7 @@ def _access(file: Any) -> _Access | None:
     with entered(None):
         try:
             path = os.path.abspath(os.fsdecode(file))
-            is_for_the_user = party is Party.USER or (rules.is_the_projects(path) and not origin().is_aside)
+            is_for_the_user = party is Party.USER or (rules.is_the_projects(path) and not origin().is_housekeeping)
         except (OSError, TypeError):  # the current folder is gone, or the real call is about to raise
             return None
         if not is_for_the_user or rules.is_never_recorded(path):
@@ -97,7 +97,7 @@ def _observe(access: _Access, name: str, read: Callable[[], Any], *, incidental:
             return read()
 
     def unanswered() -> None:
-        replay = process.replaying
+        replay = current_replay()
         if replay and access.is_users and not (replay.is_in_scratch(access.path) or is_importing()):
             with entered(None):
                 is_an_input = name != "stat" or not os.path.isdir(access.path)
@@ -106,7 +106,7 @@ def _observe(access: _Access, name: str, read: Callable[[], Any], *, incidental:
                 replay.assume(what, degrades=True)
 
     call = _call(access, name, incidental=incidental)
-    if process.replaying:
+    if current_replay():
         with errors_naming([access.given]):
             return cross(access.scope, call, lambda: None, unanswered)
     try:
@@ -166,12 +166,16 @@ def _write(access: _Access, name: str, real: Callable[[], Any], *, replaces: boo
 
 def _patch_open(real: Function) -> Function:
     def captured(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-        access = _access(file) if CURRENT.get(process.replay) and isinstance(mode, str) else None
+        access = _access(file) if context_scope() and isinstance(mode, str) else None
         if access is None:
             return real(file, mode, *args, **kwargs)
         reads = "r" in mode or ("a" in mode and "+" in mode and os.access(access.path, os.F_OK))
-        if reads and (recorded := _observe(access, "read", partial(_describe, access))) and process.replaying:
-            _restore(access, recorded, process.replaying)
+        if (
+            reads
+            and (recorded := _observe(access, "read", partial(_describe, access)))
+            and (replay := current_replay())
+        ):
+            _restore(access, recorded, replay)
         opened = partial(real, file, mode, *args, **kwargs)
         if not set(mode) & set("wax+"):
             return opened()
@@ -225,7 +229,7 @@ def _listing(path: str) -> dict[str, list[str]] | None:
 
 def _patch_status(real: Function) -> Function:
     def captured(path: Any, **options: Any) -> Any:
-        access = _access(path) if CURRENT.get(process.replay) and options.get("dir_fd") is None else None
+        access = _access(path) if context_scope() and options.get("dir_fd") is None else None
         if access and not access.scope.parent:
             recorded = _observe(access, "stat", lambda: real(path, **options).__reduce__()[1], incidental=True)
             if recorded:

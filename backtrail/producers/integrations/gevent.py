@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Final
 
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.scope import CURRENT, current, lane_ended, lane_for
+from backtrail.producers.port.scope import CURRENT, current, lane_ended, lane_for
 from backtrail.schemas.bodies import CANCELLED
 
 

@@ -6,10 +6,10 @@ Patching `Client.send` instead would change how the OpenAI SDK buffers. Chunks p
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Final, Self
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.runtime.gateway import HttpRequest, LiveHttp, Scope, Served, copied_as_sent
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import CURRENT, beneath, beneath_async, current
+from backtrail.producers.port.gateway import HttpRequest, LiveHttp, Scope, Served, copied_as_sent
+from backtrail.producers.port.scope import CURRENT, current, outside_run, outside_run_async
 from backtrail.producers.values.http_messages import read_request, read_response
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
@@ -136,8 +136,8 @@ class _Transport:
         return getattr(self._inner, name)
 
     def handle_request(self, request: Any) -> Any:
-        if _needs_reading(request) or self._scope.gateway.replaying:
-            beneath(request.read)
+        if _needs_reading(request) or self._scope.gateway.replay:
+            outside_run(request.read)
         ticket = self._scope.gateway.http(self._scope, _describe(request))
         if isinstance(ticket, Served):
             if not ticket.reply().status:
@@ -154,8 +154,8 @@ class _Transport:
             CURRENT.set(self._scope)
 
     async def handle_async_request(self, request: Any) -> Any:
-        if _needs_reading(request) or self._scope.gateway.replaying:
-            await beneath_async(request.aread)
+        if _needs_reading(request) or self._scope.gateway.replay:
+            await outside_run_async(request.aread)
         ticket = self._scope.gateway.http(self._scope, _describe(request))
         if isinstance(ticket, Served):
             if not ticket.reply().status:

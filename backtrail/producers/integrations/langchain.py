@@ -2,12 +2,12 @@
 
 from typing import Any, Final
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import through, through_async, tool_scope
-from backtrail.producers.runtime.functions import framework_call
-from backtrail.producers.runtime.gateway import ToolCall
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import process
+from backtrail.producers.port.boundary import through, through_async, tool_scope
+from backtrail.producers.port.functions import framework_call
+from backtrail.producers.port.gateway import ToolCall
+from backtrail.producers.port.scope import current_replay
 
 
 def patch(module: Any) -> None:
@@ -18,7 +18,7 @@ def patch(module: Any) -> None:
 
     def as_output(tool: Any, value: Any, options: dict[str, Any]) -> Any:
         """An override or a double gives what the tool's function would, and the framework expects a message."""
-        if process.replay is None:
+        if current_replay() is None:
             return value
         return module._format_output(value, None, options.get("tool_call_id"), tool.name, "success")
 

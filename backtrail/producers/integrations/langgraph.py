@@ -12,13 +12,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.runtime.boundary import cross, cross_async, outermost_scope
-from backtrail.producers.runtime.functions import is_async, named_arguments, signature_of
-from backtrail.producers.runtime.gateway import Note, ToolCall
-from backtrail.producers.runtime.interception import intercept
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import beneath, beneath_async, current, current_lane, entered, process
+from backtrail.producers.port.boundary import cross, cross_async, outermost_scope
+from backtrail.producers.port.functions import is_async, named_arguments, signature_of
+from backtrail.producers.port.gateway import Note, ToolCall
+from backtrail.producers.port.scope import (
+    current,
+    current_lane,
+    current_replay,
+    entered,
+    outside_run,
+    outside_run_async,
+)
 from backtrail.schemas.bodies import OBSERVED, PAUSED, Memory
 from backtrail.schemas.loose_json import members
 
@@ -64,7 +71,7 @@ def _reading(name: str, method: Function) -> Function:
         values = []
 
         def real() -> Any:
-            values.append(beneath(method, self, *args, **kwargs))
+            values.append(outside_run(method, self, *args, **kwargs))
             return _storable(values[0])
 
         recorded = cross(scope, _read_call(name, args, kwargs), real, lambda: None)
@@ -76,7 +83,7 @@ def _reading(name: str, method: Function) -> Function:
         values = []
 
         async def real() -> Any:
-            values.append(await beneath_async(method, self, *args, **kwargs))
+            values.append(await outside_run_async(method, self, *args, **kwargs))
             return _storable(values[0])
 
         recorded = await cross_async(scope, _read_call(name, args, kwargs), real, lambda: None)
@@ -90,7 +97,7 @@ def _listing(method: Function) -> Function:
         if (scope := current()) is None:
             return method(self, *args, **kwargs)
         call = _read_call("list", args, kwargs)
-        return iter(cross(scope, call, lambda: beneath(lambda: list(method(self, *args, **kwargs))), list))
+        return iter(cross(scope, call, lambda: outside_run(lambda: list(method(self, *args, **kwargs))), list))
 
     async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
         async def real() -> list[Any]:
@@ -111,7 +118,7 @@ def _noted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     where, checkpoint = _configurable(args, kwargs), args[1] if args[1:] else kwargs["checkpoint"]
     if scope := current():
         scope.gateway.note(scope, Note(Memory(name="checkpoint", access="write", schema_version=str(checkpoint["v"]))))
-    if process.replaying:
+    if current_replay():
         _last_written[checkpoint["id"]] = copy.deepcopy(checkpoint)
     place = {"thread_id": where.get("thread_id"), "checkpoint_ns": where.get("checkpoint_ns", "")}
     return {"configurable": {**place, "checkpoint_id": checkpoint["id"]}}
@@ -119,16 +126,16 @@ def _noted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 def _writing(name: str, method: Function) -> Function:
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if process.replaying:
+        if current_replay():
             return _noted(name, args, kwargs)
-        result = beneath(method, self, *args, **kwargs)
+        result = outside_run(method, self, *args, **kwargs)
         _noted(name, args, kwargs)
         return result
 
     async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if process.replaying:
+        if current_replay():
             return _noted(name, args, kwargs)
-        result = await beneath_async(method, self, *args, **kwargs)
+        result = await outside_run_async(method, self, *args, **kwargs)
         _noted(name, args, kwargs)
         return result
 
@@ -143,11 +150,11 @@ def _using_the_store(name: str, method: Function) -> Function:
         return ToolCall(f"store {name}", arguments, role="checkpoint", effect=OBSERVED if name in _STORE_WRITES else "")
 
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
-        real, scope = partial(beneath, method, self, *args, **kwargs), current()
+        real, scope = partial(outside_run, method, self, *args, **kwargs), current()
         return cross(scope, described(self, args, kwargs), real, lambda: None) if scope else real()
 
     async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
-        real, scope = partial(beneath_async, method, self, *args, **kwargs), current()
+        real, scope = partial(outside_run_async, method, self, *args, **kwargs), current()
         return await (cross_async(scope, described(self, args, kwargs), real, lambda: None) if scope else real())
 
     return captured_async if is_async(method) else captured

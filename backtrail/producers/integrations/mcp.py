@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import cross_async, tool_scope
-from backtrail.producers.runtime.gateway import ToolCall
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import beneath_async, process
+from backtrail.producers.port.boundary import cross_async, tool_scope
+from backtrail.producers.port.gateway import ToolCall
+from backtrail.producers.port.scope import current_replay, outside_run_async, process
 
 # What a session learns as it opens. A client that is held open asks once, and then relies on the answers in every run.
 _HANDSHAKE: Final = (
@@ -37,13 +37,15 @@ def _call(method: str, params: Any) -> ToolCall:
 def _unanswered(call: ToolCall) -> Any:
     if call.name == "mcp.ping":
         return {}
-    if process.replaying:
-        process.replaying.lack(f"the answer to {call.name}: that session was opened before the agent was defined")
+    if replay := current_replay():
+        replay.lack(f"the answer to {call.name}: that session was opened before the agent was defined")
     return None
 
 
 def patch_session(module: Any) -> None:
-    process.standing_answers.append(lambda: [pair for session in list(_learned.values()) for pair in session.values()])
+    process.calls_before_the_run.append(
+        lambda: [pair for session in list(_learned.values()) for pair in session.values()]
+    )
 
     @replace(module.ClientSession, "_run_middleware")
     def _(send: Function) -> Function:
@@ -77,14 +79,14 @@ async def _no_transport() -> AsyncIterator[tuple[Any, Any]]:
 
 
 def _offline(connect: Function) -> Function:
-    return lambda *args, **kwargs: _no_transport() if process.replay else connect(*args, **kwargs)
+    return lambda *args, **kwargs: _no_transport() if current_replay() else connect(*args, **kwargs)
 
 
 def _beneath(method: Function) -> Function:
     """The transport's own traffic is the captured request again, one layer down."""
 
     async def unrecorded(*args: Any, **kwargs: Any) -> Any:
-        return await beneath_async(method, *args, **kwargs)
+        return await outside_run_async(method, *args, **kwargs)
 
     return unrecorded
 

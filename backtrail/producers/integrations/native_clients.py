@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.capture.uncaptured import report_use
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.uncaptured import report_use
 
 # By module: the functions, and whether they read files, as a replay's sandbox lets them do.
 _FUNCTIONS: Final = {

@@ -3,7 +3,7 @@
 from typing import Any, Final
 
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.scope import process
+from backtrail.producers.port.scope import process
 
 
 def patch(module: Any) -> None:

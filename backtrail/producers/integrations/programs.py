@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, NoReturn
 
+from backtrail.producers.capture.file_rules import portable
+from backtrail.producers.capture.pipes import PIPES, Pipe, program_operation, with_real_pipes
+from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import Function, replace, replace_builtin
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.runtime.boundary import cross, cross_async, outermost_scope
-from backtrail.producers.runtime.file_rules import portable
-from backtrail.producers.runtime.gateway import Scope, ToolCall
-from backtrail.producers.runtime.interception import intercept
-from backtrail.producers.runtime.origins import SELF_DESCRIPTION, module_of, origin
-from backtrail.producers.runtime.patching import Function, replace, replace_builtin
-from backtrail.producers.runtime.pipes import PIPES, Pipe, program_operation, with_real_pipes
-from backtrail.producers.runtime.scope import beneath, current, entered, process
+from backtrail.producers.port.boundary import cross, cross_async, outermost_scope
+from backtrail.producers.port.gateway import Scope, ToolCall
+from backtrail.producers.port.origins import SELF_DESCRIPTION, module_of, origin
+from backtrail.producers.port.scope import current, current_replay, entered, outside_run
 from backtrail.schemas.bodies import ASSUMED
 
 _NAME: Final = "_backtrail_program"  # the attribute that marks a process whose start was recorded
@@ -43,8 +43,10 @@ def _call(scope: Scope, command: Any, options: Mapping[str, Any]) -> ToolCall:
         arguments["input"] = options["input"]
     if options.get("cwd") is not None:
         arguments["folder"] = portable(os.path.abspath(os.fsdecode(options["cwd"])))
-    is_aside = origin().is_aside
-    return ToolCall(name, arguments, role="program", effect="" if is_aside else ASSUMED, incidental=is_aside)
+    is_housekeeping = origin().is_housekeeping
+    return ToolCall(
+        name, arguments, role="program", effect="" if is_housekeeping else ASSUMED, incidental=is_housekeeping
+    )
 
 
 def _described(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Scope, ToolCall] | None:
@@ -70,7 +72,7 @@ def _cross(scope: Scope, call: ToolCall, real: Callable[[], Any]) -> Any:
 
 def _run_to_its_end(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     described = _described(args, kwargs)
-    return _cross(*described, partial(beneath, real, *args, **kwargs)) if described else real(*args, **kwargs)
+    return _cross(*described, partial(outside_run, real, *args, **kwargs)) if described else real(*args, **kwargs)
 
 
 def _started(child: Any) -> dict[str, Any]:
@@ -94,14 +96,14 @@ def _patch_start(start: Function) -> Function:
             return
 
         def real() -> dict[str, Any]:
-            beneath(start, self, *args, **kwargs)
+            outside_run(start, self, *args, **kwargs)
             return _started(self)
 
         scope, call = described
         started = _cross(scope, call, real)
         if "args" not in vars(self):
             vars(self).update(args=args[0] if args else kwargs["args"], returncode=None, _sigint_wait_secs=0)
-        if not (scope.parent or (process.replaying and self._child_created)):
+        if not (scope.parent or (current_replay() and self._child_created)):
             _watch(self, call.name, started, is_async=False)
 
     return captured
@@ -110,7 +112,7 @@ def _patch_start(start: Function) -> Function:
 def _patch_method(what: str, method: Function) -> Function:
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
         program, scope = vars(self).get(_NAME), outermost_scope()
-        if program and process.replaying and (scope is None or (self.returncode is not None and what != "communicate")):
+        if program and current_replay() and (scope is None or (self.returncode is not None and what != "communicate")):
             return self.returncode if what in ("wait", "poll") else None
         if not program or scope is None or (self.returncode is not None and what != "communicate"):
             return method(self, *args, **kwargs)
@@ -152,7 +154,7 @@ def _start_async(module: Any, real: Function, args: tuple[Any, ...], kwargs: dic
             return _started(children[0])
 
         started = await cross_async(scope, call, really, partial(_not_found, call) if call.incidental else None)
-        if children and (scope.parent or process.replaying):
+        if children and (scope.parent or current_replay()):
             return children[0]
         child = children[0] if children else object.__new__(module.Process)
         vars(child).setdefault("_transport", _NoTransport())

@@ -9,6 +9,18 @@ from functools import partial
 from typing import Any, Final
 
 from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.capture.statements import (
+    MAX_ROWS,
+    Table,
+    connecting,
+    is_live_here,
+    made_up_result,
+    statement,
+    stays_offline,
+)
+from backtrail.producers.capture.uncaptured import notice, report_use
+from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.integrations._psycopg_offline import (
     IDLE,
@@ -21,20 +33,8 @@ from backtrail.producers.integrations._psycopg_offline import (
     quoting_offline,
     waiting_offline,
 )
-from backtrail.producers.runtime.boundary import cross, cross_async
-from backtrail.producers.runtime.interception import intercept
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import current, process
-from backtrail.producers.runtime.statements import (
-    MAX_ROWS,
-    Table,
-    connecting,
-    is_live_here,
-    made_up_result,
-    statement,
-    stays_offline,
-)
-from backtrail.producers.runtime.uncaptured import notice, report_use
+from backtrail.producers.port.boundary import cross, cross_async
+from backtrail.producers.port.scope import current, current_replay
 
 _SYSTEM: Final = "postgresql"
 
@@ -93,7 +93,7 @@ class _Execution:
 
 def _executing(execute: Function) -> Function:
     def captured(self: Any, query: Any, *args: Any, **options: Any) -> Any:
-        if not (current() or process.replaying) or self.closed or self.connection.closed:
+        if not (current() or current_replay()) or self.closed or self.connection.closed:
             return execute(self, query, *args, **options)
         execution = _Execution(self, query, args, options)
 
@@ -114,7 +114,7 @@ def _executing(execute: Function) -> Function:
 
 def _executing_async(execute: Function) -> Function:
     async def captured(self: Any, query: Any, *args: Any, **options: Any) -> Any:
-        if not (current() or process.replaying) or self.closed or self.connection.closed:
+        if not (current() or current_replay()) or self.closed or self.connection.closed:
             return await execute(self, query, *args, **options)
         execution = _Execution(self, query, args, options)
 
@@ -210,10 +210,10 @@ def _patch(module: Any) -> None:
         for name in ("copy", "stream"):
             report_use(cursor, name, f"psycopg's {name}")
         report_use(getattr(module, f"{prefix}ServerCursor"), "execute", "psycopg's server-side cursor")
-        if process.replaying:
+        if current_replay():
             replace(connection, "wait")(waiting_offline)
             replace(connection, "_exec_command")(commanding_offline)
-    for quoted in ("Identifier", "Literal") if process.replaying else ():
+    for quoted in ("Identifier", "Literal") if current_replay() else ():
         replace(getattr(module.sql, quoted), "as_bytes")(quoting_offline)
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any, Final
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import through_async, tool_scope
-from backtrail.producers.runtime.functions import framework_call
-from backtrail.producers.runtime.patching import Function, replace
+from backtrail.producers.port.boundary import through_async, tool_scope
+from backtrail.producers.port.functions import framework_call
 from backtrail.schemas.bodies import PAUSED
 
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.capture.uncaptured import report_use
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import cross, cross_async
-from backtrail.producers.runtime.functions import is_async
-from backtrail.producers.runtime.gateway import Scope, ToolCall
-from backtrail.producers.runtime.origins import origin
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import beneath, beneath_async, current, process
-from backtrail.producers.runtime.uncaptured import report_use
+from backtrail.producers.port.boundary import cross, cross_async
+from backtrail.producers.port.functions import is_async
+from backtrail.producers.port.gateway import Scope, ToolCall
+from backtrail.producers.port.origins import origin
+from backtrail.producers.port.scope import current, current_replay, outside_run, outside_run_async
 from backtrail.schemas.bodies import OBSERVED
 
 _SYSTEM: Final = "redis"
@@ -45,10 +45,8 @@ def _call(commands: Sequence[Sequence[Any]]) -> ToolCall:
 def _stand_in(call: ToolCall, *, is_pipeline: bool) -> Any:
     """For a command at start-up, or one of a library's that the original had no need of."""
     names = call.arguments["statement"]
-    if process.replaying and not call.effect and names != "PING":
-        process.replaying.assume(
-            f"the recording has no answer to {names[:60]}, so Redis was stood in for", degrades=True
-        )
+    if (replay := current_replay()) and not call.effect and names != "PING":
+        replay.assume(f"the recording has no answer to {names[:60]}, so Redis was stood in for", degrades=True)
     one = True if call.effect or names == "PING" else None
     return [one] * len(call.arguments["parameters"]) if is_pipeline else one
 
@@ -62,24 +60,26 @@ def _sending(commands: Commands, send: Function, *, is_pipeline: bool = False) -
         return current(), call, partial(_stand_in, call, is_pipeline=is_pipeline)
 
     def captured(self: Any, *args: Any, **options: Any) -> Any:
-        if not (current() or process.replaying):
+        if not (current() or current_replay()):
             return send(self, *args, **options)
         scope, call, stand_in = described(self, args)
         try:
-            return cross(scope, call, lambda: beneath(send, self, *args, **options), stand_in) if scope else stand_in()
+            return (
+                cross(scope, call, lambda: outside_run(send, self, *args, **options), stand_in) if scope else stand_in()
+            )
         finally:
-            if is_pipeline and process.replaying:
+            if is_pipeline and current_replay():
                 self.reset()
 
     async def captured_async(self: Any, *args: Any, **options: Any) -> Any:
-        if not (current() or process.replaying):
+        if not (current() or current_replay()):
             return await send(self, *args, **options)
         scope, call, stand_in = described(self, args)
         try:
-            real = partial(beneath_async, send, self, *args, **options)
+            real = partial(outside_run_async, send, self, *args, **options)
             return await cross_async(scope, call, real, stand_in) if scope else stand_in()
         finally:
-            if is_pipeline and process.replaying:
+            if is_pipeline and current_replay():
                 await self.reset()
 
     return captured_async if is_async(send) else captured
@@ -89,7 +89,7 @@ def _watching(send: Function) -> Function:
     """The server's answer is what tells a pipeline that it is watching, and a replay gets none."""
 
     def watching(self: Any, *args: Any, **options: Any) -> Any:
-        if process.replaying and args[0] in ("WATCH", "UNWATCH"):
+        if current_replay() and args[0] in ("WATCH", "UNWATCH"):
             self.watching = args[0] == "WATCH"
         return send(self, *args, **options)
 

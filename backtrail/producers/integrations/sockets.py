@@ -10,14 +10,21 @@ from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
+from backtrail.producers.capture.connections import Connection, socket_call
+from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import cross, cross_async, outermost_scope
-from backtrail.producers.runtime.connections import Connection, socket_call
-from backtrail.producers.runtime.gateway import Scope
-from backtrail.producers.runtime.interception import intercept
-from backtrail.producers.runtime.origins import origin
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import CURRENT, beneath, beneath_async, current, process
+from backtrail.producers.port.boundary import cross, cross_async, outermost_scope
+from backtrail.producers.port.gateway import Scope
+from backtrail.producers.port.origins import origin
+from backtrail.producers.port.scope import (
+    CURRENT,
+    context_scope,
+    current,
+    current_replay,
+    outside_run,
+    outside_run_async,
+)
 
 _INTERNET: Final = (socket.AF_INET, socket.AF_INET6)
 _connections: "WeakKeyDictionary[Any, Connection]" = WeakKeyDictionary()  # by socket, stream reader or stream writer
@@ -30,7 +37,7 @@ _inside: ContextVar[bool] = ContextVar("backtrail.socket", default=False)
 
 def _agents_scope() -> Scope | None:
     scope = current()
-    return scope if scope and not origin().is_aside else None
+    return scope if scope and not origin().is_housekeeping else None
 
 
 def _blocking_internet(sock: Any) -> bool:
@@ -43,7 +50,7 @@ def _is_left_alone(scope: Scope) -> bool:
 
 
 def _is_replaced(scope: Scope) -> bool:
-    return process.replaying is not None and not _is_left_alone(scope)
+    return current_replay() is not None and not _is_left_alone(scope)
 
 
 def _looking_up(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,7 +59,7 @@ def _looking_up(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return real(*args, **kwargs)
     unresolved = [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (host, port))]
     found = cross(scope, socket_call("look up", host), partial(real, *args, **kwargs), lambda: unresolved)
-    if not process.replaying:
+    if not current_replay():
         return found
     return [
         (*kind, (address[0], port if isinstance(port, int) else address[1], *address[2:])) for *kind, address in found
@@ -61,10 +68,10 @@ def _looking_up(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _connecting(connect: Function) -> Function:
     def captured(self: Any, address: Any) -> Any:
-        scope = _agents_scope() if CURRENT.get(process.replay) else None
+        scope = _agents_scope() if context_scope() else None
         if scope is None or not _blocking_internet(self):
             return connect(self, address)
-        real = partial(beneath, connect, self, address)
+        real = partial(outside_run, connect, self, address)
         if _is_left_alone(scope):
             connect(self, address)
         else:
@@ -85,7 +92,7 @@ def _connection_of(sock: Any) -> Connection | None:
     """One that was opened before the run is followed from when the run first sends on it."""
     if (known := _connections.get(sock)) or not _agents_scope() or not _blocking_internet(sock):
         return known
-    if origin().library.startswith(_COVERED) or process.replaying:
+    if origin().library.startswith(_COVERED) or current_replay():
         return None
     _connections[sock] = connection = Connection(("", 0))
     connection.tls = (None, None) if hasattr(sock, "cipher") else None
@@ -163,7 +170,7 @@ def _patch_socket(module: Any) -> None:
     _patch_transfers(module.socket)
     replace(module.socket, "connect")(_connecting)
     replace(module.socket, "_real_close")(_closing)
-    if process.replaying:
+    if current_replay():
         replace(module.socket, "setsockopt")(partial(_unless_replayed, lambda _: None))
         replace(module.socket, "getpeername")(partial(_unless_replayed, lambda connection: connection.address))
 
@@ -181,7 +188,7 @@ def _patch_tls(module: Any) -> None:
 
             def handshake() -> None:
                 del _connections[sock]
-                wrapped[0] = beneath(wrap, self, sock, *args, **options)
+                wrapped[0] = outside_run(wrap, self, sock, *args, **options)
 
             if scope:
                 cross(scope, socket_call("start TLS", options.get("server_hostname")), handshake, lambda: None)
@@ -201,7 +208,9 @@ async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str,
     streams, far_end = [], None
 
     async def really() -> None:
-        streams.extend(await (real(*args, **kwargs) if _is_left_alone(scope) else beneath_async(real, *args, **kwargs)))
+        streams.extend(
+            await (real(*args, **kwargs) if _is_left_alone(scope) else outside_run_async(real, *args, **kwargs))
+        )
 
     if given:  # the event loop reads and writes it from here on
         _connections.pop(kwargs["sock"])
@@ -211,7 +220,7 @@ async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str,
     )
     if _is_replaced(scope):
         near_end, far_end = socket.socketpair()
-        streams.extend(await beneath_async(real, None, None, limit=kwargs["limit"], sock=near_end))
+        streams.extend(await outside_run_async(real, None, None, limit=kwargs["limit"], sock=near_end))
     connection = _connections[streams[0]] = _connections[streams[1]] = Connection((host, port), far_end)
     if context := kwargs.get("ssl"):
         context = sys.modules["ssl"].create_default_context() if context is True and far_end else context

@@ -15,13 +15,20 @@ from urllib.parse import quote, unquote, urlsplit
 from weakref import WeakKeyDictionary
 
 from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.capture.statements import Table, is_in_memory, statement
+from backtrail.producers.hooking.patching import Function, make_mutable, replace
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.runtime.boundary import cross
-from backtrail.producers.runtime.gateway import ToolCall
-from backtrail.producers.runtime.origins import carried_origin, origin
-from backtrail.producers.runtime.patching import Function, make_mutable, replace
-from backtrail.producers.runtime.scope import CURRENT, current, current_lane, entered, process
-from backtrail.producers.runtime.statements import Table, is_in_memory, statement
+from backtrail.producers.port.boundary import cross
+from backtrail.producers.port.gateway import ToolCall
+from backtrail.producers.port.origins import carried_origin, origin
+from backtrail.producers.port.scope import (
+    CURRENT,
+    context_scope,
+    current,
+    current_lane,
+    current_replay,
+    entered,
+)
 
 _FIRST_BATCH_ROWS: Final = 200
 _MAX_BATCH_ROWS: Final = 20_000
@@ -73,7 +80,7 @@ class _Hooks:
         def captured(cursor: Any, sql: Any, /, *args: Any) -> Any:
             if self._results:
                 self._results.pop(cursor, None)
-            if not CURRENT.get(process.replay) or not isinstance(sql, str):
+            if not context_scope() or not isinstance(sql, str):
                 return execute(cursor, sql, *args)
             if name == "executemany" and args and isinstance(args[0], Iterator):
                 args = (list(args[0]), *args[1:])
@@ -109,7 +116,7 @@ class _Hooks:
         result.batch_rows = min(result.batch_rows * 10, _MAX_BATCH_ROWS)
         real, scope = partial(self._batch, cursor, result.batch_rows), current()
         call = ToolCall("sqlite", {"statement": "more rows"}, role="database", incidental=bool(origin().library))
-        is_unrecorded = scope is None or (process.replaying and result.facts["is_real"])
+        is_unrecorded = scope is None or (current_replay() and result.facts["is_real"])
         more = _Result(real() if is_unrecorded or scope is None else cross(scope, call, real))
         result.rows, result.facts = more.rows, result.facts | more.facts
 
@@ -146,7 +153,7 @@ class _Hooks:
 
     def _ending(self, sql: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
         def captured(connection: Any, /, *args: Any) -> Any:
-            described = statement("sqlite", connection, sql(*args)) if CURRENT.get(process.replay) else None
+            described = statement("sqlite", connection, sql(*args)) if context_scope() else None
             if described is None:
                 return end(connection, *args)
             described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
@@ -178,7 +185,7 @@ def _selecting(columns: Sequence[str]) -> str:
 
 def _connecting(connect: Function) -> Function:
     def to_a_copy(database: Any, *args: Any, **options: Any) -> Any:
-        replay, name = process.replaying, os.fsdecode(database)
+        replay, name = current_replay(), os.fsdecode(database)
         if replay is None or is_in_memory(name):
             return connect(database, *args, **options)
         path = os.path.abspath(unquote(urlsplit(name).path) if name.startswith("file:") else name)
@@ -193,7 +200,7 @@ def _connecting(connect: Function) -> Function:
 
 def _patch(module: Any) -> None:
     _Hooks(module).install()
-    if process.replaying:
+    if current_replay():
         replace(module, "connect")(_connecting)
         replace(module.dbapi2, "connect")(_connecting)
 

@@ -1,4 +1,4 @@
-"""The user's own functions, as tools. `runtime/found_tools.py` finds them, unless this is switched off."""
+"""The user's own functions, as tools. `tool_finding/found_tools.py` finds them, unless this is switched off."""
 
 from typing import Final
 

@@ -2,9 +2,9 @@
 
 from typing import Any, Final
 
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import CURRENT, current, lane_for, process
+from backtrail.producers.port.scope import CURRENT, current, lane_for, process
 from backtrail.schemas.bodies import CANCELLED
 
 

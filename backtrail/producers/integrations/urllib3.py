@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.capture.connections import socket_call
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.runtime.boundary import cross, outermost_scope
-from backtrail.producers.runtime.connections import socket_call
-from backtrail.producers.runtime.gateway import HttpRequest, LiveHttp, Served, copied_as_sent
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import beneath, current, entered, process
+from backtrail.producers.port.boundary import cross, outermost_scope
+from backtrail.producers.port.gateway import HttpRequest, LiveHttp, Served, copied_as_sent
+from backtrail.producers.port.scope import current, current_replay, entered, outside_run
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 
@@ -184,7 +184,7 @@ def patch(module: Any) -> None:
             address = f"{self.scheme}://{host}{port}{url}" if url.startswith("/") else url
             headers = [(_text(name).lower(), _text(value)) for name, value in (options.get("headers") or {}).items()]
             body = _body(options.get("body"))
-            if body is None and scope.gateway.replaying:
+            if body is None and scope.gateway.replay:
                 body = options["body"] = _drained(options["body"])
             ticket = scope.gateway.http(scope, HttpRequest(method, address, headers, body))
             if isinstance(ticket, Served):
@@ -211,9 +211,9 @@ def patch(module: Any) -> None:
         def quietly(self: Any, conn: Any) -> None:
             """The tunnel is opened before the request is seen, and the proxy may refuse it."""
             if scope := outermost_scope():
-                cross(scope, socket_call("tunnel", self.host), partial(beneath, prepare, self, conn), lambda: None)
-            elif not process.replay or current():
-                beneath(prepare, self, conn)
+                cross(scope, socket_call("tunnel", self.host), partial(outside_run, prepare, self, conn), lambda: None)
+            elif not current_replay() or current():
+                outside_run(prepare, self, conn)
 
         return quietly
 

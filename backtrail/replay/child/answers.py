@@ -11,7 +11,7 @@ from typing import Any, Final
 import orjson
 
 from backtrail.evidence.steps import Step
-from backtrail.producers.runtime.gateway import HttpReply, Live, Scope, Served
+from backtrail.producers.port.gateway import HttpReply, Live, Scope, Served
 from backtrail.replay.child.schedule import sleep
 from backtrail.replay.child.state import ReplayState
 from backtrail.schemas.bodies import CANCELLED, PAUSED, RAISED, RETURNED

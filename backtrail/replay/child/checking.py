@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from backtrail.producers.runtime.functions import signature_of
+from backtrail.producers.port.functions import signature_of
 from backtrail.replay.plan import Observed
 from backtrail.schemas.bodies import RAISED
 

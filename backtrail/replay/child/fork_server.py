@@ -24,9 +24,9 @@ from typing import Final, NoReturn
 
 from backtrail.common.ownership import users_modules
 from backtrail.errors import BacktrailError
+from backtrail.producers.port.functions import source_file
+from backtrail.producers.port.scope import default_scope, entered, outside_run
 from backtrail.producers.release.manifest import Release, derive_release
-from backtrail.producers.runtime.functions import source_file
-from backtrail.producers.runtime.scope import beneath, entered, process
 from backtrail.replay.child.main import Child
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.plan import UNLOADABLE
@@ -48,7 +48,7 @@ class ForkServer:
     def __init__(self, folder: Path, requests: socket.socket) -> None:
         self._child, self._requests = Child(folder, will_fork=True), requests
         self._disk = folder / "out" / "disk"
-        self._own_descriptors = beneath(_open_descriptors)
+        self._own_descriptors = outside_run(_open_descriptors)
         self._files: dict[int, str] = {}  # that the import left open
         self._running: dict[
             int, tuple[int, int, Path]
@@ -59,7 +59,7 @@ class ForkServer:
     def load(self) -> None:
         with suppress(ReplayStopped):
             function, _ = self._child.session.load_code()
-            beneath(derive_release, Release(), source_file(function))  # which fills its cache
+            outside_run(derive_release, Release(), source_file(function))  # which fills its cache
 
     def obstacle(self) -> str:
         """Why forks would not be as new processes are; empty if they would."""
@@ -117,7 +117,7 @@ class ForkServer:
                 str(disk / Path(path).relative_to(self._disk)) if Path(path).is_relative_to(self._disk) else path,
             )
         self._child.become(folder)
-        with entered(process.replay):
+        with entered(default_scope()):
             error = self._child.run()
         theirs = {module.__name__.partition(".")[0] for module in users_modules()}
         libraries = [name for name in list(sys.modules) if name not in loaded and name.partition(".")[0] not in theirs]
@@ -160,12 +160,12 @@ def main(folder: str, descriptor: str) -> NoReturn:
     server = ForkServer(Path(folder), requests)
     try:
         server.load()
-        obstacle = beneath(server.obstacle)
+        obstacle = outside_run(server.obstacle)
     except BacktrailError as error:
-        obstacle = beneath(server.obstacle) or UNLOADABLE + str(error)[:4000]
+        obstacle = outside_run(server.obstacle) or UNLOADABLE + str(error)[:4000]
     os.write(requests.fileno(), obstacle.encode("utf-8", "replace") + b"\n")
     if not obstacle:
-        beneath(server.serve)
+        outside_run(server.serve)
     os._exit(0)
 
 

@@ -9,10 +9,8 @@ from typing import Any, Final, NoReturn, TypeVar, cast
 from backtrail.evidence.integrity import is_sealed
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, incidental_calls
-from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.runtime.asides import is_aside, is_for_credentials, made_up_reply
-from backtrail.producers.runtime.found_tools import offer_tools
-from backtrail.producers.runtime.gateway import (
+from backtrail.producers.capture.housekeeping import is_for_credentials, is_housekeeping, made_up_reply
+from backtrail.producers.port.gateway import (
     HttpRequest,
     Lane,
     Live,
@@ -24,9 +22,11 @@ from backtrail.producers.runtime.gateway import (
     Served,
     ToolCall,
 )
-from backtrail.producers.runtime.http_calls import SAFE_METHODS
-from backtrail.producers.runtime.origins import call_site
-from backtrail.producers.runtime.scope import adopt_lane, beneath, current_lane
+from backtrail.producers.port.origins import call_site
+from backtrail.producers.port.scope import adopt_lane, current_lane, outside_run
+from backtrail.producers.recording.http_calls import SAFE_METHODS
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.tool_finding.found_tools import offer_tools
 from backtrail.providers.reading import read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
 from backtrail.replay.child.live import LiveCalls
@@ -46,7 +46,6 @@ _MAX_NOTES: Final = 1_000_000
 
 
 class ReplayGateway(ReplayState):
-    replaying = True
     closed = False
 
     def __init__(self, graph: Lineage, plan: Plan, redactor: Redactor, give_up: Callable[[], NoReturn]) -> None:
@@ -75,6 +74,10 @@ class ReplayGateway(ReplayState):
         for event in graph.of(Ambient):
             for lane in (event.lane, None):
                 self._reads[event.body.name + event.body.reader, lane].append(event)
+
+    @property
+    def replay(self) -> "ReplayGateway":
+        return self
 
     def begin_here(self) -> None:
         """The original's run began in its root lane, whichever thread or task it was called in."""
@@ -138,7 +141,7 @@ class ReplayGateway(ReplayState):
     def may_write(self, path: str) -> bool:
         """A link counts as the place that it leads to."""
         target, *allowed = (
-            beneath(os.path.realpath, each) for each in (os.path.expanduser(path), *self.plan.allow_write)
+            outside_run(os.path.realpath, each) for each in (os.path.expanduser(path), *self.plan.allow_write)
         )
         return os.path.join(target, "").startswith(tuple(os.path.join(each, "") for each in allowed))
 
@@ -169,7 +172,7 @@ class ReplayGateway(ReplayState):
             self.redactor.header(name, value)
         url = self.redactor.scrub(request.url.encode("utf-8", "replace")).decode()
         asked = http_request(request.method, url, self._redacted(request.body or b""))
-        if asked.kind != "model" and not self.index.holds(asked) and is_aside(request):
+        if asked.kind != "model" and not self.index.holds(asked) and is_housekeeping(request):
             if self.plan.live and is_for_credentials(request):  # a call that was opted into needs a real token
                 return self.live.credentials(scope, request)
             return self._incidental_answer(asked) or MadeUp(made_up_reply(request))

@@ -11,11 +11,11 @@ from typing import Any, Final
 
 import wrapt
 
-from backtrail.producers.runtime.file_rules import portable
-from backtrail.producers.runtime.origins import origin
-from backtrail.producers.runtime.patching import Function, replace
-from backtrail.producers.runtime.scope import beneath, current, process
-from backtrail.producers.runtime.statements import is_in_memory
+from backtrail.producers.capture.file_rules import portable
+from backtrail.producers.capture.statements import is_in_memory
+from backtrail.producers.hooking.patching import Function, replace
+from backtrail.producers.port.origins import origin
+from backtrail.producers.port.scope import current, outside_run, process
 from backtrail.replay.child.gateway import ReplayGateway
 
 _NETWORK: Final = frozenset(("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"))
@@ -47,7 +47,7 @@ _MAX_LISTED: Final = 100
 
 
 def _as_folder(path: Any) -> str:
-    return os.path.join(beneath(os.path.realpath, os.fsdecode(path)), "")
+    return os.path.join(outside_run(os.path.realpath, os.fsdecode(path)), "")
 
 
 class Guard:
@@ -73,7 +73,7 @@ class Guard:
 
     def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _WATCHED and (what := self._offence(event, arguments)):
-            if event in _LOOKUPS or origin().is_aside:
+            if event in _LOOKUPS or origin().is_housekeeping:
                 raise PermissionError(f"a replay may not {what}")
             if current() is None:  # a library's own background thread, which the recording left out too
                 self._gateway.assume(f"a library's background thread was not allowed to {what}")

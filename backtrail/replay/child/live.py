@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
-from backtrail.producers.runtime.asides import is_for_credentials
-from backtrail.producers.runtime.gateway import HttpRequest, Live, LiveHttp, Scope, ToolCall
-from backtrail.producers.runtime.http_calls import SAFE_METHODS
-from backtrail.producers.runtime.live_run import Recording
-from backtrail.producers.runtime.scope import entered
+from backtrail.producers.capture.housekeeping import is_for_credentials
+from backtrail.producers.port.gateway import HttpRequest, Live, LiveHttp, Scope, ToolCall
+from backtrail.producers.port.scope import entered
+from backtrail.producers.recording.http_calls import SAFE_METHODS
+from backtrail.producers.recording.live_run import Recording
 from backtrail.providers.reading import recognise
 from backtrail.replay.child.answers import Unanswered
 from backtrail.replay.child.state import ReplayState

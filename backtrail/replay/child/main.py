@@ -16,10 +16,10 @@ from backtrail.errors import BacktrailError, LoadError
 from backtrail.evidence.gathering import gather
 from backtrail.evidence.lineage import Lineage
 from backtrail.producers.integration import added_since_version_1
-from backtrail.producers.runtime.command import main_file
-from backtrail.producers.runtime.found_tools import declare_tools
-from backtrail.producers.runtime.hooks import install
-from backtrail.producers.runtime.scope import entered, process
+from backtrail.producers.port.scope import entered, make_default
+from backtrail.producers.recording.command import main_file
+from backtrail.producers.recording.installation import install
+from backtrail.producers.tool_finding.found_tools import declare_tools
 from backtrail.replay.child.guard import Guard
 from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.sandbox import NETWORK, confine, end_with_parent
@@ -63,15 +63,16 @@ class Child:
         bundle = unpack((folder / "bundle").read_bytes())
         self.session = Session(Lineage(bundle.key, gather(bundle.key, [bundle]).events), plan, self.leave)
         self.session.gateway.is_cut_off = NETWORK in barred
-        process.replay, process.replaying = self.session.scope, self.session.gateway
+        make_default(self.session.scope)
         return plan
 
     def become(self, folder: Path) -> None:
         """In a fork: keep the hooks and the code that is loaded, and be another replay."""
-        overlay = self.session.gateway.overlay
+        overlay, declared_tools = self.session.gateway.overlay, self.session.gateway.declared_tools
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder / "out" / "scratch")
         self._enter(folder)
         self.session.gateway.overlay, self.guard.lets_fork = overlay, False
+        self.session.gateway.declared_tools = declared_tools
         self.guard.report_to(self.session.gateway, self._writable)
         if overlay:
             overlay.move_to(str(folder / "out" / "disk"), self._writable)

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from typing import Any, Final
 
 from backtrail.common.listings import Scan, errors_naming, kind_of
-from backtrail.producers.runtime.patching import Function, replace_builtin
+from backtrail.producers.hooking.patching import Function, replace_builtin
 
 _WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _lstat, _mkdir, _remove, _scandir, _open = os.lstat, os.mkdir, os.remove, os.scandir, io.open

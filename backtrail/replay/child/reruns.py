@@ -11,9 +11,8 @@ from itertools import chain
 from typing import Any
 
 from backtrail.evidence.steps import Step, calls_inside, step_numbers
-from backtrail.producers.runtime.gateway import RERUN, HttpRequest, Live, LiveHttp, Scope, Served, ToolCall
-from backtrail.producers.runtime.http_calls import SAFE_METHODS
-from backtrail.producers.runtime.scope import process
+from backtrail.producers.port.gateway import RERUN, HttpRequest, Live, LiveHttp, Scope, Served, ToolCall
+from backtrail.producers.recording.http_calls import SAFE_METHODS
 from backtrail.replay.child.answers import Overridden, Recorded, Unanswered
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.state import ReplayState
@@ -142,7 +141,7 @@ class Reruns:
     def changed_but_not_run(self) -> list[str]:
         """A declared tool counts even if the replay never reached it, as when another tool calls it."""
         called = set(self._versions)
-        for name, version in (tool for tool in process.declared_tools if tool[0] not in called):
+        for name, version in (tool for tool in self._replay.declared_tools if tool[0] not in called):
             self._versions[name].add(version())
         replaced = self._ran | {*self._plan.live, *self._plan.doubles, *self._plan.overrides}
         recorded = {(action.body.name, action.body.version) for action in self._replay.graph.of(ToolAction)}

@@ -17,16 +17,16 @@ from backtrail.errors import InputError
 from backtrail.evidence.lineage import Lineage
 from backtrail.producers.api.knowledge import ranked
 from backtrail.producers.api.notes import verdict_of
+from backtrail.producers.capture.file_rules import portable
 from backtrail.producers.integration import integrations
+from backtrail.producers.port.functions import call_with, is_async, source_file
+from backtrail.producers.port.gateway import NO_VALUE, RunOptions, Scope, ending_of
+from backtrail.producers.port.scope import CURRENT, entered
+from backtrail.producers.port.streams import stream_of
+from backtrail.producers.recording.command import program_arguments
+from backtrail.producers.recording.redactors import load_hook
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.manifest import adopt_agent_package, release_document
-from backtrail.producers.runtime.command import program_arguments
-from backtrail.producers.runtime.file_rules import portable
-from backtrail.producers.runtime.functions import call_with, is_async, source_file
-from backtrail.producers.runtime.gateway import NO_VALUE, RunOptions, Scope, ending_of
-from backtrail.producers.runtime.redactors import load_hook
-from backtrail.producers.runtime.scope import CURRENT, entered
-from backtrail.producers.runtime.streams import stream_of
 from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.identity import content_sha256
 from backtrail.replay.child.checking import judge

@@ -14,9 +14,9 @@ from backtrail.evidence.integrity import artifact_name
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.producers.log.writer import value_content
+from backtrail.producers.port.origins import call_site
+from backtrail.producers.port.scope import entered, outside_run
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.runtime.origins import call_site
-from backtrail.producers.runtime.scope import beneath, entered
 from backtrail.producers.values.restoration import Restorer
 from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.schedule import Schedule
@@ -51,6 +51,7 @@ class ReplayState:
         self.overlay: Overlay | None = None
         self.schedule = Schedule(graph, self.own_steps, plan.order)
         self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
+        self.declared_tools: list[tuple[str, Callable[[], str]]] = []  # each name, and what gives its version
         self._give_up, self._stops = give_up, 0
 
     @property
@@ -64,6 +65,9 @@ class ReplayState:
     @property
     def runs_tools_live(self) -> bool:
         return any(name != MODEL for name in self.plan.live)
+
+    def tool_declared(self, name: str, version: Callable[[], str]) -> None:
+        self.declared_tools.append((name, version))
 
     def release_differs(self, what: str) -> None:
         if what not in self.observed.changed_files:
@@ -126,7 +130,7 @@ class ReplayState:
     def restore(self, event: Event[Body], name: str) -> Any:
         try:
             tree = orjson.loads(self.payload(event, name))
-            value = beneath(self.restorer.restore, tree)  # making a value may use a library that is itself recorded
+            value = outside_run(self.restorer.restore, tree)  # making a value may use a library that is itself recorded
         except (FormatError, orjson.JSONDecodeError):
             self.lack(f"{artifact_name(event, name)} ({event.id}), which does not decode")
         if event.refs[name]["lossy"]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
+from backtrail.common.progress import progress
 from backtrail.deployment.base import Deployment
-from backtrail.deployment.progress import progress
 from backtrail.errors import EvidenceMissingError, InputError, LoadError
 from backtrail.evidence.verification import Verification
 from backtrail.replay.host.forks import ForkServers

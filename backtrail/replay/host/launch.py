@@ -13,7 +13,7 @@ from pathlib import Path
 from backtrail.common.ownership import is_users
 from backtrail.errors import InputError, LoadError
 from backtrail.evidence.verification import Verification
-from backtrail.producers.runtime.command import bootstrap_environment, exit_outcome
+from backtrail.producers.recording.command import bootstrap_environment, exit_outcome
 from backtrail.replay.child import sandbox
 from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.processes import end_group, prepare_folder, start, too_slow

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
-from backtrail.producers.runtime.origins import call_site
+from backtrail.producers.port.origins import call_site
 from backtrail.replay.matching.comparison import Difference, changed_words, difference
 from backtrail.replay.matching.requests import Request, recorded_request
 from backtrail.replay.plan import Divergence, Trace

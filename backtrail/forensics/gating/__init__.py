@@ -1,0 +1,1 @@
+"""Compares a candidate release with recorded runs, and reports the result."""

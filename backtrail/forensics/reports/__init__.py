@@ -1,0 +1,1 @@
+"""Describes a run, or the difference between two, for people and for other tools."""

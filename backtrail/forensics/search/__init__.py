@@ -1,0 +1,1 @@
+"""Finds runs by what is known about them, and by their words."""

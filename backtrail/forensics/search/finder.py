@@ -1,0 +1,128 @@
+"""Finds runs: by what is known about them, by their words, and by their session."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Final
+
+from backtrail.common.progress import tracked
+from backtrail.deployment.base import Deployment
+from backtrail.errors import InputError
+from backtrail.evidence.contents import opening_words, task_words
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import step_numbers
+from backtrail.evidence.words import Phrase, find, phrases_of
+from backtrail.producers.redaction.fingerprints import folded_fingerprint, has_fingerprint_key, subject_fingerprint
+from backtrail.queries.filters import RunFilter, Selection, checked_filter
+from backtrail.schemas.keys import StreamKey
+from backtrail.sinks.clickhouse.warehouse import Row
+from backtrail.stream_processors.policy import word_hasher_of
+
+MAX_TURNS: Final = 10_000
+_TASK_CHARS: Final = 200
+_PAGE: Final = 1000
+# A larger run is listed without its task, since all of it would have to be read.
+_MAX_GLANCED_EVENTS: Final = 5000
+_MAX_GLANCED_BYTES: Final = 16 * 1024**2
+
+
+def key_of(row: Row) -> StreamKey:
+    return StreamKey(row["tenant"], row["run_id"])
+
+
+@dataclass(frozen=True)
+class Finder:
+    """Whatever reads payloads is logged, under `actor` and `purpose`, before it is handed over."""
+
+    deployment: Deployment
+    tenant: str | None  # None: every tenant
+    actor: str = ""
+    purpose: str = ""
+
+    def _tenants(self) -> list[str]:
+        return [self.tenant] if self.tenant else sorted({*self.deployment.reader.tenants(), self._own_tenant})
+
+    @property
+    def _own_tenant(self) -> str:
+        return self.tenant or self.deployment.settings.own_tenant
+
+    def prints_of(self, subject: str) -> list[str]:
+        """Runs from Backtrail 1.0 have only the exact fingerprint."""
+        if self.deployment.settings.kafka and not has_fingerprint_key(self.deployment.settings):
+            raise InputError("subjects are found by keyed fingerprint; set `fingerprint_key` as the agents have it")
+        redactor, tenants = self.deployment.journal.redactor, self._tenants()
+        exact = {subject_fingerprint(redactor, t, spelling) for t in tenants for spelling in (subject, subject.lower())}
+        return [*exact, *(folded_fingerprint(redactor, tenant, subject) for tenant in tenants)]
+
+    def selection(self, wanted: RunFilter) -> Selection:
+        prints = self.prints_of(wanted.subject) if wanted.subject else []
+        return Selection.of(self.tenant, wanted, datetime.now(UTC), prints)
+
+    def runs(self, wanted: RunFilter, limit: int) -> list[Row]:
+        return self.deployment.runs(self.selection(wanted), limit)
+
+    def with_tasks(self, rows: Sequence[Row]) -> list[Row]:
+        """Adds `task`, the start of what each run was asked."""
+
+        def fits(events: int, size: int) -> bool:
+            return events <= _MAX_GLANCED_EVENTS and size <= _MAX_GLANCED_BYTES
+
+        store, keys = self.deployment.store, [key_of(row) for row in rows if not row["erased"]]
+        if keys:
+            self.deployment.journal.log_listing(keys, "list", self.purpose, self.actor)
+        graphs = {each.key: Lineage(each.key, each.events) for each in store.beginnings(keys, fits, count=1)}
+        unsaid = [key for key, graph in graphs.items() if not task_words(graph)]
+        tasks = {key: task_words(graph) for key, graph in graphs.items()}
+        tasks |= {each.key: opening_words(Lineage(each.key, each.events)) for each in store.load_each(unsaid, fits)}
+        tasks = {key: " ".join(text[: 4 * _TASK_CHARS].split())[:_TASK_CHARS] for key, text in tasks.items()}
+        return [row | {"task": tasks.get(key_of(row), "")} for row in rows]
+
+    def turns(self, session: str) -> list[StreamKey]:
+        """A session's runs, oldest first. Letter case matters only where two sessions differ by it."""
+        if not (name := session.strip()):
+            raise InputError("the session's name is empty")
+        rows = self.runs(checked_filter(session=name), MAX_TURNS + 1)
+        rows = [row for row in rows if row["session"] == name] or rows
+        if not rows:
+            raise InputError(f"no run is in the session {name!r}; `backtrail runs` shows each run's")
+        if len(rows) > MAX_TURNS:
+            raise InputError(f"the session has more than {MAX_TURNS:,} runs; pick some with `backtrail runs --session`")
+        if len(named := sorted({f"{row['session']} of tenant {row['tenant']}" for row in rows})) > 1:
+            raise InputError(f"that could be {' or '.join(named[:4])}; spell it exactly, or set BACKTRAIL_TENANT")
+        return list(map(key_of, reversed(rows)))
+
+    def _all(self, selection: Selection) -> Iterator[Row]:
+        while page := self.deployment.runs(selection, _PAGE):
+            yield from page
+            if len(page) < _PAGE:
+                return
+            selection = selection.after(page[-1])
+
+    def _candidates(self, phrases: Sequence[Phrase], selection: Selection) -> Iterator[Row]:
+        """Newest first. With no index, every run is one."""
+        if (hasher := word_hasher_of(self.deployment.settings)) is None:
+            return self._all(selection)
+        words = {word for phrase in phrases for word in phrase.words}
+        each = (selection._replace(tenant=tenant, words=hasher.hashed(tenant, words)) for tenant in self._tenants())
+        return heapq.merge(*map(self._all, each), key=lambda row: row["started"], reverse=True)
+
+    def search(self, terms: Sequence[str], wanted: RunFilter, limit: int) -> list[Row]:
+        """The newest runs that hold every term, each with the place of the first.
+
+        The terms are not logged: they are often personal, and the access log outlives an erasure.
+        """
+        phrases, selection, deployment = phrases_of(terms), self.selection(wanted), self.deployment
+        hits: list[Row] = []
+        for row in tracked(self._candidates(phrases, selection), "reading runs that may match"):
+            load = deployment.reader.load_so_far if row["state"] == "open" else deployment.store.load
+            graph = Lineage(key_of(row), load(key_of(row)).events)
+            if match := find(graph, phrases):
+                place = {"event": match.event.id, "step": step_numbers(graph).get(match.event.id)}
+                about = {name: row[name] for name in ("run_id", "tenant", "started", "agent", "session")}
+                hits.append(about | place | {"snippet": match.snippet})
+            if len(hits) >= limit:
+                break
+        logged = list(map(key_of, hits)) or [StreamKey(self._own_tenant, "")]
+        deployment.journal.log_listing(logged, "search", self.purpose, self.actor)
+        return hits

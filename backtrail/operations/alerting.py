@@ -1,0 +1,112 @@
+"""The alerter as a service: it reads the violations topic, and commits only what every route has been told."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from typing import Any, cast
+
+from confluent_kafka import Consumer, KafkaException, TopicPartition
+from pydantic import ValidationError
+
+from backtrail.common.kafka import Sender, make_consumer, topics_of
+from backtrail.errors import InputError
+from backtrail.operations.services import STUCK_S, pipeline_module, stop_on_signals
+from backtrail.schemas.topics import Partition
+from backtrail.settings import Settings
+from backtrail.sinks.alerts.alerter import Alerter
+from backtrail.sinks.alerts.formats import FIRING_FOR_S, Violation
+from backtrail.stream_processors.policy import alerter_group_of
+
+_COMMIT_S = 1.0
+_PROBE_S = 5.0
+
+log = logging.getLogger("backtrail")
+
+
+def _kafka_problem(consumer: Consumer, topic: str, before: str) -> str:
+    """A consumer that has lost its brokers just stays silent, as it does when all is well."""
+    try:
+        error = consumer.list_topics(topic, timeout=2).topics[topic].error
+    except KafkaException as failure:
+        error = failure.args[0]
+    problem = f"Kafka failed on {topic}: {error.str()}" if error else ""
+    if problem != before:
+        log.warning("%s", f"waiting: {problem}" if problem else "going on")
+    return problem
+
+
+def run_alerter(settings: Settings, listen: str | None) -> None:
+    if not settings.alerts:
+        raise InputError("no route is set; add an [[alerts]] table with `kind` and `url` to backtrail.toml")
+    topic, stopping = topics_of(settings).violations, threading.Event()
+    alerter = Alerter(settings.alerts, settings.alert_interval_s, settings.console_url)
+    Sender(settings).partitions(topic)
+    consumer = make_consumer(settings, alerter_group_of(settings))
+    read: dict[Partition, int] = {}
+    told: dict[Partition, int] = {}  # below these offsets, every route has been told
+    committed_s = probed_s = time.monotonic()
+    problem = ""
+    if listen:
+        monitoring = pipeline_module("operations.monitoring")
+
+        def reading() -> Any:
+            counters = {
+                f"alerts_{n}": (f"Notifications {n}", alerter.totals[n]) for n in ("delivered", "retried", "dropped")
+            }
+            gauges = {"blocked": ("1 while the alerter waits for Kafka", bool(problem))}
+            return monitoring.Reading(gauges, counters, {}, problem, time.monotonic() - committed_s > STUCK_S)
+
+        monitoring.serve_monitoring(listen, reading)
+
+    def commit() -> None:
+        floors = cast(dict[Partition, int], alerter.floor())
+        if read:
+            with suppress(KafkaException):  # then a successor sends some alerts again, under the same ids
+                consumer.commit(offsets=[TopicPartition(*p, floors.get(p, offset)) for p, offset in read.items()])
+
+    def assigned(_: Consumer, partitions: list[TopicPartition]) -> None:
+        """The last day is read again, to learn what is still firing."""
+        alerter.forget()
+        read.clear()
+        numbers = [partition.partition for partition in partitions]
+        told.update(
+            ((topic, p.partition), max(p.offset, 0))
+            for p in (consumer.committed(partitions, timeout=30) if numbers else ())
+        )
+        day = [TopicPartition(topic, number, int((time.time() - FIRING_FOR_S) * 1000)) for number in numbers]
+        starts = {p.partition: p.offset for p in consumer.offsets_for_times(day, timeout=30)} if numbers else {}
+        consumer.assign(
+            [
+                TopicPartition(topic, n, min(told[topic, n], at) if at >= 0 else told[topic, n])
+                for n, at in starts.items()
+            ]
+        )
+        log.info("watching %d partitions of %s", len(numbers), topic)
+
+    def revoked(*_: object) -> None:
+        commit()
+        read.clear()
+
+    stop_on_signals(stopping)
+    consumer.subscribe([topic], on_assign=assigned, on_revoke=revoked)
+    while not stopping.is_set():
+        wait_s = 0.005 if alerter.is_sending else 0.05
+        for message in consumer.consume(500, wait_s) if not alerter.is_full or stopping.wait(wait_s) else ():
+            if not message.error():
+                partition, offset = (topic, message.partition() or 0), message.offset() or 0
+                read[partition], was_told = max(offset + 1, told[partition]), offset < told[partition]
+                try:
+                    violation = Violation.model_validate_json(message.value() or b"")
+                    time_s = message.timestamp()[1] / 1000 if was_told else time.time()
+                    alerter.accept(violation, partition, offset, time_s, was_told=was_told)
+                except ValidationError:
+                    log.error("record %s of %s[%s] is no violation that this release knows", offset, *partition)
+        alerter.deliver(time.time())
+        if time.monotonic() - committed_s > _COMMIT_S:
+            commit()
+            committed_s = time.monotonic()
+        if time.monotonic() - probed_s > _PROBE_S:
+            problem, probed_s = _kafka_problem(consumer, topic, problem), time.monotonic()
+    commit()
+    consumer.close()

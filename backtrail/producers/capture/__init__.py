@@ -1,0 +1,1 @@
+"""What the integrations share: how files, pipes, connections and statements become calls."""

@@ -1,0 +1,134 @@
+"""A connection that no client's integration covers. If it speaks HTTP/1.1, each exchange is a call like any other.
+
+In a replay the connection is one end of a pair of local sockets. Recorded responses are written to the other end, so
+that the client's own reading, polling and parsing all work as they did.
+"""
+
+import socket
+import threading
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Final
+
+from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.port.gateway import HttpReply, HttpRequest, Scope, Served, ToolCall, ending_of
+from backtrail.producers.port.scope import current, current_replay, default_scope, outside_run
+from backtrail.schemas.bodies import ABANDONED, RAISED, RETURNED
+
+_RELAY_TIMEOUT_S: Final = 600
+
+
+def socket_call(what: str, host: object) -> ToolCall:
+    """Looking up and connecting are recorded so that their failures can be replayed."""
+    return ToolCall(what, {"host": str(host)}, role="socket", incidental=True)
+
+
+class Connection:
+    def __init__(self, address: tuple[str, int], far_end: socket.socket | None = None) -> None:
+        self.address = address
+        self.tls: tuple[Any, str | None] | None = None  # the context, and the server's name
+        self.error: BaseException | None = None  # what the original raised at the point where the replay's data ends
+        self._far_end = far_end
+        self._exchange: Any = None
+        self._is_followed = True
+
+    @property
+    def is_replayed(self) -> bool:
+        return self._far_end is not None
+
+    def _give_up(self, what: str) -> None:
+        self._is_followed = False
+        if self.is_replayed and (replay := current_replay()):
+            replay.block(f"reach the network ({self.address})")
+        notice(what)
+
+    def sending(self, data: bytes) -> None:
+        """Called before the bytes go, so that a side effect's intent is on disk first."""
+        from backtrail.producers.capture import wire_http  # few programs need h11
+
+        scope = current() or (default_scope() if self.is_replayed else None)
+        if not (self._is_followed and scope and data):
+            return
+        if self._exchange is None or self._exchange.is_over:
+            if not wire_http.begins_a_request(data):
+                self._give_up("a socket that does not speak HTTP/1.1")
+                return
+            self._exchange = wire_http.Exchange("https" if self.tls else "http")
+        try:
+            request = self._exchange.sent(data)
+        except ValueError as error:
+            self._give_up(f"a socket whose HTTP could not be followed ({str(error)[:60]})")
+            return
+        if request and request.method == "CONNECT":  # a proxy's tunnel, in which the real request follows
+            self._exchange.is_over = True
+            if self._far_end:
+                self._far_end.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        elif request:
+            self._open(scope, request)
+
+    def _open(self, scope: Scope, request: HttpRequest) -> None:
+        exchange, ticket = self._exchange, scope.gateway.http(scope, request)
+        if isinstance(ticket, Served):
+            exchange.is_over = True
+            work = partial(self._serve, request.method, ticket, ticket.reply())
+        else:
+            exchange.ticket, work = ticket, partial(self._relay, bytes(exchange.raw_request))
+        if self._far_end:
+            outside_run(threading.Thread(target=outside_run, args=(work, self._far_end), daemon=True).start)
+
+    def _serve(self, method: str, served: Served, reply: HttpReply, far_end: socket.socket) -> None:
+        from backtrail.producers.capture import wire_http
+
+        pieces = list(wire_http.wire_form(method, reply, is_whole=served.ending == RETURNED))
+        with suppress(OSError):  # the client may have closed
+            far_end.sendall(b"".join(pieces[:-1]))
+        served.wait()
+        try:
+            if served.ending == RAISED:
+                served.result()
+        except BaseException as error:
+            self.error = None if isinstance(error, wire_http.CutShortConnection) else error
+        with suppress(OSError):
+            far_end.sendall(b"".join(pieces[-1:]))
+            if served.ending != RETURNED:
+                far_end.shutdown(socket.SHUT_WR)
+
+    def _relay(self, request: bytes, far_end: socket.socket) -> None:
+        """The call was opted into, so it goes to the real server after all."""
+        exchange = self._exchange
+        try:
+            with ExitStack() as stack:
+                real = stack.enter_context(socket.create_connection(self.address, _RELAY_TIMEOUT_S))
+                if self.tls:
+                    real = stack.enter_context(self.tls[0].wrap_socket(real, server_hostname=self.tls[1]))
+                real.sendall(request)
+                while not exchange.is_over:
+                    exchange.received(data := real.recv(65536))
+                    far_end.sendall(data)
+                    if not data:
+                        far_end.shutdown(socket.SHUT_WR)
+        except OSError as error:
+            self.error = error
+            exchange.end(RAISED, error)
+            far_end.shutdown(socket.SHUT_WR)
+
+    def about_to_receive(self) -> None:
+        if self._exchange is None and self._is_followed:  # the server speaks first, as in SMTP
+            self._give_up("a socket that does not speak HTTP/1.1")
+
+    def received(self, data: bytes) -> None:
+        if self.is_replayed:
+            if not data and self.error:
+                raise self.error
+        elif self._exchange and self._is_followed:
+            self._exchange.received(data)
+
+    def failed(self, error: BaseException) -> None:
+        if self._exchange and not self.is_replayed:
+            self._exchange.end(ending_of(error), error)
+
+    def closed(self) -> None:
+        if self._exchange:
+            self._exchange.end(ABANDONED)
+        if self._far_end:
+            self._far_end.close()

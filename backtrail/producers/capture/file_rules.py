@@ -1,0 +1,95 @@
+"""Which files are recorded, and how: as an observation, as part of the release, by hash alone, or not at all."""
+
+import os
+import re
+import sysconfig
+from fnmatch import fnmatch
+from functools import lru_cache
+from hashlib import file_digest
+from pathlib import Path
+from typing import Final
+
+from backtrail.producers.port.origins import is_importing
+from backtrail.producers.port.scope import process
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.redaction.secret_formats import is_secret_name
+from backtrail.producers.release.environment import git
+
+MAX_STORED_BYTES: Final = 8 * 1024**2
+_MAX_HASHED_BYTES: Final = 512 * 1024**2
+_SYSTEM: Final = tuple(f"/{name}/" for name in ("proc", "sys", "dev", "etc", "run", "var/run", "usr/lib", "usr/share"))
+_INSTALLED: Final = re.compile(r"/(?:site|dist)-packages(?:/|$)|/__pycache__/|/\.backtrail/")
+_SECRET: Final = re.compile(
+    r"(?i)/(?:\.env[^/]*|[^/]*\.env|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
+    r"|[^/]*\.(?:pem|key|p12|pfx|jks|keystore|kdbx)|[^/]*(?:credential|secret|password)[^/]*"
+    r"|(?:[^/]*[._-])?(?:token|api_?key|key)(?:\.\w+)?|service[_-]account[^/]*)$"
+    r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker|secrets)|secrets|gcloud)/"
+)
+_SETTINGS_FILES: Final = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".json")
+_SETTING: Final = re.compile(
+    r"""(?m)((?:^|[{,])[ \t-]*["']?([\w.-]{1,80})["']?[ \t]*[:=][ \t]*)("[^"\n]+"|'[^'\n]+'|[^\s"'#{\[|>][^\n]*)"""
+)
+
+
+def is_never_recorded(path: str) -> bool:
+    """Keys, the system's own files and installed packages. `path` is absolute."""
+    standard = sysconfig.get_path("stdlib")
+    return path.startswith((*_SYSTEM, standard)) or bool(_INSTALLED.search(path) or _SECRET.search(path))
+
+
+def portable(path: str) -> str:
+    """As it would be named on another machine: from the current folder, or else from the home folder."""
+    for folder, name in ((os.getcwd(), "."), (os.path.expanduser("~"), "~")):
+        if path == folder or path.startswith(f"{folder}/"):
+            return (name + path[len(folder) :]).removeprefix("./")
+    return path
+
+
+def is_the_projects(path: str) -> bool:
+    """Whether a library that reads this is likely to do so for the user. Its own caches lie elsewhere, or are hidden."""
+    name = portable(path)
+    is_hidden = any(part.startswith(".") and part != "." for part in name.split("/"))
+    return not (name.startswith(("/", "~")) or is_hidden or name.endswith((".py", ".pyc")))
+
+
+@lru_cache(maxsize=256)
+def _repository_of(folder: Path) -> Path | None:
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+
+
+@lru_cache(maxsize=16)
+def _tracked_in(repository: Path) -> frozenset[Path]:
+    return frozenset(repository / os.fsdecode(name) for name in (git(repository, "ls-files", "-z") or b"").split(b"\0"))
+
+
+def is_part_of_the_release(path: str) -> bool:
+    """A repository that the agent only works on, away from the current folder, is its world and not its release."""
+    if is_importing() or any(fnmatch(portable(path), pattern) for pattern in process.release_files):
+        return True
+    repository = _repository_of(Path.cwd())
+    return repository is not None and Path(path) in _tracked_in(repository)
+
+
+def fingerprint_of(path: str) -> str:
+    """The SHA-256 of its content or, where that would hold the agent up, its size and time."""
+    status = os.stat(path)
+    if status.st_size > _MAX_HASHED_BYTES:
+        return f"{status.st_size} bytes, changed at {status.st_mtime_ns}"
+    with open(path, "rb") as file:
+        return file_digest(file, "sha256").hexdigest()
+
+
+def without_secret_settings(path: str, content: bytes, redactor: Redactor) -> bytes:
+    """In a file of settings, a value is as secret as its name says, whatever it looks like."""
+
+    def hidden(setting: re.Match[str]) -> str:
+        start, name, value = setting.groups()
+        if not is_secret_name(name) or value[:1] == "$" or re.match(r"(?:true|false|null|\d{1,5})\b", value):
+            return setting[0]
+        is_bare = value[0] not in "\"'" and not path.endswith((".yaml", ".yml", ".json"))
+        placeholder = redactor.placeholder(value.strip("\"'"), "field")
+        return start + (placeholder if is_bare else f'"{placeholder}"')
+
+    if not path.endswith(_SETTINGS_FILES):
+        return content
+    return _SETTING.sub(hidden, content.decode("utf-8", "surrogateescape")).encode("utf-8", "surrogateescape")

@@ -1,0 +1,192 @@
+"""What every database's integration shares: how a statement is described, and what becomes of transactions.
+
+A write inside an open transaction is `uncommitted`, and the commit is a side effect of its own.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+from backtrail.producers.port.boundary import outermost_scope, through, through_async
+from backtrail.producers.port.gateway import Live, Scope, ToolCall
+from backtrail.producers.port.origins import is_called_from, is_importing, origin
+from backtrail.producers.port.scope import current, current_replay, entered
+from backtrail.producers.redaction.secret_formats import SECRET_FIELDS
+from backtrail.schemas.bodies import OBSERVED
+
+MAX_ROWS: Final = 100_000  # of one statement, for a driver that holds them all at once
+_COMMENTS_AND_TEXT: Final = re.compile(r"(?s)--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'")
+_READS: Final = ("select", "with", "values", "table", "show", "explain", "pragma", "describe", "fetch", "declare", "")
+_CHANGES: Final = re.compile(r"\b(?:insert|(?<!for )(?<!key )update|delete|merge|replace into|nextval|setval)\b")
+# These set up or tidy a connection, so whether they are run depends on whether a pool had one ready.
+_UPKEEP: Final = (
+    "begin",
+    "start",
+    "savepoint",
+    "release",
+    "set",
+    "reset",
+    "discard",
+    "deallocate",
+    "close",
+    "unlisten",
+)
+_NAMES_A_SECRET: Final = re.compile(rf"(?i)\b(?:{'|'.join(SECRET_FIELDS)})\b")
+# What toolkits ask a new PostgreSQL connection. A replay makes new connections where the original had warm ones.
+_HANDSHAKE: Final = {
+    "version()": "PostgreSQL 16.0",
+    "current_schema()": "public",
+    "transaction isolation level": "read committed",
+    "standard_conforming_strings": "on",
+    "read_uncommitted": 0,
+    "select 1": 1,
+}
+
+
+class Table(NamedTuple):
+    """A statement's result."""
+
+    columns: Sequence[str] = ()
+    rows: Sequence[Sequence[Any]] = ()
+    facts: Mapping[str, Any] = {}  # the driver's own, such as a count of rows
+
+    def recorded(self) -> dict[str, Any]:
+        """Each value stands under its column's name, where redaction's field rules look. Names can repeat."""
+        is_distinct = len(set(self.columns)) == len(self.columns)
+        pairs = (zip(self.columns, row, strict=True) for row in self.rows)
+        rows = [dict(row) if is_distinct else [{name: value} for name, value in row] for row in pairs]
+        return {"rows": rows, "columns": list(self.columns), **self.facts}
+
+    @classmethod
+    def restored(cls, recorded: Mapping[str, Any]) -> "Table":
+        def values(row: Any) -> tuple[Any, ...]:
+            return tuple(row.values()) if isinstance(row, dict) else tuple(v for cell in row for v in cell.values())
+
+        facts = {name: value for name, value in recorded.items() if name not in ("rows", "columns")}
+        return cls(recorded["columns"], list(map(values, recorded["rows"])), facts)
+
+
+def _words(sql: str) -> str:
+    return " ".join(_COMMENTS_AND_TEXT.sub(" ", sql).lower().replace(";", " ; ").split()).lstrip("( ")
+
+
+def verb_of(sql: str) -> str:
+    return re.split(r"\W", _words(sql), maxsplit=1)[0]
+
+
+def is_a_write(sql: str) -> bool:
+    verb = verb_of(sql)
+    return bool(_CHANGES.search(_words(sql))) if verb in _READS else verb not in (*_UPKEEP, "rollback", "abort")
+
+
+def is_upkeep(sql: str) -> bool:
+    verb = verb_of(sql)
+    is_a_setting = verb == "pragma" and "=" in sql
+    is_a_toolkits = is_called_from(
+        "sqlalchemy", ("first_connect", "initialize", "on_connect", "do_ping", "_do_ping_w_event")
+    )
+    return verb in _UPKEEP or is_a_setting or is_a_toolkits or not verb or is_called_from("asyncpg", ("reset",))
+
+
+def made_up_result(sql: str) -> Table:
+    answer = next((value for question, value in _HANDSHAKE.items() if question in sql.lower()), None)
+    return Table(["answer"], [] if answer is None else [[answer]]) if verb_of(sql) in _READS[:-1] else Table()
+
+
+def _hiding_secrets(scope: Scope, sql: str, parameters: Any) -> Any:
+    """Field rules find a secret by its name. One that is passed by position may be any of the texts."""
+    if isinstance(parameters, list | tuple) and _NAMES_A_SECRET.search(sql) and is_a_write(sql):
+        hide = scope.gateway.redactor.placeholder
+        return [hide(p, "field") if isinstance(p, str) else _hiding_secrets(scope, sql, p) for p in parameters]
+    return parameters
+
+
+class Statement:
+    """One statement, on its way across the gateway. `real` gives the recorded form of its result."""
+
+    def __init__(self, scope: Scope, system: str, connection: object, *, sql: str, parameters: Any = None) -> None:
+        """`system` is the kind of database. The files that a library keeps in SQLite are its own affair."""
+        self._scope, self._connection, self._sql, verb = scope, id(connection), sql, verb_of(sql)
+        pending, is_librarys = scope.gateway.memo.open_transactions, bool(origin().library)
+        self._ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in _words(sql)
+        self._writes = is_a_write(sql) and not (is_librarys and system == "sqlite")
+        # Ending a transaction that holds no write changes nothing, and pools do it as they please.
+        self.is_recorded = self._connection in pending if self._ends_transaction else not is_upkeep(sql)
+        arguments = {
+            "statement": sql,
+            **({"parameters": _hiding_secrets(scope, sql, parameters)} if parameters else {}),
+        }
+        effect = OBSERVED if self._writes else ""
+        self.call = ToolCall(system, arguments, role="database", effect=effect, incidental=is_librarys)
+        if self._ends_transaction:
+            pending.discard(self._connection)
+
+    def _is_left_open(self, recorded: Mapping[str, Any]) -> bool:
+        is_open = bool(self._writes and not self._ends_transaction and recorded.get("in_transaction"))
+        if is_open:
+            self._scope.gateway.memo.open_transactions.add(self._connection)
+        return is_open
+
+    def _without_an_answer(self, stand_in: Callable[[], Any]) -> Any:
+        """It was run at start-up, before the run began; or a library ran it, which in the original it had no need to."""
+        if (replay := current_replay()) and verb_of(self._sql) in _READS and not origin().is_housekeeping:
+            what = f"the recording has no answer to `{self._sql.strip()[:60]}`, so {self.call.name} was stood in for"
+            replay.assume(what, degrades=not (self.call.incidental and is_importing()))
+        return stand_in()
+
+    def run(self, real: Callable[[], Any], stand_in: Callable[[], Any]) -> Any:
+        """`stand_in` answers where a replay has no recorded answer and must not stop."""
+
+        def live(ticket: Live) -> Any:
+            if ticket.is_unanswered:
+                return self._without_an_answer(stand_in)
+            with entered(None):
+                result = real()
+            ticket.is_uncommitted = self._is_left_open(result)
+            return result
+
+        result = through(self._scope, self.call, live).value
+        self._is_left_open(result)
+        return result
+
+    async def run_async(self, real: Callable[[], Awaitable[Any]], stand_in: Callable[[], Any]) -> Any:
+        async def live(ticket: Live) -> Any:
+            if ticket.is_unanswered:
+                return self._without_an_answer(stand_in)
+            with entered(None):
+                result = await real()
+            ticket.is_uncommitted = self._is_left_open(result)
+            return result
+
+        result = (await through_async(self._scope, self.call, live)).value
+        self._is_left_open(result)
+        return result
+
+
+def statement(system: str, connection: object, sql: str, parameters: Any = None) -> Statement | None:
+    """None if it is not to be recorded."""
+    scope = current()
+    described = scope and Statement(scope, system, connection, sql=sql, parameters=parameters)
+    return described if described and described.is_recorded else None
+
+
+def connecting(system: str) -> tuple[Scope, ToolCall] | None:
+    """An attempt to connect is recorded so that its failure can be replayed."""
+    scope = outermost_scope()
+    return (scope, ToolCall(system, {"statement": "connect"}, role="database", incidental=True)) if scope else None
+
+
+def stays_offline() -> bool:
+    """Whether a new connection must be a stand-in."""
+    return (replay := current_replay()) is not None and not replay.runs_tools_live
+
+
+def is_live_here() -> bool:
+    """Whether what is not recorded may reach the server. In a replay only a tool that was opted into does."""
+    return current_replay() is None or bool((scope := current()) and scope.parent and not scope.is_rerun)
+
+
+def is_in_memory(name: str) -> bool:
+    return name in ("", ":memory:") or (
+        name.startswith("file:") and bool(re.search(r"^file::memory:|[?&]mode=memory", name))
+    )

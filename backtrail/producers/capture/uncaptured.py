@@ -1,0 +1,56 @@
+"""Notices what a run does outside any boundary, so that it can say what it saw but could not capture."""
+
+import sys
+from typing import Any, Final
+
+from backtrail.producers.hooking.patching import Function, replace
+from backtrail.producers.port.origins import origin
+from backtrail.producers.port.scope import current, current_replay, process
+
+WRAP_IT: Final = "Put the access in a function with `@backtrail.tool`, or name that function in the `tools` setting."
+_WATCHED: Final = {
+    "socket.connect": "socket",
+    "socket.sendto": "socket",
+    "subprocess.Popen": "subprocess",
+    "os.system": "subprocess",
+    "os.posix_spawn": "subprocess",
+    "os.putenv": "",
+    "os.unsetenv": "",
+    "sqlite3.connect": "sqlite",
+}
+
+
+def notice(what: str, remedy: str = WRAP_IT) -> None:
+    """Inside a tool nothing is missed, since the tool's own result is what a replay needs."""
+    if (scope := current()) and not scope.parent and not origin().is_housekeeping:
+        scope.gateway.uncaptured(what, remedy)
+
+
+def report_use(owner: Any, name: str, what: str, *, stops_a_replay: bool = True) -> None:
+    """Patch a function that reaches the world in a way that is not captured, so that a run which calls it says so."""
+
+    @replace(owner, name)
+    def _(function: Function) -> Function:
+        def reported(*args: Any, **kwargs: Any) -> Any:
+            notice(what)
+            if (replay := current_replay()) and (scope := current()) and not scope.parent:
+                if stops_a_replay:
+                    replay.lack(f"{what}, which is not captured")
+                replay.assume(f"{what} is not captured, so it read today's data", degrades=True)
+            return function(*args, **kwargs)
+
+        return reported
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    """A boundary makes its own calls outside the run's scope, or inside a call, so those are not seen here."""
+    if event not in _WATCHED:
+        return
+    if not (what := _WATCHED[event]):
+        process.environment_changes += 1
+    elif event != "sqlite3.connect" or "sqlite" not in process.integrations:
+        notice(what)
+
+
+def install() -> None:
+    sys.addaudithook(_hook)

@@ -1,0 +1,312 @@
+"""The one port through which a run meets the world. A recording implements it, and so does a replay.
+
+Opening a call gives either a `Live` (make the call, and say how it ended) or a `Served` (take the recorded answer).
+"""
+
+import sys
+import threading
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, NoReturn, Protocol, TypeVar
+
+from backtrail.producers.integration import special_endings
+from backtrail.schemas.bodies import ABANDONED, CANCELLED, RAISED, Body, Outcome
+from backtrail.schemas.events import Link
+from backtrail.schemas.keys import StreamKey
+
+if TYPE_CHECKING:  # these load pydantic, which a module that only declares tools has no need of
+    from backtrail.producers.redaction.redactor import Redactor
+    from backtrail.producers.release.manifest import Release
+
+T = TypeVar("T")
+Headers = Sequence[tuple[str, str]]
+NO_VALUE: Final = object()  # the outcome of a block that set none
+RERUN: Final = "rerun "  # begins a `Scope.parent` that is no event's id
+
+
+class Lease(NamedTuple):
+    """The attempt that is under way."""
+
+    operation_id: str
+    attempt_id: str
+    worker_id: str
+    epoch: int | None
+    idempotency_key: str
+    event: str
+
+
+class Scope(NamedTuple):
+    gateway: "Gateway"
+    parent: str = ""  # the enclosing call; only calls with none are replayed
+    branch: str = ""
+    depth: int = 0
+    lease: Lease | None = None
+    lingers: bool = True  # whether work that outlives the run still belongs to it
+    lane: "Lane | None" = None  # of a greenlet or a trio task; threads and asyncio tasks keep theirs elsewhere
+
+    @property
+    def is_rerun(self) -> bool:
+        """Whether this is inside a tool whose code a replay runs, but whose own calls it still answers."""
+        return self.parent.startswith(RERUN)
+
+
+class Lane:
+    """A thread or task, named by the path of its creation, which is the same in a replay as in the original.
+
+    Children are counted for each function apart, so a library's own housekeeping tasks do not shift the user's.
+    """
+
+    def __init__(self, gateway: "Gateway", name: str = "") -> None:
+        self.gateway, self.name = gateway, name
+        self.last_call = ""
+        self.finishing = threading.Lock()
+        self.thread_id = threading.get_ident()
+        self._children: defaultdict[str, Iterator[int]] = defaultdict(count)
+
+    def child(self, function: str) -> "Lane":
+        path = f"{self.name}/{function}#{next(self._children[function])}"
+        return Lane(self.gateway, f"{zlib.crc32(path.encode('utf-8', 'replace')):08x}")
+
+
+class RunOptions(NamedTuple):
+    name: str
+    entry: str
+    file: str
+    release: "str | Release | None" = None
+    tenant: str | None = None
+    tier: int | None = None
+    subjects: Sequence[str] = ()
+    session: Any = None
+    labels: Mapping[str, Any] | None = None
+    function: str = ""  # as `Task` has it
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+    role: str = "tool"
+    version: str = ""
+    effect: str = ""  # declared, observed or assumed, if it is known to be a side effect before it runs
+    call_id: str = ""
+    operation_id: str | None = None  # None: make one up
+    idempotency_key: str = ""
+    source: str = ""
+    snapshot: str = ""
+    freshness: str = "live"
+    authority: str = ""
+    scope: str = ""
+    is_method: bool = False
+    is_found: bool = False  # nobody declared it as a tool, so a write inside it makes it a side effect
+    incidental: bool = False  # see `ToolAction`
+
+
+class HttpRequest(NamedTuple):
+    method: str
+    url: str
+    headers: Headers  # names in lower case
+    body: bytes | None  # None: it can be read only once, so the client reports it to `LiveHttp.sent` as it goes
+
+
+class HttpReply(NamedTuple):
+    status: int  # 0 if the call failed before any response
+    reason: str
+    headers: Headers
+    chunks: Sequence[bytes]
+
+
+class Live(ABC):
+    event = ""  # the id of the event that ended the call
+    precondition = postcondition = ""
+    awaited = False  # a plain function returned a coroutine
+    inner: Scope | None = None  # the scope in which to make the call
+    double: Callable[..., Any] | None = None  # what a replay runs in place of the tool
+    is_unanswered = False  # a replay has no answer for this incidental call, so the caller must make one up
+    is_uncommitted = False  # the caller sets this if a write is still in an open transaction
+    changes: Mapping[str, Any] | None = None  # the caller sets this to what a tool changed in the program's own state
+
+    @abstractmethod
+    def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
+        """`items` is what a generator yielded. Only the first ending counts."""
+
+    def fail(self, error: BaseException) -> None:
+        self.end(ending_of(error), error)
+
+
+class LiveHttp(Live):
+    @abstractmethod
+    def sent(self, chunk: bytes) -> None:
+        """This much more of a request's body has gone, if the body was not known at the start."""
+
+    @abstractmethod
+    def respond(self, status: int, reason: str, headers: Headers, *, decoded: bool = False) -> None:
+        """The response has begun. With `decoded`, its chunks come with their Content-Encoding already undone."""
+
+    @abstractmethod
+    def receive(self, chunk: bytes) -> None:
+        """The caller has read this much more of the body."""
+
+
+class Served(ABC):
+    event = ""
+    ending: str
+    awaited = False
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Block until it is this call's turn to end."""
+
+    @abstractmethod
+    async def turn(self) -> None:
+        """As `wait`, in an event loop."""
+
+    @abstractmethod
+    def skip_turn(self) -> None:
+        """The caller has closed the response, so later calls need not wait for this one."""
+
+    @abstractmethod
+    def result(self) -> Any:
+        """Return or raise what the original did."""
+
+    def changes(self) -> Mapping[str, Any]:
+        """What the original changed in the program's own state."""
+        return {}
+
+    @abstractmethod
+    def items(self) -> Sequence[Any]:
+        """What a generator yielded."""
+
+    @abstractmethod
+    def reply(self) -> HttpReply:
+        """An HTTP response, as far as the original read it."""
+
+
+class Note(NamedTuple):
+    """An event that describes the run, and stands for no call."""
+
+    body: Body
+    values: Mapping[str, Any] = {}
+    links: Sequence[Link] = ()
+    tier: int = 1
+
+
+@dataclass
+class Memo:
+    """What the integrations remember about one run. It fills in the same way in a recording and in a replay."""
+
+    offered_tools: dict[str, str] = field(default_factory=dict)  # by a function's identity, its name as a tool
+    tool_names: set[str] = field(default_factory=set)  # those that a model was offered
+    written_files: set[str] = field(default_factory=set)
+    # Of those, the ones that no tool or program can have changed since, so that reading them is no input.
+    own_files: set[str] = field(default_factory=set)
+    open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
+    counts: Counter[str] = field(default_factory=Counter)  # of whatever must be bounded or numbered
+
+
+class Replaying(Protocol):
+    """What an integration may ask of a replay, beyond what it asks of any gateway."""
+
+    @property
+    def calls_anything_live(self) -> bool:
+        """Whether a model, a host or a tool was opted into, which may need real credentials."""
+
+    @property
+    def runs_tools_live(self) -> bool:
+        """Whether a tool was opted into, which may need real connections."""
+
+    def assume(self, assumption: str, *, degrades: bool = False) -> None:
+        """Say in the report what was stood in for. With `degrades`, the replay is only partial."""
+
+    def lack(self, what: str) -> NoReturn:
+        """Stop, because the recording cannot supply this."""
+
+    def block(self, what: str) -> NoReturn:
+        """Stop, because the code tried to do this, which a replay may not."""
+
+    def tool_declared(self, name: str, version: Callable[[], str]) -> None:
+        """The code has declared this tool, so the replay can tell that its version changed even if it is never called."""
+
+    def release_differs(self, what: str) -> None:
+        """This part of the release is not as it was."""
+
+    def scratch_copy(self, path: str, content: bytes | None = None) -> str:
+        """Where a file is from now on, for native code to open. It holds `content`, or else what it holds now."""
+
+    def is_in_scratch(self, path: str) -> bool:
+        """Whether the replay has written or removed this file."""
+
+
+class Gateway(Protocol):
+    """Thread-safe. A recording's methods never raise into the agent. A replay's raise `ReplayStopped` on a miss."""
+
+    key: StreamKey
+    root: Lane  # the thread or task in which the run began
+    memo: Memo
+    closed: bool
+    candidates: dict[str, str]  # the event of each candidate, by its SHA-256
+
+    @property
+    def redactor(self) -> "Redactor": ...
+
+    @property
+    def replay(self) -> Replaying | None:
+        """None in a recording."""
+
+    def call(self, scope: Scope, call: ToolCall) -> Live | Served:
+        """Open a tool call. In strict mode, raises RecordingError if a side effect's intent cannot be written."""
+
+    def http(self, scope: Scope, request: HttpRequest) -> LiveHttp | Served:
+        """Open one HTTP exchange. Each retry and each redirect is one."""
+
+    def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
+        """The value of a clock or a random source: what `read` gives now, or what it gave in the original."""
+
+    def note(self, scope: Scope, note: Note) -> str:
+        """Returns the id of the event, or "" if it was lost."""
+
+    def label(self, *, session: Any = None, labels: Mapping[str, Any] | None = None) -> None:
+        """Say more of what the run is about. A run keeps its first session."""
+
+    def conclude(self, outcome: Outcome, links: Sequence[Link]) -> None:
+        """Set what the run's outcome will claim. The last such call counts."""
+
+    def work_ending(self, lane: Lane) -> None:
+        """A thread's work is about to finish. A replay holds it here until its turn."""
+
+    def work_done(self, lane: Lane) -> None:
+        """A thread or task that made calls has finished."""
+
+    def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
+        """As `ambient`, for a read by the function `reader` of a library. A replay may read afresh without saying so."""
+
+    def uncaptured(self, what: str, remedy: str) -> None:
+        """The code that is running now used something that no boundary captures."""
+
+    def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
+        """A token for another process. The run is not sealed until a `declared` receiver has closed."""
+
+    def inner_run(self, task: Any, options: RunOptions) -> Callable[[str, Any], None]:
+        """An agent was called within the run. Returns a function to call with its ending and its outcome."""
+
+
+def is_cancellation(error: BaseException | None) -> bool:
+    """asyncio is slow to import, and a program that has not imported it has no task to cancel."""
+    return isinstance(error, getattr(sys.modules.get("asyncio"), "CancelledError", ()))
+
+
+def ending_of(error: BaseException) -> str:
+    if isinstance(error, GeneratorExit):
+        return ABANDONED
+    if is_cancellation(error):
+        return CANCELLED
+    names = (f"{cls.__module__}:{cls.__qualname__}" for cls in type(error).__mro__)
+    return next(filter(None, map(special_endings().get, names)), RAISED)
+
+
+def copied_as_sent(chunks: Iterable[Any], ticket: LiveHttp) -> Iterator[Any]:
+    for chunk in chunks:
+        ticket.sent(chunk.encode() if isinstance(chunk, str) else chunk)
+        yield chunk

@@ -1,0 +1,116 @@
+"""Says, from the stack, on whose behalf a call is made: the user's own code, a library, or something that is not the agent."""
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from enum import Enum, auto
+from functools import lru_cache
+from types import FrameType
+from typing import Any, Final, NamedTuple
+
+from backtrail.common.ownership import is_users
+from backtrail.producers.integration import integrations
+
+
+def is_users_globals(names: Mapping[str, Any]) -> bool:
+    file = names.get("__file__")
+    return is_users(file) if isinstance(file, str) else names.get("__name__") == "__main__"
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return is_users_globals(frame.f_globals)  # not the code's own file, which is "<string>" in a dataclass's __init__
+
+
+def call_site() -> str:
+    """The innermost line of the user's code on the stack."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        code = frame.f_code
+        if is_users(code.co_filename) and is_users_frame(frame):
+            return f"{code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno} in {code.co_name}"
+        frame = frame.f_back
+    return ""
+
+
+class Party(Enum):
+    USER = auto()
+    BACKTRAIL = auto()
+    PLUMBING = auto()  # the standard library, and the conduits that integrations name
+    IMPORT = auto()
+    BYSTANDER = auto()
+    LIBRARY = auto()
+
+
+# SDKs have these ask a program such as `uname` about the machine.
+SELF_DESCRIPTION: Final = ("platform", "uuid", "ctypes.util")
+
+
+def _is_within(module: str, packages: Iterable[str]) -> bool:
+    return any(module == package or module.startswith(f"{package}.") for package in packages)
+
+
+@lru_cache(maxsize=8192)
+def _party_of_module(module: str) -> Party:
+    if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
+        return Party.IMPORT
+    if module in SELF_DESCRIPTION or any(_is_within(module, each.bystanders) for each in integrations()):
+        return Party.BYSTANDER
+    if _is_within(module, ["backtrail"]):
+        return Party.BACKTRAIL
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names
+    if is_standard or not module or any(_is_within(module, each.conduits) for each in integrations()):
+        return Party.PLUMBING
+    return Party.LIBRARY
+
+
+def module_of(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name if isinstance(name, str) else ""
+
+
+def party_of(frame: FrameType) -> Party:
+    return Party.USER if is_users_frame(frame) else _party_of_module(module_of(frame))
+
+
+def callers(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    """Innermost first."""
+    frame: FrameType | None = innermost or sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+class Origin(NamedTuple):
+    """What lies between a call and the innermost frame of the user's own code."""
+
+    library: str = ""  # the innermost line of a library that is no mere conduit
+    is_housekeeping: bool = False  # a bystander made it, or a library did while it was being imported
+
+
+# Set where a call is carried out on another thread than the one that asked for it.
+carried_origin: ContextVar[Origin | None] = ContextVar("backtrail.origin", default=None)
+
+
+def origin(innermost: FrameType | None = None) -> Origin:
+    if carried := carried_origin.get():
+        return carried
+    library = ""
+    for frame in callers(innermost):
+        party = party_of(frame)
+        if party is Party.USER:
+            break
+        if party is not Party.PLUMBING and party is not Party.BACKTRAIL:
+            library = library or f"{module_of(frame)}:{frame.f_lineno}"
+        if party is Party.BYSTANDER or party is Party.IMPORT:
+            return Origin(library, is_housekeeping=True)
+    return Origin(library)
+
+
+def is_importing() -> bool:
+    """Whether any module is being imported, the user's own included."""
+    return any(module_of(frame).startswith("importlib._bootstrap") for frame in callers())
+
+
+def is_called_from(package: str, functions: Collection[str]) -> bool:
+    return any(f.f_code.co_name in functions and _is_within(module_of(f), [package]) for f in callers())

@@ -1,0 +1,176 @@
+"""Records one call, from its intent to its ending."""
+
+import os
+import socket
+from collections.abc import Sequence
+from time import monotonic_ns
+from typing import Any, Final
+
+from backtrail.common.interruptions import is_interruption
+from backtrail.errors import RecordingError
+from backtrail.producers.log.writer import Content, value_content
+from backtrail.producers.port.gateway import Live, Scope, ToolCall
+from backtrail.producers.port.origins import call_site
+from backtrail.producers.port.scope import current_lane
+from backtrail.producers.recording.run_writer import RunWriter
+from backtrail.schemas.bodies import (
+    DECLARED,
+    PAUSED,
+    RAISED,
+    RETURNED,
+    Body,
+    Observation,
+    SideEffect,
+    ToolAction,
+    made_up_operation,
+)
+from backtrail.schemas.events import EdgeKind, link
+
+_MAX_CAUSES: Final = 32
+# Parts of the names of exceptions' classes, which clients spell much alike.
+_NEVER_SENT: Final = ("Refused", "ConnectError", "ConnectTimeout", "NewConnection", "ConnectorError", "gaierror")
+_CUT_OFF: Final = ("Timeout", "Connection", "Transport", "Protocol", "Disconnected", "IncompleteRead", "Cancelled")
+
+
+def worker_id() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+class RecordedCall(Live):
+    def __init__(self, recording: RunWriter, scope: Scope, call: ToolCall) -> None:
+        self._recording, self._scope, self._call, self._effect = recording, scope, call, call.effect
+        self._lane = current_lane(scope)
+        self._place = recording.place(scope, self._lane)
+        self._site = recording.redactor.label(call_site())
+        self._tier = 3 if scope.parent else 1
+        self._action = self._operation = self._attempt = ""
+        self._ended = False
+        self._started_ns = monotonic_ns()
+
+    def _begin(self, contents: Sequence[Content]) -> None:
+        call, label, lease = self._call, self._recording.redactor.label, self._scope.lease
+        if self._effect:
+            self._attempt = os.urandom(8).hex()
+            if call.operation_id is not None:
+                self._operation = label(call.operation_id)
+            elif lease and self._effect == DECLARED:
+                self._operation, self._attempt = lease.operation_id, lease.attempt_id
+            else:
+                self._operation = made_up_operation(self._attempt)
+        action = ToolAction(
+            name=label(call.name),
+            role=call.role,
+            version=label(call.version),
+            effect=self._effect,
+            call_id=label(call.call_id),
+            site=self._site,
+            operation_id=self._operation,
+            incidental=call.incidental,
+        )
+        links = link(EdgeKind.CAUSED, self._scope.parent, lease.event if lease else "")
+        self._action = self._recording.emit(action, contents, links, self._place, sync=bool(self._effect))
+        if self._effect and not self._action and self._recording.strict:
+            raise RecordingError(
+                f"{call.name} was not run: its intent could not be recorded. Free space for the spool."
+            )
+        self._started_ns = monotonic_ns()
+
+    def _latency_us(self) -> int:
+        return (monotonic_ns() - self._started_ns) // 1000
+
+    def _finish(self, ending: str, state: str, contents: Sequence[Content]) -> None:
+        call, label, lease = self._call, self._recording.redactor.label, self._scope.lease
+        body: Body
+        written_inside = self._recording.written_inside.pop(self._action, "")
+        if call.is_found and written_inside and not self._effect:
+            self._effect, self._attempt = written_inside, os.urandom(8).hex()
+            self._operation = made_up_operation(self._attempt)
+        if self._scope.parent and (written := self._effect or written_inside):
+            self._recording.saw_write_inside(self._scope.parent, written)
+        if self._effect:
+            body = SideEffect(
+                name=label(call.name),
+                ending=ending,
+                latency_us=self._latency_us(),
+                effect=self._effect,
+                state=state,
+                operation_id=self._operation,
+                attempt_id=self._attempt,
+                worker_id=lease.worker_id if lease else worker_id(),
+                lease_epoch=lease.epoch if lease else None,
+                idempotency_key=label(call.idempotency_key or (lease.idempotency_key if lease else "")),
+                precondition=self.precondition,
+                postcondition=self.postcondition,
+            )
+        else:
+            described = (call.source or call.name, call.snapshot, call.freshness, call.authority, call.scope)
+            body = Observation(label(call.name), ending, self._latency_us(), *map(label, described))
+        links = link(EdgeKind.CAUSED if self._effect else EdgeKind.OBSERVED_BY, self._action)
+        self._ended_as(self._recording.emit(body, contents, links, self._place))
+
+    def _ended_as(self, event: str) -> None:
+        self.event = event
+        if not (self._scope.parent or self._call.incidental):
+            self._lane.last_call = event
+
+    def _value(self, name: str, value: Any) -> Content:
+        return value_content(name, value, self._recording.redactor, self._tier)
+
+    def _claim(self) -> bool:
+        first, self._ended = not self._ended, True
+        self._recording.open_calls.pop(self, None)
+        return first
+
+
+class RecordedTool(RecordedCall):
+    def __init__(self, recording: RunWriter, scope: Scope, call: ToolCall) -> None:
+        super().__init__(recording, scope, call)
+        self._begin([self._value("arguments", call.arguments)])
+        self.inner = scope._replace(parent=self._action or "lost")
+
+    def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
+        if self._claim():
+            contents = [] if items is None else [self._value("items", list(items))]
+            if self.awaited:
+                contents.append(self._value("awaited", True))
+            if self.changes:
+                contents.append(self._value("changes", self.changes))
+            if ending in (RETURNED, RAISED, PAUSED):
+                contents.append(self._value("result" if ending == RETURNED else "error", value))
+            state = effect_state(ending, value) if self._effect or self._call.is_found else ""
+            self._finish(ending, "uncommitted" if state == "committed" and self.is_uncommitted else state, contents)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error, and all that it wraps: as its cause, in its arguments, or as a group."""
+    found = [error]
+    for each in found:
+        wrapped = (each.__cause__, each.__context__, *each.args, *vars(each).values())
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for inner in (*wrapped, *members):
+            if isinstance(inner, BaseException) and len(found) < _MAX_CAUSES and all(inner is not e for e in found):
+                found.append(inner)
+    return found
+
+
+def _is_named(error: BaseException, words: Sequence[str]) -> bool:
+    return any(word in cls.__name__ for cls in type(error).__mro__ for word in words)
+
+
+def _may_have_arrived(error: BaseException) -> bool:
+    """A refused connection is often wrapped in a broader error, and a connection's timeout wraps a plain one."""
+    related = _causes(error)
+    unsent = [each for each in related if _is_named(each, _NEVER_SENT)]
+    explained = {id(inner) for each in unsent for inner in _causes(each)}
+    return any(
+        _is_named(each, _CUT_OFF) and id(each) not in explained and not any(inner in unsent for inner in _causes(each))
+        for each in related
+    )
+
+
+def effect_state(ending: str, error: Any) -> str:
+    """A timeout or a broken connection, however it is wrapped, leaves it open whether the change was made."""
+    if ending in (RETURNED, PAUSED):
+        return "committed" if ending == RETURNED else "paused"
+    is_certain = ending == RAISED and isinstance(error, Exception) and not is_interruption(error)
+    return "failed" if is_certain and not _may_have_arrived(error) else "unknown"

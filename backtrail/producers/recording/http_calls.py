@@ -1,0 +1,181 @@
+"""Records one HTTP exchange, as a model call if it is one."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+from urllib.parse import urlsplit
+
+from backtrail.common.compression import decompress
+from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.capture.housekeeping import is_for_credentials, is_housekeeping
+from backtrail.producers.log.model_outputs import describe_model_call
+from backtrail.producers.log.writer import Content, json_content
+from backtrail.producers.port.gateway import Headers, HttpRequest, LiveHttp, Scope, ToolCall
+from backtrail.producers.recording.calls import RecordedCall, effect_state
+from backtrail.producers.recording.run_writer import RunWriter
+from backtrail.producers.redaction.secret_formats import is_secret_header
+from backtrail.producers.tool_finding.found_tools import offer_tools
+from backtrail.providers.base import Api
+from backtrail.providers.reading import read_answer, read_prompt, recognise, redact_inside
+from backtrail.schemas.bodies import (
+    ABANDONED,
+    ASSUMED,
+    RAISED,
+    RETURNED,
+    Body,
+    ModelRequest,
+)
+from backtrail.schemas.events import MAX_PAYLOAD_BYTES, EdgeKind, link
+from backtrail.schemas.loose_json import parse
+
+SAFE_METHODS: Final = ("GET", "HEAD", "OPTIONS")
+_KEPT_HEADERS: Final = frozenset(
+    ("content-type", "idempotency-key", "anthropic-version", "anthropic-beta", "openai-beta", "x-stainless-retry-count")
+)
+
+_MAX_CHUNK_SIZES: Final = 100_000
+
+log = logging.getLogger("backtrail")
+
+
+class _Chunks:
+    """A body as it passes, up to the size of a payload."""
+
+    def __init__(self) -> None:
+        self._chunks: list[bytes] = []
+        self._size = 0
+
+    def add(self, chunk: bytes) -> None:
+        self._size += len(chunk)
+        if self._size > MAX_PAYLOAD_BYTES:
+            self._chunks.clear()
+        elif chunk:
+            self._chunks.append(bytes(chunk))
+
+    def joined(self) -> bytes | None:
+        return None if self._size > MAX_PAYLOAD_BYTES else b"".join(self._chunks)
+
+    def sizes(self) -> list[int]:
+        return [len(chunk) for chunk in self._chunks[:_MAX_CHUNK_SIZES]]
+
+
+def host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or "http"
+    except ValueError:
+        return "http"
+
+
+class RecordedHttp(RecordedCall, LiveHttp):
+    """A model call has a small event at its start, and a whole one at its end. Any other exchange is recorded like a tool."""
+
+    def __init__(self, recording: RunWriter, scope: Scope, request: HttpRequest) -> None:
+        self._api = recognise(request.method, request.url, request.body)
+        hide = recording.redactor.header
+        headers = {n: hide(n, v) for n, v in request.headers if n in _KEPT_HEADERS or is_secret_header(n)}
+        incidental = not self._api and is_housekeeping(request)
+        call = ToolCall(
+            name="" if self._api else host_of(request.url),
+            arguments={},
+            role="http",
+            effect="" if self._api or incidental or request.method in SAFE_METHODS else ASSUMED,
+            idempotency_key=headers.get("idempotency-key", ""),
+            incidental=incidental,
+        )
+        super().__init__(recording, scope, call)
+        self._target = {"method": request.method, "url": request.url, "request_headers": headers}
+        self._retries = headers.get("x-stainless-retry-count", "")
+        self._body, self._sent, self._received = request.body, _Chunks(), _Chunks()
+        self._started_seq = recording.writer.seq
+        self._reply: dict[str, Any] = {}
+        self._encoding = ""
+        if self._api:
+            self._prompt = read_prompt(self._api.name, parse(request.body or b""))
+            offer_tools(scope, self._prompt)
+            model = recording.redactor.label(self._prompt.model or self._api.model)
+            asking = ModelRequest(name=model, api=self._api.name, site=self._site)
+            self._action = recording.emit(asking, [self._request()], (), self._place)
+        elif incidental and request.method not in SAFE_METHODS and not is_for_credentials(request):
+            self._ended = True  # another tracer's copy of this very run
+        else:
+            known = [] if request.body is None else [self._request()]
+            self._begin([json_content("http", self._target, self._tier), *known])
+
+    def _request(self) -> Content:
+        data = self._sent.joined() if self._body is None else self._body
+        return Content("request", data or b"", tier=self._tier, withheld="size" if data is None else "")
+
+    def sent(self, chunk: bytes) -> None:
+        self._sent.add(chunk)
+
+    def respond(self, status: int, reason: str, headers: Headers, *, decoded: bool = False) -> None:
+        hide = self._recording.redactor.header
+        headers = [(name.lower(), value) for name, value in headers]
+        self._reply = {"status": status, "reason": reason, "headers": [(n, hide(n, v)) for n, v in headers]}
+        if not decoded:
+            self._encoding = ",".join(value for name, value in headers if name == "content-encoding")
+        self._recording.open_calls[self] = None  # the body may never be read or closed
+
+    def receive(self, chunk: bytes) -> None:
+        self._received.add(chunk)
+
+    def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
+        if not self._claim():
+            return
+        contents = [self._response()] if self._reply else []
+        if ending == RAISED:
+            contents.append(self._value("error", value))
+        if len(sizes := self._received.sizes()) > 1 and not self._encoding:
+            self._reply["chunks"] = sizes
+        self._received = _Chunks()
+        status = self._reply.get("status", 0)
+        if self._api is None:
+            state = "unknown" if status >= 500 else "failed" if status >= 400 else "committed"
+            contents.append(json_content("http", self._reply, self._tier))
+            contents += [self._request()] if self._body is None else []
+            self._finish(ending, state if status else effect_state(ending, value), contents)
+        else:
+            contents += (json_content("http", self._target | self._reply, self._tier), self._request())
+            self._finish_model_call(self._api, ending, status, contents)
+
+    def _response(self) -> Content:
+        withheld = Content("response", b"", tier=self._tier)
+        if (data := self._received.joined()) is None:
+            return withheld._replace(withheld="size")
+        # Stored decoded: what cannot be read cannot be redacted.
+        if (data := decompress(data, self._encoding, MAX_PAYLOAD_BYTES)) is None:
+            log.warning(
+                "a response in the encoding %r could not be decoded, so it is not recorded", self._encoding[:20]
+            )
+            return withheld._replace(withheld="encoding")
+        try:
+            data = redact_inside(self._api.name, data, self._recording.redactor.redact) if self._api else data
+        except Exception as error:
+            pass_on_interruption(error)
+            return withheld._replace(withheld="redaction")
+        return Content("response", data, tier=self._tier)
+
+    def _finish_model_call(self, api: Api, ending: str, status: int, contents: list[Content]) -> None:
+        recording, latency_us = self._recording, self._latency_us()
+
+        def describe(stored: Mapping[str, bytes]) -> Body:
+            was_redacted = stored["request"] is not self._body
+            prompt = read_prompt(api.name, parse(stored["request"])) if was_redacted else self._prompt
+            answer = read_answer(api.name, stored.get("response", b""))
+            return describe_model_call(
+                api,
+                prompt,
+                answer,
+                recording.writer.salt,
+                recording.redactor.label,
+                # SDKs close a stream at its last event, without waiting for the end of the body.
+                ending=RETURNED if ending == ABANDONED and answer.reached_last_event else ending,
+                latency_us=latency_us,
+                started_seq=self._started_seq,
+                request_event=self._action,
+                site=self._site,
+                status=status,
+                attempt=int(self._retries) if self._retries.isdecimal() and len(self._retries) < 9 else 0,
+            )
+
+        self._ended_as(recording.emit(describe, contents, link(EdgeKind.CAUSED, self._scope.parent), self._place))

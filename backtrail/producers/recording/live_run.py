@@ -1,0 +1,200 @@
+"""The gateway of a live run: it lets every call through, and writes down what happened."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, TypeVar
+from uuid import UUID
+
+from backtrail.evidence.integrity import describe_gap
+from backtrail.producers.log.labels import Labeller
+from backtrail.producers.log.writer import (
+    Place,
+    Sink,
+    value_content,
+)
+from backtrail.producers.port.gateway import (
+    NO_VALUE,
+    HttpRequest,
+    Lane,
+    Live,
+    LiveHttp,
+    Memo,
+    Note,
+    RunOptions,
+    Scope,
+    ToolCall,
+)
+from backtrail.producers.port.handoff import Token
+from backtrail.producers.port.origins import call_site, origin
+from backtrail.producers.port.scope import process
+from backtrail.producers.recording.calls import RecordedTool
+from backtrail.producers.recording.http_calls import RecordedHttp
+from backtrail.producers.recording.run_writer import RunWriter
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.schemas.bodies import (
+    ABANDONED,
+    DECLARED,
+    RAISED,
+    RETURNED,
+    Ambient,
+    Body,
+    Gap,
+    Handoff,
+    Outcome,
+    WorkDone,
+)
+from backtrail.schemas.events import EdgeKind, Link, link
+from backtrail.schemas.keys import StreamKey
+
+T = TypeVar("T")
+MAX_AMBIENT_READS: Final = 10_000  # a loop that polls the clock must not fill the disk
+MAX_LISTED: Final = 1000  # of each list in a body
+_MAX_GAPS: Final = 50
+
+
+class Recording(RunWriter):
+    replay = None
+
+    def __init__(
+        self,
+        key: StreamKey,
+        sink: Sink,
+        redactor: Callable[[], Redactor],
+        *,
+        tier: int = 3,
+        strict: bool = False,
+        effects: Sequence[str] = (),
+        writer_id: str = "",
+    ) -> None:
+        super().__init__(key, sink, redactor, tier=tier, strict=strict, writer_id=writer_id)
+        self.root = Lane(self)
+        self.memo = Memo()
+        self.closed = False
+        self.candidates: dict[str, str] = {}
+        self.labeller = Labeller(key.tenant, redactor())
+        self._effects = effects
+        self._ambient_reads = 0
+        self._uncaptured: set[str] = set()
+        self._conclusion: tuple[Outcome, Sequence[Link]] = (Outcome(), ())
+
+    def call(self, scope: Scope, call: ToolCall) -> Live:
+        return RecordedTool(self, scope, call._replace(effect=DECLARED) if call.name in self._effects else call)
+
+    def http(self, scope: Scope, request: HttpRequest) -> LiveHttp:
+        return RecordedHttp(self, scope, request)
+
+    def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
+        value = read()
+        self._ambient_reads += 1
+        if self._ambient_reads > MAX_AMBIENT_READS:
+            self.uncaptured(
+                f"clock and random reads past {MAX_AMBIENT_READS}", "Put the loop that reads them in a tool."
+            )
+        elif not self.closed:
+            self.emit(Ambient(name), [value_content("result", value, self.redactor)], (), self.place(scope))
+        return value
+
+    def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
+        value, place = read(), self.place(scope)
+
+        def record() -> None:
+            if not self.closed:
+                self.emit(Ambient(name, self.redactor.label(reader)), [value_content("result", value, None)], (), place)
+
+        if isinstance(value, UUID):
+            self.drawn.append((value.hex[:8].encode(), record))
+        else:
+            record()
+        return value
+
+    def note(self, scope: Scope, note: Note) -> str:
+        try:
+            contents = [value_content(name, value, self.redactor, note.tier) for name, value in note.values.items()]
+            return self.emit(self.labelled(note.body), contents, note.links[:MAX_LISTED], self.place(scope))
+        except Exception as error:
+            self.writer.lose(error)
+            return ""
+
+    def labelled(self, body: Body) -> Body:
+        """Make what users supplied fit the body's types, so that one odd argument cannot cost the event."""
+        label = self.redactor.label
+        fields: dict[str, Any] = {}
+        for field in dataclasses.fields(body):
+            value = getattr(body, field.name)
+            if field.type is str:
+                fields[field.name] = label(str(value))
+            elif field.type == Sequence[str]:
+                fields[field.name] = [label(str(item)) for item in list(value)[:MAX_LISTED]]
+            elif isinstance(value, Mapping):
+                items = list(value.items())[:MAX_LISTED]
+                fields[field.name] = {label(str(k)): label(v) if isinstance(v, str) else v for k, v in items}
+        return dataclasses.replace(body, **fields)
+
+    def label(
+        self, *, session: Any = None, labels: Mapping[str, Any] | None = None, subjects: Sequence[str] = ()
+    ) -> None:
+        if news := self.labeller.news(session=session, labels=labels, subjects=subjects):
+            self.emit(news)
+
+    def conclude(self, outcome: Outcome, links: Sequence[Link]) -> None:
+        self._conclusion = (outcome, links)
+
+    def work_ending(self, lane: Lane) -> None:
+        """Nothing is held up while recording."""
+
+    def work_done(self, lane: Lane) -> None:
+        if not self.closed:
+            self.emit(WorkDone(last_call=lane.last_call), place=Place(lane.name))
+
+    def uncaptured(self, what: str, remedy: str) -> None:
+        label = self.redactor.label
+        self._record_gap(
+            Gap(label(what), "uncaptured", site=label(call_site()), library=origin().library, remedy=remedy)
+        )
+
+    def _record_gap(self, gap: Gap) -> None:
+        described = describe_gap(gap)
+        if described not in self._uncaptured and len(self._uncaptured) < _MAX_GAPS and not self.closed:
+            self._uncaptured.add(described)
+            self.note_obstacle(f"{described}. {gap.remedy}")
+            self.emit(gap)
+
+    def _record_unsupported(self) -> None:
+        """At the end, since a library may be imported at any time in the run."""
+        for module, versions in list(process.unsupported.items()):
+            self._record_gap(Gap(f"calls through {module}", "uncaptured", remedy=f"Backtrail supports {versions}."))
+
+    def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
+        if not declared:
+            return Token.of(scope, self.tier).encode()
+        writer = os.urandom(6).hex()
+        event = self.emit(Handoff(writer), (), link(EdgeKind.CAUSED, scope.parent), self.place(scope))
+        return Token.of(scope, self.tier, writer, event).encode()
+
+    def inner_run(self, task: Any, options: RunOptions) -> Callable[[str, Any], None]:
+        self.label(session=options.session, labels=options.labels, subjects=options.subjects or ())
+        return lambda ending, value: None
+
+    def finish(self, ending: str, value: Any = NO_VALUE) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._end_open_calls()
+        self._record_unsupported()
+        outcome, links = self._conclusion
+        name = {RETURNED: "result", RAISED: "error"}.get(ending)
+        contents = [value_content(name, value, self.redactor)] if name and value is not NO_VALUE else []
+        self.emit(self.labelled(dataclasses.replace(outcome, ending=ending)), contents, links)
+        self.close()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._end_open_calls()
+            self._record_unsupported()
+            self.closed = True
+            self.writer.close()
+
+    def _end_open_calls(self) -> None:
+        """A response that nobody is reading any more is recorded as far as it was read."""
+        for call in list(self.open_calls):
+            call.end(ABANDONED)

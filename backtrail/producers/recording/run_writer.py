@@ -1,0 +1,107 @@
+"""Writes one process's part of a run, and goes on doing so across forks and after the run has ended."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Final
+
+from backtrail.evidence.integrity import REPLAY_TIER
+from backtrail.producers.log.writer import NOWHERE, Content, Describe, Place, Sink, Writer, WriterUnavailable
+from backtrail.producers.port.gateway import Lane, Live, Scope
+from backtrail.producers.port.scope import current_lane, process
+from backtrail.producers.redaction.redactor import Redactor
+from backtrail.schemas.bodies import ASSUMED, OBSERVED, Body
+from backtrail.schemas.events import Link
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire.difference import shared_ends
+
+_MAX_DRAWN: Final = 32
+_MAX_OBSTACLES: Final = 100
+_MAX_REMEMBERED_BYTES: Final = 16 * 1024**2
+_HEX_TO_ONE: Final = bytes(byte in b"0123456789abcdef" for byte in range(256))
+_START_OF_AN_ID: Final = bytes([1] * 8)  # once translated
+
+
+class RunWriter:
+    def __init__(
+        self, key: StreamKey, sink: Sink, redactor: Callable[[], Redactor], *, tier: int, strict: bool, writer_id: str
+    ) -> None:
+        self.key, self.strict, self.tier = key, strict, tier
+        self.open_calls: dict[Live, None] = {}  # responses that may never be read to their end
+        self.written_inside: dict[str, str] = {}  # by the id of a call that is under way, the surest effect seen in it
+        self.obstacles: dict[str, None] = {}  # what will keep a replay from being full, in words for a person
+        # Random ids that libraries drew. One is worth an event only if it turns up in a payload.
+        self.drawn: deque[tuple[bytes, Callable[[], object]]] = deque(maxlen=_MAX_DRAWN)
+        self.writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
+        self._sink, self._redactor = sink, redactor
+        self._pid = os.getpid()
+        self._last_request = b""
+
+    @property
+    def redactor(self) -> Redactor:
+        return self._redactor()
+
+    def place(self, scope: Scope, lane: Lane | None = None) -> Place:
+        trace_id, span_id = process.trace_context() if process.trace_context else ("", "")
+        return Place(
+            lane=(lane or current_lane(scope)).name,
+            branch=scope.branch,
+            parent=scope.parent,
+            trace_id=trace_id,
+            span_id=span_id,
+        )
+
+    def saw_write_inside(self, call: str, effect: str) -> None:
+        if self.written_inside.get(call) != OBSERVED:
+            self.written_inside[call] = ASSUMED if effect == ASSUMED else OBSERVED
+
+    def note_obstacle(self, obstacle: str) -> None:
+        if len(self.obstacles) < _MAX_OBSTACLES:
+            self.obstacles[obstacle] = None
+
+    def _look_through(self, content: Content, body: Body | Describe) -> None:
+        is_needed = content.tier <= REPLAY_TIER and not getattr(body, "incidental", False)
+        if is_needed and (content.lossy or content.withheld):
+            self.note_obstacle(
+                f"the {content.name} of {getattr(body, 'name', '') or 'a call'} could not be recorded whole"
+            )
+        if self.drawn:
+            self._record_ids_in(content)
+
+    def _record_ids_in(self, content: Content) -> None:
+        """An id cannot be in what a request shares with the one before, unless it was found there."""
+        data = content.data
+        if content.name == "request":
+            prefix, suffix = shared_ends(self._last_request, data)
+            self._last_request = data if len(data) <= _MAX_REMEMBERED_BYTES else b""
+            data = data[max(prefix - len(_START_OF_AN_ID), 0) : len(data) - suffix + len(_START_OF_AN_ID)]
+        for drawn in tuple(self.drawn) if _START_OF_AN_ID in data.translate(_HEX_TO_ONE) else ():
+            start_of_id, record = drawn
+            if start_of_id in data:
+                with suppress(ValueError):  # another thread has just done so
+                    self.drawn.remove(drawn)
+                    record()
+
+    def emit(
+        self,
+        body: Body | Describe,
+        contents: Sequence[Content] = (),
+        links: Sequence[Link] = (),
+        place: Place = NOWHERE,
+        *,
+        sync: bool = False,
+    ) -> str:
+        redactor = self._redactor()  # this also picks up secrets that the agent has put in its environment since
+        for content in contents:
+            self._look_through(content, body)
+        if os.getpid() == self._pid:
+            try:
+                return self.writer.emit(body, contents, links, place, sync=sync)
+            except WriterUnavailable:
+                pass
+        # Work that outlived the run, or a forked child: neither may extend the chain, so the event gets its own.
+        writer = Writer(self.key, self._sink, redactor, tier=self.tier, salt=self.writer.salt)
+        event = writer.emit(body, contents, links, place, sync=sync)
+        writer.close()
+        return event

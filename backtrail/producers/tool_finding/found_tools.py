@@ -1,0 +1,200 @@
+"""Makes a function of the user's into a tool once a model has been offered a tool of that name.
+
+The function is taken over for the life of the process, but it is a tool only in a run that has made such an offer. So
+a run is recorded alike whatever ran before it, and its replay, in a new process, finds the same tools.
+"""
+
+import gc
+import inspect
+import logging
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, Final
+
+import wrapt
+from cachetools import LRUCache
+
+from backtrail.common.interruptions import pass_on_interruption
+from backtrail.common.ownership import is_users_class, users_modules
+from backtrail.producers.hooking.interception import intercept, original_code, replace_constant, stub_for
+from backtrail.producers.integration import library_forms
+from backtrail.producers.port import boundary
+from backtrail.producers.port.functions import code_version, named_arguments, signature_of
+from backtrail.producers.port.gateway import Live, Scope, ToolCall
+from backtrail.producers.port.origins import callers, is_users_frame
+from backtrail.producers.port.scope import current, entered, process
+from backtrail.producers.tool_finding.tool_search import Definition, Definitions
+from backtrail.producers.tool_finding.tool_state import apply_changes, changes_since, snapshot_state
+from backtrail.producers.values.class_names import type_name
+from backtrail.producers.values.encoding import encode_value
+from backtrail.providers.base import Prompt
+from backtrail.providers.reading import content_text
+from backtrail.schemas.loose_json import members
+
+_MAX_PROMPT_CHARS: Final = 200_000
+_MAX_NAMES: Final = 4096
+
+log = logging.getLogger("backtrail")
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.named_in_settings: dict[str, str] = {}
+        self._mutex = threading.RLock()
+        self._definitions: Definitions | None = None
+        self._module_counts = (0, 0)
+        self._taken_over: dict[int, CodeType] = {}
+        self._found: LRUCache[str, dict[str, str]] = LRUCache(_MAX_NAMES)
+
+    def _forget_if_code_was_loaded(self) -> None:
+        if len(sys.modules) != self._module_counts[0]:
+            before, self._module_counts = self._module_counts, (len(sys.modules), len(users_modules()))
+            if before[1] != self._module_counts[1]:
+                self._definitions = None
+                self._found.clear()
+
+    def _take_over(self, definition: Definition) -> str:
+        code = definition.code
+        if id(code) not in self._taken_over:
+            self._taken_over[id(code)], stub = code, stub_for(code, _enter)
+            # The search may be older than some of the functions that this definition has made.
+            made = gc.get_referrers(code) if "<locals>" in code.co_qualname else []
+            for function in [*made, *(reference() for reference in definition.functions)]:
+                if type(function) is FunctionType and function.__code__ is code:
+                    function.__code__ = stub
+            if definition.parent:
+                replace_constant(definition.parent, code, stub)
+        return _identity(code)
+
+    def tools(self, question: str, search: Callable[[Definitions], Mapping[str, list[Definition]]]) -> dict[str, str]:
+        """The names of the tools that `search` finds, by their functions' identities. Answers are kept by `question`."""
+        with self._mutex, entered(None):
+            self._forget_if_code_was_loaded()
+            if question not in self._found:
+                self._definitions = self._definitions or Definitions()
+                found = search(self._definitions).items()
+                self._found[question] = {self._take_over(d): name for name, definitions in found for d in definitions}
+            return self._found[question]
+
+    def has_seen(self, codes: Iterable[CodeType]) -> bool:
+        return self._definitions is None or all(map(self._definitions.knows, codes))
+
+    def forget(self) -> None:
+        with self._mutex:
+            self._definitions = None
+            self._found.clear()
+
+
+_finder = _Finder()
+
+
+def _identity(code: CodeType) -> str:
+    return f"{code.co_filename}:{code.co_firstlineno}:{code.co_qualname}"
+
+
+def _opening_text(prompt: Prompt) -> str:
+    """Where an agent that calls tools through plain text lists them."""
+    first = prompt.turns[:1]
+    is_system = prompt.system or (first and members(first[0]).get("role") in ("system", "developer"))
+    return content_text(prompt.system or first)[: _MAX_PROMPT_CHARS if is_system else _MAX_PROMPT_CHARS // 10]
+
+
+def offer_tools(scope: Scope, prompt: Prompt) -> None:
+    """A model is being sent this prompt."""
+    if scope.parent or "tools" not in process.integrations:
+        return
+    memo = scope.gateway.memo
+    names = [name for name in prompt.tool_names if name and name not in memo.tool_names]
+    text = "" if prompt.tool_names else _opening_text(prompt)
+    question = f"named {names}" if names else f"described in {hash(text)}" if text else ""
+    if not question or question in memo.tool_names:
+        return
+    memo.tool_names.update(names or [question])
+    try:
+        running = [frame.f_code for frame in callers() if is_users_frame(frame)]
+        if not _finder.has_seen(running):  # it was typed at a prompt, or compiled, since the search
+            _finder.forget()
+        found = _finder.tools(question, lambda known: {n: known.named(n) for n in names} or known.described_in(text))
+    except Exception as error:
+        pass_on_interruption(error)
+        log.warning("the tools that a model was offered could not be looked for (%r)", error)
+        return
+    # What is asking the model is the agent, even if it shares a tool's name.
+    asking = set(map(_identity, running))
+    memo.offered_tools.update((identity, name) for identity, name in found.items() if identity not in asking)
+
+
+def declare_tools(specs: Iterable[str]) -> None:
+    """Make each MODULE:FUNCTION a tool in every run, from when the program has imported that module."""
+    for spec in specs:
+        module, _, path = spec.partition(":")
+        wrapt.register_post_import_hook(partial(_declare, spec, path), module.removesuffix(".py").replace("/", "."))
+
+
+def _declare(spec: str, path: str, module: ModuleType) -> None:
+    try:
+        function = inspect.unwrap(attrgetter(path)(module))
+        intercept(function, _enter)
+        _finder.named_in_settings[_identity(original_code(function.__code__))] = path.rpartition(".")[2]
+    except (AttributeError, ValueError):
+        log.warning("the `tools` setting names %s, which is no Python function", spec)
+
+
+def _is_injected(value: object) -> bool:
+    """A framework's context, or a client or connection: something that the model cannot have asked for."""
+    package = type(value).__module__.partition(".")[0]
+    if package == "builtins" and not callable(value):
+        return False
+    is_from_a_library = package not in sys.stdlib_module_names and not is_users_class(type(value))
+    return (is_from_a_library and type_name(type(value)) not in library_forms()) or encode_value(value).lossy
+
+
+def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    code, scope = function.__code__, current()
+    identity, start = _identity(code), partial(function, *args, **kwargs)
+    if scope is None or scope.parent:
+        return start()
+    name = _finder.named_in_settings.get(identity) or scope.gateway.memo.offered_tools.get(identity)
+    if name is None:
+        return start()
+    given = named_arguments(signature_of(function), args, kwargs)
+    is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
+    reachable = {**given, "self": args[0]} if is_method else given
+    arguments = {name: value for name, value in given.items() if not _is_injected(value)}
+    call = ToolCall(name, arguments, version=code_version(code), is_found=True)
+    if code.co_flags & inspect.CO_GENERATOR:
+        return boundary.through_generator(scope, call, start)
+    if code.co_flags & inspect.CO_ASYNC_GENERATOR:
+        return boundary.through_async_generator(scope, call, start)
+
+    @contextmanager
+    def watching(ticket: Live) -> Iterator[None]:
+        before = snapshot_state(function, reachable)
+        try:
+            yield
+        finally:
+            ticket.changes = changes_since(before, function, reachable)
+
+    def run(ticket: Live) -> Any:
+        with watching(ticket):
+            return start()
+
+    async def run_async(ticket: Live) -> Any:
+        with watching(ticket):
+            return await start()
+
+    async def settled(crossing: Awaitable[boundary.Crossed]) -> Any:
+        crossed = await crossing
+        apply_changes(crossed.changes, function, reachable)
+        return crossed.value
+
+    if code.co_flags & inspect.CO_COROUTINE:
+        return settled(boundary.through_async(scope, call, run_async))
+    crossed = boundary.through(scope, call, run)
+    apply_changes(crossed.changes, function, reachable)
+    return settled(crossed.value) if crossed.pending else crossed.value
