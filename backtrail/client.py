@@ -8,6 +8,7 @@ from typing import Any
 
 from backtrail.deployment import open_deployment
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.results import result_of
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.forensics.reports.summary import summarise
 from backtrail.forensics.scores import scores_of
@@ -43,7 +44,7 @@ def _first_value(graph: Lineage, event: Event[Body] | None, *names: str) -> Any:
 
 
 def _described(graph: Lineage, step: Step) -> dict[str, Any]:
-    result = _first_value(graph, step.end, "items", "result", "response")
+    result = result_of(graph, step.end, or_error=False)
     if isinstance(step.start.body, ModelOutput) and (response := graph.payloads.get(step.start, "response")):
         answer = read_answer(step.start.body.api, response)
         calls = [{"name": c.name, "arguments": parse(c.arguments.encode()) or c.arguments} for c in answer.tool_calls]
@@ -124,7 +125,7 @@ class Client:
             session=run.session,
             labels=run.labels,
             task=_first_value(graph, graph.task, "task"),
-            outcome=_first_value(graph, graph.outcome, "result", "error"),
+            outcome=result_of(graph, graph.outcome),
             steps=[_described(graph, step) for step in steps_of(graph)],
             scores=[score.model_dump() for score in scores_of(self._deployment, key, with_comments=True)],
             findings=[finding.model_dump() for finding in run.findings],

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 from backtrail.evidence.contents import Scalar, leaves
+from backtrail.evidence.results import result_of
 from backtrail.evidence.steps import step_numbers
 from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value
-from backtrail.forensics.causes.calls import Call, failure_of, result_of
+from backtrail.forensics.causes.calls import Call, failure_of
 from backtrail.forensics.causes.failures import failed_calls, suspect_failure
 from backtrail.forensics.causes.history import Cause, History
 from backtrail.forensics.causes.matching import is_distinctive

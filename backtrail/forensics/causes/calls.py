@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.contents import leaves
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.results import result_of
 from backtrail.evidence.steps import Step
 from backtrail.providers.base import RequestedCall
 from backtrail.providers.reading import read_answer
@@ -95,12 +96,6 @@ class Call(NamedTuple):
     @property
     def title(self) -> str:
         return self.step.title if self.step.role in BOUNDARY_ROLES else self.name
-
-
-def result_of(graph: Lineage, end: Event[Body] | None) -> Any:
-    return next(
-        (graph.value(end, name) for name in ("error", "items", "result", "response") if end and name in end.refs), None
-    )
 
 
 def failure_of(graph: Lineage, step: Step) -> Failure | None:

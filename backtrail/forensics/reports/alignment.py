@@ -8,13 +8,14 @@ from operator import eq
 from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.results import stored_result, stored_value
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.providers.reading import read_answer
 from backtrail.replay.matching.comparison import Difference, difference
 from backtrail.replay.matching.requests import recorded_request
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import Event
-from backtrail.schemas.loose_json import members, parse
+from backtrail.schemas.loose_json import members
 from backtrail.schemas.wire.payloads import Absent
 
 MAX_CHANGES: Final = 200
@@ -157,12 +158,9 @@ def _compare(left: Lineage, right: Lineage, one: _Item, other: _Item, behaviour:
     return changes
 
 
-def _payload(graph: Lineage, event: Event[b.Body] | None, *names: str) -> Any:
-    name = next((name for name in names if event and name in event.refs), None)
-    if event is None or name is None:
-        return None
-    data = graph.payloads.read(event, name)
-    return data if isinstance(data, Absent) else parse(data) or data.decode("utf-8", "replace")
+def _payload(graph: Lineage, event: Event[b.Body], *names: str) -> Any:
+    """The first of these payloads that the event has."""
+    return next((stored_value(graph, event, name) for name in names if name in event.refs), None)
 
 
 def _aspects(graph: Lineage, item: _Item, behaviour: str) -> Iterator[tuple[str, str, Any]]:
@@ -177,7 +175,7 @@ def _aspects(graph: Lineage, item: _Item, behaviour: str) -> Iterator[tuple[str,
             yield "reasoning", "answer", said if isinstance(said, Absent) else {"text": said.text, "tool_calls": calls}
         else:
             cause = _CAUSE_OF_ROLE.get(getattr(body, "role", ""), "source")
-            yield cause, "result", _payload(graph, step.end, "error", "items", "result", "response")
+            yield cause, "result", stored_result(graph, step.end)
     elif isinstance(body, b.PolicyDecision):
         yield behaviour, "choice", body.selected
     elif isinstance(body, b.VerifierEvidence):

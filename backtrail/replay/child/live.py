@@ -3,12 +3,13 @@
 A side effect is never among them: it runs only as the test double that the operator named for it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.results import stored_result
 from backtrail.evidence.steps import Step
 from backtrail.producers.capture.housekeeping import is_for_credentials
 from backtrail.producers.port.gateway import HttpRequest, Live, LiveHttp, Scope, ToolCall
@@ -21,11 +22,11 @@ from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import diverged, tokens_of
 from backtrail.replay.matching.requests import Request
-from backtrail.schemas.bodies import ASSUMED, Body, ToolAction
-from backtrail.schemas.events import STAND_IN, Event
+from backtrail.schemas.bodies import ASSUMED, ToolAction
+from backtrail.schemas.events import STAND_IN
 from backtrail.schemas.keys import StreamKey
-from backtrail.schemas.loose_json import parse
 from backtrail.schemas.wire.codec import decode
+from backtrail.schemas.wire.payloads import Absent
 from backtrail.settings import load_object
 
 
@@ -132,19 +133,9 @@ class LiveCalls:
         observed.live_events = [event.hex() for event in self._events]
         observed.live_tokens = sum(tokens_of(event.body) for event in fresh.events)
         for ticket, step in self._tickets:
-            new = _result(fresh, fresh.by_id.get(ticket.event))
-            if step and (found := difference(_result(self._replay.graph, step.end), new)):
+            ends = ((self._replay.graph, step.end if step else None), (fresh, fresh.by_id.get(ticket.event)))
+            old, new = (None if isinstance(value := stored_result(*end), Absent) else value for end in ends)
+            if step and (found := difference(old, new)):
                 observed.differences.append(
                     diverged("observation", f"{step.title} now gives another result", step, found)
                 )
-
-
-def _result(
-    graph: Lineage, event: Event[Body] | None, names: Sequence[str] = ("error", "items", "result", "response")
-) -> Any:
-    data = (
-        next((graph.payloads.get(event, name) for name in names if event and name in event.refs), None)
-        if event
-        else None
-    )
-    return data and (parse(data) or data.decode("utf-8", "replace"))
