@@ -79,6 +79,29 @@ def test_filters_and_search_find_the_runs_however_they_are_typed(desk, monkeypat
     assert found(desk, "search", "kettle") == found(desk, "runs", "--session", "chat-1") == []
 
 
+def test_a_list_knows_what_the_latest_audit_found(settle, module):
+    source = """
+        @backtrail.tool(effect=True, operation="refund-1")
+        def refund(): pass
+        for _ in range(2):
+            with backtrail.run("refund") as run: refund()
+            print(run.id)
+    """
+    first, second = python(module(source)).out.split()
+    settle(lambda: len(sql("SELECT 1 FROM runs WHERE state = 'sealed'")) == 2)
+
+    def listed(code):
+        return [(run["run_id"], run["violations"]) for run in cli("runs", "--code", code, "--json").json]
+
+    assert listed("violation") == []
+    cli("audit", "--across-runs")
+    settle(lambda: listed("duplicate commit") == listed("violation") == [(second, 1)])
+    assert "DUPLICATE_COMMIT" in cli("runs", "--json").json[0]["codes"]
+    cli("erase", first)
+    cli("audit", "--across-runs")
+    settle(lambda: listed("DUPLICATE_COMMIT") == [])
+
+
 def test_a_session_is_shown_replayed_and_priced_and_the_recipes_answer(desk, settle):
     turns = [desk["hello"], desk["refund"]]
     assert [turn["run_id"] for turn in cli("show", "--session", "chat-1", "--json").json] == turns

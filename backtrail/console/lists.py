@@ -14,11 +14,12 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.forensics.scores import NOTE
 from backtrail.forensics.search.finder import Finder, key_of
+from backtrail.queries.conditions import matching_anything
 from backtrail.queries.filters import RunFilter, Selection, cursor_of
 from backtrail.queries.moments import read_period
 from backtrail.queries.overview import Overview
 from backtrail.queries.quality import fleet_report
-from backtrail.queries.runs import find_runs, matching_anything, scores_by_run
+from backtrail.queries.runs import find_runs, scores_by_run
 from backtrail.queries.traits import conditions_of
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse

@@ -3,7 +3,8 @@
 import shutil
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -25,6 +26,13 @@ from backtrail.stream_processors.processor import Processor
 from backtrail.stream_processors.warehouse_outputs import RowsOnly
 
 
+def _writers_in(index_path: Path) -> list[tuple[str, str, str]]:
+    """The processes that write each open run. No bundle says so, and without them those runs would count as abandoned."""
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(index_path)) as index:
+        return index.execute("SELECT run_id, tenant, owner FROM writers").fetchall()
+    return []
+
+
 class Embedded(Deployment):
     def _open_blobs(self) -> BlobStore:
         return LocalBlobs(self.settings.home / "blobs")
@@ -43,12 +51,15 @@ class Embedded(Deployment):
                     anew = anew or index.execute("PRAGMA user_version").fetchone()[0] != INDEX_VERSION
             except sqlite3.DatabaseError:
                 anew = True
+            writers = _writers_in(path) if anew else []
             if anew:
                 path.unlink()
             with closing(open_database(path, INDEX_SCHEMA)) as index:
                 if anew:
                     keys = (key for tenant in self.store.tenants() for key in self.store.keys(tenant))
                     self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")
+                    with index:
+                        index.executemany("INSERT INTO writers VALUES (?, ?, ?)", writers)
                     index.execute(f"PRAGMA user_version = {INDEX_VERSION}")
                 yield index
 

@@ -1,1 +1,1 @@
-"""Every query that Backtrail asks of ClickHouse."""
+"""The questions that commands and pages ask about many runs, and the filters that pick those runs."""

@@ -66,8 +66,8 @@ class Selection(NamedTuple):
     scores: Sequence[ScoreTest] = ()
     started_us: tuple[int, int] = (0, 2**62)  # the earliest and the latest
     subject_prints: Sequence[str] = ()
-    words: HashedWords | None = None  # then only runs that may hold them all, which includes any that is not indexed
-    also: Sequence[Condition] = ()  # which only ClickHouse can answer
+    words: HashedWords | None = None  # leaves the runs that are indexed with all these words, and those not indexed
+    also: Sequence[Condition] = ()  # further SQL; the embedded index knows only the columns that `local_runs` lists
 
     @classmethod
     def of(

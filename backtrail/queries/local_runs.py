@@ -1,86 +1,115 @@
-"""Lists runs from the embedded deployment's index, which needs no ClickHouse. It answers as `queries.runs` does."""
+"""Lists runs from the embedded deployment's SQLite index, so that a list needs no ClickHouse.
 
+The filters are those of `conditions`. This module gives SQLite the ClickHouse views and functions that they name.
+"""
+
+import re
 import sqlite3
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any, Final
 
 import orjson
 
+from backtrail.queries.conditions import where_of
 from backtrail.queries.filters import Selection
 from backtrail.queries.runs import LISTED
 from backtrail.sinks.clickhouse.warehouse import Row
 
-_ROW: Final = "CAST(row AS TEXT)"
-_LATEST_SCORES: Final = """
-SELECT tenant, run_id, name, value, max(printf('%020d', time_us) || record_id) FROM scores
-GROUP BY tenant, run_id, folded(name), author, step"""
-_MAX_WORDS_ASKED: Final = 100
+_PARAMETER: Final = re.compile(r"\{(\w+):([\w()]+)\}")
+_ANY_LABEL: Final = "EXISTS (SELECT 1 FROM json_each(labels) WHERE %s)"
+# Columns of `run_rows` that the index keeps inside a JSON row, each with ClickHouse's default.
+_DEFAULTS: Final = {
+    **dict.fromkeys(("agent", "session", "release", "release_name", "trace_id"), "''"),
+    **dict.fromkeys(("erased", "payloads", "payloads_available"), "0"),
+    **dict.fromkeys(("subjects", "folded_subjects", "findings"), "'[]'"),
+    "labels": "'{}'",
+}
+_FROM_THE_ROW: Final = ", ".join(
+    f"coalesce(json_extract(CAST(row AS TEXT), '$.{name}'), {default}) AS {name}" for name, default in _DEFAULTS.items()
+)
+_OF_A_RUN_NOT_ERASED: Final = """NOT EXISTS (
+    SELECT 1 FROM run_rows AS run WHERE run.run_id = record.run_id AND run.tenant = record.tenant AND run.erased)"""
+# Beside max(), SQLite takes a group's other columns from the row that has the maximum.
+_LATEST: Final = "max(printf('%020d', time_us) || record_id)"
+_VIEWS: Final = {
+    "run_rows": f"""
+        SELECT tenant, run_id, state, started_us, row, {_FROM_THE_ROW},
+               coalesce((SELECT key_id FROM words WHERE words.run_id = streams.run_id AND words.tenant = streams.tenant), '')
+                   AS word_key
+        FROM streams WHERE is_run = 1""",
+    "word_rows": "SELECT run_id, hashes AS words FROM words",
+    "scores": f"""
+        SELECT tenant, run_id, name, value, {_LATEST} FROM main.scores AS record WHERE {_OF_A_RUN_NOT_ERASED}
+        GROUP BY tenant, run_id, lowerUTF8(name), author, step""",
+    "_audits": f"""
+        SELECT tenant, run_id, findings, {_LATEST} FROM audits AS record WHERE {_OF_A_RUN_NOT_ERASED}
+        GROUP BY tenant, run_id, scope""",
+    "_findings": """
+        SELECT tenant, run_id, json_extract(value, '$.code') AS code, json_extract(value, '$.severity') AS severity
+        FROM (SELECT tenant, run_id, findings FROM run_rows UNION ALL SELECT tenant, run_id, findings FROM _audits),
+             json_each(findings)""",
+}
 
 
-def _field(name: str) -> str:
-    return f"json_extract({_ROW}, '$.{name}')"
+@lru_cache(maxsize=4)
+def _as_hashes(numbers: str) -> Sequence[bytes]:
+    return [struct.pack("<I", number) for number in orjson.loads(numbers)]
 
 
-def _any_in(name: str, condition: str) -> str:
-    return f"EXISTS (SELECT 1 FROM json_each({_ROW}, '$.{name}') WHERE {condition})"
+def _has_all_words(hashes: bytes, numbers: str) -> bool:
+    """A match that straddles two hashes only adds a candidate, which the search then reads and rejects."""
+    return all(each in hashes for each in _as_hashes(numbers))
 
 
-def _conditions(selection: Selection) -> Iterator[tuple[str, list[Any]]]:
-    """Each condition on `streams`, with its parameters."""
-    wanted = selection.wanted
-    yield "is_run = 1 AND started_us BETWEEN ? AND ?", [*selection.started_us]
-    yield "(started_us, run_id) < (?, ?)", [*selection.cursor]
-    if selection.tenant:
-        yield "tenant = ?", [selection.tenant]
-    for name in ("agent", "state", "session"):
-        if given := getattr(wanted, name):
-            yield f"folded({_field(name)}) = ?", [given.lower()]
-    if wanted.q:
-        by_id = f"instr(lower(run_id), ?) = 1 OR {_field('trace_id')} = ?"
-        yield f"{by_id} OR instr(folded({_field('agent')}), ?)", [wanted.q.lower()] * 3
-    if wanted.release:
-        by_id = f"instr(lower({_field('release')}), ?) = 1"
-        yield f"{by_id} OR folded({_field('release_name')}) = ?", [wanted.release.lower()] * 2
-    if wanted.code:
-        is_it = "? IN (lower(json_extract(value, '$.code')), json_extract(value, '$.severity'))"
-        yield _any_in("findings", is_it), [selection.code.lower()]
-    if wanted.subject:
-        is_it, prints = "value IN (SELECT value FROM json_each(?))", orjson.dumps(selection.subject_prints).decode()
-        yield f"{_any_in('subjects', is_it)} OR {_any_in('folded_subjects', is_it)}", [prints] * 2
-    for name, value in selection.labels:
-        is_it = "folded(key) = ? AND folded(value) = coalesce(?, folded(value))"
-        yield _any_in("labels", is_it), [name.lower(), value and value.lower()]
-    for test in selection.scores:
-        scored = f"SELECT tenant, run_id FROM ({_LATEST_SCORES}) WHERE folded(name) = ? AND value {test.operator} ?"
-        yield f"(tenant, run_id) IN ({scored}) AND {_field('erased')} IS NULL", [test.name.lower(), test.value]
-    if words := selection.words:
-        hashes = [words.hashes[at : at + 4] for at in range(0, len(words.hashes), 4)][:_MAX_WORDS_ASKED]
-        holds_all = " AND ".join(["instr(hashes, ?)"] * len(hashes))
-        yield (
-            f"(run_id, tenant) IN (SELECT run_id, tenant FROM words WHERE key_id != ? OR ({holds_all}))",
-            [words.key_id, *hashes],
-        )
+# An array is JSON text, except a run's words.
+_FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
+    "lowerUTF8": str.lower,
+    "startsWith": str.startswith,
+    "position": lambda text, part: text.find(part) + 1,
+    "hasAny": lambda own, asked: not set(orjson.loads(own)).isdisjoint(orjson.loads(asked)),
+    "hasAll": _has_all_words,
+}
+
+
+def _for_sqlite(sql: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """ClickHouse writes a parameter as `{name:Type}`, and SQLite as `:name`."""
+
+    def converted(value: Any, kind: str) -> Any:
+        if kind.startswith("Array"):
+            return orjson.dumps(value).decode()
+        return float(value) if kind == "Float64" else value
+
+    return _PARAMETER.sub(r":\1", sql), {name: converted(values[name], kind) for name, kind in _PARAMETER.findall(sql)}
 
 
 def find_local_runs(index: sqlite3.Connection, selection: Selection, limit: int) -> list[Row]:
-    index.create_function("folded", 1, lambda text: text and text.lower(), deterministic=True)
-    conditions = list(_conditions(selection))
-    where = " AND ".join(f"({sql})" for sql, _ in conditions)
-    sql = f"SELECT row FROM streams WHERE {where} ORDER BY started_us DESC, run_id DESC LIMIT ?"
-    values = [value for _, parameters in conditions for value in parameters]
-    return [_listed(orjson.loads(row)) for (row,) in index.execute(sql, [*values, limit])]
+    """The `LISTED` columns, newest first."""
+    for name, function in _FUNCTIONS.items():
+        index.create_function(name, -1, function, deterministic=True)
+    for name, query in _VIEWS.items():
+        index.execute(f"CREATE TEMP VIEW IF NOT EXISTS {name} AS {query}")
+    where, values = _for_sqlite(*where_of(selection, _ANY_LABEL))
+    sql = f"SELECT row FROM run_rows WHERE {where} ORDER BY started_us DESC, run_id DESC LIMIT {limit:d}"
+    rows = [orjson.loads(row) for (row,) in index.execute(sql, values)]
+    audited: dict[tuple[str, str], list[Row]] = {}
+    for tenant, run_id, findings in index.execute("SELECT tenant, run_id, findings FROM _audits"):
+        audited.setdefault((tenant, run_id), []).extend(orjson.loads(findings))
+    return [_listed(row, audited.get((row["tenant"], row["run_id"]), ())) for row in rows]
 
 
-def _listed(row: Row) -> Row:
+def _listed(row: Row, found_by_audits: Sequence[Row]) -> Row:
     def time(name: str) -> str:
         return f"{datetime.fromtimestamp(0, UTC) + timedelta(microseconds=row.get(name, 0)):%Y-%m-%d %H:%M:%S.%f}"
 
+    findings = [*row["findings"], *found_by_audits]
     derived = {
         "started": time("started_us"),
         "ended": time("ended_us"),
-        "violations": sum(finding["severity"] == "violation" for finding in row["findings"]),
-        "codes": sorted({finding["code"] for finding in row["findings"]}),
+        "violations": len({finding["id"] for finding in findings if finding["severity"] == "violation"}),
+        "codes": sorted({finding["code"] for finding in findings}),
     }
     known = {"erased": False, "events": 0, "labels": {}, "cost_usd": None, **row, **derived}
     return {name: known.get(name, "") for name in LISTED}

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Final
 
+from backtrail.queries.conditions import where_of
 from backtrail.queries.filters import Selection
-from backtrail.queries.runs import where_of
 from backtrail.queries.traits import TRAITS
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
-from backtrail.queries.filters import Condition, Selection
+from backtrail.queries.conditions import where_of
+from backtrail.queries.filters import Selection
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import AMONG, Row, Warehouse, in_batches
 
@@ -11,10 +12,6 @@ LISTED: Final = (
     "tenant", "run_id", "state", "erased", "agent", "release", "release_name", "started", "events", "ending", "verdict",
     "violations", "codes", "session", "labels", "cost_usd", "ended",
 )  # fmt: skip
-_BY_ID_OR_AGENT: Final = """startsWith(lower(run_id), lower({q:String})) OR trace_id = lower({q:String})
-    OR positionCaseInsensitiveUTF8(agent, {q:String})"""
-_BY_SUBJECT: Final = "hasAny(arrayConcat(subjects, folded_subjects), {%s:Array(String)})"
-_MAX_WORDS_ASKED: Final = 100  # any few of a phrase's words narrow the runs enough
 
 
 class Summary(NamedTuple):
@@ -31,61 +28,6 @@ class Summary(NamedTuple):
         return cls(
             key, row["state"], row.get("tier", 3), row.get("ended_us", 0), row.get("subjects", ()), row.get("events", 0)
         )
-
-
-def _conditions(selection: Selection) -> Iterator[Condition]:
-    wanted, (earliest, latest), (started, run_id) = selection.wanted, selection.started_us, selection.cursor
-    yield "position(run_id, ':') = 0", {}
-    yield "started_us BETWEEN {earliest:Int64} AND {latest:Int64}", {"earliest": earliest, "latest": latest}
-    yield "(started_us, run_id) < ({started:Int64}, {run_id:String})", {"started": started, "run_id": run_id}
-    if selection.tenant:
-        yield "tenant = {tenant:String}", {"tenant": selection.tenant}
-    for column in ("agent", "state", "session"):
-        if given := getattr(wanted, column):
-            yield f"lowerUTF8({column}) = lowerUTF8({{{column}:String}})", {column: given}
-    if wanted.q:
-        yield _BY_ID_OR_AGENT, {"q": wanted.q}
-    if wanted.release:
-        by_id = "startsWith(lower(release), lower({release:String}))"
-        yield f"{by_id} OR lowerUTF8(release_name) = lowerUTF8({{release:String}})", {"release": wanted.release}
-    if wanted.code:
-        among = "arrayExists(each -> lower(each) = lower({code:String}), arrayConcat(%s, %s))"
-        audited = f"SELECT tenant, run_id FROM _audits WHERE {among % ('codes', 'severities')}"
-        own = among % ("findings.code", "findings.severity")
-        yield f"{own} OR (tenant, run_id) IN ({audited})", {"code": selection.code}
-    if wanted.subject:
-        yield _BY_SUBJECT % "prints", {"prints": list(selection.subject_prints)}
-    for at, (name, value) in enumerate(selection.labels):
-        is_it = f"lowerUTF8(k) = lowerUTF8({{label{at}:String}})"
-        is_it += "" if value is None else f" AND lowerUTF8(v) = lowerUTF8({{value{at}:String}})"
-        pair = {f"label{at}": name, f"value{at}": value or ""}
-        yield f"arrayExists((k, v) -> {is_it}, mapKeys(labels), mapValues(labels))", pair
-    for at, test in enumerate(selection.scores):
-        is_it = f"lowerUTF8(name) = lowerUTF8({{score{at}:String}}) AND value {test.operator} {{bound{at}:Float64}}"
-        pair = {f"score{at}": test.name, f"bound{at}": repr(test.value)}
-        yield f"(tenant, run_id) IN (SELECT tenant, run_id FROM scores WHERE {is_it})", pair
-    if words := selection.words:
-        holders = "SELECT run_id FROM word_rows WHERE hasAll(words, {words:Array(UInt32)})"
-        asked = {"word_key": words.key_id, "words": words.numbers()[:_MAX_WORDS_ASKED]}
-        yield f"NOT erased AND (word_key != {{word_key:String}} OR run_id IN ({holders}))", asked
-    yield from selection.also
-
-
-def matching_anything(text: str, subject_prints: Sequence[str], holders: Sequence[StreamKey]) -> Condition:
-    """For a search box: `text` may be an id, an agent, a session or a subject, or be among the words of `holders`."""
-    either = (
-        _BY_ID_OR_AGENT,
-        "lowerUTF8(session) = lowerUTF8({q:String})",
-        _BY_SUBJECT % "q_prints",
-        "concat(tenant, '/', run_id) IN {holders:Array(String)}",
-    )
-    return " OR ".join(either), {"q": text, "q_prints": list(subject_prints), "holders": list(map(str, holders))}
-
-
-def where_of(selection: Selection) -> Condition:
-    conditions = list(_conditions(selection))
-    values = {name: value for _, parameters in conditions for name, value in parameters.items()}
-    return " AND ".join(f"({sql})" for sql, _ in conditions), values
 
 
 def find_runs(warehouse: Warehouse, selection: Selection, limit: int) -> list[Row]:

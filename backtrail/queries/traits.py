@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from backtrail.errors import InputError
+from backtrail.queries.conditions import among
 from backtrail.queries.filters import Condition
 
 
@@ -12,24 +13,20 @@ class Trait(NamedTuple):
     sql: str  # on `run_rows`
 
 
-def _in(view: str, condition: str) -> str:
-    return f"(tenant, run_id) IN (SELECT tenant, run_id FROM {view} WHERE {condition})"
-
-
 def _replayed(condition: str) -> str:
-    return _in("replays", f"({condition}) AND toUnixTimestamp64Micro(time) >= {{replayed_us:Int64}}")
+    return among("replays", f"({condition}) AND toUnixTimestamp64Micro(time) >= {{replayed_us:Int64}}")
 
 
 _JUDGED: Final = "state != 'open' AND NOT erased"
 TRAITS: Final = {
     "failed": Trait("failed", "ending IN ('raised', 'cancelled') OR verdict = 'FAIL' OR state = 'abandoned'"),
-    "violation": Trait("have a violation", _in("_findings", "severity = 'violation'")),
+    "violation": Trait("have a violation", among("_findings", "severity = 'violation'")),
     "cost": Trait("have a known cost", "model_calls > 0 AND cost_usd IS NOT NULL"),
     "no_cost": Trait("called a model whose cost is not known", "model_calls > 0 AND cost_usd IS NULL"),
     "duration": Trait("ended, and are timed", "state = 'sealed' AND started_us > 0 AND ended_us > started_us"),
     "incomplete": Trait("have an incomplete manifest", f"{_JUDGED} AND completeness < 1"),
-    "unavailable": Trait("lack a payload", _in("runs", f"{_JUDGED} AND payloads_available < payloads")),
-    "altered": Trait("were altered", _in("runs", f"{_JUDGED} AND NOT intact")),
+    "unavailable": Trait("lack a payload", among("runs", f"{_JUDGED} AND payloads_available < payloads")),
+    "altered": Trait("were altered", among("runs", f"{_JUDGED} AND NOT intact")),
     "replayed": Trait("were replayed", _replayed("true")),
     "not_in_full": Trait(
         "did not replay in full",
@@ -54,7 +51,7 @@ def conditions_of(
     yield TRAITS[trait].sql if trait else "true", {"replayed_us": replayed_us}
     if severity:
         is_it = "severity = lower({severity:String}) AND lower({own_code:String}) IN ('', lower(code), severity)"
-        yield _in("_findings", is_it), {"severity": severity, "own_code": code}
+        yield among("_findings", is_it), {"severity": severity, "own_code": code}
     if missing:
         yield "state != 'open' AND mapContains(missing, {artifact:String})", {"artifact": missing}
     if release:

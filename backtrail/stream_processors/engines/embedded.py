@@ -13,7 +13,7 @@ import orjson
 
 from backtrail.common.files import write_private
 from backtrail.producers.log.spool import SpoolReader, adopted, owners
-from backtrail.schemas.bodies import Score
+from backtrail.schemas.bodies import Audit, Score
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.topics import Record
 from backtrail.schemas.wire.dsse import Signer
@@ -36,8 +36,10 @@ CREATE TABLE IF NOT EXISTS words (run_id TEXT, tenant TEXT, key_id TEXT, hashes 
 CREATE TABLE IF NOT EXISTS scores (
     record_id TEXT, tenant TEXT, run_id TEXT, name TEXT, value REAL, author TEXT, step INTEGER, time_us INTEGER,
     PRIMARY KEY (record_id, tenant));
+CREATE TABLE IF NOT EXISTS audits (
+    record_id TEXT, tenant TEXT, run_id TEXT, scope TEXT, findings TEXT, time_us INTEGER, PRIMARY KEY (record_id, tenant));
 """
-INDEX_VERSION: Final = 2  # an index of another version is made anew
+INDEX_VERSION: Final = 3  # an index of another version is made anew
 
 log = logging.getLogger("backtrail")
 
@@ -66,6 +68,8 @@ class IndexOutputs:
                 self._index.execute("REPLACE INTO streams VALUES (?, ?, ?, ?, ?, ?, 1, ?)", stream)
                 if item.key.kind is StreamKind.SCORE:
                     self._write_score(item)
+                elif item.key.kind is StreamKind.AUDIT:
+                    self._write_audit(item)
                 elif run.get("erased"):
                     self._index.execute("DELETE FROM words WHERE run_id = ? AND tenant = ?", key)
                 elif not item.key.is_record:
@@ -80,6 +84,16 @@ class IndexOutputs:
             self._index.execute(
                 "REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*key, *fields, event["time_us"])
             )
+
+    def _write_audit(self, item: Judged) -> None:
+        key = (item.key.run_id, item.key.tenant)
+        self._index.execute("DELETE FROM audits WHERE record_id = ? AND tenant = ?", key)
+        for event in (event for event in item.events if event["kind"] == Audit.KIND):
+            body = orjson.loads(event["body"])
+            found = zip(body["finding_ids"], body["codes"], body["severities"], strict=False)
+            findings = [{"id": name, "code": code, "severity": severity} for name, code, severity in found]
+            fields = (body["name"], body["scope"], orjson.dumps(findings).decode(), event["time_us"])
+            self._index.execute("REPLACE INTO audits VALUES (?, ?, ?, ?, ?, ?)", (*key, *fields))
 
     def violations(self, judged: Sequence[Judged]) -> None:
         """Nobody is on call for a laptop."""
