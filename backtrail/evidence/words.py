@@ -1,110 +1,107 @@
-"""Splits text into words in any script, and finds phrases. The index and the look into a run share these rules."""
+"""Splits text into words in any script, and matches whole words. Search, its index and diagnosis share these rules."""
 
 import re
 import string
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import filterfalse
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain, groupby
 from typing import Final, NamedTuple
 
-from backtrail.errors import InputError
-from backtrail.evidence.contents import leaves, passages, texts_in
-from backtrail.evidence.description import description_of
-from backtrail.evidence.lineage import Lineage
-from backtrail.schemas.bodies import Body
-from backtrail.schemas.events import Event
-
-RULES_VERSION: Final = 1  # raise it whenever a text would give other words; runs are then scanned until a rebuild
-MAX_PHRASES: Final = 20
-MAX_PHRASE_CHARS: Final = 500
-_CHARS_BEFORE: Final = 20
-_CHARS_AFTER: Final = 80
 # Scripts that put no space between words: Thai, Lao, Tibetan, Burmese, Khmer, kana and Han. Korean adds its particles.
 _UNSPACED: Final = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
-_LETTER: Final = rf"[^\W_{_UNSPACED}]"
-_SPACED_WORD: Final = re.compile(f"{_LETTER}+")
+_LETTER: Final = rf"[^\W_{_UNSPACED}]"  # or a digit
 _UNSPACED_RUN: Final = re.compile(f"[{_UNSPACED}]+")
+# Soft hyphens, joiners, direction marks and variation selectors, which may stand inside a word and are never seen.
+_INVISIBLE: Final = re.compile(
+    "[\U000e0100-\U000e01ef\u00ad\u034f\u061c\u200c-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]"
+)
 _TO_SPACES: Final = bytes(byte if chr(byte) in string.ascii_lowercase + string.digits else 32 for byte in range(256))
 
 
+class _Marks(NamedTuple):
+    """Patterns that count a combining mark, such as a Hindi vowel sign, as part of its word. `\\w` does not."""
+
+    any_mark: re.Pattern[str]
+    stray: re.Pattern[str]  # marks that follow no letter
+    word: re.Pattern[str]
+    in_a_word: re.Pattern[str]  # one character
+
+
+@cache
+def _marks() -> _Marks:
+    codes = chain(range(0x300, 0x3400), range(0xA000, 0xAC00), range(0xFB00, 0x1F000))  # the other ranges have none
+    marks = [c for c in codes if unicodedata.category(chr(c)) in ("Mn", "Mc") and not _UNSPACED_RUN.match(chr(c))]
+    runs = ([code for _, code in run] for _, run in groupby(enumerate(marks), lambda pair: pair[1] - pair[0]))
+    mark = "[" + "".join(f"{chr(run[0])}-{chr(run[-1])}" for run in runs) + "]"
+    return _Marks(
+        any_mark=re.compile(mark),
+        stray=re.compile(f"(?<!{_LETTER})(?<!{mark}){mark}+"),
+        word=re.compile(f"(?:{_LETTER}+|{mark}+)++"),
+        in_a_word=re.compile(f"{_LETTER}|{mark}"),
+    )
+
+
 def folded(text: str) -> str:
-    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
+    """Without letter case and other differences that a reader would not notice. Every Turkish i becomes a plain one."""
+    if text.isascii():
+        return text.lower()
+    lower = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
+    # Case folding takes some letters apart, so they are composed again.
+    text = unicodedata.normalize("NFKC", lower.replace("i\u0307", "i").replace("ı", "i")).replace("’", "'")
+    return _marks().stray.sub("", text) if _marks().any_mark.search(text) else text
 
 
 def words_in(text: str) -> set[bytes]:
     """Of folded text. Where words are not spaced, each character counts, and each pair of neighbours."""
     if text.isascii():
         return set(text.encode().translate(_TO_SPACES).split())
-    words = set(_SPACED_WORD.findall(text))
+    words = set(_marks().word.findall(text))
     for run in _UNSPACED_RUN.findall(text):
         words.update(run, (run[at : at + 2] for at in range(len(run) - 1)))
     return {word.encode() for word in words}
 
 
-def _texts_of(graph: Lineage) -> Iterator[tuple[Event[Body], str]]:
-    for passage in passages(graph):
-        yield from ((passage.event, str(value)) for _, value in leaves(passage.value, with_keys=True))
-    about = description_of(graph)
-    if graph.task:
-        yield from ((graph.task, text) for text in (about.session, *about.labels.values()))
+def _is_in_a_word(text: str, at: int) -> bool:
+    character = text[at : at + 1] if at >= 0 else ""
+    return character.isalnum() if character.isascii() else bool(_marks().in_a_word.match(character))
 
 
-def words_of(graph: Lineage) -> set[bytes]:
-    about = description_of(graph)
-    texts = texts_in(passage.value for passage in passages(graph)) | {about.session, *about.labels.values()}
-    plain = words_in(" ".join(filter(str.isascii, texts)).lower())
-    return plain | words_in(folded(" ".join(filterfalse(str.isascii, texts))))
+def _splits_a_word(text: str, at: int) -> bool:
+    return _is_in_a_word(text, at - 1) and _is_in_a_word(text, at)
 
 
-class Phrase:
-    """Whole words in this order, in any letter case. A space stands for any separator, and other signs for themselves."""
+class WholeWords:
+    """Matches a text in any letter case, but never as part of a longer word or a longer email address.
 
-    def __init__(self, given: str) -> None:
-        text = folded(given).strip()
-        self.words = words_in(text)
-        if not self.words or len(text) > MAX_PHRASE_CHARS:
-            raise InputError(f"a search term needs a letter or a digit, and at most {MAX_PHRASE_CHARS} characters")
-        is_an_address = "@" in text[1:] and " " not in text
-        before = r"(?<![a-z0-9_.+-])" if is_an_address else ""
-        before += f"(?<!{_LETTER})" if _SPACED_WORD.match(text[0]) else ""
-        after = f"(?!{_LETTER})" if _SPACED_WORD.match(text[-1]) else ""
-        after += r"(?![.-][a-z0-9])" if is_an_address else ""
-        self._pattern = re.compile(before + r"[\W_]+".join(map(re.escape, text.split())) + after)
+    A space in the text stands for the pattern `gap`. `spellings` are patterns, on folded text, for other ways to write it.
+    With `is_cut`, the text is only a beginning, so its last word may go on.
+    """
+
+    def __init__(self, text: str, *, gap: str = r"[\W_]+", spellings: Sequence[str] = (), is_cut: bool = False) -> None:
+        words = folded(text).split() or [""]
+        either = "|".join((f"({gap})".join(map(re.escape, words)), *spellings))
+        # The pattern itself refuses an ASCII neighbour, which is quick. `_is_whole` then looks at other scripts.
+        before = "(?<![a-z0-9])" if _is_in_a_word(words[0], 0) else ""
+        after = "(?![a-z0-9])" if _is_in_a_word(words[-1], len(words[-1]) - 1) and not is_cut else ""
+        pattern = f"{before}(?:{either}){after}" if words[0] else "(?!)"
+        if len(words) == 1 and "@" in words[0][1:]:
+            pattern = rf"(?<![a-z0-9_.+-]){pattern}(?![.-][a-z0-9])"
+        self._pattern, self._gaps, self._is_cut = re.compile(pattern), range(1, len(words)), is_cut
+
+    def _is_whole(self, match: re.Match[str]) -> bool:
+        edges = [match.start(), *(match.start(gap) for gap in self._gaps), *([] if self._is_cut else [match.end()])]
+        return not any(_splits_a_word(match.string, at) for at in edges)
 
     def span_in(self, text: str) -> tuple[int, int] | None:
-        match = self._pattern.search(simple := folded(text))
+        """Where it first stands."""
+        simple = folded(text)
+        match = self._pattern.search(simple)
+        while match and not self._is_whole(match):
+            match = self._pattern.search(simple, match.start() + 1)
         if match is None or len(simple) == len(text):
             return match and match.span()
         # Folding changed the length, so find the places in the text itself that fold to the match's ends.
         start, end = (bisect_left(range(len(text)), at, key=lambda n: len(folded(text[:n]))) for at in match.span())
         return start, end
-
-
-def phrases_of(terms: Sequence[str]) -> list[Phrase]:
-    if not 0 < len(terms) <= MAX_PHRASES:
-        raise InputError(f"give 1 to {MAX_PHRASES} words or phrases to search for")
-    return list(map(Phrase, terms))
-
-
-class Match(NamedTuple):
-    event: Event[Body]
-    snippet: str
-
-
-def snippet_of(text: str, start: int, end: int) -> str:
-    low, high = max(start - _CHARS_BEFORE, 0), end + _CHARS_AFTER
-    return "…" * (low > 0) + " ".join(text[low:high].split()) + "…" * (high < len(text))
-
-
-def find(graph: Lineage, phrases: Sequence[Phrase]) -> Match | None:
-    """Where the first phrase first stands, if the run holds them all."""
-    wanted, first = list(phrases), None
-    for event, text in _texts_of(graph):
-        for phrase in list(wanted):
-            if span := phrase.span_in(text):
-                wanted.remove(phrase)
-                first = Match(event, snippet_of(text, *span)) if phrase is phrases[0] else first
-        if not wanted:
-            return first
-    return None

@@ -1,4 +1,4 @@
-"""Stands keyed hashes for a run's words, so that it can be found without a payload in ClickHouse.
+"""Turns a run's words into keyed hashes, so that the run can be found although ClickHouse holds no payload.
 
 A hash has 32 bits, so a hit is only a candidate, and is confirmed in the run's bundle.
 """
@@ -10,13 +10,13 @@ from hashlib import blake2s
 from typing import Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.words import RULES_VERSION, words_of
+from backtrail.evidence.phrases import RULES_VERSION, words_of
 
 MAX_WORDS: Final = 100_000  # different ones. A run with more has no entry, and every search reads it.
 
 
 class HashedWords(NamedTuple):
-    key_id: str  # of the key and the rules. A run that was hashed under others counts as not indexed.
+    key_id: str  # names the key and the word rules. A run that was hashed under another id counts as not indexed.
     hashes: bytes  # four bytes each, little-endian, sorted so that their order says nothing
 
     def numbers(self) -> list[int]:

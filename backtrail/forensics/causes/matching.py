@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Final
 
 from backtrail.evidence.contents import Scalar, leaves
-from backtrail.evidence.words import folded
+from backtrail.evidence.words import WholeWords, folded
 
 _NUMBER: Final = re.compile(r"(?<![\w.,/:-])-?(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})(?:\.\d{1,12})?(?![\w/]|[.,:-]\d)")
 _DATE: Final = re.compile(r"(\d{4})-(0[1-9]|1[0-2])-(\d\d)")
@@ -66,13 +66,14 @@ class Needle:
         self._text = folded(str(value)).strip()
 
     @cached_property
-    def _pattern(self) -> re.Pattern[str]:
-        spellings = [r"[\s_]+".join(map(re.escape, re.split(r"[\s_]+", self._text[:_MAX_NEEDLE_CHARS])))]
+    def _words(self) -> WholeWords:
+        spellings = []
         if date := _DATE.fullmatch(self._text):
             month, day = rf"{_MONTHS[int(date[2]) - 1]}[a-z]*\.?", rf"0?{int(date[3])}(?:st|nd|rd|th)?"
             spellings += [rf"{self._text}t[\d:.]+z?", rf"{month} {day}", rf"{day} (?:of )?{month}"]
-        end = "" if self._text[_MAX_NEEDLE_CHARS:] else r"(?![a-z0-9])"
-        return re.compile(rf"(?<![a-z0-9])(?:{'|'.join(spellings)}){end}")
+        text = self._text[:_MAX_NEEDLE_CHARS]
+        text = text if "@" in text else text.replace("_", " ")  # `gift_card` is also written `gift card`
+        return WholeWords(text, gap=r"[\s_]+", spellings=spellings, is_cut=len(self._text) > _MAX_NEEDLE_CHARS)
 
     def equals(self, other: Scalar) -> bool:
         if self.number is not None:
@@ -87,8 +88,7 @@ class Needle:
             return None
         if self.number is not None:
             return next((span for number, span in numbers_in(other) if number == self.number), None)
-        found = self._pattern.search(folded(other))
-        return found and found.span()
+        return self._words.span_in(other)
 
     def is_in(self, value: Any) -> bool:
         return any(self.span_in(leaf) for _, leaf in leaves(value))

@@ -11,8 +11,8 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.contents import opening_words, task_words
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.phrases import Phrase, find, phrases_of
 from backtrail.evidence.steps import step_numbers
-from backtrail.evidence.words import Phrase, find, phrases_of
 from backtrail.producers.redaction.fingerprints import folded_fingerprint, has_fingerprint_key, subject_fingerprint
 from backtrail.queries.filters import RunFilter, Selection, checked_filter
 from backtrail.schemas.keys import StreamKey

@@ -1,0 +1,86 @@
+"""The texts of a run that search looks at: their words for the index, and the place where a phrase stands."""
+
+from collections.abc import Iterator, Sequence
+from itertools import filterfalse
+from typing import Any, Final, NamedTuple
+
+from backtrail.errors import InputError
+from backtrail.evidence.contents import leaves, passages, texts_in
+from backtrail.evidence.description import description_of
+from backtrail.evidence.escapes import readings_of, without_code_points
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.model_texts import texts_of_response
+from backtrail.evidence.words import WholeWords, folded, words_in
+from backtrail.schemas.bodies import Body
+from backtrail.schemas.events import Event
+
+# Raise it, and the embedded INDEX_VERSION, whenever a run would give other words. Until a rebuild, every search then
+# reads the runs that were indexed under the earlier rules.
+RULES_VERSION: Final = 2
+MAX_PHRASES: Final = 20
+MAX_PHRASE_CHARS: Final = 500
+_CHARS_BEFORE: Final = 20
+_CHARS_AFTER: Final = 80
+
+
+def _values_of(graph: Lineage) -> Iterator[tuple[Event[Body], Any]]:
+    for passage in passages(graph):
+        yield passage.event, passage.value
+        if passage.source == "answer":
+            yield passage.event, texts_of_response(graph.payloads.get(passage.event, "response") or b"")
+    if graph.task:
+        about = description_of(graph)
+        yield graph.task, [about.session, *about.labels.values()]
+
+
+def words_of(graph: Lineage) -> set[bytes]:
+    stored = texts_in(value for _, value in _values_of(graph))
+    texts = [reading for text in stored for reading in readings_of(text)]
+    plain = words_in(" ".join(filter(str.isascii, texts)).lower())
+    return plain | words_in(folded(" ".join(filterfalse(str.isascii, texts))))
+
+
+class Phrase(WholeWords):
+    """A search term. A space in it stands for any separator, and other signs for themselves."""
+
+    def __init__(self, given: str) -> None:
+        text = folded(without_code_points(given)).strip()
+        self.words = words_in(text)
+        if not self.words or len(text) > MAX_PHRASE_CHARS:
+            raise InputError(f"a search term needs a letter or a digit, and at most {MAX_PHRASE_CHARS} characters")
+        super().__init__(text)
+
+
+def phrases_of(terms: Sequence[str]) -> list[Phrase]:
+    if not 0 < len(terms) <= MAX_PHRASES:
+        raise InputError(f"give 1 to {MAX_PHRASES} words or phrases to search for")
+    return list(map(Phrase, terms))
+
+
+class Match(NamedTuple):
+    event: Event[Body]
+    snippet: str
+
+
+def _snippet_of(text: str, start: int, end: int) -> str:
+    low, high = max(start - _CHARS_BEFORE, 0), end + _CHARS_AFTER
+    return "…" * (low > 0) + " ".join(text[low:high].split()) + "…" * (high < len(text))
+
+
+def _texts_of(graph: Lineage) -> Iterator[tuple[Event[Body], str]]:
+    for event, value in _values_of(graph):
+        for _, leaf in leaves(value, with_keys=True):
+            yield from ((event, reading) for reading in readings_of(str(leaf)))
+
+
+def find(graph: Lineage, phrases: Sequence[Phrase]) -> Match | None:
+    """Where the first phrase first stands, if the run holds them all."""
+    wanted, first = list(phrases), None
+    for event, text in _texts_of(graph):
+        for phrase in list(wanted):
+            if span := phrase.span_in(text):
+                wanted.remove(phrase)
+                first = Match(event, _snippet_of(text, *span)) if phrase is phrases[0] else first
+        if not wanted:
+            return first
+    return None
