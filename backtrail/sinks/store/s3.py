@@ -1,7 +1,9 @@
 """The blob store on MinIO or any S3."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from io import BytesIO
 from urllib.parse import urlsplit
 
@@ -16,7 +18,7 @@ from backtrail.settings import Settings
 from backtrail.sinks.store.blobs import FIRST, PARALLEL_REQUESTS
 
 _BUSY = (429, 500, 502, 503, 504)
-_REFUSALS = {"PreconditionFailed": False, "ConditionalRequestConflict": False, "NotImplemented": None}
+_CONFLICT_WAITS_S = (0.05, 0.1, 0.2, 0.4, 0.8)
 _SINGLE_PUT_BYTES = 1024**3  # above any bundle, so that an upload is never in parts
 
 
@@ -38,7 +40,7 @@ class S3Blobs:
             http_client=urllib3.PoolManager(timeout=5, retries=urllib3.Retry(2, status_forcelist=_BUSY))
         )
         ambient = None if settings.s3_access_key else ChainedProvider([EnvAWSProvider(), role])
-        # The client builds an AWS host from the region, so there none may be assumed: it reads the host's, or asks.
+        # On AWS the client builds the host from the region, so assume no region: it reads one from the host, or asks.
         is_aws = (address.hostname or "").endswith((".amazonaws.com", ".amazonaws.com.cn"))
         try:
             self._client = Minio(
@@ -96,15 +98,23 @@ class S3Blobs:
             )
 
     def put_new(self, name: str, data: bytes) -> bool | None:
-        with self._translated():
-            try:
-                # The client's public method would turn this header into user metadata.
-                self._client._put_object(self._bucket, name, data, {"If-None-Match": "*"})
-            except S3Error as error:
-                if error.code not in _REFUSALS:
-                    raise
-                return _REFUSALS[error.code]
-        return True
+        """A 409 says only that another request for the name was under way. That request may have failed, or deleted."""
+        for wait_s in (0, *_CONFLICT_WAITS_S):
+            time.sleep(wait_s)
+            with self._translated():
+                try:
+                    # The client's public method would turn this header into user metadata.
+                    self._client._put_object(self._bucket, name, data, {"If-None-Match": "*"})
+                except S3Error as error:
+                    if error.code == "PreconditionFailed":
+                        return False
+                    if error.code == "NotImplemented":
+                        return None
+                    if error.response.status != HTTPStatus.CONFLICT:
+                        raise
+                else:
+                    return True
+        raise ServiceError(f"the object store at {self._place} is busy (other writes keep conflicting with ours)")
 
     def get(self, name: str, max_bytes: int) -> bytes | None:
         with self._translated():
