@@ -35,6 +35,10 @@ class TopicError(ServiceError):
     """Kafka answers, but one topic is absent or closed to this client. Work for other topics can go on."""
 
 
+class DiskError(ServiceError):
+    """A local disk is full or read-only. What was stored is unharmed; retry when the disk takes writes again."""
+
+
 class RecordingError(BacktrailError):
     """Strict mode refused a side effect, because its intent could not be written to disk."""
 

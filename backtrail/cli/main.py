@@ -7,9 +7,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from backtrail.cli.parser import build_parser
 from backtrail.cli.terminal import printable
+from backtrail.common.disks import disk_error, is_disk_refusal
 from backtrail.common.memory import limit_bytes
 from backtrail.errors import BacktrailError
 
@@ -39,9 +41,12 @@ def run(argv: Sequence[str]) -> int:
     except BacktrailError as error:
         return _fail(str(error), error.exit_status)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
         return 141
     except OSError as error:
+        if is_disk_refusal(error):
+            refusal = disk_error(error.filename or _unnamed_destination(), error.errno)
+            return _fail(str(refusal), refusal.exit_status)
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
     except MemoryError:
         return _fail(
@@ -51,8 +56,26 @@ def run(argv: Sequence[str]) -> int:
         return 130
 
 
+def _discard(stream: TextIO) -> None:
+    """Python flushes the stream again as it exits, and would replace our exit status if that failed."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _unnamed_destination() -> str:
+    """What a failed write was for, when its error names no file."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _discard(sys.stdout)
+        return "standard output"
+    return "the output, the home folder or the temporary folder"
+
+
 def _fail(message: str, status: int) -> int:
-    print(f"backtrail: {printable(message)}", file=sys.stderr)
+    try:
+        print(f"backtrail: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:  # the log is on the full disk too; a traceback would exit 1, which means a violation
+        _discard(sys.stderr)
     return status
 
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from backtrail.errors import ServiceError
@@ -40,8 +40,11 @@ def write_private(path: Path, data: bytes, *, replace: bool = True, durable: boo
             os.link(draft, path)
     except FileExistsError:
         pass
+    except OSError as error:  # a failed write names no file, and a failed open names only the draft
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # a read-only disk refuses even to remove a file that is not there
+            draft.unlink()
     if durable:
         sync_folder(path.parent)
 

@@ -47,14 +47,14 @@ class Embedded(Deployment):
         path = self.settings.home / "index.db"
         with locked(self.settings.home / "index.lock"):
             try:
-                with closing(open_database(path, INDEX_SCHEMA)) as index:
+                with open_database(path, INDEX_SCHEMA) as index:
                     anew = anew or index.execute("PRAGMA user_version").fetchone()[0] != INDEX_VERSION
             except sqlite3.DatabaseError:
                 anew = True
             writers = _writers_in(path) if anew else []
             if anew:
                 path.unlink()
-            with closing(open_database(path, INDEX_SCHEMA)) as index:
+            with open_database(path, INDEX_SCHEMA) as index:
                 if anew:
                     keys = (key for tenant in self.store.tenants() for key in self.store.keys(tenant))
                     self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")

@@ -2,7 +2,6 @@
 
 import sqlite3
 import time
-from contextlib import closing
 from pathlib import Path
 
 from backtrail.schemas.keys import StreamKey
@@ -49,7 +48,7 @@ class CompactedIndex:
         """
         partitions = self._log.partitions(topic)
         partition = partitions[partition_of(str(key).encode(), len(partitions))]
-        with closing(open_database(self._path, _SCHEMA)) as database:
+        with open_database(self._path, _SCHEMA) as database:
             low, high = self._log.bounds(partition)
             is_far_behind = high - max(low, _position_in(database, partition)[0]) > _WINDOW_RECORDS
             if near_ms is not None and is_far_behind and self._windows_read < _MAX_WINDOWS:
@@ -59,7 +58,7 @@ class CompactedIndex:
 
     def places(self, topic: str, key: StreamKey) -> list[tuple[str, int]]:
         """The key and the partition of each such record, wherever it lay before partitions were added."""
-        with closing(open_database(self._path, _SCHEMA)) as database:
+        with open_database(self._path, _SCHEMA) as database:
             for partition in self._log.partitions(topic):
                 self._catch_up(database, partition, *self._log.bounds(partition))
             return [(name, number) for name, number, _ in _entries_of(database, topic, key)]
