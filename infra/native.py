@@ -43,7 +43,7 @@ log.cleaner.dedupe.buffer.size=16777216
 
 _REPLICA = """<clickhouse>
   <zookeeper><node><host>127.0.0.1</host><port>{port}</port></node></zookeeper>
-  <macros><replica>first</replica></macros>
+  <macros><replica>{name}</replica></macros>
 </clickhouse>"""
 
 
@@ -89,11 +89,11 @@ class NativeStack:
         broker_settings: str = "",
         brokers: int = 1,
     ) -> None:
-        """The brokers are named kafka, kafka2 and so on."""
+        """The brokers are named kafka, kafka2 and so on. clickhouse2 is a second ClickHouse, for tests of replicas."""
         self.folder = folder.absolute()
         self.brokers = ["kafka", *(f"kafka{number}" for number in range(2, brokers + 1))]
         controllers = [f"{name}-controller" for name in self.brokers]
-        named = (*SERVICES, *self.brokers, *controllers, "minio-console", "alertmanager", "zookeeper")
+        named = (*SERVICES, *self.brokers, *controllers, "minio-console", "alertmanager", "zookeeper", "clickhouse2")
         self.ports = {name: free_port() for name in named} | dict(ports)
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.certificate: tuple[Path, Path] | None = None  # with its key: MinIO and ClickHouse then speak TLS
@@ -124,6 +124,7 @@ class NativeStack:
 
     def start(self, *names: str) -> None:
         starters = {name: partial(self._start_broker, name) for name in self.brokers}
+        starters["clickhouse2"] = partial(self._start_clickhouse, "clickhouse2")
         wanted = [name for name in dict.fromkeys(names or (*self.brokers, *SERVICES)) if name not in self.processes]
         checks = {name: (starters.get(name) or getattr(self, f"_start_{name}"))() for name in wanted}
         deadline = time.monotonic() + _START_S
@@ -203,20 +204,15 @@ class NativeStack:
         self.spawn("minio", [tools.minio(), "server", "--quiet", *addresses, self.folder / "minio"], environment)
         return lambda: answers(f"{self.url('minio')}/minio/health/cluster", self.certificate)
 
-    def _start_clickhouse(self) -> Callable[[], bool]:
-        """It can create replicated tables if ZooKeeper is running."""
-        front, config, pem = (
-            Path(__file__).with_name("clickhouse_front.py"),
-            self.folder / "replica.xml",
-            self.folder / "tls.pem",
-        )
-        config.write_text(_REPLICA.format(port=self.ports["zookeeper"]))
+    def _start_clickhouse(self, name: str = "clickhouse") -> Callable[[], bool]:
+        """The engine can create replicated tables if ZooKeeper is running."""
+        front = Path(__file__).with_name("clickhouse_front.py")
+        config, pem = self.folder / f"{name}.xml", self.folder / "tls.pem"
+        config.write_text(_REPLICA.format(port=self.ports["zookeeper"], name=name))
         pem.write_bytes(b"".join(path.read_bytes() for path in self.certificate or ()))
         optional = [config if "zookeeper" in self.processes else "", pem if self.certificate else ""]
-        self.spawn(
-            "clickhouse", [sys.executable, "-P", front, self.folder / "clickhouse", self.ports["clickhouse"], *optional]
-        )
-        return lambda: answers(f"{self.url('clickhouse')}/ping", self.certificate)
+        self.spawn(name, [sys.executable, "-P", front, self.folder / name, self.ports[name], *optional])
+        return lambda: answers(f"{self.url(name)}/ping", self.certificate)
 
     def _start_zookeeper(self) -> Callable[[], bool]:
         config, port = self.folder / "zoo.cfg", self.ports["zookeeper"]

@@ -41,6 +41,11 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Records were set aside. `backtrail dead-letters` says why.
+      - alert: BacktrailOneClickHouseReplica
+        expr: increase(backtrail_unreplicated_inserts_total[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: Rows went to one ClickHouse replica of two. `backtrail doctor` says whether the other has caught up.
       - alert: BacktrailAlertsUndelivered
         expr: increase(backtrail_alerts_retried_total[15m]) > 10 or increase(backtrail_alerts_dropped_total[15m]) > 0
         labels: {severity: page}

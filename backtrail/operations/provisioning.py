@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Final
 
+from backtrail.common.disks import disk_error, is_disk_refusal
 from backtrail.common.files import make_home
 from backtrail.common.framing import Framing
 from backtrail.common.kafka import topics_of
@@ -12,11 +14,14 @@ from backtrail.deployment.base import Deployment
 from backtrail.deployment.fleet import Fleet
 from backtrail.errors import BacktrailError
 from backtrail.operations.checks import Check, failed
+from backtrail.operations.clickhouse_checks import check_clickhouse
 from backtrail.operations.flow_checks import check_archive, check_spools
 from backtrail.operations.kafka_checks import check_kafka
 from backtrail.producers.redaction.fingerprints import fingerprint_key
 from backtrail.schemas.wire.codec import SCHEMA_FILES, schema_text
 from backtrail.schemas.wire.dsse import key_id
+
+_PROBE_BYTES: Final = 64 * 1024
 
 
 def examine(deployment: Deployment, *, mend: bool) -> Iterator[Check]:
@@ -29,14 +34,17 @@ def examine(deployment: Deployment, *, mend: bool) -> Iterator[Check]:
             "object store": _bucket,
             "archive": check_archive,
         }
-    for subject, check in (checks | {"clickhouse": _tables}).items():
+    for subject, check in (checks | {"clickhouse": check_clickhouse}).items():
         try:
             yield from check(deployment, mend)
         except BacktrailError as error:
-            optional = subject == "clickhouse" and not isinstance(deployment, Fleet)
+            optional = subject == "clickhouse" and not isinstance(deployment, Fleet)  # only SQL needs chDB
             yield Check(subject, "warning" if optional else "failed", str(error), 0 if optional else error.exit_status)
         except OSError as error:
-            yield failed(subject, f"{error.filename}: {error.strerror}; check its owner and permissions")
+            if is_disk_refusal(error):
+                yield failed(subject, str(disk_error(error.filename or deployment.settings.home, error.errno)))
+            else:
+                yield failed(subject, f"{error.filename}: {error.strerror}; check its owner and permissions")
 
 
 def _home(deployment: Deployment, mend: bool) -> Iterator[Check]:
@@ -46,6 +54,8 @@ def _home(deployment: Deployment, mend: bool) -> Iterator[Check]:
     if not os.access(settings.home, os.W_OK):
         yield failed("home", f"{settings.home} is not writable; set BACKTRAIL_HOME to a folder that is")
     else:
+        with tempfile.TemporaryFile(dir=settings.home) as probe:  # free space says nothing of quotas and inodes
+            probe.write(bytes(_PROBE_BYTES))
         yield Check("home", "ok" if free_mb > 500 else "warning", f"{settings.home}, {free_mb:,} MB free")
     if kept := list(settings.home.glob("quarantine/*")):
         yield Check("home", "warning", f"{len(kept)} damaged files are in {kept[0].parent}; inspect and remove them")
@@ -64,7 +74,7 @@ def _keys(deployment: Deployment, mend: bool) -> Iterator[Check]:
 
 
 def _registry(deployment: Fleet, mend: bool) -> Iterator[Check]:
-    """Oldest first, since a registry checks each schema against the one before."""
+    """The oldest schema is registered first, since a registry checks each schema against the one before."""
     if deployment.settings.schema_registry_url:
         framing, topics = Framing(deployment.settings), topics_of(deployment.settings).all_events
         ids = [framing.register(topic, schema_text(name)) for topic in topics for name in SCHEMA_FILES]
@@ -81,13 +91,3 @@ def _bucket(deployment: Fleet, mend: bool) -> Iterator[Check]:
         if blobs.exists()
         else failed("object store", f"no {name}; run `backtrail init`")
     )
-
-
-def _tables(deployment: Deployment, mend: bool) -> Iterator[Check]:
-    with deployment.warehouse() as warehouse:
-        if mend:
-            warehouse.migrate()
-        if pending := warehouse.pending_migrations():
-            yield failed("clickhouse", f"migration {pending[0][0]} has not been applied; run `backtrail init`")
-        else:
-            yield Check("clickhouse", "ok", f"database {warehouse.database}")

@@ -52,7 +52,7 @@ def run_worker(deployment: Deployment, engine: str, listen: str | None) -> None:
     )
     if listen:
         monitoring = pipeline_module("operations.monitoring")
-        monitoring.serve_monitoring(listen, lambda: monitoring.Reading(*_worker_reading(worker)))
+        monitoring.serve_monitoring(listen, lambda: monitoring.Reading(*_worker_reading(worker, outputs)))
     stop_on_signals(worker.stopping)
     gc.freeze()  # what is loaded by now stays, so no collection need scan it
     log.info("processing %s with the %s engine", ", ".join(topics_of(settings).all_events), engine)
@@ -60,7 +60,7 @@ def run_worker(deployment: Deployment, engine: str, listen: str | None) -> None:
         module.run(settings, worker)
 
 
-def _worker_reading(worker: Worker) -> tuple[Any, ...]:
+def _worker_reading(worker: Worker, outputs: FleetOutputs) -> tuple[Any, ...]:
     totals = worker.processor.totals.copy()
     gauges = {
         "lag_events": ("Events in this worker's partitions that it has not read", worker.lag),
@@ -74,6 +74,10 @@ def _worker_reading(worker: Worker) -> tuple[Any, ...]:
         "runs": ("Runs sealed or abandoned", totals["runs"]),
         "dead_letters": ("Records set aside", totals["dead_letters"]),
         "expired_events": ("Events that Kafka deleted before they were archived", totals["expired"]),
+        "unreplicated_inserts": (
+            "Inserts that only one ClickHouse replica took",
+            outputs.quorum.inserts_on_one_replica,
+        ),
     }
     findings = {name.removeprefix("finding:"): count for name, count in totals.items() if name.startswith("finding:")}
     return gauges, counters, findings, worker.blocked_by, time.monotonic() - worker.active_s > STUCK_S

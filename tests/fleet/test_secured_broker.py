@@ -1,18 +1,15 @@
-"""A fleet like a managed one: TLS everywhere, SASL and OAuth, a broker with a topic policy, and replicated tables."""
+"""A fleet like a managed one: TLS everywhere, SASL and OAuth, and a broker with a topic policy."""
 
 import base64
 import json
 import subprocess
 import sys
 import time
-from contextlib import closing
 
 import pytest
 
 from backtrail.common.kafka import client_config
-from backtrail.operations.instructions import for_clickhouse
 from backtrail.settings import Settings
-from backtrail.sinks.clickhouse.warehouse import TABLES, Warehouse
 from infra import tools
 from infra.fleet import TestFleet
 from infra.native import SERVICES, NativeStack, free_port
@@ -91,31 +88,6 @@ def test_every_client_works_with_services_that_are_secured_and_managed(tmp_path,
         )
     finally:
         secured.stop()
-
-
-def test_the_engine_takes_the_replicated_tables_and_the_settings_for_writing_to_them(tmp_path):
-    """chDB has no port for other replicas, so its replicated tables stay read-only. The write goes to a plain table."""
-    stack = NativeStack(tmp_path / "services")
-    try:
-        stack.start("zookeeper", "clickhouse")
-        plain = Settings(clickhouse_url=stack.url("clickhouse"))
-        replica = plain.model_copy(update={"clickhouse_replicas": (plain.clickhouse_url,)})
-        with closing(Warehouse(plain)) as warehouse:
-            warehouse.migrate()
-        with closing(Warehouse(replica)) as warehouse:
-            warehouse.insert("erased_rows", [{"tenant": "default", "run_id": "a"}])
-            assert warehouse.query("SELECT run_id FROM erased_rows") == [{"run_id": "a"}]
-            for table in TABLES:
-                warehouse.command(f"DROP TABLE {table} SYNC")
-            for statement in for_clickhouse(replica):
-                if "CREATE TABLE" in statement:
-                    warehouse.command(statement)
-            joined = warehouse.query("SELECT table, zookeeper_path, replica_name FROM system.replicas ORDER BY table")
-        assert [tuple(row.values()) for row in joined] == [
-            (table, f"/backtrail/backtrail/{table}", "first") for table in sorted(TABLES)
-        ]
-    finally:
-        stack.stop()
 
 
 def test_an_msk_token_is_signed_for_the_brokers_region(monkeypatch):

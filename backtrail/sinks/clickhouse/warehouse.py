@@ -1,20 +1,24 @@
 """ClickHouse, on a server or in process (chDB), through one client and one set of migrations."""
 
-import re
+import errno
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 import orjson
 
-from backtrail.errors import InputError, MissingExtraError, ServiceError
+from backtrail.common.disks import disk_error, likely_refusal
+from backtrail.errors import DiskError, InputError, MissingExtraError, ServiceError
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
+from backtrail.sinks.clickhouse.replicas import Quorum, QuorumError, current_tables, on_server, replicated
 
 Row = dict[str, Any]
 
@@ -47,8 +51,12 @@ RATES: Final = """
 _QUOTING: Final = "output_format_json_quote_64bit_integers"
 _JSON: Final = {_QUOTING: 0, "output_format_json_validate_utf8": 1}
 # Error codes that a retry can cure: too many parts or queries, memory, timeouts, read-only replicas, lost sessions.
-_PASSING: Final = frozenset((159, 202, 209, 210, 241, 242, 243, 252, 394, 999))
-_NOT_SET_UP: Final = frozenset((60, 81))
+_TRANSIENT: Final = frozenset((159, 202, 209, 210, 241, 242, 243, 252, 394, 999))
+_UNKNOWN_TABLE, _UNKNOWN_DATABASE = 60, 81
+_NO_QUORUM: Final = frozenset((285, 286, 319))  # too few live replicas, or an insert that they did not confirm in time
+# ClickHouse drops a block that repeats an earlier one, but among rows of one version the last must count. The second
+# setting came with 26.2, and overrides the first.
+_KEEP_REPEATS: Final = {"insert_deduplicate": "0", "deduplicate_insert": "disable"}
 
 
 def migrations() -> list[tuple[str, list[str]]]:
@@ -59,20 +67,8 @@ def migrations() -> list[tuple[str, list[str]]]:
     return [(name, [s for s in text.replace("$RATES", RATES).split(";\n") if s.strip()]) for name, text in scripts]
 
 
-def replicated(statement: str, database: str) -> str:
-    """The same statement for a replica, which the server's own `{replica}` macro names."""
-    if not (table := re.search(r"CREATE TABLE IF NOT EXISTS (\w+)", statement)):
-        return statement
-
-    def engine(found: re.Match[str]) -> str:
-        version = f", {found[1]}" if found[1] else ""
-        return f"ReplicatedReplacingMergeTree('/backtrail/{database}/{table[1]}', '{{replica}}'{version})"
-
-    return re.sub(r"ReplacingMergeTree(?:\((\w+)\))?", engine, statement)
-
-
 def _check_chdb_fits() -> None:
-    """Its wheel installs on any Python, and aborts the process on one that it has no library for."""
+    """chDB's wheel installs on any Python, and aborts the process on a Python for which it has no library."""
     spec, version = find_spec("chdb"), "{}.{}".format(*sys.version_info)
     libraries = list(Path(spec.origin).parent.glob("libpybind11nonlimitedapi_chdb_*")) if spec and spec.origin else []
     if libraries and not any(path.stem.endswith(f"_{version}") for path in libraries):
@@ -80,7 +76,8 @@ def _check_chdb_fits() -> None:
 
 
 class Warehouse:
-    def __init__(self, settings: Settings, local_folder: Path | None = None) -> None:
+    def __init__(self, settings: Settings, local_folder: Path | None = None, *, quorum: Quorum | None = None) -> None:
+        """A writer that reconnects passes the same `quorum` each time, which remembers that a replica is away."""
         self.database = settings.clickhouse_database
         try:
             import clickhouse_connect
@@ -93,10 +90,10 @@ class Warehouse:
             raise MissingExtraError("local" if local_folder else "pipeline", "SQL") from None
         options: dict[str, Any]
         if local_folder:
-            self._place, options = str(local_folder), {"interface": "chdb", "path": str(local_folder)}
+            self.place, options = str(local_folder), {"interface": "chdb", "path": str(local_folder)}
         elif settings.clickhouse_url:
             address = urlsplit(settings.clickhouse_url)
-            self._place = address.netloc.rpartition("@")[2]
+            self.place = address.netloc.rpartition("@")[2]
             options = {
                 "dsn": settings.clickhouse_url,
                 "interface": address.scheme,
@@ -111,11 +108,27 @@ class Warehouse:
                 options["pool_mgr"] = urllib3.PoolManager(ssl_context=tls_context(settings.ca_file))
         else:
             raise InputError("the fleet deployment needs ClickHouse; set BACKTRAIL_CLICKHOUSE_URL")
-        self._local = local_folder is not None
-        with self._translated():
+        self._local_folder, self._settings, self._selected = local_folder, settings, False
+        self._replicas = () if local_folder else tuple(dict.fromkeys(settings.clickhouse_replicas))
+        self._quorum = quorum or Quorum(settings.model_copy(update={"clickhouse_replicas": self._replicas}))
+        with self._discarding_a_broken_folder(), self._translated():
             self._client = clickhouse_connect.get_client(**options)
-        self._selected, self._is_replicated = False, bool(settings.clickhouse_replicas) and not self._local
-        self._settings = settings
+
+    @contextmanager
+    def _discarding_a_broken_folder(self) -> Iterator[None]:
+        """A full disk can leave chDB with an empty definition of a table, after which its folder never opens again.
+
+        The folder holds only copies of what the bundles hold, so the next command makes it anew.
+        """
+        try:
+            yield
+        except ServiceError as error:
+            if self._local_folder is None:
+                raise
+            shutil.rmtree(self._local_folder, ignore_errors=True)
+            if isinstance(error, DiskError):
+                raise
+            raise ServiceError(f"{error}; the next command makes that folder anew from the bundles") from None
 
     @contextmanager
     def _translated(self, users_sql: bool = False) -> Iterator[None]:
@@ -125,17 +138,23 @@ class Warehouse:
             yield
         except Error as error:
             code, text = getattr(error, "code", None), _server_message(str(error))
+            is_users_fault = users_sql and code not in _TRANSIENT and code != _UNKNOWN_DATABASE
+            refusal = likely_refusal(self._local_folder) if self._local_folder else None
+            if refusal in (errno.ENOSPC, errno.EROFS) and not is_users_fault:  # chDB reports these in many ways
+                raise disk_error(self.place, refusal) from None
             if code is None and isinstance(error, OperationalError):
-                raise ServiceError(f"ClickHouse at {self._place} cannot be reached") from None
-            if users_sql and code not in _PASSING and code != 81:
+                raise ServiceError(f"ClickHouse at {self.place} cannot be reached") from None
+            if code in _NO_QUORUM:
+                raise QuorumError(f"ClickHouse at {self.place} has too few replicas: {text}") from None
+            if is_users_fault:
                 raise InputError(f"ClickHouse refused the query: {text}") from None
-            remedy = "; run `backtrail init`" if code in _NOT_SET_UP else ""
-            raise ServiceError(f"ClickHouse at {self._place} failed: {text}{remedy}") from None
+            remedy = "; run `backtrail init`" if code in (_UNKNOWN_TABLE, _UNKNOWN_DATABASE) else ""
+            raise ServiceError(f"ClickHouse at {self.place} failed: {text}{remedy}") from None
 
     def _select_database(self) -> None:
         if not self._selected:
             self._client.database = self.database
-            if self._local:
+            if self._local_folder:
                 self._client.command(f"USE {self.database}")
             self._selected = True
 
@@ -143,17 +162,28 @@ class Warehouse:
         self._client.close()
 
     def pending_migrations(self) -> list[tuple[str, list[str]]]:
-        with self._translated():
+        """The migrations that this server lacks. Each replica keeps its own list, since views are not replicated."""
+        with self._discarding_a_broken_folder(), self._translated():
             exists = self._client.command(f"EXISTS TABLE {self.database}.migrations", use_database=False)
-        applied = {row["name"] for row in self.query("SELECT name FROM migrations")} if exists else set()
+            applied = {row["name"] for row in self.query("SELECT name FROM migrations")} if exists else set()
         return [(name, statements) for name, statements in migrations() if name not in applied]
 
     def migrate(self) -> list[str]:
         """Each statement is idempotent, so a migration that was interrupted, or raced, is simply run again."""
-        for url in self._settings.clickhouse_replicas if self._is_replicated else ():
-            with closing(Warehouse(self._settings.model_copy(update={"clickhouse_url": url}))) as replica:
+        with ExitStack() as connections:
+            replicas = [
+                connections.enter_context(closing(Warehouse(on_server(self._settings, url)))) for url in self._replicas
+            ]
+            # A new replica can join only tables that are up to date, so the replicas that have tables go first.
+            for replica in sorted(replicas, key=Warehouse._count_tables, reverse=True):
                 replica._migrate_this_server()
-        return self._migrate_this_server()
+        with self._discarding_a_broken_folder():
+            return self._migrate_this_server()
+
+    def _count_tables(self) -> int:
+        sql = "SELECT count() FROM system.tables WHERE database = %(database)s"
+        with self._translated():
+            return int(str(self._client.command(sql, {"database": self.database}, use_database=False)))
 
     def _migrate_this_server(self) -> list[str]:
         pending = self.pending_migrations()
@@ -162,11 +192,21 @@ class Warehouse:
                 if not self._client.command(f"EXISTS DATABASE {self.database}", use_database=False):
                     self._client.command(f"CREATE DATABASE IF NOT EXISTS {self.database}", use_database=False)
             self.command(MIGRATIONS_TABLE)
+            for statement in current_tables() if self._replicas else ():
+                self.command(replicated(statement, self.database))
         for name, statements in pending:
             for statement in statements:
-                self.command(replicated(statement, self.database) if self._is_replicated else statement)
+                self._apply(statement)
             self.insert("migrations", [{"name": name}])
         return [name for name, _ in pending]
+
+    def _apply(self, statement: str) -> None:
+        if not self._replicas:
+            self.command(statement)
+            return
+        with self._translated():
+            # A replica refuses an ALTER until it has applied the last one, so each ALTER waits for every replica.
+            self._client.command(replicated(statement, self.database), settings={"alter_sync": 2})
 
     def drop(self) -> None:
         with self._translated():
@@ -179,17 +219,30 @@ class Warehouse:
             self._client.command(sql, parameters=dict(parameters) if parameters else None)
 
     def insert(self, table: str, rows: Sequence[Row]) -> None:
-        if rows:
+        if not rows:
+            return
+        block = orjson.dumps(rows)  # JSONEachRow takes an array too
+
+        def send(quorum_settings: Mapping[str, Any]) -> None:
+            # An asynchronous insert would be acknowledged, and its offsets committed, before it is stored.
+            settings = {"async_insert": 0, "input_format_skip_unknown_fields": 0, **self._keeping_repeats()}
             with self._translated():
                 self._select_database()
-                block = orjson.dumps(rows)  # JSONEachRow takes an array too
-                # An asynchronous insert would be acknowledged, and its offsets committed, before it is stored.
-                settings: dict[str, Any] = {"async_insert": 0, "input_format_skip_unknown_fields": 0}
-                if self._is_replicated:  # a repeat must not be dropped: among rows of one version, the last counts
-                    settings |= {"insert_deduplicate": 0, "insert_quorum": "auto"}
                 self._client.raw_insert(
-                    f"{self.database}.{table}", insert_block=block, fmt="JSONEachRow", settings=settings
+                    f"{self.database}.{table}",
+                    insert_block=block,
+                    fmt="JSONEachRow",
+                    settings={**settings, **quorum_settings},
                 )
+
+        self._quorum.insert(send)
+
+    def _keeping_repeats(self) -> dict[str, str]:
+        """Sent to every server, since ClickHouse Cloud and Replicated databases replicate plain tables by themselves."""
+        known = {name: value for name, value in _KEEP_REPEATS.items() if name in self._client.server_settings}
+        if any(map(self._is_fixed, known)):
+            return {"insert_deduplication_token": uuid4().hex}  # blocks with different tokens never count as repeats
+        return known
 
     def write(self, runs: Sequence[Row], events: Sequence[Row]) -> None:
         """Events go first, so that a run is never listed before its graph can be read."""
@@ -202,7 +255,7 @@ class Warehouse:
         return self._query(sql, parameters, _JSON, users_sql=False)
 
     def users_query(self, sql: str, tenant: str | None = None) -> list[Row]:
-        """Being a subquery keeps it to reading."""
+        """The user's SQL is wrapped as a subquery, which can only read."""
         settings: dict[str, Any] = {**_JSON, "max_result_bytes": MAX_RESULT_BYTES}
         if tenant and self._is_fixed("additional_table_filters"):
             if self.query("SELECT 1 FROM run_rows WHERE tenant != {tenant:String} LIMIT 1", tenant=tenant):
@@ -218,7 +271,7 @@ class Warehouse:
         return self._query(sql, {}, settings, users_sql=True)
 
     def _is_fixed(self, setting: str) -> bool:
-        """A user with `readonly = 1` may change none."""
+        """Whether this ClickHouse user is barred from changing the setting, as one with `readonly = 1` is from all."""
         described = self._client.server_settings.get(setting)
         return bool(described and described.readonly)
 
@@ -250,7 +303,7 @@ class Warehouse:
 
 
 def in_batches(keys: Sequence[StreamKey]) -> Iterator[dict[str, Any]]:
-    """For `AMONG`. The client puts these in the query's text, which may be 256 KB; a URL may be much less."""
+    """Parameters for `AMONG`. The client puts them in the query's text, which may be 256 KB; a URL may be much less."""
     for start in range(0, len(keys), 300):
         batch = keys[start : start + 300]
         yield {"ids": [key.run_id for key in batch], "names": list(map(str, batch))}
