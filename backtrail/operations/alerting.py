@@ -3,19 +3,20 @@
 import logging
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, cast
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 from pydantic import ValidationError
 
-from backtrail.common.kafka import Sender, make_consumer, topics_of
+from backtrail.common.kafka import make_consumer, topics_of
 from backtrail.errors import InputError
 from backtrail.operations.services import STUCK_S, pipeline_module, stop_on_signals
 from backtrail.schemas.topics import Partition
 from backtrail.settings import Settings
 from backtrail.sinks.alerts.alerter import Alerter
 from backtrail.sinks.alerts.formats import FIRING_FOR_S, Violation
+from backtrail.sinks.topics.kafka_log import KafkaLog
 from backtrail.stream_processors.policy import alerter_group_of
 
 _COMMIT_S = 1.0
@@ -41,7 +42,8 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
         raise InputError("no route is set; add an [[alerts]] table with `kind` and `url` to backtrail.toml")
     topic, stopping = topics_of(settings).violations, threading.Event()
     alerter = Alerter(settings.alerts, settings.alert_interval_s, settings.console_url)
-    Sender(settings).partitions(topic)
+    with closing(KafkaLog(settings, alerter_group_of(settings))) as violations:
+        violations.partitions(topic)  # fails at once if Kafka or the topic is absent, and needs no right to write
     consumer = make_consumer(settings, alerter_group_of(settings))
     read: dict[Partition, int] = {}
     told: dict[Partition, int] = {}  # below these offsets, every route has been told
