@@ -6,6 +6,7 @@ same step is retried until it succeeds.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -53,11 +54,15 @@ class Worker:
         self._unframe = unframe
         self._positions: dict[Partition, Position] = {}
         self._waiting_for = self._kafka_problem = ""
+        self._kafka_failed_s = -math.inf
         self._flushed_s = self._swept_s = self.active_s = self._clock.monotonic_s()
 
     @property
     def blocked_by(self) -> str:
         return self._waiting_for or self._kafka_problem
+
+    def lost_kafka_within(self, seconds: float) -> bool:
+        return bool(self._kafka_problem) or self._clock.monotonic_s() - self._kafka_failed_s < seconds
 
     def _retried(self, step: Callable[[], T]) -> T:
         delay_s = 0.2
@@ -180,7 +185,7 @@ class Worker:
                 log.warning("waiting: %s", error)
                 for position in self._positions.values():
                     position.to_check = position.read
-            self._kafka_problem = str(error)
+            self._kafka_problem, self._kafka_failed_s = str(error), self._clock.monotonic_s()
             return
         if self._kafka_problem:
             log.info("going on")

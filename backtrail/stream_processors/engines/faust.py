@@ -2,31 +2,38 @@
 
 Faust acknowledges an event whose agent raised, and can commit past one that is in flight, so nothing rests on its
 offsets: it delivers raw bytes, and the worker checks their continuity. There are no Tables, and an unexpected error
-ends the process instead of letting Faust restart the agent.
+ends the process instead of letting Faust restart the agent. If it was an outage of Kafka that stopped Faust, the worker
+waits for Kafka and starts again by itself.
 """
 
 import asyncio
 import logging
 import os
 import ssl
+import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Final
+from contextlib import closing
+from typing import Any, Final, NoReturn
 
 import faust
 from aiokafka.abc import AbstractTokenProvider
+from cachetools import TTLCache
+from faust.transport.drivers import aiokafka as driver
 
 from backtrail.common.kafka import FETCH_BYTES, METADATA_AGE_MS, client_config, topics_of
-from backtrail.errors import InputError
+from backtrail.errors import InputError, ServiceError
 from backtrail.schemas.topics import Record
 from backtrail.settings import Settings
-from backtrail.sinks.topics.kafka_log import BATCH_BYTES, BATCH_RECORDS
+from backtrail.sinks.topics.kafka_log import BATCH_BYTES, BATCH_RECORDS, KafkaLog
 from backtrail.stream_processors.policy import group_of
 from backtrail.stream_processors.worker import Stopped, Worker
 
-_BUFFERED: Final = 32  # Faust bounds its buffers by records, and a record may be a megabyte
+_BUFFERED_RECORDS: Final = 32  # Faust bounds its buffers by records, and a record may be a megabyte
 _WAIT_S: Final = 0.1
 _STOP_S: Final = 10
+_REPEAT_S: Final = 60
 
 log = logging.getLogger("backtrail")
 
@@ -37,6 +44,36 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
 
     async def token(self) -> str:
         return (await asyncio.to_thread(self._fetch, ""))[0]
+
+
+class _Consumer(driver.Consumer):  # type: ignore[misc]
+    async def verify_all_partitions_active(self) -> None:
+        """Faust's livelock detector is switched off, since the worker notices a stalled partition and reads it itself.
+
+        The detector only logs, but it reads aiokafka's private state, and raises if an outage has left a position unset.
+        """
+
+
+class _Transport(driver.Transport):  # type: ignore[misc]
+    Consumer = _Consumer
+
+
+class _RareRepeats(logging.Filter):
+    """In an outage aiokafka logs each failed connection, many times a second. One line of a kind a minute is kept."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._logged: TTLCache[object, bool] = TTLCache(1000, _REPEAT_S)
+        self._lock = threading.Lock()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith("aiokafka"):
+            return True
+        with self._lock:
+            if (source := (record.pathname, record.lineno)) in self._logged:
+                return False
+            self._logged[source] = True
+        return True
 
 
 def _credentials(options: dict[str, Any]) -> Any:
@@ -58,14 +95,18 @@ def _credentials(options: dict[str, Any]) -> Any:
     return faust.SASLCredentials(username=user, password=password, ssl_context=context, mechanism=mechanism)
 
 
+def _request_timeout_s(settings: Settings) -> float:
+    return settings.session_timeout_s + 30
+
+
 def make_app(settings: Settings, group: str) -> Any:
-    return faust.App(
+    app = faust.App(
         group,
         broker=[f"kafka://{address.strip()}" for address in str(settings.kafka).split(",")],
         broker_credentials=_credentials(client_config(settings)),
         broker_session_timeout=settings.session_timeout_s,
         broker_heartbeat_interval=min(3.0, settings.session_timeout_s / 5),
-        broker_request_timeout=settings.session_timeout_s + 30,
+        broker_request_timeout=_request_timeout_s(settings),
         broker_rebalance_timeout=settings.session_timeout_s + 10,
         broker_check_crcs=False,  # every event is hashed anyway
         consumer_auto_offset_reset="earliest",
@@ -73,8 +114,8 @@ def make_app(settings: Settings, group: str) -> Any:
         key_serializer="raw",
         value_serializer="raw",
         store="memory://",
-        stream_buffer_maxsize=_BUFFERED,
-        broker_max_poll_records=2 * _BUFFERED,
+        stream_buffer_maxsize=_BUFFERED_RECORDS,
+        broker_max_poll_records=2 * _BUFFERED_RECORDS,
         consumer_max_fetch_size=FETCH_BYTES,
         consumer_metadata_max_age_ms=METADATA_AGE_MS,
         stream_recovery_delay=0.0,
@@ -83,13 +124,30 @@ def make_app(settings: Settings, group: str) -> Any:
         topic_disable_leader=True,
         web_enabled=False,
     )
+    app.transport = _Transport(app.conf.broker_consumer, app)
+    return app
+
+
+def _kafka_answers(settings: Settings) -> bool:
+    try:
+        with closing(KafkaLog(settings, group_of(settings))) as events:
+            events.partitions(topics_of(settings).all_events[0])
+    except ServiceError:
+        return False
+    return True
+
+
+def _start_again() -> NoReturn:
+    """Faust cannot be restarted within a process, as its threads outlive it. The process keeps its id and its log."""
+    logging.shutdown()
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 async def _serve(settings: Settings, worker: Worker) -> None:
     app, loop = make_app(settings, group_of(settings)), asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1)  # the worker blocks, and is not thread-safe
 
-    def guarded(step: Callable[..., object], *arguments: Any) -> None:
+    def exiting_on_failure(step: Callable[..., object], *arguments: Any) -> None:
         try:
             step(*arguments)
         except Stopped:
@@ -98,8 +156,8 @@ async def _serve(settings: Settings, worker: Worker) -> None:
             log.exception("the worker failed, and exits so that its partitions are read again from their floors")
             os._exit(1)
 
-    async def in_turn(step: Callable[..., object], *arguments: Any) -> None:
-        await loop.run_in_executor(thread, guarded, step, *arguments)
+    async def on_the_workers_thread(step: Callable[..., object], *arguments: Any) -> None:
+        await loop.run_in_executor(thread, exiting_on_failure, step, *arguments)
 
     batch: list[Record] = []
 
@@ -109,7 +167,7 @@ async def _serve(settings: Settings, worker: Worker) -> None:
 
     async def hand_over() -> None:
         records, batch[:] = batch[:], []
-        await in_turn(take, records)
+        await on_the_workers_thread(take, records)
 
     async def process(stream: Any) -> None:
         size = 0
@@ -121,10 +179,27 @@ async def _serve(settings: Settings, worker: Worker) -> None:
                 await hand_over()
 
     async def assigned(_: Any, partitions: set[Any], **__: Any) -> None:
-        await in_turn(worker.assign, sorted(map(tuple, partitions)))
+        await on_the_workers_thread(worker.assign, sorted(map(tuple, partitions)))
 
     async def revoked(_: Any, partitions: set[Any], **__: Any) -> None:
-        await in_turn(worker.revoke, sorted(map(tuple, partitions)))
+        await on_the_workers_thread(worker.revoke, sorted(map(tuple, partitions)))
+
+    async def outlast_the_outage_or_exit() -> NoReturn:
+        reason = app.crash_reason
+        is_outage = worker.lost_kafka_within(_request_timeout_s(settings))
+        if not is_outage and await asyncio.to_thread(_kafka_answers, settings):
+            log.error("Faust stopped (%r); the worker exits so that it can be restarted", reason)
+            os._exit(4)
+        log.warning("Faust stopped (%r) in an outage of Kafka; the worker starts again once Kafka answers", reason)
+        while not await asyncio.to_thread(_kafka_answers, settings):
+            if worker.stopping.is_set():
+                os._exit(0)  # nothing is lost, as the floors have not moved
+            await hand_over()  # which keeps the health checks true
+            await asyncio.sleep(1)
+        await on_the_workers_thread(worker.finish)  # the broker may have lost events that only this worker holds
+        if worker.stopping.is_set():
+            os._exit(0)
+        _start_again()
 
     app.agent(app.topic(*topics_of(settings).all_events, allow_empty=True), concurrency=1, name="process")(process)
     app.on_partitions_assigned.connect(assigned, weak=False)
@@ -134,14 +209,15 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     while not worker.stopping.is_set():
         await asyncio.sleep(_WAIT_S)
         if app.crashed or app.should_stop or (starting.done() and starting.exception()):
-            log.error("Faust stopped (%r); the worker exits so that it can be restarted", app.crash_reason)
-            os._exit(4)
+            await outlast_the_outage_or_exit()
         await hand_over()
-    await in_turn(worker.finish)
+    await on_the_workers_thread(worker.finish)
     await asyncio.wait([asyncio.ensure_future(app.stop())], timeout=_STOP_S)
     logging.shutdown()
     os._exit(0)  # Faust's threads can outlive its stop
 
 
 def run(settings: Settings, worker: Worker) -> None:
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_RareRepeats())
     asyncio.run(_serve(settings, worker))
