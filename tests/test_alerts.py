@@ -99,7 +99,7 @@ def test_a_webhook_without_a_secret_is_refused_at_the_start():
 def test_alertmanager_is_told_again_every_minute_also_of_what_an_earlier_alerter_sent():
     with http_server(lambda handler, _: handler.reply(b"")) as (url, seen):
         alerter = Alerter([Route(kind="alertmanager", url=url), Route(kind="slack", url=url + "/slack")], 300)
-        alerter.accept(violation(1), 0, 0, 1000, was_told=True)
+        alerter.accept(violation(1), 0, 0, 1000, was_delivered=True)
         for now_s in (2000, 2030, 2061, 1000 + 24 * 3600):
             settle(alerter, now_s)
     assert [path for path, *_ in seen] == ["/api/v2/alerts"] * 2

@@ -53,7 +53,7 @@ def doctor(arguments: Namespace) -> int:
 
 
 def ship(arguments: Namespace) -> int:
-    """With --follow, it goes on until it is stopped, and then sends what is left."""
+    """With --follow, the command goes on until it is stopped, and then sends what is left."""
     settings, stopping = load_settings(), threading.Event()
     sender = Sender(settings)
     if arguments.follow:

@@ -75,7 +75,7 @@ def say(*parts: object) -> None:
 
 
 def say_wrapped(text: str, indent: str = "  ", style: str = "") -> None:
-    """Only a terminal gets it in several lines, so that a log can be searched."""
+    """The text is wrapped only on a terminal, so that a log can be searched."""
     for line in textwrap.wrap(printable(text), columns() - len(indent) if sys.stdout.isatty() else 10_000):
         print(indent + styled(line, style))
 

@@ -54,7 +54,7 @@ def _decode(data: bytes, encoding: str, limit: int, whole: bool) -> bytes:
 
 
 def _unbrotli(data: bytes, limit: int) -> bytes:
-    """A client that asked for this encoding has one of the two packages. Only the newest can limit their output."""
+    """A client that asked for Brotli has one of its two packages. Only their newest versions can limit the output."""
     module = importlib.import_module("brotli" if find_spec("brotli") else "brotlicffi")
     decompressor, out = module.Decompressor(), bytearray()
     for start in range(0, len(data), _BROTLI_SLICE_BYTES):

@@ -32,7 +32,7 @@ def _library() -> Any:
 
 
 class Framing:
-    """With no `schema_registry_url`, it leaves every value as it is."""
+    """Adds and removes a schema registry's framing. With no `schema_registry_url`, every value is left as it is."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -47,11 +47,11 @@ class Framing:
         )
 
     def _ask(self, question: Callable[[Any], T]) -> T | None:
-        """None if the registry has no such thing."""
+        """None if the registry has no such schema or subject."""
         registry = self._registry
         try:
             return question(registry)
-        except Exception as error:  # its client lets its HTTP library's errors through
+        except Exception as error:  # the registry's client passes on its HTTP library's errors
             if getattr(error, "http_status_code", 0) == _NOT_FOUND:
                 return None
             place = urlsplit(self._settings.schema_registry_url or "").hostname
@@ -60,7 +60,7 @@ class Framing:
             ) from None
 
     def register(self, topic: str, text: str) -> int:
-        """It is looked up first, since an agent may be allowed only to read."""
+        """The schema is looked up first, since an agent may be allowed only to read the registry."""
         subject, schema = f"{topic}-value", _library().Schema(text, "AVRO")
         known = self._ask(lambda registry: registry.lookup_schema(subject, schema).schema_id)
         if (number := known or self._ask(lambda registry: registry.register_schema(subject, schema))) is None:
@@ -84,7 +84,7 @@ class Framing:
             text = self._ask(lambda registry: registry.get_schema(int.from_bytes(frame[1:])).schema_str)
             try:
                 self._headers[frame] = header_of(text) if text else None
-            except Exception:  # it is another format's schema
+            except Exception:  # the schema is not Avro
                 self._headers[frame] = None
         header = self._headers[frame]
         return header + value[_FRAME_BYTES:] if header else value

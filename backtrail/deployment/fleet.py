@@ -78,7 +78,7 @@ class Fleet(Deployment):
         return FleetOutputs(self.settings)
 
     def catch_up(self) -> None:
-        """That is the workers' job."""
+        """In a fleet the workers make runs visible, so a command has nothing to do."""
 
     def deliver(self) -> None:
         if not any(self.settings.spool_folder.glob("*.spool")):

@@ -18,7 +18,7 @@ from backtrail.sinks.store.keyring import Keyring
 from backtrail.sinks.store.run_store import RunStore
 
 _CLOCK_SKEW_MS: Final = 5000
-_WHOLE_ID_CHARS: Final = 32  # the start of an id is not worth a look at a topic
+_WHOLE_ID_CHARS: Final = 32  # Kafka is searched only for full ids
 
 log = logging.getLogger("backtrail")
 
@@ -37,7 +37,7 @@ class FleetReader(RunReader):
     ) -> None:
         """`published` reads a compacted topic, which holds a second copy of every manifest or release.
 
-        `tail` gives a run's events that may not be archived yet, and `listed` the open runs whose ids begin so.
+        `tail` gives a run's events that may not be archived yet, and `listed` the open runs whose ids have a prefix.
         """
         self._tail, self._listed = tail, listed
         super().__init__(settings, store, keyring, newest=newest, is_known=self._has_a_manifest)

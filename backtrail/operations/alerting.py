@@ -46,7 +46,7 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
         violations.partitions(topic)  # fails at once if Kafka or the topic is absent, and needs no right to write
     consumer = make_consumer(settings, alerter_group_of(settings))
     read: dict[Partition, int] = {}
-    told: dict[Partition, int] = {}  # below these offsets, every route has been told
+    delivered_below: dict[Partition, int] = {}  # every route has had the violations below these offsets
     committed_s = probed_s = time.monotonic()
     problem = ""
     if listen:
@@ -72,7 +72,7 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
         alerter.forget()
         read.clear()
         numbers = [partition.partition for partition in partitions]
-        told.update(
+        delivered_below.update(
             ((topic, p.partition), max(p.offset, 0))
             for p in (consumer.committed(partitions, timeout=30) if numbers else ())
         )
@@ -80,7 +80,7 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
         starts = {p.partition: p.offset for p in consumer.offsets_for_times(day, timeout=30)} if numbers else {}
         consumer.assign(
             [
-                TopicPartition(topic, n, min(told[topic, n], at) if at >= 0 else told[topic, n])
+                TopicPartition(topic, n, min(delivered_below[topic, n], at) if at >= 0 else delivered_below[topic, n])
                 for n, at in starts.items()
             ]
         )
@@ -97,11 +97,14 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
         for message in consumer.consume(500, wait_s) if not alerter.is_full or stopping.wait(wait_s) else ():
             if not message.error():
                 partition, offset = (topic, message.partition() or 0), message.offset() or 0
-                read[partition], was_told = max(offset + 1, told[partition]), offset < told[partition]
+                read[partition], was_delivered = (
+                    max(offset + 1, delivered_below[partition]),
+                    offset < delivered_below[partition],
+                )
                 try:
                     violation = Violation.model_validate_json(message.value() or b"")
-                    time_s = message.timestamp()[1] / 1000 if was_told else time.time()
-                    alerter.accept(violation, partition, offset, time_s, was_told=was_told)
+                    time_s = message.timestamp()[1] / 1000 if was_delivered else time.time()
+                    alerter.accept(violation, partition, offset, time_s, was_delivered=was_delivered)
                 except ValidationError:
                     log.error("record %s of %s[%s] is no violation that this release knows", offset, *partition)
         alerter.deliver(time.time())

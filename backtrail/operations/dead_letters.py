@@ -15,9 +15,9 @@ from backtrail.sinks.topics.kafka_log import KafkaLog
 
 
 def dead_letters(settings: Settings, *, redrive: bool) -> Iterator[dict[str, Any]]:
-    """A letter is driven back only if it now decodes, and came from its tenant's own topic or the shared one.
+    """A letter is sent back to the events topic only if it now decodes, and came from its tenant's own topic or the shared one.
 
-    Driving one twice is harmless, since the processor takes each event once.
+    Sending a letter back twice is harmless, since the processor takes each event once.
     """
     topics, sender = topics_of(settings), Sender(settings)
     with closing(KafkaLog(settings, f"{settings.topic_prefix}.reader")) as log:

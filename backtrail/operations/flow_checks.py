@@ -49,7 +49,7 @@ def _members(admin: AdminClient, group: str) -> int:
 
 
 def _overdue(log: KafkaLog, read: Mapping[Partition, int], patience_s: float) -> int:
-    """How many records past these offsets are older than that."""
+    """How many records past these offsets are older than `patience_s`."""
     count = 0
     for partition, offset in read.items():
         low, high = log.bounds(partition)
@@ -98,14 +98,14 @@ def check_alerters(settings: Settings, admin: AdminClient) -> Iterator[Check]:
         return
     with closing(KafkaLog(settings, alerter_group_of(settings))) as log:
         partitions = log.partitions(topics_of(settings).violations)
-        told = dict.fromkeys(partitions, 0) | {
+        delivered = dict.fromkeys(partitions, 0) | {
             partition: offset for partition, (offset, _) in log.committed(partitions).items()
         }
-        untold = _overdue(log, told, settings.alert_interval_s + _patience_s(settings))
+        undelivered = _overdue(log, delivered, settings.alert_interval_s + _patience_s(settings))
     members = _members(admin, alerter_group_of(settings))
     advice = "; its log names the route that is down" if members else "; start one with `backtrail alerts`"
-    if untold:
-        yield failed("alerters", f"{members} running, and {untold:,} violations have reached nobody{advice}")
+    if undelivered:
+        yield failed("alerters", f"{members} running, and {undelivered:,} violations have reached nobody{advice}")
     else:
         yield Check("alerters", "ok" if members else "warning", f"{members} running{advice * (not members)}")
 

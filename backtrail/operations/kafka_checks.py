@@ -66,7 +66,7 @@ def safe_configs(config: Mapping[str, str], replicas: int) -> dict[str, str]:
 
 
 def _offers(config: Mapping[str, str], replicas: int) -> Iterator[tuple[dict[str, str], int]]:
-    """What to ask for, from all that we want to the least that works. Managed brokers keep some settings to themselves."""
+    """Topic settings and replica counts to ask for, from the most to the least. Managed brokers refuse some."""
     wanted = safe_configs(config, replicas)
     optional = [name for name in wanted if name not in (*_ESSENTIAL, "retention.ms")]
     for count, factor in product(range(len(optional) + 1), (replicas, -1)):

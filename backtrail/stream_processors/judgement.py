@@ -29,7 +29,7 @@ class Judgement(NamedTuple):
     bundle: Bundle | None  # to be added to the store
     archived: bool  # whether the held events may then be dropped
     settled: bool  # whether the run may then be forgotten
-    raised: dict[str, str] | None  # the codes of the findings that have paged, by id
+    raised: dict[str, str] | None  # the codes of the findings that have raised an alert, by id
     progress: Progress | None = None
     is_in_pieces: bool = False  # whether its objects in the store are worth merging
     claims: bool = False  # whether the run must be claimed in the store before its bundle is added
@@ -44,14 +44,14 @@ def judge(
     signer: dsse.Signer | None,
     extras: rows.Extras,
 ) -> Judgement:
-    """A run that has ended or paged is archived whatever `archive` says. Without a signer there is never a bundle."""
+    """A run that has ended or raised an alert is archived whatever `archive` says. Without a signer there is never a bundle."""
     key = stored.key
     if stored.erased:
         return Judgement(
             judged=Judged(key, rows.erased_row(key)), bundle=None, archived=True, settled=True, raised=None
         )
     if stored.unread:
-        return _pass_over(stored, run, signer)
+        return _too_large_to_judge(stored, run, signer)
     known = {event.raw for event in stored.events}
     fresh = [event for event in stored.obey_markers(run.events()) if event.raw not in known]
     merged = dataclasses.replace(stored, events=[*stored.events, *fresh])
@@ -60,7 +60,9 @@ def judge(
     state = "abandoned" if state == "open" and run.ended and signer else state
     settled = state != "open" or run.ended
     findings = [f for f in (*stored.damage, *assessment.findings) if is_reportable(f, state)]
-    if run.owed and {event.hash for event in run.events()[: run.owed]} - {event.hash for event in stored.events}:
+    if run.expected_in_store and {event.hash for event in run.events()[: run.expected_in_store]} - {
+        event.hash for event in stored.events
+    }:
         remedy = "Run `backtrail rebuild --store` while Kafka still holds the events."
         findings.append(
             Finding(Code.RUN_DELETED, "Kafka holds events of this run that the store has lost", remedy=remedy)
@@ -68,15 +70,15 @@ def judge(
     raised = {f.id(key): f for f in findings if f.pages(state != "open")}
     codes = {name: finding.code for name, finding in raised.items()}
     seal = bundle = None
-    # What pages is archived, since only the seal can tell a successor to resolve it.
-    # What closes and is still not whole may have its start in another partition, whose worker needs this part.
+    # A run that raises an alert is archived, since only its seal can tell a successor to resolve the alert.
+    # A run that closes without its start may have begun in another partition, whose worker needs this part.
     is_split = run.closing and any(chain[0].seq for chain in assessment.graph.chains.values())
     archive = (
         archive or is_split or settled or run.progress is not None or not codes.keys() <= (run.raised or {}).keys()
     )
     if archive and merged.events and signer:
         seal = _seal(merged.seal, assessment, state, codes, signer)
-        bundle = _addition(stored, fresh, seal)
+        bundle = _bundle_to_add(stored, fresh, seal)
     judged = project(assessment, merged, state, findings, extras)._replace(
         seal=seal, release=_release_in(assessment), alerts=_alerts(assessment, stored, run.raised or {}, raised)
     )
@@ -95,12 +97,12 @@ def judge(
 
 
 def _is_imported(assessment: Assessment) -> bool:
-    """Such a run is never stored unseen, so it needs no claim."""
+    """An imported run's folder is always listed before the run is stored, so its name needs no claim."""
     graph = assessment.graph
     return bool(graph.of(bodies.Span)) or (graph.task is not None and graph.task.body.source != "native")
 
 
-def judge_the_new(stored: Marked, run: OpenRun, progress: Progress, extras: rows.Extras) -> Judgement:
+def count_new_events(stored: Marked, run: OpenRun, progress: Progress, extras: rows.Extras) -> Judgement:
     """Archive and count the events that a long run has gained, without reading the rest."""
     events = stored.obey_markers(run.events())
     progress, judged = progress.advanced(stored, events, extras)
@@ -113,7 +115,7 @@ def unjudged_bundle(stored: Marked, run: OpenRun) -> Bundle | None:
     return Bundle(stored.key, stored_order(events)) if events else None
 
 
-def _addition(stored: Evidence, events: Sequence[Event[bodies.Body]], seal: SignedSeal | None) -> Bundle | None:
+def _bundle_to_add(stored: Evidence, events: Sequence[Event[bodies.Body]], seal: SignedSeal | None) -> Bundle | None:
     manifests = [seal.raw] if seal and seal is not stored.seal else []
     return Bundle(stored.key, stored_order(events), manifests) if events or manifests else None
 
@@ -136,7 +138,7 @@ def _extends(earlier: ReplayManifest, assessment: Assessment) -> bool:
     return len(hashes) >= earlier.events and all(writer.head in hashes for writer in earlier.writers)
 
 
-def _pass_over(stored: Evidence, run: OpenRun, signer: dsse.Signer | None) -> Judgement:
+def _too_large_to_judge(stored: Evidence, run: OpenRun, signer: dsse.Signer | None) -> Judgement:
     """Keep the evidence of a run that is too large to judge here, and say so."""
     finding = Finding(Code.RUN_TOO_LARGE, "the run does not fit this worker's memory budget", artifact="judgement")
     # Sequence numbers bound the count from below, so a later full judgement still replaces this row.

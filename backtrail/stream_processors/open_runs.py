@@ -10,13 +10,13 @@ from backtrail.schemas.topics import Record
 from backtrail.schemas.wire.codec import decode, is_of_version_1
 from backtrail.stream_processors.progress import Progress
 
-# What each takes beyond the bytes of its events, as measured with tracemalloc.
+# The memory that a run, an undecoded event and a decoded event take beyond their bytes, as measured with tracemalloc.
 RUN_OVERHEAD_BYTES: Final = 1150
 _RAW_OVERHEAD_BYTES: Final = 120
 _DECODED_OVERHEAD_BYTES: Final = 3400
 
 _FIRST_LOOK_S: Final = 2.0  # with the wait for a sweep, an open run is listed within five seconds
-_MAX_ORDINARY_BYTES: Final = 2 * 1024**2  # decoded. Readers cannot tell its size from the name that it is stored under.
+_MAX_ORDINARY_BYTES: Final = 2 * 1024**2  # decoded; the fixed name of an ordinary run's bundle hides its size
 _CHEAP_EVENTS: Final = 500  # a larger open run is judged again only once it has grown by a quarter
 
 
@@ -26,10 +26,10 @@ def decoded_size(events: int, raw_bytes: int) -> int:
 
 @dataclass(slots=True)
 class OpenRun:
-    partition: Hashable  # that of its latest event, whose time it goes by
+    partition: Hashable  # the partition of the run's latest event, by whose clock the run ages
     since_s: float
-    # By partition, its first offset that is not archived; once all are, its last, so that a successor learns of the
-    # run. It has several only if partitions were added while it ran.
+    # By partition, the run's first offset that is not archived. Once every event is archived it is the run's last
+    # offset, so that a successor learns of the run. A run has several only if partitions were added while it ran.
     floors: dict[Hashable, int] = field(default_factory=dict)
     last_s: float = 0.0
     last_offset: int = 0
@@ -43,7 +43,7 @@ class OpenRun:
     ended: bool = False
     raised: dict[str, str] | None = None
     progress: Progress | None = None
-    owed: int = 0  # in a rebuild: how many of the first held events the workers have said that they archived
+    expected_in_store: int = 0  # in a rebuild: how many of the first held events the workers claim to have archived
 
     def add(self, event: Event[bodies.Body], record: Record, now_s: float) -> int:
         """Return the memory that this took."""
@@ -79,8 +79,8 @@ class OpenRun:
         return before - self.size
 
     def drop_events(self, progress: Progress | None = None) -> int:
-        """They are archived. Return the memory that this freed."""
-        before, self.held, self.raw_bytes, self.owed, self.progress = self.size, {}, 0, 0, progress
+        """Call this once the held events are archived. Return the memory that this freed."""
+        before, self.held, self.raw_bytes, self.expected_in_store, self.progress = self.size, {}, 0, 0, progress
         self.size, self.floors = (
             self._progress_bytes,
             {self.partition: self.last_offset} if self.partition in self.floors else {},
@@ -92,9 +92,9 @@ class OpenRun:
 
     @property
     def may_be_whole(self) -> bool:
-        """Whether it is small, has closed, and is held from its start.
+        """Whether the run is small, has closed, and is held from its start.
 
-        Version 1 claimed no run that it stored or erased, so a run that it recorded never counts.
+        Version 1 claimed no run that it stored or erased, so a run that version 1 recorded never counts.
         """
         if not (self.closing and self.held) or self.outgrows(_MAX_ORDINARY_BYTES):
             return False
@@ -106,7 +106,7 @@ class OpenRun:
     def needs_a_whole_judgement(self) -> bool:
         return self.progress is None or self.ended or self.progress.is_due or self.progress.has_doubled
 
-    def deserves_a_look(self, now_s: float) -> bool:
+    def is_due_for_judgement(self, now_s: float) -> bool:
         if self.progress:
             return self.progress.is_due
         grown = self.seen > self.judged_at and (self.seen <= _CHEAP_EVENTS or self.seen >= self.judged_at * 1.25)

@@ -18,7 +18,7 @@ class Log(Protocol):
         """The first offset that was appended at or after this time, if there is one."""
 
     def records(self, partition: Partition, start: int, end: int) -> Iterator[Sequence[Record]]:
-        """In order, those that it holds from `start` up to, but not including, `end`."""
+        """In order, the records that the partition holds from `start` up to, but not including, `end`."""
 
     def committed(self, partitions: Iterable[Partition]) -> dict[Partition, tuple[int, str]]:
         """The offset and the note that were last committed. A partition that has none is left out."""

@@ -1,7 +1,7 @@
 """How far a worker has read a partition, and whether the partition is still the log that it read.
 
 Kafka can lose the end of a log, in a power cut or an unclean election, and then gives the same offsets to other
-records. Those are newer than anything that was read, which is how they are found.
+records. Those records are newer than any that the worker read, which is how the worker finds them.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ PROBE_TIMEOUT_S: Final = 2
 
 
 class Mark(NamedTuple):
-    """No record below `offset` was appended after `time_ms`. It is committed with the floor, for a successor."""
+    """No record below `offset` was appended after `time_ms`. A mark is committed with the floor, for a successor."""
 
     offset: int = 0
     time_ms: int = 0
@@ -39,5 +39,5 @@ class Position:
     next: int
     committed: int
     read: Mark
-    to_check: Mark  # `read` as it was at the last look, before records of a rewritten log could have moved it
+    to_check: Mark  # `read` as it was at the last check, before records of a rewritten log could have moved it
     moved_s: float  # when `next` last advanced, or was at the end

@@ -1,11 +1,11 @@
 """The processor: holds open runs within a memory budget, judges them, and fixes the order of effects.
 
 - Delivery is at least once, so every effect is idempotent, and a failed `flush` can simply be repeated.
-- It never takes evidence out of a run's archive, and reads that archive before it judges. The exception is a whole run
+- The processor never takes evidence out of a run's archive, and reads that archive before it judges. The exception is a whole run
   that the store then confirms it has never had, which is how an ordinary run costs one request.
 - `floor` is the earliest offset that a successor must read again.
 
-It reads no clock: time is the log's, or what the engine says once the log has been read to its end.
+The processor reads no clock: time is the log's, or what the engine says once the log has been read to its end.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from backtrail.schemas.topics import Record
 from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import Bundle
 from backtrail.schemas.wire.codec import decode
-from backtrail.stream_processors.judgement import Judgement, judge, judge_the_new, unjudged_bundle
+from backtrail.stream_processors.judgement import Judgement, count_new_events, judge, unjudged_bundle
 from backtrail.stream_processors.open_runs import RUN_OVERHEAD_BYTES, OpenRun, decoded_size
 from backtrail.stream_processors.rows import NO_EXTRAS, Extras, Judged
 
@@ -55,7 +55,7 @@ class Store(Protocol):
 
 
 class Outputs(Protocol):
-    """Each method returns only once what it was given is durable, or raises ServiceError. Each may be given it again."""
+    """Each method returns only once what it was given is durable, or raises ServiceError. A call may be repeated."""
 
     def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
         """Keep records that are no usable events, with the reason."""
@@ -86,8 +86,8 @@ class Processor:
         """Without a signer nothing is archived: that is a rebuild, which writes only rows."""
         self._store, self._outputs, self._signer, self._policy = store, outputs, signer, policy
         self._open: dict[StreamKey, OpenRun] = {}
-        self._pressing: dict[StreamKey, None] = {}
-        self._dead: list[DeadLetter] = []
+        self._urgent_runs: dict[StreamKey, None] = {}
+        self._dead_letters: list[DeadLetter] = []
         self._next: dict[Hashable, int] = {}
         self._clock: dict[Hashable, float] = {}
         self._held_bytes = 0
@@ -109,14 +109,14 @@ class Processor:
 
     @property
     def holds_a_large_run(self) -> bool:
-        """One that should be archived before more is read."""
+        """Whether some run is so large that it should be archived before more records are read."""
         return self._held_bytes > self._max_held_bytes and any(
-            self._open[key].outgrows(self._max_held_bytes) for key in self._pressing
+            self._open[key].outgrows(self._max_held_bytes) for key in self._urgent_runs
         )
 
     @property
-    def is_pressed(self) -> bool:
-        return self.is_full or bool(self._pressing or self._dead)
+    def needs_a_flush(self) -> bool:
+        return self.is_full or bool(self._urgent_runs or self._dead_letters)
 
     def accept(self, records: Iterable[Record], admits: Callable[[Record, StreamKey], bool] | None = None) -> None:
         for record in records:
@@ -129,17 +129,17 @@ class Processor:
                 if admits and not admits(record, event.key):
                     raise FormatError("wrong topic: it is not the one for the event's tenant")
             except FormatError as error:
-                self._dead.append(DeadLetter(record, str(error)))
+                self._dead_letters.append(DeadLetter(record, str(error)))
                 continue
             run = self._open.get(event.key)
             if run is None:
                 run = self._open[event.key] = OpenRun(record.partition, now)
             self._held_bytes += run.add(event, record, now)
             if record.offset < self._policy.archived_below.get(record.partition, 0):
-                run.owed = len(run.held)
+                run.expected_in_store = len(run.held)
             self.totals["events"] += 1
             if run.urgent or run.outgrows(self._max_held_bytes):
-                self._pressing[event.key] = None
+                self._urgent_runs[event.key] = None
 
     def advance(self, partition: Hashable, now_s: float) -> None:
         """The partition has been read to its end, so its time is the present."""
@@ -148,11 +148,11 @@ class Processor:
     def abandon(self, key: StreamKey) -> None:
         """The engine knows that this run's writers are gone."""
         self._open.setdefault(key, OpenRun(None, 0.0)).ended = True
-        self._pressing[key] = None
+        self._urgent_runs[key] = None
 
     def floor(self) -> dict[Hashable, int]:
         floors = dict(self._next)
-        waiting = [(letter.record.partition, letter.record.offset) for letter in self._dead]
+        waiting = [(letter.record.partition, letter.record.offset) for letter in self._dead_letters]
         for partition, offset in [*waiting, *(floor for run in self._open.values() for floor in run.floors.items())]:
             if partition in floors and offset < floors[partition]:
                 floors[partition] = offset
@@ -164,10 +164,10 @@ class Processor:
             run.floors = {partition: floor for partition, floor in run.floors.items() if partition not in partitions}
             if not run.floors:
                 self._held_bytes -= self._open.pop(key).size
-                self._pressing.pop(key, None)
+                self._urgent_runs.pop(key, None)
             elif run.partition in partitions:
                 run.partition, run.last_offset = next(iter(run.floors.items()))
-        self._dead = [letter for letter in self._dead if letter.record.partition not in partitions]
+        self._dead_letters = [letter for letter in self._dead_letters if letter.record.partition not in partitions]
         for partition in partitions:
             self._next.pop(partition, None)
             self._clock.pop(partition, None)
@@ -177,41 +177,41 @@ class Processor:
 
         With `sweep`, look at every open run's age; with `everything`, archive them all.
         """
-        if self._dead:
-            self._outputs.dead_letters(self._dead)
-            self.totals["dead_letters"] += len(self._dead)
-            self._dead = []
+        if self._dead_letters:
+            self._outputs.dead_letters(self._dead_letters)
+            self.totals["dead_letters"] += len(self._dead_letters)
+            self._dead_letters = []
         if self._policy.judges_any_size and self._signer:
-            self._put_off_unfinished()
-        keys = self._open if sweep or everything else self._pressing
+            self._archive_unfinished_runs()
+        keys = self._open if sweep or everything else self._urgent_runs
         self._settle([key for key in keys if everything or self._is_due(self._open[key])], archive=everything)
-        self._pressing = {}
+        self._urgent_runs = {}
         if self.is_full:
             self._held_bytes -= sum(run.compact() for run in self._open.values())
             self._settle(self._evictions(), archive=True)
 
-    def _put_off_unfinished(self) -> None:
-        """A command pages nobody, so it stores a long run piece by piece and judges it once, not after each piece."""
-        for key, run in [(key, self._open[key]) for key in self._pressing]:
+    def _archive_unfinished_runs(self) -> None:
+        """A command raises no alerts, so it can store a long run piece by piece and judge the run once, at its end."""
+        for key, run in [(key, self._open[key]) for key in self._urgent_runs]:
             if not (run.closing or run.ended):
                 if run.outgrows(self._max_held_bytes):
                     bundle = unjudged_bundle(status := self._store.status([key])[0], run)
                     self._store.claim([key] if status.is_absent and not key.is_record else [])
                     self._store.append([bundle] if bundle else [])
                     self._held_bytes -= run.drop_events()
-                del self._pressing[key]
+                del self._urgent_runs[key]
 
     def _is_due(self, run: OpenRun) -> bool:
         now = self._clock.get(run.partition, 0.0)
         run.ended = run.ended or now - run.last_s >= self._policy.idle_s
-        return run.ended or self._is_old(run) or run.deserves_a_look(now)
+        return run.ended or self._is_old(run) or run.is_due_for_judgement(now)
 
     def _is_old(self, run: OpenRun) -> bool:
         age_s = self._clock.get(run.partition, 0.0) - run.since_s
         return bool(run.held) and (age_s >= self._policy.archive_after_s or run.outgrows(self._max_held_bytes))
 
     def _evictions(self) -> list[StreamKey]:
-        """The largest runs. If the open runs are too many even to remember, also give up on the stalest."""
+        """The runs to archive early, largest first. If the open runs are too many even to remember, also give up on the stalest."""
         budget, chosen = self._policy.memory_bytes, []
         if (surplus := len(self._open) - budget // 4 // RUN_OVERHEAD_BYTES) > 0:
             for run in sorted(self._open.values(), key=lambda run: run.last_s)[:surplus]:
@@ -221,7 +221,7 @@ class Processor:
             if (excess > 0 and run.held) or run.ended:
                 chosen.append(key)
                 excess -= run.size
-            elif excess > 0 and run.progress:  # forgetting it costs only a whole judgement
+            elif excess > 0 and run.progress:  # without its progress, the run is just judged whole next time
                 freed = run.drop_events()
                 self._held_bytes, excess = self._held_bytes - freed, excess - freed
         return chosen
@@ -235,7 +235,7 @@ class Processor:
         for marked in self._store.status([key for key in keys if not self._open[key].needs_a_whole_judgement]):
             run = self._open[marked.key]
             if run.progress and not (marked.erased or marked.is_absent or marked.lowered_to is not None):
-                yield judge_the_new(marked, run, run.progress, extras)
+                yield count_new_events(marked, run, run.progress, extras)
             else:
                 whole.append(marked.key)
         for stored in self._store.load_each(whole, self._fits):
@@ -245,7 +245,7 @@ class Processor:
             del stored  # or two large runs would be in memory while the next is read
 
     def _batches(self, judgements: Iterable[Judgement]) -> Iterator[list[Judgement]]:
-        """Each is emptied once it has been used, so that two are never in memory."""
+        """Each batch is emptied once it has been used, so that two batches are never in memory."""
         batch: list[Judgement] = []
         events = size = 0
         for judgement in judgements:
@@ -261,7 +261,7 @@ class Processor:
         if batch:
             yield batch
 
-    def _as_if_new(self, keys: Sequence[StreamKey]) -> Iterator[Judgement]:
+    def _judgements_assuming_new(self, keys: Sequence[StreamKey]) -> Iterator[Judgement]:
         invariants, extras = self._policy.invariants, self._policy.extras
         for key in keys if self._signer and self._store.can_append_first else ():
             if not key.is_record and (run := self._open[key]).may_be_whole:
@@ -271,7 +271,7 @@ class Processor:
                     yield judgement
 
     def _settle(self, keys: Sequence[StreamKey], archive: bool) -> None:
-        for batch in self._batches(self._as_if_new(keys)):
+        for batch in self._batches(self._judgements_assuming_new(keys)):
             were_new = self._store.append_first([item.bundle for item in batch if item.bundle])
             self._publish(list(compress(batch, were_new)))
         for batch in self._batches(self._judgements([key for key in keys if key in self._open], archive)):
@@ -298,7 +298,7 @@ class Processor:
         key, run = item.judged.key, self._open[item.judged.key]
         self.totals.update(f"finding:{alert['code']}" for alert in item.judged.alerts if alert["status"] == "firing")
         run.judged_at, run.closing, run.urgent, run.raised = run.seen, False, False, item.raised
-        self._pressing.pop(key, None)
+        self._urgent_runs.pop(key, None)
         if item.archived:
             self._held_bytes -= run.drop_events(item.progress)
         if item.settled:

@@ -28,7 +28,7 @@ _COUNTS: Final = ("model_calls", "tool_calls", "side_effects", "input_tokens", "
 
 
 def _commit_of(event: Event[Body]) -> tuple[int, int] | None:
-    """Its operation, and what tells one commit of that from another."""
+    """Hashes of a committed side effect's operation, and of what tells one commit of that operation from another."""
     body = event.body
     if not isinstance(body, SideEffect) or body.state != "committed" or is_made_up_operation(body.operation_id):
         return None
@@ -37,15 +37,15 @@ def _commit_of(event: Event[Body]) -> tuple[int, int] | None:
 
 @dataclass(slots=True)
 class Progress:
-    row: bytes  # the run's last, as JSON
+    row: bytes  # the run's latest row, as JSON
     judged: tuple[int, int]  # the events and bytes that the last judgement covered
-    size: tuple[int, int]  # and those that there are now
+    size: tuple[int, int]  # the events and bytes that the run has now
     heads: dict[str, tuple[int, bytes]]  # by writer, its last sequence number and hash
     counted: dict[str, int]  # by writer, the last sequence number that `row` counts
     unclosed: set[str]
     has_begun: bool
     commits: dict[int, int]
-    paged: set[str]  # codes
+    paged: set[str]  # the codes of the findings that have raised an alert
     is_due: bool = False
 
     @classmethod
@@ -94,7 +94,7 @@ class Progress:
         return any(now >= 2 * then for now, then in zip(self.size, self.judged, strict=True))
 
     def advanced(self, marked: Marked, events: Sequence[Event[Body]], extras: rows.Extras) -> tuple["Progress", Judged]:
-        """Itself and the rows after these events. An event that may be counted already is left to the next judgement."""
+        """The progress and the rows after these events. An event that may be counted already waits for a judgement."""
         graph = Lineage(marked.key, (event for event in events if event.seq > self.counted.get(event.writer, -1)))
         row, costs = orjson.loads(self.row), rows.costs_of(graph, extras)
         new = rows.counts_of(graph, costs)
@@ -106,6 +106,6 @@ class Progress:
         row["version"] = rows.version_of(row["events"], marked, "open")
         row["word_key"] = ""  # its index entry lacks the new words, so searches read it
         counted = self.counted | {writer: chain[-1].seq for writer, chain in graph.chains.items()}
-        # One below, so that a judgement of the same events, whose edges see the whole run, replaces these rows.
+        # These rows are one version lower, so that a whole judgement of the same events replaces them.
         judged = Judged(marked.key, row, list(rows.event_rows(graph, row["version"] - 1, costs)))
         return dataclasses.replace(self, row=orjson.dumps(row), counted=counted), judged

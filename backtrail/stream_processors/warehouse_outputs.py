@@ -25,13 +25,13 @@ class RowsOnly:
         self._warehouse = warehouse
 
     def dead_letters(self, letters: Sequence[DeadLetter]) -> None:
-        """They were set aside when they first came."""
+        """Unusable records were set aside when a worker first read them."""
 
     def manifests(self, judged: Sequence[Judged]) -> None:
-        """They were published when they were made."""
+        """Manifests were published when a worker made them."""
 
     def rows(self, judged: Sequence[Judged]) -> None:
         write_rows(self._warehouse, judged)
 
     def violations(self, judged: Sequence[Judged]) -> None:
-        """They paged when they were found."""
+        """Violations raised their alerts when a worker found them."""

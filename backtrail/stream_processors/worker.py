@@ -87,12 +87,12 @@ class Worker:
         new = [partition for partition in partitions if partition not in self._positions]
         floors = self._retried(lambda: self._log.committed(new)) if new else {}
         for partition in new:
-            # Kafka forgets the offsets of a group that is away for a week. What it deleted since is then unaccounted for.
+            # Kafka forgets the offsets of a group that is away for a week. Records deleted since then count as lost.
             floor, note = floors.get(partition, (0, ""))
             mark, now_s = Mark.parse(note), self._clock.monotonic_s()
             self._positions[partition] = Position(next=floor, committed=floor, read=mark, to_check=mark, moved_s=now_s)
             low, high = self._bounds(partition)
-            self._retried(partial(self._follow_rewrite, partition, high))
+            self._retried(partial(self._rewind_if_rewritten, partition, high))
             if self._positions[partition].next > high:
                 self._positions[partition].next = low
             self._skip_expired(partition, low)
@@ -108,8 +108,8 @@ class Worker:
         return self._retried(lambda: self._log.bounds(partition))
 
     def feed(self, records: Sequence[Record]) -> None:
-        if records and self._kafka_problem:  # it is back, perhaps with another log
-            self._look_at_the_log()
+        if records and self._kafka_problem:  # Kafka is back, and may have lost the end of a partition
+            self._check_partitions()
         for name, group in groupby(records, lambda record: record.partition):
             partition = cast(Partition, name)
             if (position := self._positions.get(partition)) is None:
@@ -150,10 +150,10 @@ class Worker:
             self._report_loss(partition, position.next, low, "were deleted, and are not known to have been archived")
             position.next = low
 
-    def _follow_rewrite(self, partition: Partition, high: int) -> None:
+    def _rewind_if_rewritten(self, partition: Partition, high: int) -> None:
         position = self._positions[partition]
         if (start := position.to_check.rewritten_from(self._log, partition, high)) is not None:
-            self._flush(sweep=False, everything=True)  # what it holds may now be nowhere else
+            self._flush(sweep=False, everything=True)  # the events that this worker holds may now be nowhere else
             remedy = "Runs that were under way may have gaps. Keep three replicas, and unclean elections off."
             self._report_loss(partition, start, position.to_check.offset, "were lost by the broker", remedy)
             position.next = min(position.next, start)
@@ -171,15 +171,15 @@ class Worker:
     def tick(self) -> None:
         now = self.active_s = self._clock.monotonic_s()
         if now - self._swept_s >= _SWEEP_S:
-            self._look_at_the_log()
+            self._check_partitions()
             self._flush(sweep=True)
             self._swept_s = self._clock.monotonic_s()
-        elif now - self._flushed_s >= FLUSH_S and self.processor.is_pressed:
+        elif now - self._flushed_s >= FLUSH_S and self.processor.needs_a_flush:
             self._flush(sweep=False)
 
-    def _look_at_the_log(self) -> None:
+    def _check_partitions(self) -> None:
         try:
-            ends = [(position, self._look_at(partition)) for partition, position in self._positions.items()]
+            ends = [(position, self._check_partition(partition)) for partition, position in self._positions.items()]
         except ServiceError as error:
             if not self._kafka_problem:
                 log.warning("waiting: %s", error)
@@ -193,10 +193,10 @@ class Worker:
         self.lag = sum(max(high - position.next, 0) for position, high in ends)
         self.archive_lag = sum(max(high - position.committed, 0) for position, high in ends)
 
-    def _look_at(self, partition: Partition) -> int:
+    def _check_partition(self, partition: Partition) -> int:
         position, now_s = self._positions[partition], self._clock.now_s()
         high = self._log.bounds(partition, PROBE_TIMEOUT_S)[1]
-        self._follow_rewrite(partition, high)
+        self._rewind_if_rewritten(partition, high)
         if high > position.next and self._clock.monotonic_s() - position.moved_s > _STALL_S:
             # The engine believes this partition done, as Faust does after a restart, or is busy with others.
             self._read_for_itself(partition, min(high, position.next + _CATCH_UP_RECORDS))

@@ -46,8 +46,8 @@ class _Group:
     firing: int = 0
     quiet_until_s: float = 0.0
     last_s: float = 0.0
-    since_s: float = 0.0  # when it began to fire
-    example: Violation | None = None  # for a repeat
+    since_s: float = 0.0  # when the group began to fire
+    example: Violation | None = None  # sent again when the alert is repeated
     resend_at_s: float = 0.0
 
 
@@ -78,9 +78,9 @@ class Alerter:
         return any(outlet.busy for outlet in self._outlets)
 
     def accept(
-        self, violation: Violation, partition: Hashable, offset: int, now_s: float, *, was_told: bool = False
+        self, violation: Violation, partition: Hashable, offset: int, now_s: float, *, was_delivered: bool = False
     ) -> None:
-        """With `was_told`, an earlier alerter delivered it, and it is only remembered."""
+        """With `was_delivered`, an earlier alerter delivered the violation, and this one only remembers it."""
         before = self._status.get(violation.id)
         if (before or "resolved") == violation.status:  # after a restart, one cure must not close a whole group
             return
@@ -95,7 +95,7 @@ class Alerter:
                     group.since_s, group.example = now_s, violation
                 group.firing = max(group.firing + (1 if violation.status == "firing" else -1), 0)
                 group.last_s = now_s
-                if was_told:
+                if was_delivered:
                     continue
                 group.waiting.count += 1
                 group.waiting.floors.setdefault(partition, offset)
@@ -103,12 +103,12 @@ class Alerter:
                     group.waiting.examples.append(violation)
 
     def forget(self) -> None:
-        """Partitions have moved. Each alerter reads what it now has again, from the violations topic."""
+        """Partitions have moved. Each alerter reads its new partitions of the violations topic again."""
         self._groups.clear()
         self._status.clear()
 
     def floor(self) -> dict[Hashable, int]:
-        """For each partition, the earliest offset that some route has not been told of."""
+        """For each partition, the earliest offset whose violation some route has not had."""
         floors: dict[Hashable, int] = {}
         for group in self._groups.values():
             for pending in filter(None, (group.waiting, group.sending)):

@@ -24,7 +24,7 @@ def manifest_key(key: StreamKey, sha256: str) -> bytes:
 
 
 def _position_in(database: sqlite3.Connection, partition: Partition) -> tuple[int, float]:
-    """The next offset to read, and when the last was read."""
+    """The next offset to read, and when the partition was last read."""
     return database.execute(
         "SELECT next, read_s FROM positions WHERE topic = ? AND part = ?", partition
     ).fetchone() or (0, 0)
@@ -57,7 +57,7 @@ class CompactedIndex:
             return {name: value for name, _, value in _entries_of(database, topic, key)}
 
     def places(self, topic: str, key: StreamKey) -> list[tuple[str, int]]:
-        """The key and the partition of each such record, wherever it lay before partitions were added."""
+        """The key and the partition of each record under `key`, even if it was written before partitions were added."""
         with open_database(self._path, _SCHEMA) as database:
             for partition in self._log.partitions(topic):
                 self._catch_up(database, partition, *self._log.bounds(partition))

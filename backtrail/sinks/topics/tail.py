@@ -12,7 +12,7 @@ MAX_RECORDS_READ: Final = 500_000  # of one partition. If the workers are furthe
 
 
 def unarchived_values(workers: KafkaLog, topic: str, key: StreamKey) -> list[bytes]:
-    """`workers` is in the group that holds their earliest unarchived offsets. Nothing is committed to it."""
+    """`workers` reads the group that holds the workers' earliest unarchived offsets. Nothing is committed to it."""
     partitions, wanted = workers.partitions(topic), str(key).encode()
     partition = partitions[partition_of(wanted, len(partitions))]
     floor, _ = workers.committed([partition]).get(partition, (0, ""))

@@ -57,7 +57,7 @@ class IndexOutputs:
             log.warning("a spooled event is unusable (%s); it is kept as %s", reason, path)
 
     def manifests(self, judged: Sequence[Judged]) -> None:
-        """They are already in the bundles."""
+        """Manifests are already in the bundles."""
 
     def rows(self, judged: Sequence[Judged]) -> None:
         with self._index:
