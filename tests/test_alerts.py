@@ -1,11 +1,14 @@
 import base64
 import json
 import time
+from unittest.mock import Mock
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from standardwebhooks import Webhook
 
 from backtrail.errors import InputError
+from backtrail.operations.alerting import starting_offsets
 from backtrail.settings import Route
 from backtrail.sinks.alerts.alerter import Alerter
 from backtrail.sinks.alerts.formats import Violation
@@ -114,3 +117,14 @@ def test_a_webhook_may_take_six_seconds():
         while not alerter.totals:
             settle(alerter, 1)
     assert (len(seen), alerter.totals) == (1, {"delivered": 1})
+
+
+def test_an_outage_while_partitions_are_assigned_is_waited_out():
+    partitions, stopping = [TopicPartition("violations", number) for number in (0, 1)], Mock(is_set=lambda: False)
+    consumer = Mock()
+    consumer.committed.side_effect = [
+        KafkaException(KafkaError(KafkaError._TIMED_OUT)),
+        [TopicPartition("violations", 0, 9), TopicPartition("violations", 1, 5)],
+    ]
+    consumer.offsets_for_times.return_value = [TopicPartition("violations", 0, 4), TopicPartition("violations", 1, -1)]
+    assert starting_offsets(consumer, partitions, stopping) == {("violations", 0): (4, 9), ("violations", 1): (5, 5)}

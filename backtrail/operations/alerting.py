@@ -37,6 +37,30 @@ def _kafka_problem(consumer: Consumer, topic: str, before: str) -> str:
     return problem
 
 
+def starting_offsets(
+    consumer: Consumer, partitions: list[TopicPartition], stopping: threading.Event
+) -> dict[Partition, tuple[int, int]]:
+    """For each partition, the offset to read from, and the offset below which every violation has been delivered.
+
+    The last day is read again, to learn what is still firing. An outage is waited out, unless `stopping` is set.
+    """
+    while partitions and not stopping.is_set():
+        day_ago_ms = int((time.time() - FIRING_FOR_S) * 1000)
+        try:
+            committed = consumer.committed(partitions, timeout=30)
+            recent = consumer.offsets_for_times(
+                [TopicPartition(p.topic, p.partition, day_ago_ms) for p in partitions], timeout=30
+            )
+        except KafkaException as error:
+            log.warning("waiting: Kafka failed: %s", error.args[0].str())
+            stopping.wait(1)
+            continue
+        delivered = {(p.topic, p.partition): max(p.offset, 0) for p in committed}
+        day_starts = {(p.topic, p.partition): p.offset for p in recent if p.offset >= 0}
+        return {partition: (min(end, day_starts.get(partition, end)), end) for partition, end in delivered.items()}
+    return {}
+
+
 def run_alerter(settings: Settings, listen: str | None) -> None:
     if not settings.alerts:
         raise InputError("no route is set; add an [[alerts]] table with `kind` and `url` to backtrail.toml")
@@ -68,23 +92,12 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
                 consumer.commit(offsets=[TopicPartition(*p, floors.get(p, offset)) for p, offset in read.items()])
 
     def assigned(_: Consumer, partitions: list[TopicPartition]) -> None:
-        """The last day is read again, to learn what is still firing."""
         alerter.forget()
         read.clear()
-        numbers = [partition.partition for partition in partitions]
-        delivered_below.update(
-            ((topic, p.partition), max(p.offset, 0))
-            for p in (consumer.committed(partitions, timeout=30) if numbers else ())
-        )
-        day = [TopicPartition(topic, number, int((time.time() - FIRING_FOR_S) * 1000)) for number in numbers]
-        starts = {p.partition: p.offset for p in consumer.offsets_for_times(day, timeout=30)} if numbers else {}
-        consumer.assign(
-            [
-                TopicPartition(topic, n, min(delivered_below[topic, n], at) if at >= 0 else delivered_below[topic, n])
-                for n, at in starts.items()
-            ]
-        )
-        log.info("watching %d partitions of %s", len(numbers), topic)
+        offsets = starting_offsets(consumer, partitions, stopping)
+        delivered_below.update((partition, delivered) for partition, (_, delivered) in offsets.items())
+        consumer.assign([TopicPartition(*partition, start) for partition, (start, _) in offsets.items()])
+        log.info("watching %d partitions of %s", len(offsets), topic)
 
     def revoked(*_: object) -> None:
         commit()
@@ -97,10 +110,8 @@ def run_alerter(settings: Settings, listen: str | None) -> None:
         for message in consumer.consume(500, wait_s) if not alerter.is_full or stopping.wait(wait_s) else ():
             if not message.error():
                 partition, offset = (topic, message.partition() or 0), message.offset() or 0
-                read[partition], was_delivered = (
-                    max(offset + 1, delivered_below[partition]),
-                    offset < delivered_below[partition],
-                )
+                was_delivered = offset < delivered_below[partition]
+                read[partition] = max(offset + 1, delivered_below[partition])
                 try:
                     violation = Violation.model_validate_json(message.value() or b"")
                     time_s = message.timestamp()[1] / 1000 if was_delivered else time.time()
