@@ -1,5 +1,6 @@
 """`Client`: recorded runs from a notebook or a script. Lists come as dictionaries, which `pandas.DataFrame` takes."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,10 +12,10 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.results import result_of
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.forensics.reports.summary import summarise
-from backtrail.forensics.scores import scores_of
-from backtrail.forensics.search.finder import Finder
 from backtrail.providers.reading import read_answer
 from backtrail.queries.filters import RunFilter, checked_filter
+from backtrail.reading.asker import Asker
+from backtrail.reading.service import Reading
 from backtrail.schemas.bodies import Body, ModelOutput
 from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey
@@ -23,7 +24,7 @@ from backtrail.schemas.loose_json import parse
 
 @dataclass(frozen=True)
 class RecordedRun:
-    """Its values are ordinary JSON. One that is not kept is None, and `findings` says why."""
+    """A run's values as ordinary JSON. A value that is not kept is None, and `findings` says why."""
 
     id: str
     tenant: str
@@ -37,6 +38,10 @@ class RecordedRun:
     steps: Sequence[dict[str, Any]] = field(repr=False)
     scores: Sequence[dict[str, Any]] = field(repr=False)
     findings: Sequence[dict[str, Any]] = field(repr=False)
+
+
+class Hits(list[dict[str, Any]]):
+    not_searched = 0  # the runs that could not be searched in full, counted up to 101
 
 
 def _first_value(graph: Lineage, event: Event[Body] | None, *names: str) -> Any:
@@ -80,7 +85,7 @@ class Client:
 
     def __init__(self, *, purpose: str = "") -> None:
         self._deployment = open_deployment()
-        self._finder = Finder(self._deployment, self._deployment.settings.tenant, purpose=purpose)
+        self._reading = Reading(self._deployment, Asker.operator(self._deployment.settings), purpose)
 
     @contextmanager
     def _up_to_date(self) -> Iterator[None]:
@@ -91,30 +96,34 @@ class Client:
     def runs(self, *, limit: int = 1000, **filters: Any) -> list[dict[str, Any]]:
         """Newest first, as `backtrail runs --json` gives them."""
         with self._up_to_date():
-            return self._finder.runs(_filter_of(filters), limit)
+            return self._reading.runs(_filter_of(filters), limit)
 
-    def search(self, *words: str, limit: int = 50, **filters: Any) -> list[dict[str, Any]]:
-        """The newest runs that hold every one of these words or phrases."""
+    def search(self, *words: str, limit: int = 50, **filters: Any) -> Hits:
+        """The newest runs that hold every one of these words or phrases. It warns if some could not be searched."""
         with self._up_to_date():
-            return self._finder.search(list(map(str, words)), _filter_of(filters), limit)
+            searched = self._reading.search(list(map(str, words)), _filter_of(filters), limit)
+        if searched.caveat:
+            logging.getLogger("backtrail").warning("%s", searched.caveat)
+        hits = Hits(searched.hits)
+        hits.not_searched = len(searched.unsearched)
+        return hits
 
     def run(self, run_id: str) -> RecordedRun:
         """By its id or the start of that, or `latest`. It may still be open."""
         with self._up_to_date():
-            return self._read(self._deployment.reader.resolve(run_id))
+            return self._read(self._reading.resolve(run_id))
 
     def session(self, session: str) -> list[RecordedRun]:
         """Every turn, in order."""
         with self._up_to_date():
-            return list(map(self._read, self._finder.turns(session)))
+            return list(map(self._read, self._reading.turns(session)))
 
     def sql(self, query: str) -> list[dict[str, Any]]:
-        with self._up_to_date(), self._deployment.warehouse() as warehouse:
-            return warehouse.users_query(query, self._deployment.settings.tenant)
+        with self._up_to_date():
+            return self._reading.sql(query)
 
     def _read(self, key: StreamKey) -> RecordedRun:
-        self._deployment.journal.log_access([key], "read", self._finder.purpose)
-        verified = self._deployment.reader.verify(key, so_far=True)
+        verified = self._reading.verified(key, so_far=True)
         graph, run = verified.graph, summarise(verified)
         return RecordedRun(
             id=run.run_id,
@@ -127,6 +136,6 @@ class Client:
             task=_first_value(graph, graph.task, "task"),
             outcome=result_of(graph, graph.outcome),
             steps=[_described(graph, step) for step in steps_of(graph)],
-            scores=[score.model_dump() for score in scores_of(self._deployment, key, with_comments=True)],
+            scores=[score.model_dump() for score in self._reading.scores(key)],
             findings=[finding.model_dump() for finding in run.findings],
         )

@@ -69,7 +69,7 @@ def _search(name: str, deployment: Deployment, index_bytes: int) -> None:
     say(f"{name}: index bytes a run", f"{index_bytes / RUNS:,.0f}")
     for title, term in SEARCHES.items():
         work = partial(Finder(deployment, "default").search, [term], RunFilter(), 50)
-        say(f"{name}: {title}, {len(work())} found", f"{wall_s(work) * 1000:,.0f} ms")
+        say(f"{name}: {title}, {len(work().hits)} found", f"{wall_s(work) * 1000:,.0f} ms")
 
 
 def search(bench: Bench) -> None:

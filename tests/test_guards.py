@@ -148,9 +148,9 @@ def test_a_console_kept_to_one_tenant_refuses_another_tenants_token(monkeypatch)
     ]
     monkeypatch.setenv("BACKTRAIL_TOKENS", json.dumps(tokens))
     monkeypatch.setenv("BACKTRAIL_TENANT", "acme")
-    assert authenticate(load_settings(), "Bearer acme-token", "local").tenant == "acme"
+    assert authenticate(load_settings(), "Bearer acme-token").tenant == "acme"
     with pytest.raises(HTTPException, match="401"):
-        authenticate(load_settings(), "Bearer globex-token", "local")
+        authenticate(load_settings(), "Bearer globex-token")
 
 
 def test_an_encrypted_object_moved_to_another_run_does_not_decrypt(home):

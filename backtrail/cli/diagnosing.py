@@ -5,7 +5,7 @@ from argparse import Namespace
 from functools import partial
 from typing import Final
 
-from backtrail.cli.opening import deployed, open_run
+from backtrail.cli.opening import deployed, open_run, reading_of
 from backtrail.cli.reading import say_heading
 from backtrail.cli.steering import steered
 from backtrail.cli.terminal import say, say_json, say_wrapped, styled
@@ -15,7 +15,6 @@ from backtrail.evidence.steps import step_named
 from backtrail.forensics.investigation.context import good_runs
 from backtrail.forensics.investigation.diagnosis import Diagnosis, diagnose, with_trial
 from backtrail.forensics.investigation.experiment import run_trial
-from backtrail.forensics.search.finder import Finder
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import MODEL, Plan
 from backtrail.wording import counted
@@ -38,8 +37,8 @@ def diagnose_command(arguments: Namespace) -> int:
         opened = open_run(deployment, arguments.run, arguments, "replay" if plan else "read")
         history, graph = history_for(deployment, opened, arguments), opened.verified.graph
         step = None if arguments.step is None else step_named(graph, arguments.step)
-        finder = Finder(deployment, graph.key.tenant, purpose=arguments.purpose)
-        good = () if arguments.good is None else good_runs(finder, graph, arguments.good)
+        reading = reading_of(deployment, arguments)
+        good = () if arguments.good is None else good_runs(reading.finder(graph.key.tenant), graph, arguments.good)
         diagnosis = diagnose(history, opened.verified.findings, step=step, value=arguments.value, good=good)
         if plan:
             run = (

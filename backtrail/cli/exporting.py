@@ -5,20 +5,18 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from backtrail.cli.opening import Opened, deployed, open_run, write_output
+from backtrail.cli.opening import Opened, deployed, open_run, reading_of, write_output
 from backtrail.cli.terminal import say, say_findings, say_json
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, MissingExtraError
 from backtrail.forensics.reports.exports import mermaid, prov_json
-from backtrail.forensics.reports.replays import replays_of
-from backtrail.forensics.scores import scores_of
 from backtrail.schemas.wire.bundle import pack
 
 
 def export(arguments: Namespace) -> int:
     with deployed(catch_up=False) as deployment:
         opened = open_run(deployment, arguments.run, arguments, "export")
-        verified, data = opened.verified, _exported(deployment, opened, arguments.format)
+        verified, data = opened.verified, _exported(deployment, opened, arguments)
     if arguments.output == Path("-"):
         sys.stdout.buffer.write(data)
         return 0
@@ -30,24 +28,24 @@ def export(arguments: Namespace) -> int:
     return 0
 
 
-def _report(deployment: Deployment, opened: Opened) -> str:
+def _report(deployment: Deployment, opened: Opened, arguments: Namespace) -> str:
     try:
         from backtrail.console.export import report_of
     except ImportError:
         raise MissingExtraError("console", "HTML export") from None
-    key = opened.verified.evidence.key
+    key, reading = opened.verified.evidence.key, reading_of(deployment, arguments)
     return report_of(
         opened.verified,
-        replays=[] if opened.is_file else replays_of(deployment, key),
-        scores=[] if opened.is_file else scores_of(deployment, key, with_comments=True),
+        replays=[] if opened.is_file else reading.replays(key),
+        scores=[] if opened.is_file else reading.scores(key),
         prices=deployment.settings.prices,
     )
 
 
-def _exported(deployment: Deployment, opened: Opened, form: str) -> bytes:
-    verified = opened.verified
+def _exported(deployment: Deployment, opened: Opened, arguments: Namespace) -> bytes:
+    verified, form = opened.verified, arguments.format
     if form == "html":
-        return _report(deployment, opened).encode()
+        return _report(deployment, opened, arguments).encode()
     if form == "mermaid":
         return mermaid(verified.graph).encode()
     if form == "prov":

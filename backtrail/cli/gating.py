@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Final
 
-from backtrail.cli.opening import check_output, deployed, runs_meeting, write_output
+from backtrail.cli.opening import check_output, deployed, reading_of, runs_meeting, write_output
 from backtrail.cli.steering import jobs_of, steered
 from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
 from backtrail.deployment.base import Deployment
@@ -15,7 +15,6 @@ from backtrail.errors import InputError
 from backtrail.forensics.gating.gate import Gate, Terms, run_gate
 from backtrail.forensics.gating.records import keep_gate
 from backtrail.forensics.gating.reports import as_evidence, as_junit, as_markdown, headline, reasons_unknown
-from backtrail.queries.runs import runs_where
 from backtrail.replay.wording import not_run
 from backtrail.schemas.keys import StreamKey
 
@@ -65,10 +64,9 @@ def _runs_expected(deployment: Deployment, given: str, gated: Sequence[StreamKey
     """`given` is a condition, or ids as other commands print them."""
     words = given.replace(",", " ").split()
     if words and all(re.fullmatch("[0-9a-f]{8,}", word.lower()) for word in words):
-        keys = [deployment.reader.resolve(word.lower()) for word in words]
+        keys = [reading_of(deployment).resolve(word.lower()) for word in words]
     else:
-        with deployment.warehouse() as warehouse:
-            keys = runs_where(warehouse, deployment.settings.tenant, given)
+        keys = reading_of(deployment).runs_where(given)
     if set(keys).isdisjoint(gated):
         log.warning("--expect %r covers none of these runs; to name runs, give their ids alone", given)
     return keys

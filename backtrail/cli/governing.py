@@ -5,7 +5,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 
-from backtrail.cli.opening import deployed
+from backtrail.cli.opening import deployed, reading_of
 from backtrail.cli.terminal import SEVERITY_STYLES, say, say_json, say_table, styled
 from backtrail.common.files import write_private
 from backtrail.deployment.base import Deployment
@@ -122,7 +122,7 @@ def retain(arguments: Namespace) -> int:
 
 def hold(arguments: Namespace) -> int:
     with deployed() as deployment:
-        change = retention.Change(deployment.reader.resolve(arguments.run), "unhold" if arguments.lift else "hold")
+        change = retention.Change(reading_of(deployment).resolve(arguments.run), "unhold" if arguments.lift else "hold")
         _apply(
             deployment,
             [change],
@@ -138,7 +138,7 @@ def erase(arguments: Namespace) -> int:
         raise InputError("give a RUN, or --subject, or --tenant")
     with deployed() as deployment:
         if arguments.run:
-            keys = [deployment.reader.resolve(arguments.run)]
+            keys = [reading_of(deployment).resolve(arguments.run)]
         elif arguments.subject:
             if deployment.settings.kafka and not has_fingerprint_key(deployment.settings):
                 raise InputError("subjects are found by keyed fingerprint; set `fingerprint_key` as the agents have it")

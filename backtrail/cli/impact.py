@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
-from backtrail.cli.opening import deployed, open_run, write_output
+from backtrail.cli.opening import deployed, open_run, reading_of, write_output
 from backtrail.cli.terminal import clipped, say, say_json, say_table, styled
 from backtrail.cli.why import history_for
 from backtrail.errors import InputError
 from backtrail.evidence.steps import step_named
 from backtrail.forensics.causes.exposure import exposure_at
 from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs
-from backtrail.forensics.investigation.impact import impact
-from backtrail.forensics.search.finder import Finder
 from backtrail.replay.plan import Effect
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import counted
@@ -28,8 +26,8 @@ def impact_command(arguments: Namespace) -> int:
         return _from_a_step(arguments)
     if arguments.value is not None or arguments.csv:
         raise InputError("--value and --csv go with --from RUN:STEP")
-    with deployed() as deployment, deployment.warehouse() as warehouse:
-        runs = impact(warehouse, arguments.thing, deployment.settings.tenant)
+    with deployed() as deployment:
+        runs = reading_of(deployment).downstream_of(arguments.thing)
     if arguments.json:
         say_json(runs)
         return 0
@@ -57,9 +55,7 @@ def _from_a_step(arguments: Namespace) -> int:
         opened = open_run(deployment, reference, arguments, "read")
         history = history_for(deployment, opened, arguments)
         exposure = exposure_at(history, step_named(history.graph, step), arguments.value)
-        runs = exposed_runs(
-            Finder(deployment, history.graph.key.tenant, purpose=arguments.purpose), exposure, history.graph
-        )
+        runs = exposed_runs(reading_of(deployment, arguments).finder(history.graph.key.tenant), exposure, history.graph)
     if arguments.csv == "-":
         print(effects_to_undo(runs), end="")
         return 0

@@ -10,9 +10,9 @@ from backtrail.common.files import write_private
 from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.evidence.verification import Verification, verify
-from backtrail.forensics.search.finder import Finder
-from backtrail.queries.runs import runs_where
+from backtrail.evidence.verification import Verification
+from backtrail.reading.asker import Asker
+from backtrail.reading.service import Reading
 from backtrail.replay.host.files import verify_file
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.wire import dsse
@@ -33,6 +33,11 @@ def deployed(catch_up: bool = True) -> Iterator[Deployment]:
     deployment.deliver()
 
 
+def reading_of(deployment: Deployment, arguments: Namespace | None = None) -> Reading:
+    """The service through which a command reads, with the command's `--purpose` for the access log."""
+    return Reading(deployment, Asker.operator(deployment.settings), getattr(arguments, "purpose", ""))
+
+
 def open_run(
     deployment: Deployment, reference: str, arguments: Namespace, action: str = "", *, so_far: bool = False
 ) -> Opened:
@@ -41,30 +46,26 @@ def open_run(
     if reference != "latest" and path.is_file():
         return Opened(verify_file(path, deployment.settings, keys), True)
     deployment.catch_up()
+    reading = reading_of(deployment, arguments)
     try:
-        key = deployment.reader.resolve(reference)
+        key = reading.resolve(reference)
     except InputError:
         if path.suffix or path.is_dir():
             raise InputError(f"{reference} is no file, and no run has that id") from None
         raise
-    if action:
-        deployment.journal.log_access([key], action, arguments.purpose)
-    if keys:
-        trust = dsse.trusting(map(read_public_key, keys))
-        return Opened(verify(deployment.reader.fetch(key), trust, invariants=deployment.reader.invariants), False)
-    return Opened(deployment.reader.verify(key, so_far=so_far), False)
+    trust = dsse.trusting(map(read_public_key, keys)) if keys else None
+    return Opened(reading.verified(key, action=action or None, so_far=so_far, trust=trust), False)
 
 
 def turns_of(deployment: Deployment, arguments: Namespace) -> list[StreamKey]:
     """The runs of `--session`, in order."""
     deployment.catch_up()
-    return Finder(deployment, deployment.settings.tenant).turns(arguments.session)
+    return reading_of(deployment).turns(arguments.session)
 
 
 def runs_meeting(deployment: Deployment, condition: str) -> list[StreamKey]:
     """The runs of `--where`, oldest first."""
-    with deployment.warehouse() as warehouse:
-        keys = runs_where(warehouse, deployment.settings.tenant, condition)
+    keys = reading_of(deployment).runs_where(condition)
     if not keys:
         raise InputError("no run meets that condition")
     return keys

@@ -6,12 +6,12 @@ from argparse import Namespace
 from datetime import UTC, datetime
 from typing import Any
 
-from backtrail.cli.opening import deployed
+from backtrail.cli.opening import deployed, reading_of
 from backtrail.cli.terminal import SEVERITY_STYLES, say, say_json, say_table, styled
 from backtrail.errors import InputError
 from backtrail.operations.rebuild import rebuild
 from backtrail.queries.moments import read_period
-from backtrail.queries.quality import METRICS, fleet_report, shown
+from backtrail.queries.quality import METRICS, shown
 from backtrail.wording import counted
 
 
@@ -26,8 +26,8 @@ def _cell(value: Any) -> object:
 
 
 def sql(arguments: Namespace) -> int:
-    with deployed() as deployment, deployment.warehouse() as warehouse:
-        rows = warehouse.users_query(arguments.query, deployment.settings.tenant)
+    with deployed() as deployment:
+        rows = reading_of(deployment).sql(arguments.query)
     if arguments.json:
         say_json(rows)
     elif rows:
@@ -38,8 +38,8 @@ def sql(arguments: Namespace) -> int:
 
 
 def report(arguments: Namespace) -> int:
-    with deployed() as deployment, deployment.warehouse() as warehouse:
-        found = fleet_report(warehouse, deployment.settings.tenant, arguments.days or 0)
+    with deployed() as deployment:
+        found = reading_of(deployment).report(arguments.days or 0)
     if arguments.json:
         say_json(found)
         return 0

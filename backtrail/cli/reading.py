@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from backtrail.cli.details import say_details
-from backtrail.cli.opening import deployed, open_run, turns_of
+from backtrail.cli.opening import deployed, open_run, reading_of, turns_of
 from backtrail.cli.terminal import clipped, say, say_findings, say_json, say_table, styled
 from backtrail.cli.tree import say_tree
 from backtrail.errors import InputError
@@ -13,7 +13,7 @@ from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.reports.checklist import checklist
 from backtrail.forensics.reports.summary import summarise
-from backtrail.forensics.scores import NOTE, ScoreModel, scores_of
+from backtrail.forensics.scores import NOTE, ScoreModel
 from backtrail.schemas.findings import Severity
 from backtrail.stream_processors.judgement import is_reportable
 from backtrail.wording import counted
@@ -42,7 +42,7 @@ def show(arguments: Namespace) -> int:
         references = list(map(str, turns_of(deployment, arguments))) if is_a_session else [arguments.run]
         for turn, reference in enumerate(references, 1):
             verified, is_file = open_run(deployment, reference, arguments, "read", so_far=True)
-            scores = [] if is_file else scores_of(deployment, verified.evidence.key, with_comments=True)
+            scores = [] if is_file else reading_of(deployment, arguments).scores(verified.evidence.key)
             if arguments.event:
                 _show_event(verified, arguments.event, arguments.json)
             elif arguments.checklist:

@@ -4,11 +4,11 @@ from argparse import Namespace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from backtrail.cli.opening import deployed, open_run
+from backtrail.cli.opening import deployed, open_run, reading_of
 from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
 from backtrail.errors import InputError
 from backtrail.governance.checkout import checkout, install_packages
-from backtrail.governance.releases import find_release, promote, promotions, releases
+from backtrail.governance.releases import promote
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReleaseManifest
@@ -23,7 +23,7 @@ def list_releases(arguments: Namespace) -> int:
     with deployed() as deployment:
         rows = [
             {"tenant": r.tenant, "release": r.id, "name": r.manifest.name, "files": len(r.manifest.code)}
-            for r in releases(deployment)
+            for r in reading_of(deployment).releases()
         ]
     if arguments.json:
         say_json(rows)
@@ -39,8 +39,8 @@ def list_releases(arguments: Namespace) -> int:
 
 def show(arguments: Namespace) -> int:
     with deployed() as deployment:
-        release = find_release(deployment, arguments.release)
-        promoted = promotions(deployment, release)
+        release = reading_of(deployment).find_release(arguments.release)
+        promoted = reading_of(deployment).promotions(release)
     if arguments.json:
         say_json(
             {
@@ -79,7 +79,7 @@ def show(arguments: Namespace) -> int:
 
 def diff(arguments: Namespace) -> int:
     with deployed() as deployment:
-        old, new = (find_release(deployment, reference) for reference in arguments.releases)
+        old, new = (reading_of(deployment).find_release(reference) for reference in arguments.releases)
     changes = old.manifest.changes(new.manifest)
     if arguments.json:
         say_json(
@@ -100,7 +100,7 @@ def promote_release(arguments: Namespace) -> int:
             raise InputError(f"{file} is larger than a payload may be ({MAX_PAYLOAD_BYTES // 1024**2} MB)")
         evidence[name or Path(file).name] = Path(file).read_bytes()
     with deployed() as deployment:
-        release = find_release(deployment, arguments.release)
+        release = reading_of(deployment).find_release(arguments.release)
         record = promote(deployment, release, arguments.to, arguments.reason, evidence)
     if arguments.json:
         say_json({"release": release.id, "promotion": record.run_id})

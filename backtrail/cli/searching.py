@@ -6,12 +6,11 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from backtrail.cli.opening import deployed
+from backtrail.cli.opening import deployed, reading_of
 from backtrail.cli.terminal import clipped, say, say_json, say_table, styled, width_of
 from backtrail.errors import BacktrailError
-from backtrail.forensics.scores import add_score
-from backtrail.forensics.search.finder import Finder
 from backtrail.queries.filters import RunFilter, checked_filter
+from backtrail.reading.service import Reading
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import dollars
 
@@ -42,10 +41,10 @@ def _say_rows(rows: Sequence[Row], columns: Columns) -> None:
 def runs(arguments: Namespace) -> int:
     limit, wanted = arguments.limit or (10_000 if arguments.json else 50), _filter_of(arguments)
     with deployed() as deployment:
-        finder = Finder(deployment, deployment.settings.tenant, purpose=arguments.purpose)
-        rows = finder.runs(wanted, limit + 1)
+        reading = reading_of(deployment, arguments)
+        rows = reading.runs(wanted, limit + 1)
         rows, has_more = rows[:limit], len(rows) > limit
-        rows = _with_tasks_if_readable(finder, rows) if arguments.tasks or not arguments.json else rows
+        rows = _with_tasks_if_readable(reading, rows) if arguments.tasks or not arguments.json else rows
     if arguments.json:
         say_json(rows)
     elif not rows:
@@ -65,10 +64,10 @@ def runs(arguments: Namespace) -> int:
     return 0
 
 
-def _with_tasks_if_readable(finder: Finder, rows: list[Row]) -> list[Row]:
+def _with_tasks_if_readable(reading: Reading, rows: list[Row]) -> list[Row]:
     """Someone who has ClickHouse, but not the store or its keys, still gets the list."""
     try:
-        return finder.with_tasks(rows)
+        return reading.with_tasks(rows)
     except BacktrailError as error:
         logging.getLogger("backtrail").warning("the tasks are not shown: %s", error)
         return rows
@@ -77,14 +76,17 @@ def _with_tasks_if_readable(finder: Finder, rows: list[Row]) -> list[Row]:
 def search(arguments: Namespace) -> int:
     limit, wanted = arguments.limit or 50, _filter_of(arguments)
     with deployed() as deployment:
-        finder = Finder(deployment, deployment.settings.tenant, purpose=arguments.purpose)
-        hits = finder.search(arguments.words, wanted, limit)
+        searched = reading_of(deployment, arguments).search(arguments.words, wanted, limit)
+    hits = searched.hits
     if arguments.json:
         say_json(hits)
     elif hits:
         _say_rows(hits, {"STEP": lambda hit: hit["step"] or "", "FOUND": lambda hit: hit["snippet"]})
     else:
-        say("No run holds that. Whole words are matched, so give all of an id or an address.")
+        outcome = "That is in nothing that could be searched." if searched.caveat else "No run holds that."
+        say(outcome, "Whole words are matched, so give all of an id or an address.")
+    if searched.caveat:
+        print(f"backtrail: {searched.caveat}", file=sys.stderr)
     if len(hits) == limit:
         print(f"backtrail: these are the newest {limit}; --limit may show more", file=sys.stderr)
     return 0
@@ -92,12 +94,11 @@ def search(arguments: Namespace) -> int:
 
 def score(arguments: Namespace) -> int:
     with deployed() as deployment:
-        added = add_score(
-            deployment,
-            deployment.reader.resolve(arguments.run),
+        reading = reading_of(deployment)
+        added = reading.add_score(
+            reading.resolve(arguments.run),
             name=arguments.name,
             value=_WORDS_FOR_VALUES.get(arguments.value.strip().lower(), arguments.value),
-            author=deployment.settings.own_actor,
             comment=arguments.comment,
             step=arguments.step,
         )

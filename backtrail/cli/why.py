@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, Final
 
-from backtrail.cli.opening import Opened, deployed, open_run
+from backtrail.cli.opening import Opened, deployed, open_run, reading_of
 from backtrail.cli.reading import say_heading
 from backtrail.cli.terminal import clipped, columns, joined, say, say_findings, say_json, say_table, styled, width_of
 from backtrail.cli.tree import NATURE_STYLES
@@ -18,7 +18,6 @@ from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, o
 from backtrail.forensics.causes.wording import origin_in_words
 from backtrail.forensics.investigation.context import check_values_can_be_followed, history_with_earlier_turns
 from backtrail.forensics.reports import explain
-from backtrail.forensics.search.finder import Finder
 from backtrail.schemas.bodies import ModelOutput
 from backtrail.schemas.findings import Severity
 
@@ -32,8 +31,9 @@ def history_for(deployment: Deployment, opened: Opened, arguments: Namespace) ->
     """An exported run stands alone."""
     graph = opened.verified.graph
     check_values_can_be_followed(opened.verified)
-    finder = Finder(deployment, graph.key.tenant, purpose=arguments.purpose)
-    return History(graph) if opened.is_file else history_with_earlier_turns(finder, graph)
+    if opened.is_file:
+        return History(graph)
+    return history_with_earlier_turns(reading_of(deployment, arguments).finder(graph.key.tenant), graph)
 
 
 def _say_origins(history: History, origins: Sequence[Origin]) -> None:

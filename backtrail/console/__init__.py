@@ -1,1 +1,1 @@
-"""The read-only web console, its API, and the OTLP intake."""
+"""The web console and its API, which read runs and add scores, and the OTLP intake."""

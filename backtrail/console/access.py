@@ -1,36 +1,16 @@
-"""Who is asking, and what they may see."""
+"""Works out from a request who is asking, and refuses requests that another site has made."""
 
 import base64
 import hmac
 import ipaddress
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from hashlib import sha256
-from typing import NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException
 
-from backtrail.settings import Role, Settings
-
-
-class Principal(NamedTuple):
-    name: str
-    tenant: str | None  # None: every tenant
-    roles: Sequence[Role]
-    has_signed_in: bool = True  # else the console has no tokens, and this is whoever started it
-
-    @property
-    def may_read_payloads(self) -> bool:
-        return "payloads" in self.roles
-
-    def require(self, role: Role) -> None:
-        if role not in self.roles and not (role == "metadata" and "payloads" in self.roles):
-            raise HTTPException(403, f"this token lacks the role {role}")
-
-    def require_tenant(self, tenant: str) -> None:
-        """Another tenant's run is answered exactly as one that does not exist."""
-        if self.tenant not in (None, tenant):
-            raise HTTPException(404, "nothing has that id")
+from backtrail.reading.asker import Asker
+from backtrail.settings import Settings
 
 
 def is_loopback(host: str) -> bool:
@@ -50,10 +30,10 @@ def admits_host(settings: Settings, header: str) -> bool:
     return is_loopback(host) or host in named
 
 
-def authenticate(settings: Settings, authorization: str, local_user: str) -> Principal:
+def authenticate(settings: Settings, authorization: str) -> Asker:
     """A token goes as a bearer token or, from a browser, as the password of HTTP Basic."""
     if not settings.tokens:
-        return Principal(local_user, settings.tenant, get_args(Role), has_signed_in=False)
+        return Asker.operator(settings)
     scheme, _, credential = authorization.partition(" ")
     secret = credential.strip().encode()
     if scheme.lower() == "basic":
@@ -67,7 +47,7 @@ def authenticate(settings: Settings, authorization: str, local_user: str) -> Pri
             and hmac.compare_digest(sha256(secret).hexdigest(), token.sha256)
             and settings.tenant in (None, token.tenant)
         ):
-            return Principal(token.name, token.tenant, token.roles)
+            return Asker(name=token.name, roles=token.roles, tenants=frozenset([token.tenant]))
     message = (
         "that token is not known here; it may be mistyped, withdrawn, or for another tenant's console"
         if secret
@@ -80,7 +60,7 @@ def require_own_page(headers: Mapping[str, str]) -> None:
     """A browser sends its password with a form that another site posts here, but also says where the form was."""
     if site := headers.get("sec-fetch-site"):
         is_ours = site == "same-origin"
-    else:  # it says so only to loopback and over TLS
+    else:  # a browser sends that header only to loopback and over TLS
         is_ours = headers.get("origin", "").partition("://")[2] == headers.get("host")
     if not is_ours:
         raise HTTPException(403, "this form can be sent only from the console's own pages; programs can use /api")

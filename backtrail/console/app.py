@@ -12,12 +12,14 @@ from backtrail import __version__
 from backtrail.console import intake
 from backtrail.console.access import admits_host
 from backtrail.console.api import api
-from backtrail.console.lists import Lists
 from backtrail.console.pages import comparing, fleet, incident, releases, run, runs
-from backtrail.console.reader import Reader
 from backtrail.console.rendering import POLICY, render
 from backtrail.deployment.base import Deployment
+from backtrail.deployment.reader import NoMatchError
 from backtrail.errors import BacktrailError
+from backtrail.reading.asker import NotAllowedError
+from backtrail.reading.opened import OpenedRuns
+from backtrail.reading.service import no_match
 
 _HEADERS: Final = {
     "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
@@ -44,6 +46,10 @@ def _on_error(request: Request, error: Exception) -> Response:
         return _refusal(
             request, 400, "; ".join(f"{(e['loc'] or ['the body'])[-1]}: {e['msg']}" for e in error.errors())
         )
+    if isinstance(error, NotAllowedError):
+        return _refusal(request, 403, str(error))
+    if isinstance(error, NoMatchError):  # in the same words for another tenant's run as for one that does not exist
+        return _refusal(request, 404, str(no_match()))
     return _refusal(request, _STATUS_OF_EXIT[getattr(error, "exit_status", 2)], str(error))
 
 
@@ -51,7 +57,7 @@ def make_app(deployment: Deployment) -> FastAPI:
     # The interactive documentation would load its script from a CDN.
     app = FastAPI(title="Backtrail", version=__version__, docs_url=None, redoc_url=None)
     app.state.deployment, app.state.intake = deployment, intake.Intake(deployment)
-    app.state.reader, app.state.lists = Reader(deployment), Lists(deployment)
+    app.state.opened_runs = OpenedRuns(deployment)
     for kind in (StarletteError, RequestValidationError, BacktrailError):
         app.add_exception_handler(kind, _on_error)
 

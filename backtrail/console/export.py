@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Final
 
-from backtrail.console.opened import OpenedRun
 from backtrail.console.rendering import page_of, render
 from backtrail.console.views import RunViews
 from backtrail.errors import EvidenceMissingError
@@ -13,6 +12,7 @@ from backtrail.forensics.investigation.context import check_values_can_be_follow
 from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.forensics.reports.replays import KeptReplay
 from backtrail.forensics.scores import ScoreModel
+from backtrail.reading.opened import OpenedRun
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.settings import Price

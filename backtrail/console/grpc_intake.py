@@ -9,13 +9,13 @@ from fastapi import HTTPException
 from backtrail.console.access import authenticate
 from backtrail.console.intake import MAX_REQUEST_BYTES, PROTOBUF, Intake
 from backtrail.errors import BacktrailError, InputError
+from backtrail.reading.asker import NotAllowedError
 from backtrail.settings import Settings
 
 _SERVICE: Final = "opentelemetry.proto.collector.trace.v1.TraceService"
 _MAX_REQUESTS_AT_ONCE: Final = 4  # each may be of the full size; the others wait unread
 _CODES: Final = {
     401: grpc.StatusCode.UNAUTHENTICATED,
-    403: grpc.StatusCode.PERMISSION_DENIED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 
@@ -26,11 +26,13 @@ def start_grpc(settings: Settings, intake: Intake, address: str) -> tuple[grpc.S
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
             authorization = str(dict(context.invocation_metadata()).get("authorization", ""))
-            who = authenticate(settings, authorization, settings.own_actor)
+            who = authenticate(settings, authorization)
             who.require("ingest")
             return bytes(intake.receive(who.tenant or settings.own_tenant, body, PROTOBUF, "").body)
         except HTTPException as error:
             context.abort(_CODES[error.status_code], error.detail)
+        except NotAllowedError as error:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
         except InputError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except BacktrailError as error:

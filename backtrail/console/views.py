@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple
 
 from backtrail.console import figures
-from backtrail.console.opened import OpenedRun
 from backtrail.console.rendering import address
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
 from backtrail.forensics.causes.wording import origin_in_words
-from backtrail.forensics.reports.checklist import Answer, checklist
+from backtrail.forensics.reports.checklist import Answer
 from backtrail.forensics.reports.conversation import Entry, Item, Narrator, answer_parts, request_turns
 from backtrail.providers.messages import Turn
+from backtrail.reading.opened import OpenedRun
 from backtrail.schemas.bodies import Body, ModelOutput, ModelRequest
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, text_of
@@ -154,9 +154,9 @@ class RunViews:
         rows = [Traced(each, each.name, text_of(each.value), origin_in_words(history, each)) for each in origins]
         return Origins(rows, left_out)
 
-    @cached_property
+    @property
     def checklist(self) -> list[Answer]:
-        return checklist(self.run.verified)
+        return self.run.checklist
 
     @property
     def replay_command(self) -> str:

@@ -67,7 +67,7 @@ def work_the_incident(deployment: Deployment, run_ids: Sequence[str]) -> Story:
     """Only these runs count, since the demo may have been run before."""
     tenant = deployment.settings.own_tenant
     finder = Finder(deployment, tenant, purpose="the demo")
-    key = StreamKey(tenant, finder.search([COMPLAINT], RunFilter(agent="refunds"), 1)[0]["run_id"])
+    key = StreamKey(tenant, finder.search([COMPLAINT], RunFilter(agent="refunds"), 1).hits[0]["run_id"])
     verified = deployment.reader.verify(key)
     history = History(verified.graph)
     refund = next(call for call in history.calls if call.is_effect)

@@ -73,6 +73,11 @@ def _texts_of(graph: Lineage) -> Iterator[tuple[Event[Body], str]]:
             yield from ((event, reading) for reading in readings_of(str(leaf)))
 
 
+def lacks_payloads(graph: Lineage) -> bool:
+    """Whether a phrase that `find` does not find may still have been in the run."""
+    return any(graph.payloads.get(event, name) is None for event in graph.events for name in event.refs)
+
+
 def find(graph: Lineage, phrases: Sequence[Phrase]) -> Match | None:
     """Where the first phrase first stands, if the run holds them all."""
     wanted, first = list(phrases), None

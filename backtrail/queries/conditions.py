@@ -13,7 +13,7 @@ from backtrail.schemas.keys import StreamKey
 
 # The one thing that the two engines spell differently: whether any label's `key` and `value` meet a condition.
 ANY_LABEL_IN_CLICKHOUSE: Final = "arrayExists((key, value) -> %s, mapKeys(labels), mapValues(labels))"
-LACKS_PAYLOADS: Final[Condition] = ("NOT erased AND payloads_available < payloads", {})
+LACKS_PAYLOADS: Final[Condition] = ("NOT erased AND (payloads_available < payloads OR NOT intact)", {})
 
 _BY_ID_OR_AGENT: Final = """startsWith(lower(run_id), lower({q:String})) OR trace_id = lower({q:String})
     OR position(lowerUTF8(agent), lowerUTF8({q:String})) > 0"""

@@ -26,6 +26,7 @@ _DEFAULTS: Final = {
     **dict.fromkeys(("erased", "payloads", "payloads_available"), "0"),
     **dict.fromkeys(("subjects", "folded_subjects", "findings"), "'[]'"),
     "labels": "'{}'",
+    "intact": "1",
 }
 _FROM_THE_ROW: Final = ", ".join(
     f"coalesce(json_extract(CAST(row AS TEXT), '$.{name}'), {default}) AS {name}" for name, default in _DEFAULTS.items()

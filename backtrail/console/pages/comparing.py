@@ -19,10 +19,10 @@ routes = APIRouter()
 def diff_page(who: Who, read: Read, tenant: str, run: Picked, purpose: Purpose = "") -> str:
     if len(run) != 2:
         raise HTTPException(400, f"choose exactly two runs to compare, not {len(run)}")
-    keys = [read.resolve(who, tenant, typed.strip().removeprefix(f"{tenant}/")) for typed in run]
+    keys = [read.resolve_pasted(tenant, typed.strip().removeprefix(f"{tenant}/")) for typed in run]
     with ExitStack() as stack:
         # In one order for everyone, or two readers could each wait for the run that the other holds.
-        runs = {key: stack.enter_context(read.opened(who, key, payloads=True, purpose=purpose)) for key in sorted(keys)}
+        runs = {key: stack.enter_context(read.for_purpose(purpose).opened(key, payloads=True)) for key in sorted(keys)}
         aligned = align(*(runs[key].graph for key in keys))
     return render("diff", who=who, tab="runs", keys=keys, aligned=aligned)
 
@@ -38,4 +38,4 @@ def picked_page(who: Who, read: Read, run: Picked, purpose: Purpose = "") -> str
 
 @routes.get("/replays/{tenant}/{replay_id}")
 def replay_page(who: Who, read: Read, tenant: str, replay_id: str, purpose: Purpose = "") -> str:
-    return render("replay", who=who, tab="runs", report=read.replay(who, StreamKey(tenant, replay_id), purpose))
+    return render("replay", who=who, tab="runs", report=read.for_purpose(purpose).replay(StreamKey(tenant, replay_id)))

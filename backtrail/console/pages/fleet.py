@@ -7,11 +7,11 @@ from typing import Any, Final, NamedTuple
 from fastapi import APIRouter
 
 from backtrail.console.charts import Bar, Chart, Stretches
-from backtrail.console.dependencies import Days, Listed, Who
+from backtrail.console.dependencies import Days, Read, Who
 from backtrail.console.rendering import address, render
 from backtrail.forensics.scores import NOTE
 from backtrail.queries.overview import Overview
-from backtrail.queries.quality import METRICS, fleet_report, shown
+from backtrail.queries.quality import METRICS, shown
 from backtrail.queries.traits import TRAITS
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import dollars, duration
@@ -80,12 +80,12 @@ def _quality(figures: dict[str, Any], runs: Overview, replayed: Overview, since:
 
 
 @routes.get("/")
-def fleet_page(who: Who, lists: Listed, days: Days = 0) -> str:
+def fleet_page(who: Who, read: Read, days: Days = 0) -> str:
     midnight = datetime.combine(datetime.now(UTC), time(), UTC) - timedelta(days=days - 1)
     since, earliest_us = (f"{midnight:%Y-%m-%d}", int(midnight.timestamp() * 1e6)) if days else ("", 0)
-    with lists.warehouse(who) as warehouse:
-        runs, replayed = (lists.overview(who, warehouse, **{period: since}) for period in ("since", "replayed_since"))
-        total, report = runs.total(), fleet_report(warehouse, who.tenant, days)
+    with read.figures() as figures:
+        runs, replayed = (figures.overview(**{period: since}) for period in ("since", "replayed_since"))
+        total, report = runs.total(), figures.report(days)
         scores = [row for row in runs.scores() if row["name"] != NOTE]
         stretches = Stretches.covering(total["first_us"], total["last_us"], earliest_us)
         return render(

@@ -36,10 +36,12 @@ def harmed_page(
     form: Literal["page", "csv"] = "page",
     purpose: Purpose = "",
 ) -> Response:
-    key = read.resolve(who, tenant, run_id)
-    with read.opened(who, key, payloads=True, purpose=purpose) as run:
-        exposure = exposure_at(read.history(who, run, purpose), step_named(run.graph, step), value.strip() or None)
-        runs = exposed_runs(read.finder(who, tenant, purpose), exposure, run.graph)
+    key = read.resolve_pasted(tenant, run_id)
+    with read.for_purpose(purpose).opened(key, payloads=True) as run:
+        exposure = exposure_at(
+            read.for_purpose(purpose).history(run), step_named(run.graph, step), value.strip() or None
+        )
+        runs = exposed_runs(read.for_purpose(purpose).finder(tenant), exposure, run.graph)
     if form == "csv":
         saved_as = {"Content-Disposition": 'attachment; filename="side-effects-to-undo.csv"'}
         return Response(effects_to_undo(runs).encode("utf-8", "replace"), media_type="text/csv", headers=saved_as)
@@ -50,7 +52,7 @@ def harmed_page(
 
 @routes.get("/gates/{tenant}/{record_id}")
 def gate_page(who: Who, read: Read, tenant: str, record_id: str, page: PageNumber = 1, purpose: Purpose = "") -> str:
-    gate = read.gate(who, StreamKey(tenant, record_id))
+    gate = read.gate(StreamKey(tenant, record_id))
     shown = page_of(gate.run_ids, page, RUNS_A_PAGE)
-    compared = read.gate_rows(who, gate, shown.items, purpose)
+    compared = read.for_purpose(purpose).gate_rows(gate.key, shown.items)
     return render("gate", who=who, tab="releases", gate=gate, page=shown, compared=compared, purpose=purpose)

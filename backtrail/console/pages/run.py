@@ -11,17 +11,17 @@ from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from backtrail.console import intake
-from backtrail.console.access import Principal, require_own_page
+from backtrail.console.access import require_own_page
 from backtrail.console.api import MAX_SCORE_BYTES
 from backtrail.console.dependencies import Read, Who
-from backtrail.console.opened import OpenedRun
-from backtrail.console.reader import Reader
 from backtrail.console.rendering import address, page_of, render
 from backtrail.console.views import RunViews, View
 from backtrail.errors import BacktrailError, EvidenceMissingError
 from backtrail.forensics.investigation.context import good_runs
 from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.forensics.scores import NOTE
+from backtrail.reading.browsing import Browsing
+from backtrail.reading.opened import OpenedRun
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 
@@ -69,7 +69,7 @@ def _position(views: RunViews, events: Sequence[Event[Body]], selected: Event[Bo
     return next((at for at, event in enumerate(events) if event.id in ids), None) if ids else None
 
 
-def _panel(who: Principal, read: Reader, views: RunViews, place: Place) -> dict[str, Any]:
+def _panel(read: Browsing, views: RunViews, place: Place) -> dict[str, Any]:
     run, selected = views.run, _selected(views.run, place.step)
     if selected is None:
         return {"selected": None}
@@ -82,7 +82,7 @@ def _panel(who: Principal, read: Reader, views: RunViews, place: Place) -> dict[
     has_values = selected.id in run.step_of or selected is run.graph.outcome
     if has_values and views.has_payloads and (place.trace or not run.is_large):
         try:
-            origins = views.origins(read.history(who, run, place.purpose), selected)
+            origins = views.origins(read.history(run), selected)
         except EvidenceMissingError as error:
             refusal = str(error)
     return {
@@ -95,13 +95,13 @@ def _panel(who: Principal, read: Reader, views: RunViews, place: Place) -> dict[
     }
 
 
-def _diagnosis(who: Principal, read: Reader, run: OpenedRun, place: Place) -> dict[str, Any]:
-    if not who.may_read_payloads:
+def _diagnosis(read: Browsing, run: OpenedRun, place: Place) -> dict[str, Any]:
+    if not read.asker.may_read_payloads:
         return {"diagnosis": None, "refusal": "a diagnosis needs the role payloads"}
     selected = _selected(run, place.step)
     try:
-        history = read.history(who, run, place.purpose)
-        good = good_runs(read.finder(who, run.key.tenant, place.purpose), run.graph, place.good) if place.good else ()
+        history = read.history(run)
+        good = good_runs(read.finder(run.key.tenant), run.graph, place.good) if place.good else ()
         step = run.step_of.get(selected.id) if selected else None
         diagnosis = diagnose(history, run.verified.findings, step=step, value=place.value or None, good=good)
     except BacktrailError as error:
@@ -115,13 +115,14 @@ def _progress(run: OpenedRun) -> str:
 
 @routes.get("")
 def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
-    key, has_payloads = read.resolve(who, tenant, run_id), who.may_read_payloads
-    with read.opened(who, key, payloads=has_payloads, purpose=place.purpose) as run:
+    read = read.for_purpose(place.purpose)
+    key, has_payloads = read.resolve_pasted(tenant, run_id), who.may_read_payloads
+    with read.opened(key, payloads=has_payloads) as run:
         views = partial(RunViews, run, has_payloads=has_payloads, view=place.view, purpose=place.purpose)
         rows, events = _rows(run, place.view)
         at = _position(views(), events, _selected(run, place.step)) or 0
         page = page_of(rows, place.page or at // ROWS_A_PAGE + 1, ROWS_A_PAGE)
-        audited = read.audits(run) if page.number == 1 else []
+        audited = read.audits(key) if page.number == 1 else []
         shown = views(audited=audited or ())
         return render(
             "run",
@@ -133,10 +134,10 @@ def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
             progress=_progress(run),
             is_clickhouse_down=audited is None,
             may_score="scores" in who.roles,
-            scores=read.scores(who, run),
-            replays=read.replays(run) if place.view == "replay" else (),
-            **_panel(who, read, shown, place),
-            **(_diagnosis(who, read, run, place) if place.view == "diagnosis" else {}),
+            scores=read.scores(key),
+            replays=read.replays(key) if place.view == "replay" else (),
+            **_panel(read, shown, place),
+            **(_diagnosis(read, run, place) if place.view == "diagnosis" else {}),
         )
 
 
@@ -148,17 +149,18 @@ def event_page(who: Who, read: Read, tenant: str, run_id: str, event_id: str, pl
 @routes.get("/panel")
 def panel(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
     """The script puts this into the run's page."""
-    key, has_payloads = read.resolve(who, tenant, run_id), who.may_read_payloads
-    with read.opened(who, key, payloads=has_payloads, purpose=place.purpose) as run:
+    read = read.for_purpose(place.purpose)
+    key, has_payloads = read.resolve_pasted(tenant, run_id), who.may_read_payloads
+    with read.opened(key, payloads=has_payloads) as run:
         views = RunViews(run, has_payloads=has_payloads, view=place.view, purpose=place.purpose)
-        given = _panel(who, read, views, place)
+        given = _panel(read, views, place)
         return render("panel", views=views, place=place, may_score="scores" in who.roles, **given)
 
 
 @routes.get("/progress")
-def progress(who: Who, read: Read, tenant: str, run_id: str) -> str:
+def progress(read: Read, tenant: str, run_id: str) -> str:
     """Changes when an open run does. It reads no payload, so watching a run does not fill the access log."""
-    with read.opened(who, read.resolve(who, tenant, run_id), payloads=False) as run:
+    with read.opened(read.resolve_pasted(tenant, run_id), payloads=False) as run:
         return _progress(run)
 
 
@@ -175,7 +177,7 @@ async def score_form(request: Request, who: Who, read: Read, tenant: str, run_id
         number = float(value or 0)
     except ValueError:
         raise HTTPException(400, f"a score's value is a number, and {value!r} is not") from None
-    key, spool = await run_in_threadpool(read.resolve, who, tenant, run_id), request.app.state.intake.spool
+    key, spool = await run_in_threadpool(read.resolve_pasted, tenant, run_id), request.app.state.intake.spool
     score = {"name": name or NOTE, "value": number, "comment": comment, "step": step or None}
-    await run_in_threadpool(partial(read.add_score_and_wait, who, key, spool, **score))
+    await run_in_threadpool(partial(read.add_score_and_wait, key, spool, **score))
     return RedirectResponse(f"{address('runs', *key, step=step, purpose=form.get('purpose'))}#scores", 303)

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import HTMLResponse
 from markupsafe import Markup
 
-from backtrail.console.dependencies import Listed, PageNumber, Purpose, Read, Typed, Who
-from backtrail.console.lists import MAX_WORD_HITS, Wanted
+from backtrail.console.dependencies import PageNumber, Purpose, Read, Typed, Who
 from backtrail.console.rendering import page_of, render
 from backtrail.console.views import RunViews
 from backtrail.errors import InputError
 from backtrail.forensics.reports.conversation import Narrator
 from backtrail.queries.traits import TRAITS
+from backtrail.reading.lists import Wanted
 
 TURNS_A_PAGE: Final = 20
 ROWS_A_TURN: Final = 100
@@ -28,26 +28,24 @@ def _with_duration(row: dict[str, Any]) -> dict[str, Any]:
 
 
 @routes.get("/runs")
-def runs_page(who: Who, lists: Listed, wanted: Annotated[Wanted, Query()]) -> Response:
+def runs_page(who: Who, read: Read, wanted: Annotated[Wanted, Query()]) -> Response:
     """A filter that cannot be read is answered beside the form, so that nothing has to be typed again."""
     asked = {name: value for name, value in wanted.model_dump(exclude={"before"}).items() if any(value)}
-    given = {"who": who, "tab": "runs", "wanted": wanted, "asked": asked, "traits": TRAITS, "max_hits": MAX_WORD_HITS}
+    given = {"who": who, "tab": "runs", "wanted": wanted, "asked": asked, "traits": TRAITS}
     try:
-        found = lists.find(who, wanted)
+        found = read.for_purpose(wanted.purpose).find(wanted)
     except InputError as error:
         return HTMLResponse(render("runs", found=None, refusal=str(error), **given), 400)
     return HTMLResponse(render("runs", found=found._replace(runs=list(map(_with_duration, found.runs))), **given))
 
 
 @routes.get("/sessions/{tenant}")
-def session_page(
-    who: Who, read: Read, lists: Listed, tenant: str, name: Typed, page: PageNumber = 1, purpose: Purpose = ""
-) -> str:
-    keys, narrator, turns = lists.turns(who, tenant, name), Narrator(), []
+def session_page(who: Who, read: Read, tenant: str, name: Typed, page: PageNumber = 1, purpose: Purpose = "") -> str:
+    keys, narrator, turns = read.within(tenant).turns(name), Narrator(), []
     shown = page_of(keys, page, TURNS_A_PAGE)
     first = max(shown.start - 1, 0)  # the turn before the page is read to know what has been said
     for number, key in enumerate(keys[first : shown.start + TURNS_A_PAGE], first + 1):
-        with read.opened(who, key, payloads=who.may_read_payloads, purpose=purpose) as run:
+        with read.for_purpose(purpose).opened(key, payloads=who.may_read_payloads) as run:
             views = RunViews(run, has_payloads=who.may_read_payloads, purpose=purpose)
             rows = run.outline[: ROWS_A_TURN if number > shown.start else 0]
             entries = views.told(rows, narrator=narrator)

@@ -4,24 +4,27 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Final
+from typing import Final, NamedTuple
 
 from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.contents import opening_words, task_words
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.phrases import Phrase, find, phrases_of
+from backtrail.evidence.phrases import Phrase, find, lacks_payloads, phrases_of
 from backtrail.evidence.steps import step_numbers
 from backtrail.producers.redaction.fingerprints import folded_fingerprint, has_fingerprint_key, subject_fingerprint
+from backtrail.queries.conditions import LACKS_PAYLOADS
 from backtrail.queries.filters import RunFilter, Selection, checked_filter
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.stream_processors.policy import word_hasher_of
+from backtrail.wording import counted
 
 MAX_TURNS: Final = 10_000
 _TASK_CHARS: Final = 200
 _PAGE: Final = 1000
+_MAX_COUNTED: Final = 100  # runs that could not be searched
 # A larger run is listed without its task, since all of it would have to be read.
 _MAX_GLANCED_EVENTS: Final = 5000
 _MAX_GLANCED_BYTES: Final = 16 * 1024**2
@@ -29,6 +32,21 @@ _MAX_GLANCED_BYTES: Final = 16 * 1024**2
 
 def key_of(row: Row) -> StreamKey:
     return StreamKey(row["tenant"], row["run_id"])
+
+
+class Searched(NamedTuple):
+    hits: list[Row]
+    # Runs that the filters leave, that are no hits, and that may have held the words in payloads which could not be read.
+    unsearched: Sequence[StreamKey]
+
+    @property
+    def caveat(self) -> str:
+        """Empty if every run was searched in full."""
+        if not (count := len(self.unsearched)):
+            return ""
+        runs = f"More than {_MAX_COUNTED} runs" if count > _MAX_COUNTED else counted(count, "run")
+        example = f"{', such as' if count > 1 else ','} {self.unsearched[0].run_id[:12]},"
+        return f"{runs}{example} could not be searched in full: payloads were not kept, or cannot be read."
 
 
 @dataclass(frozen=True)
@@ -100,29 +118,36 @@ class Finder:
             selection = selection.after(page[-1])
 
     def _candidates(self, phrases: Sequence[Phrase], selection: Selection) -> Iterator[Row]:
-        """Newest first. With no index, every run is one."""
+        """The runs that may hold the phrases, newest first. With no index, that is every run."""
         if (hasher := word_hasher_of(self.deployment.settings)) is None:
             return self._all(selection)
-        words = {word for phrase in phrases for word in phrase.words}
-        each = (selection._replace(tenant=tenant, words=hasher.hashed(tenant, words)) for tenant in self._tenants())
+        words, tenants = {word for phrase in phrases for word in phrase.words}, set(self._tenants())
+        if self.tenant is None:  # a new tenant is not in the store until its first run is archived
+            tenants.update(row["tenant"] for row in self._all(Selection(None, RunFilter(state="open"))))
+        each = (selection._replace(tenant=tenant, words=hasher.hashed(tenant, words)) for tenant in sorted(tenants))
         return heapq.merge(*map(self._all, each), key=lambda row: row["started"], reverse=True)
 
-    def search(self, terms: Sequence[str], wanted: RunFilter, limit: int) -> list[Row]:
+    def search(self, terms: Sequence[str], wanted: RunFilter, limit: int) -> Searched:
         """The newest runs that hold every term, each with the place of the first.
 
         The terms are not logged: they are often personal, and the access log outlives an erasure.
         """
         phrases, selection, deployment = phrases_of(terms), self.selection(wanted), self.deployment
-        hits: list[Row] = []
+        hits, unreadable = list[Row](), list[StreamKey]()
         for row in tracked(self._candidates(phrases, selection), "reading runs that may match"):
             load = deployment.reader.load_so_far if row["state"] == "open" else deployment.store.load
-            graph = Lineage(key_of(row), load(key_of(row)).events)
+            stored = load(key_of(row))
+            graph = Lineage(stored.key, stored.events)
             if match := find(graph, phrases):
                 place = {"event": match.event.id, "step": step_numbers(graph).get(match.event.id)}
                 about = {name: row[name] for name in ("run_id", "tenant", "started", "agent", "session")}
                 hits.append(about | place | {"snippet": match.snippet})
+            elif not stored.erased and (stored.damage or not stored.events or lacks_payloads(graph)):
+                unreadable.append(stored.key)
             if len(hits) >= limit:
                 break
-        logged = list(map(key_of, hits)) or [StreamKey(self._own_tenant, "")]
-        deployment.journal.log_listing(logged, "search", self.purpose, self.actor)
-        return hits
+        found = list(map(key_of, hits))
+        lacking = deployment.runs(selection._replace(also=[LACKS_PAYLOADS]), len(hits) + _MAX_COUNTED + 1)
+        unsearched = {*unreadable, *map(key_of, lacking)} - set(found)
+        deployment.journal.log_listing(found or [StreamKey(self._own_tenant, "")], "search", self.purpose, self.actor)
+        return Searched(hits, sorted(unsearched)[: _MAX_COUNTED + 1])

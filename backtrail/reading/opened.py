@@ -11,15 +11,17 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from backtrail.console.figures import Timeline, timeline
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.lineage import Edge
 from backtrail.evidence.steps import Step, calls_inside, step_numbers, steps_of
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.reports import explain
+from backtrail.forensics.reports.checklist import Answer, checklist
 from backtrail.forensics.reports.conversation import Item, outline
 from backtrail.forensics.reports.summary import RunSummary, summarise
+from backtrail.forensics.reports.timeline import Timeline, timeline
+from backtrail.reading.withholding import without_payloads
 from backtrail.schemas.bodies import Body, SideEffect
 from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey
@@ -40,12 +42,23 @@ class OpenedRun:
     def __init__(self, verified: Verification, prices: Sequence[Price] = ()) -> None:
         self.verified, self.graph, self.key = verified, verified.graph, verified.evidence.key
         self.verified_at = time.time()
-        self.history: History | None = None  # once someone has followed its values
+        self.history: History | None = None  # set when a reader first follows the run's values
         self._prices = prices
 
     @property
     def is_large(self) -> bool:
         return len(self.graph.events) > LARGE_RUN_EVENTS
+
+    @cached_property
+    def without_payloads(self) -> "OpenedRun":
+        """The run as an asker without the role `payloads` is given it."""
+        bare = OpenedRun(without_payloads(self.verified))
+        bare.verified_at, bare.costs, bare.checklist = self.verified_at, self.costs, self.checklist
+        return bare
+
+    @cached_property
+    def checklist(self) -> list[Answer]:
+        return checklist(self.verified)
 
     @cached_property
     def summary(self) -> RunSummary:
@@ -107,11 +120,11 @@ class OpenedRun:
         return counts | {"started_us": began_us, "seconds": (counts["ended_us"] - began_us) / 1e6 if began_us else None}
 
     def index_every_view(self) -> None:
-        """The first page of a large run is slow anyway, and after this no other is."""
+        """Build every view's index with a large run's first page, which is slow anyway, so that later pages are quick."""
         _ = self.outline, self.drawn, self.timeline, self.edges_to, self.step_of
 
     def reference(self, event: Event[Body]) -> str:
-        """How an address names it: by its step's number if it has one."""
+        """How an address names the event: by the number of its step, if it belongs to one."""
         return str(self.step_of[event.id].number) if event.id in self.step_of else event.id
 
 
@@ -145,7 +158,7 @@ class OpenedRuns:
             self._held.pop(key, None)
         run = OpenedRun(self._deployment.reader.verify(key, so_far=True), self._deployment.settings.prices)
         if run.is_large:
-            if run.verified.state != "open":  # an open one is soon verified again
+            if run.verified.state != "open":  # an open run is soon verified again, which drops its indexes
                 run.index_every_view()
             with self._mutex:
                 self._held[key] = (version, run)
