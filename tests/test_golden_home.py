@@ -15,13 +15,12 @@ from backtrail.producers.values.encoding import encode_value
 from backtrail.schemas import manifests
 from backtrail.schemas.bodies import ModelOutput, Observation, ToolAction
 from backtrail.stream_processors import judgement
+from tests.golden.comparing import as_then, assert_views_answer_as_then, replay_as_then
 from tests.golden.home import unpack_home, write_sources
-from tests.support import cli, codes, shell, sql, verified
+from tests.support import cli, codes, shell, verified
 
 HOMES = sorted((Path(__file__).parent / "golden" / "homes").iterdir())
 NESTED_SPANS = "ab" * 16  # the id of an imported run
-# Wording may improve. Counts of what reading and replaying themselves add depend on the order of the questions.
-FREE_TO_CHANGE = frozenset(("detail", "remedy", "replay_id", "assumptions", "sandbox"))
 
 
 @pytest.fixture(params=HOMES, ids=lambda path: path.name)
@@ -30,38 +29,12 @@ def answers(request, tmp_path, monkeypatch):
     return unpack_home(request.param, tmp_path)
 
 
-def as_then(now, then):
-    """`now` without the fields that were added since, so that it can be compared with `then`."""
-    if isinstance(now, dict) and isinstance(then, dict):
-        return {
-            name: value if name in FREE_TO_CHANGE and name in now else as_then(now.get(name, "(gone)"), value)
-            for name, value in then.items()
-        }
-    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
-        return list(map(as_then, now, then))
-    return now
-
-
 def in_any_order(shown):
     """1.0.0 listed a model's span after the tool calls that it encloses, which was wrong."""
     return shown | {
         "events": sorted(shown["events"], key=itemgetter("id")),
         "edges": sorted(shown["edges"], key=itemgetter("source", "target")),
     }
-
-
-def assert_views_answer_as_then(views):
-    for view, rows in views.items():
-        columns = [name for name in rows[0] if name not in FREE_TO_CHANGE]
-        now = sql(f"SELECT {', '.join(columns)} FROM {view}")
-        bodies = {(row["run_id"], row["event_id"]): json.loads(row["body"]) for row in rows if "body" in row}
-
-        def comparable(row, bodies=bodies, columns=columns):
-            """An event's body may gain members."""
-            body = bodies and as_then(json.loads(row["body"]), bodies[row["run_id"], row["event_id"]])
-            return json.dumps({name: row[name] for name in columns} | {"body": body})
-
-        assert sorted(map(comparable, now)) == sorted(map(comparable, rows)), view
 
 
 def test_its_tables_migrate_and_rebuild_to_the_same_answers(answers):
@@ -82,12 +55,9 @@ def test_its_runs_verify_and_every_command_answers_as_it_did(answers):
 def test_its_runs_replay_through_code_as_they_did(answers, request):
     found_no_tools = request.node.callspec.id == "1.0.0"
     for asked in answers["replays"]:
-        then = asked["json"]
         done = shell("--json", *asked["words"])
-        changes = done.json["release_changes"]
-        if changes and all(what.startswith(("python", "packages/")) for what in changes):  # then it is another release
-            then = {name: then[name] for name in then.keys() - {"status", "replayed_release", "release_changes"}}
-        assert (done.status, as_then(done.json, then)) == (asked["status"], then), (asked["words"], done.err)
+        now, then = replay_as_then(done.json, asked["json"])
+        assert (done.status, now) == (asked["status"], then), (asked["words"], done.err)
         assert "status ran" not in done.err
         # That release did not take this function for a tool, so it runs in the replay as it did then.
         assert ("double ran" in done.err) == (found_no_tools and "program.py" in asked["words"])

@@ -35,11 +35,11 @@ def lay_out_agents(folder):
     (folder / "shop.db").touch()
 
 
-def unpack_home(golden, folder):
+def unpack_home(golden, folder, lay_out=lay_out_agents):
     """Returns what the release answered."""
     with tarfile.open(golden / "home.tar.gz") as archive:
         archive.extractall(folder, filter="tar")
-    lay_out_agents(folder)
+    lay_out(folder)
     return json.loads(gzip.decompress((golden / "answers.json.gz").read_bytes()))
 
 
@@ -74,48 +74,52 @@ def write_sources():
     Path("canary.txt").write_text("0 violations")
 
 
-def _ask(*words):
+def ask(*words):
     own = [*words[: words.index("--")], "--json", *words[words.index("--") :]] if "--" in words else [*words, "--json"]
-    done = subprocess.run(["backtrail", *own], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run(["backtrail", *own], capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=200)
     assert done.stdout, done.stderr
     return {"words": list(words), "status": done.returncode, "json": json.loads(done.stdout)}
 
 
-def _call(module, call):
-    source = f"{_NO_HOST_NAME}import contextlib, {module}\nwith contextlib.suppress(KeyError): {module}.{call}"
+def call(module, expression):
+    """Runs an agent in a process of its own."""
+    source = (
+        f"{_NO_HOST_NAME}import asyncio, contextlib, {module}\n"
+        f"with contextlib.suppress(KeyError): asyncio.iscoroutine(result := {module}.{expression}) and asyncio.run(result)"
+    )
     subprocess.run(["python", "-c", source], check=True)
 
 
 def _record():
     runs = {}
-    for name, module, call in (
+    for name, module, expression in (
         ("librarian", "library", "librarian('ann@example.com', 'kites')"),
         ("careless", "library", "careless('teapots')"),
         ("erased", "library", "librarian('bo@example.com', 'secrets')"),
         ("framework", "framework", "tracker(17)"),
     ):
-        _call(module, call)
-        runs[name] = _ask("runs")["json"][0]["run_id"]
+        call(module, expression)
+        runs[name] = ask("runs")["json"][0]["run_id"]
     for name in ("program", "program with a database"):
-        runs[name] = _ask("record", *CODE[name])["json"]["run_id"]
+        runs[name] = ask("record", *CODE[name])["json"]["run_id"]
     for name in ("trace", "chat"):
-        runs[name] = _ask("import", f"{name}.json")["json"][0]["run_id"]
-    _ask("replay", runs["librarian"])
-    _ask("release", "promote", "library-1", "--to", "production", "--reason", "clean", "--evidence", "canary.txt")
-    _ask("hold", runs["careless"], "--purpose", "an incident")
-    _ask("export", runs["librarian"], "-o", "export.btb")
-    _ask("checkpoint", "-o", "checkpoint.json")
-    _ask("erase", runs["erased"], "--purpose", "a request")
-    _ask("audit")
-    _ask("sql", "SELECT 1")
-    _call("library", "librarian('cy@example.com', 'maps')")
+        runs[name] = ask("import", f"{name}.json")["json"][0]["run_id"]
+    ask("replay", runs["librarian"])
+    ask("release", "promote", "library-1", "--to", "production", "--reason", "clean", "--evidence", "canary.txt")
+    ask("hold", runs["careless"], "--purpose", "an incident")
+    ask("export", runs["librarian"], "-o", "export.btb")
+    ask("checkpoint", "-o", "checkpoint.json")
+    ask("erase", runs["erased"], "--purpose", "a request")
+    ask("audit")
+    ask("sql", "SELECT 1")
+    call("library", "librarian('cy@example.com', 'maps')")
     return runs
 
 
 def _answers(runs):
     """SQL goes first, since reading and replaying add rows."""
-    runs["undrained"] = _ask("runs")["json"][0]["run_id"]
-    views = {view: _ask("sql", f"SELECT * FROM {view}")["json"] for view in VIEWS.split()}
+    runs["undrained"] = ask("runs")["json"][0]["run_id"]
+    views = {view: ask("sql", f"SELECT * FROM {view}")["json"] for view in VIEWS.split()}
     asked = [["runs"], ["report"], ["impact", "search"], ["release", "list"], ["release", "show", "library-1"]]
     asked += [[command, run_id] for run_id in runs.values() for command in ("verify", "show")]
     asked += [["verify", "export.btb"], ["why", runs["careless"]], ["diff", runs["librarian"], runs["undrained"]]]
@@ -125,12 +129,12 @@ def _answers(runs):
     return {
         "runs": runs,
         "views": views,
-        "commands": [_ask(*words) for words in asked],
-        "replays": [_ask(*words) for words in replays],
+        "commands": [ask(*words) for words in asked],
+        "replays": [ask(*words) for words in replays],
     }
 
 
-def _anonymous(member):
+def anonymous(member):
     """The private signing key stays out. Its public half is among the trusted keys."""
     if member.name.endswith("signing.pem"):
         return None
@@ -146,7 +150,7 @@ def make(out, folder):
     runs = _record()
     with tarfile.open(out / "home.tar.gz", "w:gz") as archive:
         for name in (".backtrail", "export.btb", "checkpoint.json"):
-            archive.add(name, filter=_anonymous)
+            archive.add(name, filter=anonymous)
     (out / "answers.json.gz").write_bytes(gzip.compress(json.dumps(_answers(runs)).encode(), mtime=0))
 
 

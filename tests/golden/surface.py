@@ -4,11 +4,13 @@ To add to it on purpose, run `python -m tests.golden.surface`, and read the chan
 """
 
 import argparse
+import dataclasses
 import inspect
 import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 from fastapi.testclient import TestClient
 
@@ -17,6 +19,7 @@ import backtrail.invariants
 from backtrail.cli.parser import build_parser
 from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
+from backtrail.replay.host import incidents
 from backtrail.settings import Settings
 from tests.golden.home import unpack_home
 from tests.support import cli, shell, sql, verified
@@ -94,8 +97,40 @@ def _what_an_invariant_is_given(run_id):
 def _what_a_notebook_is_given(run_id):
     client = backtrail.Client()
     yield from _members("Client", client)
+    yield from (f"Client.runs {field}" for field in fields(client.runs()))
+    yield from (f"Client.search {field}" for field in fields(client.search("kites")))
     yield from _members("RecordedRun", run := client.run(run_id))
     yield from (f"RecordedRun.steps {field}" for field in fields(run.steps))
+
+
+def _what_a_run_is_given():
+    with backtrail.run("a task") as run, backtrail.branch("a branch") as branch, backtrail.attempt("a try") as attempt:
+        return [*_members("run()", run), *_members("branch()", branch), *_members("attempt()", attempt)]
+
+
+def _fields_of_bodies():
+    """An invariant reads these."""
+    for name in backtrail.invariants.__all__:
+        value = getattr(backtrail.invariants, name)
+        if dataclasses.is_dataclass(value):
+            yield from (f"backtrail.invariants.{name}.{field.name}" for field in dataclasses.fields(value))
+    yield from (f"backtrail.invariants.EdgeKind.{name}" for name in backtrail.invariants.EdgeKind.__members__)
+
+
+def _what_a_test_is_given():
+    yield from _parameters("replay_incident", incidents.Incidents.__call__)
+    yield from _parameters("replay_incident.what_if", incidents.Incidents.what_if)
+    yield from (f"replay_incident({name}=)" for name in list(inspect.signature(incidents._plan_of).parameters)[1:])
+    yield from _members("WhatIf", incidents.WhatIf(effects=[], outcome=None))
+    yield from (f"Effect.{name}" for name in ("name", "arguments", "step") if name in incidents.Effect.model_fields)
+
+
+def _settings(model=Settings, path="setting "):
+    for name, field in model.model_fields.items():
+        yield path + name
+        for inner in get_args(field.annotation):
+            if hasattr(inner, "model_fields"):
+                yield from _settings(inner, f"{path}{name}.")
 
 
 def _flags(parser, path):
@@ -105,6 +140,7 @@ def _flags(parser, path):
                 yield from _flags(inner, f"{path} {name}")
         else:
             yield from (f"{path} {flag}" for flag in action.option_strings or [action.dest.upper()] if flag != "-h")
+            yield from (f"{path} {action.dest.upper()}={choice}" for choice in action.choices or ())
 
 
 def _views():
@@ -130,6 +166,7 @@ def _commands(runs):
         ("score", [bad, "thumbs", "0", "--comment", "careless"]),
         ("show", [bad]),
         ("show --checklist", [bad]),
+        ("show --step", ["1", good]),
         ("show --event", ["1", good]),
         ("verify", [bad]),
         ("why", [bad]),
@@ -161,6 +198,7 @@ def _commands(runs):
         ("keys trust", ["key.pem"]),
         ("keys token", ["reader", "--role", "metadata"]),
         ("keys encrypt", []),
+        ("keys reencrypt", ["default"]),
         ("keys tenant", ["default", "-o", "tenant-keys"]),
         ("gate", ["--where", f"run_id = '{good}'", "--agent", "other:poster"]),
         ("demo", []),
@@ -185,6 +223,7 @@ def _routes(runs):
     }
     for path, methods in paths.items():
         yield f"route {path}"
+        yield from (f"route {method.upper()} {path}" for method in methods)
         for parameter in (p for method in methods.values() for p in method.get("parameters", ())):
             if parameter["in"] == "query":
                 yield f"route {path}?{parameter['name']}"
@@ -195,6 +234,9 @@ def _routes(runs):
                 .json()
             )
             yield from (f"json route {path} {field}" for field in fields(answer))
+    path, score = "/api/runs/{tenant}/{run_id}/scores", {"name": "thumbs", "value": 1, "comment": "good", "step": 1}
+    posted = client.post(path.format_map(names), json=score).raise_for_status().json()
+    yield from (f"json route POST {path} {field}" for field in fields(posted))
 
 
 def surface():
@@ -206,10 +248,13 @@ def surface():
             *_what_an_invariant_is_given(runs["librarian"]),
             *_what_a_notebook_is_given(runs["librarian"]),
             *_flags(build_parser(), "$ backtrail"),
-            *(f"setting {name}" for name in Settings.model_fields),
+            *_what_a_test_is_given(),
+            *_fields_of_bodies(),
+            *_settings(),
             *_views(),
             *_json_of_commands(runs),
             *_routes(runs),
+            *_what_a_run_is_given(),
         }
     )
 
