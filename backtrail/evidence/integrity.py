@@ -86,6 +86,9 @@ def gaps_are_explicit(graph: Lineage) -> Iterator[Finding]:
             yield Finding(Code.UNCAPTURED_INPUT, describe_gap(gap.body), at=gap, artifact=what, remedy=gap.body.remedy)
         elif gap.body.reason == "source":
             yield Finding(Code.SOURCE_INCOMPLETE, f"the source cannot supply: {what}", at=gap, artifact=what)
+        elif what != "events":
+            message = f"Backtrail failed while it recorded {what}" + (f" at {gap.body.site}" if gap.body.site else "")
+            yield Finding(Code.EVENTS_LOST, message, at=gap, artifact="events", remedy=gap.body.remedy)
         else:
             yield Finding(Code.EVENTS_LOST, f"{gap.body.count} events could not be written", at=gap, artifact="events")
 

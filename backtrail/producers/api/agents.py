@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import BacktrailError, InputError
 from backtrail.producers.api.tools import choose_wrapper
+from backtrail.producers.hooking.guard import contained
 from backtrail.producers.port.functions import import_name, name_of, named_arguments, signature_of, source_file
 from backtrail.producers.port.gateway import NO_VALUE, RunOptions, Scope, ending_of
 from backtrail.producers.port.scope import (
@@ -50,7 +51,8 @@ class Run:
     def _begin(self) -> Scope | None:
         outer = current() or default_scope()
         if outer and (outer.gateway.replay or self._is_part_of(outer)):
-            self.id, self._finish = outer.gateway.key.run_id, outer.gateway.inner_run(self._task, self._options)
+            with contained(f"the start of {self._options.name}", outer.gateway):
+                self.id, self._finish = outer.gateway.key.run_id, outer.gateway.inner_run(self._task, self._options)
             return outer
         try:
             from backtrail.producers.recording.installation import prepare
@@ -76,13 +78,19 @@ class Run:
     def _returning(self, value: Any) -> Any:
         """Called inside the block. If `value` is work that has yet to be done, the run stays open until it is."""
         scope, self.outcome = CURRENT.get(None), value
-        if scope is None or not (inspect.iscoroutine(value) or stream_of(value)):
-            return value
+        with contained("the run's outcome"):
+            if scope and (inspect.iscoroutine(value) or stream_of(value)):
+                return self._continuing(value, scope)
+        return value
+
+    def _continuing(self, value: Any, scope: Scope) -> Any:
         rest = Run(self._options, self._task)
-        rest._finish, self._finish = self._finish, rest._finish
         if inspect.iscoroutine(value):  # an async function behind a plain wrapper
-            return rest._awaiting(value, scope)
-        return with_stream_followed(value, scope, rest._ended)
+            followed = rest._awaiting(value, scope)
+        else:
+            followed = with_stream_followed(value, scope, rest._ended)
+        rest._finish, self._finish = self._finish, rest._finish
+        return followed
 
     async def _awaiting(self, work: Awaitable[Any], scope: Scope) -> Any:
         try:
@@ -101,7 +109,10 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         CURRENT.set(self._outer)
-        self._finish(ending_of(error) if error else RETURNED, error or self.outcome)
+        if error is None:  # an exception can be false, as one that holds an empty list of causes often is
+            self._finish(RETURNED, self.outcome)
+        else:
+            self._finish(ending_of(error), error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -191,12 +202,14 @@ def agent(  # type: ignore[misc]
 
         signature, file = signature_of(function), source_file(function)
         title, importable = str(name or name_of(function)), import_name(function)
-        prepare_early()
+        with contained("the definition of an agent"):
+            prepare_early()
 
         def new_run(args: Any, kwargs: Any) -> Run:
             try:
                 chosen: list[Any] = [v(*args, **kwargs) if callable(v) else v for v in (tenant, tier, subjects)]
             except Exception as error:  # a run under a guessed tenant, tier or subject would be worse than none
+                pass_on_interruption(error)
                 log.error("the tenant, tier or subjects function of %s raised %s", title, type(error).__name__)
                 chosen = ["", None, ()]
             options = RunOptions(title, "function", file, release, *chosen)._replace(
@@ -248,8 +261,10 @@ def handoff() -> str:
 
     Outside a run the token is empty, and `resume` does nothing with it.
     """
-    scope = current()
-    return scope.gateway.hand_off(scope) if scope else ""
+    if scope := current():
+        with contained("a hand-off"):
+            return scope.gateway.hand_off(scope)
+    return ""
 
 
 @contextmanager
@@ -259,6 +274,7 @@ def resume(token: str | None) -> Iterator[None]:
     from backtrail.producers.recording.lifecycle import resumed
 
     if token:
-        prepare()
+        with contained("a hand-off"):
+            prepare()
     with resumed(token):
         yield

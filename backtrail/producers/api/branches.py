@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from backtrail.producers.api.notes import as_number, note
+from backtrail.producers.hooking.guard import contained, records_only
 from backtrail.producers.port.gateway import Lease, Note, Scope, is_cancellation
 from backtrail.producers.port.scope import current, entered
 from backtrail.producers.recording.calls import worker_id
@@ -23,12 +24,14 @@ class Branch:
         self._scope, self._opened = scope, opened
         self._ended = False
 
+    @records_only()
     def _change(self, state: str, reason: Any = None, **fields: Any) -> None:
         kind = EdgeKind.CANCELLED if state in ("pruned", "cancelled") else EdgeKind.DERIVED_FROM
         body = dataclasses.replace(self._opened, state=state, **fields)
         note(self._scope, Note(body, {} if reason is None else {"reason": reason}, link(kind, self._opened.node)))
         self._ended |= state != "scored"
 
+    @records_only()
     def score(self, value: float | Mapping[str, float], *, scorer: str = "", cost: float | None = None) -> None:
         """Record a score, or several by name. Each is also a partial result, with its time."""
         given = value if isinstance(value, Mapping) else {"score": value}
@@ -49,14 +52,17 @@ def branch(
     """Record a block as a branch of `parent`, or else of the enclosing branch. `state` is what it starts from."""
     scope = current()
     above = (parent._scope if parent else None) or scope
-    if scope is None or above is None:
+    node, ending = None, "completed"
+    if scope and above:
+        with contained("a branch"):
+            body = bodies.Branch(name, depth=above.depth + 1, policy=marked(policy), deadline_s=as_number(deadline_s))
+            values, links = {} if state is None else {"state": state}, link(EdgeKind.DERIVED_FROM, above.branch)
+            opened = note(scope._replace(branch=above.branch), Note(body, values, links))
+            inner = scope._replace(branch=opened.event, depth=body.depth)
+            node = Branch(inner, dataclasses.replace(body, node=opened.event))
+    if node is None:
         yield Branch(None, bodies.Branch())
         return
-    body = bodies.Branch(name, depth=above.depth + 1, policy=marked(policy), deadline_s=as_number(deadline_s))
-    values = {} if state is None else {"state": state}
-    opened = note(scope._replace(branch=above.branch), Note(body, values, link(EdgeKind.DERIVED_FROM, above.branch)))
-    inner = scope._replace(branch=opened.event, depth=body.depth)
-    node, ending = Branch(inner, dataclasses.replace(body, node=opened.event)), "completed"
     try:
         with entered(inner):
             yield node
@@ -75,6 +81,7 @@ class Attempt:
         self._scope, self._started, self._event = scope, started, event
         self._rejected = False
 
+    @records_only()
     def _change(self, state: str, values: Mapping[str, Any]) -> None:
         body = dataclasses.replace(self._started, state=state)
         note(self._scope, Note(body, values, link(EdgeKind.DERIVED_FROM, self._event)))
@@ -96,28 +103,31 @@ def attempt(
 ) -> Iterator[Attempt]:
     """Record a block as one attempt at a logical operation. Side effects in it carry these identities."""
     scope = current()
-    if scope is None:
+    tried = None
+    if scope:
+        with contained("an attempt"):
+            label = scope.gateway.redactor.label
+            body = bodies.Attempt(
+                name=label(str(operation_id)),
+                attempt_id=os.urandom(8).hex(),
+                state="started",
+                worker_id=label(str(worker or worker_id())),
+                lease_epoch=integer(lease_epoch),
+                fenced=bool(fenced),
+            )
+            event = note(scope, Note(body)).event
+            lease = Lease(
+                operation_id=body.name,
+                attempt_id=body.attempt_id,
+                worker_id=body.worker_id,
+                epoch=body.lease_epoch,
+                idempotency_key=label(str(idempotency_key)),
+                event=event,
+            )
+            tried = Attempt(scope, body, event)
+    if scope is None or tried is None:
         yield Attempt(None, bodies.Attempt())
         return
-    label, epoch = scope.gateway.redactor.label, integer(lease_epoch)
-    body = bodies.Attempt(
-        name=label(str(operation_id)),
-        attempt_id=os.urandom(8).hex(),
-        state="started",
-        worker_id=label(str(worker or worker_id())),
-        lease_epoch=epoch,
-        fenced=bool(fenced),
-    )
-    event = note(scope, Note(body)).event
-    lease = Lease(
-        operation_id=body.name,
-        attempt_id=body.attempt_id,
-        worker_id=body.worker_id,
-        epoch=epoch,
-        idempotency_key=label(str(idempotency_key)),
-        event=event,
-    )
-    tried = Attempt(scope, body, event)
     try:
         with entered(scope._replace(lease=lease)):
             yield tried

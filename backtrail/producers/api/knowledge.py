@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from backtrail.producers.api.notes import Ref, as_number, note
 from backtrail.producers.api.tools import Derived, Tool, derive
+from backtrail.producers.hooking.guard import records_only
 from backtrail.producers.port.boundary import Crossed
 from backtrail.producers.port.functions import name_of
 from backtrail.producers.port.gateway import Note, Scope, ToolCall
@@ -119,6 +120,7 @@ def memory(*, name: str = "", version: str | None = None) -> Callable[[F], F]:
     return decorate
 
 
+@records_only(Ref())
 def remembered(item: MemoryItem) -> Ref:
     """Record that the run wrote `item` to memory. Call it in the tool that stores it."""
     body = _memory(item, "write")

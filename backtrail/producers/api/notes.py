@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final, TypeVar, cast
 
 from backtrail.producers.api.tools import Tool
+from backtrail.producers.hooking.guard import contained, records_only
 from backtrail.producers.port import boundary
 from backtrail.producers.port.functions import is_async, name_of, named_arguments, signature_of, source_version
 from backtrail.producers.port.gateway import Note, Scope, ToolCall
@@ -50,6 +51,7 @@ def as_number(value: Any) -> float | None:
         return None
 
 
+@records_only(Ref())
 def observe(
     value: Any,
     *,
@@ -78,16 +80,19 @@ def _inference(kind: str, statement: Any, sources: Iterable[object]) -> Ref:
     return note(current(), Note(body, {"statement": statement}, links_to(EdgeKind.DERIVED_FROM, given)))
 
 
+@records_only(Ref())
 def infer(statement: Any, *, sources: Iterable[object] = ()) -> Ref:
     """Record something concluded rather than observed."""
     return _inference("inference", statement, sources)
 
 
+@records_only(Ref())
 def claim(statement: Any, *, sources: Iterable[object]) -> Ref:
     """Record a claim with what supports it: `Ref`s, retrieved `Document`s, or their content."""
     return _inference("claim", statement, sources)
 
 
+@records_only(Ref())
 def decide(
     policy: str,
     selected: object,
@@ -121,9 +126,10 @@ def policy(*, alternatives: Sequence[object] = (), version: str | None = None, n
 
         def decided(args: Any, kwargs: Any, selected: Any) -> Any:
             if scope := current():
-                known = source_version(function) if version is None else marked(version)
-                body = PolicyDecision(name or name_of(function), known, str(selected), [str(a) for a in alternatives])
-                note(scope, Note(body, {"state": named_arguments(signature, args, kwargs)}))
+                with contained("a decision"):
+                    known = source_version(function) if version is None else marked(version)
+                    body = PolicyDecision(name or name_of(function), known, str(selected), list(map(str, alternatives)))
+                    note(scope, Note(body, {"state": named_arguments(signature, args, kwargs)}))
             return selected
 
         def plain(*args: Any, **kwargs: Any) -> Any:
@@ -152,6 +158,7 @@ def _candidate(scope: Scope | None, content: Any, name: str = "", sources: Itera
     return Ref(ref.event, digest)
 
 
+@records_only(Ref())
 def candidate(content: Any, *, name: str = "", sources: Iterable[Ref] = ()) -> Ref:
     """Record a possible result. It is identified by its content, so an edited candidate is another candidate."""
     return _candidate(current(), content, name, sources)
@@ -163,6 +170,7 @@ def _judged(scope: Scope | None, subject: Any, body: Mapping[str, Any], values: 
     return note(scope, Note(evidence, values, link(EdgeKind.DERIVED_FROM, tested.event, call), 2), tested.sha256)
 
 
+@records_only(Ref())
 def verdict(
     candidate: Any,
     passed: bool,
@@ -205,7 +213,7 @@ def verifier(*, version: str | None = None, name: str = "") -> Callable[[F], F]:
     def decorate(function: F) -> F:
         def annotate(scope: Scope, arguments: Mapping[str, Any], answer: boundary.Crossed) -> None:
             body = {"name": call.name, "version": described.resolved_version, "verdict": verdict_of(answer.value)}
-            _judged(scope, next(iter(arguments.values())), body, {}, answer.event)
+            _judged(scope, next(iter(arguments.values()), None), body, {}, answer.event)
 
         call = ToolCall(name or name_of(function), {}, "verifier")
         described = Tool(function, call, version, annotate=annotate)
@@ -214,6 +222,7 @@ def verifier(*, version: str | None = None, name: str = "") -> Callable[[F], F]:
     return decorate
 
 
+@records_only()
 def conclude(
     candidate: Any = None,
     *,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from backtrail.producers.api.notes import Ref, note
+from backtrail.producers.hooking.guard import records_only
 from backtrail.producers.port.gateway import Note
 from backtrail.producers.port.scope import current, entered
 from backtrail.producers.release.environment import worktree_state
@@ -53,6 +54,7 @@ class DevOpsState:
     _IDENTITIES: ClassVar[tuple[str, ...]] = ("environment", "revision", "change_request", "rollback_target")
 
 
+@records_only(Ref())
 def snapshot(state: BrowserState | DataState | DevOpsState | os.PathLike[str] | str) -> Ref:
     """Record typed state, or the git worktree at a path: its commit, dirty diff and untracked files."""
     scope = current()

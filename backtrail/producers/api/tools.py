@@ -7,9 +7,10 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Final, TypeVar, cast, overload
 
 from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.hooking.guard import Function, Hook, contained
 from backtrail.producers.port import boundary
 from backtrail.producers.port.functions import is_async, name_of, named_arguments, signature_of, source_version
 from backtrail.producers.port.gateway import Live, Scope, ToolCall, is_cancellation
@@ -69,13 +70,15 @@ class Tool:
         return source_version(self.function) if self.version is None else marked(self.version)
 
     def _call(self, args: Any, kwargs: Any) -> ToolCall:
-        return self.template._replace(
-            arguments=named_arguments(self._signature, args, kwargs),
-            version=self.resolved_version,
-            operation_id=None if self.operation is None else derive(self.operation, args, kwargs),
-            idempotency_key=derive(self.idempotency_key, args, kwargs),
-            snapshot=derive(self.snapshot, args, kwargs),
-        )
+        with contained(f"the arguments of {self.template.name}"):
+            return self.template._replace(
+                arguments=named_arguments(self._signature, args, kwargs),
+                version=self.resolved_version,
+                operation_id=None if self.operation is None else derive(self.operation, args, kwargs),
+                idempotency_key=derive(self.idempotency_key, args, kwargs),
+                snapshot=derive(self.snapshot, args, kwargs),
+            )
+        return self.template  # the call itself is still recorded, and a side effect's intent goes to disk first
 
     def _answer(self, scope: Scope, call: ToolCall, answer: boundary.Crossed) -> Any:
         if answer.pending:
@@ -85,17 +88,14 @@ class Tool:
 
             return later()
         if self.annotate:
-            try:
+            with contained(f"what the result of {call.name} means", scope.gateway):
                 self.annotate(scope, call.arguments, answer)
-            except Exception as error:
-                pass_on_interruption(error)
-                log.warning("the result of %s could not be described (%s)", call.name, type(error).__name__)
         return answer.value
 
     def _probe_call(self, probe: Callable[..., Any], call: ToolCall, part: str) -> ToolCall:
         return ToolCall(f"{call.name} {part}", call.arguments, version=source_version(probe))
 
-    def _run(self, scope: Scope, args: Any, kwargs: Any) -> Any:
+    def _run(self, scope: Scope, function: Function, args: Any, kwargs: Any) -> Any:
         call = self._call(args, kwargs)
 
         def observe(part: str, inner: Scope | None) -> str:
@@ -109,13 +109,13 @@ class Tool:
         def run(ticket: Live) -> Any:
             ticket.precondition = observe("precondition", ticket.inner)
             try:
-                return self.function(*args, **kwargs)
+                return function(*args, **kwargs)
             finally:
                 ticket.postcondition = observe("postcondition", ticket.inner)
 
         return self._answer(scope, call, boundary.through(scope, call, run))
 
-    async def _run_async(self, scope: Scope, args: Any, kwargs: Any) -> Any:
+    async def _run_async(self, scope: Scope, function: Function, args: Any, kwargs: Any) -> Any:
         call = self._call(args, kwargs)
 
         async def observe(part: str, inner: Scope | None) -> str:
@@ -128,7 +128,7 @@ class Tool:
         async def run(ticket: Live) -> Any:
             ticket.precondition = await observe("precondition", ticket.inner)
             try:
-                return await self.function(*args, **kwargs)
+                return await function(*args, **kwargs)
             finally:
                 if not is_cancellation(sys.exception()):  # it must not hold up a cancellation
                     ticket.postcondition = await observe("postcondition", ticket.inner)
@@ -142,11 +142,13 @@ class Tool:
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             scope = boundary.tool_scope()
-            return self._run(scope, args, kwargs) if scope else function(*args, **kwargs)
+            return _TOOL.run(function, args, kwargs, self, scope) if scope else function(*args, **kwargs)
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             scope = boundary.tool_scope()
-            return await (self._run_async(scope, args, kwargs) if scope else function(*args, **kwargs))
+            return await (
+                _ASYNC_TOOL.run_async(function, args, kwargs, self, scope) if scope else function(*args, **kwargs)
+            )
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             scope, start = boundary.tool_scope(), functools.partial(function, *args, **kwargs)
@@ -157,6 +159,10 @@ class Tool:
             return boundary.through_async_generator(scope, self._call(args, kwargs), start) if scope else start()
 
         return choose_wrapper(function, plain, coroutine, generator, async_generator)
+
+
+_TOOL: Final = Hook("a tool", Tool._run)
+_ASYNC_TOOL: Final = Hook("an async tool", Tool._run_async)
 
 
 def choose_wrapper(function: Any, plain: Any, coroutine: Any, generator: Any, async_generator: Any) -> Any:

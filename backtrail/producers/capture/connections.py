@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Final
 
 from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.hooking.guard import raise_to_agent
 from backtrail.producers.port.gateway import HttpReply, HttpRequest, Scope, Served, ToolCall, ending_of
 from backtrail.producers.port.scope import current, current_replay, default_scope, outside_run
 from backtrail.schemas.bodies import ABANDONED, RAISED, RETURNED
@@ -28,6 +29,8 @@ class Connection:
         self.address = address
         self.tls: tuple[Any, str | None] | None = None  # the context, and the server's name
         self.error: BaseException | None = None  # what the original raised at the point where the replay's data ends
+        # Bytes that were recorded but that the socket did not take, which the client will offer again.
+        self.announced_bytes = 0
         self._far_end = far_end
         self._exchange: Any = None
         self._is_followed = True
@@ -119,7 +122,7 @@ class Connection:
     def received(self, data: bytes) -> None:
         if self.is_replayed:
             if not data and self.error:
-                raise self.error
+                raise_to_agent(self.error)
         elif self._exchange and self._is_followed:
             self._exchange.received(data)
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Final, NoReturn, Self
 
 from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.hooking.guard import Function, Hook, raise_to_agent
 from backtrail.producers.port.boundary import cross, cross_async, outermost_scope
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.port.scope import current_replay
@@ -35,7 +36,7 @@ def program_operation(program: str, what: str, args: Sequence[Any], kwargs: Mapp
 
 
 def _gone(what: str) -> NoReturn:
-    raise ProcessLookupError(errno.ESRCH, f"a replay started no program, so it has no {what}")
+    raise_to_agent(ProcessLookupError(errno.ESRCH, f"a replay started no program, so it has no {what}"))
 
 
 class Pipe:
@@ -51,7 +52,7 @@ class Pipe:
                 self._operate_async if self._is_async and name in _ASYNC_PIPE_METHODS else self._operate, name
             )
         if name in ("fileno", "buffer", "raw", "readinto"):
-            notice("a program's pipe, read beneath its methods")
+            notice("a program's pipe, read through its descriptor or buffer")
         if self._real is not None:
             return getattr(self._real, name)
         if name in ("close", "flush", "write_eof"):
@@ -68,18 +69,16 @@ class Pipe:
         return getattr(self._real, name)(*args, **kwargs) if self._real is not None else _gone(self._name)
 
     def _operate(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        real = partial(self._real_method, name, *args, **kwargs)
-        scope = outermost_scope()
-        return (
-            cross(scope, program_operation(self._program, f"{self._name}.{name}", args, kwargs), real)
-            if scope
-            else real()
-        )
+        return _USING.run(partial(self._real_method, name), args, kwargs, self, name, cross)
 
     async def _operate_async(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        real, scope = partial(self._real_method, name, *args, **kwargs), outermost_scope()
-        call = program_operation(self._program, f"{self._name}.{name}", args, kwargs)
-        return await (cross_async(scope, call, real) if scope else real())
+        return await _USING.run_async(partial(self._real_method, name), args, kwargs, self, name, cross_async)
+
+    def _use(self, name: str, crossing: Function, method: Function, args: Any, kwargs: Any) -> Any:
+        real, scope = partial(method, *args, **kwargs), outermost_scope()
+        if scope is None:
+            return real()
+        return crossing(scope, program_operation(self._program, f"{self._name}.{name}", args, kwargs), real)
 
     def __iter__(self) -> Self:
         return self
@@ -102,6 +101,9 @@ class Pipe:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+_USING: Final = Hook("a program's pipe", Pipe._use)
 
 
 @contextmanager

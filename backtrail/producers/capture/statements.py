@@ -19,7 +19,7 @@ _COMMENTS_AND_TEXT: Final = re.compile(r"(?s)--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'")
 _READS: Final = ("select", "with", "values", "table", "show", "explain", "pragma", "describe", "fetch", "declare", "")
 _CHANGES: Final = re.compile(r"\b(?:insert|(?<!for )(?<!key )update|delete|merge|replace into|nextval|setval)\b")
 # These set up or tidy a connection, so whether they are run depends on whether a pool had one ready.
-_UPKEEP: Final = (
+_CONNECTION_SETUP: Final = (
     "begin",
     "start",
     "savepoint",
@@ -74,18 +74,26 @@ def verb_of(sql: str) -> str:
     return re.split(r"\W", _words(sql), maxsplit=1)[0]
 
 
+def holds_several_statements(sql: str) -> bool:
+    return ";" in sql and ";" in _words(sql).strip("; ")
+
+
 def is_a_write(sql: str) -> bool:
     verb = verb_of(sql)
-    return bool(_CHANGES.search(_words(sql))) if verb in _READS else verb not in (*_UPKEEP, "rollback", "abort")
+    return (
+        bool(_CHANGES.search(_words(sql))) if verb in _READS else verb not in (*_CONNECTION_SETUP, "rollback", "abort")
+    )
 
 
-def is_upkeep(sql: str) -> bool:
+def is_connection_setup(sql: str) -> bool:
     verb = verb_of(sql)
     is_a_setting = verb == "pragma" and "=" in sql
     is_a_toolkits = is_called_from(
         "sqlalchemy", ("first_connect", "initialize", "on_connect", "do_ping", "_do_ping_w_event")
     )
-    return verb in _UPKEEP or is_a_setting or is_a_toolkits or not verb or is_called_from("asyncpg", ("reset",))
+    return (
+        verb in _CONNECTION_SETUP or is_a_setting or is_a_toolkits or not verb or is_called_from("asyncpg", ("reset",))
+    )
 
 
 def made_up_result(sql: str) -> Table:
@@ -111,7 +119,7 @@ class Statement:
         self._ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in _words(sql)
         self._writes = is_a_write(sql) and not (is_librarys and system == "sqlite")
         # Ending a transaction that holds no write changes nothing, and pools do it as they please.
-        self.is_recorded = self._connection in pending if self._ends_transaction else not is_upkeep(sql)
+        self.is_recorded = self._connection in pending if self._ends_transaction else not is_connection_setup(sql)
         arguments = {
             "statement": sql,
             **({"parameters": _hiding_secrets(scope, sql, parameters)} if parameters else {}),

@@ -3,6 +3,7 @@
 import sys
 from typing import Any, Final
 
+from backtrail.producers.hooking.guard import callback
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.port.origins import origin
 from backtrail.producers.port.scope import current, current_replay, process
@@ -14,6 +15,7 @@ _WATCHED: Final = {
     "subprocess.Popen": "subprocess",
     "os.system": "subprocess",
     "os.posix_spawn": "subprocess",
+    "import": "",
     "os.putenv": "",
     "os.unsetenv": "",
     "sqlite3.connect": "sqlite",
@@ -26,17 +28,22 @@ def notice(what: str, remedy: str = WRAP_IT) -> None:
         scope.gateway.uncaptured(what, remedy)
 
 
+def use_uncaptured(what: str, *, stops_a_replay: bool = True) -> None:
+    """The code is about to reach the world in a way that is not captured. A recording says so, and so does a replay."""
+    notice(what)
+    if (replay := current_replay()) and (scope := current()) and not scope.parent:
+        if stops_a_replay:
+            replay.lack(f"{what}, which is not captured")
+        replay.assume(f"{what} is not captured, so it read today's data", degrades=True)
+
+
 def report_use(owner: Any, name: str, what: str, *, stops_a_replay: bool = True) -> None:
-    """Patch a function that reaches the world in a way that is not captured, so that a run which calls it says so."""
+    """Patch a function so that each call of it is a `use_uncaptured`."""
 
     @replace(owner, name)
     def _(function: Function) -> Function:
         def reported(*args: Any, **kwargs: Any) -> Any:
-            notice(what)
-            if (replay := current_replay()) and (scope := current()) and not scope.parent:
-                if stops_a_replay:
-                    replay.lack(f"{what}, which is not captured")
-                replay.assume(f"{what} is not captured, so it read today's data", degrades=True)
+            use_uncaptured(what, stops_a_replay=stops_a_replay)
             return function(*args, **kwargs)
 
         return reported
@@ -44,9 +51,16 @@ def report_use(owner: Any, name: str, what: str, *, stops_a_replay: bool = True)
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     """A boundary makes its own calls outside the run's scope, or inside a call, so those are not seen here."""
-    if event not in _WATCHED:
-        return
-    if not (what := _WATCHED[event]):
+    if event in _WATCHED:
+        _saw(event, arguments)
+
+
+@callback("Python's audit events")
+def _saw(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "import":
+        if prepare := process.before_import.get(arguments[0]):
+            prepare()
+    elif not (what := _WATCHED[event]):
         process.environment_changes += 1
     elif event != "sqlite3.connect" or "sqlite" not in process.integrations:
         notice(what)

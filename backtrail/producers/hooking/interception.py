@@ -1,19 +1,22 @@
 """Takes over a Python function in place, so that every reference to it is caught, however early it was taken.
 
-The function's code is replaced by a stub with the same name, parameters, kind and free variables, so that frameworks
-which inspect it see no difference. The stub hands the original function and the call's arguments to a handler.
+The function's code is replaced by a stub with the same name, docstring, parameters, kind and free variables, so that
+frameworks which inspect it see no difference. The stub hands the original function and the call's arguments to a hook.
 """
 
-import ctypes
 import inspect
 from collections.abc import Callable
 from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any, Final
 
+from backtrail.producers.hooking.guard import Hook
+
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # the original, args and kwargs
 
 _MARK: Final = "backtrail: the handler goes here"
+_DOCSTRING_MARK: Final = "backtrail: the docstring goes here"
+_HAS_DOCSTRING: Final = getattr(inspect, "CO_HAS_DOCSTRING", 0)  # before 3.14, a first constant that is text is one
 _BODIES: Final = {
     0: "return {call}",
     inspect.CO_COROUTINE: "return await {call}",
@@ -36,13 +39,14 @@ _KINDS: Final = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_G
 class _Entry:
     """Stands among a stub's constants."""
 
-    def __init__(self, code: CodeType, handler: Handler) -> None:
-        self.code, self.handler = code, handler
+    def __init__(self, code: CodeType, hook: Hook) -> None:
+        self.code, self.hook = code, hook
 
     def enter(self, carrier: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`carrier` is a lambda of the stub's, which brings the globals and the closure of the function that was called."""
         original = FunctionType(self.code, carrier.__globals__, None, None, carrier.__closure__)
-        return self.handler(original, args, kwargs)
+        run = self.hook.run_async if self.code.co_flags & inspect.CO_COROUTINE else self.hook.run
+        return run(original, args, kwargs)
 
 
 def original_code(code: CodeType) -> CodeType:
@@ -64,18 +68,28 @@ def _parameters(code: CodeType) -> tuple[str, str, str]:
     return ", ".join(declared), f"({args})", f"{{{kwargs}}}"
 
 
-def stub_for(code: CodeType, handler: Handler) -> CodeType:
-    """For a coroutine function the handler must return an awaitable, and for a generator a generator of that kind."""
+def docstring_of(code: CodeType) -> str | None:
+    """What a function that is made from this code gets as its `__doc__`."""
+    first = code.co_consts[0] if code.co_consts else None
+    return first if isinstance(first, str) and (not _HAS_DOCSTRING or code.co_flags & _HAS_DOCSTRING) else None
+
+
+def stub_for(code: CodeType, hook: Hook) -> CodeType:
+    """For a coroutine function the hook must return an awaitable, and for a generator a generator of that kind."""
     declared, args, kwargs = _parameters(code)
     free, kind = ", ".join(code.co_freevars), code.co_flags & _KINDS
     call = f"{_MARK!r}.enter(lambda: [{free}], {args}, {kwargs})"
     keyword = "async def" if kind in (inspect.CO_COROUTINE, inspect.CO_ASYNC_GENERATOR) else "def"
-    source = f"def outer({free}):\n    {keyword} stub({declared}):\n        {_BODIES[kind].format(call=call)}"
-    stub = compile(source, code.co_filename, "exec")
+    docstring = docstring_of(code)
+    body = ("" if docstring is None else f"{_DOCSTRING_MARK!r}\n        ") + _BODIES[kind].format(call=call)
+    source = f"def outer({free}):\n    {keyword} stub({declared}):\n        {body}"
+    stub = compile(source, code.co_filename, "exec", optimize=0)
     for _ in ("outer", "stub"):
         stub = next(constant for constant in stub.co_consts if isinstance(constant, CodeType))
+    marks = {_MARK: _Entry(code, hook), _DOCSTRING_MARK: docstring}
     return stub.replace(
-        co_consts=tuple(_Entry(code, handler) if constant == _MARK else constant for constant in stub.co_consts),
+        co_consts=tuple(marks.get(each, each) if isinstance(each, str) else each for each in stub.co_consts),
+        co_flags=stub.co_flags | code.co_flags & inspect.CO_ITERABLE_COROUTINE,
         co_name=code.co_name,
         co_qualname=code.co_qualname,
         co_firstlineno=code.co_firstlineno,
@@ -91,17 +105,5 @@ def _all_on_first_line(code: CodeType) -> bytes:
 
 def intercept(function: Any, handler: Handler) -> None:
     if original_code(function.__code__) is function.__code__:
-        function.__code__ = stub_for(function.__code__, handler)
-
-
-def replace_constant(parent: CodeType, old: CodeType, new: CodeType) -> None:
-    """Make the functions that `parent` defines from now on use `new`, even in a frame that is already running.
-
-    Such a frame reads its constants from this very tuple, so it is changed in place. `old` is never freed.
-    """
-    constants = parent.co_consts
-    slots: Any = (ctypes.py_object * len(constants)).from_address(id(constants) + tuple.__basicsize__)
-    for position, constant in enumerate(constants):
-        if constant is old and ctypes.c_void_p.from_buffer(slots, position * tuple.__itemsize__).value == id(old):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))
-            slots[position] = new
+        hook = Hook(f"{function.__module__}.{function.__qualname__}", handler)
+        function.__code__ = stub_for(function.__code__, hook)

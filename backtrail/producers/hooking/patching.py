@@ -1,23 +1,35 @@
-"""The ways in which hooks are put in place. `interception` has one more, for a function that others may hold."""
+"""Puts hooks in place, each behind the guard. `interception` has one more way, for a function that others may hold."""
 
-import ctypes
 import functools
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from backtrail.common.ownership import users_modules
+from backtrail.producers.hooking.guard import guarded
 
 Function = Callable[..., Any]
 
 
+def _name_of(owner: Any, name: str) -> str:
+    if isinstance(owner, ModuleType):
+        return f"{owner.__name__}.{name}"
+    return f"{owner.__module__}.{owner.__qualname__}.{name}"
+
+
 def replace(owner: Any, name: str) -> Callable[[Callable[[Function], Function]], None]:
-    """Decorates a function that takes the original and returns its replacement. Raises if there is no original."""
+    """Decorates a function that takes the original and returns the hook. Raises if there is no original.
+
+    That function is called again for each call, so it must be cheap and must keep no state of its own.
+    """
 
     def apply(make: Callable[[Function], Function]) -> None:
         original = getattr(owner, name)
         if not getattr(original, "_backtrail", False):  # one library may be imported under two names
-            replacement: Any = functools.wraps(original)(make(original))
+            hook = guarded(_name_of(owner, name), make, original)
+            is_bound_as_a_method = hasattr(type(original), "__get__")
+            replacement: Any = functools.wraps(original)(hook) if is_bound_as_a_method else Unbound(owner, name, hook)
             replacement._backtrail = True
             setattr(owner, name, replacement)
 
@@ -40,22 +52,12 @@ class Unbound:
 
 
 def replace_builtin(module: Any, name: str, make: Callable[[Function], Function]) -> None:
-    """Also rebinds the names that the user's modules took earlier, by `from os import listdir` and the like."""
+    """As `replace`. It also rebinds the names that the user's modules took earlier, by `from os import listdir`."""
     original = getattr(module, name)
-    replacement = Unbound(module, name, make(original))
+    replacement = Unbound(module, name, guarded(_name_of(module, name), make, original))
     setattr(module, name, replacement)
     for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         if original in abilities:
             abilities.add(replacement)
     for members in (vars(each) for each in users_modules()):
         members.update({alias: replacement for alias, value in list(members.items()) if value is original})
-
-
-def make_mutable(cls: type) -> None:
-    """Let attributes be set on a class of native code, so that instances which exist already are patched too."""
-    heap_type, immutable_type = 1 << 9, 1 << 8
-    if not cls.__flags__ & heap_type:
-        raise TypeError(f"{cls.__name__} is a static type")
-    words = (ctypes.c_ulong * 32).from_address(id(cls))
-    (position,) = (at for at, word in enumerate(words) if word == cls.__flags__)
-    words[position] &= ~immutable_type

@@ -6,6 +6,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from backtrail.producers.capture.statements import MAX_ROWS, Table, verb_of
+from backtrail.producers.hooking.guard import for_the_agent
 from backtrail.producers.hooking.patching import Function
 from backtrail.producers.port.functions import is_async
 from backtrail.producers.port.scope import current_replay
@@ -32,13 +33,14 @@ class OfflineConnection:
 
 
 class _Result:
-    """Stands for libpq's result, and for the transformer that reads rows from it."""
+    """Stands for libpq's result."""
 
     def __init__(self, table: Table) -> None:
         self._table, self.nfields, self.ntuples = table, len(table.columns), len(table.rows)
         self.status = TUPLES_OK if table.columns else _COMMAND_OK
         self.command_status = table.facts.get("status", "").encode()
-        self.encoding = "utf-8"
+        self.command_tuples = table.facts.get("rowcount", len(table.rows))
+        self.rows = table.rows
 
     def _type(self, column: int) -> Sequence[int]:
         return list(self._table.facts["types"][column]) if "types" in self._table.facts else (25, -1, -1)
@@ -55,27 +57,50 @@ class _Result:
     def fsize(self, column: int) -> int:
         return self._type(column)[2]
 
+
+class _Transformer:
+    """Stands for what reads rows from the cursor's current result."""
+
+    encoding = "utf-8"
+
+    def __init__(self, result: _Result, *, lacks_later_results: bool) -> None:
+        self._rows, self.lacks_later_results = result.rows, lacks_later_results
+
+    def set_pgresult(self, result: _Result | None, **_: object) -> None:
+        self._rows = result.rows if result else ()
+
     def load_row(self, position: int, make_row: Function) -> Any:
-        return make_row(self._table.rows[position])
+        return make_row(self._rows[position])
 
     def load_rows(self, start: int, end: int, make_row: Function) -> list[Any]:
-        return list(map(make_row, self._table.rows[start:end]))
-
-    def set_pgresult(self, _: None) -> None:
-        """The cursor is being closed, and libpq holds nothing for it."""
+        return list(map(make_row, self._rows[start:end]))
 
 
-def fill_cursor(cursor: Any, recorded: Mapping[str, Any]) -> None:
-    if "too_many_rows" in recorded and (replay := current_replay()):
+def fill_cursor(cursor: Any, recorded: Mapping[str, Any], *, has_several_results: bool) -> None:
+    results = [recorded, *recorded.get("later_results", ())]
+    if any("too_many_rows" in each for each in results) and (replay := current_replay()):
         replay.lack(f"the rows of a statement that gave more than {MAX_ROWS}, or that could not be read")
     table = Table.restored(recorded)
     cursor._reset()
-    cursor.pgresult = cursor._tx = result = _Result(table)
-    cursor._results, cursor._last_query, cursor._statusmessage = [result], None, result.command_status
-    cursor._rowcount = table.facts.get("rowcount", len(table.rows))
+    cursor._results = [_Result(table), *(_Result(Table.restored(each)) for each in results[1:])]
+    cursor.pgresult = first = cursor._results[0]
+    cursor._tx = _Transformer(first, lacks_later_results=has_several_results and len(results) == 1)
+    cursor._last_query = None
+    cursor._statusmessage, cursor._rowcount = first.command_status, first.command_tuples
     cursor._make_row = cursor._make_row_maker()
     if table.facts.get("in_transaction") and isinstance(cursor.connection.pgconn, OfflineConnection):
         cursor.connection.pgconn.transaction_status = _IN_TRANSACTION
+
+
+def moving_to_another_result(move: Function) -> Function:
+    """Release 2.0.0 recorded only a statement's first result."""
+
+    def checked(self: Any) -> Any:
+        if getattr(getattr(self, "_tx", None), "lacks_later_results", False) and (replay := current_replay()):
+            replay.lack("the later results of a statement, of which only the first was recorded")
+        return move(self)
+
+    return checked
 
 
 def query_text(query: Any) -> str:
@@ -109,7 +134,7 @@ def commanding_offline(command: Function) -> Function:
 
 def _without_a_socket(steps: Generator[Any, Any, Any]) -> Any:
     try:
-        next(steps)
+        for_the_agent(next, steps)
     except StopIteration as finished:
         return finished.value
     raise RuntimeError("a replay's connection has no server to wait for")

@@ -7,11 +7,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
+from backtrail.producers.hooking.guard import Hook, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Served
+from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Scope, Served
 from backtrail.producers.port.scope import current, current_replay, entered, outside_run_async
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
@@ -38,7 +39,11 @@ async def _body(request: Any) -> bytes | None:
         return body
     try:
         is_bounded = body.size is not None and body.size <= MAX_PAYLOAD_BYTES
-        return bytes(await outside_run_async(body.as_bytes)) if is_bounded or current_replay() else None
+        return (
+            bytes(await outside_run_async(for_the_agent_async, body.as_bytes))
+            if is_bounded or current_replay()
+            else None
+        )
     except (AttributeError, TypeError):
         return None
 
@@ -133,6 +138,39 @@ async def _replay(module: Any, served: Served, request: Any, handler: Function, 
     return response
 
 
+class _Session(NamedTuple):
+    """What the middleware must know of the request that it was made for."""
+
+    module: Any
+    scope: Scope
+    is_decoded: bool
+    buffer_bytes: int
+
+
+async def _send(session: _Session, handler: Function, args: tuple[Any, ...], _: object) -> Any:
+    (outgoing,), scope = args, session.scope
+    if "upgrade" in outgoing.headers:
+        return await handler(outgoing)  # a WebSocket, which shows as an uncaptured socket
+    headers = [(name.lower(), value) for name, value in outgoing.headers.items()]
+    described = HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing))
+    ticket = scope.gateway.http(scope, described)
+    if isinstance(ticket, Served):
+        return await _replay(session.module, ticket, outgoing, handler, session.buffer_bytes)
+    if described.body is None:
+        _copy_upload(outgoing.body, ticket)
+    try:
+        with entered(None):
+            response = await handler(outgoing)
+    except BaseException as error:
+        ticket.fail(error)
+        raise
+    _follow(session.module, response, ticket, decoded=session.is_decoded, limit=session.buffer_bytes)
+    return response
+
+
+_SENDING: Final = Hook("an aiohttp request", _send)
+
+
 def patch(module: Any) -> None:
     @replace(module.ClientSession, "_request")
     def _(request: Function) -> Function:
@@ -144,23 +182,7 @@ def patch(module: Any) -> None:
             limit = options.get("read_bufsize") or self._read_bufsize
 
             async def middleware(outgoing: Any, handler: Function) -> Any:
-                if "upgrade" in outgoing.headers:
-                    return await handler(outgoing)  # a WebSocket, which shows as an uncaptured socket
-                headers = [(name.lower(), value) for name, value in outgoing.headers.items()]
-                described = HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing))
-                ticket = scope.gateway.http(scope, described)
-                if isinstance(ticket, Served):
-                    return await _replay(module, ticket, outgoing, handler, limit)
-                if described.body is None:
-                    _copy_upload(outgoing.body, ticket)
-                try:
-                    with entered(None):
-                        response = await handler(outgoing)
-                except BaseException as error:
-                    ticket.fail(error)
-                    raise
-                _follow(module, response, ticket, decoded=decoded, limit=limit)
-                return response
+                return await _SENDING.run_async(handler, (outgoing,), {}, _Session(module, scope, decoded, limit))
 
             own = self._middlewares if options.get("middlewares") is None else options["middlewares"]
             return await request(self, *args, **{**options, "middlewares": (*(own or ()), middleware)})

@@ -5,39 +5,35 @@ What they read from `datetime` and `uuid` can reach a prompt, so that is recorde
 """
 
 import builtins
-import ctypes
 import datetime
 import functools
-import gc
 import random
 import sys
 import time
 import uuid
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import getitem
 from types import FrameType
 from typing import Any, Final
 
 from backtrail.common.ownership import users_modules
+from backtrail.producers.hooking.guard import Hook, for_the_agent, hooks_caller, raise_to_agent
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.integration import Integration
+from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, rebind
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.gateway import Scope
 from backtrail.producers.port.origins import Party, is_users_frame, module_of, origin, party_of
 from backtrail.producers.port.scope import CURRENT, current_lane, process
 
-_PLAIN: Final[dict[Any, tuple[str, ...]]] = {
-    time: ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"),
-    random: (
-        "random", "uniform", "randint", "randrange", "getrandbits", "randbytes", "gauss", "normalvariate",
-        "expovariate", "betavariate", "triangular", "lognormvariate",
-    ),
-}  # fmt: skip
+_CLOCKS: Final = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns")
+_DRAWS: Final = (
+    "random", "uniform", "randint", "randrange", "getrandbits", "randbytes", "gauss", "normalvariate", "expovariate",
+    "betavariate", "triangular", "lognormvariate",
+)  # fmt: skip
 _IMPLICIT_CLOCKS: Final = ("localtime", "gmtime", "ctime", "strftime")
-
-_replaced: list[object] = []  # kept alive for any code that has cached them
-
 
 _MAX_LIBRARY_READS: Final = 100  # by one function, in one thread or task
 
@@ -83,7 +79,7 @@ def _scope_of(caller: FrameType | None) -> Scope | None:
 def _draw_id(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not CURRENT.get(None):
         return real(*args, **kwargs)
-    caller = sys._getframe(2).f_back  # beyond the entry and the stub
+    caller = hooks_caller().f_back  # beyond the stub
     return _read_for_anyone(caller, name, lambda: real(*args, **kwargs))
 
 
@@ -91,17 +87,24 @@ class _Read:
     """An object, not a function: as a class attribute (`timer = time.time`) it must not become a method."""
 
     def __init__(self, module: Any, name: str, how: Callable[..., Any]) -> None:
-        self._real, self._how, self._name = getattr(module, name), how, f"{module.__name__}.{name}"
+        self._real, label = getattr(module, name), f"{module.__name__}.{name}"
         functools.update_wrapper(self, self._real)
+        self._hook = Hook(label, partial(_read_for_the_user, label, how))
         self.__module__, self.__qualname__ = module.__name__, name
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if CURRENT.get(None) and (scope := _scope_of(sys._getframe().f_back)):
-            return self._how(functools.partial(scope.gateway.ambient, scope), self._name, self._real, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if CURRENT.get(None):
+            return self._hook.run(self._real, args, kwargs, sys._getframe().f_back)
         return self._real(*args, **kwargs)
 
     def __reduce__(self) -> str:
         return self.__qualname__
+
+
+def _read_for_the_user(name: str, how: Any, caller: FrameType | None, real: Any, args: Any, kwargs: Any) -> Any:
+    if scope := _scope_of(caller):
+        return how(partial(scope.gateway.ambient, scope), name, real, *args, **kwargs)
+    return real(*args, **kwargs)
 
 
 Through = Callable[[str, Callable[[], Any]], Any]
@@ -122,7 +125,7 @@ def _input(through: Through, name: str, real: Callable[..., Any], /, *args: Any)
         return None
 
     if (line := through(name, read)) is None:
-        raise EOFError("EOF when reading a line")
+        raise_to_agent(EOFError("EOF when reading a line"))
     return line
 
 
@@ -136,14 +139,14 @@ def _implicit(through: Through, name: str, real: Callable[..., Any], /, *args: A
 
 # Positions are recorded, not elements, which may be any object. Drawing from a range uses the same random numbers.
 def _choice(through: Through, name: str, real: Callable[..., Any], /, seq: Sequence[Any]) -> Any:
-    return seq[through(f"{name}/{len(seq)}", lambda: real(range(len(seq))))]
+    return for_the_agent(getitem, seq, through(f"{name}/{len(seq)}", lambda: real(range(len(seq)))))
 
 
 def _several(through: Through, name: str, real: Any, /, population: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     if not isinstance(population, Sequence):
         return real(population, *args, **kwargs)
     drawn = through(f"{name}/{len(population)}", lambda: real(range(len(population)), *args, **kwargs))
-    return [population[position] for position in drawn]
+    return [for_the_agent(getitem, population, position) for position in drawn]
 
 
 def _shuffle(through: Through, name: str, real: Callable[..., Any], /, x: MutableSequence[Any]) -> None:
@@ -158,42 +161,57 @@ def _shuffle(through: Through, name: str, real: Callable[..., Any], /, x: Mutabl
         x[:] = [x[position] for position in through(f"{name}/{len(x)}", draw)]
 
 
-def _patch_class_method(cls: type, name: str) -> None:
-    """`datetime` cannot be assigned to, and a subclass in its place breaks pydantic, so write to its dictionary."""
-    members = gc.get_referents(vars(cls))[0]
-    real, label = members[name], f"{cls.__name__}.{name}"
+def _read_by_class(label: str, caller: FrameType | None, real: Any, args: Any, kwargs: Any) -> Any:
+    return _read_for_anyone(caller, label, lambda: real(*args, **kwargs))
+
+
+def _class_method_swap(cls: type, name: str) -> Swap:
+    """A subclass in the place of `datetime` breaks pydantic, so the hook goes into the class's own dictionary."""
+    real, label = vars(cls)[name], f"{cls.__name__}.{name}"
+    hook = Hook(label, partial(_read_by_class, label))
 
     def read(owner: type, /, *args: Any, **kwargs: Any) -> Any:
         if not CURRENT.get(None) or owner not in (datetime.date, datetime.datetime):
             return real(owner, *args, **kwargs)
-        return _read_for_anyone(sys._getframe().f_back, label, lambda: real(owner, *args, **kwargs))
+        return hook.run(real, (owner, *args), kwargs, sys._getframe().f_back)
 
-    read.__name__, read.__qualname__ = name, label
-    _replaced.append(real)
-    members[name] = classmethod(read)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+    read.__name__, read.__qualname__, read.__doc__ = name, label, real.__doc__
+    return Swap(cls, name, real, classmethod(read))
 
 
-def _patch(_: Any) -> None:
-    wanted: list[tuple[Any, str, Callable[..., Any]]] = [(m, n, _plain) for m, names in _PLAIN.items() for n in names]
-    wanted += [(time, name, _implicit) for name in _IMPLICIT_CLOCKS]
-    wanted += [(random, "choice", _choice), (random, "shuffle", _shuffle), (builtins, "input", _input)]
-    wanted += [(random, "choices", _several), (random, "sample", _several)]
-    replaced = {}
-    for module, name, how in wanted:
-        if hasattr(module, name):
-            read = _Read(module, name, how)
-            replaced[id(getattr(module, name))] = read
-            setattr(module, name, read)
-    for members in map(vars, users_modules()):  # names bound earlier, by `from time import time`
-        members.update({name: replaced[id(value)] for name, value in list(members.items()) if id(value) in replaced})
+def _function_swaps(module: Any, ways: Mapping[str, Callable[..., Any]]) -> list[Swap]:
+    return [Swap(module, name, getattr(module, name), _Read(module, name, how)) for name, how in ways.items()]
+
+
+def _clock_swaps() -> list[Swap]:
+    ways = {**dict.fromkeys(_CLOCKS, _plain), **dict.fromkeys(_IMPLICIT_CLOCKS, _implicit)}
+    methods = ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today"))
+    return _function_swaps(time, ways) + [_class_method_swap(cls, name) for cls, name in methods if name in vars(cls)]
+
+
+def _patch_random_sources(_: Any) -> None:
+    picks = {"choice": _choice, "shuffle": _shuffle, "choices": _several, "sample": _several}
+    swaps = _function_swaps(random, {**dict.fromkeys(_DRAWS, _plain), **picks})
+    swaps += _function_swaps(builtins, {"input": _input})
+    for swap in swaps:
+        swap.exchange(swap.real, swap.hook)
+    rebind(users_modules(), ((swap.real, swap.hook) for swap in swaps))
     for name in ("uuid1", "uuid4", "uuid7"):
         if hasattr(uuid, name):
             intercept(getattr(uuid, name), partial(_draw_id, f"uuid.{name}"))
-    if sys.implementation.name == "cpython":
-        for cls, name in ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")):
-            if name in vars(cls):
-                _patch_class_method(cls, name)
 
 
-INTEGRATION: Final = Integration(name="ambient", versions="CPython", is_in_version_1=True, patches={"time": _patch})
+_clock: Final = SharedClock(_clock_swaps)
+
+INTEGRATION: Final = Integration(
+    name="ambient",
+    versions="CPython, time-machine 3 and freezegun 1",
+    is_in_version_1=True,
+    patches={
+        "random": _patch_random_sources,
+        # These two come before `time`, since either may have the clock already.
+        "_time_machine": _clock.share_with_time_machine,
+        "freezegun.api": _clock.share_with_freezegun,
+        "time": _clock.patch,
+    },
+)

@@ -8,14 +8,15 @@ from typing import Any, Final
 
 from backtrail.producers.capture.statements import (
     connecting,
+    is_connection_setup,
     is_live_here,
-    is_upkeep,
     made_up_result,
     statement,
     stays_offline,
     verb_of,
 )
 from backtrail.producers.capture.uncaptured import report_use
+from backtrail.producers.hooking.guard import read_ahead
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
 from backtrail.producers.port.boundary import cross, cross_async, outermost_scope
@@ -86,20 +87,22 @@ async def _run(
     return stand_in() if _is_offline(connection) else await call()
 
 
-def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(list(each) if isinstance(each, Iterator) else each for each in args)
+def _read_ahead(method: Function, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The arguments to record, and those to pass on."""
+    pairs = [read_ahead(method, each) if isinstance(each, Iterator) else (each, each) for each in args]
+    return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
 
 
 def _on_a_connection(name: str, method: Function) -> Function:
     async def captured(self: Any, query: Any, *args: Any, **options: Any) -> Any:
         if not (current() or current_replay()) or not isinstance(query, str) or self.is_closed():
             return await method(self, query, *args, **options)
-        args = _listed(args)
+        listed, args = _read_ahead(method, args)
 
         async def call() -> dict[str, Any]:
             return {"result": await method(self, query, *args, **options)}
 
-        return (await _run(self, name, query, args, call))["result"]
+        return (await _run(self, name, query, listed, call))["result"]
 
     return captured
 
@@ -108,12 +111,12 @@ def _on_a_prepared_statement(name: str, method: Function) -> Function:
     async def captured(self: Any, *args: Any, **options: Any) -> Any:
         if not (current() or current_replay()):
             return await method(self, *args, **options)
-        args = _listed(args)
+        listed, args = _read_ahead(method, args)
 
         async def call() -> dict[str, Any]:
             return {"result": await method(self, *args, **options), "status": self.get_statusmsg() or ""}
 
-        answer = await _run(self._connection, name, self._query, args, call)
+        answer = await _run(self._connection, name, self._query, listed, call)
         self._last_status = answer["status"].encode() or None
         return answer["result"]
 
@@ -126,7 +129,7 @@ def _describing(get_attributes: Function) -> Function:
         made_up = tuple(
             types.Attribute(name, types.Type(25, "text", "scalar", "")) for name in made_up_result(self._query).columns
         )
-        if scope is None or is_upkeep(self._query):
+        if scope is None or is_connection_setup(self._query):
             return made_up if self._state is None else get_attributes(self)
         return cross(scope, _description_of(self._query), partial(get_attributes, self), lambda: made_up)
 
@@ -162,7 +165,7 @@ def _patch_prepared(module: Any) -> None:
             async def really() -> None:
                 made.append(await prepare(self, query, **options))
 
-            if (scope := outermost_scope()) and not is_upkeep(query):  # a statement with a fault fails here
+            if (scope := outermost_scope()) and not is_connection_setup(query):  # a statement with a fault fails here
                 call = ToolCall(_SYSTEM, {"statement": f"PREPARE {query}"}, role="database", incidental=True)
                 await cross_async(scope, call, really, lambda: None)
             if made:

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
+from backtrail.producers.capture.uncaptured import use_uncaptured
+from backtrail.producers.hooking.guard import contained, hooks_caller
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.gateway import Lane, Scope
 from backtrail.producers.port.origins import is_users_frame, origin
-from backtrail.producers.port.scope import current, entered, lane_ended, lane_for, task_lanes, thread
+from backtrail.producers.port.scope import current, entered, lane_ended, lane_for, outside_run, task_lanes, thread
 from backtrail.producers.recording.installation import prepare
 from backtrail.producers.recording.lifecycle import resumed
 
@@ -35,7 +37,7 @@ def _start_thread(start: Function) -> Function:
     def carried_start(self: threading.Thread) -> Any:
         if scope := current():
             run = self.run
-            if not is_users_frame(sys._getframe(1)) and (self.daemon or origin().is_housekeeping):
+            if not is_users_frame(hooks_caller()) and (self.daemon or origin().is_housekeeping):
                 # A library's own exporter or pool, which only happens to start during this run.
                 vars(self)["run"] = partial(_run_in, None, None, run)
             else:
@@ -50,14 +52,22 @@ def _run_thread(scope: Scope, lane: Lane, run: Callable[[], None]) -> None:
     try:
         _run_in(scope, lane, run)
     finally:
-        scope.gateway.work_ending(lane)
+        with contained("the end of a thread or task", scope.gateway):
+            scope.gateway.work_ending(lane)
         lane_ended(lane)
+
+
+def _interpreter_pool() -> Any:
+    return getattr(sys.modules.get("concurrent.futures.interpreter"), "InterpreterPoolExecutor", ())
 
 
 def _submit(submit: Function) -> Function:
     def carried_submit(self: ThreadPoolExecutor, work: Function, /, *args: Any, **kwargs: Any) -> Any:
         if (scope := current()) is None:
             return submit(self, work, *args, **kwargs)
+        if isinstance(self, _interpreter_pool()):  # only plain data and importable functions can cross to its workers
+            use_uncaptured("work in another interpreter")
+            return outside_run(submit, self, work, *args, **kwargs)
         lane, finishing = lane_for(scope, work), scope.gateway.root.finishing
         holding: list[bool] = []
         completion: list[int] = []
@@ -66,7 +76,8 @@ def _submit(submit: Function) -> Function:
             try:
                 return _run_in(scope, lane, work, *args, **kwargs)
             finally:
-                scope.gateway.work_ending(lane)
+                with contained("the end of a thread or task", scope.gateway):
+                    scope.gateway.work_ending(lane)
                 # Held until the future is done, so that futures complete in the order in which that is recorded.
                 if lane.last_call and finishing.acquire(timeout=_FINISHING_WAIT_S):
                     holding.append(True)
@@ -132,7 +143,8 @@ def _patch_uvloop(uvloop: Any) -> None:
 
 
 def _resumed(token: str, work: Function, /, *args: Any, **kwargs: Any) -> Any:
-    prepare()  # a spawned worker arrives here with no hook in place
+    with contained("work in another process"):
+        prepare()  # a spawned worker arrives here with no hook in place
     with resumed(token):
         return work(*args, **kwargs)
 
@@ -147,7 +159,8 @@ def _patch_process_executor(module: Any) -> None:
 
             def close_unless_run(future: Future[Any] | None) -> None:
                 if future is None or future.cancelled():
-                    _resumed(token, bool)
+                    with contained("work in another process", scope.gateway):
+                        _resumed(token, bool)
 
             try:
                 with entered(None):

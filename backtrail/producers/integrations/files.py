@@ -52,7 +52,7 @@ def _asker() -> Party | None:
     for frame in callers():
         module, party = module_of(frame), party_of(frame)
         if party is Party.BACKTRAIL:
-            if not module.endswith((".files", ".patching", ".concurrency", ".interception", ".listings")):
+            if not module.endswith((".files", ".guard", ".patching", ".concurrency", ".interception", ".listings")):
                 return None
         elif party is not Party.PLUMBING or not _FOR_THEIR_CALLER.match(module):
             return party

@@ -4,11 +4,13 @@ import contextvars
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.hooking.guard import callback
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.scope import CURRENT, current, lane_ended, lane_for
 from backtrail.schemas.bodies import CANCELLED
 
 
+@callback("a new greenlet")
 def _spawned(greenlet: Any) -> None:
     if scope := current():
         lane = lane_for(scope, getattr(greenlet, "_run", None))

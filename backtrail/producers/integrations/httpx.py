@@ -6,6 +6,7 @@ Patching `Client.send` instead would change how the OpenAI SDK buffers. Chunks p
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Final, Self
 
+from backtrail.producers.hooking.guard import Hook, contained, for_the_agent, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
 from backtrail.producers.port.gateway import HttpRequest, LiveHttp, Scope, Served, copied_as_sent
@@ -136,26 +137,34 @@ class _Transport:
         return getattr(self._inner, name)
 
     def handle_request(self, request: Any) -> Any:
+        return _SENDING.run(self._inner.handle_request, (request,), {}, self)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        return await _SENDING_ASYNC.run_async(self._inner.handle_async_request, (request,), {}, self)
+
+    def _send(self, send: Function, args: tuple[Any, ...], _: object) -> Any:
+        (request,) = args
         if _needs_reading(request) or self._scope.gateway.replay:
-            outside_run(request.read)
+            outside_run(for_the_agent, request.read)
         ticket = self._scope.gateway.http(self._scope, _describe(request))
         if isinstance(ticket, Served):
             if not ticket.reply().status:
                 ticket.wait()
                 ticket.result()
             return self._replay(ticket)
-        CURRENT.set(None)  # what the transport does beneath is this same call
+        CURRENT.set(None)  # the transport's own use of sockets is part of this call
         try:
-            return self._follow(self._inner.handle_request(self._copying(request, ticket)), ticket)
+            return self._follow(send(self._copying(request, ticket)), ticket)
         except BaseException as error:
             ticket.fail(error)
             raise
         finally:
             CURRENT.set(self._scope)
 
-    async def handle_async_request(self, request: Any) -> Any:
+    async def _send_async(self, send: Function, args: tuple[Any, ...], _: object) -> Any:
+        (request,) = args
         if _needs_reading(request) or self._scope.gateway.replay:
-            await outside_run_async(request.aread)
+            await outside_run_async(for_the_agent_async, request.aread)
         ticket = self._scope.gateway.http(self._scope, _describe(request))
         if isinstance(ticket, Served):
             if not ticket.reply().status:
@@ -164,7 +173,7 @@ class _Transport:
             return self._replay(ticket)
         CURRENT.set(None)
         try:
-            return self._follow(await self._inner.handle_async_request(self._copying(request, ticket)), ticket)
+            return self._follow(await send(self._copying(request, ticket)), ticket)
         except BaseException as error:
             ticket.fail(error)
             raise
@@ -177,15 +186,14 @@ class _Transport:
         return request
 
     def _follow(self, response: Any, ticket: LiveHttp) -> Any:
-        loaded = getattr(response, "_content", None)
-        ticket.respond(
-            response.status_code, response.reason_phrase, _decoded(response.headers), decoded=loaded is not None
-        )
-        if loaded is None:
-            response.stream = self._library.tee(response.stream, ticket)
-        else:
-            ticket.receive(loaded)
-            ticket.end(RETURNED)
+        with contained("an HTTP response", self._scope.gateway):
+            loaded, headers = getattr(response, "_content", None), _decoded(response.headers)
+            ticket.respond(response.status_code, response.reason_phrase, headers, decoded=loaded is not None)
+            if loaded is None:
+                response.stream = self._library.tee(response.stream, ticket)
+            else:
+                ticket.receive(loaded)
+                ticket.end(RETURNED)
         return response
 
     def _replay(self, served: Served) -> Any:
@@ -197,6 +205,10 @@ class _Transport:
         return self._library.response(
             reply.status, headers=headers, stream=self._library.replayed(served), extensions=extensions
         )
+
+
+_SENDING: Final = Hook("an httpx request", _Transport._send)
+_SENDING_ASYNC: Final = Hook("an async httpx request", _Transport._send_async)
 
 
 def patch(module: Any) -> None:

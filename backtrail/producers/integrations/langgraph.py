@@ -8,10 +8,11 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.hooking.guard import for_the_agent
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
@@ -97,18 +98,25 @@ def _listing(method: Function) -> Function:
         if (scope := current()) is None:
             return method(self, *args, **kwargs)
         call = _read_call("list", args, kwargs)
-        return iter(cross(scope, call, lambda: outside_run(lambda: list(method(self, *args, **kwargs))), list))
+        return iter(
+            cross(scope, call, lambda: outside_run(lambda: for_the_agent(list, method(self, *args, **kwargs))), list)
+        )
 
-    async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = _read_call("list", args, kwargs)
+
         async def real() -> list[Any]:
             with entered(None):
                 return [item async for item in method(self, *args, **kwargs)]
 
-        scope = current()
-        for item in await (cross_async(scope, _read_call("list", args, kwargs), real, list) if scope else real()):
-            yield item
+        async def items() -> AsyncIterator[Any]:
+            scope = current()
+            for item in await (cross_async(scope, call, real, list) if scope else real()):
+                yield item
 
-    return captured_async if inspect.isasyncgenfunction(method) else captured
+        return items()
+
+    return captured_async if inspect.isasyncgenfunction(inspect.unwrap(method)) else captured
 
 
 def _noted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -143,10 +151,8 @@ def _writing(name: str, method: Function) -> Function:
 
 
 def _using_the_store(name: str, method: Function) -> Function:
-    signature = signature_of(method)
-
     def described(self: Any, args: Any, kwargs: Any) -> ToolCall:
-        arguments = named_arguments(signature, (self, *args), kwargs)
+        arguments = named_arguments(signature_of(method), (self, *args), kwargs)
         return ToolCall(f"store {name}", arguments, role="checkpoint", effect=OBSERVED if name in _STORE_WRITES else "")
 
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -82,7 +82,7 @@ def _offline(connect: Function) -> Function:
     return lambda *args, **kwargs: _no_transport() if current_replay() else connect(*args, **kwargs)
 
 
-def _beneath(method: Function) -> Function:
+def _unrecorded(method: Function) -> Function:
     """The transport's own traffic is the captured request again, one layer down."""
 
     async def unrecorded(*args: Any, **kwargs: Any) -> Any:
@@ -93,25 +93,25 @@ def _beneath(method: Function) -> Function:
 
 def patch_stdio(module: Any) -> None:
     replace(module, "stdio_client")(_offline)
-    replace(module, "_create_platform_compatible_process")(_beneath)
+    replace(module, "_create_platform_compatible_process")(_unrecorded)
 
 
 def patch_http(module: Any) -> None:
     replace(module, "streamable_http_client")(_offline)
     for name in ("post_writer", "handle_get_stream", "terminate_session", "_handle_post_request"):
-        replace(module.StreamableHTTPTransport, name)(_beneath)
+        replace(module.StreamableHTTPTransport, name)(_unrecorded)
 
 
 def patch_sse(module: Any) -> None:
     replace(module, "sse_client")(_offline)
-    replace(module, "request_within_origin")(_beneath)
+    replace(module, "request_within_origin")(_unrecorded)
 
     @replace(module, "sse_within_origin")
     def _(listen: Function) -> Function:
         @asynccontextmanager
         async def unrecorded(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-            async with AsyncExitStack() as stack:  # only the opening is beneath: the agent runs inside the block
-                yield await _beneath(stack.enter_async_context)(listen(*args, **kwargs))
+            async with AsyncExitStack() as stack:  # only the opening is unrecorded: the agent runs inside the block
+                yield await _unrecorded(stack.enter_async_context)(listen(*args, **kwargs))
 
         return unrecorded
 

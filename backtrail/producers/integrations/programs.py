@@ -13,6 +13,7 @@ from typing import Any, Final, NoReturn
 
 from backtrail.producers.capture.file_rules import portable
 from backtrail.producers.capture.pipes import PIPES, Pipe, program_operation, with_real_pipes
+from backtrail.producers.hooking.guard import hooks_caller, raise_to_agent
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace, replace_builtin
 from backtrail.producers.integration import Fields, Form, Integration
@@ -63,7 +64,7 @@ def _described(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Scope, 
 
 
 def _not_found(call: ToolCall) -> NoReturn:
-    raise FileNotFoundError(errno.ENOENT, "a replay starts no program", call.name)
+    raise_to_agent(FileNotFoundError(errno.ENOENT, "a replay starts no program", call.name))
 
 
 def _cross(scope: Scope, call: ToolCall, real: Callable[[], Any]) -> Any:
@@ -89,7 +90,7 @@ def _watch(child: Any, program: str, started: Mapping[str, Any], *, is_async: bo
 def _patch_start(start: Function) -> Function:
     def captured(self: Any, *args: Any, **kwargs: Any) -> None:
         # An event loop reads the pipes by their descriptors. The audit hook reports such a start as not captured.
-        is_for_a_loop = module_of(sys._getframe(1)).startswith(("asyncio", "trio"))
+        is_for_a_loop = module_of(hooks_caller()).startswith(("asyncio", "trio"))
         described = None if is_for_a_loop else _described(args, kwargs)
         if described is None:
             start(self, *args, **kwargs)

@@ -4,7 +4,7 @@ A recording leaves the cursor as it is, and reads the rows beside it. A replay g
 result, so that psycopg's own fetching and row factories still do the rest.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any, Final
 
@@ -13,12 +13,14 @@ from backtrail.producers.capture.statements import (
     MAX_ROWS,
     Table,
     connecting,
+    holds_several_statements,
     is_live_here,
     made_up_result,
     statement,
     stays_offline,
 )
 from backtrail.producers.capture.uncaptured import notice, report_use
+from backtrail.producers.hooking.guard import contained, read_ahead
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
@@ -28,6 +30,7 @@ from backtrail.producers.integrations._psycopg_offline import (
     OfflineConnection,
     commanding_offline,
     fill_cursor,
+    moving_to_another_result,
     new_offline_connection,
     query_text,
     quoting_offline,
@@ -44,6 +47,17 @@ def _is_offline(connection: Any) -> bool:
 
 
 def _read(cursor: Any) -> dict[str, Any]:
+    """A statement can have several results. The agent's cursor is at the first, and is left there."""
+    recorded = _read_current_result(cursor)
+    if len(cursor._results) > 1:
+        try:
+            recorded["later_results"] = [_read_current_result(cursor) for _ in iter(cursor.nextset, None)]
+        finally:
+            cursor._select_current_result(0)
+    return recorded
+
+
+def _read_current_result(cursor: Any) -> dict[str, Any]:
     result, facts = cursor.pgresult, {"rowcount": cursor.rowcount, "status": cursor.statusmessage or ""}
     facts["in_transaction"] = cursor.connection.pgconn.transaction_status != IDLE
     if result is None or result.status != TUPLES_OK:
@@ -71,31 +85,38 @@ def _plain(value: Any) -> Any:
 class _Execution:
     """One call of `execute` or `executemany`, sync or async."""
 
-    def __init__(self, cursor: Any, query: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def __init__(
+        self, execute: Function, cursor: Any, query: Any, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
         self._cursor, self._sql, self.has_run = cursor, query_text(query), False
         given = args[0] if args else options.pop("params", options.pop("params_seq", None))
-        self.parameters = list(given) if isinstance(given, Iterator) else given
-        self.statement = statement(_SYSTEM, cursor.connection, self._sql, _plain(self.parameters))
+        self.parameters: Any
+        listed, self.parameters = read_ahead(execute, given) if isinstance(given, Iterator) else (given, given)
+        self.statement = statement(_SYSTEM, cursor.connection, self._sql, _plain(listed))
+        is_a_batch = options.get("returning") and isinstance(listed, Sized) and len(listed) > 1
+        self._has_several_results = bool(is_a_batch) or holds_several_statements(self._sql)
         if cursor.connection._pipeline and self.statement:
             notice("psycopg's pipeline mode")
 
     def result(self) -> dict[str, Any]:
         self.has_run = True
-        return _read(self._cursor)
+        with contained("a statement's rows"):
+            return _read(self._cursor)
+        return {"too_many_rows": object()}
 
     def stand_in(self) -> dict[str, Any]:
         return made_up_result(self._sql).recorded()
 
     def settle(self, recorded: Mapping[str, Any]) -> None:
         if not self.has_run:
-            fill_cursor(self._cursor, recorded)
+            fill_cursor(self._cursor, recorded, has_several_results=self._has_several_results)
 
 
 def _executing(execute: Function) -> Function:
     def captured(self: Any, query: Any, *args: Any, **options: Any) -> Any:
         if not (current() or current_replay()) or self.closed or self.connection.closed:
             return execute(self, query, *args, **options)
-        execution = _Execution(self, query, args, options)
+        execution = _Execution(execute, self, query, args, options)
 
         def real() -> dict[str, Any]:
             execute(self, query, execution.parameters, **options)
@@ -116,7 +137,7 @@ def _executing_async(execute: Function) -> Function:
     async def captured(self: Any, query: Any, *args: Any, **options: Any) -> Any:
         if not (current() or current_replay()) or self.closed or self.connection.closed:
             return await execute(self, query, *args, **options)
-        execution = _Execution(self, query, args, options)
+        execution = _Execution(execute, self, query, args, options)
 
         async def real() -> dict[str, Any]:
             await execute(self, query, execution.parameters, **options)
@@ -211,6 +232,7 @@ def _patch(module: Any) -> None:
             report_use(cursor, name, f"psycopg's {name}")
         report_use(getattr(module, f"{prefix}ServerCursor"), "execute", "psycopg's server-side cursor")
         if current_replay():
+            replace(cursor, "nextset")(moving_to_another_result)
             replace(connection, "wait")(waiting_offline)
             replace(connection, "_exec_command")(commanding_offline)
     for quoted in ("Identifier", "Literal") if current_replay() else ():

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Final
 
 from backtrail.producers.capture.uncaptured import report_use
+from backtrail.producers.hooking.guard import for_the_agent, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross, cross_async
@@ -69,7 +70,7 @@ def _sending(commands: Commands, send: Function, *, is_pipeline: bool = False) -
             )
         finally:
             if is_pipeline and current_replay():
-                self.reset()
+                for_the_agent(self.reset)
 
     async def captured_async(self: Any, *args: Any, **options: Any) -> Any:
         if not (current() or current_replay()):
@@ -80,7 +81,7 @@ def _sending(commands: Commands, send: Function, *, is_pipeline: bool = False) -
             return await cross_async(scope, call, real, stand_in) if scope else stand_in()
         finally:
             if is_pipeline and current_replay():
-                await self.reset()
+                await for_the_agent_async(self.reset)
 
     return captured_async if is_async(send) else captured
 

@@ -11,6 +11,7 @@ from typing import Any, Final
 from weakref import WeakKeyDictionary
 
 from backtrail.producers.capture.connections import Connection, socket_call
+from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
@@ -103,17 +104,22 @@ def _sending(send: Function) -> Function:
     def captured(self: Any, data: Any, *args: Any) -> Any:
         if not (_connections or CURRENT.get(None)) or _inside.get() or (connection := _connection_of(self)) is None:
             return send(self, data, *args)
-        connection.sending(bytes(data))
-        token = _inside.set(True)
+        size = memoryview(data).nbytes
+        with contained("a request on a socket"):
+            connection.sending(bytes(memoryview(data).cast("B")[connection.announced_bytes :]))
+        if connection.is_replayed:
+            return size if send.__name__ == "send" else None
+        token, sent = _inside.set(True), 0
         try:
-            if not connection.is_replayed:
-                self.sendall(data, *args)
+            sent = send(self, data, *args)
         except BaseException as error:
-            connection.failed(error)
+            if self.gettimeout() != 0:
+                connection.failed(error)
             raise
         finally:
             _inside.reset(token)
-        return memoryview(data).nbytes if send.__name__ == "send" else None
+            connection.announced_bytes = 0 if sent is None else max(connection.announced_bytes, size) - sent
+        return sent
 
     return captured
 

@@ -16,7 +16,8 @@ from weakref import WeakKeyDictionary
 
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.producers.capture.statements import Table, is_in_memory, statement
-from backtrail.producers.hooking.patching import Function, make_mutable, replace
+from backtrail.producers.hooking.interpreter import make_mutable
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import ToolCall

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Final
 
 from backtrail.producers.capture.connections import socket_call
+from backtrail.producers.hooking.guard import contained, for_the_agent
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross, outermost_scope
@@ -185,7 +186,7 @@ def patch(module: Any) -> None:
             headers = [(_text(name).lower(), _text(value)) for name, value in (options.get("headers") or {}).items()]
             body = _body(options.get("body"))
             if body is None and scope.gateway.replay:
-                body = options["body"] = _drained(options["body"])
+                body = options["body"] = for_the_agent(_drained, options["body"])
             ticket = scope.gateway.http(scope, HttpRequest(method, address, headers, body))
             if isinstance(ticket, Served):
                 kept = {"pool": self, "connection": options.get("response_conn"), "retries": options.get("retries")}
@@ -199,9 +200,10 @@ def patch(module: Any) -> None:
                 except BaseException as error:
                     ticket.fail(error)
                     raise
-                _follow(response, ticket)
+                with contained("an HTTP response"):
+                    _follow(response, ticket)
             if options.get("preload_content", True):
-                response._body = response.read(decode_content=options.get("decode_content", True))
+                response._body = for_the_agent(response.read, decode_content=options.get("decode_content", True))
             return response
 
         return captured

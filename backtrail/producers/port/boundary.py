@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapp
 from functools import partial
 from typing import Any, NamedTuple
 
+from backtrail.producers.hooking.guard import contained, for_the_agent, for_the_agent_async
 from backtrail.producers.port.functions import call_with
-from backtrail.producers.port.gateway import Live, Scope, Served, ToolCall
+from backtrail.producers.port.gateway import Live, Scope, Served, ToolCall, Unrecorded
 from backtrail.producers.port.scope import CURRENT, context_scope, current, default_scope, entered
 from backtrail.producers.port.streams import step_through, step_through_async
 from backtrail.schemas.bodies import RETURNED
@@ -27,13 +28,15 @@ def tool_scope() -> Scope | None:
 
 
 def open_call(scope: Scope, call: ToolCall) -> Live | Served:
-    if call.role != "file":
-        scope.gateway.memo.own_files.clear()
-    return scope.gateway.call(scope, call)
+    with contained(f"the call to {call.name}", scope.gateway):
+        if call.role != "file":
+            scope.gateway.memo.own_files.clear()
+        return scope.gateway.call(scope, call)
+    return Unrecorded(scope)
 
 
 def _target(ticket: Live, call: ToolCall, run: Callable[[Live], Any]) -> Any:
-    return call_with(ticket.double, call.arguments) if ticket.double else run(ticket)
+    return for_the_agent(call_with, ticket.double, call.arguments) if ticket.double else run(ticket)
 
 
 def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Crossed:
@@ -71,7 +74,8 @@ async def _settle(ticket: Live | Served, start: Call | None) -> Crossed:
     try:
         with entered(ticket.inner):
             value = start() if start else None
-            value = await value if inspect.isawaitable(value) else value
+            if inspect.isawaitable(work := value):
+                value = await (for_the_agent_async(lambda: work) if ticket.double else work)
     except BaseException as error:
         ticket.fail(error)
         raise

@@ -11,8 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, NoReturn, Protocol, TypeVar
 
+from backtrail.producers.hooking.guard import contained, guard_methods
 from backtrail.producers.integration import special_endings
 from backtrail.schemas.bodies import ABANDONED, CANCELLED, RAISED, Body, Outcome
 from backtrail.schemas.events import Link
@@ -119,6 +121,8 @@ class HttpReply(NamedTuple):
 
 
 class Live(ABC):
+    """A call that is really made. None of its methods raises into the agent."""
+
     event = ""  # the id of the event that ended the call
     precondition = postcondition = ""
     awaited = False  # a plain function returned a coroutine
@@ -127,13 +131,19 @@ class Live(ABC):
     is_unanswered = False  # a replay has no answer for this incidental call, so the caller must make one up
     is_uncommitted = False  # the caller sets this if a write is still in an open transaction
     changes: Mapping[str, Any] | None = None  # the caller sets this to what a tool changed in the program's own state
+    gateway: "Gateway | None" = None  # hears of a failure in these methods, whichever context calls them
+
+    def __init_subclass__(cls) -> None:
+        """A response or a generator calls these long after the hook that opened the call has returned."""
+        guard_methods(cls, ("end", "sent", "respond", "receive"), attrgetter("gateway"))
 
     @abstractmethod
     def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
         """`items` is what a generator yielded. Only the first ending counts."""
 
     def fail(self, error: BaseException) -> None:
-        self.end(ending_of(error), error)
+        with contained("a call's result", self.gateway):
+            self.end(ending_of(error), error)
 
 
 class LiveHttp(Live):
@@ -150,10 +160,27 @@ class LiveHttp(Live):
         """The caller has read this much more of the body."""
 
 
+class Unrecorded(LiveHttp):
+    """A call that goes ahead although recording it failed. The run has a gap in its place."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.inner = scope._replace(parent="lost")
+
+    def end(self, *_args: Any, **_options: Any) -> None:
+        """There is nowhere to keep anything."""
+
+    sent = respond = receive = end
+
+
 class Served(ABC):
+    """A call that a replay answers. If one of its methods fails, the replay stops."""
+
     event = ""
     ending: str
     awaited = False
+
+    def __init_subclass__(cls) -> None:
+        guard_methods(cls, ("wait", "turn", "skip_turn", "result", "changes", "items", "reply"), lambda _: None)
 
     @abstractmethod
     def wait(self) -> None:
@@ -169,7 +196,7 @@ class Served(ABC):
 
     @abstractmethod
     def result(self) -> Any:
-        """Return or raise what the original did."""
+        """Return what the original did, or raise its error through `raise_to_agent`."""
 
     def changes(self) -> Mapping[str, Any]:
         """What the original changed in the program's own state."""
@@ -284,6 +311,9 @@ class Gateway(Protocol):
 
     def uncaptured(self, what: str, remedy: str) -> None:
         """The code that is running now used something that no boundary captures."""
+
+    def hook_failed(self, hook: str, error: Exception) -> None:
+        """Backtrail's own code raised. A recording notes a gap. A replay stops as incomplete."""
 
     def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
         """A token for another process. The run is not sealed until a `declared` receiver has closed."""

@@ -6,10 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from backtrail.producers.port.gateway import Lane, Replaying, Scope, ToolCall
+from backtrail.producers.hooking.guard import Failures, contained
+from backtrail.producers.port.gateway import Gateway, Lane, Replaying, Scope, ToolCall
 
 if TYPE_CHECKING:
     import asyncio
@@ -28,6 +30,10 @@ class _Process:
         self.trace_context: Callable[[], tuple[str, str]] | None = None  # gives a tracer's current trace and span id
         # Each function gives calls that were made before a run began, with the answers that the run may rely on.
         self.calls_before_the_run: list[Callable[[], Iterable[tuple[ToolCall, Any]]]] = []
+        self.before_import: dict[str, Callable[[], None]] = {}  # by a module's name, what to do just before it loads
+        # By what is not captured while another library patches it, the number of the last run that this affects.
+        self.left_to_others: dict[str, float] = {}
+        self.run_numbers = count()
         # Counted by the audit hook, so that the recorder need not scan the environment on each call.
         self.environment_changes = 0
 
@@ -128,4 +134,18 @@ def lane_for(scope: Scope, work: Any) -> Lane:
 
 def lane_ended(lane: Lane, _: object = None) -> None:
     if lane.last_call:
-        lane.gateway.work_done(lane)
+        with contained("the end of a thread or task", lane.gateway):
+            lane.gateway.work_done(lane)
+
+
+def _replays_gateway() -> Gateway | None:
+    scope = CURRENT.get(None) or _default
+    return scope.gateway if scope and scope.gateway.replay else None
+
+
+def _current_gateway() -> Gateway | None:
+    scope = current()
+    return scope.gateway if scope else None
+
+
+Failures.replay, Failures.current_run = _replays_gateway, _current_gateway

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
+from backtrail.producers.hooking.guard import contained
 from backtrail.producers.integration import streamed_bodies
 from backtrail.producers.port.gateway import Scope, ending_of
 from backtrail.producers.port.scope import CURRENT, entered
@@ -23,9 +24,10 @@ class Yielded(list[Any]):
 
     def add(self, item: Any) -> None:
         if self._scope and self._room >= 0:
-            encoded = encode_value(item, self._scope.gateway.redactor.scrub)
-            self._room -= len(encoded.data) + 100
-            self.append(encoded if self._room >= 0 else object())  # which has no encoding, so the cut shows
+            with contained("what a generator yielded", self._scope.gateway):
+                encoded = encode_value(item, self._scope.gateway.redactor.scrub)
+                self._room -= len(encoded.data) + 100
+                self.append(encoded if self._room >= 0 else object())  # which has no encoding, so the cut shows
 
 
 def _body_attribute(value: Any) -> str | None:

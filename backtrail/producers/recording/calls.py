@@ -4,10 +4,11 @@ import os
 import socket
 from collections.abc import Sequence
 from time import monotonic_ns
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 from backtrail.common.interruptions import is_interruption
 from backtrail.errors import RecordingError
+from backtrail.producers.hooking.guard import raise_to_agent
 from backtrail.producers.log.writer import Content, value_content
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import call_site
@@ -36,9 +37,16 @@ def worker_id() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
+def refuse(side_effect: str) -> NoReturn:
+    """In strict mode, a side effect whose intent is not on disk is not run."""
+    message = f"{side_effect} was not run: its intent could not be recorded. Free space for the spool."
+    raise_to_agent(RecordingError(message))
+
+
 class RecordedCall(Live):
     def __init__(self, recording: RunWriter, scope: Scope, call: ToolCall) -> None:
         self._recording, self._scope, self._call, self._effect = recording, scope, call, call.effect
+        self.gateway = scope.gateway
         self._lane = current_lane(scope)
         self._place = recording.place(scope, self._lane)
         self._site = recording.redactor.label(call_site())
@@ -70,9 +78,7 @@ class RecordedCall(Live):
         links = link(EdgeKind.CAUSED, self._scope.parent, lease.event if lease else "")
         self._action = self._recording.emit(action, contents, links, self._place, sync=bool(self._effect))
         if self._effect and not self._action and self._recording.strict:
-            raise RecordingError(
-                f"{call.name} was not run: its intent could not be recorded. Free space for the spool."
-            )
+            refuse(call.name)
         self._started_ns = monotonic_ns()
 
     def _latency_us(self) -> int:

@@ -8,7 +8,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import BacktrailError
+from backtrail.producers.hooking.guard import callback, contained
 from backtrail.producers.port.gateway import Scope
 from backtrail.producers.port.handoff import Token
 from backtrail.producers.port.scope import current_replay, entered, process
@@ -62,8 +64,9 @@ def resumed(token: str | None) -> Iterator[None]:
             carried = Token.decode(token)
             recorder = get_recorder()
             recording = recorder.recording(carried.key, carried.tier, carried.writer) if recorder else None
-        except BacktrailError as error:
-            log.error("this work is not recorded: %s", error)
+        except Exception as error:
+            pass_on_interruption(error)
+            log.error("this work is not recorded: %s", error if isinstance(error, BacktrailError) else type(error))
     if recording is None:
         yield
         return
@@ -97,7 +100,7 @@ def _terminated(number: int, _: object) -> None:
     is_ours = signal.getsignal(number) is _terminated
     if is_ours:
         signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
-    with entered(None):
+    with entered(None), contained("the end of the process"):
         for recorder in filter(None, list(_registry.recorders.values())):
             recorder.leave(for_certain=False)
     if is_ours:
@@ -105,6 +108,7 @@ def _terminated(number: int, _: object) -> None:
         ship_on_sigterm()  # a container's first process is not ended by it
 
 
+@callback("a fork")
 def _after_fork() -> None:
     _registry.mutex = threading.RLock()
     for recorder in _registry.recorders.values():
@@ -112,6 +116,7 @@ def _after_fork() -> None:
             recorder.after_fork()
 
 
+@callback("the end of the process")
 def _at_exit() -> None:
     for recorder in list(_registry.recorders.values()):
         if recorder:

@@ -7,6 +7,7 @@ from typing import Any, Final, TypeVar
 from uuid import UUID
 
 from backtrail.evidence.integrity import describe_gap
+from backtrail.producers.hooking.guard import contained
 from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.writer import (
     Place,
@@ -24,12 +25,13 @@ from backtrail.producers.port.gateway import (
     RunOptions,
     Scope,
     ToolCall,
+    Unrecorded,
 )
 from backtrail.producers.port.handoff import Token
 from backtrail.producers.port.origins import call_site, origin
 from backtrail.producers.port.scope import process
-from backtrail.producers.recording.calls import RecordedTool
-from backtrail.producers.recording.http_calls import RecordedHttp
+from backtrail.producers.recording.calls import RecordedTool, refuse
+from backtrail.producers.recording.http_calls import SAFE_METHODS, RecordedHttp, host_of
 from backtrail.producers.recording.run_writer import RunWriter
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.schemas.bodies import (
@@ -51,6 +53,7 @@ T = TypeVar("T")
 MAX_AMBIENT_READS: Final = 10_000  # a loop that polls the clock must not fill the disk
 MAX_LISTED: Final = 1000  # of each list in a body
 _MAX_GAPS: Final = 50
+_REPORT_IT: Final = "This is a fault in Backtrail. The `backtrail` logger shows where, at the DEBUG level."
 
 
 class Recording(RunWriter):
@@ -75,17 +78,29 @@ class Recording(RunWriter):
         self.labeller = Labeller(key.tenant, redactor())
         self._effects = effects
         self._ambient_reads = 0
+        self._number = next(process.run_numbers)
         self._uncaptured: set[str] = set()
+        self._failed_hooks: set[str] = set()
         self._conclusion: tuple[Outcome, Sequence[Link]] = (Outcome(), ())
 
     def call(self, scope: Scope, call: ToolCall) -> Live:
-        return RecordedTool(self, scope, call._replace(effect=DECLARED) if call.name in self._effects else call)
+        is_declared = call.name in self._effects
+        with contained(f"the call to {call.name}", self):
+            return RecordedTool(self, scope, call._replace(effect=DECLARED) if is_declared else call)
+        return refuse(call.name) if self.strict and (is_declared or call.effect) else Unrecorded(scope)
 
     def http(self, scope: Scope, request: HttpRequest) -> LiveHttp:
-        return RecordedHttp(self, scope, request)
+        with contained("an HTTP request", self):
+            return RecordedHttp(self, scope, request)
+        return refuse(host_of(request.url)) if self.strict and request.method not in SAFE_METHODS else Unrecorded(scope)
 
     def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
         value = read()
+        with contained("a read of the clock or of a random source", self):
+            self._record_read(scope, name, value)
+        return value
+
+    def _record_read(self, scope: Scope, name: str, value: object) -> None:
         self._ambient_reads += 1
         if self._ambient_reads > MAX_AMBIENT_READS:
             self.uncaptured(
@@ -93,10 +108,15 @@ class Recording(RunWriter):
             )
         elif not self.closed:
             self.emit(Ambient(name), [value_content("result", value, self.redactor)], (), self.place(scope))
-        return value
 
     def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
-        value, place = read(), self.place(scope)
+        value = read()
+        with contained("a read of the clock or of a random source", self):
+            self._record_library_read(scope, name, reader, value)
+        return value
+
+    def _record_library_read(self, scope: Scope, name: str, reader: str, value: object) -> None:
+        place = self.place(scope)
 
         def record() -> None:
             if not self.closed:
@@ -106,15 +126,12 @@ class Recording(RunWriter):
             self.drawn.append((value.hex[:8].encode(), record))
         else:
             record()
-        return value
 
     def note(self, scope: Scope, note: Note) -> str:
-        try:
+        with contained("a note", self):
             contents = [value_content(name, value, self.redactor, note.tier) for name, value in note.values.items()]
             return self.emit(self.labelled(note.body), contents, note.links[:MAX_LISTED], self.place(scope))
-        except Exception as error:
-            self.writer.lose(error)
-            return ""
+        return ""
 
     def labelled(self, body: Body) -> Body:
         """Make what users supplied fit the body's types, so that one odd argument cannot cost the event."""
@@ -134,8 +151,9 @@ class Recording(RunWriter):
     def label(
         self, *, session: Any = None, labels: Mapping[str, Any] | None = None, subjects: Sequence[str] = ()
     ) -> None:
-        if news := self.labeller.news(session=session, labels=labels, subjects=subjects):
-            self.emit(news)
+        with contained("the run's labels", self):
+            if news := self.labeller.news(session=session, labels=labels, subjects=subjects):
+                self.emit(news)
 
     def conclude(self, outcome: Outcome, links: Sequence[Link]) -> None:
         self._conclusion = (outcome, links)
@@ -153,6 +171,18 @@ class Recording(RunWriter):
             Gap(label(what), "uncaptured", site=label(call_site()), library=origin().library, remedy=remedy)
         )
 
+    def hook_failed(self, hook: str, error: Exception) -> None:
+        """One gap for each hook. If even that cannot be written, the writer counts a lost event, which needs no I/O."""
+        if hook in self._failed_hooks or len(self._failed_hooks) >= _MAX_GAPS:
+            return
+        self._failed_hooks.add(hook)
+        try:
+            what = self.redactor.label(f"{hook} ({type(error).__name__})")
+            self.note_obstacle(f"Backtrail failed while it recorded {what}")
+            self.emit(Gap(what, "lost", site=self.redactor.label(call_site()), remedy=_REPORT_IT))
+        except Exception as second_error:
+            self.writer.lose(second_error)
+
     def _record_gap(self, gap: Gap) -> None:
         described = describe_gap(gap)
         if described not in self._uncaptured and len(self._uncaptured) < _MAX_GAPS and not self.closed:
@@ -164,6 +194,9 @@ class Recording(RunWriter):
         """At the end, since a library may be imported at any time in the run."""
         for module, versions in list(process.unsupported.items()):
             self._record_gap(Gap(f"calls through {module}", "uncaptured", remedy=f"Backtrail supports {versions}."))
+        for what, last_run in list(process.left_to_others.items()):
+            if self._number <= last_run:
+                self._record_gap(Gap(what, "uncaptured", remedy="Record the run without that library's patches."))
 
     def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
         if not declared:
@@ -179,20 +212,24 @@ class Recording(RunWriter):
     def finish(self, ending: str, value: Any = NO_VALUE) -> None:
         if os.getpid() != self._pid:
             return
-        self._end_open_calls()
-        self._record_unsupported()
-        outcome, links = self._conclusion
-        name = {RETURNED: "result", RAISED: "error"}.get(ending)
-        contents = [value_content(name, value, self.redactor)] if name and value is not NO_VALUE else []
-        self.emit(self.labelled(dataclasses.replace(outcome, ending=ending)), contents, links)
+        self._settle()
+        with contained("the run's outcome", self):
+            outcome, links = self._conclusion
+            name = {RETURNED: "result", RAISED: "error"}.get(ending)
+            contents = [value_content(name, value, self.redactor)] if name and value is not NO_VALUE else []
+            self.emit(self.labelled(dataclasses.replace(outcome, ending=ending)), contents, links)
         self.close()
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self._end_open_calls()
-            self._record_unsupported()
+            self._settle()
             self.closed = True
             self.writer.close()
+
+    def _settle(self) -> None:
+        with contained("the end of the run", self):
+            self._end_open_calls()
+            self._record_unsupported()
 
     def _end_open_calls(self) -> None:
         """A response that nobody is reading any more is recorded as far as it was read."""

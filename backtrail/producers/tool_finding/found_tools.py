@@ -19,9 +19,10 @@ from typing import Any, Final
 import wrapt
 from cachetools import LRUCache
 
-from backtrail.common.interruptions import pass_on_interruption
 from backtrail.common.ownership import is_users_class, users_modules
-from backtrail.producers.hooking.interception import intercept, original_code, replace_constant, stub_for
+from backtrail.producers.hooking.guard import Hook, contained
+from backtrail.producers.hooking.interception import intercept, original_code, stub_for
+from backtrail.producers.hooking.interpreter import replace_constant
 from backtrail.producers.integration import library_forms
 from backtrail.producers.port import boundary
 from backtrail.producers.port.functions import code_version, named_arguments, signature_of
@@ -61,7 +62,7 @@ class _Finder:
     def _take_over(self, definition: Definition) -> str:
         code = definition.code
         if id(code) not in self._taken_over:
-            self._taken_over[id(code)], stub = code, stub_for(code, _enter)
+            stub = stub_for(code, _FOUND_TOOL)
             # The search may be older than some of the functions that this definition has made.
             made = gc.get_referrers(code) if "<locals>" in code.co_qualname else []
             for function in [*made, *(reference() for reference in definition.functions)]:
@@ -69,6 +70,7 @@ class _Finder:
                     function.__code__ = stub
             if definition.parent:
                 replace_constant(definition.parent, code, stub)
+            self._taken_over[id(code)] = code
         return _identity(code)
 
     def tools(self, question: str, search: Callable[[Definitions], Mapping[str, list[Definition]]]) -> dict[str, str]:
@@ -115,18 +117,14 @@ def offer_tools(scope: Scope, prompt: Prompt) -> None:
     if not question or question in memo.tool_names:
         return
     memo.tool_names.update(names or [question])
-    try:
+    with contained("the tools that a model was offered"):
         running = [frame.f_code for frame in callers() if is_users_frame(frame)]
         if not _finder.has_seen(running):  # it was typed at a prompt, or compiled, since the search
             _finder.forget()
         found = _finder.tools(question, lambda known: {n: known.named(n) for n in names} or known.described_in(text))
-    except Exception as error:
-        pass_on_interruption(error)
-        log.warning("the tools that a model was offered could not be looked for (%r)", error)
-        return
-    # What is asking the model is the agent, even if it shares a tool's name.
-    asking = set(map(_identity, running))
-    memo.offered_tools.update((identity, name) for identity, name in found.items() if identity not in asking)
+        # What is asking the model is the agent, even if it shares a tool's name.
+        asking = set(map(_identity, running))
+        memo.offered_tools.update((identity, name) for identity, name in found.items() if identity not in asking)
 
 
 def declare_tools(specs: Iterable[str]) -> None:
@@ -174,11 +172,14 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     @contextmanager
     def watching(ticket: Live) -> Iterator[None]:
-        before = snapshot_state(function, reachable)
+        before = None
+        with contained(f"what {name} changes"):
+            before = snapshot_state(function, reachable)
         try:
             yield
         finally:
-            ticket.changes = changes_since(before, function, reachable)
+            with contained(f"what {name} changes"):
+                ticket.changes = None if before is None else changes_since(before, function, reachable)
 
     def run(ticket: Live) -> Any:
         with watching(ticket):
@@ -190,7 +191,8 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     async def settled(crossing: Awaitable[boundary.Crossed]) -> Any:
         crossed = await crossing
-        apply_changes(crossed.changes, function, reachable)
+        with contained(f"what {name} changes"):
+            apply_changes(crossed.changes, function, reachable)
         return crossed.value
 
     if code.co_flags & inspect.CO_COROUTINE:
@@ -198,3 +200,6 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     crossed = boundary.through(scope, call, run)
     apply_changes(crossed.changes, function, reachable)
     return settled(crossed.value) if crossed.pending else crossed.value
+
+
+_FOUND_TOOL: Final = Hook("a tool that was found", _enter)

@@ -11,7 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any, Final, TypeGuard, cast
 
 from backtrail.common.ownership import is_users, users_modules
-from backtrail.producers.hooking.interception import original_code
+from backtrail.producers.hooking.interception import docstring_of, original_code
 from backtrail.producers.port.origins import callers, is_users_frame, is_users_globals
 
 _ENTRY_METHODS: Final = re.compile(r"forward|_?a?run|run_async|execute|_?call|__call__|a?invoke")
@@ -62,8 +62,7 @@ class Definitions:
     def _define(self, code: CodeType) -> Definition:
         code = original_code(code)
         if id(code) not in self._by_code:
-            first = code.co_consts[0] if code.co_consts else None
-            self._by_code[id(code)] = Definition(code, docstring=first if isinstance(first, str) else "")
+            self._by_code[id(code)] = Definition(code, docstring=docstring_of(code) or "")
             if code.co_flags & inspect.CO_OPTIMIZED and code.co_name.isidentifier():  # not a module or a class's body
                 self._name(code.co_name, self._by_code[id(code)])
             for inner in code.co_consts:

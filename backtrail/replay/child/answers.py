@@ -11,6 +11,7 @@ from typing import Any, Final
 import orjson
 
 from backtrail.evidence.steps import Step
+from backtrail.producers.hooking.guard import raise_to_agent
 from backtrail.producers.port.gateway import HttpReply, Live, Scope, Served
 from backtrail.replay.child.schedule import sleep
 from backtrail.replay.child.state import ReplayState
@@ -54,7 +55,7 @@ class Recorded(Served):
             error = self._replay.restore(self._end, "error")
             if not isinstance(error, BaseException):
                 self._replay.lack(f"the error of step {self._step.number}, which could not be recorded")
-            raise error
+            raise_to_agent(error)
         return self._replay.beyond(
             self._step, f"the original call was {self.ending} here, so what would follow is unknown"
         )

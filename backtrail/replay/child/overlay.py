@@ -15,6 +15,7 @@ from pathlib import PurePath
 from typing import Any, Final
 
 from backtrail.common.listings import Scan, errors_naming, kind_of
+from backtrail.producers.hooking.guard import for_the_agent
 from backtrail.producers.hooking.patching import Function, replace_builtin
 
 _WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -175,7 +176,7 @@ class Overlay:
         def mapped(path: Any = None) -> Any:
             folder = "." if path is None else path
             with errors_naming([folder]):
-                kinds = self._kinds_in(folder)
+                kinds = for_the_agent(self._kinds_in, folder)
             return real(path) if kinds is None else form(folder, kinds)
 
         return mapped

@@ -107,6 +107,9 @@ class ReplayState:
             self.observed.missing.append(what)
         self._stop(f"REPLAY_INCOMPLETE: {what}")
 
+    def hook_failed(self, hook: str, error: Exception) -> NoReturn:
+        self.lack(f"an answer for {hook}: Backtrail's own hook raised {type(error).__name__}")
+
     def miss(self, divergence: Divergence) -> NoReturn:
         if not self.has_stopped:
             self.observed.stopped = divergence
