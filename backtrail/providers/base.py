@@ -1,13 +1,14 @@
 """What a provider's module supplies, and the terms in which every model call is described."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from backtrail.schemas.loose_json import integer, objects, parse
 
 Json = dict[str, Any]
+BATCH: Final = "batch"  # the `api` of a billed route that submits a batch of model calls
 
 
 class Route(NamedTuple):
@@ -38,6 +39,7 @@ class Prompt(NamedTuple):
     top_p: float | None = None
     seed: int | None = None
     max_output_tokens: int | None = None
+    terms: Mapping[str, str] | None = None  # those that it asks for, such as a service tier
 
 
 @dataclass
@@ -61,11 +63,13 @@ class Answer:
     fingerprint: str = ""
     response_id: str = ""
     finish_reason: str = ""
-    input_tokens: int | None = None  # with those read from a cache, and those written to one
+    input_tokens: int | None = None  # including those read from a cache, and those written to one
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
-    output_tokens: int | None = None  # with those spent on reasoning
+    output_tokens: int | None = None  # including those spent on reasoning
     reasoning_tokens: int | None = None
+    other_usage: dict[str, float] = field(default_factory=dict)  # see `usage.other_counts`
+    terms: dict[str, str] = field(default_factory=dict)  # see `usage.terms_in`
     tool_calls: list[RequestedCall] = field(default_factory=list)
     reached_last_event: bool = False  # of a stream
 
@@ -102,7 +106,7 @@ class Provider:
     routes: Sequence[Route]
     read_prompt: Callable[[Json], Prompt]
     read_answer: Callable[[bytes], Answer]
-    price_list: str = ""  # its id in genai-prices, if that is not its name
+    billed_routes: Sequence[Route] = ()  # requests that cost money, and that are recorded as plain HTTP
     unmatched_fields: Sequence[str] = ()  # members of a request that differ by chance, and that a replay ignores
     # For a response whose framing hides text from redaction, or would be broken by it: applies the given function inside.
     redact_response: Callable[[bytes, Callable[[bytes], bytes]], bytes] | None = None

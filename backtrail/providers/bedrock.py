@@ -6,11 +6,29 @@ from collections.abc import Callable
 from typing import Final
 
 from backtrail.providers import anthropic, openai
-from backtrail.providers.base import Answer, Json, Prompt, Provider, RequestedCall, Route, as_turns, json_frames, total
+from backtrail.providers.base import (
+    BATCH,
+    Answer,
+    Json,
+    Prompt,
+    Provider,
+    RequestedCall,
+    Route,
+    as_turns,
+    json_frames,
+    total,
+)
 from backtrail.providers.event_stream import Frame, split_frames
+from backtrail.providers.usage import add_count, check_total, other_counts, terms_in
 from backtrail.schemas.loose_json import integer, members, number, objects, parse, text_of
 
 _METRICS: Final = "amazon-bedrock-invocationMetrics"  # in the last chunk of any invoked model's stream
+_COUNTED: Final = frozenset(
+    (
+        "inputTokens", "outputTokens", "totalTokens", "cacheReadInputTokens", "cacheReadInputTokenCount",
+        "cacheWriteInputTokens", "cacheWriteInputTokenCount",
+    )
+)  # fmt: skip
 
 
 def read_prompt(request: Json) -> Prompt:
@@ -77,7 +95,8 @@ def _read_event(answer: Answer, event: Json) -> None:
     reason = (members(event.get("messageStop")) or event).get("stopReason") or event.get("stop_reason")
     answer.finish_reason = text_of(reason) or answer.finish_reason
     answer.reached_last_event |= "metadata" in event
-    usage = members((members(event.get("metadata")) or event).get("usage"))
+    metadata = members(event.get("metadata")) or event
+    usage = members(metadata.get("usage"))
     if "inputTokens" in usage:  # which leaves out what was read from the cache, or written to it
         answer.cached_tokens = integer(usage.get("cacheReadInputTokens"), usage.get("cacheReadInputTokenCount"))
         answer.cache_write_tokens = integer(usage.get("cacheWriteInputTokens"), usage.get("cacheWriteInputTokenCount"))
@@ -86,6 +105,12 @@ def _read_event(answer: Answer, event: Json) -> None:
     made = (usage.get("outputTokens"), result.get("tokenCount"), event.get("generation_token_count"))
     answer.input_tokens = integer(*sent, answer.input_tokens)
     answer.output_tokens = integer(*made, answer.output_tokens)
+    if "inputTokens" in usage:
+        answer.other_usage = other_counts(usage, _COUNTED)
+        answer.terms |= terms_in({**metadata, "speed": members(metadata.get("performanceConfig")).get("latency")})
+        check_total(answer, usage.get("totalTokens"))
+        if members(metadata.get("trace")).get("guardrail"):
+            add_count(answer, "guardrail_assessments")
 
 
 def redact_stream(response: bytes, redact: Callable[[bytes], bytes]) -> bytes:
@@ -107,11 +132,14 @@ def redact_stream(response: bytes, redact: Callable[[bytes], bytes]) -> bytes:
 
 PROVIDER: Final = Provider(
     name="bedrock",
-    price_list="aws",
     routes=(
         Route(re.compile(r"/model/([^/]+)/converse(?:-stream)?$"), "converse"),
         # An id such as `meta.llama3` has a dot, and an ARN has colons. Any service may have a /model/7/invoke.
         Route(re.compile(r"/model/([^/]*(?:\.|:|%3A)[^/]*)/invoke(?:-with-response-stream)?$"), "invoke"),
+    ),
+    billed_routes=(
+        Route(re.compile(r"/model-invocation-job$"), BATCH),
+        Route(re.compile(r"/async-invoke$|/retrieveAndGenerate(?:Stream)?$|/agentAliases/.+/text$"), "bedrock_service"),
     ),
     read_prompt=read_prompt,
     read_answer=read_answer,

@@ -1,10 +1,33 @@
 """Google's generation and embedding APIs, at Google AI or on Vertex AI."""
 
 import re
+from collections.abc import Iterator
 from typing import Final
 
-from backtrail.providers.base import Answer, Json, Prompt, Provider, RequestedCall, Route, as_turns, json_frames, total
+from backtrail.providers.base import (
+    BATCH,
+    Answer,
+    Json,
+    Prompt,
+    Provider,
+    RequestedCall,
+    Route,
+    as_turns,
+    json_frames,
+    total,
+)
+from backtrail.providers.usage import CUT_SHORT, SEARCH_QUERIES, add_count, check_total, other_counts, terms_in
 from backtrail.schemas.loose_json import integer, members, number, objects, text_of
+
+_COUNTED: Final = frozenset(
+    f"{kind}TokenCount" for kind in ("prompt", "toolUsePrompt", "cachedContent", "thoughts", "candidates", "total")
+)
+# The members of a candidate's `groundingMetadata` that show a billed tool at work.
+_GROUNDING: Final = {
+    "webSearchQueries": SEARCH_QUERIES,
+    "imageSearchQueries": "image_search_queries",
+    "retrievalQueries": "retrieval_queries",
+}
 
 
 def read_prompt(request: Json) -> Prompt:
@@ -25,16 +48,21 @@ def read_prompt(request: Json) -> Prompt:
         top_p=number(config.get("topP")),
         seed=integer(config.get("seed")),
         max_output_tokens=integer(config.get("maxOutputTokens")),
+        terms=terms_in(request),
     )
 
 
 def read_answer(response: bytes) -> Answer:
-    answer = Answer()
+    answer, has_failed = Answer(), False
+    groundings: set[tuple[str, str]] = set()  # a stream may repeat them
     for frame in json_frames(response):
         answer.model = text_of(frame.get("modelVersion")) or answer.model
         answer.response_id = text_of(frame.get("responseId")) or answer.response_id
         if usage := members(frame.get("usageMetadata")):
             _read_usage(answer, usage)
+        has_failed |= "error" in frame
+        for candidate in objects(frame.get("candidates")):
+            groundings.update(_groundings(members(candidate.get("groundingMetadata"))))
         if predictions := objects(frame.get("predictions")):
             statistics = (members(members(each.get("embeddings")).get("statistics")) for each in predictions)
             answer.input_tokens = total(*(each.get("token_count") for each in statistics))
@@ -43,7 +71,21 @@ def read_answer(response: bytes) -> Answer:
             for part in objects(members(candidate.get("content")).get("parts")):
                 _read_part(answer, part)
     answer.reached_last_event = bool(answer.finish_reason)
+    for tool, _ in sorted(groundings):
+        add_count(answer, tool)
+    if has_failed and not answer.finish_reason:
+        answer.terms[CUT_SHORT] = "yes"
     return answer
+
+
+def _groundings(metadata: Json) -> Iterator[tuple[str, str]]:
+    """Each use of a tool that Google bills apart from the tokens: the tool, and what it was asked."""
+    for member, tool in _GROUNDING.items():
+        if isinstance(queries := metadata.get(member), list):
+            yield from ((tool, text_of(query)) for query in queries if query)
+    chunks = objects(metadata.get("groundingChunks"))
+    if any("maps" in chunk for chunk in chunks):
+        yield "maps_groundings", ""
 
 
 def _read_usage(answer: Answer, usage: Json) -> None:
@@ -54,6 +96,9 @@ def _read_usage(answer: Answer, usage: Json) -> None:
     answer.output_tokens = integer(
         total(usage.get("candidatesTokenCount"), answer.reasoning_tokens), answer.reasoning_tokens, answer.output_tokens
     )
+    answer.other_usage = other_counts(usage, _COUNTED)
+    answer.terms |= terms_in(usage)
+    check_total(answer, usage.get("totalTokenCount"))
 
 
 def _read_part(answer: Answer, part: Json) -> None:
@@ -66,11 +111,17 @@ def _read_part(answer: Answer, part: Json) -> None:
 
 PROVIDER: Final = Provider(
     name="gemini",
-    price_list="google",
     routes=(
         Route(re.compile(r"/models/([^/:]+):(?:streamG|g)enerateContent$"), "generate"),
         Route(re.compile(r"/models/([^/:]+):(?:embedContent|batchEmbedContents)$"), "embed_content"),
         Route(re.compile(r"/publishers/google/models/([^/:]*embedding[^/:]*):predict$"), "embed_content"),
+    ),
+    billed_routes=(
+        Route(re.compile(r":(?:batchGenerateContent|asyncBatchEmbedContent)$|/batchPredictionJobs$"), BATCH),
+        Route(re.compile(r"/publishers/[^/]+/models/(?!count-tokens)[^/]+:\w*[pP]redict\w*$"), "prediction"),
+        Route(re.compile(r"/v1(?:alpha|beta)/models/[^/]+:predict(?:LongRunning)?$"), "prediction"),
+        Route(re.compile(r"/(?:endpoints|tunedModels)/[^/]+:(?:streamG|g)enerateContent$"), "tuned_model"),
+        Route(re.compile(r"/cachedContents$"), "cache_storage"),
     ),
     read_prompt=read_prompt,
     read_answer=read_answer,

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 from urllib.parse import unquote
 
 from backtrail.discovery import members_named
 from backtrail.providers.base import Answer, Api, Prompt, Provider, Route
 from backtrail.schemas.loose_json import members, text_of
 
+_Table = Literal["routes", "billed_routes"]
 _DATED: Final = re.compile(r"\d{4}-?\d{2}-?\d{2}|-\d{3,4}(?:$|-)|@sha256|@\d|-v\d+:\d+$")
 
 
@@ -30,20 +31,31 @@ def _readers_of(api: str) -> Sequence[Provider]:
 
 
 def recognise(method: str, url: str, body: bytes | None) -> Api | None:
-    found = _route_to(url.partition("?")[0]) if method == "POST" else None
-    if found is None:
-        return None
-    api, route = found
-    return api if all(body and b'"%s"' % name.encode() in body for name in route.body_has) else None
+    """The model API that this request calls, if any."""
+    return _first_that_fits(method, url, body, "routes")
+
+
+def billed_as(method: str, url: str, body: bytes | None) -> str:
+    """For a request that costs money and is no model call, such as speech or a batch, the name of its kind."""
+    api = _first_that_fits(method, url, body, "billed_routes")
+    return api.name if api else ""
+
+
+def _first_that_fits(method: str, url: str, body: bytes | None, table: _Table) -> Api | None:
+    for api, route in _routes_to(url.partition("?")[0], table) if method == "POST" else ():
+        if all(body and b'"%s"' % name.encode() in body for name in route.body_has):
+            return api
+    return None
 
 
 @lru_cache(maxsize=512)
-def _route_to(address: str) -> tuple[Api, Route] | None:
-    for provider in providers():
-        for route in provider.routes:
-            if match := route.path.search(address):
-                return Api(provider.name, route.api, unquote(match[1]) if match.groups() else ""), route
-    return None
+def _routes_to(address: str, table: _Table) -> list[tuple[Api, Route]]:
+    return [
+        (Api(provider.name, route.api, unquote(match[1]) if match.groups() else ""), route)
+        for provider in providers()
+        for route in getattr(provider, table)
+        if (match := route.path.search(address))
+    ]
 
 
 def unmatched_fields(api: str) -> list[str]:

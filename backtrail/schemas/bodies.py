@@ -71,6 +71,7 @@ class ToolAction(Body):
     site: str = ""
     operation_id: str = ""
     incidental: bool = False  # whether it is made depends on caches and connections, so a replay does not insist on it
+    billed_as: str = ""  # for a request that a model's provider charges for, its kind, such as audio or batch
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,10 @@ class ModelOutput(Body):
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None  # of the output tokens
     request_event: str = ""  # the `ModelRequest` that began it
+    host: str = ""  # that the request was sent to
+    # Every other number that the provider reported, such as audio tokens, searches or a cost, under its own name.
+    other_usage: Mapping[str, float] = field(default_factory=dict)
+    terms: Mapping[str, str] = field(default_factory=dict)  # what else bears on the bill, such as the service tier
 
 
 @dataclass(frozen=True)
@@ -278,6 +283,9 @@ class Span(Body):
     KIND = "SPAN"
     role: str = ""  # model, tool, agent, retriever or empty
     parent_span_id: str = ""
+    # What a span that is no model call reports of the model calls within it.
+    tokens: int | None = None
+    cost_usd: float | None = None
 
 
 @dataclass(frozen=True)

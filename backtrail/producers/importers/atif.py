@@ -8,6 +8,8 @@ from backtrail.errors import InputError
 from backtrail.producers.importers.reading import storable
 from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response, reward_in
 from backtrail.providers.reading import content_text
+from backtrail.providers.traced_usage import read_traced_usage
+from backtrail.providers.usage import billing_fields
 from backtrail.schemas.loose_json import members, objects, text_of
 
 
@@ -60,7 +62,7 @@ def _write(run_id: str, trajectory: dict[str, Any], target: Target) -> None:
                 transcript.heard(step["source"], step.get("message"), _time_us(step))
             elif step.get("llm_call_count") != 0:
                 model = text_of(step.get("model_name") or agent.get("model_name"))
-                transcript.model({"model": model, "messages": history}, response, _time_us(step))
+                transcript.model({"model": model, "messages": history}, response, _time_us(step), **_billed(metrics))
                 answer = text or answer
             _write_calls(transcript, calls, results, _time_us(step))
         history.append(
@@ -74,6 +76,13 @@ def _write(run_id: str, trajectory: dict[str, Any], target: Target) -> None:
     transcript.end(answer, _time_us(steps[-1]))
     if not any(map(_time_us, steps)):
         transcript.stamp()
+
+
+def _billed(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The format leaves a provider's own counts, such as writes to its cache, to `extra`."""
+    named = {name: metrics.get(name) for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")}
+    counts = members(metrics.get("extra")) | {name: value for name, value in named.items() if value is not None}
+    return billing_fields(read_traced_usage({f"gen_ai.usage.{name}": value for name, value in counts.items()}))
 
 
 def _write_calls(

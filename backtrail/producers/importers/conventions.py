@@ -5,8 +5,10 @@ from typing import Any, Final, NamedTuple
 from backtrail.producers.importers.transcript import Target, Transcript, chat_response, content_id, parsed
 from backtrail.producers.log.writer import Place
 from backtrail.providers.messages import as_chat, read_turns
+from backtrail.providers.traced_usage import read_traced_usage, span_totals, traced_error_type, traced_host
+from backtrail.providers.usage import billing_fields
 from backtrail.schemas import bodies
-from backtrail.schemas.loose_json import integer, members, text_of
+from backtrail.schemas.loose_json import members, text_of
 
 _KIND_KEYS: Final = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "llm.request.type")
 _ROLES: Final = {
@@ -52,10 +54,6 @@ class Span(NamedTuple):
 
     def text(self, *names: str) -> str:
         return text_of(self.get(*names))
-
-    def tokens(self, *names: str) -> int | None:
-        value = self.get(*names)
-        return integer(int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else value)
 
     def indexed(self, *prefixes: str) -> list[Any]:
         """Attributes such as `prefix.0.role`, folded back into a list of objects."""
@@ -116,7 +114,8 @@ def write_span(span: Span, target: Target, *, is_root: bool) -> None:
         transcript.emit(bodies.Gap(f"{role} {lacking}", "source"), {}, span.end_us)
     _write_labels(span, transcript)
     kept = {"name": span.name, "attributes": span.attributes, "events": span.events, "resource": span.resource}
-    body = bodies.Span(target.redactor.label(name), role, span.parent_id)
+    tokens, cost_usd = (None, None) if role == "model" else span_totals(span.attributes)
+    body = bodies.Span(target.redactor.label(name), role, span.parent_id, tokens, cost_usd)
     transcript.emit(body, {"attributes": kept}, span.end_us, tier=3)
     transcript.writer.close(span.end_us)
 
@@ -193,16 +192,11 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
         "tools": parsed(span.get("gen_ai.tool.definitions")) or span.indexed("llm.request.functions", "llm.tools"),
         "messages": list(map(as_chat, read_turns(given))),
     }
+    billed = read_traced_usage(span.attributes)
     usage = {
-        "prompt_tokens": span.tokens(
-            "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"
-        ),
-        "completion_tokens": span.tokens(
-            "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"
-        ),
-        "cache_read_input_tokens": span.tokens(
-            "gen_ai.usage.cache_read.input_tokens", "llm.token_count.prompt_details.cache_read"
-        ),
+        "prompt_tokens": billed.input_tokens,
+        "completion_tokens": billed.output_tokens,
+        "cache_read_input_tokens": billed.cached_tokens,
     }
     response = chat_response(*_answer_in(span), span.text("gen_ai.response.model", "llm.model_name"), usage)
     reasons = span.get("gen_ai.response.finish_reasons")
@@ -216,4 +210,6 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
             span.text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
         ),
         ending=bodies.RAISED if span.error else bodies.RETURNED,
+        host=target.redactor.label(traced_host(span.attributes)),
+        **billing_fields(billed, error_type=traced_error_type(span.attributes, span.events) if span.error else ""),
     )

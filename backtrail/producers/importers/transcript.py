@@ -20,7 +20,7 @@ from backtrail.schemas.wire.codec import SCHEMA_FILES
 
 # Raise this whenever the same source would give other events. A span that is sent again after an upgrade then gets a
 # writer of its own, and counts as a repeat. Under its old writer's id it would look like a forged chain.
-MAPPING_VERSION: Final = 2
+MAPPING_VERSION: Final = 3
 UNSUPPLIED: Final = ("exact requests and responses", "which calls had side effects")
 
 

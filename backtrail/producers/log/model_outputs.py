@@ -1,6 +1,6 @@
 """Describes a model call from its request and response, so that the facts outlive the payloads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any
 
@@ -8,6 +8,7 @@ import orjson
 
 from backtrail.providers.base import Answer, Api, Prompt
 from backtrail.providers.reading import revision_of
+from backtrail.providers.usage import billing_fields
 from backtrail.schemas.bodies import ModelOutput
 from backtrail.schemas.loose_json import members
 from backtrail.schemas.wire.difference import payload_digest
@@ -34,9 +35,17 @@ _system_sha256, _tools_sha256, _schema_sha256 = _Hasher(), _Hasher(), _Hasher()
 
 
 def describe_model_call(
-    api: Api, prompt: Prompt, answer: Answer, salt: bytes, label: Callable[[str], str], **more: Any
+    api: Api,
+    prompt: Prompt,
+    answer: Answer,
+    salt: bytes,
+    label: Callable[[str], str],
+    *,
+    headers: Iterable[tuple[str, str]] = (),
+    error_type: str = "",
+    **more: Any,
 ) -> ModelOutput:
-    """`more` has the fields that neither the request nor the response supplies. Both must have been redacted."""
+    """The prompt, the answer and the response's `headers` must have been redacted. `more` has any other fields."""
     first = members(prompt.turns[0]) if prompt.turns else {}
     system = prompt.system or (first.get("content") if first.get("role") in ("system", "developer") else None)
     user = next((turn for turn in reversed(prompt.turns) if members(turn).get("role") == "user"), None)
@@ -50,11 +59,6 @@ def describe_model_call(
         top_p=prompt.top_p,
         seed=prompt.seed,
         max_output_tokens=prompt.max_output_tokens,
-        input_tokens=answer.input_tokens,
-        output_tokens=answer.output_tokens,
-        cached_tokens=answer.cached_tokens,
-        cache_write_tokens=answer.cache_write_tokens,
-        reasoning_tokens=answer.reasoning_tokens,
         system_sha256=_system_sha256(system),
         tools_sha256=_tools_sha256(prompt.tools),
         schema_sha256=_schema_sha256(prompt.schema),
@@ -63,5 +67,5 @@ def describe_model_call(
         finish_reason=answer.finish_reason[:64],
         tool_calls=[call.name[:128] for call in calls],
         tool_call_ids=[call.id[:128] for call in calls],
-        **more,
+        **(billing_fields(answer, prompt.terms, headers, error_type) | more),
     )

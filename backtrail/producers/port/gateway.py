@@ -104,6 +104,7 @@ class ToolCall(NamedTuple):
     is_method: bool = False
     is_found: bool = False  # nobody declared it as a tool, so a write inside it makes it a side effect
     incidental: bool = False  # see `ToolAction`
+    billed_as: str = ""  # see `ToolAction`
 
 
 class HttpRequest(NamedTuple):

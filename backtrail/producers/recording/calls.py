@@ -74,6 +74,7 @@ class RecordedCall(Live):
             site=self._site,
             operation_id=self._operation,
             incidental=call.incidental,
+            billed_as=call.billed_as,
         )
         links = link(EdgeKind.CAUSED, self._scope.parent, lease.event if lease else "")
         self._action = self._recording.emit(action, contents, links, self._place, sync=bool(self._effect))

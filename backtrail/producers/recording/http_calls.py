@@ -16,7 +16,7 @@ from backtrail.producers.recording.run_writer import RunWriter
 from backtrail.producers.redaction.secret_formats import is_secret_header
 from backtrail.producers.tool_finding.found_tools import offer_tools
 from backtrail.providers.base import Api
-from backtrail.providers.reading import read_answer, read_prompt, recognise, redact_inside
+from backtrail.providers.reading import billed_as, read_answer, read_prompt, recognise, redact_inside
 from backtrail.schemas.bodies import (
     ABANDONED,
     ASSUMED,
@@ -74,13 +74,15 @@ class RecordedHttp(RecordedCall, LiveHttp):
         hide = recording.redactor.header
         headers = {n: hide(n, v) for n, v in request.headers if n in _KEPT_HEADERS or is_secret_header(n)}
         incidental = not self._api and is_housekeeping(request)
+        self._host = host_of(request.url)
         call = ToolCall(
-            name="" if self._api else host_of(request.url),
+            name="" if self._api else self._host,
             arguments={},
             role="http",
             effect="" if self._api or incidental or request.method in SAFE_METHODS else ASSUMED,
             idempotency_key=headers.get("idempotency-key", ""),
             incidental=incidental,
+            billed_as="" if self._api else billed_as(request.method, request.url, request.body),
         )
         super().__init__(recording, scope, call)
         self._target = {"method": request.method, "url": request.url, "request_headers": headers}
@@ -136,7 +138,8 @@ class RecordedHttp(RecordedCall, LiveHttp):
             self._finish(ending, state if status else effect_state(ending, value), contents)
         else:
             contents += (json_content("http", self._target | self._reply, self._tier), self._request())
-            self._finish_model_call(self._api, ending, status, contents)
+            error_type = type(value).__name__ if ending == RAISED and not status else ""
+            self._finish_model_call(self._api, ending, status, contents, error_type)
 
     def _response(self) -> Content:
         withheld = Content("response", b"", tier=self._tier)
@@ -155,7 +158,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
             return withheld._replace(withheld="redaction")
         return Content("response", data, tier=self._tier)
 
-    def _finish_model_call(self, api: Api, ending: str, status: int, contents: list[Content]) -> None:
+    def _finish_model_call(self, api: Api, ending: str, status: int, contents: list[Content], error_type: str) -> None:
         recording, latency_us = self._recording, self._latency_us()
 
         def describe(stored: Mapping[str, bytes]) -> Body:
@@ -174,6 +177,9 @@ class RecordedHttp(RecordedCall, LiveHttp):
                 started_seq=self._started_seq,
                 request_event=self._action,
                 site=self._site,
+                host=recording.redactor.label(self._host),
+                headers=self._reply.get("headers", ()),
+                error_type=error_type,
                 status=status,
                 attempt=int(self._retries) if self._retries.isdecimal() and len(self._retries) < 9 else 0,
             )

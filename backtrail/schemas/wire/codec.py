@@ -22,7 +22,7 @@ from backtrail.schemas.keys import StreamKey, is_name
 from backtrail.schemas.wire.decoding import UNUSUAL, decode_usual
 from backtrail.schemas.wire.encoding import encode_head, encode_payloads
 
-SCHEMA_FILES: Final = ("event.v1.avsc", "event.v2.avsc")  # every writer schema ever released, oldest first
+SCHEMA_FILES: Final = ("event.v1.avsc", "event.v2.avsc", "event.v3.avsc")  # every writer schema, oldest first
 _MAGIC: Final = b"\xc3\x01"
 _CLASSES: Final = {f"backtrail.{body.__name__}": body for body in BODIES}
 
@@ -67,6 +67,11 @@ def encode(head: Head, payloads: Sequence[StoredPayload]) -> tuple[bytes, bytes]
 
 def is_of_version_1(raw: bytes) -> bool:
     return raw.startswith(next(iter(_versions())))
+
+
+def schema_version(raw: bytes) -> int:
+    """The number of the schema that wrote a decodable event, from 1."""
+    return list(_versions()).index(raw[:10]) + 1
 
 
 def decode(raw: bytes) -> Event[Body]:
