@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
 from backtrail.errors import InputError, LoadError
 from backtrail.schemas.keys import NAME_PATTERN
@@ -54,13 +54,27 @@ class RetentionRule(_Section):
 
 
 class Price(_Section):
-    """Dollars for a million tokens of the models whose names match `model`, in which * stands for any text."""
+    """What the models that match `model` cost at the hosts that match `host`. In both, * stands for any text.
 
-    model: str
-    input: Dollars
+    It gives either rates, in dollars for a million tokens, or `sold_by`.
+    """
+
+    model: str = "*"
+    host: str = "*"
+    input: Dollars | None = None
     output: Dollars = 0
     cached_input: Dollars | None = None
     cache_write: Dollars | None = None
+    rates: dict[str, Dollars] = {}  # for other units, under genai-prices' names, such as input_audio_mtok
+    terms: dict[str, str] = {}  # that these rates are for, such as a service tier; by default, the standard ones
+    sold_by: str = ""  # the id of the list in genai-prices that applies, or "maker" for each model's own maker
+    free: tuple[str, ...] = ()  # fields of the usage that add nothing to the bill
+
+    @model_validator(mode="after")
+    def _has_rates_or_a_list(self) -> "Price":
+        if (self.input is None) == (not self.sold_by):
+            raise ValueError("a price needs either `input` or `sold_by`")
+        return self
 
 
 class Token(_Section):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
-from genai_prices import Usage, calc_price
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,9 +15,6 @@ from backtrail.deployment import open_deployment
 from backtrail.errors import InputError
 from backtrail.evidence.contents import leaves, texts_in
 from backtrail.queries.moments import read_period
-from backtrail.schemas.bodies import ModelOutput
-from backtrail.settings import Price
-from backtrail.stream_processors.pricing import Pricer
 from tests.golden.home import unpack_home
 from tests.replaying import record_app, write_app
 from tests.search_contract import *  # noqa: F403
@@ -92,30 +88,6 @@ def test_a_time_that_is_ambiguous_or_none_is_refused_with_the_cause(typed, cause
 def test_a_filter_that_means_nothing_is_refused(words, cause):
     done = cli(*words)
     assert (done.status, cause in done.err) == (2, True), done.err
-
-
-@pytest.mark.parametrize(
-    ("provider", "model", "input_tokens"),
-    [
-        ("openai", "gpt-4o-2024-08-06", 5000),
-        ("openai", "o3", 5000),
-        ("anthropic", "claude-sonnet-4-5", 5000),
-        ("anthropic", "claude-sonnet-4-5", 300_000),
-        ("gemini", "gemini-2.5-pro", 300_000),
-    ],
-)
-def test_a_call_costs_what_genai_prices_says(provider, model, input_tokens):
-    call = ModelOutput(model, provider=provider, input_tokens=input_tokens, output_tokens=700, cached_tokens=1000)
-    usage = Usage(input_tokens=input_tokens, output_tokens=700, cache_read_tokens=1000)
-    for when in (datetime(2025, 5, 1, tzinfo=UTC), FRIDAY):  # o3 became cheaper in between
-        expected = float(calc_price(usage, model, genai_request_timestamp=when).total_price)
-        assert Pricer([])(call, int(when.timestamp() * 1e6)) == pytest.approx(expected)
-
-
-def test_private_rates_win_and_an_unknown_model_costs_null():
-    pricer = Pricer([Price(model="GPT-4*", input=1, output=2)])
-    assert pricer(ModelOutput("gpt-4o", input_tokens=1_000_000, output_tokens=500_000), 0) == 2
-    assert pricer(ModelOutput("our-own", input_tokens=10, output_tokens=5), 0) is None
 
 
 def test_going_past_a_limit_on_labels_costs_only_labels():

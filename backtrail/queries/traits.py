@@ -21,8 +21,8 @@ _JUDGED: Final = "state != 'open' AND NOT erased"
 TRAITS: Final = {
     "failed": Trait("failed", "ending IN ('raised', 'cancelled') OR verdict = 'FAIL' OR state = 'abandoned'"),
     "violation": Trait("have a violation", among("_findings", "severity = 'violation'")),
-    "cost": Trait("have a known cost", "model_calls > 0 AND cost_usd IS NOT NULL"),
-    "no_cost": Trait("called a model whose cost is not known", "model_calls > 0 AND cost_usd IS NULL"),
+    "cost": Trait("have a known cost", "cost_usd IS NOT NULL AND (model_calls > 0 OR cost_usd > 0)"),
+    "no_cost": Trait("have a cost that is not known", "cost_usd IS NULL AND NOT erased"),
     "duration": Trait("ended, and are timed", "state = 'sealed' AND started_us > 0 AND ended_us > started_us"),
     "incomplete": Trait("have an incomplete manifest", f"{_JUDGED} AND completeness < 1"),
     "unavailable": Trait("lack a payload", among("runs", f"{_JUDGED} AND payloads_available < payloads")),

@@ -111,7 +111,7 @@ class OpenedRun:
 
     @cached_property
     def costs(self) -> Costs:
-        return costs_of(self.graph, Extras(price=Pricer(self._prices)))
+        return costs_of(self.graph, Extras(price=Pricer(self._prices)), self.verified.state)
 
     @cached_property
     def totals(self) -> Row:

@@ -157,7 +157,7 @@ def project(
     assessment: Assessment, evidence: Evidence, state: State, findings: Sequence[Finding], extras: rows.Extras
 ) -> Judged:
     graph = assessment.graph
-    costs, words = rows.costs_of(graph, extras), None if graph.key.is_record else extras.index_words(graph)
+    costs, words = rows.costs_of(graph, extras, state), None if graph.key.is_record else extras.index_words(graph)
     run = rows.run_row(assessment, evidence, state, findings, costs)
     run["word_key"] = words.key_id if words else ""
     events = rows.event_rows(graph, run["version"], costs) if extras.has_event_rows or graph.key.is_record else ()

@@ -19,6 +19,7 @@ from backtrail.schemas.bodies import Body, Close, Handoff, SideEffect, Task, is_
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Code
 from backtrail.stream_processors import rows
+from backtrail.stream_processors.pricing.runs import MAX_REASONS
 from backtrail.stream_processors.rows import Judged
 
 MIN_EVENTS: Final = 64  # a smaller run is cheap to judge whole every time
@@ -96,12 +97,13 @@ class Progress:
     def advanced(self, marked: Marked, events: Sequence[Event[Body]], extras: rows.Extras) -> tuple["Progress", Judged]:
         """The progress and the rows after these events. An event that may be counted already waits for a judgement."""
         graph = Lineage(marked.key, (event for event in events if event.seq > self.counted.get(event.writer, -1)))
-        row, costs = orjson.loads(self.row), rows.costs_of(graph, extras)
+        row, costs = orjson.loads(self.row), rows.costs_of(graph, extras, "open")
         new = rows.counts_of(graph, costs)
         row |= {name: min(row[name] + new[name], 2**62) for name in (*_COUNTS, "events")}
         row["cost_usd"] = (
             None if None in (row["cost_usd"], new["cost_usd"]) else round(row["cost_usd"] + new["cost_usd"], 12)
         )
+        row["cost_unknown"] = sorted({*row["cost_unknown"], *new["cost_unknown"]})[:MAX_REASONS]
         row["ended_us"] = max(row["ended_us"], new["ended_us"])
         row["version"] = rows.version_of(row["events"], marked, "open")
         row["word_key"] = ""  # its index entry lacks the new words, so searches read it

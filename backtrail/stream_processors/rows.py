@@ -1,7 +1,6 @@
 """The rows that project a judged run into ClickHouse. They hold no payloads, and nothing that varies by delivery."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 import orjson
@@ -16,6 +15,9 @@ from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Code, Finding
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.manifests import STATE_RANK, SignedSeal, State
+from backtrail.stream_processors.pricing.cost import Cost
+from backtrail.stream_processors.pricing.runs import Costs as Costs
+from backtrail.stream_processors.pricing.runs import PriceCall, costs_in, reasons_of, total_usd
 from backtrail.stream_processors.word_index import HashedWords
 
 Row = dict[str, Any]
@@ -53,28 +55,16 @@ class Judged(NamedTuple):
 class Extras(NamedTuple):
     """What a run's rows hold beyond what its events say."""
 
-    price: Callable[[bodies.ModelOutput, int], float | None] = lambda call, time_us: None
+    price: PriceCall = lambda call, time_us: Cost(call=call)
     index_words: Callable[[Lineage], HashedWords | None] = lambda graph: None
     has_event_rows: bool = True  # of a run. The embedded index has no use for them.
 
 
 NO_EXTRAS: Final = Extras()
-Costs = Mapping[str, float | None]  # of each model call, by its event's id
 
 
-def costs_of(graph: Lineage, extras: Extras) -> Costs:
-    return {event.id: extras.price(event.body, _time(event)) for event in graph.of(bodies.ModelOutput)}
-
-
-def _total_cost(graph: Lineage, costs: Costs) -> float | None:
-    """A sum that left out a call of unknown price would pass for the whole. A call that was refused is not billed."""
-
-    def was_answered(call: bodies.ModelOutput) -> bool:
-        return call.status < 400 and (call.status > 0 or call.ending == bodies.RETURNED)
-
-    if any(costs.get(event.id) is None and was_answered(event.body) for event in graph.of(bodies.ModelOutput)):
-        return None
-    return round(math.fsum(cost or 0.0 for cost in costs.values()), 12)
+def costs_of(graph: Lineage, extras: Extras, state: State) -> Costs:
+    return costs_in(graph, extras.price, is_open=state == "open")
 
 
 def version_of(events: int, evidence: Marked, state: State) -> int:
@@ -97,16 +87,17 @@ def erased_row(key: StreamKey) -> Row:
 
 
 def counts_of(graph: Lineage, costs: Costs) -> Row:
-    models = [event.body for event in graph.of(bodies.ModelOutput)]
+    billed = [cost.call for cost in costs.values() if cost.call]
     return {
         "events": len(graph.events),
         "ended_us": max(map(_time, graph.events), default=0),
-        "cost_usd": _total_cost(graph, costs),
-        "model_calls": len(models),
+        "cost_usd": total_usd(costs.values()),
+        "cost_unknown": reasons_of(costs.values()),
+        "model_calls": len(graph.of(bodies.ModelOutput)),
         "tool_calls": sum(not action.body.incidental for action in graph.of(bodies.ToolAction)),
         "side_effects": len(graph.of(bodies.SideEffect)),
-        "input_tokens": _total(body.input_tokens for body in models),
-        "output_tokens": _total(body.output_tokens for body in models),
+        "input_tokens": _total(call.input_tokens for call in billed),
+        "output_tokens": _total(call.output_tokens for call in billed),
     }
 
 
@@ -168,10 +159,20 @@ def event_rows(graph: Lineage, version: int, costs: Costs) -> Iterator[Row]:
             "span_id": event.span_id,
             "shadowed": event.writer in graph.shadowed,
             "body": orjson.dumps(fields).decode(),
-            "cost_usd": costs.get(event.id),
+            **(_cost_columns(event, costs[event.id]) if event.id in costs else {}),
             "identities": _identities(event.body),
             "edges": [edge[1:] for edge in edges.get(event.id, ())],
         }
+
+
+def _cost_columns(event: Event[bodies.Body], cost: Cost) -> Row:
+    is_corrected = isinstance(event.body, bodies.ModelOutput) and cost.call not in (None, event.body)
+    return {
+        "cost_usd": cost.usd,
+        "cost_source": cost.source,
+        "cost_unknown": cost.unknown,
+        "billed": orjson.dumps(vars(cost.call)).decode() if is_corrected else "",
+    }
 
 
 def _identities(body: bodies.Body) -> list[str]:

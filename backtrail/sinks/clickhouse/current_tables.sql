@@ -37,7 +37,8 @@ CREATE TABLE IF NOT EXISTS run_rows (
     labels Map(String, String),
     folded_subjects Array(String),
     cost_usd Nullable(Float64),
-    word_key LowCardinality(String)
+    word_key LowCardinality(String),
+    cost_unknown Array(String)
 ) ENGINE = ReplacingMergeTree(version) ORDER BY (run_id, tenant);
 
 CREATE TABLE IF NOT EXISTS event_rows (
@@ -60,6 +61,9 @@ CREATE TABLE IF NOT EXISTS event_rows (
     identities Array(String),
     edges Array(Tuple(String, String, Bool)),
     cost_usd Nullable(Float64),
+    cost_source LowCardinality(String),
+    cost_unknown String,
+    billed String CODEC(ZSTD),
     INDEX by_identity identities TYPE bloom_filter GRANULARITY 1
 ) ENGINE = ReplacingMergeTree(version) ORDER BY (run_id, tenant, writer, seq, hash);
 
