@@ -20,14 +20,24 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def admits_host(settings: Settings, header: str) -> bool:
-    """Stops a web page that has pointed its own name at this server from reading it."""
+def _host_in(address: str) -> str:
+    """In lower case, without a port or the final dot of a full name. Empty if the address cannot be read."""
     try:
-        host = urlsplit(f"//{header}").hostname or ""
+        return (urlsplit(address if "//" in address else f"//{address}").hostname or "").removesuffix(".")
     except ValueError:
-        return False
-    named = [*settings.console_hosts, *([urlsplit(settings.console_url).hostname] if settings.console_url else [])]
-    return is_loopback(host) or host in named
+        return ""
+
+
+def admits_host(settings: Settings, headers: Mapping[str, str]) -> bool:
+    """Stops a web page that has pointed its own name at this server from reading it.
+
+    Such a page has no token, and a browser adds no bearer token by itself. So a program that sends one may use any name
+    that leads here, such as a Kubernetes Service's or a pod's address. `authenticate` then checks the token.
+    """
+    if settings.tokens and headers.get("authorization", "").lower().startswith("bearer "):
+        return True
+    host, named = _host_in(headers.get("host", "")), [*settings.console_hosts, settings.console_url or ""]
+    return bool(host) and (is_loopback(host) or host in map(_host_in, named) or host in named)
 
 
 def authenticate(settings: Settings, authorization: str) -> Asker:

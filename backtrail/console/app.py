@@ -63,10 +63,11 @@ def make_app(deployment: Deployment) -> FastAPI:
 
     @app.middleware("http")
     async def guard(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
-        if request.scope["path"] == "/healthz" or admits_host(deployment.settings, request.headers.get("host", "")):
+        if request.scope["path"] == "/healthz" or admits_host(deployment.settings, request.headers):
             response = await call_next(request)
         else:
-            response = JSONResponse({"message": "this host name is not in the `console_hosts` setting"}, 421)
+            remedy = "add it there, or send a bearer token" if deployment.settings.tokens else "add it there"
+            response = _refusal(request, 421, f"this host name is not in the `console_hosts` setting; {remedy}")
         response.headers.update(_HEADERS)
         return response
 
