@@ -87,8 +87,9 @@ class Chart(NamedTuple):
 
     def box(self, bar: Bar) -> tuple[float, float]:
         """Its top and its height, in per cent of the chart's. A score may lie below zero."""
-        values = [0.0, *(each.value or 0 for each in self.bars)]
-        scale, value = 98 / (max(values) - min(values) or 1), bar.value or 0
+        unit = max(abs(each.value or 0) for each in self.bars) or 1  # in this unit, no difference overflows
+        values = [0.0, *((each.value or 0) / unit for each in self.bars)]
+        scale, value = 98 / (max(values) - min(values) or 1), (bar.value or 0) / unit
         height = max(abs(value) * scale, 1.5)
         base = 100 + min(values) * scale
         return round(base - height if value >= 0 else base, 2), round(height, 2)

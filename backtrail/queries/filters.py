@@ -1,5 +1,6 @@
 """Which runs someone wants: first as they typed it, and then as a query can use it."""
 
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -50,8 +51,10 @@ class ScoreTest(NamedTuple):
         if parts and not parts[2]:
             return cls(parts[1], ">=", -sys.float_info.max)
         number = _TRUTH_VALUES.get(parts[3].lower(), parts[3]) if parts else ""
-        if not (parts and re.fullmatch(r"[-+]?(\d{1,30}\.?\d*|\.\d+)", number, re.ASCII)):
+        if not (parts and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", number, re.ASCII | re.IGNORECASE)):
             raise InputError(f"a score's filter is a name, a comparison and a number, such as 'thumbs<1'; not {text!r}")
+        if not math.isfinite(float(number)):
+            raise InputError(f"the number in the filter {text!r} is larger than any score can be")
         return cls(parts[1], "=" if parts[2] == "==" else parts[2], float(number))
 
 

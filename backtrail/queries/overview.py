@@ -5,6 +5,7 @@ from typing import Final
 
 from backtrail.queries.conditions import where_of
 from backtrail.queries.filters import Selection
+from backtrail.queries.runs import mean_of
 from backtrail.queries.traits import TRAITS
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 
@@ -55,8 +56,9 @@ class Overview:
         """Each run counts once for a name, with the mean of its scores. With a width, also by stretch of time."""
         at = f"intDiv(started_us, {width_us:d})" if width_us else "0"
         return self._query(f"""
-            SELECT folded AS name, at, count() AS runs, avg(own) AS mean, varSamp(own) AS variance
-            FROM (SELECT tenant, run_id, lowerUTF8(name) AS folded, avg(value) AS own FROM scores GROUP BY ALL) AS s
+            SELECT folded AS name, at, count() AS runs, {mean_of("own")} AS mean, varSamp(own) AS variance
+            FROM (SELECT tenant, run_id, lowerUTF8(name) AS folded, {mean_of("value")} AS own
+                  FROM scores GROUP BY ALL) AS s
             JOIN (SELECT tenant, run_id, {at} AS at FROM {self._runs}) AS r USING (tenant, run_id)
             GROUP BY name, at ORDER BY runs DESC, name""")
 

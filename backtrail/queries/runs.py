@@ -96,9 +96,17 @@ def found_by_audits(warehouse: Warehouse, key: StreamKey) -> list[Row]:
     return warehouse.query(sql, **key._asdict())
 
 
+def mean_of(column: str) -> str:
+    """SQL for a mean that cannot overflow, as `avg` does on scores near the largest float. Powers of two scale exactly."""
+    scaled = f"{column} / materialize(exp2(64))"  # ClickHouse would move a plain constant out of the sum
+    return f"greatest(min({column}), least(max({column}), avg({scaled}) * exp2(64)))"
+
+
 def scores_by_run(warehouse: Warehouse, keys: Sequence[StreamKey]) -> dict[StreamKey, dict[str, float]]:
     """The mean of each name, over authors and steps."""
-    sql = f"SELECT tenant, run_id, name, avg(value) AS mean FROM scores WHERE {AMONG} GROUP BY ALL ORDER BY name"
+    sql = (
+        f"SELECT tenant, run_id, name, {mean_of('value')} AS mean FROM scores WHERE {AMONG} GROUP BY ALL ORDER BY name"
+    )
     found: dict[StreamKey, dict[str, float]] = {key: {} for key in keys}
     for row in (row for batch in in_batches(keys) for row in warehouse.query(sql, **batch)):
         found[StreamKey(row["tenant"], row["run_id"])][row["name"]] = row["mean"]

@@ -32,8 +32,10 @@ class Change(NamedTuple):
         if before.hits is not None and after.hits is not None:
             pooled = (before.hits + after.hits) / (before.runs + after.runs)
             error = math.sqrt(pooled * (1 - pooled) * (1 / before.runs + 1 / after.runs))
+        elif before.variance is None or after.variance is None:  # it overflowed, so chance cannot be ruled out
+            return "no clear change"
         else:
-            error = math.sqrt(sum(max(side.variance or 0, 0) / side.runs for side in (before, after)))
+            error = math.sqrt(max(before.variance, 0) / before.runs + max(after.variance, 0) / after.runs)
         least = _MIN_CHANGE * before.mean if self.measure in ("cost", "duration") else 0
         if abs(after.mean - before.mean) <= max(_SURE_AT * error, least):
             return "no clear change"
