@@ -22,6 +22,7 @@ class Marked:
 
     key: StreamKey
     markers: Sequence[SignedMarker] = ()
+    tier_limit: int | None = None  # of a score whose run keeps no payloads; it counts as a lowering to that tier
 
     def latest(self, *actions: str) -> Marker | None:
         found = [signed.marker for signed in self.markers if signed.marker.action in actions]
@@ -38,7 +39,8 @@ class Marked:
 
     @property
     def lowered_to(self) -> int | None:
-        return min((s.marker.tier for s in self.markers if s.marker.action == "lower"), default=None)
+        tiers = [self.tier_limit, *(s.marker.tier for s in self.markers if s.marker.action == "lower")]
+        return min((tier for tier in tiers if tier is not None), default=None)
 
     def obey_markers(self, events: Iterable[Event[Body]]) -> list[Event[Body]]:
         """What may be kept of `events`."""

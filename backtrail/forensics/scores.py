@@ -11,7 +11,7 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import EvidenceMissingError
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import step_named
-from backtrail.producers.log.scores import checked_score, write_score
+from backtrail.producers.log.scores import write_score
 from backtrail.producers.log.spool import Spool
 from backtrail.schemas.bodies import Score
 from backtrail.schemas.keys import StreamKey, StreamKind
@@ -48,10 +48,19 @@ def add_score(
         raise EvidenceMissingError(f"run {key.run_id} {why}")
     graph = Lineage(key, evidence.events)
     number = None if step is None else step_named(graph, str(step)).number
-    score = checked_score(key.run_id, name, value, author=author, step=number)
     tier = graph.task.body.tier if graph.task else deployment.settings.tier
     with deployment.journal.spooling(spool) as sink:
-        write_score(sink, deployment.journal.redactor, key.tenant, score, comment=comment, tier=tier)
+        score = write_score(
+            sink,
+            deployment.journal.redactor,
+            key,
+            name=name,
+            value=value,
+            author=author,
+            comment=comment,
+            step=number,
+            tier=tier,
+        )
     return {**key._asdict(), "name": score.score, "value": score.value, "author": score.author, "step": score.step}
 
 

@@ -132,4 +132,5 @@ def sweep(deployment: Deployment, key: StreamKey) -> bool:
     marked = Marked(key=key, markers=trusted)
     if marked.erased:
         return deployment.store.erase(key)
-    return marked.lowered_to is not None and deployment.store.rewrite(key, marked.obey_markers)
+    was_lowered = marked.lowered_to is not None and deployment.store.rewrite(key, marked.obey_markers)
+    return deployment.store.apply_tier_limit(key) or was_lowered

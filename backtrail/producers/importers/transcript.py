@@ -8,11 +8,12 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.model_outputs import describe_model_call
+from backtrail.producers.log.scores import checked_score
 from backtrail.producers.log.writer import NOWHERE, Place, Sink, Writer, json_content, value_content
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.providers.base import Api
 from backtrail.providers.reading import read_answer, read_prompt
-from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, Observation, Outcome, Score, Task, ToolAction
+from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, Observation, Outcome, Task, ToolAction
 from backtrail.schemas.events import EdgeKind, link
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import members, number, parse
@@ -133,5 +134,5 @@ def reward_in(*holders: Any) -> float | None:
 def write_reward(run_id: str, reward: float, target: Target) -> None:
     """As a score, under a key and in bytes that a second import repeats."""
     transcript = Transcript(target, StreamKey.of(target.tenant, StreamKind.SCORE, run_id, "reward").run_id, "")
-    transcript.emit(Score(name=run_id, score="reward", value=reward, author="import"), {})
+    transcript.emit(checked_score(run_id, "reward", reward, author="import"), {})
     transcript.writer.close(0)

@@ -1,4 +1,7 @@
-"""Writes a score: a record of its own that points at a run, and so never changes that run's seal."""
+"""Writes a score: a record of its own that points at a run, and so never changes that run's seal.
+
+`backtrail.score`, the command, the console and its API all call `write_score`.
+"""
 
 import dataclasses
 import math
@@ -34,12 +37,25 @@ def checked_score(run_id: str, name: str, value: Any, *, author: str, step: int 
 
 
 def write_score(
-    sink: Sink, redactor: Redactor, tenant: str, score: Score, *, comment: str = "", tier: int = 3
-) -> StreamKey:
+    sink: Sink,
+    redactor: Redactor,
+    run: StreamKey,
+    *,
+    name: str,
+    value: Any,
+    author: str,
+    comment: str,
+    step: int | None,
+    tier: int,
+) -> Score:
+    """`tier` is the run's, as far as the caller knows it. The store also holds the comment to the run's true tier."""
+    if not (isinstance(run.tenant, str) and is_name(run.tenant)):
+        raise InputError(f"tenant {run.tenant!r} must be 1 to 128 letters, digits and _.@-")
+    score = checked_score(run.run_id, name, value, author=author, step=step)
     if len(comment) > MAX_COMMENT_CHARS:
         raise InputError(f"a score's comment may have {MAX_COMMENT_CHARS:,} characters")
-    writer = Writer(new_record_key(tenant, StreamKind.SCORE, score.name), sink, redactor, tier=tier)
+    writer = Writer(new_record_key(run.tenant, StreamKind.SCORE, score.name), sink, redactor, tier=tier)
     labelled = dataclasses.replace(score, score=redactor.label(score.score), author=redactor.label(score.author))
     writer.emit(labelled, [value_content("comment", comment, redactor)] if comment else [])
     writer.close()
-    return writer.key
+    return labelled

@@ -18,6 +18,7 @@ from backtrail.producers.port.gateway import RunOptions, Scope
 from backtrail.producers.port.scope import entered, process
 from backtrail.producers.recording.heartbeats import Heartbeats, writable_settings
 from backtrail.producers.recording.live_run import Recording
+from backtrail.producers.recording.recent_runs import RecentRuns
 from backtrail.producers.recording.redactors import make_redactor
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.environment import environment_snapshot, time_zone
@@ -54,6 +55,7 @@ class Recorder:
         self._shipper: Shipper | None = None
         self._mutex = threading.RLock()
         self._sent: dict[object, tuple[float, str, str]] = {}
+        self.recent_runs = RecentRuns()
         self._sources: dict[str, bytes | None] = {}
         self._environments: dict[tuple[Path, bool], bytes] = {}
 
@@ -115,6 +117,7 @@ class Recorder:
             key, self.append, self.redactor, tier=tier, strict=strict, effects=effects, writer_id=writer_id
         )
         self._heartbeats.watch(recording)
+        self.recent_runs.add(recording)
         return recording
 
     def start(self, options: RunOptions, task: Any, run_id: str = "") -> Recording:

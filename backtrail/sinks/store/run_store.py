@@ -25,7 +25,7 @@ from typing import Final, TypeVar
 
 from backtrail.errors import FormatError, ServiceError
 from backtrail.evidence.gathering import Evidence, Marked, StreamStatus, gather
-from backtrail.schemas.bodies import Body, Document
+from backtrail.schemas.bodies import Body, Document, Task
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Code, Finding
 from backtrail.schemas.keys import KEEPING, StreamKey, StreamKind, is_name, is_sha256
@@ -42,6 +42,7 @@ _MAX_RELISTINGS: Final = 3
 _SMALL_BYTES: Final = 4 * 1024**2  # of events; a larger object is not merged
 _SMALL_EVENTS: Final = 5000
 _LISTED_AHEAD: Final = 128
+_MAX_TIERS_KEPT: Final = 10_000
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -103,6 +104,7 @@ class RunStore:
         self._blobs, self._keyring = blobs, keyring
         self._may_delete = True
         self._refuses_taken_names: bool | None = None  # not known until a name has been claimed
+        self._tiers: dict[StreamKey, int] = {}  # at which runs were recorded, which never changes
 
     def tenants(self) -> list[str]:
         return list(filter(is_name, self._blobs.folders("")))
@@ -237,6 +239,31 @@ class RunStore:
                 changed = True
         return changed
 
+    def apply_tier_limit(self, key: StreamKey) -> bool:
+        """Remove the comment of a score that was stored before its run, if that run turned out to keep no payloads.
+
+        Says whether there was one. Readers never see such a comment. A legal hold on the run keeps it in the store.
+        """
+        run = key.owning_run
+        if run is None or (limit := self._tier_limit(key)) is None or self.status([run])[0].held:
+            return False
+        return self.rewrite(key, Marked(key=key, tier_limit=limit).obey_markers)
+
+    def _tier_limit(self, key: StreamKey, names_of_run: Sequence[str] | None = None) -> int | None:
+        """0 for a score of a run that was recorded at tier 0, and otherwise None. Whoever scores a run may not know its tier."""
+        if key.kind is not StreamKind.SCORE or (run := key.owning_run) is None:
+            return None
+        if (tier := self._tiers.get(run)) is None:
+            names = list(filterfalse(_is_marker, self._names(run) if names_of_run is None else names_of_run))
+            # The task is nearly always an object's first event, so the whole objects are read only if it is not.
+            events = (e for count in (1, None) for name in names for e in self._read(run, [name], count)[0].events)
+            tier = next((event.body.tier for event in events if isinstance(event.body, Task)), None)
+            if tier is not None:
+                if len(self._tiers) >= _MAX_TIERS_KEPT:
+                    self._tiers = {}
+                self._tiers[run] = tier
+        return 0 if tier == 0 else None
+
     def erase(self, key: StreamKey) -> bool:
         """Remove everything of a stream but its markers, and say whether there was anything."""
         names = list(filterfalse(_is_marker, self._names(key)))
@@ -263,8 +290,10 @@ class RunStore:
     def _load(self, key: StreamKey, names: Sequence[str], fits: Fits | None) -> Evidence:
         evidence = self._load_own(key, names, fits)
         if run := key.owning_run:  # a score may come, or be read again from the log, after its run was erased
-            inherited = [signed for signed in self._markers(run, self._names(run)) if signed.marker.action in _DELETING]
-            evidence = dataclasses.replace(evidence, markers=[*evidence.markers, *inherited])
+            names_of_run = self._names(run)
+            inherited = [signed for signed in self._markers(run, names_of_run) if signed.marker.action in _DELETING]
+            limit = self._tier_limit(key, names_of_run)
+            evidence = dataclasses.replace(evidence, markers=[*evidence.markers, *inherited], tier_limit=limit)
             evidence = dataclasses.replace(evidence, events=evidence.obey_markers(evidence.events))
         return evidence
 

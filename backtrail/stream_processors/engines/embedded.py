@@ -115,6 +115,7 @@ def drain(
     writers: defaultdict[StreamKey, set[str]] = defaultdict(set)
     for run_id, tenant, owner in index.execute("SELECT * FROM writers"):
         writers[StreamKey(tenant, run_id)].add(owner)
+    scores: set[StreamKey] = set()
     for owner in owners(folder):
         with adopted(folder, owner) as orphaned:
             alive |= set() if orphaned else {owner}
@@ -124,9 +125,9 @@ def drain(
                 Record(partition=owner, offset=0, time_s=0.0, key=key, value=value) for key, value in frames
             )
             processor.flush(sweep=False)
-            for key in {StreamKey.parse(frame.key.decode(errors="replace")) for frame in frames} & set(
-                processor.open_runs
-            ):
+            keys = {StreamKey.parse(frame.key.decode(errors="replace")) for frame in frames}
+            scores.update(key for key in keys if key.is_valid and key.kind is StreamKind.SCORE)
+            for key in keys.intersection(processor.open_runs):
                 writers[key].add(owner)
             progress(len(frames))
     idle_since_us = int((time.time() - settings.idle_s) * 1e6)
@@ -138,6 +139,8 @@ def drain(
         if is_idle or not writers[key] & alive:
             processor.abandon(key)
     processor.flush(everything=True)
+    for key in scores:  # spools are read in no particular order, so a score may have been stored before its run
+        store.apply_tier_limit(key)
     with index:
         index.execute("DELETE FROM writers")
         kept = [(key.run_id, key.tenant, owner) for key in unsettled for owner in writers[key] & alive]
