@@ -332,3 +332,31 @@ def test_every_turn_of_the_chat_example_replays_in_full_with_the_servers_stopped
     refunds = [[e.body.state for e in verified(r).graph.of(SideEffect) if e.body.name == "refund"] for r in run_ids]
     assert refunds == [[], [], ["committed"], []]
     assert world.query("SELECT * FROM refunds") == [("A", 1250)]
+
+
+@pytest.mark.parametrize("start", ["BEGIN;", "PRAGMA foreign_keys = ON;", "SELECT 1;", "-- pay\\nSAVEPOINT one;"])
+def test_a_script_that_writes_is_a_side_effect_however_it_starts(start):
+    sqlite3.connect("shop.db").execute("CREATE TABLE refunds (cents)").connection.close()
+    script = f"{start} INSERT INTO refunds VALUES (100);"
+    record_app(f"import sqlite3\n@backtrail.agent\ndef main(): sqlite3.connect('shop.db').executescript('{script}')")
+    assert_replays_in_full(None)
+    edit_app("100", "999")
+    (proposed,) = replay_app()["proposed_effects"]
+    assert proposed["arguments"]["statement"].endswith("VALUES (999);")
+
+
+@pytest.mark.parametrize("closed", ["cursor", "cursor.connection"])
+def test_reading_rows_after_closing_is_refused_as_it_is_unrecorded(closed):
+    source = f"""
+    import sqlite3
+    @backtrail.agent
+    def main():
+        cursor = sqlite3.connect("shop.db").execute("SELECT 1 UNION SELECT 2")
+        {closed}.close()
+        try: return cursor.fetchall()
+        except sqlite3.ProgrammingError as error: return str(error)
+    """
+    refusal = record_app(source, BACKTRAIL_ENABLED="false")
+    assert "closed" in refusal
+    assert record_app(source) == refusal
+    assert_replays_in_full(refusal)

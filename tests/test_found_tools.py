@@ -207,7 +207,7 @@ def test_a_tool_that_only_hands_over_a_live_object_is_run_again():
 def test_a_program_with_no_mention_of_backtrail_is_told_that_it_can_be_replayed():
     source = MODEL + "    def look(): return draw()\n    offer('look'); offer(system=look())\n"
     Path("app.py").write_text(inspect.cleandoc(source))
-    recorded = shell("record", "--", sys.executable, "app.py")
+    recorded = shell("record", "--try", "--", sys.executable, "app.py")
     assert "it can be replayed: backtrail replay " in recorded.err.splitlines()[-1]
     report = replay_program()
     assert (report["status"], report["exit_status"], report["calls_served"]) == ("FULL_REPLAY", 0, 3)

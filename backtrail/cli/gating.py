@@ -94,6 +94,9 @@ def say_gate(gate: Gate, *, is_brief: bool = False) -> None:
         say(styled("A new exception is never an expected change, unless --expect-error names its class.", "dim"))
     for why, runs in reasons_unknown(gate)[:10]:
         say(styled(f"{len(runs):,} unknown", "yellow"), styled(f"such as {runs[0][:12]}:", "dim"), why)
+    if doubted := [each for each in gate.having("same") if each.read_from_today]:
+        example = styled(f"such as {doubted[0].run_id[:12]}:", "dim")
+        say(styled(f"{len(doubted):,} the same on today's files", "yellow"), example, doubted[0].read_from_today)
     if gate.changed_tools and not any(each.why == not_run(gate.changed_tools) for each in gate.comparisons):
         say(styled("not run:", "yellow"), not_run(gate.changed_tools))
 

@@ -143,6 +143,12 @@ def _recording(commands: _Commands) -> None:
     flag("--subject", action="append", default=[], help="a person whose data the run holds; may be repeated")
     flag("--session", help="the conversation that this run is a turn of")
     flag("--label", metavar="NAME=VALUE", action="append", default=[], help="for filters and SQL; may be repeated")
+    flag(
+        "--try",
+        dest="try_replay",
+        action=argparse.BooleanOptionalAction,
+        help="replay it once in the sandbox, to see whether it can be; the default on a terminal",
+    )
     flag = commands.add("import", "recording:import_files", "turn chat logs, ATIF files or OTLP traces into runs")
     flag("files", metavar="FILE", nargs="+", type=Path, help="JSON or JSON Lines, gzipped or not")
     flag("--tenant", help=_TENANT)

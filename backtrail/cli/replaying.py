@@ -15,7 +15,8 @@ from backtrail.replay.host.cohorts import Cohort, cohort_of, replay_each
 from backtrail.replay.host.released import as_released
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import Mode, Plan, Report, parse_contract
-from backtrail.replay.wording import divergence_lines, not_run, report_lines, verdict_line
+from backtrail.replay.verdicts import short_of_full
+from backtrail.replay.wording import divergence_lines, first_words, not_run, report_lines, verdict_line
 from backtrail.wording import counted
 
 _MODES: dict[str, Mode] = {"agent": "logical", "policy": "policy", "verifier": "verifier", "retriever": "retriever"}
@@ -55,13 +56,23 @@ def _plan(arguments: Namespace) -> Plan:
 
 
 def _style_of(report: Report) -> str:
-    return "red" if report.diverged else "yellow" if report.missing else "green"
+    return (
+        "red"
+        if report.diverged
+        else "green"
+        if report.result == "same" and not short_of_full(report.reasons)
+        else "yellow"
+    )
 
 
 def say_report(report: Report, brief: bool = False) -> None:
-    say(styled(report.status, _style_of(report)), styled(f"of {report.run_id[:12]}:", "dim"), verdict_line(report))
+    say(
+        styled(first_words(report), _style_of(report)), styled(f"of {report.run_id[:12]}:", "dim"), verdict_line(report)
+    )
     lines = [
-        (label, text) for label, text in report_lines(report, marked) if not (brief and label in ("assumed", "release"))
+        (label, text)
+        for label, text in report_lines(report, marked)
+        if not (brief and label in ("assumed", "release", "witness"))
     ]
     say_table([], ([styled(label, "dim"), text] for label, text in lines), "  ")
     if not brief:
@@ -101,7 +112,7 @@ def _replay_many(deployment: Deployment, plan_for: Callable[[Verification], Plan
     for turn, report in enumerate(cohort.reports if arguments.where is None else (), 1):
         say(
             f"Turn {turn}:",
-            styled(report.status, _style_of(report)),
+            styled(first_words(report), _style_of(report)),
             styled(f"of {report.run_id[:12]}:", "dim"),
             verdict_line(report),
         )
@@ -116,6 +127,13 @@ def _say_cohort(cohort: Cohort) -> None:
         f"{counts['same']} the same, {counts['diverged']} diverged, {counts['unknown']} unknown.",
         f"Coverage {counts['coverage']:.0%} (runs that reached an outcome).",
     )
+    if doubted := [report for report in cohort.reports if report.result == "same" and short_of_full(report.reasons)]:
+        example = styled(f"such as {doubted[0].run_id[:12]}:", "dim")
+        say(
+            styled(f"{len(doubted)} the same only in part", "yellow"),
+            example,
+            short_of_full(doubted[0].reasons)[0].text,
+        )
     if cohort.changed_tools:
         say(styled("not run:", "yellow"), not_run(cohort.changed_tools))
     for group in cohort.groups[:10]:

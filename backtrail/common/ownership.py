@@ -1,6 +1,7 @@
 """Tells the user's own files and classes from those of libraries."""
 
 import abc
+import os
 import sys
 import sysconfig
 from functools import lru_cache
@@ -20,6 +21,10 @@ def is_users(file: str) -> bool:
     if file.startswith((_DEMO, *installed_agents)):
         return True
     return not (file.startswith((_PACKAGE, *_STANDARD)) or "site-packages" in file or "dist-packages" in file)
+
+
+def is_backtrails(file: str) -> bool:
+    return os.path.join(file, "").startswith(_PACKAGE)
 
 
 def is_users_plain_class(cls: type) -> bool:

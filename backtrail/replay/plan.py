@@ -1,6 +1,7 @@
 """What the operator asks of a replay, and what the replay's process reports back."""
 
 import re
+from enum import StrEnum, auto
 from typing import Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,7 +15,12 @@ COUNTERFACTUAL: Final = "COUNTERFACTUAL_REPLAY"
 INCOMPLETE: Final = "REPLAY_INCOMPLETE"
 UNLOADABLE: Final = "unloadable: "  # begins what a fork server says if the code cannot be imported
 MODEL: Final = "model"  # the name under which the model is opted into
+WITNESS_BEGINS: Final = "/backtrail-witness-begins"  # a replay tries to open this path once it has set itself up
+STANDARD_INPUT: Final = "/dev/stdin"
+MAX_WITNESSED_PATHS: Final = 200_000
 
+Result = Literal["same", "diverged", "unknown"]
+Witness = Literal["kernel", "python"]
 Mode = Literal["artifact", "logical", "policy", "verifier", "retriever"]
 Order = Literal["historical", "reversed", "launch"]
 
@@ -79,6 +85,48 @@ def parse_contract(text: str) -> dict[str, float]:
     return terms
 
 
+class Why(StrEnum):
+    """The kinds of reason. `verdicts.py` says which verdicts each stands in the way of."""
+
+    ASSUMED = auto()  # worth knowing, and no doubt about the result
+    NOT_COMPARED = auto()  # something that is no side effect of the agent's, such as what it printed
+    EFFECT_NOT_COMPARED = auto()  # a side effect, or a part of one
+    TOOL_NOT_RUN = auto()  # its code has changed, and its recorded result was used
+    STOOD_IN = auto()  # the code got something other than the recorded value
+    READ_TODAYS = auto()  # the code read a file that is not the recording's, the release's or the system's
+    WROTE_OTHERWISE = auto()  # a library or native code wrote what the recording does not show
+    NOT_CAPTURED = auto()  # the original did something that no boundary records
+    NOT_WITNESSED = auto()  # the witness missed some of what the code opened
+    RELEASE_UNKNOWN = auto()
+    EVIDENCE_MISSING = auto()
+    EVIDENCE_ALTERED = auto()
+    UNANSWERED = auto()  # the code made a request that the original never made
+    DID_NOT_END = auto()
+
+
+class Reason(_Model):
+    why: Why
+    text: str  # for a person; nothing may branch on it
+
+
+class Blocked(_Model):
+    """Something that the code tried, and that a replay may not do."""
+
+    kind: Literal["write", "side effect", "program", "other"]
+    attempt: str  # it completes "the code tried to"
+
+
+class Openings(_Model):
+    """The files that Python opened for reading, by absolute path."""
+
+    for_the_agent: set[str] = set()
+    for_backtrail: dict[str, int] = {}  # how often
+    accounted_for: set[str] = set()  # the replay has compared these with the recording, or has reported them already
+    variables: set[str] = set()  # of the environment, which the user's own code asked for
+    prefixes: list[str] = []  # where the replay's Python is installed
+    is_whole: bool = True
+
+
 class Divergence(_Model):
     kind: str  # changed, unrecorded, skipped, never_made, observation, decision, verdict, retrieval, outcome, contract
     message: str
@@ -107,7 +155,7 @@ class Effect(_Model):
 
     name: str
     arguments: Any
-    step: int | None = None  # of the original, if that made the very same
+    step: int | None = None  # the recorded step that made this call; None if the call is new
 
     @property
     def proposed(self) -> bool:
@@ -131,17 +179,21 @@ class Observed(_Model):
     stopped_inside: str = ""  # the tool that was being run again, if it made that request
     differences: list[Divergence] = []
     missing: list[str] = []
-    blocked: list[str] = []
-    assumptions: list[str] = []
-    degraded: bool = False
+    blocked: list[Blocked] = []
+    reasons: list[Reason] = []
+    openings: Openings = Field(default_factory=Openings)
+    witness: Witness | None = None
     compared: int = 0
     served: int = 0
     live_called: list[str] = []
     live_tokens: int = 0
     live_model_calls: int = 0
     effects: list[Effect] = []
-    changed_tools: list[str] = []  # whose code is not as it was, and was not run
-    effects_left_out: list[Effect] = []  # made inside a tool by the original, and not by its new code
+    changed_tools: list[str] = []  # tools whose code is not as it was, and that were not run
+    # The original's side effects that are no steps, and that the code did not repeat: those inside a tool that was run
+    # again, and what was written into files.
+    effects_left_out: list[Effect] = []
+    reordered: tuple[str, str] | None = None  # two side effects in their recorded order, which the code did not keep
     passed: bool | None = None  # what the plan's check said
     check_error: str = ""
     live_events: list[str] = []
@@ -151,7 +203,7 @@ class Observed(_Model):
     trace: Trace = Field(default_factory=Trace)
     release: str = ""
     release_document: str = ""
-    changed_files: list[str] = []  # of the release, which the run read
+    changed_files: list[str] = []  # files of the release that the run read, and that are no longer as they were
     absorbed_writes: list[str] = []
     real_writes: list[str] = []
     sandbox: list[str] = []
@@ -178,10 +230,13 @@ class Report(_Model):
     release_changes: list[str] = []
     live_called: list[str] = []
     proposed_effects: list[Effect] = []
-    changed_tools: list[str] = []  # whose code is not as it was, and was not run
+    changed_tools: list[str] = []  # tools whose code is not as it was, and that were not run
     schedule_sensitive: bool | None = None
     absorbed_writes: list[str] = []  # the paths whose writes went to a scratch copy
     real_writes: list[str] = []  # what was written where `allow_write` let it be
     sandbox: str
     assumptions: list[str]
+    result: Result = "unknown"
+    reasons: list[Reason] = []  # the assumptions, and whatever else keeps the replay from being full, with their kinds
+    witness: Witness | None = None  # what saw the files that the code opened
     exit_status: int

@@ -1,16 +1,34 @@
 """A replay's report as lines of text, for the terminal and for pytest."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Final
 
 from backtrail.replay.matching.comparison import Difference
-from backtrail.replay.plan import MODEL, Divergence, Observed, Report
+from backtrail.replay.plan import INCOMPLETE, MODEL, Divergence, Observed, Report, Why
+from backtrail.replay.verdicts import short_of_full
 from backtrail.schemas.loose_json import text_of
 
 Marker = Callable[[Sequence[tuple[str, str]]], str]
+_WITNESSES: Final = {
+    "kernel": "the kernel saw each file that was opened",
+    "python": "only Python's audit events; a file that native code opened was not seen",
+}
 
 
 def _in_brackets(words: Sequence[tuple[str, str]]) -> str:
     return Difference("", list(words)).marked()
+
+
+def first_words(report: Report) -> str:
+    """How the replay came out. The status serves only where it cannot be taken for good news that is not so."""
+    if report.diverged:
+        return "DIVERGED replay"
+    return report.status if report.result == "same" or report.status == INCOMPLETE else "UNFINISHED replay"
+
+
+def why_unknown(report: Report) -> str:
+    stops = (Why.EVIDENCE_MISSING, Why.EVIDENCE_ALTERED, Why.UNANSWERED)
+    return next((reason.text for reason in report.reasons if reason.why in stops), "the code did not reach an outcome")
 
 
 def verdict_line(report: Report) -> str:
@@ -44,6 +62,8 @@ def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[
     """Pairs of a label and its text."""
     if report.divergence:
         yield from divergence_lines(report.divergence, mark)
+    if first_words(report) != report.status:
+        yield "status", report.status
     yield from (("proposed", f"{str(effect)[:300]}, which was not run") for effect in report.proposed_effects)
     if report.changed_tools:
         yield "not run", not_run(report.changed_tools)
@@ -67,8 +87,13 @@ def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[
                 label,
                 ", ".join(paths[:3]) + more + (" (in a scratch copy)" if label == "absorbed" else " (for real)"),
             )
+    # Missing evidence has its own lines above, and what was not captured is a finding.
+    doubts = [reason.text for reason in short_of_full(report.reasons) if reason.text in report.assumptions]
+    yield from (("doubt", text) for text in dict.fromkeys(doubts))
     yield "sandbox", report.sandbox
-    yield from (("assumed", assumption) for assumption in report.assumptions)
+    if report.witness:
+        yield "witness", _WITNESSES[report.witness]
+    yield from (("assumed", assumption) for assumption in report.assumptions if assumption not in doubts)
 
 
 def how_to_answer(observed: Observed) -> str:

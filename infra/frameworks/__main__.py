@@ -96,7 +96,7 @@ class Trial:
         self._sql("CREATE TABLE loans (shelfmark)", "CREATE TABLE books AS SELECT 'blue atlas' title, 'G-12' shelfmark")
         with serving() as (url, requests):
             self._environment["OPENAI_BASE_URL"] = url
-            recorded = self._backtrail("record", "--", "python", self._agent.name)
+            recorded = self._backtrail("record", "--try", "--", "python", self._agent.name)
         if ANSWER not in recorded.stdout or "it can be replayed" not in recorded.stderr:
             raise Failed(f"recording it ended with: {recorded.stderr[-2000:]}")
         events = json.loads(self._backtrail("show", "latest", "--json").stdout)["events"]

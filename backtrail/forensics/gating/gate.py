@@ -6,7 +6,7 @@ It compares side effects and outcomes, and not requests: code may read other thi
 import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from backtrail.deployment.base import Deployment
 from backtrail.producers.log.documents import write_document
@@ -14,26 +14,26 @@ from backtrail.queries.impact import tools_with_side_effects
 from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
 from backtrail.replay.host.runner import outcome_divergence, recorded_outcome
 from backtrail.replay.matching.effects import recorded_effects
-from backtrail.replay.plan import INCOMPLETE, Effect, Plan
-from backtrail.replay.wording import how_to_answer, not_run
+from backtrail.replay.plan import Effect, Observed, Plan, Why
+from backtrail.replay.verdicts import GateFacts, Verdict, gate_exit_status, judge_candidate
 from backtrail.schemas.bodies import RAISED
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import text_of
 from backtrail.schemas.values import plain
-
-Verdict = Literal["same", "changed", "unknown"]
 
 
 @dataclass(frozen=True)
 class Comparison:
     run_id: str
     verdict: Verdict
-    why: str = ""  # it is unknown
+    why: str = ""  # why the verdict is unknown
     before: Sequence[Effect] = ()
     after: Sequence[Effect] = ()
     outcomes: tuple[Any, Any] | None = None  # before and after, if they differ
     new_error: str = ""  # "Class: message", if the code now ends in an exception and the original did not end so
     is_whole: bool = True  # else the replay stopped, and `after` holds only what came until then
+    reordered: tuple[str, str] | None = None  # two side effects in their recorded order, which the code did not keep
+    read_from_today: str = ""  # says what a run that is the same read outside the recording, if it did
     expected: bool = False
     tenant: str = ""
 
@@ -53,12 +53,9 @@ class Comparison:
     def rows(self) -> list[tuple[str, str]]:
         """Before and after, as text."""
         rows = [(str(old or "nothing"), str(new or "nothing")) for old, new in self.differing()]
-        if (
-            not rows
-            and [effect.step for effect in self.before] != [effect.step for effect in self.after]
-            and self.is_whole
-        ):
-            rows.append((", then ".join(e.name for e in self.before), ", then ".join(e.name for e in self.after)))
+        if self.reordered:
+            earlier, later = self.reordered
+            rows.append((f"{earlier}, then {later}", f"{later} does not wait for {earlier}"))
         if self.outcomes and self.new_error:
             rows.insert(0, (f"ended with {text_of(self.outcomes[0])}", f"raises {self.new_error}"))
         elif self.outcomes and not rows:
@@ -74,37 +71,55 @@ class Comparison:
             "after": after,
             "outcome": outcome,
             "new_error": self.new_error or None,
+            "reordered": self.reordered,
             "whole": self.is_whole,
             "expected": self.expected,
         }
 
 
-def compare(replayed: Replayed, *, ignores_outcome: bool) -> Comparison:
+class Terms(NamedTuple):
+    expected: Collection[StreamKey] = ()  # the runs that may change
+    min_coverage: float = 0.9
+    ignores_outcome: bool = False
+    expected_errors: Collection[str] = ()  # the classes of exception in which those runs may now end
+
+
+def _error_of(observed: Observed) -> str:
+    """As "Class: message". A program can fail by its exit status alone."""
+    return observed.uncaught or f"SystemExit: {text_of(plain(observed.outcome))}"
+
+
+def compare(replayed: Replayed, terms: Terms) -> Comparison:
     graph, report, observed = replayed.verified.graph, replayed.experiment.report, replayed.experiment.observed
-    before = [*recorded_effects(graph), *observed.effects_left_out]
-    after = [*observed.effects, *(Effect(name="blocked", arguments=attempt) for attempt in observed.blocked[:1])]
     is_whole = bool(observed.ending) and not (observed.stopped or observed.missing or observed.blocked)
     ends_otherwise = is_whole and outcome_divergence(graph, observed) is not None
-    new_error = observed.uncaught if ends_otherwise and observed.ending == RAISED else ""
-    ends_otherwise = ends_otherwise and (bool(new_error) or not ignores_outcome)
-    outcomes = (plain(recorded_outcome(graph)[1]), report.outcome) if ends_otherwise else None
-    found = Comparison(
-        report.run_id, "changed", before=before, after=after, outcomes=outcomes, new_error=new_error, is_whole=is_whole
+    new_error = _error_of(observed) if ends_otherwise and observed.ending == RAISED else ""
+    ends_otherwise = ends_otherwise and (bool(new_error) or not terms.ignores_outcome)
+    seen = Comparison(
+        report.run_id,
+        "unknown",
+        before=[*recorded_effects(graph), *observed.effects_left_out],
+        after=[*observed.effects, *(Effect(name="blocked", arguments=each.attempt) for each in observed.blocked[:1])],
+        outcomes=(plain(recorded_outcome(graph)[1]), report.outcome) if ends_otherwise else None,
+        new_error=new_error,
+        reordered=observed.reordered,
+        is_whole=is_whole,
+        tenant=graph.key.tenant,
     )
-    is_reordered = [e.step for e in before] != [e.step for e in after] and is_whole and not observed.overlapping
-    if found.differing() or ends_otherwise or is_reordered:
-        return found
-    if report.status == INCOMPLETE:
-        return Comparison(report.run_id, "unknown", (report.missing or ["the evidence was altered"])[0])
-    if observed.stopped:
-        return Comparison(report.run_id, "unknown", f"{observed.stopped.message}; {how_to_answer(observed)}")
-    if not is_whole:
-        return Comparison(
-            report.run_id, "unknown", "it was imported, or did not end, so the code could not be run on it"
-        )
-    if observed.changed_tools:
-        return Comparison(report.run_id, "unknown", not_run(observed.changed_tools))
-    return Comparison(report.run_id, "same")
+    facts = GateFacts(
+        reached_its_end=is_whole,
+        stopped_at_a_new_effect=bool(observed.stopped and observed.stopped_at_effect),
+        was_blocked=bool(observed.blocked),
+        differs=bool(seen.differing() or ends_otherwise or observed.reordered),
+        new_error=new_error.partition(":")[0],
+        reasons=report.reasons,
+    )
+    judged = judge_candidate(facts, may_change=graph.key in terms.expected, expected_errors=terms.expected_errors)
+    if judged.verdict == "changed":
+        return dataclasses.replace(seen, verdict="changed", expected=judged.is_expected)
+    why = judged.why_unknown.text if judged.why_unknown else ""
+    todays = next((reason.text for reason in report.reasons if reason.why is Why.READ_TODAYS), "")
+    return Comparison(report.run_id, judged.verdict, why, tenant=graph.key.tenant, read_from_today=todays)
 
 
 @dataclass(frozen=True)
@@ -127,7 +142,18 @@ class Gate:
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.unexpected else 3 if self.coverage < self.min_coverage else 0
+        unknown = len(self.having("unknown"))
+        return gate_exit_status(
+            judged=len(self.comparisons) - unknown,
+            unknown=unknown,
+            unexpected=len(self.unexpected),
+            min_coverage=self.min_coverage,
+        )
+
+    @property
+    def unfinished(self) -> list[Comparison]:
+        """The expected changes whose replays stopped at a new side effect."""
+        return [each for each in self.having("changed") if each.expected and not each.is_whole]
 
     def counts(self) -> dict[str, Any]:
         return {
@@ -141,23 +167,12 @@ class Gate:
     def describe(self) -> dict[str, Any]:
         return {
             **self.counts(),
+            "unfinished_runs": [comparison.run_id for comparison in self.unfinished],
             "changes": [comparison.describe() for comparison in self.having("changed")],
             "unknown_runs": {comparison.run_id: comparison.why for comparison in self.having("unknown")},
             "changed_tools": self.changed_tools,
             "releases": self.releases,
         }
-
-
-class Terms(NamedTuple):
-    expected: Collection[StreamKey] = ()  # the runs that may change
-    min_coverage: float = 0.9
-    ignores_outcome: bool = False
-    expected_errors: Collection[str] = ()  # the classes of exception in which those runs may now end
-
-    def allow(self, key: StreamKey, comparison: Comparison) -> bool:
-        """A fix that crashes changes the very runs that were meant to change, so that alone is no pass."""
-        error_class = comparison.new_error.partition(":")[0]
-        return key in self.expected and (not error_class or error_class in self.expected_errors)
 
 
 def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, terms: Terms, *, jobs: int) -> Gate:
@@ -172,8 +187,7 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
             comparisons.append(Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant))
             continue
         key, observed = result.verified.graph.key, result.experiment.observed
-        comparison = compare(result, ignores_outcome=terms.ignores_outcome)
-        comparisons.append(dataclasses.replace(comparison, expected=terms.allow(key, comparison), tenant=key.tenant))
+        comparisons.append(compare(result, terms))
         changed_tools.update(observed.changed_tools)
         documents.update([(key.tenant, observed.release_document)] if observed.release_document else [])
     with deployment.journal.spooling() as sink:

@@ -10,6 +10,7 @@ from backtrail.errors import InputError
 from backtrail.forensics.gating.gate import Gate
 from backtrail.governance.releases import GATE_TYPE
 from backtrail.schemas.wire import dsse
+from backtrail.wording import counted
 
 MAX_ROWS: Final = 200  # of a Markdown table; a pull request's comment has a limit
 _MAX_CELL_CHARS: Final = 300
@@ -24,9 +25,14 @@ def headline(gate: Gate) -> str:
     thin = f" Coverage is {gate.coverage:.0%}, and {gate.min_coverage:.0%} is needed." * (
         gate.coverage < gate.min_coverage
     )
+    unfinished = ""
+    if gate.unfinished and counts["passed"]:
+        unfinished = (
+            f" {counted(len(gate.unfinished), 'run')} could be followed only as far as the changed side effect."
+        )
     return (
         f"The gate {'passes' if counts['passed'] else 'fails'}. Of {counts['runs']:,} run{'s' * (counts['runs'] != 1)}: "
-        f"{counts['changed']:,} changed{expected}, {counts['same']:,} the same, {counts['unknown']:,} unknown.{thin}"
+        f"{counts['changed']:,} changed{expected}, {counts['same']:,} the same, {counts['unknown']:,} unknown.{thin}{unfinished}"
     )
 
 
@@ -64,7 +70,7 @@ def as_markdown(gate: Gate) -> str:
 
 def as_junit(gate: Gate) -> bytes:
     """A case for each run, and one for the coverage. A run that is unknown is skipped."""
-    is_thin = gate.coverage < gate.min_coverage
+    is_thin = gate.coverage < gate.min_coverage or not gate.coverage
     totals = {
         "tests": len(gate.comparisons) + 1,
         "failures": len(gate.unexpected) + is_thin,

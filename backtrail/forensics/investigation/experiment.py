@@ -42,7 +42,7 @@ def _why_unknown(experiment: Experiment) -> str:
         return f"the check raised {observed.check_error}"
     if observed.stopped:
         return f"{observed.stopped.message}; answer it with --live, --rerun or --double"
-    return (observed.blocked or observed.missing or ["it did not end"])[0]
+    return ([blocked.attempt for blocked in observed.blocked] or observed.missing or ["it did not end"])[0]
 
 
 def run_trial(replay: Callable[..., Experiment], verified: Verification, plan: Plan, budget: int) -> Trial:

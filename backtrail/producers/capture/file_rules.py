@@ -17,39 +17,90 @@ from backtrail.producers.release.environment import git
 
 MAX_STORED_BYTES: Final = 8 * 1024**2
 _MAX_HASHED_BYTES: Final = 512 * 1024**2
-_SYSTEM: Final = tuple(f"/{name}/" for name in ("proc", "sys", "dev", "etc", "run", "var/run", "usr/lib", "usr/share"))
-_INSTALLED: Final = re.compile(r"/(?:site|dist)-packages(?:/|$)|/__pycache__/|/\.backtrail/")
+# An application's own files may lie in these folders too, so not all that is in them is the system's.
+_MACHINES: Final = tuple(
+    f"/{name}/" for name in ("proc", "sys", "dev", "etc", "run", "var/run", "usr/lib", "usr/share")
+)
+_SYSTEM: Final = re.compile(
+    r"/(?:proc|sys|dev(?!/shm)|s?bin|lib\w*|usr/(?:local/)?(?:s?bin|lib\w*|include)|nix/store|System|Library)(?:/|$)"
+    r"|/(?:usr/(?:local/)?share|var/cache)/(?:zoneinfo|locale|i18n|ca-certificates|fonts|fontconfig|mime|terminfo|misc|icu"
+    r"|python[\w.]*|ssl|crypto-policies)(?:/|$)"
+    r"|/(?:private/)?etc/(?:ld\.so\.[\w.]+|localtime|timezone|ssl|pki|ca-certificates|crypto-policies|gnutls|fonts|terminfo"
+    r"|inputrc|(?:\w+/)*mime\.types|passwd|group|shells|hosts|hostname|machine-id|services|protocols|locale\.\w+|python[\w.]*"
+    r"|(?:nsswitch|resolv|host|gai|krb5)\.conf|[\w-]+[-_](?:release|version))(?:/|$)"
+)
+_INSTALLED: Final = re.compile(
+    r"/(?:site|dist)-packages(?:/|$)|\.(?:dist|egg)-info(?:/|$)|\.(?:so(?:\.\d+)*|dylib)$|/python\d+\.zip$"
+)
+_NOT_THE_AGENTS: Final = re.compile(r"/__pycache__/|/\.backtrail/")
+# Of the files whose names suggest a secret, these surely hold keys or a program's variables.
+_KEYS: Final = re.compile(
+    r"(?i)/(?:\.env[^/]*|[^/]*\.env|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
+    r"|[^/]*\.(?:pem|crt|key|p12|pfx|jks|keystore)|(?:credentials|service[_-]account[^/]*)\.json|huggingface/token)$"
+    r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker)|run/secrets|gcloud)/"
+)
 _SECRET: Final = re.compile(
     r"(?i)/(?:\.env[^/]*|[^/]*\.env|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
     r"|[^/]*\.(?:pem|key|p12|pfx|jks|keystore|kdbx)|[^/]*(?:credential|secret|password)[^/]*"
     r"|(?:[^/]*[._-])?(?:token|api_?key|key)(?:\.\w+)?|service[_-]account[^/]*)$"
     r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker|secrets)|secrets|gcloud)/"
 )
+_LOG_OR_CACHE: Final = re.compile(r"(?i)\.(?:log|lock)(?:\.[\w-]+)?$|(?:^|[/_.-])(?:caches?|logs|pycache)(?:[/_.-]|$)")
+_STANDARD_LIBRARY: Final = os.path.join(sysconfig.get_path("stdlib"), "")
 _SETTINGS_FILES: Final = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".json")
 _SETTING: Final = re.compile(
     r"""(?m)((?:^|[{,])[ \t-]*["']?([\w.-]{1,80})["']?[ \t]*[:=][ \t]*)("[^"\n]+"|'[^'\n]+'|[^\s"'#{\[|>][^\n]*)"""
 )
 
 
+def is_the_systems(path: str) -> bool:
+    """The operating system's own files, Python's, and installed packages. `path` is absolute, here and below."""
+    return bool(_SYSTEM.match(path) or _INSTALLED.search(path)) or path.startswith(_STANDARD_LIBRARY)
+
+
+def may_hold_secrets(path: str) -> bool:
+    return path.startswith(_MACHINES) or bool(_SECRET.search(path))
+
+
+def holds_keys(path: str) -> bool:
+    return bool(_KEYS.search(path))
+
+
+def is_no_input(path: str) -> bool:
+    """Whether a run records nothing at all of this file."""
+    return is_the_systems(path) or bool(_NOT_THE_AGENTS.search(path))
+
+
 def is_never_recorded(path: str) -> bool:
-    """Keys, the system's own files and installed packages. `path` is absolute."""
-    standard = sysconfig.get_path("stdlib")
-    return path.startswith((*_SYSTEM, standard)) or bool(_INSTALLED.search(path) or _SECRET.search(path))
+    """Whether this file's content is never stored."""
+    return is_no_input(path) or may_hold_secrets(path)
 
 
 def portable(path: str) -> str:
     """As it would be named on another machine: from the current folder, or else from the home folder."""
-    for folder, name in ((os.getcwd(), "."), (os.path.expanduser("~"), "~")):
+    try:
+        here = [(os.getcwd(), ".")]
+    except OSError:  # the current folder has been removed
+        here = []
+    for folder, name in (*here, (os.path.expanduser("~"), "~")):
         if path == folder or path.startswith(f"{folder}/"):
             return (name + path[len(folder) :]).removeprefix("./")
     return path
 
 
+def is_hidden(path: str) -> bool:
+    return any(part.startswith(".") and part != "." for part in portable(path).split("/"))
+
+
+def is_a_log_or_a_cache(path: str) -> bool:
+    """Whether a library that writes this is likely to do so for itself."""
+    return is_hidden(path) or bool(_LOG_OR_CACHE.search(portable(path)))
+
+
 def is_the_projects(path: str) -> bool:
     """Whether a library that reads this is likely to do so for the user. Its own caches lie elsewhere, or are hidden."""
     name = portable(path)
-    is_hidden = any(part.startswith(".") and part != "." for part in name.split("/"))
-    return not (name.startswith(("/", "~")) or is_hidden or name.endswith((".py", ".pyc")))
+    return not (name.startswith(("/", "~")) or is_hidden(path) or name.endswith((".py", ".pyc")))
 
 
 @lru_cache(maxsize=256)
@@ -66,7 +117,10 @@ def is_part_of_the_release(path: str) -> bool:
     """A repository that the agent only works on, away from the current folder, is its world and not its release."""
     if is_importing() or any(fnmatch(portable(path), pattern) for pattern in process.release_files):
         return True
-    repository = _repository_of(Path.cwd())
+    try:
+        repository = _repository_of(Path.cwd())
+    except OSError:  # the current folder has been removed
+        return False
     return repository is not None and Path(path) in _tracked_in(repository)
 
 
@@ -77,6 +131,12 @@ def fingerprint_of(path: str) -> str:
         return f"{status.st_size} bytes, changed at {status.st_mtime_ns}"
     with open(path, "rb") as file:
         return file_digest(file, "sha256").hexdigest()
+
+
+def stamp_of(path: str) -> str:
+    """Tells that a file is untouched, and gives nothing of its content away, as even a hash would."""
+    status = os.stat(path)
+    return f"{status.st_size} bytes, changed at {status.st_mtime_ns} and {status.st_ctime_ns}"
 
 
 def without_secret_settings(path: str, content: bytes, redactor: Redactor) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 from backtrail.producers.port.boundary import outermost_scope, through, through_async
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import is_called_from, is_importing, origin
-from backtrail.producers.port.scope import current, current_replay, entered
+from backtrail.producers.port.scope import current, current_replay, entered, process
 from backtrail.producers.redaction.secret_formats import SECRET_FIELDS
 from backtrail.schemas.bodies import OBSERVED
 
@@ -96,6 +96,17 @@ def is_connection_setup(sql: str) -> bool:
     )
 
 
+def _weightiest_part(sql: str) -> str:
+    """A script is what its first write is or, failing that, its first query. It may well begin with BEGIN or SET."""
+    # Runs from before the `writes` integration took a script for its first statement, and must replay so.
+    if ";" not in sql.rstrip("; \n") or "writes" not in process.integrations or is_a_write(sql):
+        return sql
+    parts = [part for part in _words(sql).split(";") if part.strip()]
+    writes = (part for part in parts if is_a_write(part) and verb_of(part) not in ("commit", "end"))
+    queries = (part for part in parts if verb_of(part) in ("select", "with", "values", "table"))
+    return next(writes, None) or next(queries, sql)
+
+
 def made_up_result(sql: str) -> Table:
     answer = next((value for question, value in _HANDSHAKE.items() if question in sql.lower()), None)
     return Table(["answer"], [] if answer is None else [[answer]]) if verb_of(sql) in _READS[:-1] else Table()
@@ -114,14 +125,16 @@ class Statement:
 
     def __init__(self, scope: Scope, system: str, connection: object, *, sql: str, parameters: Any = None) -> None:
         """`system` is the kind of database. The files that a library keeps in SQLite are its own affair."""
-        self._scope, self._connection, self._sql, verb = scope, id(connection), sql, verb_of(sql)
+        self._scope, self._connection, self._sql = scope, id(connection), sql
+        sql, script = _weightiest_part(sql), sql
+        verb = verb_of(sql)
         pending, is_librarys = scope.gateway.memo.open_transactions, bool(origin().library)
         self._ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in _words(sql)
         self._writes = is_a_write(sql) and not (is_librarys and system == "sqlite")
         # Ending a transaction that holds no write changes nothing, and pools do it as they please.
         self.is_recorded = self._connection in pending if self._ends_transaction else not is_connection_setup(sql)
         arguments = {
-            "statement": sql,
+            "statement": script,
             **({"parameters": _hiding_secrets(scope, sql, parameters)} if parameters else {}),
         }
         effect = OBSERVED if self._writes else ""

@@ -7,9 +7,9 @@ put in the scratch copy of the disk as it was, and is then opened like any other
 import builtins
 import io
 import os
-import re
 import stat
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from itertools import islice
@@ -19,26 +19,24 @@ from typing import Any, Final, NamedTuple
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.common.listings import Scan, errors_naming, kind_of
 from backtrail.producers.capture import file_rules as rules
+from backtrail.producers.capture.file_askers import (
+    is_asked_by_the_program,
+    is_temporary,
+    reader,
+    remember_temporary_files,
+)
 from backtrail.producers.capture.uncaptured import notice
-from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import Replaying, Scope, ToolCall
-from backtrail.producers.port.origins import Party, callers, is_importing, module_of, origin, party_of
-from backtrail.producers.port.scope import context_scope, current, current_replay, entered
+from backtrail.producers.port.origins import Party, is_importing, origin
+from backtrail.producers.port.scope import context_scope, current, current_replay, entered, outside_run, process
 from backtrail.schemas.bodies import OBSERVED
 
 _MAX_CALLS: Final = 5000  # a walk over a large tree must not fill the spool
 _MAX_ENTRIES: Final = 100_000
-_MAX_TEMPORARY: Final = 10_000
-# The standard library opens many files for itself. These modules open only what their caller names.
-_FOR_THEIR_CALLER: Final = re.compile(
-    r"(?:os|posixpath|genericpath|pathlib|glob|shutil|codecs|gzip|bz2|lzma|zipfile|tarfile|configparser|fileinput"
-    r"|filecmp|contextlib|wave|concurrent|threading|asyncio)(?:\.|$)"
-)
 _WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_temporary: dict[str, None] = {}  # what `tempfile` has made in this process
 
 
 class _Access(NamedTuple):
@@ -48,24 +46,13 @@ class _Access(NamedTuple):
     is_users: bool  # else a library makes it, as it seems for the user
 
 
-def _asker() -> Party | None:
-    for frame in callers():
-        module, party = module_of(frame), party_of(frame)
-        if party is Party.BACKTRAIL:
-            if not module.endswith((".files", ".guard", ".patching", ".concurrency", ".interception", ".listings")):
-                return None
-        elif party is not Party.PLUMBING or not _FOR_THEIR_CALLER.match(module):
-            return party
-    return Party.USER  # the function itself was handed to a thread
-
-
 def _access(file: Any) -> _Access | None:
     """None if this is nothing that the run should record."""
     scope = current()
     if scope is None or not isinstance(file, str | bytes | os.PathLike):
         return None
-    party = _asker()
-    if party not in (Party.USER, Party.LIBRARY):
+    party = reader()
+    if party is None:
         return None
     with entered(None):
         try:
@@ -73,7 +60,9 @@ def _access(file: Any) -> _Access | None:
             is_for_the_user = party is Party.USER or (rules.is_the_projects(path) and not origin().is_housekeeping)
         except (OSError, TypeError):  # the current folder is gone, or the real call is about to raise
             return None
-        if not is_for_the_user or rules.is_never_recorded(path):
+        # A run from before the `writes` integration holds nothing of a file that may hold a secret, not even its name.
+        is_left_out = rules.is_no_input if "writes" in process.integrations else rules.is_never_recorded
+        if not is_for_the_user or is_left_out(path):
             return None
     scope.gateway.memo.counts["files"] += 1
     if scope.gateway.memo.counts["files"] > _MAX_CALLS:
@@ -98,12 +87,13 @@ def _observe(access: _Access, name: str, read: Callable[[], Any], *, incidental:
 
     def unanswered() -> None:
         replay = current_replay()
-        if replay and access.is_users and not (replay.is_in_scratch(access.path) or is_importing()):
-            with entered(None):
-                is_an_input = name != "stat" or not os.path.isdir(access.path)
-            if is_an_input and not access.scope.parent:
-                what = f"{rules.portable(access.path)} is not in the recording, so today's was read"
-                replay.assume(what, degrades=True)
+        if replay is None or replay.is_in_scratch(access.path) or access.scope.parent:
+            return
+        if name not in ("read", "list"):
+            _note_todays_status(replay, access.path)
+        elif access.is_users and not is_importing():
+            replay.account_for(access.path)
+            replay.assume(f"{rules.portable(access.path)} is not in the recording, so today's was read", degrades=True)
 
     call = _call(access, name, incidental=incidental)
     if current_replay():
@@ -120,6 +110,8 @@ def _describe(access: _Access) -> dict[str, Any]:
     status = os.stat(access.path)
     if not stat.S_ISREG(status.st_mode):
         return {"kept": "nothing: it is no regular file"}
+    if rules.may_hold_secrets(access.path):
+        return {"kept": "by its size and times", "stamp": rules.stamp_of(access.path)}
     if rules.is_part_of_the_release(access.path):
         return {"kept": "in the release", "fingerprint": rules.fingerprint_of(access.path)}
     if status.st_size > rules.MAX_STORED_BYTES:
@@ -130,13 +122,20 @@ def _describe(access: _Access) -> dict[str, Any]:
 
 def _restore(access: _Access, recorded: Mapping[str, Any], replay: Replaying) -> None:
     name = rules.portable(access.path)
-    with entered(None):
-        now = rules.fingerprint_of(access.path) if os.path.isfile(access.path) else ""
-        if (content := recorded.get("content")) is not None:
+    with entered(None), replay.comparing():
+        identify = rules.stamp_of if "stamp" in recorded else rules.fingerprint_of
+        now = identify(access.path) if os.path.isfile(access.path) else ""
+        if (content := recorded.get("content")) is None or now == sha256(content).hexdigest():
+            replay.account_for(access.path)
+        if content is not None:
             is_comparable = b"[REDACTED:" not in content and not replay.is_in_scratch(access.path)
             if is_comparable and now != sha256(content).hexdigest():
                 replay.assume(f"{name} was served as it was; on disk it is now {'different' if now else 'absent'}")
             replay.scratch_copy(access.path, content)
+        elif "stamp" in recorded:
+            if now != recorded["stamp"]:
+                what = f"{name} may hold a secret, so it was not recorded, and it may no longer be as it was"
+                replay.assume(what, degrades=True)
         elif "fingerprint" not in recorded:
             replay.assume(f"{name} is no regular file, so today's was read", degrades=True)
         elif now != recorded["fingerprint"] and recorded["kept"] == "in the release":
@@ -145,14 +144,10 @@ def _restore(access: _Access, recorded: Mapping[str, Any], replay: Replaying) ->
             replay.assume(f"{name} was too large to record, and is no longer as it was", degrades=True)
 
 
-def _is_temporary(path: str) -> bool:
-    return any(str(folder) in _temporary for folder in (path, *Path(path).parents))
-
-
 def _write(access: _Access, name: str, real: Callable[[], Any], *, replaces: bool = False) -> Any:
-    """The first write to each path is recorded. What is written is not."""
+    """The first write to each path is a step. `writes.py` notes what is written."""
     scope, path, memo = access.scope, access.path, access.scope.gateway.memo
-    is_a_side_effect = access.is_users and not _is_temporary(path) and not is_importing()
+    is_a_side_effect = access.is_users and not is_temporary(path) and not is_importing()
     if not scope.parent and replaces:
         memo.own_files.add(path)
     if not is_a_side_effect or (path in memo.written_files and not scope.parent):
@@ -169,7 +164,7 @@ def _patch_open(real: Function) -> Function:
         access = _access(file) if context_scope() and isinstance(mode, str) else None
         if access is None:
             return real(file, mode, *args, **kwargs)
-        reads = "r" in mode or ("a" in mode and "+" in mode and os.access(access.path, os.F_OK))
+        reads = "r" in mode or ("a" in mode and "+" in mode and outside_run(os.access, access.path, os.F_OK))
         if (
             reads
             and (recorded := _observe(access, "read", partial(_describe, access)))
@@ -227,11 +222,31 @@ def _listing(path: str) -> dict[str, list[str]] | None:
     return None if kinds is None else {"names": list(kinds), "kinds": list(kinds.values())}
 
 
-def _patch_status(real: Function) -> Function:
+def _status_access(path: Any, options: Mapping[str, Any]) -> _Access | None:
+    """No witness sees a file's status being asked for, so a replay is told here of each question that it cannot answer."""
+    scope = current()
+    if scope is None or scope.parent or options.get("dir_fd") is not None:
+        return None
+    access, replay = _access(path), scope.gateway.replay
+    is_unrecorded = replay and not access and isinstance(path, str | bytes | os.PathLike)
+    if replay and is_unrecorded and is_asked_by_the_program() and not origin().is_housekeeping:
+        with suppress(OSError):  # the current folder is gone
+            _note_todays_status(replay, os.path.abspath(os.fsdecode(path)))
+    return access
+
+
+def _note_todays_status(replay: Replaying, path: str) -> None:
+    """That a folder exists says little, and resolving any path asks about each folder on the way."""
+    with entered(None):
+        if not (rules.is_no_input(path) or is_temporary(path) or replay.is_in_scratch(path) or os.path.isdir(path)):
+            replay.read_from_today(path)
+
+
+def _patch_status(name: str, real: Function) -> Function:
     def captured(path: Any, **options: Any) -> Any:
-        access = _access(path) if context_scope() and options.get("dir_fd") is None else None
-        if access and not access.scope.parent:
-            recorded = _observe(access, "stat", lambda: real(path, **options).__reduce__()[1], incidental=True)
+        if access := _status_access(path, options):
+            asked = name if options.get("follow_symlinks", True) or "writes" not in process.integrations else "lstat"
+            recorded = _observe(access, asked, lambda: real(path, **options).__reduce__()[1], incidental=True)
             if recorded:
                 return os.stat_result(*recorded)
         return real(path, **options)
@@ -239,23 +254,27 @@ def _patch_status(real: Function) -> Function:
     return captured
 
 
-def _patch_temporary(module: Any) -> None:
-    def remembering(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        made = real(*args, **kwargs)
-        _temporary[os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made))] = None
-        if len(_temporary) > _MAX_TEMPORARY:
-            _temporary.pop(next(iter(_temporary)), None)
-        return made
+def _patch_question(name: str, real: Function) -> Function:
+    """For `access` and `readlink`, whose answers are plain values."""
 
-    intercept(module._mkstemp_inner, remembering)
-    intercept(module.mkdtemp, remembering)
+    def captured(path: Any, *args: Any, **options: Any) -> Any:
+        if access := _status_access(path, options):
+            asked = " ".join([name, *map(str, (*args, *options.values()))])
+            if recorded := _observe(access, asked, lambda: [real(path, *args, **options)], incidental=True):
+                return recorded[0]
+        return real(path, *args, **options)
+
+    return captured
 
 
 def _patch(_: Any) -> None:
     replace_builtin(io, "open", _patch_open)
     vars(builtins)["open"] = vars(io)["open"]
     replace_builtin(os, "open", _patch_descriptor)
-    replace_builtin(os, "stat", _patch_status)
+    for name in ("stat", "lstat"):
+        replace_builtin(os, name, partial(_patch_status, name))
+    for name in ("access", "readlink"):
+        replace_builtin(os, name, partial(_patch_question, name))
     replace_builtin(os, "scandir", partial(_patch_listing, Scan))
     replace_builtin(os, "listdir", partial(_patch_listing, lambda folder, kinds: [e.name for e in Scan(folder, kinds)]))
     for function, name, position in (
@@ -269,5 +288,5 @@ def _patch(_: Any) -> None:
 
 
 INTEGRATION: Final = Integration(
-    name="files", versions="the standard library", patches={"os": _patch, "tempfile": _patch_temporary}
+    name="files", versions="the standard library", patches={"os": _patch, "tempfile": remember_temporary_files}
 )

@@ -1,7 +1,7 @@
 """Records the programs that a run starts. A replay starts none.
 
 A program that is run to its end is one call. One that the agent talks to is a call to start it, and one more for each
-read, write, wait and signal. Its environment is neither recorded nor compared, and nor is output that is not piped.
+read, write, wait and signal. Its environment is neither recorded nor compared, and nor is output to a terminal.
 """
 
 import errno
@@ -13,6 +13,7 @@ from typing import Any, Final, NoReturn
 
 from backtrail.producers.capture.file_rules import portable
 from backtrail.producers.capture.pipes import PIPES, Pipe, program_operation, with_real_pipes
+from backtrail.producers.capture.program_output import note_unrecorded_output, output_into_files
 from backtrail.producers.hooking.guard import hooks_caller, raise_to_agent
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace, replace_builtin
@@ -73,7 +74,10 @@ def _cross(scope: Scope, call: ToolCall, real: Callable[[], Any]) -> Any:
 
 def _run_to_its_end(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     described = _described(args, kwargs)
-    return _cross(*described, partial(outside_run, real, *args, **kwargs)) if described else real(*args, **kwargs)
+    if described is None:
+        return real(*args, **kwargs)
+    with output_into_files(described[0], described[1], kwargs):
+        return _cross(*described, partial(outside_run, real, *args, **kwargs))
 
 
 def _started(child: Any) -> dict[str, Any]:
@@ -101,6 +105,7 @@ def _patch_start(start: Function) -> Function:
             return _started(self)
 
         scope, call = described
+        note_unrecorded_output(scope, call, kwargs)
         started = _cross(scope, call, real)
         if "args" not in vars(self):
             vars(self).update(args=args[0] if args else kwargs["args"], returncode=None, _sigint_wait_secs=0)
@@ -148,6 +153,7 @@ def _start_async(module: Any, real: Function, args: tuple[Any, ...], kwargs: dic
 
     async def start(scope: Scope, call: ToolCall) -> Any:
         children = []
+        note_unrecorded_output(scope, call, kwargs)
 
         async def really() -> dict[str, Any]:
             with entered(None):

@@ -16,6 +16,8 @@ from weakref import WeakKeyDictionary
 
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.producers.capture.statements import Table, is_in_memory, statement
+from backtrail.producers.capture.uncaptured import report_use
+from backtrail.producers.hooking.guard import for_the_agent
 from backtrail.producers.hooking.interpreter import make_mutable
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
@@ -45,6 +47,7 @@ class _Result:
         table = Table.restored(recorded)
         self.columns, self.rows, self.facts = table.columns, deque(table.rows), dict(table.facts)
         self.batch_rows = _FIRST_BATCH_ROWS
+        self.is_closed = False
 
 
 class _Hooks:
@@ -53,6 +56,7 @@ class _Hooks:
         self._real = SimpleNamespace(
             **{name: getattr(module.Cursor, name) for name in dir(module.Cursor) if name != "__class__"}
         )
+        self._new_cursor = module.Connection.cursor
         self._results: WeakKeyDictionary[Any, _Result] = WeakKeyDictionary()
 
     def _batch(self, cursor: Any, size: int) -> dict[str, Any]:
@@ -104,8 +108,10 @@ class _Hooks:
 
     def _next(self, cursor: Any) -> Any:
         result = self._results.get(cursor) if self._results else None
-        if result is None:
-            return self._real.__next__(cursor)
+        if result is None or result.is_closed:
+            return for_the_agent(self._real.__next__, cursor)
+        # This raises what reading a row would, if the connection is closed or belongs to another thread.
+        for_the_agent(self._new_cursor, cursor.connection)
         if not result.rows and result.facts.pop("more", False):
             self._read_more(cursor, result)
         if result.rows:
@@ -145,7 +151,7 @@ class _Hooks:
         self._real.close(cursor)
         if result := self._results.get(cursor):
             result.rows.clear()
-            result.facts.pop("more", None)
+            result.is_closed = True
 
     def _shortcut(self, name: str) -> Function:
         """A connection's own method would run the statement in native code, past the cursor's."""
@@ -192,6 +198,7 @@ def _connecting(connect: Function) -> Function:
         path = os.path.abspath(unquote(urlsplit(name).path) if name.startswith("file:") else name)
         with entered(None):
             if os.path.isfile(path) and os.path.getsize(path) > _MAX_COPIED_BYTES:
+                replay.account_for(path)  # no recorded statement reaches it
                 return connect(f"file:{quote(path)}?immutable=1", *args, **{**options, "uri": True})
             replay.scratch_copy(f"{path}-wal")
             return connect(replay.scratch_copy(path), *args, **options)
@@ -201,6 +208,8 @@ def _connecting(connect: Function) -> Function:
 
 def _patch(module: Any) -> None:
     _Hooks(module).install()
+    for name in ("backup", "blobopen", "serialize"):  # these reach the database with no statement
+        report_use(module.Connection, name, f"SQLite's {name}", stops_a_replay=False)
     if current_replay():
         replace(module, "connect")(_connecting)
         replace(module.dbapi2, "connect")(_connecting)

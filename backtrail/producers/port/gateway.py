@@ -9,6 +9,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -27,6 +28,7 @@ if TYPE_CHECKING:  # these load pydantic, which a module that only declares tool
 T = TypeVar("T")
 Headers = Sequence[tuple[str, str]]
 NO_VALUE: Final = object()  # the outcome of a block that set none
+FILE_CHANGES: Final = ("contents", "move", "remove", "truncate", "link", "mode")
 RERUN: Final = "rerun "  # begins a `Scope.parent` that is no event's id
 
 
@@ -221,6 +223,14 @@ class Note(NamedTuple):
     tier: int = 1
 
 
+class FileChange(NamedTuple):
+    """What became of a file. The first write to a path is a step, and these say what was written."""
+
+    name: str  # one of FILE_CHANGES
+    arguments: Mapping[str, Any]  # `path`, and whatever is compared; `unknown` says why that could not be had
+    is_users: bool  # else a library made the change
+
+
 @dataclass
 class Memo:
     """What the integrations remember about one run. It fills in the same way in a recording and in a replay."""
@@ -232,6 +242,11 @@ class Memo:
     own_files: set[str] = field(default_factory=set)
     open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
     counts: Counter[str] = field(default_factory=Counter)  # of whatever must be bounded or numbered
+    at_end: dict[object, Callable[[], None]] = field(default_factory=dict)  # what is still to be noted, by any key
+
+    def end(self) -> None:
+        while self.at_end:
+            self.at_end.pop(next(iter(self.at_end)), lambda: None)()
 
 
 class Replaying(Protocol):
@@ -265,6 +280,18 @@ class Replaying(Protocol):
 
     def is_in_scratch(self, path: str) -> bool:
         """Whether the replay has written or removed this file."""
+
+    def read_from_today(self, path: str) -> None:
+        """The code got this file's present content or status, in a way that the witness cannot see."""
+
+    def account_for(self, path: str) -> None:
+        """This file was compared with the recording, or was reported already, so the witness need not name it."""
+
+    def comparing(self) -> AbstractContextManager[None]:
+        """The files that this thread opens within the block never reach the agent."""
+
+    def file_changed(self, scope: Scope, change: FileChange) -> None:
+        """The change is compared with the recorded ones when the replay ends."""
 
 
 class Gateway(Protocol):

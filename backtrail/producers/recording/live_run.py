@@ -233,5 +233,6 @@ class Recording(RunWriter):
 
     def _end_open_calls(self) -> None:
         """A response that nobody is reading any more is recorded as far as it was read."""
+        self.memo.end()
         for call in list(self.open_calls):
             call.end(ABANDONED)

@@ -17,6 +17,7 @@ from backtrail.producers.log.writer import value_content
 from backtrail.producers.port.gateway import RunOptions, Scope
 from backtrail.producers.port.scope import entered, process
 from backtrail.producers.recording.heartbeats import Heartbeats, writable_settings
+from backtrail.producers.recording.late_modules import LateModules
 from backtrail.producers.recording.live_run import Recording
 from backtrail.producers.recording.recent_runs import RecentRuns
 from backtrail.producers.recording.redactors import make_redactor
@@ -56,6 +57,7 @@ class Recorder:
         self._mutex = threading.RLock()
         self._sent: dict[object, tuple[float, str, str]] = {}
         self.recent_runs = RecentRuns()
+        self._late_modules = LateModules()
         self._sources: dict[str, bytes | None] = {}
         self._environments: dict[tuple[Path, bool], bytes] = {}
 
@@ -156,6 +158,7 @@ class Recorder:
             event_loop=process.event_loop(),
         )
         recording.emit(body, [value_content("task", task, redactor)], (), recording.place(Scope(recording)))
+        self._late_modules.watch(recording, options.file)
         for call, answer in (pair for source in process.calls_before_the_run for pair in source()):
             recording.call(Scope(recording), call).end(RETURNED, answer)
         return recording

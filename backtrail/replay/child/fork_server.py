@@ -28,6 +28,7 @@ from backtrail.producers.port.functions import source_file
 from backtrail.producers.port.scope import default_scope, entered, outside_run
 from backtrail.producers.release.manifest import Release, derive_release
 from backtrail.replay.child.main import Child
+from backtrail.replay.child.openings import reading_for_backtrail
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.plan import UNLOADABLE
 
@@ -59,14 +60,15 @@ class ForkServer:
     def load(self) -> None:
         with suppress(ReplayStopped):
             function, _ = self._child.session.load_code()
-            outside_run(derive_release, Release(), source_file(function))  # which fills its cache
+            with reading_for_backtrail():
+                outside_run(derive_release, Release(), source_file(function))  # which fills its cache
 
     def obstacle(self) -> str:
         """Why forks would not be as new processes are; empty if they would."""
         gateway = self._child.session.gateway
         own = {*self._own_descriptors, *self._running, *(reply for _, reply, _ in self._running.values())}
         self._files = {number: path for number, path in _open_descriptors().items() if number not in own}
-        if gateway.has_stopped or gateway.roles_asked - {"file"} or gateway.observed.assumptions:
+        if gateway.has_stopped or gateway.roles_asked - {"file"} or gateway.observed.reasons:
             return "it makes calls as it is imported"
         if threading.active_count() > 1:
             return "it starts a thread as it is imported"

@@ -1,6 +1,5 @@
 """The gateway of a replay: it answers from the recording, and a miss never goes live."""
 
-import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.producers.capture.housekeeping import is_for_credentials, is_housekeeping, made_up_reply
 from backtrail.producers.port.gateway import (
+    FileChange,
     HttpRequest,
     Lane,
     Live,
@@ -23,12 +23,13 @@ from backtrail.producers.port.gateway import (
     ToolCall,
 )
 from backtrail.producers.port.origins import call_site
-from backtrail.producers.port.scope import adopt_lane, current_lane, outside_run
+from backtrail.producers.port.scope import adopt_lane, current_lane
 from backtrail.producers.recording.http_calls import SAFE_METHODS
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.tool_finding.found_tools import offer_tools
 from backtrail.providers.reading import read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
+from backtrail.replay.child.file_changes import FileChanges
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.reruns import Reruns
 from backtrail.replay.child.state import ReplayState
@@ -36,7 +37,7 @@ from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
 from backtrail.replay.matching.effects import effect_of
 from backtrail.replay.matching.requests import CallIndex, IncidentalCalls, Request, http_request, tool_request
-from backtrail.replay.plan import MODEL, Plan
+from backtrail.replay.plan import MODEL, Plan, Why
 from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, Ambient, Body, Outcome, is_made_up_operation
 from backtrail.schemas.events import Event, Link
 from backtrail.schemas.loose_json import parse
@@ -59,6 +60,7 @@ class ReplayGateway(ReplayState):
         self._roles = {step.role for step in self.steps}
         self.live = LiveCalls(self)
         self.reruns = Reruns(self, self.live)
+        self.file_changes = FileChanges(self, self.reruns)
         self.roles_asked: set[str] = set()  # of every call that was opened, whether or not it is a step
         self._effect_names = {step.name for step in self.steps if step.effect and step.role not in BOUNDARY_ROLES}
         self._effect_names |= {*plan.effects, *plan.known_effects}
@@ -85,6 +87,8 @@ class ReplayGateway(ReplayState):
         if not self.made:
             self.root, self.memo = Lane(self), Memo()
             adopt_lane(self.root)
+            if self.overlay:
+                self.overlay.opened_early.begin_the_run()
 
     def call(self, scope: Scope, call: ToolCall) -> Live | Served:
         self.roles_asked.add(call.role)
@@ -125,33 +129,31 @@ class ReplayGateway(ReplayState):
             return Unanswered(None, must_stand_in=False)
         if call.role == "file" and call.effect and self.has_begun and not call.incidental:
             if not self.may_write(call.arguments["path"]):
-                self.block(f"write to {call.arguments['path']}")
+                self.block(f"write to {call.arguments['path']}", "write")
         elif self.has_begun and not call.incidental and call.role != "file":
             if (
                 call.effect
                 and call.role not in self._roles
                 and call.name not in (*self.plan.overrides, *self.plan.doubles)
             ):
-                self.block("start a program" if call.role == "program" else f"write to {call.name}")
+                if call.role == "program":
+                    self.block("start a program", "program")
+                self.block(f"write to {call.name}", "write")
             return None
         elif call.role == "program" and not call.incidental:
-            self.block("start a program")
+            self.block("start a program", "program")
         return Unanswered(None, must_stand_in=not (call.role == "file" and call.effect))
 
-    def may_write(self, path: str) -> bool:
-        """A link counts as the place that it leads to."""
-        target, *allowed = (
-            outside_run(os.path.realpath, each) for each in (os.path.expanduser(path), *self.plan.allow_write)
-        )
-        return os.path.join(target, "").startswith(tuple(os.path.join(each, "") for each in allowed))
+    def file_changed(self, scope: Scope, change: FileChange) -> None:
+        if self.has_begun and not self.has_stopped:
+            self.file_changes.note(scope, change)
 
     def _incidental_answer(self, request: Request) -> Served | None:
         with self._mutex:
             step, is_exact = self._incidental.take(request)
         if step and not is_exact and request.role == "database":
-            self.assume(
-                f"a library ran its own statements on {request.name} with other values, which were not compared"
-            )
+            what = f"a library ran its own statements on {request.name} with other values, which were not compared"
+            self.note_reason(Why.NOT_COMPARED, what)
         return Recorded(self, step) if step else None
 
     def _check_operation(self, call: ToolCall, step: Step) -> None:
@@ -159,7 +161,8 @@ class ReplayGateway(ReplayState):
         recorded = getattr(step.start.body, "operation_id", "")
         if call.operation_id is None or is_made_up_operation(recorded):
             if call.is_method:
-                self.assume(f"what {call.name} was called on was not compared; give the tool an `operation`")
+                what = f"what {call.name} was called on was not compared; give the tool an `operation`"
+                self.note_reason(Why.EFFECT_NOT_COMPARED, what)
         elif found := difference(recorded[:200], self.redactor.label(call.operation_id)[:200]):
             self.observed.effects[-1].step, self.observed.stopped_at_effect = None, True
             self.miss(diverged("changed", f"the operation of {step.title} changed", step, found, call_site()))
@@ -212,6 +215,7 @@ class ReplayGateway(ReplayState):
             self.made.append(("file" if request.role == "file" else request.kind, request.name))
             if step and (step.role != "file" or step.effect):
                 lane.last_call = str(step.number)
+                self.schedule.begin(step.number, lane.name)
                 self._check_order(step, lane)
         chosen = next((key for key in (str(step.number) if step else "", name) if key in plan.overrides), None)
         if step and (opted or chosen):
@@ -223,7 +227,9 @@ class ReplayGateway(ReplayState):
             return step, None
         asked = step.start.refs.get("arguments") or step.start.refs.get("request")
         if asked and (asked["lossy"] or asked["withheld"]):
-            self.assume(f"part of the request to {step.title} was not recorded, so it was not compared", degrades=True)
+            what = f"part of the request to {step.title} was not recorded, so it was not compared"
+            self.note_reason(Why.STOOD_IN, what)
+            self.note_reason(Why.EFFECT_NOT_COMPARED if step.effect else Why.NOT_COMPARED, what)
         served = Recorded(self, step)
         self.served_bodies.append(step.start.body)
         return step, served

@@ -78,7 +78,8 @@ class Guard:
             if current() is None:  # a library's own background thread, which the recording left out too
                 self._gateway.assume(f"a library's background thread was not allowed to {what}")
                 raise PermissionError(f"a replay may not {what}")
-            self._gateway.block(what)
+            is_a_write = event == "open" or event in _FILES
+            self._gateway.block(what, "write" if is_a_write else "program" if event in _PROGRAMS else "other")
 
     def _offence(self, event: str, arguments: tuple[Any, ...]) -> str | None:
         if event in _NETWORK or event in _LOOKUPS:

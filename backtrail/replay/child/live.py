@@ -75,7 +75,7 @@ class LiveCalls:
         if call.role in ("program", "file"):
             return Unanswered(scope, must_stand_in=False)
         if not double and (call.effect or call.name in self._plan.effects):
-            self._replay.block(f"run the side effect {call.name}")
+            self._replay.block(f"run the side effect {call.name}", "side effect")
         ticket = self._recording.call(scope, call._replace(effect="", source="test double") if double else call)
         if double:
             self._replay.assume(f"{call.name} ran as the test double {self._plan.doubles[call.name]}")

@@ -22,7 +22,7 @@ from backtrail.producers.recording.installation import install
 from backtrail.producers.tool_finding.found_tools import declare_tools
 from backtrail.replay.child.guard import Guard
 from backtrail.replay.child.overlay import Overlay
-from backtrail.replay.child.sandbox import NETWORK, confine, end_with_parent
+from backtrail.replay.child.sandbox import NETWORK, admit_the_witness, confine, end_with_parent
 from backtrail.replay.child.session import Session
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.plan import Plan
@@ -31,13 +31,14 @@ from backtrail.schemas.wire.bundle import unpack
 
 class Child:
     def __init__(self, folder: Path, *, will_fork: bool = False) -> None:
+        admit_the_witness()
         plan = self._enter(folder, will_fork=will_fork)
         sys.path += [place for place in plan.search_path if place not in sys.path]
         gateway = self.session.gateway
         # A run replays through the boundaries that it was recorded through, and no others.
         captured = gateway.graph.task.body.captured if gateway.graph.task else ()
         if captured:
-            gateway.overlay = Overlay(str(folder / "out" / "disk"), self._writable)
+            gateway.overlay = Overlay(str(folder / "out" / "disk"), self._writable, gateway.witness.read_from_today)
             gateway.overlay.install()
         newer = set(added_since_version_1())
         install(frozenset({*plan.disabled_integrations} - newer | newer - {*captured}))
@@ -45,6 +46,7 @@ class Child:
         self.guard = Guard(gateway, self._writable)
         self.guard.install()
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
+        gateway.witness.install()
 
     def _enter(self, folder: Path, *, will_fork: bool = False) -> Plan:
         """Confine this process, and make it the replay that the folder describes."""
@@ -69,10 +71,11 @@ class Child:
     def become(self, folder: Path) -> None:
         """In a fork: keep the hooks and the code that is loaded, and be another replay."""
         overlay, declared_tools = self.session.gateway.overlay, self.session.gateway.declared_tools
+        witness = self.session.gateway.witness  # which has seen what the import opened
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder / "out" / "scratch")
         self._enter(folder)
         self.session.gateway.overlay, self.guard.lets_fork = overlay, False
-        self.session.gateway.declared_tools = declared_tools
+        self.session.gateway.declared_tools, self.session.gateway.witness = declared_tools, witness
         self.guard.report_to(self.session.gateway, self._writable)
         if overlay:
             overlay.move_to(str(folder / "out" / "disk"), self._writable)

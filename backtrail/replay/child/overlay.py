@@ -17,6 +17,9 @@ from typing import Any, Final
 from backtrail.common.listings import Scan, errors_naming, kind_of
 from backtrail.producers.hooking.guard import for_the_agent
 from backtrail.producers.hooking.patching import Function, replace_builtin
+from backtrail.producers.port.origins import is_importing
+from backtrail.replay.child.open_files import FilesOpenedEarly
+from backtrail.replay.child.openings import reading_for_backtrail
 
 _WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _lstat, _mkdir, _remove, _scandir, _open = os.lstat, os.mkdir, os.remove, os.scandir, io.open
@@ -38,9 +41,13 @@ def _make_folders(path: str) -> None:
 
 
 class Overlay:
-    def __init__(self, root: str, passed_through: Sequence[str]) -> None:
+    def __init__(self, root: str, passed_through: Sequence[str], read_from_today: Callable[[str], None]) -> None:
+        """`read_from_today` is told when the agent opens a copy that holds what the real file holds now."""
         self._removed: set[str] = set()
+        self._read_from_today = read_from_today
+        self._origins: dict[str, str] = {}  # by the path of each such copy, the real file that it was made from
         self.written: dict[str, None] = {}
+        self.opened_early = FilesOpenedEarly()
         self.move_to(root, passed_through)
 
     def move_to(self, root: str, passed_through: Sequence[str]) -> None:
@@ -63,6 +70,10 @@ class Overlay:
         mode = _mode(self._root + path)
         return self._is_removed(path) or bool(mode and not (stat.S_ISDIR(mode) and _mode(path)))
 
+    def written_files(self) -> list[str]:
+        """Those that are still there. Folders are left out."""
+        return [path for path in list(self.written) if stat.S_ISREG(_mode(self._root + path))]
+
     def to_read(self, path: Any) -> Any:
         absolute = self._absolute(path)
         return self._root + absolute if absolute and self.holds(absolute) else path
@@ -79,6 +90,8 @@ class Overlay:
             _make_folders(self._root + folder)
             if not self.holds(absolute) and _mode(absolute):
                 self._copy_up(absolute, keeps_content)
+        if not keeps_content:
+            self._origins.pop(absolute, None)
         self.written[absolute] = None
         return copy
 
@@ -88,8 +101,18 @@ class Overlay:
             return
         with _open(self._root + path, "wb") as copy:
             if keeps_content:
-                with _open(path, "rb") as original:
+                with reading_for_backtrail(), _open(path, "rb") as original:
                     shutil.copyfileobj(original, copy)
+                self._origins[path] = path
+
+    def _note_reading(self, path: Any) -> None:
+        if self._origins and (origin := self._origins.get(self._absolute(path) or "")):
+            self._read_from_today(origin)
+
+    def _note_moving(self, source: Any, target: Any) -> None:
+        self._origins.pop(self._absolute(target) or "", None)
+        if origin := self._origins.get(self._absolute(source) or ""):
+            self._origins[self._absolute(target) or ""] = origin
 
     def place(self, path: str, content: bytes | None) -> str:
         """See `Replaying.scratch_copy`. Even a path that may really be written is left alone."""
@@ -98,6 +121,7 @@ class Overlay:
         if content is not None:
             with _open(copy, "wb") as file:
                 file.write(content)
+            self._origins.pop(path, None)
         elif not self.holds(path) and _mode(path):
             self._copy_up(path, keeps_content=True)
         return copy
@@ -146,6 +170,8 @@ class Overlay:
                 return real(*args, **kwargs)
             with errors_naming(args[:1]):
                 result = real(*(to(path) for to, path in zip(maps, args, strict=False)), *args[len(maps) :], **kwargs)
+            if len(maps) == 2 and len(args) >= 2:
+                self._note_moving(*args[:2])
             if removes and args:
                 self._forget(args[0])
             return result
@@ -158,6 +184,10 @@ class Overlay:
             path = self.to_write(file, keeps_content="w" not in mode) if writes else self.to_read(file)
             with errors_naming([file]):
                 opened = real(path, mode, *args, **kwargs)
+            if opened.readable():
+                self._note_reading(file)
+            if writes and (absolute := self._absolute(file)) and is_importing():
+                self.opened_early.add(opened, absolute)
             raw: Any = getattr(buffered := getattr(opened, "buffer", opened), "raw", buffered)
             if path is not file:
                 raw.name = os.fspath(file)
@@ -167,8 +197,11 @@ class Overlay:
 
     def _opening_descriptor(self, real: Function) -> Function:
         def mapped(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-            to = self.to_write if flags & _WRITING else self.to_read
-            return self._mapping([to], real)(path, flags, *args, **kwargs)
+            to = partial(self.to_write, keeps_content=not flags & os.O_TRUNC) if flags & _WRITING else self.to_read
+            descriptor = self._mapping([to], real)(path, flags, *args, **kwargs)
+            if not flags & os.O_WRONLY:
+                self._note_reading(path)
+            return descriptor
 
         return mapped
 

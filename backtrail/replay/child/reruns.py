@@ -63,7 +63,8 @@ class Reruns:
     def start(self, scope: Scope, call: ToolCall, step: Step | None) -> Live:
         is_an_effect = call.effect or call.name in self._plan.effects or (step and step.effect not in ("", ASSUMED))
         if is_an_effect and not self._replay.is_cut_off:
-            self._replay.block(f"run the side effect {call.name} while the kernel does not bar the network")
+            attempt = f"run the side effect {call.name} while the kernel does not bar the network"
+            self._replay.block(attempt, "side effect")
         self._ran.add(call.name)
         self._replay.assume(f"{call.name} was run again, on its recorded calls and today's clock")
         self._names[step.start.id if step else ""] = call.name
@@ -134,9 +135,17 @@ class Reruns:
             replay.observed.stopped_inside = self._names.get(scope.parent.removeprefix(RERUN), "")
         return replay.miss(miss.model_copy(update={"step": outer, "message": f"inside a tool, {miss.message}"}))
 
+    def has_run(self, call: str) -> bool:
+        """Whether the tool's code was run again for the recorded call that this event began."""
+        return call in self._names
+
     def writes_left_out(self) -> Iterator[Step]:
         """The side effects inside a tool that its new code did not make."""
-        return (step for index in self._indexes.values() for step in index.waiting.values() if step.effect)
+        waiting = (
+            self._indexes[call].waiting.values() if call in self._indexes else self._inside.get(call, ())
+            for call in self._names
+        )
+        return (step for steps in waiting for step in steps if step.effect and step.role != "program")
 
     def changed_but_not_run(self) -> list[str]:
         """A declared tool counts even if the replay never reached it, as when another tool calls it."""

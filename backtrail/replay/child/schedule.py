@@ -11,10 +11,12 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
+from backtrail.replay.matching.order import Span
 from backtrail.replay.plan import Order
 from backtrail.schemas.bodies import PAUSED, RAISED, RETURNED, WorkDone
 
@@ -92,8 +94,16 @@ class Schedule:
         self._next = 0
         self._waiting: dict[int, Callable[[], object]] = {}
         self._mutex = threading.RLock()
+        self.moments = count()  # numbers what happens in this replay, in its order
+        self.spans: dict[int, Span] = {}  # by step, when this replay asked for it and when it got the answer
+
+    def begin(self, step: int, lane: str) -> None:
+        moment = next(self.moments)
+        self.spans[step] = Span(lane, moment, moment)
 
     def finish(self, step: int, *, work: bool = False) -> None:
+        if not work and (span := self.spans.get(step)) and span.ended == span.began:
+            self.spans[step] = span._replace(ended=next(self.moments))
         if (position := self._place.get((step, work))) is not None:
             with self._mutex:
                 self._done[position] = True

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from hashlib import sha256
@@ -31,11 +32,14 @@ from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.identity import content_sha256
 from backtrail.replay.child.checking import judge
 from backtrail.replay.child.gateway import ReplayGateway
+from backtrail.replay.child.late_work import tasks_under_way, threads_under_way
+from backtrail.replay.child.openings import reading_for_backtrail
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import decision_differences, diverged, tokens_of
 from backtrail.replay.matching.effects import recorded_effect
-from backtrail.replay.plan import Observed, Plan, Trace
+from backtrail.replay.matching.order import Repeated, first_disorder, span_of
+from backtrail.replay.plan import Observed, Plan, Trace, Why
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.keys import is_sha256
@@ -43,6 +47,7 @@ from backtrail.schemas.loose_json import members
 from backtrail.settings import load_object
 
 _MAX_LISTED_WRITES: Final = 200
+_PRINTING_NOT_COMPARED: Final = "what the program printed was not compared; only its calls and exit status were"
 _OTHER_TASK: Final = "the task of the program's first run is another; to replay a later run, use --agent"
 
 
@@ -57,12 +62,20 @@ async def _drained(result: Any) -> Any:
     return [encode_value(item) async for item in stream] if inspect.isasyncgen(stream) else _taken(value)
 
 
-def complete(result: Any, begin: Callable[[], None] = lambda: None, event_loop: str = "") -> Any:
-    """Run whatever a function returned to its end: a coroutine, a generator of either kind, or a streamed response."""
+def complete(
+    result: Any, begin: Callable[[], None] = lambda: None, event_loop: str = "", end: Callable[[], None] = lambda: None
+) -> Any:
+    """Run whatever a function returned to its end: a coroutine, a generator of either kind, or a streamed response.
+
+    `begin` and `end` are called in the event loop, if one is needed.
+    """
 
     async def drain() -> Any:
         begin()
-        return await _drained(result)
+        try:
+            return await _drained(result)
+        finally:
+            end()
 
     if not (inspect.isawaitable(result) or inspect.isasyncgen(stream_of(result))):
         return _taken(result)
@@ -94,6 +107,7 @@ class Session:
         function = _function_named(self._plan.function)
         self.gateway.live.load_doubles()
         adopt_agent_package(source_file(function))
+        self.gateway.account_for(os.path.abspath(source_file(function)))  # the operator named it
         return function, _function_named(self._plan.check) if self._plan.check else None
 
     def run_function(self) -> None:
@@ -111,11 +125,12 @@ class Session:
     def attend_command(self, file: str) -> None:
         """The program is about to start. It is the run itself, or else the first run that it begins is."""
         self.gateway.live.load_doubles()
+        self.gateway.account_for(file)  # the operator named it
         if self._task.entry == "command":
             self._identify(None, file)
             self._supply_arguments()
             self.gateway.has_begun = True
-            self.gateway.assume("what the program printed was not compared; only its calls and exit status were")
+            self.gateway.note_reason(Why.NOT_COMPARED, _PRINTING_NOT_COMPARED)
             CURRENT.set(self.scope)
             return
 
@@ -141,12 +156,15 @@ class Session:
     def _identify(self, release: Any, file: str) -> None:
         """Code that declares no release of its own is compared under the recorded release's name."""
         declared, restored = self._task.release_name if release is None else release, self._plan.release
-        name, document = release_document(declared, file, self.redactor, restored.original_hashes if restored else {})
+        with reading_for_backtrail():
+            original_hashes = restored.original_hashes if restored else {}
+            name, document = release_document(declared, file, self.redactor, original_hashes)
         self._observed.release = sha256(document).hexdigest() if document else name if is_sha256(name) else ""
         self._observed.release_document = (document or b"").decode()
 
     def _ended(self, ending: str, value: Any) -> None:
         if not self.gateway.has_stopped:
+            self.gateway.memo.end()
             self._outcome = None if value is NO_VALUE else value
             self._observed.ending, self._observed.has_outcome = ending, value is not NO_VALUE
             self._observed.outcome = None if value is NO_VALUE else orjson.loads(self.gateway.encoded(value))
@@ -175,18 +193,27 @@ class Session:
                 return call_with(function, task)
             return function(task) if inspect.signature(function).parameters else function()
 
-        self.gateway.on_run = first_run
+        self.gateway.on_run, threads_before = first_run, threading.enumerate()
         start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
         try:
             if start_ups:
                 value = asyncio.run(self._serve(start_ups, start, is_async=is_async(function)))
             else:
-                value = complete(start(), self.gateway.begin_here, self._task.event_loop)
+                value = complete(start(), self.gateway.begin_here, self._task.event_loop, self._note_late_tasks)
             self._ended(b.RETURNED, inner[0] if value is None and inner and inner[0] is not NO_VALUE else value)
         except BaseException as error:
             self._ended(ending_of(error), error)
+        self._note_late_work(threads_under_way(threads_before))
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))
+
+    def _note_late_tasks(self) -> None:
+        self._note_late_work(tasks_under_way())
+
+    def _note_late_work(self, names: Sequence[str]) -> None:
+        for name in () if self.gateway.has_stopped else names:
+            what = f"{name} was still running when the run ended, so what it would go on to do was not compared"
+            self.gateway.note_reason(Why.EFFECT_NOT_COMPARED, what)
 
     async def _serve(
         self, start_ups: Sequence[AbstractAsyncContextManager[Any]], start: Callable[[], Any], *, is_async: bool
@@ -277,9 +304,12 @@ class Session:
         for name in sorted(gateway.restorer.substituted):
             gateway.assume(f"{name} is not loaded, so a look-alike stood in for it", degrades=True)
         if self._plan.mode == "logical":
-            self._compare_with_the_recording()
+            gateway.memo.end()
+            with reading_for_backtrail():  # the source of tools
+                self._compare_with_the_recording()
         if gateway.overlay:
             observed.absorbed_writes = list(islice(map(portable, list(gateway.overlay.written)), _MAX_LISTED_WRITES))
+        observed.openings = gateway.witness.so_far()
         observed.finished = True
         return observed
 
@@ -301,11 +331,16 @@ class Session:
             )
         if not gateway.has_stopped:
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
+        self._compare_order(gateway.file_changes.compare())
         unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())
         if elsewhere := len(gateway.index.waiting) - len(owed) - unread:
             gateway.assume(
                 f"{elsewhere} calls that other processes or late work made were not exercised", degrades=True
             )
+        own = {step.number for step in gateway.own_steps}
+        if any(step.effect and step.number not in own for step in gateway.index.waiting.values()):
+            what = "side effects that other processes or late work made were not compared"
+            gateway.note_reason(Why.EFFECT_NOT_COMPARED, what)
         if gateway.schedule.departed and self._plan.order == "historical":
             gateway.assume("the recorded completion order could not be kept throughout")
         recorded = self._graph.outcome.body if self._graph.outcome else None
@@ -323,6 +358,23 @@ class Session:
             verdict=gateway.conclusion.verdict,
             tokens=observed.live_tokens + sum(map(tokens_of, gateway.served_bodies)),
         )
+
+    def _compare_order(self, file_changes: Sequence[Repeated]) -> None:
+        gateway, spans = self.gateway, self.gateway.schedule.spans
+        repeated = [
+            Repeated(step.title, span_of(step), spans[step.number])
+            for step in gateway.own_steps
+            if step.effect and step.number in spans
+        ]
+        found = first_disorder([*repeated, *file_changes])
+        if found is None or self._plan.order != "historical":
+            return
+        message = f"the original had ended {found.earlier} before it began {found.later}; this run had not"
+        if found.is_certain:
+            self._observed.reordered = (found.earlier, found.later)
+            self._observed.differences.append(diverged("reordered", message))
+        else:
+            gateway.note_reason(Why.EFFECT_NOT_COMPARED, message)
 
     def _is_redacted(self) -> bool:
         """A candidate that held a secret comes back with a placeholder, and so with another hash."""

@@ -3,9 +3,11 @@
 A stop is raised as a `BaseException` and is also remembered, because frameworks swallow errors or retry them.
 """
 
+import os
 import threading
 from collections.abc import Callable
-from typing import Any, Final, NoReturn
+from contextlib import AbstractContextManager
+from typing import Any, Final, Literal, NoReturn
 
 import orjson
 
@@ -18,17 +20,19 @@ from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import entered, outside_run
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.restoration import Restorer
+from backtrail.replay.child.openings import PythonWitness, reading_for_backtrail
 from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.effects import effect_of
 from backtrail.replay.matching.requests import Request
-from backtrail.replay.plan import MODEL, Divergence, Observed, Plan
+from backtrail.replay.plan import MODEL, Blocked, Divergence, Observed, Plan, Reason, Why
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.schemas.wire.payloads import Absent
 
 _MAX_STOPS: Final = 100  # an agent that swallows even this would otherwise loop for ever
+_MAX_REASONS: Final = 100  # of each kind
 _STOP_GRACE_S: Final = 3.0  # an agent may be waiting for the very thread that was stopped
 
 
@@ -42,13 +46,14 @@ class ReplayState:
         self.key, self.graph, self.plan, self.redactor = graph.key, graph, plan, redactor
         self.observed = Observed()
         self.steps = steps_of(graph)
-        # Calls from other processes are served if they are asked for, but only the first writer's are owed.
+        # Other processes' calls are served if they are asked for. Only the starting process's calls must be repeated.
         self.own_steps = [step for step in self.steps if graph.task and step.start.writer == graph.task.writer]
-        # Whether a file is read again depends on what the program has cached, so no read is owed.
+        # Whether a file is read again depends on what the program has cached, so no read must be repeated.
         self.own_steps = [step for step in self.own_steps if step.role != "file" or step.effect]
         self.is_cut_off = False  # whether the kernel bars the network
         self.has_native_copies = False  # whether native code was given a path in the scratch copy
         self.overlay: Overlay | None = None
+        self.witness = PythonWitness()
         self.schedule = Schedule(graph, self.own_steps, plan.order)
         self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
         self.declared_tools: list[tuple[str, Callable[[], str]]] = []  # each name, and what gives its version
@@ -80,10 +85,29 @@ class ReplayState:
     def is_in_scratch(self, path: str) -> bool:
         return self.overlay is not None and self.overlay.holds(path)
 
+    def may_write(self, path: str) -> bool:
+        """A link counts as the place that it leads to."""
+        target, *allowed = (
+            outside_run(os.path.realpath, each) for each in (os.path.expanduser(path), *self.plan.allow_write)
+        )
+        return os.path.join(target, "").startswith(tuple(os.path.join(each, "") for each in allowed))
+
+    def note_reason(self, why: Why, text: str) -> None:
+        reason, of_its_kind = Reason(why=why, text=text), [known for known in self.observed.reasons if known.why is why]
+        if reason not in of_its_kind and len(of_its_kind) < _MAX_REASONS:
+            self.observed.reasons.append(reason)
+
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
-        self.observed.degraded |= degrades
-        if assumption not in self.observed.assumptions and len(self.observed.assumptions) < _MAX_STOPS:
-            self.observed.assumptions.append(assumption)
+        self.note_reason(Why.STOOD_IN if degrades else Why.ASSUMED, assumption)
+
+    def read_from_today(self, path: str) -> None:
+        self.witness.read_from_today(path)
+
+    def account_for(self, path: str) -> None:
+        self.witness.seen.accounted_for.add(path)
+
+    def comparing(self) -> AbstractContextManager[None]:
+        return reading_for_backtrail()
 
     def propose(self, request: Request) -> None:
         """Note a side effect that the original did not make."""
@@ -118,10 +142,10 @@ class ReplayState:
     def beyond(self, step: Step, why: str) -> NoReturn:
         self.miss(diverged("unrecorded", why, step, site=call_site()))
 
-    def block(self, what: str) -> NoReturn:
+    def block(self, what: str, kind: Literal["write", "side effect", "program", "other"] = "other") -> NoReturn:
         site = call_site()
         if len(self.observed.blocked) < _MAX_STOPS:
-            self.observed.blocked.append(f"{what} at {site}" if site else what)
+            self.observed.blocked.append(Blocked(kind=kind, attempt=f"{what} at {site}" if site else what))
         self._stop(f"a replay may not {what}")
 
     def payload(self, event: Event[Body], name: str) -> bytes:

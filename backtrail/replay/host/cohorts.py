@@ -13,10 +13,12 @@ from backtrail.errors import EvidenceMissingError, InputError, LoadError
 from backtrail.evidence.verification import Verification
 from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.runner import Experiment, replay_stored
-from backtrail.replay.plan import INCOMPLETE, Divergence, Plan, Report
+from backtrail.replay.plan import Divergence, Plan, Report
+from backtrail.replay.verdicts import short_of_full
+from backtrail.replay.wording import why_unknown
 from backtrail.schemas.keys import StreamKey
 
-_LISTED_FIELDS: Final = {"run_id", "replay_id", "status", "diverged", "outcome", "exit_status"}
+_LISTED_FIELDS: Final = {"run_id", "replay_id", "status", "result", "diverged", "outcome", "exit_status"}
 
 
 class Replayed(NamedTuple):
@@ -55,8 +57,7 @@ class Cohort:
     @cached_property
     def unknown(self) -> dict[str, str]:
         """By run id, why it is not known whether the run stays the same."""
-        incomplete = (report for report in self.reports if report.status == INCOMPLETE and not report.diverged)
-        return {**self.unreplayed, **{r.run_id: (r.missing or ["the evidence was altered"])[0] for r in incomplete}}
+        return {**self.unreplayed, **{r.run_id: why_unknown(r) for r in self.reports if r.result == "unknown"}}
 
     @property
     def changed_tools(self) -> list[str]:
@@ -70,7 +71,8 @@ class Cohort:
         runs, diverged = len(self.reports) + len(self.unreplayed), sum(len(group.run_ids) for group in self.groups)
         return {
             "runs": runs,
-            "same": runs - diverged - len(self.unknown),
+            "same": sum(report.result == "same" for report in self.reports),
+            "partial": sum(report.result == "same" and bool(short_of_full(report.reasons)) for report in self.reports),
             "diverged": diverged,
             "unknown": len(self.unknown),
             "outcome_unknown": sum(report.calls_unknown for report in self.reports),

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -17,6 +16,7 @@ from typing import Final
 from backtrail.errors import LoadError
 from backtrail.evidence.verification import Verification
 from backtrail.replay.host.processes import end_group, prepare_folder, start, too_slow
+from backtrail.replay.host.witness import KernelWitness, Sightings
 from backtrail.replay.plan import UNLOADABLE, Plan
 from backtrail.schemas.wire.bundle import Bundle
 
@@ -43,7 +43,8 @@ class ForkServer:
         """It is given only the run's first event, which says what was captured. So no run's answers get into it."""
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="backtrail-forks-")))
         prepare_folder(folder, plan, Bundle(verified.graph.key, [task.raw for task in [verified.graph.task] if task]))
-        self.forks_folder = str(folder / "out")
+        self.folder, self.forks_folder = folder, str(folder / "out")
+        self._witness = cleanup.enter_context(KernelWitness())
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         cleanup.enter_context(self._requests)
         with theirs:
@@ -55,7 +56,7 @@ class ForkServer:
                 str(folder),
                 str(theirs.fileno()),
             ]
-            child = start(command, folder, plan, variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            child = start(command, folder, plan, variables, self._witness, pass_fds=[theirs.fileno()])
         cleanup.callback(child.wait)
         cleanup.callback(end_group, child.pid)
         self._requests.settimeout(plan.timeout_s)
@@ -65,9 +66,10 @@ class ForkServer:
             raise LoadError(f"{plan.function} was not imported within {plan.timeout_s:g} s") from None
         if self.obstacle.startswith(UNLOADABLE):
             raise LoadError(self.obstacle.removeprefix(UNLOADABLE))
+        self._opened_by_the_import = self._witness.take()
 
-    def replay(self, folder: Path, timeout_s: float) -> int | None:
-        """The fork's exit status; None if no fork was made."""
+    def replay(self, folder: Path, timeout_s: float) -> tuple[int, Sightings | None] | None:
+        """The fork's exit status, and what it and the import opened. None if no fork was made."""
         reply, theirs = os.pipe()
         try:
             with suppress(ConnectionError):
@@ -79,7 +81,9 @@ class ForkServer:
             if not (pid := _read_line(reply, timeout_s)):
                 return None
             cleanup.callback(end_group, int(pid))
-            return int(_read_line(reply, timeout_s) or -signal.SIGKILL)
+            status = int(_read_line(reply, timeout_s) or -signal.SIGKILL)
+            opened = self._witness.take(session=int(pid))
+            return status, opened and self._opened_by_the_import and opened + self._opened_by_the_import
 
 
 class ForkServers(ExitStack):

@@ -11,8 +11,8 @@ from typing import Any
 from backtrail.errors import BacktrailError
 from backtrail.replay.host.files import verify_file
 from backtrail.replay.host.runner import Experiment, replay
-from backtrail.replay.plan import INCOMPLETE, Effect, Plan, Report, parse_contract
-from backtrail.replay.wording import not_run, report_lines
+from backtrail.replay.plan import INCOMPLETE, Effect, Plan, Report, Why, parse_contract
+from backtrail.replay.wording import first_words, report_lines, verdict_line
 from backtrail.schemas.bodies import RAISED
 from backtrail.settings import load_settings
 
@@ -91,7 +91,7 @@ class Incidents:
         """Fails unless the run replays with no divergence. Returns its outcome."""
         __tracebackhide__ = True
         report = self._replay(export, _plan_of(agent, **options)).report
-        if report.diverged or report.status == INCOMPLETE:
+        if report.result != "same":
             self._fail(_described(export, report))
         return report.outcome
 
@@ -99,8 +99,13 @@ class Incidents:
         """Fails only if the code raises anew, or gets neither to its end nor to a side effect that the original did not make."""
         __tracebackhide__ = True
         report, _, _, observed = self._replay(export, _plan_of(agent, **options))
-        is_lost = observed.stopped and not observed.stopped_at_effect
-        if report.status == INCOMPLETE or observed.blocked or is_lost or (report.diverged and report.ending == RAISED):
+        got_far_enough = observed.stopped_at_effect if observed.stopped else bool(report.ending)
+        if (
+            report.status == INCOMPLETE
+            or observed.blocked
+            or not got_far_enough
+            or (report.diverged and report.ending == RAISED)
+        ):
             self._fail(_described(export, report))
         return WhatIf(observed.effects, report.outcome)
 
@@ -112,8 +117,10 @@ class Incidents:
             experiment = replay(verify_file(path, settings), plan, settings)
         except BacktrailError as error:
             self._fail(str(error))
-        doubts = [text for text in experiment.report.assumptions if "not compared" in text]
-        for doubt in doubts + ([not_run(experiment.report.changed_tools)] if experiment.report.changed_tools else []):
+        doubts = (
+            reason.text for reason in experiment.report.reasons if reason.why not in (Why.ASSUMED, Why.UNANSWERED)
+        )
+        for doubt in dict.fromkeys(doubts):
             warnings.warn(f"{export}: {doubt}", stacklevel=3)
         return experiment
 
@@ -121,4 +128,4 @@ class Incidents:
 def _described(export: str | Path, report: Report) -> str:
     lines = [f"{label}: {text}" for label, text in report_lines(report)]
     lines += [f"{f['code']}: {f['detail']}" for f in report.findings if f["severity"] == "violation"]
-    return "\n".join([f"{export}: {report.status}", *lines])
+    return "\n".join([f"{export}: {first_words(report)}: {verdict_line(report)}", *lines])

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -15,10 +16,12 @@ from backtrail.errors import InputError, LoadError
 from backtrail.evidence.verification import Verification
 from backtrail.producers.recording.command import bootstrap_environment, exit_outcome
 from backtrail.replay.child import sandbox
+from backtrail.replay.host.accounting import Hashes, account_for_reads
 from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.processes import end_group, prepare_folder, start, too_slow
 from backtrail.replay.host.variables import variables_for
-from backtrail.replay.plan import Observed, Plan
+from backtrail.replay.host.witness import KernelWitness, Sightings
+from backtrail.replay.plan import Blocked, Observed, Plan
 
 
 def _command(plan: Plan, folder: Path) -> list[str]:
@@ -39,16 +42,25 @@ def _command(plan: Plan, folder: Path) -> list[str]:
     return [*launcher, python if plan.release else plan.command[0], *plan.command[1:]]
 
 
-def observe(verified: Verification, plan: Plan, servers: ForkServers | None = None) -> Observed:
-    """With `servers`, in a fork of a process that has already imported the code, where that can be done."""
+def observe(
+    verified: Verification, plan: Plan, servers: ForkServers | None = None, stored_hashes: Hashes = dict
+) -> Observed:
+    """With `servers`, in a fork of a process that has already imported the code, where that can be done.
+
+    `stored_hashes` gives the hashes of the run's stored source, if the code reads a file that its release does not name.
+    """
     variables = variables_for(verified, plan)
     server = servers.server_for(verified, plan, variables) if servers else None
     with tempfile.TemporaryDirectory(prefix="backtrail-replay-", dir=server.forks_folder if server else None) as name:
         folder = prepare_folder(Path(name), plan, verified.evidence.bundle())
-        status = server.replay(folder, plan.timeout_s) if server else _run_process(folder, plan, variables)
-        if status is None:
-            return observe(verified, plan)
+        ended = server.replay(folder, plan.timeout_s) if server else _run_process(folder, plan, variables)
+        if ended is None:
+            return observe(verified, plan, stored_hashes=stored_hashes)
+        status, sightings = ended
         observed = _read(folder / "out", status)
+        if observed.finished:
+            own_folder = server.folder if server else folder
+            account_for_reads(observed, sightings, verified, plan, str(own_folder), stored_hashes, _is_piped(plan))
     task = verified.graph.task
     is_whole = not (observed.stopped or observed.missing or observed.blocked)
     if plan.command and task and task.body.entry == "command" and is_whole:
@@ -56,18 +68,29 @@ def observe(verified: Verification, plan: Plan, servers: ForkServers | None = No
     return observed
 
 
-def _run_process(folder: Path, plan: Plan, variables: dict[str, str]) -> int:
+def _is_piped(plan: Plan) -> bool:
+    """Whether the operator's own standard input is passed on to the program."""
+    if not plan.command or plan.quiet:
+        return False
+    try:
+        return not stat.S_ISCHR(os.fstat(0).st_mode)  # a terminal, or /dev/null
+    except OSError:
+        return False
+
+
+def _run_process(folder: Path, plan: Plan, variables: dict[str, str]) -> tuple[int, Sightings | None]:
     if plan.command:
         variables = variables | bootstrap_environment("backtrail.replay.child.main", folder, variables)
-    is_piped = plan.command and not plan.quiet and not os.isatty(0)
-    child = start(_command(plan, folder), folder, plan, variables, stdin=None if is_piped else subprocess.DEVNULL)
-    try:
-        return child.wait(plan.timeout_s)
-    except subprocess.TimeoutExpired:
-        raise too_slow(plan.timeout_s) from None
-    finally:
-        end_group(child.pid)
-        child.wait()
+    with KernelWitness() as witness:
+        stdin = None if _is_piped(plan) else subprocess.DEVNULL
+        child = start(_command(plan, folder), folder, plan, variables, witness, stdin=stdin)
+        try:
+            return child.wait(plan.timeout_s), witness.take()
+        except subprocess.TimeoutExpired:
+            raise too_slow(plan.timeout_s) from None
+        finally:
+            end_group(child.pid)
+            child.wait()
 
 
 def _read(out: Path, status: int) -> Observed:
@@ -77,7 +100,8 @@ def _read(out: Path, status: int) -> Observed:
         sites = [
             f" at {os.path.basename(file)}:{line} in {function}" for file, line, function in frames if is_users(file)
         ]
-        observed = Observed(blocked=[f"reach the network or start a program from native code{''.join(sites[:1])}"])
+        attempt = f"reach the network or start a program from native code{''.join(sites[:1])}"
+        observed = Observed(blocked=[Blocked(kind="other", attempt=attempt)])
     elif (out / "observed").exists():
         observed = Observed.model_validate_json((out / "observed").read_bytes())
     else:

@@ -6,9 +6,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from backtrail.errors import InputError
+from backtrail.replay.host.witness import KernelWitness
 from backtrail.replay.plan import Plan
 from backtrail.schemas.wire.bundle import Bundle, pack
 
@@ -22,18 +22,28 @@ def prepare_folder(folder: Path, plan: Plan, bundle: Bundle) -> Path:
 
 
 def start(
-    command: Sequence[str], folder: Path, plan: Plan, variables: Mapping[str, str], **options: Any
+    command: Sequence[str],
+    folder: Path,
+    plan: Plan,
+    variables: Mapping[str, str],
+    witness: KernelWitness,
+    *,
+    stdin: int | None = subprocess.DEVNULL,
+    pass_fds: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
     output = subprocess.DEVNULL if plan.quiet else 2  # the agent's own output must stay out of --json
-    return subprocess.Popen(
+    child = subprocess.Popen(
         command,
-        env={**variables, "TMPDIR": str(folder / "out" / "scratch")},
+        env={**variables, **witness.variables, "TMPDIR": str(folder / "out" / "scratch")},
         cwd=plan.release.folder if plan.release else None,
+        stdin=stdin,
         stdout=output,
         stderr=output,
         start_new_session=True,
-        **options,
+        pass_fds=[witness.descriptor, *pass_fds],
     )
+    witness.begin()
+    return child
 
 
 def end_group(leader: int) -> None:

@@ -6,7 +6,7 @@ Each is an experiment: it is stored with its assumptions, and never alters the o
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.errors import FormatError
@@ -17,24 +17,16 @@ from backtrail.producers.integration import stamped_types
 from backtrail.producers.log.documents import new_record_key
 from backtrail.producers.log.writer import Writer, json_content
 from backtrail.replay.child import sandbox
+from backtrail.replay.host.accounting import Hashes, stored_hashes_of
 from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.launch import observe
 from backtrail.replay.host.preparation import check_plan, completed, create_writable
 from backtrail.replay.matching.comparison import Difference, changed_words, difference, without_stamps
 from backtrail.replay.matching.divergences import contract_breaches, diverged, trace_of
 from backtrail.replay.matching.requests import RULES
-from backtrail.replay.plan import (
-    COUNTERFACTUAL,
-    FULL,
-    INCOMPLETE,
-    LIVE,
-    PARTIAL,
-    Divergence,
-    Observed,
-    Plan,
-    Report,
-)
-from backtrail.replay.wording import how_to_answer
+from backtrail.replay.plan import Divergence, Observed, Plan, Reason, Report, Why
+from backtrail.replay.verdicts import ReplayFacts, result_of, status_of
+from backtrail.replay.wording import how_to_answer, not_run
 from backtrail.schemas.bodies import RAISED, Replay, Task, ToolAction
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.findings import Code, Finding, Severity
@@ -46,14 +38,11 @@ from backtrail.schemas.wire.payloads import Absent
 from backtrail.settings import Settings
 
 _NOT_LOST_EVIDENCE: Final = (Code.EFFECT_OUTCOME_UNKNOWN.name,)  # a recorded timeout replays as it happened
-_PARTIAL_EVIDENCE: Final = (Code.UNCAPTURED_INPUT.name, Code.VALUE_NOT_RESTORABLE.name)
-
-
-# By how the description of what was blocked begins.
-_REMEDIES: Final = {
-    "write to": "The original did not write there. If the write is harmless, as a log's is, pass `--allow-write PATH`.",
-    "run the side effect": "A side effect never runs in a replay. Give it a stand-in with `--double` or `--override`.",
-    "start a program": "The original started none outside a tool. Pass `--allow-exec` to run it in the sandbox.",
+_WEAKER_EVIDENCE: Final = {Code.UNCAPTURED_INPUT.name: Why.NOT_CAPTURED, Code.VALUE_NOT_RESTORABLE.name: Why.STOOD_IN}
+_REMEDIES: Final = {  # by the kind of what was blocked
+    "write": "The original did not write there. If the write is harmless, as a log's is, pass `--allow-write PATH`.",
+    "side effect": "A side effect never runs in a replay. Give it a stand-in with `--double` or `--override`.",
+    "program": "The original started none outside a tool. Pass `--allow-exec` to run it in the sandbox.",
 }
 
 
@@ -64,7 +53,13 @@ class Experiment(NamedTuple):
     observed: Observed
 
 
-def replay(verified: Verification, plan: Plan, settings: Settings, servers: ForkServers | None = None) -> Experiment:
+def replay(
+    verified: Verification,
+    plan: Plan,
+    settings: Settings,
+    servers: ForkServers | None = None,
+    stored_hashes: Hashes = dict,
+) -> Experiment:
     started_ns, started_cpu = time.monotonic_ns(), time.thread_time_ns()
     key, graph = verified.evidence.key, verified.graph
     task, steps = graph.task.body if graph.task else Task(), steps_of(graph)
@@ -79,7 +74,7 @@ def replay(verified: Verification, plan: Plan, settings: Settings, servers: Fork
         and bool(graph.events)
         and (task.source == "native" or plan.mode != "logical")
     )
-    observed = observe(verified, plan, servers) if runs_code else _from_artifacts(graph, steps, plan)
+    observed = observe(verified, plan, servers, stored_hashes) if runs_code else _from_artifacts(graph, steps, plan)
     divergence = _first_divergence(graph, plan, observed) if runs_code else None
     sensitive, reordered = (
         _schedule_sensitivity(verified, plan, observed) if runs_code and not divergence else (None, None)
@@ -90,7 +85,10 @@ def replay(verified: Verification, plan: Plan, settings: Settings, servers: Fork
     ]
     missing = lost + [what for what in observed.missing if not any(what in known for known in lost)]
     findings = [*_findings(observed, divergence, sensitive), *verified.findings]
-    status = _status(verified, plan, observed, missing, runs_code)
+    assumed = [Reason(why=Why.ASSUMED, text=text) for text in _assumptions(graph, plan, runs_code)] + observed.reasons
+    reasons = [*_doubts(verified, observed, missing, runs_code), *assumed]
+    status = status_of(_facts(verified, plan, observed, reasons, runs_code))
+    reached_its_end = bool(observed.ending or observed.compared) and not (observed.stopped or observed.missing)
     failed = divergence is not None or any(finding.severity is Severity.VIOLATION for finding in findings)
     report = Report(
         run_id=key.run_id,
@@ -116,7 +114,10 @@ def replay(verified: Verification, plan: Plan, settings: Settings, servers: Fork
         changed_tools=observed.changed_tools,
         schedule_sensitive=sensitive,
         sandbox=_protection(plan, observed, runs_code),
-        assumptions=list(_assumptions(graph, plan, observed, runs_code)),
+        assumptions=list(dict.fromkeys(reason.text for reason in assumed)),
+        result=result_of(status, diverged=divergence is not None, reached_its_end=reached_its_end),
+        reasons=reasons,
+        witness=observed.witness,
         exit_status=1 if failed else 3 if missing and not plan.partial else 0,
     )
     body = Replay(
@@ -178,7 +179,7 @@ def _from_artifacts(graph: Lineage, steps: Sequence[Step], plan: Plan) -> Observ
 
 def _first_divergence(graph: Lineage, plan: Plan, observed: Observed) -> Divergence | None:
     if observed.blocked:
-        return diverged("blocked", f"the code tried to {observed.blocked[0]}")
+        return diverged("blocked", f"the code tried to {observed.blocked[0].attempt}")
     if plan.accept:
         finished = not (observed.stopped or observed.missing)
         return observed.stopped or next(
@@ -223,10 +224,9 @@ def _schedule_sensitivity(
 
 
 def _findings(observed: Observed, divergence: Divergence | None, sensitive: bool | None) -> Iterator[Finding]:
-    for attempt in dict.fromkeys(observed.blocked):
+    for attempt, kind in {blocked.attempt: blocked.kind for blocked in observed.blocked}.items():
         detail = f"the code tried to {attempt}; that was blocked"
-        remedy = next((text for start, text in _REMEDIES.items() if attempt.startswith(start)), "")
-        yield Finding(Code.LIVE_CALL_IN_REPLAY, detail, about=attempt, remedy=remedy)
+        yield Finding(Code.LIVE_CALL_IN_REPLAY, detail, about=attempt, remedy=_REMEDIES.get(kind, ""))
     if sensitive:
         yield Finding(Code.SCHEDULE_SENSITIVITY, "the result depends on the order in which calls complete")
     if stopped := observed.stopped:
@@ -237,23 +237,40 @@ def _findings(observed: Observed, divergence: Divergence | None, sensitive: bool
         yield Finding(Code.REPLAY_POLICY_MISMATCH, divergence.message, at=divergence.event)
 
 
-def _status(verified: Verification, plan: Plan, observed: Observed, missing: Sequence[str], ran_code: bool) -> str:
+def _doubts(verified: Verification, observed: Observed, missing: Sequence[str], ran_code: bool) -> Iterator[Reason]:
+    """The reasons that are no assumptions, the gravest first."""
+    yield from (Reason(why=Why.EVIDENCE_MISSING, text=what) for what in missing)
+    if not verified.intact:
+        yield Reason(why=Why.EVIDENCE_ALTERED, text="the evidence was altered")
+    if observed.stopped:
+        yield Reason(why=Why.UNANSWERED, text=f"{observed.stopped.message}; {how_to_answer(observed)}")
+    if observed.changed_tools:
+        yield Reason(why=Why.TOOL_NOT_RUN, text=not_run(observed.changed_tools))
+    for finding in (finding for finding in verified.findings if finding.code in _WEAKER_EVIDENCE):
+        yield Reason(why=_WEAKER_EVIDENCE[finding.code], text=finding.detail)
+    if ran_code and observed.finished and not observed.release:
+        yield Reason(why=Why.RELEASE_UNKNOWN, text="it is not known which release this code is")
+
+
+def _facts(
+    verified: Verification, plan: Plan, observed: Observed, reasons: Sequence[Reason], ran_code: bool
+) -> ReplayFacts:
     task = verified.graph.task
-    imported = (
-        task is not None and task.body.source != "native" and plan.mode == "artifact" and verified.state == "sealed"
+    is_imported = task is not None and task.body.source != "native" and verified.state == "sealed"
+    release: Literal["same", "other", "unknown"] = "unknown"
+    if task and observed.release:
+        release = "same" if observed.release == task.body.release else "other"
+    is_steered = bool(plan.overrides or plan.doubles or plan.rerun or plan.fork_at)
+    return ReplayFacts(
+        is_intact=verified.intact,
+        accepts_gaps=plan.partial or (is_imported and plan.mode == "artifact"),
+        ran_code=ran_code or plan.mode != "artifact",
+        is_steered=is_steered or plan.mode not in ("artifact", "logical"),
+        called_live=bool(observed.live_called),
+        release="other" if observed.changed_files else release,
+        witness=observed.witness,
+        reasons=reasons,
     )
-    if not verified.intact or (missing and not (plan.partial or imported)):
-        return INCOMPLETE
-    if plan.overrides or plan.doubles or plan.rerun or plan.fork_at or plan.mode not in ("artifact", "logical"):
-        return COUNTERFACTUAL
-    if observed.live_called:
-        return LIVE
-    is_another_release = bool(task and observed.release and observed.release != task.body.release)
-    if ran_code and (is_another_release or observed.changed_files):
-        return COUNTERFACTUAL
-    unpinned = ran_code and not observed.release
-    weaker = any(finding.code in _PARTIAL_EVIDENCE for finding in verified.findings)
-    return PARTIAL if missing or observed.degraded or weaker or unpinned else FULL
 
 
 def _release_changes(verified: Verification, observed: Observed) -> list[str]:
@@ -299,7 +316,7 @@ def _redactions(graph: Lineage) -> Iterator[str]:
         yield f"redacted, so the code gets a placeholder and any value matches: {'; '.join(listed[:4])}{more}"
 
 
-def _assumptions(graph: Lineage, plan: Plan, observed: Observed, ran_code: bool) -> Iterator[str]:
+def _assumptions(graph: Lineage, plan: Plan, ran_code: bool) -> Iterator[str]:
     yield from _redactions(graph)
     if ran_code and plan.mode == "logical":
         yield RULES
@@ -312,11 +329,10 @@ def _assumptions(graph: Lineage, plan: Plan, observed: Observed, ran_code: bool)
     if plan.fork_at:
         yield f"forked at step {plan.fork_at}"
     yield from (f"writes to {path} were allowed" for path in plan.allow_write)
-    yield from observed.assumptions
 
 
 def replay_stored(
     deployment: Deployment, verified: Verification, plan: Plan, servers: ForkServers | None = None
 ) -> Experiment:
-    experiment = replay(verified, plan, deployment.settings, servers)
+    experiment = replay(verified, plan, deployment.settings, servers, stored_hashes_of(deployment, verified))
     return experiment if verified.evidence.erased else experiment._replace(report=store(deployment, experiment))

@@ -1,0 +1,72 @@
+"""Says, from the stack, who asks for a file: the user's own code, a library, or nobody whose files a run records."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any, Final
+
+from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import Function
+from backtrail.producers.port.origins import Party, callers, module_of, party_of
+
+_MAX_TEMPORARY: Final = 10_000
+# The standard library opens many files for itself. These modules open only what their caller names.
+_READS_FOR_ITS_CALLER: Final = re.compile(
+    r"(?:os|posixpath|genericpath|pathlib|glob|shutil|codecs|gzip|bz2|lzma|zipfile|tarfile|configparser|fileinput"
+    r"|filecmp|contextlib|wave|concurrent|threading|asyncio)(?:\.|$)"
+)
+# It writes few files for itself, and these modules are the ones that do.
+_WRITES_FOR_ITSELF: Final = re.compile(r"(?:logging|tempfile|py_compile|compileall|multiprocessing|readline)(?:\.|$)")
+# Backtrail's modules whose frames lie between a caller and the function that it called.
+_HOOKS: Final = (
+    ".files",
+    ".writes",
+    ".file_askers",
+    ".guard",
+    ".patching",
+    ".concurrency",
+    ".interception",
+    ".listings",
+)
+_temporary: dict[str, None] = {}  # what `tempfile` has made in this process
+
+
+def _asker(acts_for_its_caller: Callable[[str], object]) -> Party | None:
+    for frame in callers():
+        module, party = module_of(frame), party_of(frame)
+        if party is Party.BACKTRAIL:
+            if not module.endswith(_HOOKS):
+                return None
+        elif party is not Party.PLUMBING or not acts_for_its_caller(module):
+            return party if party in (Party.USER, Party.LIBRARY) else None
+    return Party.USER  # the function itself was handed to a thread
+
+
+def reader() -> Party | None:
+    return _asker(_READS_FOR_ITS_CALLER.match)
+
+
+def writer() -> Party | None:
+    return _asker(lambda module: not _WRITES_FOR_ITSELF.match(module))
+
+
+def is_asked_by_the_program() -> bool:
+    """By its own code or any library, the standard one included. Backtrail's own questions do not count."""
+    return _asker(lambda _: True) is not None
+
+
+def is_temporary(path: str) -> bool:
+    return any(str(folder) in _temporary for folder in (path, *PurePath(path).parents))
+
+
+def remember_temporary_files(tempfile: Any) -> None:
+    def remembering(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        made = real(*args, **kwargs)
+        _temporary[os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made))] = None
+        if len(_temporary) > _MAX_TEMPORARY:
+            _temporary.pop(next(iter(_temporary)), None)
+        return made
+
+    intercept(tempfile._mkstemp_inner, remembering)
+    intercept(tempfile.mkdtemp, remembering)

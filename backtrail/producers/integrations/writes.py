@@ -1,0 +1,288 @@
+"""Records what a run writes into files, and what it moves, removes, links and makes executable.
+
+The `files` integration makes a step of the first write to each path. These notes are no steps and answer nothing: a
+replay makes the same notes, and they are compared. A file's content is noted when the file is closed.
+"""
+
+import builtins
+import io
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from hashlib import sha256
+from typing import Any, Final, NamedTuple
+
+from backtrail.producers.capture import file_rules as rules
+from backtrail.producers.capture.file_askers import is_temporary, writer
+from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.hooking.guard import contained
+from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import Function, replace_builtin
+from backtrail.producers.integration import Integration
+from backtrail.producers.port.gateway import FileChange, Live, Scope, ToolCall
+from backtrail.producers.port.origins import Party, is_importing, origin
+from backtrail.producers.port.scope import context_scope, current, entered, process
+from backtrail.schemas.bodies import RETURNED
+
+_MAX_CHANGES: Final = 5000  # of one run
+_MAX_TEXT_BYTES: Final = 256 * 1024  # larger contents are noted by their hash
+_MAX_HASHED_BYTES: Final = 64 * 1024**2  # hashing more would hold the agent up
+_WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+
+
+class _Target(NamedTuple):
+    scope: Scope
+    path: str  # absolute
+    is_users: bool  # else a library changes it
+
+    def note(self, name: str, **compared: Any) -> None:
+        gateway, arguments = self.scope.gateway, {"path": rules.portable(self.path), **compared}
+        if gateway.replay:
+            gateway.replay.file_changed(self.scope, FileChange(name, arguments, self.is_users))
+        elif not gateway.closed:
+            call = ToolCall(name, arguments, role="file", incidental=True, source="" if self.is_users else "library")
+            if isinstance(ticket := gateway.call(self.scope, call), Live):
+                ticket.end(RETURNED)
+
+
+def _absolute(file: Any) -> str:
+    """Empty for a descriptor, and where the current folder is gone."""
+    try:
+        return os.path.abspath(os.fsdecode(file))
+    except (OSError, TypeError):
+        return ""
+
+
+def _target(file: Any) -> _Target | None:
+    """None if a change to this file is no part of what the agent does."""
+    scope = current() if "files" in process.integrations else None
+    if scope is None or not (path := _absolute(file)) or (party := writer()) is None:
+        return None
+    if rules.is_the_systems(path) or is_temporary(path) or is_importing():
+        return None
+    if party is Party.LIBRARY and (rules.is_a_log_or_a_cache(path) or origin().is_housekeeping):
+        return None
+    scope.gateway.memo.counts["changes"] += 1
+    if scope.gateway.memo.counts["changes"] > _MAX_CHANGES:
+        notice(f"changes to files past the first {_MAX_CHANGES}")
+        return None
+    return _Target(scope, path, party is Party.USER)
+
+
+def _described(target: _Target, content: bytes | None, name: str) -> dict[str, Any]:
+    """Text is kept as text, so that secrets can be taken out of it and a difference can be shown."""
+    if rules.may_hold_secrets(target.path):
+        return {"unknown": "its name says that it may hold a secret"}
+    if content is None:
+        return {"unknown": f"it is over {_MAX_HASHED_BYTES // 1024**2} MB"}
+    if len(content) <= _MAX_TEXT_BYTES and b"\0" not in content:
+        cleaned = rules.without_secret_settings(target.path, content, target.scope.gateway.redactor)
+        if (text := cleaned.decode("utf-8", "replace")).encode() == cleaned:
+            return {name: text}
+    return {name: {"bytes": len(content), "sha256": sha256(content).hexdigest()}}
+
+
+def _on_disk(target: _Target, start: int = 0, name: str = "holds") -> dict[str, Any]:
+    replay = target.scope.gateway.replay
+    try:
+        with entered(None), replay.comparing() if replay else nullcontext():
+            status = os.stat(target.path)
+            if not stat.S_ISREG(status.st_mode):
+                return {"unknown": "it is no regular file"}
+            if status.st_size - start > _MAX_HASHED_BYTES:
+                return _described(target, None, name)
+            with open(target.path, "rb") as file:
+                file.seek(start)
+                return _described(target, file.read(_MAX_HASHED_BYTES), name)
+    except OSError:
+        return {"unknown": "it could not be read back"}
+
+
+class _Writing:
+    """A file that is open for writing. Without its object, as after `os.open`, it is noted when the run ends."""
+
+    def __init__(self, target: _Target, descriptor: int, *, appends: bool, file: Any = None) -> None:
+        self.target = target
+        self._file: Callable[[], Any] | None = None
+        self._start = os.fstat(descriptor).st_size if appends else None
+        # Other processes may append to the same file, so what this one appends is copied as it is written.
+        self._appended: bytearray | None = None
+        target.scope.gateway.memo.at_end[self] = self._note_at_the_end
+        raw = getattr(buffered := getattr(file, "buffer", file), "raw", buffered)
+        # These hooks make a cycle with the raw file, which would keep an unbuffered file from closing when it is dropped.
+        if type(raw) is io.FileIO and raw is not file:
+            self._file, self._raw = weakref.ref(file), raw
+            vars(raw)["close"] = self._close
+            if appends:
+                self._appended, vars(raw)["write"] = bytearray(), self._write
+
+    @property
+    def has_a_file(self) -> bool:
+        return self._file is not None
+
+    def _write(self, data: Any) -> int:
+        count = io.FileIO.write(self._raw, data)
+        with contained("what was written to a file", self.target.scope.gateway):
+            if self._appended is not None and len(self._appended) <= _MAX_HASHED_BYTES:
+                self._appended += memoryview(data).cast("B")[: count or 0]
+        return count
+
+    def _close(self) -> None:
+        try:
+            io.FileIO.close(self._raw)
+        finally:
+            with contained("what was written to a file", self.target.scope.gateway):
+                self.note()
+
+    def _note_at_the_end(self) -> None:
+        """Flushing a file would change what the agent does, unless the process is ending anyway."""
+        file = self._file and self._file()
+        if file is None or not threading.main_thread().is_alive():
+            if file is not None:
+                file.flush()
+            self._note(self._contents)
+        else:
+            self._note(lambda: {"unknown": "it was still open when the run ended"})
+
+    def note(self) -> None:
+        if self.target.scope.gateway.memo.at_end.pop(self, None):
+            self._note(self._contents)
+
+    def _note(self, contents: Callable[[], dict[str, Any]]) -> None:
+        if self._file:
+            vars(self._raw).pop("close", None)
+            vars(self._raw).pop("write", None)
+        self.target.note("contents", **contents())
+
+    def _contents(self) -> dict[str, Any]:
+        if self._start is None:
+            return _on_disk(self.target)
+        if self._appended is None:
+            return _on_disk(self.target, self._start, "gains")
+        if len(self._appended) > _MAX_HASHED_BYTES:
+            return _described(self.target, None, "gains")
+        appended = _described(self.target, bytes(self._appended), "gains")
+        # No other process appends to a replay's copy, so there the disk shows whether anything got past the hook.
+        if self.target.scope.gateway.replay and appended != _on_disk(self.target, self._start, "gains"):
+            return {"unknown": "it was also written through its descriptor, or through another file object"}
+        return appended
+
+
+def _settle(path: str) -> None:
+    """Note what was written to this path while it can still be read there."""
+    scope = current()
+    for writing in list(scope.gateway.memo.at_end) if scope else ():
+        if isinstance(writing, _Writing) and writing.target.path == path and not writing.has_a_file:
+            writing.note()
+
+
+def _patch_open(real: Function) -> Function:
+    def captured(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        opened = real(file, mode, *args, **kwargs)
+        if context_scope() and not set(mode).isdisjoint("wax+") and (target := _target(file)):
+            _Writing(target, opened.fileno(), appends="a" in mode, file=opened)
+        return opened
+
+    return captured
+
+
+def _patch_descriptor(real: Function) -> Function:
+    def captured(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        descriptor = real(path, flags, *args, **kwargs)
+        if flags & _WRITING and kwargs.get("dir_fd") is None and (target := _target(path)):
+            _settle(target.path)
+            _Writing(target, descriptor, appends=bool(flags & os.O_APPEND))
+        return descriptor
+
+    return captured
+
+
+def _is_relative_to_a_descriptor(kwargs: dict[str, Any]) -> bool:
+    return any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd"))
+
+
+def _patch_move(real: Function) -> Function:
+    def captured(src: Any, dst: Any, **kwargs: Any) -> None:
+        target = None if _is_relative_to_a_descriptor(kwargs) else _target(dst)
+        if target is None:
+            real(src, dst, **kwargs)
+            return
+        source = _absolute(src)
+        _settle(source)
+        real(src, dst, **kwargs)
+        if is_temporary(source):
+            target.note("contents", **_on_disk(target))
+        else:
+            target.note("move", source=rules.portable(source))
+
+    return captured
+
+
+def _patch_change(name: str, position: int, describe: Callable[..., dict[str, Any]], real: Function) -> Function:
+    """`position` is that of the argument which names what changes. It is the attempt that is noted."""
+
+    def captured(*args: Any, **kwargs: Any) -> Any:
+        is_named = len(args) > position and not _is_relative_to_a_descriptor(kwargs)
+        if is_named and (target := _target(args[position])):
+            _settle(target.path)
+            target.note(name, **describe(*args, **kwargs))
+        return real(*args, **kwargs)
+
+    return captured
+
+
+def _nothing_more(*_args: Any, **_kwargs: Any) -> dict[str, Any]:
+    return {}
+
+
+def _link(source: Any, *_args: Any, **_kwargs: Any) -> dict[str, Any]:
+    return {"source": rules.portable(os.fsdecode(source))}
+
+
+def _number(_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return {"to": next(iter((*args, *kwargs.values())), None)}
+
+
+def _patch(_: Any) -> None:
+    replace_builtin(io, "open", _patch_open)
+    vars(builtins)["open"] = vars(io)["open"]
+    replace_builtin(os, "open", _patch_descriptor)
+    for function in ("rename", "replace"):
+        replace_builtin(os, function, _patch_move)
+    for function, name, position, describe in (
+        ("remove", "remove", 0, _nothing_more),
+        ("unlink", "remove", 0, _nothing_more),
+        ("rmdir", "remove", 0, _nothing_more),
+        ("truncate", "truncate", 0, _number),
+        ("chmod", "mode", 0, _number),
+        ("symlink", "link", 1, _link),
+        ("link", "link", 1, _link),
+    ):
+        replace_builtin(os, function, partial(_patch_change, name, position, describe))
+
+
+def _patch_trees(shutil: Any) -> None:
+    """Removing a tree is one change, however many files it holds today. Copying a file's mode is part of its copy."""
+
+    def removing(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("dir_fd") is None and (target := _target(args[0] if args else kwargs.get("path"))):
+            target.note("remove")
+        with entered(None):
+            return real(*args, **kwargs)
+
+    def unnoted(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with entered(None):
+            return real(*args, **kwargs)
+
+    intercept(shutil.rmtree, removing)
+    intercept(shutil.copymode, unnoted)
+    intercept(shutil.copystat, unnoted)
+
+
+INTEGRATION: Final = Integration(
+    name="writes", versions="the standard library", patches={"os": _patch, "shutil": _patch_trees}
+)

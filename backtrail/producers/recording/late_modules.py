@@ -1,0 +1,61 @@
+"""Records the hashes of the user's modules that were imported by name once the process had begun to record.
+
+A release names only the modules that import statements lead to, and the stored source only those that were loaded by the
+first run. A replay needs the hashes of the rest to tell that it runs the same code.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Final
+
+from backtrail.common.ownership import users_modules
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import incidental_calls
+from backtrail.producers.capture.file_rules import fingerprint_of, portable
+from backtrail.producers.port.gateway import Gateway, Live, Scope, ToolCall
+from backtrail.producers.port.scope import entered
+from backtrail.producers.release.manifest import MAX_FILES, sources_of
+from backtrail.schemas.bodies import RETURNED
+from backtrail.schemas.loose_json import members
+
+_CALL: Final = "modules"
+
+
+def _loaded_files() -> set[str]:
+    return {os.path.abspath(file) for module in users_modules() if (file := vars(module).get("__file__"))}
+
+
+class LateModules:
+    def __init__(self) -> None:
+        self._early: set[str] | None = None
+        self._hashes: dict[str, str] = {}  # by path, taken as soon as a module was noticed
+        self._modules_seen = 0
+        self._late: set[str] = set()
+
+    def watch(self, run: Gateway, entry_file: str) -> None:
+        if self._early is None:
+            self._early = _loaded_files()
+        run.memo.at_end[self] = lambda: self._record(run, entry_file)
+
+    def _record(self, run: Gateway, entry_file: str) -> None:
+        with entered(None), suppress(OSError):
+            if self._modules_seen != (count := len(users_modules())):
+                self._modules_seen, self._late = count, _loaded_files() - (self._early or set())
+            in_the_release = {str(each.root / each.name) for each in sources_of(entry_file)[0]} if self._late else ()
+            if paths := sorted(self._late.difference(in_the_release))[:MAX_FILES]:
+                self._hashes |= {path: fingerprint_of(path) for path in paths if path not in self._hashes}
+                # Names can look like those of secrets, so they stand apart from their hashes.
+                listed = {"paths": list(map(portable, paths)), "hashes": [self._hashes[path] for path in paths]}
+                call = run.call(Scope(run), ToolCall(_CALL, {}, role="file", incidental=True))
+                if isinstance(call, Live):
+                    call.end(RETURNED, listed)
+
+
+def recorded_modules(graph: Lineage) -> Mapping[str, str]:
+    """The hash of each, by its path."""
+    for call in incidental_calls(graph):
+        if (call.role, call.name) == ("file", _CALL) and call.end:
+            listed = members(graph.value(call.end, "result"))
+            return dict(zip(listed.get("paths", ()), listed.get("hashes", ()), strict=False))
+    return {}

@@ -1,0 +1,32 @@
+"""Finds the threads and tasks that a run leaves running. In a server they would go on, and a replay ends without them."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Collection
+from types import FrameType
+
+from backtrail.common.ownership import is_users
+from backtrail.producers.port.origins import callers, is_users_frame
+
+
+def _runs_the_users_code(thread: threading.Thread, innermost: FrameType | None) -> bool:
+    """A timer holds its function back, so that function is not yet on the thread's stack."""
+    is_a_timer = isinstance(thread, threading.Timer) and not thread.finished.is_set()
+    return is_a_timer or (innermost is not None and any(map(is_users_frame, callers(innermost))))
+
+
+def threads_under_way(before: Collection[threading.Thread]) -> list[str]:
+    """Of the threads that were not there `before`. A pool's idle workers and a library's own threads do not count."""
+    frames = sys._current_frames()
+    started = (thread for thread in threading.enumerate() if thread not in before)
+    is_any_busy = any(_runs_the_users_code(thread, frames.get(thread.ident or 0)) for thread in started)
+    return ["a thread"] if is_any_busy else []
+
+
+def tasks_under_way() -> list[str]:
+    if not asyncio._get_running_loop():  # trio lets no task outlive the function that started it
+        return []
+    others = (task for task in asyncio.all_tasks() - {asyncio.current_task()} if not task.cancelling())
+    codes = (getattr(task.get_coro(), "cr_code", None) for task in others)
+    return sorted({f"the task {code.co_name}" for code in codes if code and is_users(code.co_filename)})
