@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from backtrail.producers.release.manifest import Release
     from backtrail.producers.values.identity import Alias
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 
 __all__ = [
     "Alias", "BacktrailError", "BrowserState", "Client", "DataState", "DevOpsState", "Document", "MemoryItem",

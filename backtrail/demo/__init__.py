@@ -1,1 +1,3 @@
-"""A small bug-fixing agent with a scripted model, for `backtrail demo`. It needs no key and no network."""
+"""The agents of `backtrail demo`: one that refunds orders, and one that fixes bugs. Their models are scripted, so they
+need no key and no network.
+"""
