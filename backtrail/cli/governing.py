@@ -3,18 +3,18 @@
 import logging
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from backtrail.cli.opening import deployed, reading_of
 from backtrail.cli.terminal import SEVERITY_STYLES, say, say_json, say_table, styled
 from backtrail.common.files import write_private
-from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
-from backtrail.governance import retention
+from backtrail.evidence.retention_rules import Erasure
+from backtrail.governance import erasure, retention
 from backtrail.governance.audit import audit
 from backtrail.governance.checkpoints import make_checkpoint, read_checkpoints
-from backtrail.producers.redaction.fingerprints import has_fingerprint_key
 from backtrail.schemas.findings import exit_status
+from backtrail.schemas.keys import StreamKey
 from backtrail.wording import counted
 
 _MAX_LINES = 50
@@ -78,80 +78,67 @@ def checkpoint(arguments: Namespace) -> int:
     return 0
 
 
-def _apply(
-    deployment: Deployment, changes: Sequence[retention.Change], purpose: str, arguments: Namespace, done: str
-) -> int:
-    """Return how many runs a legal hold kept."""
-    dry_run = getattr(arguments, "dry_run", False)
-    if not dry_run:
-        changes = retention.apply(deployment, changes, purpose)
-    runs = [change for change in changes if not change.key.is_record]
-    _say_changes(runs, dry_run, arguments, done)
-    return 0 if dry_run else sum(change.held for change in runs)
-
-
-def _say_changes(runs: Sequence[retention.Change], dry_run: bool, arguments: Namespace, done: str) -> None:
+def _say_changes(
+    changes: Sequence[retention.Change], arguments: Namespace, done: str, left: Collection[StreamKey] = ()
+) -> None:
+    """`done` is the word for what was done. `left` are the runs of which something remains, although it was tried."""
+    runs, dry_run = [change for change in changes if not change.key.is_record], getattr(arguments, "dry_run", False)
+    made = {change.key for change in runs if not change.held and change.key not in left}
     if arguments.json:
-        say_json(
-            [
-                {
-                    **c.key._asdict(),
-                    "action": c.action,
-                    "tier": c.tier,
-                    "held": c.held,
-                    "applied": not (dry_run or c.held),
-                }
-                for c in runs
-            ]
+        rows = (
+            {"action": run.action, "tier": run.tier, "held": run.held, "applied": run.key in made and not dry_run}
+            for run in runs
         )
+        say_json([run.key._asdict() | row for run, row in zip(runs, rows, strict=True)])
         return
-    for change in runs[:_MAX_LINES]:
-        tier = f" to tier {change.tier}" if change.action == "lower" else ""
-        say(
-            change.key.run_id[:12],
-            styled("kept: it is on legal hold", "yellow") if change.held else f"{'would be ' * dry_run}{done}{tier}",
-        )
-    say(f"{counted(sum(not change.held for change in runs), 'run')} {'would be ' * dry_run}{done}.")
+    done = f"would be {done}" if dry_run else done
+    for change in sorted(runs, key=lambda change: change.key in made)[:_MAX_LINES]:
+        if change.key in made:
+            say(change.key.run_id[:12], f"{done} to tier {change.tier}" if change.action == "lower" else done)
+        else:
+            kept = "kept: it is on legal hold" if change.held else f"not {done}: something of it is left"
+            say(change.key.run_id[:12], styled(kept, "yellow"))
+    say(f"{counted(len(made), 'run')} {done}.")
 
 
 def retain(arguments: Namespace) -> int:
     with deployed() as deployment:
-        _apply(deployment, list(retention.due_for_lowering(deployment)), "the retention policy", arguments, "lowered")
+        changes = list(retention.due_for_lowering(deployment))
+        if not arguments.dry_run:
+            changes = retention.apply(deployment, changes, "the retention policy")
+    _say_changes(changes, arguments, "lowered")
     return 0
 
 
 def hold(arguments: Namespace) -> int:
     with deployed() as deployment:
         change = retention.Change(reading_of(deployment).resolve(arguments.run), "unhold" if arguments.lift else "hold")
-        _apply(
-            deployment,
-            [change],
-            arguments.purpose,
-            arguments,
-            "released from hold" if arguments.lift else "put on hold",
-        )
+        changes = retention.apply(deployment, [change], arguments.purpose)
+    _say_changes(changes, arguments, "released from hold" if arguments.lift else "put on hold")
     return 0
 
 
 def erase(arguments: Namespace) -> int:
     if bool(arguments.run) == bool(arguments.subject or arguments.tenant):
         raise InputError("give a RUN, or --subject, or --tenant")
+    outcomes: dict[StreamKey, Erasure] = {}
     with deployed() as deployment:
-        if arguments.run:
-            keys = [reading_of(deployment).resolve(arguments.run)]
-        elif arguments.subject:
-            if deployment.settings.kafka and not has_fingerprint_key(deployment.settings):
-                raise InputError("subjects are found by keyed fingerprint; set `fingerprint_key` as the agents have it")
-            keys = [
-                key
-                for key in retention.runs_of_subject(deployment, arguments.subject)
-                if arguments.tenant in (None, key.tenant)
-            ]
+        run = reading_of(deployment).resolve(arguments.run) if arguments.run else None
+        request = erasure.ErasureRequest(run, arguments.subject, arguments.tenant)
+        if arguments.dry_run:
+            changes = erasure.planned_erasures(deployment, request)
         else:
-            keys = retention.streams_of_tenant(deployment, arguments.tenant)
-        held = _apply(deployment, retention.erasures(deployment, keys), arguments.purpose, arguments, "erased")
-    if arguments.subject and not keys:
+            outcomes = erasure.erase(deployment, request, arguments.purpose)
+            changes = [retention.Change(key, "erase", held=each is Erasure.HELD) for key, each in outcomes.items()]
+    left = {key for key, outcome in outcomes.items() if outcome is Erasure.LEFT}
+    _say_changes(changes, arguments, "erased", left)
+    if arguments.subject and not changes:
         log.warning("no run matched; if you expected one, check that `fingerprint_key` is the one that the agents have")
-    if held:
+    if left:
+        raise ServiceError(
+            f"{counted(len(left), 'run')} can still be listed or read; run the same command again, and if that does "
+            "not help, check that this machine's signing key is trusted and that it may delete from the store"
+        )
+    if held := sum(outcome is Erasure.HELD for outcome in outcomes.values()):
         raise InputError(f"{counted(held, 'run')} on legal hold stayed; `backtrail hold RUN --lift` lifts a hold")
     return 0

@@ -123,9 +123,14 @@ class Embedded(Deployment):
                 index.execute("UPDATE streams SET stale = 0 WHERE stale")
 
     def reproject(self, keys: Sequence[StreamKey]) -> None:
-        with self._index() as index:
-            self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")
+        """The index goes last: while it lists a run as it was, an interrupted command takes that run up again."""
         if self._gone(keys):
             # Rewriting parts leaves the old ones on disk until a cleaner runs, which a short command never lets it do.
             with locked(self.settings.home / "clickhouse.lock"):
-                shutil.rmtree(self.settings.home / "clickhouse", ignore_errors=True)
+                discarded = self.settings.home / "clickhouse.discarded"  # half a folder must not pass for a database
+                shutil.rmtree(discarded, ignore_errors=True)
+                with suppress(FileNotFoundError):
+                    (self.settings.home / "clickhouse").rename(discarded)
+                shutil.rmtree(discarded, ignore_errors=True)
+        with self._index() as index:
+            self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")

@@ -11,12 +11,13 @@ from typing import Any, Final, NamedTuple
 from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
 from backtrail.errors import EvidenceMissingError, MissingExtraError
+from backtrail.evidence.retention_rules import is_left_out_on_purpose, row_is_behind
 from backtrail.evidence.verification import TAMPERING, Verification
 from backtrail.governance.checkpoints import Checkpoint, against_checkpoint
 from backtrail.governance.retention import Change, apply, records_about, sweep
 from backtrail.producers.log.documents import new_record_key
 from backtrail.producers.log.writer import Writer
-from backtrail.queries.audits import cross_run_findings, found_by_the_processor, standing_audits
+from backtrail.queries.audits import cross_run_findings, found_by_the_processor, latest_audits_with_findings
 from backtrail.queries.runs import releases_of
 from backtrail.schemas.bodies import Audit
 from backtrail.schemas.findings import Code, Finding, Severity
@@ -53,7 +54,7 @@ def audit(deployment: Deployment, *, store: bool, checkpoint: Checkpoint | None)
     try:
         with deployment.warehouse() as warehouse:
             scopes["fleet"] = _across_runs(warehouse, RELEASE_GRACE_S if deployment.settings.kafka else 0)
-            before, judged = standing_audits(warehouse), found_by_the_processor(warehouse)
+            before, judged = latest_audits_with_findings(warehouse), found_by_the_processor(warehouse)
             concerned = [*map(_key_of, before), *(key for results in scopes.values() for key in results)]
             releases = releases_of(warehouse, concerned)
             leftovers = warehouse.unpurged() if store else []
@@ -71,7 +72,8 @@ def audit(deployment: Deployment, *, store: bool, checkpoint: Checkpoint | None)
         _publish(deployment, scope, results, earlier, judged, releases)
         for key, result in results.items():
             found[key].update((finding.id(key), finding) for finding in result.findings)
-    return Audited(checked, len(swept), {key: list(findings.values()) for key, findings in found.items()}, skipped)
+    swept_runs = {key.owning_run or key for key in swept}
+    return Audited(checked, len(swept_runs), {key: list(each.values()) for key, each in found.items()}, skipped)
 
 
 def _key_of(row: Row) -> StreamKey:
@@ -80,7 +82,8 @@ def _key_of(row: Row) -> StreamKey:
 
 def _check_store(deployment: Deployment) -> tuple[dict[StreamKey, Result], int, list[StreamKey]]:
     """Returns what was found, how many runs were checked, and the streams whose other copies are out of date."""
-    projected = {run.key: run.events for run in deployment.summaries() if run.state != "open"}
+    rows = {run.key: run for run in deployment.summaries()}
+    projected = {key: run.events for key, run in rows.items() if run.state != "open"}
     keys, results, swept = sorted({*deployment.reader.keys(None), *projected}), {}, []
     for key in tracked(keys, "auditing"):
         swept += [key] * sweep(deployment, key)
@@ -91,15 +94,30 @@ def _check_store(deployment: Deployment) -> tuple[dict[StreamKey, Result], int, 
             continue
         if verified.evidence.erased and verified.signed:
             _erase_late_records(deployment, key)
-            swept += [key] * (key in projected)
+        if key in rows and verified.signed and row_is_behind(verified.evidence, rows[key].tier):
+            swept += [*records_about(deployment, key), key]
         if findings := _wrong_with(verified, projected.get(key, 0)):
             results[key] = Result(findings, verified.assessment.counts["payloads_available"])
     return results, sum(not key.is_record for key in keys), swept
 
 
+def _is_intended(finding: Finding, verified: Verification) -> bool:
+    """An erased run, or a payload that the run's tier leaves out, is missing for a replay but is no fault of the store."""
+    graph = verified.graph
+    if finding.code != Code.MISSING_OBSERVATION.name:
+        return finding.code == Code.RUN_ERASED.name
+    event = graph.by_id.get(finding.events[0]) if finding.events else None
+    ref = event.refs.get(finding.about) if event else None
+    if ref is None or graph.task is None:
+        return False
+    return is_left_out_on_purpose(
+        payload_tier=ref["tier"], run_tier=graph.task.body.tier, lowered_to=verified.evidence.lowered_to
+    )
+
+
 def _wrong_with(verified: Verification, events_at_its_end: int) -> list[Finding]:
     """A run whose last object was damaged or removed reads as open, so being open excuses only what is missing."""
-    findings = [f for f in verified.findings if f.severity is not Severity.NOTICE and f.code != Code.RUN_ERASED.name]
+    findings = [f for f in verified.findings if f.severity is not Severity.NOTICE and not _is_intended(f, verified)]
     if verified.state == "open" or verified.evidence.key.is_record:
         findings = [f for f in findings if f.code in TAMPERING or f.code == Code.SIGNER_UNTRUSTED.name]
     stored = len(verified.graph.events)

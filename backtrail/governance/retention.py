@@ -1,21 +1,26 @@
 """Lowering, holds and erasure: the only code that deletes.
 
-Each writes a permanent signed marker first, then any replacement, and removes the original last. Readers and workers
-obey the marker, so a crash in between, or a stale worker's late write, leaves only something for `sweep` to remove.
+A command may be stopped at any point, so each batch of changes is made in this order:
+
+1. The changes are logged, and the log is delivered. If the bucket is lost, `rebuild --store` finds them there.
+2. Each run gets a permanent signed marker, which readers and workers obey from then on.
+3. Any replacement is written, and then the original is removed.
+4. The rows are made again. Until then the run is still listed as it was, so the same command takes it up again.
+
+`audit` finishes steps 3 and 4 for every marked run, and removes what a stale worker wrote late.
 Releases and environments get no marker: their content names them, so one would refuse every later run of the same code.
 """
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
-from backtrail.common.progress import tracked
+from backtrail.common.progress import progress
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.evidence.description import description_of
-from backtrail.evidence.event_set import EventSet
 from backtrail.evidence.gathering import Marked
-from backtrail.producers.redaction.fingerprints import subject_fingerprint
+from backtrail.evidence.retention_rules import tier_due
+from backtrail.queries.audits import records_with_rows
 from backtrail.schemas.bodies import Retention
 from backtrail.schemas.keys import KEEPING, StreamKey, StreamKind
 from backtrail.schemas.manifests import Marker, sign_marker
@@ -24,12 +29,18 @@ from backtrail.schemas.wire.bundle import Bundle
 
 Action = Literal["lower", "erase", "hold", "unhold"]
 
+_BATCH: Final = 300  # changes; ClickHouse rewrites its parts once for each batch
+
 
 class Change(NamedTuple):
     key: StreamKey
     action: Action
     tier: int = 0
-    held: bool = False  # a legal hold stands in its way
+    held: bool = False  # a legal hold stands in the way of this change
+
+    @property
+    def deletes(self) -> bool:
+        return self.action in ("lower", "erase")
 
 
 def _is_held(deployment: Deployment, key: StreamKey) -> bool:
@@ -42,10 +53,8 @@ def due_for_lowering(deployment: Deployment) -> Iterator[Change]:
         raise InputError("no policy is set; add a [[retention]] table with `after_days` and `tier` to backtrail.toml")
     for run in deployment.summaries():
         age_days = (now_us - run.ended_us) / 86_400e6
-        tier = min(
-            (r.tier for r in rules if r.after_days <= age_days and r.tenant in (None, run.key.tenant)), default=3
-        )
-        if tier < run.tier and run.state != "open":
+        tier = tier_due(rules, tenant=run.key.tenant, age_days=age_days, tier=run.tier, state=run.state)
+        if tier is not None:
             yield Change(run.key, "lower", tier, _is_held(deployment, run.key))
 
 
@@ -53,60 +62,87 @@ def erasures(deployment: Deployment, keys: Sequence[StreamKey]) -> list[Change]:
     return [Change(stream.key, "erase", held=stream.held) for stream in deployment.store.status(keys)]
 
 
-def runs_of_subject(deployment: Deployment, subject: str) -> list[StreamKey]:
-    """The archive has the last word: a run that ClickHouse lacks, or has only a bare row for, is read from it."""
-    prints = {
-        tenant: subject_fingerprint(deployment.journal.redactor, tenant, subject)
-        for tenant in deployment.reader.tenants()
-    }
-    known = {run.key: prints.get(run.key.tenant) in run.subjects for run in deployment.summaries() if run.ended_us}
-    for key in tracked([key for key in deployment.reader.keys() if key not in known], "reading runs that have no row"):
-        about = description_of(EventSet(key, deployment.store.load(key).events))
-        known[key] = prints.get(key.tenant) in about.subjects
-    return [key for key, matches in known.items() if matches]
-
-
-def streams_of_tenant(deployment: Deployment, tenant: str) -> list[StreamKey]:
-    """Its runs and, unless a held run still needs them, its releases and environments. Access logs stay."""
-    runs = list(deployment.reader.keys(StreamKind.RUN, tenant))
+def streams_of_tenant(deployment: Deployment, tenant: str, unstored_runs: Sequence[StreamKey] = ()) -> list[StreamKey]:
+    """The tenant's runs and, unless a held run still needs them, its releases and environments. Access logs stay."""
+    runs = list(dict.fromkeys([*deployment.reader.keys(StreamKind.RUN, tenant), *unstored_runs]))
     if any(run.held for run in deployment.store.status(runs)):
         return runs
     kinds = [kind for kind, keeping in KEEPING.items() if keeping.goes_with_its_tenant]
-    records, erased_anyway = (key for kind in kinds for key in deployment.reader.keys(kind, tenant)), set(runs)
-    return runs + [key for key in records if key.owning_run not in erased_anyway]
+    records = [key for kind in kinds for key in deployment.reader.keys(kind, tenant)]
+    if deployment.settings.kafka:  # an interrupted erasure leaves documents that only ClickHouse still lists
+        with deployment.warehouse() as warehouse:
+            records += records_with_rows(warehouse, tenant, [kind for kind in kinds if KEEPING[kind].is_document])
+    erased_with_their_runs = set(runs)
+    return runs + [key for key in dict.fromkeys(records) if key.owning_run not in erased_with_their_runs]
 
 
 def apply(deployment: Deployment, changes: Sequence[Change], purpose: str) -> list[Change]:
     """Return the changes as they turned out: a hold that is placed while this runs still keeps its run."""
-    deployment.journal.log_access([c.key for c in changes if c.action == "erase" and not c.held], "erase", purpose)
-    label, done, touched, holding = deployment.journal.redactor.label, [], [], set()
-    with deployment.journal.spooling() as sink:
-        for change in tracked(changes, "applying retention"):
-            key, deletes = change.key, change.action in ("lower", "erase")
-            held = key.tenant in holding if key.is_record else change.held or (deletes and _is_held(deployment, key))
-            done.append(change._replace(held=held))
-            if held:
-                holding.add(key.tenant)
-                continue
-            actor, now_us = label(deployment.settings.own_actor), time.time_ns() // 1000
-            marker = Marker(action=change.action, tier=change.tier, time_us=now_us, actor=actor, purpose=label(purpose))
-            if deletes:
-                touched += [_delete(deployment, each, marker) for each in (key, *records_about(deployment, key))]
-            else:
-                _mark(deployment, key, marker)
-            logged = Retention(name=key.run_id, action=change.action, tier=change.tier, actor=actor)
-            deployment.journal.record(sink, key.tenant, StreamKind.RETENTION, logged)
-    deployment.reproject(touched)
+    done: list[Change] = []
+    tenants_with_holds: set[str] = set()
+    with progress("applying retention", "runs", len(changes)) as advance:
+        for start in range(0, len(changes), _BATCH):
+            batch = [_with_hold(deployment, change, tenants_with_holds) for change in changes[start : start + _BATCH]]
+            _log(deployment, [change for change in batch if not change.held], purpose)
+            changed: list[StreamKey] = []
+            try:
+                for planned in batch:
+                    done.append(change := _with_hold(deployment, planned, tenants_with_holds))
+                    changed += [] if change.held else _make(deployment, change, purpose)
+                    advance(1)
+            finally:
+                if changed:
+                    deployment.reproject(changed)
     return done
 
 
-def _delete(deployment: Deployment, key: StreamKey, marker: Marker) -> StreamKey:
+def _with_hold(deployment: Deployment, change: Change, tenants_with_holds: set[str]) -> Change:
+    """Looks for a hold now. Once a run is found held, its tenant's records are kept too, since the run needs them."""
+    if change.key.is_record:
+        return change._replace(held=change.key.tenant in tenants_with_holds)
+    held = change.held or (change.deletes and _is_held(deployment, change.key))
+    if held:
+        tenants_with_holds.add(change.key.tenant)
+    return change._replace(held=held)
+
+
+def _log(deployment: Deployment, changes: Sequence[Change], purpose: str) -> None:
+    journal = deployment.journal
+    journal.log_access([change.key for change in changes if change.action == "erase"], "erase", purpose)
+    actor = journal.redactor.label(deployment.settings.own_actor)
+    with journal.spooling() as sink:
+        for key, action, tier, _ in changes:
+            logged = Retention(name=key.run_id, action=action, tier=tier, actor=actor)
+            journal.record(sink, key.tenant, StreamKind.RETENTION, logged)
+    deployment.deliver()
+
+
+def _make(deployment: Deployment, change: Change, purpose: str) -> list[StreamKey]:
+    """Returns the streams whose rows must be made again. The run comes last, since its row says that all is done."""
+    label = deployment.journal.redactor.label
+    marker = Marker(
+        action=change.action,
+        tier=change.tier,
+        time_us=time.time_ns() // 1000,
+        actor=label(deployment.settings.own_actor),
+        purpose=label(purpose),
+    )
+    if not change.deletes:
+        _mark(deployment, change.key, marker)
+        return []
+    _delete(deployment, change.key, marker)
+    records = records_about(deployment, change.key)
+    for record in records:
+        _delete(deployment, record, marker)
+    return [*records, change.key]
+
+
+def _delete(deployment: Deployment, key: StreamKey, marker: Marker) -> None:
     if KEEPING[key.kind].is_document:
         deployment.store.erase(key)
     else:
         _mark(deployment, key, marker)
         sweep(deployment, key)
-    return key
 
 
 def records_about(deployment: Deployment, key: StreamKey) -> list[StreamKey]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from backtrail.common.progress import progress
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.embedded import Embedded
 from backtrail.errors import FormatError, InputError
+from backtrail.evidence.retention_rules import should_restore
+from backtrail.queries.audits import lowered_runs
 from backtrail.queries.runs import count_lacking, count_runs, erased_streams
 from backtrail.schemas.bodies import Retention
 from backtrail.schemas.keys import KEEPING, StreamKey
@@ -61,7 +64,7 @@ def _ranges(settings: Settings, log: KafkaLog, since_s: float | None) -> dict[Pa
     return ranges
 
 
-def _decrees(settings: Settings, log: KafkaLog) -> Iterator[tuple[StreamKey, Marker]]:
+def _logged_markers(settings: Settings, log: KafkaLog) -> Iterator[tuple[StreamKey, Marker]]:
     """Each erasure, lowering and hold that the log records."""
     framing, admits = Framing(settings), admission(settings)
     for partition, (start, high) in _ranges(settings, log, None).items():
@@ -79,19 +82,41 @@ def _decrees(settings: Settings, log: KafkaLog) -> Iterator[tuple[StreamKey, Mar
 
 
 def _restore_markers(deployment: Deployment, log: KafkaLog, warehouse: Warehouse) -> None:
-    """They go first, or an erased run would return. Only a run that the store has lost gets any, so the log deletes nothing."""
-    erasure = Marker(
-        action="erase", time_us=time.time_ns() // 1000, actor="an earlier erasure", purpose="restored from ClickHouse"
-    )
-    decrees = list(_decrees(deployment.settings, log))
-    logged = {key for key, marker in decrees if marker.action == "erase"}
-    decrees += [(key, erasure) for key in erased_streams(warehouse) if key not in logged]
-    lost = {status.key for status in deployment.store.status(sorted({key for key, _ in decrees})) if status.is_absent}
-    markers = [(key, marker) for key, marker in decrees if key in lost and not KEEPING[key.kind].is_document]
+    """Markers go back before events do, or an erased run and a lowered run's text would return.
+
+    The log and ClickHouse each remember them, and either may have lost one that the other has.
+    """
+    deployment.deliver()  # this machine's spool may hold a record that Kafka could not take at the time
+    remembered: defaultdict[StreamKey, list[Marker]] = defaultdict(list)
+    for key, marker in (*_logged_markers(deployment.settings, log), *_markers_in_rows(warehouse)):
+        if not KEEPING[key.kind].is_document:
+            remembered[key].append(marker)
     signer = deployment.keyring.signer
-    deployment.store.append(
-        [Bundle(key, markers=[sign_marker(key, "0" * 64, marker, signer)]) for key, marker in markers]
-    )
+    bundles = [
+        Bundle(stored.key, markers=[sign_marker(stored.key, "0" * 64, marker, signer)])
+        for stored in deployment.store.load_each(sorted(remembered), fits=lambda _events, _size: True)
+        for marker in _distinct(remembered[stored.key])
+        if should_restore(marker, stored)
+    ]
+    deployment.store.append(bundles)
+
+
+def _markers_in_rows(warehouse: Warehouse) -> Iterator[tuple[StreamKey, Marker]]:
+    now_us, purpose = time.time_ns() // 1000, "restored from ClickHouse"
+    for key in erased_streams(warehouse):
+        yield key, Marker(action="erase", time_us=now_us, actor="an earlier erasure", purpose=purpose)
+    for key, tier in lowered_runs(warehouse).items():
+        yield key, Marker(action="lower", tier=tier, time_us=now_us, actor="an earlier lowering", purpose=purpose)
+
+
+def _distinct(markers: Sequence[Marker]) -> list[Marker]:
+    """Of erasures or lowerings that say the same, the first, which is the log's and names who acted. Every hold counts."""
+    first: dict[tuple[str, int], Marker] = {}
+    for marker in markers:
+        first.setdefault(
+            (marker.action, marker.tier if marker.action in ("erase", "lower") else marker.time_us), marker
+        )
+    return list(first.values())
 
 
 def _rewind(deployment: Deployment, log: KafkaLog, warehouse: Warehouse, since_s: float | None, *, store: bool) -> None:

@@ -1,12 +1,12 @@
 """What only a look across runs can show, and what earlier audits found."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from backtrail.evidence.rules.observations import CLOCK_SKEW_US
 from backtrail.evidence.verification import unresolved_release
 from backtrail.schemas.findings import Code, Finding
-from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 
 _DUPLICATE_COMMITS: Final = """
@@ -53,7 +53,20 @@ def cross_run_findings(warehouse: Warehouse, *, ended_before_us: int) -> Iterato
         yield StreamKey(row["tenant"], row["run_id"]), Finding(Code.MEMORY_TEMPORAL_LEAKAGE, detail, at=row["event_id"])
 
 
-def standing_audits(warehouse: Warehouse) -> list[Row]:
+def lowered_runs(warehouse: Warehouse) -> dict[StreamKey, int]:
+    """The tier to which each lowered run was lowered. `rows.version_of` puts it in the row's version."""
+    sql = """SELECT tenant, run_id, 4 - intDiv(version % 32, 4) AS lowered_to FROM run_rows FINAL
+             WHERE NOT erased AND position(run_id, ':') = 0 AND lowered_to BETWEEN 0 AND 3"""
+    return {StreamKey(row["tenant"], row["run_id"]): row["lowered_to"] for row in warehouse.query(sql)}
+
+
+def records_with_rows(warehouse: Warehouse, tenant: str, kinds: Sequence[StreamKind]) -> list[StreamKey]:
+    sql = """SELECT DISTINCT tenant, run_id FROM record_rows
+             WHERE tenant = {tenant:String} AND splitByChar(':', run_id)[1] IN {kinds:Array(String)}"""
+    return [StreamKey(**row) for row in warehouse.query(sql, tenant=tenant, kinds=[kind.value for kind in kinds])]
+
+
+def latest_audits_with_findings(warehouse: Warehouse) -> list[Row]:
     """The latest audit of each run and scope, where it found anything."""
     return warehouse.query("SELECT * EXCEPT latest FROM _audits WHERE notEmpty(ids)")
 

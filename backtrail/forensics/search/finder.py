@@ -13,7 +13,7 @@ from backtrail.evidence.contents import opening_words, task_words
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.phrases import Phrase, find, lacks_payloads, phrases_of
 from backtrail.evidence.steps import step_numbers
-from backtrail.producers.redaction.fingerprints import folded_fingerprint, has_fingerprint_key, subject_fingerprint
+from backtrail.governance.subjects import fingerprints_of_subject
 from backtrail.queries.conditions import LACKS_PAYLOADS
 from backtrail.queries.filters import RunFilter, Selection, checked_filter
 from backtrail.schemas.keys import StreamKey
@@ -66,12 +66,7 @@ class Finder:
         return self.tenant or self.deployment.settings.own_tenant
 
     def prints_of(self, subject: str) -> list[str]:
-        """Runs from Backtrail 1.0 have only the exact fingerprint."""
-        if self.deployment.settings.kafka and not has_fingerprint_key(self.deployment.settings):
-            raise InputError("subjects are found by keyed fingerprint; set `fingerprint_key` as the agents have it")
-        redactor, tenants = self.deployment.journal.redactor, self._tenants()
-        exact = {subject_fingerprint(redactor, t, spelling) for t in tenants for spelling in (subject, subject.lower())}
-        return [*exact, *(folded_fingerprint(redactor, tenant, subject) for tenant in tenants)]
+        return fingerprints_of_subject(self.deployment, self._tenants(), subject)
 
     def selection(self, wanted: RunFilter) -> Selection:
         prints = self.prints_of(wanted.subject) if wanted.subject else []

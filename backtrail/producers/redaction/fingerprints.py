@@ -28,5 +28,5 @@ def subject_fingerprint(redactor: Redactor, tenant: str, subject: object) -> str
 
 
 def folded_fingerprint(redactor: Redactor, tenant: str, subject: object) -> str:
-    """For finding a subject however it was typed. Erasure goes by the exact one, since ids can differ by case alone."""
+    """For finding or erasing a subject however it was typed."""
     return redactor.fingerprint(f"folded subject\0{tenant}\0{str(subject).strip().casefold()}")[:32]

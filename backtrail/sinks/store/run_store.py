@@ -121,6 +121,10 @@ class RunStore:
     def holds(self, key: StreamKey) -> bool:
         return key.is_valid and bool(self._names(key))
 
+    def holds_content(self, key: StreamKey) -> bool:
+        """Whether anything of a stream but its markers is stored, even where a marker hides it from readers."""
+        return not all(map(_is_marker, self._names(key)))
+
     def version_of(self, key: StreamKey) -> Sequence[str]:
         """A value that changes whenever evidence or a marker is added to a stream, or taken from it."""
         return self._names(key)
