@@ -1,5 +1,6 @@
 """`impact`: what lies downstream of a thing, or who was harmed by the fault at one step."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +12,15 @@ from backtrail.cli.why import history_for
 from backtrail.errors import InputError
 from backtrail.evidence.steps import step_named
 from backtrail.forensics.causes.exposure import exposure_at
-from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs
+from backtrail.forensics.causes.harm_rules import counts_of
+from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs, may_need_undoing
 from backtrail.replay.plan import Effect
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import counted
 
 _MAX_SHOWN: Final = 50
+
+log = logging.getLogger("backtrail")
 
 
 def impact_command(arguments: Namespace) -> int:
@@ -56,6 +60,8 @@ def _from_a_step(arguments: Namespace) -> int:
         history = history_for(deployment, opened, arguments)
         exposure = exposure_at(history, step_named(history.graph, step), arguments.value)
         runs = exposed_runs(reading_of(deployment, arguments).finder(history.graph.key.tenant), exposure, history.graph)
+    if arguments.csv and (unknown := counts_of(run["harmed"] for run in runs).unknown):
+        log.warning("the CSV may be short: for %s, harm is not known; --json says why", counted(unknown, "run"))
     if arguments.csv == "-":
         print(effects_to_undo(runs), end="")
         return 0
@@ -65,36 +71,37 @@ def _from_a_step(arguments: Namespace) -> int:
         say_json(runs)
         return 0
     say_harm(exposure.title, runs)
-    if any(run["harmed"] for run in runs):
+    if any(may_need_undoing(effect) for run in runs for effect in run["effects"]):
         say(styled(f"Wrote {arguments.csv}." if arguments.csv else "--csv lists the side effects to undo.", "dim"))
         say(styled("These match by value, which may be right for some; a gate on the fix shows which change.", "dim"))
     return 0
 
 
+def _say_some(header: Sequence[str], rows: Sequence[Sequence[object]], shown: int) -> None:
+    say_table(header, rows[:shown], "  ")
+    if rows[shown:]:
+        say(f"  … and {len(rows) - shown:,} more; --json lists them all")
+
+
 def say_harm(title: str, runs: Sequence[Row], shown: int = _MAX_SHOWN) -> None:
-    harmed, unjudged = [run for run in runs if run["harmed"]], sum(run["harmed"] is None for run in runs)
-    say(
-        f"{counted(len(runs) - unjudged, 'run')} met {title}.",
-        styled(f"{len(harmed):,} acted on it" + (":" if harmed else "."), "bold"),
-    )
-    rows = [
+    counts = counts_of(run["harmed"] for run in runs)
+    acted = f"{counts.harmed:,} acted on it" if not counts.unknown else f"At least {counts.harmed:,} acted on it"
+    met = "met, or may have met," if counts.unknown else "met"
+    say(f"{counted(len(runs), 'run')} {met} {title}.", styled(acted + (":" if counts.harmed else "."), "bold"))
+    harmful = [
         [
             run["run_id"][:12],
             effect["step"],
             clipped(str(Effect(name=effect["name"], arguments=effect["arguments"])), 60),
             effect["because"],
         ]
-        for run in harmed
+        for run in runs
         for effect in run["effects"]
         if effect["harmed"]
     ]
-    say_table(["RUN", "STEP", "SIDE EFFECT", "BECAUSE"], rows[:shown], "  ")
-    if rows[shown:]:
-        say(f"  … and {len(rows) - shown:,} more")
-    if unjudged:
-        say(
-            styled(
-                f"{counted(unjudged, 'more run')} made that call, but the result is no longer kept; --json lists them.",
-                "yellow",
-            )
-        )
+    _say_some(["RUN", "STEP", "SIDE EFFECT", "BECAUSE"], harmful, shown)
+    if counts.unknown:
+        say(styled(f"For {counted(counts.unknown, 'run')} it is not known:", "yellow"))
+        unknown = [[run["run_id"][:12], run["reason"], run["because"]] for run in runs if run["harmed"] is None]
+        _say_some(["RUN", "REASON", "BECAUSE"], unknown, shown)
+        say(f"Read and cleared: {counted(counts.cleared, 'run')}.")

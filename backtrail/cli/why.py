@@ -16,7 +16,11 @@ from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
 from backtrail.forensics.causes.wording import origin_in_words
-from backtrail.forensics.investigation.context import check_values_can_be_followed, history_with_earlier_turns
+from backtrail.forensics.investigation.context import (
+    check_values_can_be_followed,
+    history_with_earlier_turns,
+    history_without_earlier_turns,
+)
 from backtrail.forensics.reports import explain
 from backtrail.schemas.bodies import ModelOutput
 from backtrail.schemas.findings import Severity
@@ -28,11 +32,11 @@ _ORIGIN_STYLES: Final = {"model": "magenta", "code": "yellow", "tool": "red", "u
 
 
 def history_for(deployment: Deployment, opened: Opened, arguments: Namespace) -> History:
-    """An exported run stands alone."""
+    """The history of a run and its earlier turns. An exported run comes without them."""
     graph = opened.verified.graph
     check_values_can_be_followed(opened.verified)
     if opened.is_file:
-        return History(graph)
+        return history_without_earlier_turns(graph)
     return history_with_earlier_turns(reading_of(deployment, arguments).finder(graph.key.tenant), graph)
 
 

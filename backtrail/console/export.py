@@ -7,8 +7,7 @@ from backtrail.console.rendering import page_of, render
 from backtrail.console.views import RunViews
 from backtrail.errors import EvidenceMissingError
 from backtrail.evidence.verification import Verification
-from backtrail.forensics.causes.history import History
-from backtrail.forensics.investigation.context import check_values_can_be_followed
+from backtrail.forensics.investigation.context import check_values_can_be_followed, history_without_earlier_turns
 from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.forensics.reports.replays import KeptReplay
 from backtrail.forensics.scores import ScoreModel
@@ -43,7 +42,7 @@ def report_of(
     views = RunViews(run, has_payloads=True, exported=exported)
     try:
         check_values_can_be_followed(verified)
-        history, refusal = History(run.graph), ""
+        history, refusal = history_without_earlier_turns(run.graph), ""
     except EvidenceMissingError as error:
         history, refusal = None, str(error)
     return render(

@@ -48,13 +48,25 @@ def produced_by(warehouse: Warehouse, tenant: str, run_ids: Iterable[str]) -> It
 
 
 def runs_that_may_share(warehouse: Warehouse, tenant: str, tool: str, release: str) -> list[Row]:
-    """The runs that called a tool or, with none, that had a release; and the other turns of their sessions. Oldest first."""
+    """The candidates for a fault, and the other turns of their sessions. Oldest first.
+
+    A candidate called the tool or, with no tool, ran the release. So is a run whose rows cannot be relied on to say.
+    """
     called = "run_id IN (SELECT run_id FROM events WHERE tenant = {tenant:String} AND name = {tool:String})"
-    own, met = "tenant = {tenant:String} AND NOT erased", called if tool else "release = {release:String}"
-    sql = f"""SELECT run_id, session FROM runs WHERE {own}
-              AND ({met} OR session IN (SELECT session FROM runs WHERE {own} AND session != '' AND {met}))
+    met = called if tool else "release = {release:String}"
+    own, is_candidate = (
+        "tenant = {tenant:String} AND NOT erased",
+        f"({met} OR NOT intact OR has(codes, 'RUN_TOO_LARGE'))",
+    )
+    sql = f"""SELECT run_id, session, state, {is_candidate} AS is_candidate FROM runs WHERE {own}
+              AND (is_candidate OR session IN (SELECT session FROM runs WHERE {own} AND session != '' AND {is_candidate}))
               ORDER BY started, run_id"""
     return warehouse.query(sql, tenant=tenant, tool=tool, release=release)
+
+
+def projected_runs(warehouse: Warehouse, tenant: str) -> set[str]:
+    sql = "SELECT DISTINCT run_id FROM run_rows WHERE tenant = {tenant:String}"
+    return {row["run_id"] for row in warehouse.query(sql, tenant=tenant)}
 
 
 def tools_with_side_effects(warehouse: Warehouse, tenants: Iterable[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """Who was harmed by the fault at one step, and what a gate found."""
 
-from collections.abc import Sequence
 from typing import Final, Literal
 
 from fastapi import APIRouter, Response
@@ -10,18 +9,13 @@ from backtrail.console.dependencies import PageNumber, Purpose, Read, Typed, Who
 from backtrail.console.rendering import page_of, render
 from backtrail.evidence.steps import step_named
 from backtrail.forensics.causes.exposure import exposure_at
+from backtrail.forensics.causes.harm_rules import counts_of
 from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs
 from backtrail.schemas.keys import StreamKey
-from backtrail.sinks.clickhouse.warehouse import Row
 
 RUNS_A_PAGE: Final = 100
 
 routes = APIRouter()
-
-
-def _counts(runs: Sequence[Row]) -> dict[str, int]:
-    unjudged = sum(run["harmed"] is None for run in runs)
-    return {"exposed": len(runs) - unjudged, "harmed": sum(bool(run["harmed"]) for run in runs), "unjudged": unjudged}
 
 
 @routes.get("/runs/{tenant}/{run_id}/harmed")
@@ -46,7 +40,8 @@ def harmed_page(
         saved_as = {"Content-Disposition": 'attachment; filename="side-effects-to-undo.csv"'}
         return Response(effects_to_undo(runs).encode("utf-8", "replace"), media_type="text/csv", headers=saved_as)
     shown, asked = page_of(runs, page, RUNS_A_PAGE), {"step": step, "value": value, "purpose": purpose}
-    given = {"key": key, "asked": asked, "fault": exposure.title, "page": shown, "counts": _counts(runs)}
+    counts = counts_of(run["harmed"] for run in runs)
+    given = {"key": key, "asked": asked, "fault": exposure.title, "page": shown, "counts": counts}
     return HTMLResponse(render("harmed", who=who, tab="runs", **given))
 
 

@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.contents import leaves
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.results import result_of
+from backtrail.evidence.results import result_of, stored_result
 from backtrail.evidence.steps import Step
 from backtrail.providers.base import RequestedCall
 from backtrail.providers.reading import read_answer
@@ -15,6 +15,7 @@ from backtrail.schemas.bodies import BOUNDARY_ROLES, CANCELLED, RAISED, Body, Mo
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.loose_json import integer, members, parse, text_of
 from backtrail.schemas.values import plain
+from backtrail.schemas.wire.payloads import Absent
 
 _CHANGING_VERBS: Final = frozenset(
     [
@@ -64,12 +65,13 @@ _READING_VERBS: Final = frozenset(
     ["calculate", "check", "fetch", "find", "get", "list", "load", "look", "lookup", "query", "read", "search", "view"]
 )
 _SAYS_ERROR: Final = re.compile(r"(?i)\W{0,3}(?:\w{0,40}(?:error|exception)\b|traceback \(|failed\b|an error occurred)")
+_LONG_ENCODED_TEXT: Final = re.compile(r"(?<![\w+/-])[\w+/-]{1000}", re.ASCII)  # `leaves` leaves it out
 
 
 class Failure(NamedTuple):
     event: Event[Body]
     text: str
-    was_raised: bool  # else it is only a result that reads like an error
+    was_raised: bool  # False if the call returned a result that only reads like an error
 
 
 class Call(NamedTuple):
@@ -115,9 +117,28 @@ def failure_of(graph: Lineage, step: Step) -> Failure | None:
     )
 
 
-def _sounds_like_an_effect(name: str) -> bool:
+def sounds_like_an_effect(name: str) -> bool:
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     return not _CHANGING_VERBS.isdisjoint(words[:2]) and _READING_VERBS.isdisjoint(words[:2])
+
+
+def is_kept(graph: Lineage, call: Call) -> bool:
+    """Whether the call's arguments and its result can both be read."""
+    end = call.step.end
+    return end is not None and call.arguments is not None and not isinstance(stored_result(graph, end), Absent)
+
+
+def has_unreadable_arguments(graph: Lineage, call: Call) -> bool:
+    """Whether an argument is binary data, a long encoded text, or an object that was not recorded."""
+    request = recorded_request(graph, call.step)
+    if request is None:
+        return True
+    encoded = dict(leaves(request.tree))
+    for path, form in encoded.items():
+        is_binary = form in ("bytes", "bytearray") and (*path[:-1], "text") not in encoded
+        if path[-1:] == ("$",) and (is_binary or form == "opaque"):
+            return True
+    return bool(_LONG_ENCODED_TEXT.search(text_of(request.tree)))
 
 
 def _request_behind(graph: Lineage, step: Step, asker: Step | None, arguments: Any) -> tuple[str, Any]:
@@ -147,7 +168,7 @@ def calls_of(graph: Lineage, steps: Sequence[Step]) -> list[Call]:
         arguments = plain(request.tree) if request else None
         asker = next((models[e.id] for e in graph.targets(step.start, EdgeKind.CAUSED) if e.id in models), None)
         name, asked = _request_behind(graph, step, asker, arguments)
-        is_effect = (bool(step.effect) and step.role != "checkpoint") or (is_imported and _sounds_like_an_effect(name))
+        is_effect = (bool(step.effect) and step.role != "checkpoint") or (is_imported and sounds_like_an_effect(name))
         call = Call(
             step=step,
             arguments=arguments,

@@ -1,15 +1,18 @@
 """Every value that a run met, in order, with who it came from. Earlier turns of its session come first."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Final, Literal, NamedTuple, Optional
 
 from backtrail.evidence.contents import Passage, Path, Scalar, Source, leaves, passages
+from backtrail.evidence.integrity import REPLAY_TIER
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.steps import step_numbers, steps_of
-from backtrail.forensics.causes.calls import calls_of
+from backtrail.evidence.steps import calls_inside, step_numbers, steps_of
+from backtrail.forensics.causes.calls import Call, calls_of
 from backtrail.forensics.causes.matching import is_distinctive
 from backtrail.providers.reading import content_text
-from backtrail.schemas.bodies import Ambient, Body, Observation
+from backtrail.schemas.bodies import Ambient, Body, Gap, Observation, Piece
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members
 
@@ -34,7 +37,7 @@ class Sighting(NamedTuple):
     source: Source
     path: Path  # within the event's payload
     value: Scalar
-    is_a_name: bool = False  # of a member, where ids often stand
+    is_a_name: bool = False  # the value is the name of an object's member, where ids often stand
 
     @property
     def key(self) -> str:
@@ -47,8 +50,9 @@ def key_of(path: Path) -> str:
 
 
 class History:
-    def __init__(self, graph: Lineage, earlier: Optional["History"] = None) -> None:
-        self.graph, self.run_id, self.earlier = graph, graph.key.run_id, earlier
+    def __init__(self, graph: Lineage, earlier: Optional["History"] = None, *, omits_turns: bool = False) -> None:
+        """With `omits_turns`, the session has or may have earlier turns that `earlier` does not hold."""
+        self.graph, self.run_id, self.earlier, self._omits_turns = graph, graph.key.run_id, earlier, omits_turns
         self.steps = steps_of(graph)
         self.calls = calls_of(graph, self.steps)
         self.call_at = {call.step.number: call for call in self.calls}
@@ -56,14 +60,46 @@ class History:
         self._own = sorted(self._read(), key=lambda sighting: self._positions[sighting.event.id])
 
     def turns(self) -> list["History"]:
-        """Oldest first, ending with this one."""
+        """The session's turns, oldest first, ending with this one."""
         turns = [self]
         while turns[-1].earlier:
             turns.append(turns[-1].earlier)
         return turns[::-1]
 
     def turn_of(self, sighting: Sighting) -> "History":
-        return next(turn for turn in self.turns() if turn.run_id == sighting.run_id)
+        return self.turn_named(sighting.run_id)
+
+    def turn_named(self, run_id: str) -> "History":
+        return next(turn for turn in self.turns() if turn.run_id == run_id)
+
+    @cached_property
+    def lacks_payloads(self) -> bool:
+        """Whether any task, request, answer or result of this turn's own steps cannot be read."""
+        events = (event for event in self.graph.events if not isinstance(event.body, Piece))
+        needed = ((event, name) for event in events for name, ref in event.refs.items() if ref["tier"] <= REPLAY_TIER)
+        return not self.graph.events or any(self.graph.payloads.get(*payload) is None for payload in needed)
+
+    @property
+    def holds_all_that_was_known(self) -> bool:
+        """Only then does it mean anything that a value appears nowhere."""
+        return not any(turn.lacks_payloads or turn._omits_turns or turn.graph.of(Gap) for turn in self.turns())
+
+    @cached_property
+    def _inner_calls(self) -> Mapping[int, Sequence[Call]]:
+        numbers, by_step = step_numbers(self.graph), defaultdict(list)
+        inner = (step for steps in calls_inside(self.graph).values() for step in steps)
+        numbered = [
+            step._replace(number=numbers[step.start.id])
+            for step in inner
+            if step.start.id in numbers and not getattr(step.start.body, "incidental", False)
+        ]
+        for call in calls_of(self.graph, sorted(numbered, key=lambda step: self._positions[step.start.id])):
+            by_step[call.step.number].append(call)
+        return by_step
+
+    def calls_within(self, call: Call) -> Sequence[Call]:
+        """The calls made inside a step, at any depth. Each has that step's number, and none within it."""
+        return () if call.step.start.parent else self._inner_calls.get(call.step.number, ())
 
     def before(self, event: Event[Body] | None = None) -> list[Sighting]:
         """All that was known when the event happened, which for a model call includes its request."""
@@ -126,9 +162,9 @@ class History:
         return not any(c.step.end is passage.event and (c.asker or c.step.role == "retriever") for c in self.calls)
 
 
-def history_of(turns: Sequence[Lineage]) -> History:
-    """Of the last of these turns."""
-    history = History(turns[0])
+def history_of(turns: Sequence[Lineage], *, omits_turns: bool = False) -> History:
+    """The history of the last of these turns. With `omits_turns`, others may have come before the first."""
+    history = History(turns[0], omits_turns=omits_turns)
     for turn in turns[1:]:
         history = History(turn, history)
     return history

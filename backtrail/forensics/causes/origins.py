@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Final
 
 from backtrail.evidence.contents import Path, Scalar, leaves, spelled
 from backtrail.evidence.steps import Step
+from backtrail.evidence.words import folded
 from backtrail.forensics.causes.arithmetic import Working, working_of
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import Cause, History, Sighting
-from backtrail.forensics.causes.matching import Needle, is_distinctive, tokens_in
+from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, tokens_in
 
 MAX_VALUES: Final = 500  # of one step
+_MAX_PARTS: Final = 20  # of one text
+_MIN_PART_CHARS: Final = 4
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,21 @@ class Origin:
     path: Path  # among the step's values
     value: Scalar
     first: Sighting  # if nothing earlier holds the value, this is the step itself
-    is_sure: bool = True  # else it may have matched by chance
+    is_sure: bool = True  # False if the value may have matched by chance
     instead_of: Scalar | None = None  # what the model asked for, if the code did otherwise
     working: Working | None = None  # how a model or the code may have worked it out
+    parts: Sequence["Origin"] = ()  # of a text that a model or the code put together: what it took from elsewhere
 
     @property
     def cause(self) -> Cause:
         return self.first.cause
+
+    @property
+    def is_altered(self) -> bool:
+        """Whether the code passed on something else than the model asked for, and did not only add words to it."""
+        if self.instead_of is None:
+            return False
+        return not (self.parts and Needle(self.instead_of).span_in(self.value))
 
     @property
     def name(self) -> str:
@@ -53,6 +64,15 @@ class Origin:
             "worked_out": self.working and str(self.working),
             "operands": [{"value": str(o), "origin": o.sighting.cause, **place(o.sighting)} for o in operands],
         }
+
+
+def is_a_copy(origin: Origin) -> bool:
+    """Whether a value was taken from where it first stood. A whole field seldom matches by chance, unless it is tiny."""
+    if origin.is_sure or isinstance(origin.value, bool):
+        return origin.is_sure
+    number = number_of(origin.value)
+    is_tiny = len(str(origin.value)) < 4 if number is None else abs(number) < 5
+    return not is_tiny and Needle(origin.value).equals(origin.first.value)
 
 
 def _asked_instead(call: Call | None, path: Path, needle: Needle) -> Scalar | None:
@@ -107,21 +127,72 @@ def _with_their_parts(sightings: Iterable[Sighting]) -> Iterator[Sighting]:
             yield from (sighting._replace(value=token) for token in tokens_in(str(sighting.value)))
 
 
-def values_of(history: History, step: Step) -> list[Sighting]:
-    """A call's arguments, or what a model answered."""
-    if call := history.call_at.get(step.number):
-        given = leaves(call.arguments)
-        found = [Sighting(history.run_id, step.start, step.number, "code", "arguments", *leaf) for leaf in given]
+def _arguments_of(history: History, call: Call) -> list[Sighting]:
+    step = call.step
+    return [
+        Sighting(history.run_id, step.start, step.number, "code", "arguments", *leaf) for leaf in leaves(call.arguments)
+    ]
+
+
+def values_of(history: History, step: Step, call: Call | None = None) -> list[Sighting]:
+    """A call's arguments, or what a model answered. `call` is needed only for a call made inside the step."""
+    if call := call or history.call_at.get(step.number):
+        found = _arguments_of(history, call)
     else:
         found = [s for s in history.at(step.start) if s.source == "answer" and s.path[2:] != ("name",)]
     return list(_with_their_parts(found))
 
 
-def origins_of(history: History, step: Step) -> list[Origin]:
-    known, call = history.before(step.start), history.call_at.get(step.number)
-    whole = dict(leaves(call.arguments)) if call else {}
-    values = values_of(history, step)[:MAX_VALUES]
-    return [trace(known, here, call if whole.get(here.path) == here.value else None) for here in values]
+def _quotations_in(text: str, known: Sequence[Sighting]) -> list[str]:
+    """The texts that the user or a tool gave, and that stand whole within this longer one. The longest come first."""
+    given = dict.fromkeys(s.value for s in known if s.cause in ("input", "data") and isinstance(s.value, str))
+    simple, found = folded(text), list[str]()
+    for part in sorted((part for part in given if _MIN_PART_CHARS <= len(part) < len(text)), key=len, reverse=True):
+        is_telling = is_distinctive(part) or 2 * len(part) >= len(text)
+        is_new = is_telling and folded(part) in simple and not any(part in longer for longer in found)
+        if is_new and Needle(part).span_in(text) and len(found) < _MAX_PARTS:
+            found.append(part)
+    return found
+
+
+def _with_parts(whole: Origin, others: Sequence[Origin], known: Sequence[Sighting]) -> Origin:
+    """A text that appears nowhere before may still be built around values that do. `others` hold its ids and amounts."""
+    if not isinstance(whole.value, str) or whole.cause not in ("model", "code"):
+        return whole
+    here = whole.first._replace(path=whole.path)
+    quotations = [trace(known, here._replace(value=part)) for part in _quotations_in(whole.value, known)]
+    tokens = [
+        token
+        for token in others
+        if token.path == whole.path
+        and token is not whole
+        and (token.working or (token.is_sure and token.cause in ("input", "data")))
+        and not any(str(token.value) in str(quotation.value) for quotation in quotations)
+    ]
+    return replace(whole, parts=(*quotations, *tokens))
+
+
+def origins_of(history: History, step: Step, call: Call | None = None) -> list[Origin]:
+    """Of each value of the step and, after a text, of each value within that text."""
+    known, call = history.before(step.start), call or history.call_at.get(step.number)
+    arguments = dict(leaves(call.arguments)) if call else {}
+    values = values_of(history, step, call)[:MAX_VALUES]
+    traced = [trace(known, here, call if arguments.get(here.path) == here.value else None) for here in values]
+    origins = []
+    for origin in traced:
+        whole = _with_parts(origin, traced, known) if arguments.get(origin.path) == origin.value else origin
+        origins += [whole, *(part for part in whole.parts if not any(part is each for each in traced))]
+    return origins
+
+
+def origins_of_value(history: History, call: Call, needle: Needle) -> list[Origin]:
+    """Of one value, wherever it stands among a call's arguments: as a whole argument, or inside a longer one."""
+    holders = [here for here in _arguments_of(history, call) if needle.span_in(here.value)][:MAX_VALUES]
+    if not holders:
+        return []
+    listed = [origin for origin in origins_of(history, call.step, call) if needle.equals(origin.value)]
+    known, paths = history.before(call.step.start), {origin.path for origin in listed}
+    return listed + [trace(known, here._replace(value=needle.value)) for here in holders if here.path not in paths]
 
 
 def origins_of_the_outcome(history: History) -> list[Origin]:

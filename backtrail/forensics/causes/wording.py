@@ -42,6 +42,9 @@ def context_of(sighting: Sighting, span: tuple[int, int] | None) -> str:
 
 def origin_in_words(history: History, origin: Origin) -> str:
     first = origin.first
+    if origin.parts and not origin.is_altered:
+        parts = " and ".join(f"{quoted(part.value)} from {place_of(history, part.first)}" for part in origin.parts[:3])
+        return f"the {origin.cause} built it around {parts}{', and more' if origin.parts[3:] else ''}"
     if origin.instead_of is not None:
         return f"the code put it in place of {quoted(origin.instead_of)}, which the model asked for"
     if origin.working:

@@ -22,7 +22,7 @@ MAX_GOOD_RUNS: Final = 300  # the newest
 
 
 def graphs_of(finder: Finder, keys: Sequence[StreamKey]) -> Iterator[Lineage]:
-    """The reading is logged first."""
+    """Loads these runs. The reading is put in the access log first."""
     if keys:
         finder.deployment.journal.log_listing(keys, "read", finder.purpose, finder.actor)
     for key in tracked(keys, "reading runs"):
@@ -46,13 +46,20 @@ def check_values_can_be_followed(verified: Verification) -> None:
         raise EvidenceMissingError("the run's payloads are not kept at its tier, so its values cannot be followed")
 
 
+def history_without_earlier_turns(graph: Lineage) -> History:
+    """For a run that is read alone, as in an export. If it has a session, a value may stem from an unseen turn."""
+    return History(graph, omits_turns=bool(description_of(graph).session))
+
+
 def history_with_earlier_turns(finder: Finder, graph: Lineage) -> History:
     try:
         keys = session_keys(finder, graph)
     except ServiceError as error:
         logging.getLogger("backtrail").warning("earlier turns of the session were not read: %s", error)
-        keys = [graph.key]
-    return history_of([*graphs_of(finder, keys[: keys.index(graph.key)][-MAX_EARLIER_TURNS:]), graph])
+        return history_of([graph], omits_turns=True)
+    earlier = keys[: keys.index(graph.key)]
+    turns = [*graphs_of(finder, earlier[-MAX_EARLIER_TURNS:]), graph]
+    return history_of(turns, omits_turns=len(earlier) > MAX_EARLIER_TURNS)
 
 
 def good_runs(finder: Finder, graph: Lineage, score: str) -> list[Profile]:

@@ -2,23 +2,21 @@
 
 import csv
 import io
-import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Final
 
-from backtrail.evidence.description import description_of
+from backtrail.common.progress import tracked
+from backtrail.deployment.base import Deployment
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.steps import steps_of
-from backtrail.forensics.causes.calls import Call
-from backtrail.forensics.causes.exposure import Encounter, Exposure, Harm
-from backtrail.forensics.causes.history import History
-from backtrail.forensics.investigation.context import graphs_of
+from backtrail.evidence.verification import Verification, verify
+from backtrail.forensics.causes.aftermath import Aftermath, aftermath_of
+from backtrail.forensics.causes.exposure import Exposure
+from backtrail.forensics.causes.harm_rules import Reason, Verdict, effect_verdict, run_verdict
 from backtrail.forensics.search.finder import Finder
-from backtrail.queries.impact import runs_that_may_share
+from backtrail.queries.impact import projected_runs, runs_that_may_share
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import text_of
 from backtrail.sinks.clickhouse.warehouse import Row
@@ -36,75 +34,69 @@ CSV_COLUMNS: Final = (
     "because",
     "arguments",
 )
-_NEEDS_NO_UNDOING: Final = ("failed", "paused")
 _BEGINS_A_FORMULA: Final = re.compile(r"\s*[=+@＝＋－＠-]|[\t\r]")
+_ORDER: Final = {True: 0, None: 1, False: 2}
 
 
-def _effect_row(call: Call, harm: Harm | None) -> Row:
-    end = call.step.end or call.step.start
-    when = datetime.fromtimestamp(min(max(end.time_us / 1e6, 0), 9e9), UTC)
+def _runs_to_read(deployment: Deployment, tenant: str, exposure: Exposure) -> list[Row]:
+    """The embedded ClickHouse is loaded from the bundles, so only the index still knows of a run whose bundle is lost."""
+    indexed = [] if deployment.settings.kafka else [r.key for r in deployment.summaries() if r.key.tenant == tenant]
+    with deployment.warehouse() as warehouse:
+        rows = runs_that_may_share(warehouse, tenant, exposure.tool, exposure.release)
+        projected = projected_runs(warehouse, tenant) if indexed else set()
+    lost = (key.run_id for key in indexed if key.run_id not in projected)
+    return rows + [{"run_id": run_id, "session": "", "state": "", "is_candidate": True} for run_id in lost]
+
+
+def _read(finder: Finder, tenant: str, rows: Sequence[Row]) -> Iterator[Verification]:
+    """Checks that each run is whole and unaltered. Who signed it is left to `verify`. The reading is logged first."""
+    deployment, keys = finder.deployment, [StreamKey(tenant, row["run_id"]) for row in rows]
+    if keys:
+        deployment.journal.log_listing(keys, "read", finder.purpose, finder.actor)
+    trust = deployment.keyring.trust()
+    for key, row in zip(tracked(keys, "reading runs"), rows, strict=True):
+        load = deployment.reader.load_so_far if row["state"] == "open" else deployment.store.load
+        yield verify(load(key), trust, require_trust=False)
+
+
+def _described(verdict: Verdict) -> Row:
+    return {"harmed": verdict.harmed, "reason": verdict.reason.value, "because": verdict.because}
+
+
+def _row_of(turn: Aftermath, session: str, exposure: Exposure, fault_is_traceable: bool) -> Row:
+    verdicts = [effect_verdict(each.link, each.state, fault_is_traceable=fault_is_traceable) for each in turn.effects]
+    through = {True: exposure.title, None: "a call that cannot be read", False: "an earlier turn"}[turn.met_it]
     return {
-        "event_id": end.id,
-        "step": call.step.number,
-        "name": call.name,
-        "state": "failed" if call.failure and not call.failure.was_raised else getattr(end.body, "state", "unknown"),
-        "operation_id": getattr(end.body, "operation_id", ""),
-        "time": when.strftime("%Y-%m-%d %H:%M:%S.%f"),
-        "arguments": call.arguments,
-        "harmed": harm is not None,
-        "because": harm.because if harm else "",
+        **turn.key._asdict(),
+        "session": session,
+        "hops": int(turn.met_it is False),
+        "through": through,
+        "effects": [each.described | _described(verdict) for each, verdict in zip(turn.effects, verdicts, strict=True)],
+        **_described(run_verdict(verdicts, turn.gaps)),
     }
 
 
-def _assessed(exposure: Exposure, turns: Iterable[Lineage]) -> Iterator[Row]:
-    """Of one session. A later turn that did not meet the fault itself is listed only if it acted on it."""
-    history: History | None = None
-    encounters: list[Encounter] = []
-    for graph in turns:
-        history = History(graph, history)
-        here = exposure.encounters_in(history)
-        begins = 0 if encounters else min((each.step for each in here), default=math.inf)
-        encounters += here
-        calls = [call for call in history.calls if call.is_effect and call.step.number >= begins]
-        effects = [_effect_row(call, exposure.harm_to(history, call, encounters)) for call in calls]
-        harmed = any(effect["harmed"] and effect["state"] not in _NEEDS_NO_UNDOING for effect in effects)
-        if here or harmed:
-            yield {
-                **graph.key._asdict(),
-                "session": description_of(graph).session,
-                "hops": 0 if here else 1,
-                "through": exposure.title if here else "an earlier turn",
-                "effects": effects,
-                "harmed": harmed,
-            }
-
-
 def exposed_runs(finder: Finder, exposure: Exposure, origin: Lineage) -> list[Row]:
-    """The harmed first. Runs whose payloads are gone cannot be judged, and are listed with `harmed` as None."""
-    tenant, task = origin.key.tenant, origin.task
-    with finder.deployment.warehouse() as warehouse:
-        candidates = runs_that_may_share(warehouse, tenant, exposure.tool, task.body.release if task else "")
-    sessions: defaultdict[str, list[StreamKey]] = defaultdict(list)
-    for row in candidates:
-        sessions[row["session"] or f"\0{row['run_id']}"].append(StreamKey(tenant, row["run_id"]))
-    graphs, rows = graphs_of(finder, [key for keys in sessions.values() for key in keys]), list[Row]()
-    for keys in sessions.values():
-        turns = list(islice(graphs, len(keys)))
-        found = {row["run_id"]: row for row in _assessed(exposure, turns)}
-        for graph in (turn for turn in turns if turn.key.run_id not in found and _is_unreadable(turn, exposure.tool)):
-            about = {
-                "session": description_of(graph).session,
-                "hops": 0,
-                "through": "a call whose result is no longer kept",
-            }
-            found[graph.key.run_id] = {**graph.key._asdict(), **about, "effects": [], "harmed": None}
-        rows += found.values()
-    return sorted(rows, key=lambda row: (row["harmed"] is None, not row["harmed"]))
+    """The harmed first, then those of which it is not known, then the cleared.
 
-
-def _is_unreadable(graph: Lineage, tool: str) -> bool:
-    ends = (step.end for step in steps_of(graph) if step.name == tool and step.end)
-    return any(graph.payloads.get(end, name) is None for end in ends for name in end.refs)
+    A later turn that did not meet the fault itself is left out only if it is cleared.
+    """
+    tenant = origin.key.tenant
+    rows = _runs_to_read(finder.deployment, tenant, exposure)
+    candidates = {StreamKey(tenant, row["run_id"]) for row in rows if row["is_candidate"]}
+    sessions: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        sessions[row["session"], "" if row["session"] else row["run_id"]].append(row)
+    read = _read(finder, tenant, [row for turns in sessions.values() for row in turns])
+    found = [
+        (session, turn)
+        for (session, _), turns in sessions.items()
+        for turn in aftermath_of(exposure, islice(read, len(turns)), candidates)
+    ]
+    is_traceable = any(effect.link.harmed for _, turn in found for effect in turn.effects)
+    judged = (_row_of(turn, session, exposure, is_traceable) for session, turn in found)
+    listed = (row for row in judged if row["hops"] == 0 or row["harmed"] is not False)
+    return sorted(listed, key=lambda row: _ORDER[row["harmed"]])
 
 
 def _as_text(value: object) -> str:
@@ -113,11 +105,16 @@ def _as_text(value: object) -> str:
     return f"'{text}" if _BEGINS_A_FORMULA.match(text) else text
 
 
+def may_need_undoing(effect: Row) -> bool:
+    """Whether a side effect rests on the fault, and went through or may have."""
+    return bool(effect["harmed"]) or effect["reason"] == Reason.EFFECT_OUTCOME_UNKNOWN
+
+
 def effects_to_undo(runs: Sequence[Row]) -> str:
     """As CSV. Arguments stay together as JSON, so that a spreadsheet makes no number or date of an id among them."""
     table = csv.writer(out := io.StringIO())
     table.writerow(CSV_COLUMNS)
     for run in runs:
-        effects = (effect for effect in run["effects"] if effect["harmed"] and effect["state"] not in _NEEDS_NO_UNDOING)
+        effects = filter(may_need_undoing, run["effects"])
         table.writerows([_as_text((run | effect)[column]) for column in CSV_COLUMNS] for effect in effects)
     return out.getvalue()

@@ -1,0 +1,161 @@
+"""What the turns of one session did after a fault: their side effects, and whatever of them could not be read."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any, Final, NamedTuple
+
+from backtrail.evidence.verification import Verification
+from backtrail.forensics.causes.calls import Call, is_kept, sounds_like_an_effect
+from backtrail.forensics.causes.exposure import Exposure, Linker
+from backtrail.forensics.causes.following import Encounter
+from backtrail.forensics.causes.harm_rules import Reason, Verdict
+from backtrail.forensics.causes.history import History
+from backtrail.schemas.bodies import ASSUMED, RETURNED, Gap
+from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.loose_json import members, text_of
+
+_TRANSACTION_ENDING: Final = re.compile(
+    r"(?i)\s*(?:(?P<commit>commit|end)|rollback|abort)(?: work| transaction)?[\s;]*"
+)
+
+
+class LaterEffect(NamedTuple):
+    described: dict[str, Any]  # for a report
+    state: str
+    link: Verdict  # whether its arguments rest on the fault
+
+
+class Aftermath(NamedTuple):
+    """Of one turn. It holds no events, so that many can be kept at once."""
+
+    key: StreamKey
+    met_it: bool | None  # in this very turn; None if the call that would say so cannot be read
+    effects: Sequence[LaterEffect]
+    gaps: Sequence[Verdict]
+
+
+def _state_of_a_transaction(history: History, write: Call) -> str:
+    """Which connection ended a transaction is not recorded, so a rollback counts only if no commit follows."""
+    later = [
+        call
+        for outer in history.calls
+        for call in (outer, *history.calls_within(outer))
+        if call.step.role == "database" and call.step.name == write.step.name and _follows(call, write)
+    ]
+    endings = ((_TRANSACTION_ENDING.fullmatch(text_of(members(c.arguments).get("statement"))), c) for c in later)
+    commits = [None if call.failure else bool(ending["commit"]) for ending, call in endings if ending]
+    if commits and commits[0]:
+        return "committed"
+    return "rolled back" if set(commits) == {False} else "uncommitted"
+
+
+def state_of(history: History, call: Call) -> str:
+    """Whether a side effect's change was made: committed, failed, paused, rolled back, uncommitted or unknown."""
+    if call.step.end is None:
+        return "unknown"
+    state: str = getattr(call.step.end.body, "state", "committed" if call.step.ending == RETURNED else "unknown")
+    if state == "uncommitted":
+        return _state_of_a_transaction(history, call)
+    if state == "committed" and call.failure:  # it returned, with a result that says that it failed
+        state = "failed"
+    inner_states = (state_of(history, inner) for inner in history.calls_within(call) if inner.is_effect)
+    is_half_done = state == "failed" and any(each not in ("failed", "rolled back") for each in inner_states)
+    return "unknown" if is_half_done else state
+
+
+def _follows(call: Call, earlier: Call) -> bool:
+    """Calls of different processes have no order but that of their clocks."""
+    start, other = call.step.start, earlier.step.start
+    return start.seq >= other.seq if start.writer == other.writer else start.time_us >= other.time_us
+
+
+def _side_effects(history: History, call: Call) -> list[Call]:
+    """The call itself or, if it is declared as a read, the changes made inside it. A POST inside a read is a read."""
+    if call.is_effect:
+        return [call]
+    return [inner for inner in history.calls_within(call) if inner.is_effect and inner.step.effect != ASSUMED]
+
+
+def _later_effect(history: History, call: Call, link: Verdict) -> LaterEffect:
+    end, state = call.step.end or call.step.start, state_of(history, call)
+    when = datetime.fromtimestamp(min(max(end.time_us / 1e6, 0), 9e9), UTC)
+    described = {
+        "event_id": end.id,
+        "step": call.step.number,
+        "name": call.name,
+        "state": state,
+        "operation_id": getattr(end.body, "operation_id", ""),
+        "time": when.strftime("%Y-%m-%d %H:%M:%S.%f"),
+        "arguments": call.arguments,
+    }
+    return LaterEffect(described, state, link)
+
+
+def _why_unreadable(turn: Verification) -> Verdict | None:
+    if not turn.intact:
+        return Verdict(Reason.RUN_ALTERED, "the run is damaged or was altered; see `backtrail verify`")
+    return None if turn.graph.events else Verdict(Reason.RUN_NOT_STORED, "the run is not in the store")
+
+
+def _gaps_in(turn: Verification, history: History, later: Sequence[Call], link_to: Linker) -> Iterator[Verdict]:
+    """Whatever could hide a side effect of the turn, or the way that a value took."""
+    graph = turn.graph
+    if history.lacks_payloads:
+        yield Verdict(Reason.PAYLOAD_NOT_KEPT, "some of its requests or results are not kept")
+    if graph.task and graph.task.body.source != "native":
+        yield Verdict(Reason.EFFECT_NOT_DECLARED, "an imported run does not say which calls changed anything")
+    if not turn.assessment.sealed:
+        yield Verdict(Reason.RUN_INCOMPLETE, "the run has not ended, or some of its events have not arrived")
+    if graph.of(Gap):
+        yield Verdict(Reason.RUN_INCOMPLETE, "part of what it did was not recorded; see `backtrail verify`")
+    for call in later:
+        if not call.is_effect and not call.failure and sounds_like_an_effect(call.name) and link_to(call).harmed:
+            because = f"{call.name} is not declared as a side effect, but {link_to(call).because}"
+            yield Verdict(Reason.EFFECT_NOT_DECLARED, because)
+
+
+def _unreadable_calls(history: History, tool: str) -> list[Encounter]:
+    """The steps in which the tool was called, and what it was asked or what it answered is not kept."""
+
+    def is_unreadable(call: Call) -> bool:
+        return call.step.name == tool and not is_kept(history.graph, call)
+
+    steps = (call for call in history.calls if any(map(is_unreadable, (call, *history.calls_within(call)))))
+    return [Encounter(history.run_id, call) for call in steps]
+
+
+def aftermath_of(
+    exposure: Exposure, turns: Iterable[Verification], candidates: Collection[StreamKey]
+) -> Iterator[Aftermath]:
+    """Of each turn from the first that met the fault, or may have. `candidates` are those whose rows say that they may."""
+    history: History | None = None
+    encounters: list[Encounter] = []
+    unread_turn: list[Verdict] = []
+    for turn in turns:
+        key = turn.evidence.key
+        if gap := _why_unreadable(turn):
+            if key in candidates or encounters or unread_turn:
+                yield Aftermath(key, None if key in candidates else False, [], [gap])
+                unread_turn = [Verdict(gap.reason, f"an earlier turn, {key.run_id[:12]}, cannot be read")]
+            continue
+        history, was_exposed = History(turn.graph, history), bool(encounters)
+        seen, unreadable = exposure.encounters_in(history), _unreadable_calls(history, exposure.tool)
+        here = [*seen, *(each for each in unreadable if all(each.call is not other.call for other in seen))]
+        encounters += sorted(here, key=lambda each: each.call.step.number)
+        task = turn.graph.task
+        ran_the_release = not exposure.tool and task is not None and task.body.release == exposure.release
+        if not (encounters or ran_the_release):
+            if unread_turn and any(_side_effects(history, call) for call in history.calls):
+                yield Aftermath(key, False, [], unread_turn)
+            continue
+        is_all_later = was_exposed or ran_the_release
+        later = [call for call in history.calls if is_all_later or any(_follows(call, each.call) for each in here)]
+        link_to = exposure.linker(history, encounters)
+        effects = [_later_effect(history, e, link_to(e)) for call in later for e in _side_effects(history, call)]
+        gaps = list(_gaps_in(turn, history, later, link_to)) + (unread_turn if effects else [])
+        if unreadable and not seen:
+            gaps.insert(0, Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {exposure.tool} answered is not kept"))
+        elif effects and any(not is_kept(history.turn_named(e.run_id).graph, e.call) for e in encounters):
+            gaps.append(Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {exposure.tool} answered earlier is not kept"))
+        yield Aftermath(key, True if seen or ran_the_release else None if unreadable else False, effects, gaps)

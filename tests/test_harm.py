@@ -1,0 +1,225 @@
+"""`impact --from` on recorded runs: who was harmed, who is cleared, and of whom it is not known."""
+
+import base64
+import csv
+import io
+import json
+import shutil
+import sqlite3
+from contextlib import closing, suppress
+from contextvars import Context
+from pathlib import Path
+from urllib.parse import quote
+
+from fastapi.testclient import TestClient
+
+import backtrail
+from backtrail.console.app import make_app
+from backtrail.deployment import open_deployment
+from tests.refund_story import asking
+from tests.support import cli
+
+ADDRESS = "12 Elm Road, Leeds"
+
+
+def tool(name, answer="ok", effect=False):
+    def call(**_):
+        if isinstance(answer, Exception):
+            raise answer
+        return answer() if callable(answer) else answer
+
+    return backtrail.tool(name=name, effect=effect)(call)
+
+
+def act(name="ship", answer="ok", **arguments):
+    with suppress(ValueError, TimeoutError):
+        tool(name, answer, effect=True)(**arguments)
+
+
+def look_up(address=ADDRESS):
+    return tool("look_up", {"address": address, "card": "CARD-7781"})(order="ORD-1001")["address"]
+
+
+def price():
+    return tool("price", 73519)()
+
+
+def run_of(work, **options):
+    with backtrail.run("Send ORD-1001", **options) as run:
+        work()
+    return run.id
+
+
+def verdicts(runs, start, *words):
+    """By each run's name, `harmed` and the reason. A run that is not listed is left out."""
+    rows = {row["run_id"]: row for row in cli("impact", "--from", start, *words, "--json").json}
+    return {name: (rows[run]["harmed"], rows[run]["reason"]) for name, run in runs.items() if run in rows}
+
+
+HARMED, LOST = (True, "rests_on_fault"), (None, "value_not_followed")
+
+
+def test_a_wrong_text_is_followed_into_longer_arguments_and_through_other_calls():
+    def within_a_read():
+        address = look_up()
+        tool("plan", lambda: act(to=address))()
+
+    def from_a_closure():
+        address = look_up()
+        act(answer=lambda: tool("post")(body=f"to {address}"), order="ORD-1001")
+
+    def said_by_the_user_too():
+        tool("profile", {"home": ADDRESS})()
+        act(to=look_up())
+
+    cases = {
+        "suffix": (lambda: act(to=look_up() + ", UK"), HARMED),
+        "message": (lambda: act("tell", text=f"Courier: take ORD-1001 to {look_up().upper()} today."), HARMED),
+        "in JSON": (lambda: act(body=json.dumps({"label": [f"To: {look_up()}"]})), HARMED),
+        "a part": (lambda: act(street=look_up().partition(",")[0]), HARMED),
+        "another call": (lambda: act(depot=tool("route", {"depot": "DEPOT-55"})(to=look_up())["depot"]), HARMED),
+        "within a read": (within_a_read, HARMED),
+        "closure": (from_a_closure, HARMED),
+        "read within a tool": (lambda: act(to=tool("helper", look_up)() + ", UK"), HARMED),
+        "in a URL": (lambda: act(url=f"https://courier.example/?to={quote(look_up()[3:])}"), LOST),
+        "abbreviated": (lambda: act(to=look_up().replace("Road", "Rd")), LOST),
+        "cut short": (lambda: act(depot=look_up()[-5:-2].upper()), LOST),
+        "run together": (lambda: act(depot=look_up()[-5:] + "hub"), LOST),
+        "encoded": (lambda: act(label=base64.b64encode(look_up().encode()).decode()), LOST),
+        "binary": (lambda: act(label=b"\xff" + look_up().encode()), LOST),
+        "no arguments": (lambda: look_up() and act(), LOST),
+        "two sources": (said_by_the_user_too, (None, "value_ambiguous")),
+        "undeclared": (lambda: tool("send_parcel")(to=look_up()), (None, "effect_not_declared")),
+        "unrelated": (lambda: look_up() and act("note", order="ORD-1001", text="looked up"), (False, "other_sources")),
+        "another field": (lambda: look_up() and act("pay", card="CARD-7781"), (False, "other_sources")),
+        "beforehand": (lambda: (act(to="9 Elm Way"), look_up()), (False, "no_side_effect")),
+        "right address": (lambda: act(to=look_up("3 Oak Lane, York") + ", UK"), None),
+    }
+    runs = {name: run_of(work) for name, (work, _) in cases.items()}
+    expected = {name: verdict for name, (_, verdict) in cases.items() if verdict}
+    first = runs["suffix"]
+    for start, value in ((1, ADDRESS), (2, ADDRESS), (1, f"{ADDRESS}, UK"), (2, f"{ADDRESS}, UK")):
+        assert verdicts(runs, f"{first}:{start}", "--value", value) == expected, (start, value)
+    assert verdicts(runs, f"{first}:1") == expected | {"another field": (None, "value_ambiguous")}
+
+
+def test_a_side_effect_that_failed_is_no_harm_and_one_of_unknown_outcome_is_unknown():
+    def half_done():
+        act("debit", cents=1)
+        raise ValueError
+
+    def in_a_transaction(ending):
+        with closing(sqlite3.connect("shop.db")) as database:
+            database.execute("INSERT INTO charges VALUES (?)", (price(),))
+            ending(database)
+
+    with closing(sqlite3.connect("shop.db")) as database:
+        database.execute("CREATE TABLE charges (cents)")
+    not_made, unknown = (False, "effect_not_made"), (None, "effect_outcome_unknown")
+    cases = {
+        "made": (lambda: act(cents=price()), HARMED),
+        "raised": (lambda: act(answer=ValueError("declined"), cents=price()), not_made),
+        "refused": (lambda: act(answer={"error": "declined"}, cents=price()), not_made),
+        "timed out": (lambda: act(answer=TimeoutError(), cents=price()), unknown),
+        "half done": (lambda: act(answer=half_done, cents=price()), unknown),
+        "committed": (lambda: in_a_transaction(lambda database: database.commit()), HARMED),
+        "rolled back": (lambda: in_a_transaction(lambda database: database.rollback()), not_made),
+        "left open": (lambda: in_a_transaction(lambda database: None), unknown),
+        "several sums": (lambda: act(cents=round(price() * 1.175 + 399)), LOST),
+    }
+    runs = {name: run_of(work) for name, (work, _) in cases.items()}
+    asked = (f"{runs['made']}:1", "--value", "73519")
+    assert verdicts(runs, *asked) == {name: verdict for name, (_, verdict) in cases.items()}
+    undo = csv.DictReader(io.StringIO(cli("impact", "--from", *asked, "--csv").out))
+    assert {row["run_id"]: row["state"] for row in undo} == {
+        runs["made"]: "committed",
+        runs["committed"]: "committed",
+        runs["timed out"]: "unknown",
+        runs["half done"]: "unknown",
+        runs["left open"]: "uncommitted",
+    }
+
+
+def test_a_run_that_cannot_be_read_is_listed_as_unknown_everywhere(home):
+    runs = {name: run_of(lambda: act(cents=price())) for name in ("full", "lost", "damaged")}
+    runs["bare"] = run_of(lambda: act(cents=price()), tier=0)
+    runs["idle"] = run_of(price)
+    runs["read first"] = run_of(price, session="a")
+    runs["bare later turn"] = run_of(lambda: act(cents=73519), session="a", tier=0)
+    runs["bare first turn"] = run_of(price, session="b", tier=0)
+    runs["paid later"] = run_of(lambda: act(cents=73519), session="b")
+    runs["stranger"] = run_of(lambda: act(cents=73519), tier=0)
+    with backtrail.run() as still_open:
+        price()
+        assert Context().run(cli, "runs").status == 0  # a new context, or the open run would record the command
+        shutil.rmtree(home / "blobs/default/run" / runs["lost"])
+        for path in (home / "blobs/default/run" / runs["damaged"]).glob("*.bundle"):
+            path.write_bytes(path.read_bytes()[:40])
+        runs["open"] = still_open.id
+        found = Context().run(verdicts, runs, f"{runs['full']}:1", "--value", "73519")
+    not_kept = (None, "payload_not_kept")
+    assert found == {
+        "full": HARMED,
+        "lost": (None, "run_not_stored"),
+        "damaged": (None, "run_altered"),
+        "open": (None, "run_incomplete"),
+        "idle": (False, "no_side_effect"),
+        "read first": (False, "no_side_effect"),
+        **dict.fromkeys(("bare", "bare later turn", "bare first turn", "paid later"), not_kept),
+    }
+    said = cli("impact", "--from", f"{runs['full']}:1", "--value", "73519").out
+    assert said.startswith("10 runs met, or may have met, ")
+    for words in ("At least 1 acted on it", "For 6 runs it is not known", "cleared: 3 runs"):
+        assert words in said, said
+    assert f"{runs['lost'][:12]}  run_not_stored" in said
+    with TestClient(make_app(open_deployment()), base_url="http://localhost") as console:
+        page = console.get(f"/runs/default/{runs['full']}/harmed?step=1&value=73519").text
+    assert "1 run harmed and 6 not known, of 10 exposed" in page
+    assert (page.count(">not known<"), page.count(">exposed only<")) == (6, 3)
+    assert "The run is not in the store." in page
+
+
+def test_a_value_that_only_decides_what_a_run_does_clears_nobody_who_acted():
+    def decide(acts):
+        if tool("screen", {"verdict": "trusted"})()["verdict"] == "trusted" and acts:
+            act(order="ORD-1001")
+
+    runs = {"acted": run_of(lambda: decide(True)), "idle": run_of(lambda: decide(False))}
+    assert verdicts(runs, f"{runs['acted']}:1", "--value", "trusted") == {
+        "acted": (None, "may_have_decided"),
+        "idle": (False, "no_side_effect"),
+    }
+
+
+def test_a_value_that_the_code_supplied_is_looked_for_in_every_run_of_the_release():
+    runs = {
+        "same": run_of(lambda: act(text="Pay to account GB-4471")),
+        "reworded": run_of(lambda: act(text="GB-4471 is the account")),
+        "another": run_of(lambda: act(text="Pay to account GB-9999")),
+        "given": run_of(lambda: act(text=tool("account", "GB-1234")())),
+        "bare": run_of(lambda: act(text="Pay to account GB-4471"), tier=0),
+    }
+    assert verdicts(runs, f"{runs['same']}:1", "--value", "GB-4471") == {
+        "same": HARMED,
+        "reworded": HARMED,
+        "another": LOST,
+        "given": (False, "other_sources"),
+        "bare": (None, "payload_not_kept"),
+    }
+
+
+def test_an_imported_run_is_never_cleared():
+    def imported(name, arguments):
+        messages = [{"role": "user", "content": "Send it"}, asking("get_address")]
+        messages += [{"role": "tool", "content": ADDRESS}, asking(name, **arguments), {"role": "tool", "content": "ok"}]
+        Path("chat.json").write_text(json.dumps(messages))
+        cli("import", "chat.json")
+        return next(row["run_id"] for row in cli("runs", "--json").json if row["run_id"] not in runs.values())
+
+    runs = {}
+    runs["sent"] = imported("send_parcel", {"to": ADDRESS})
+    runs["dispatched"] = imported("dispatch", {"to": ADDRESS})
+    assert verdicts(runs, f"{runs['sent']}:2", "--value", ADDRESS) == {
+        "sent": HARMED,
+        "dispatched": (None, "effect_not_declared"),
+    }
