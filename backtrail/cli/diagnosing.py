@@ -66,17 +66,13 @@ def say_diagnosis(diagnosis: Diagnosis, shown: int = _MAX_SHOWN) -> None:
     elif diagnosis.is_inconclusive and not trial:
         say(
             styled("Inconclusive:", "bold"),
-            "nothing stands out. Observed, and not tested, these are the places to look:",
+            "the evidence does not single out a step. These are the places to look:",
         )
     else:
         say(styled("Observed, and not tested:", "bold"))
-    for rank, suspect in enumerate(observed[:shown]):
-        is_the_lead = rank == 0 and not (trial or diagnosis.is_inconclusive)
-        say(
-            " ",
-            styled("Most likely:" if is_the_lead else "Perhaps:", "red" if is_the_lead else "yellow"),
-            f"{diagnosis.place_of(suspect)}.",
-        )
+    for suspect in observed[:shown]:
+        label = styled(f"{diagnosis.label_of(suspect)}:", "red" if suspect.shown else "yellow")
+        say(" ", label, f"{diagnosis.place_of(suspect)}.")
         say_wrapped(suspect.reason, "    ")
 
 
@@ -87,7 +83,10 @@ def _say_what_next(diagnosis: Diagnosis, arguments: Namespace) -> None:
     first = diagnosis.suspects[0] if diagnosis.suspects else None
     if first and first.step and first.cause in ("data", "tool") and not diagnosis.is_inconclusive:
         value = f" --value {shlex.quote(arguments.value)}" if arguments.value and first.cause == "data" else ""
-        say("Who else was harmed:", styled(f"backtrail impact --from {first.run_id[:12]}:{first.step}{value}", "cyan"))
+        start = f"{first.run_id[:12]}:{first.step}"
+        if value and first.run_id != diagnosis.run_id and first.effect_step:
+            start = f"{diagnosis.run_id[:12]}:{first.effect_step}"  # the earlier turn may not hold the value as typed
+        say("Who else was harmed:", styled(f"backtrail impact --from {start}{value}", "cyan"))
     elif not diagnosis.trial:
         untried = ["--step and --value, to say what is wrong"] * (arguments.value is None)
         untried += ["--good SCORE, to compare with good runs"] * (arguments.good is None)

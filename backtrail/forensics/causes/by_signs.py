@@ -18,13 +18,17 @@ from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
 from backtrail.forensics.causes.wording import quoted
 from backtrail.schemas.bodies import RAISED
 from backtrail.schemas.findings import Finding, Severity
+from backtrail.schemas.loose_json import text_of
 
 _MAX_EFFECTS: Final = 100
 _CAUSE_OF_A_FINDING: Final[dict[str, Cause]] = {"MEMORY": "data", "OBSERVATION": "data", "RETRIEVAL": "data"}
 
 
 def odd_values(history: History, origins: Sequence[Origin], call: Call | None) -> Iterator[Suspect]:
-    """Values that are suspect in themselves: ones that the code changed, and ids that nobody gave."""
+    """Values that are suspect in themselves: ones that the code changed, and ids that nobody gave.
+
+    Nobody has said that these values are wrong, so a chain to the source of one shows nothing, and all are guesses.
+    """
     for origin in origins:
         is_an_id = (
             is_distinctive(origin.value) and isinstance(origin.value, str) and not re.search(r"[\s/]", origin.value)
@@ -33,7 +37,7 @@ def odd_values(history: History, origins: Sequence[Origin], call: Call | None) -
         rests_on_a_rule = origin.working and any(
             o.is_percentage or o.span for o in origin.working.operands if o.sighting.cause == "data"
         )
-        for suspect in suspects_for_value(history, origin, call):
+        for suspect in (dataclasses.replace(s, shown=False) for s in suspects_for_value(history, origin, call)):
             if suspect.weight >= Weight.LIKELY:
                 yield suspect
             elif suspect.weight == Weight.SOURCE and (is_invented or rests_on_a_rule):
@@ -78,22 +82,24 @@ def _violations(history: History, findings: Sequence[Finding]) -> Iterator[Suspe
         described = finding.describe(history.graph.key)
         for event in [history.graph.by_id[each] for each in described["events"] if each in history.graph.by_id][:1]:
             cause, reason = _CAUSE_OF_A_FINDING.get(event.kind, "code"), f"{finding.code}: {finding.detail}."
-            yield Suspect(history.run_id, event.id, numbers.get(event.id), cause, reason, Weight.LIKELY)
+            yield Suspect(history.run_id, event.id, numbers.get(event.id), cause, reason, Weight.LIKELY, shown=True)
 
 
 def _the_ending(history: History) -> Iterator[Suspect]:
     """Where the answer's values came from, and the last word itself."""
     outcome, last = history.graph.outcome, history.steps[-1] if history.steps else None
     if outcome and outcome.body.ending == RAISED:
-        reason = f"The run ended with {quoted(result_of(history.graph, outcome))}"
+        error = text_of(result_of(history.graph, outcome))
+        reason = f"The run ended with {quoted(error)}"
         if last and (failure := failure_of(history.graph, last)):
             yield Suspect(
                 history.run_id,
                 failure.event.id,
                 last.number,
                 "tool",
-                f"{reason}, as {last.title} failed.",
+                f"{reason}, after {last.title} failed with {quoted(failure.text)}.",
                 Weight.PLAIN_FAULT,
+                shown=failure.was_raised and (failure.text.partition(": ")[2] or failure.text) in error,
             )
         yield Suspect(history.run_id, outcome.id, None, "code", f"{reason}.", Weight.LIKELY)
     for suspect in odd_values(history, origins_of_the_outcome(history), None):

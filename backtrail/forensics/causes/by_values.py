@@ -2,23 +2,49 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from backtrail.evidence.contents import Scalar, leaves
 from backtrail.forensics.causes.arithmetic import Working
 from backtrail.forensics.causes.calls import Call, Failure
 from backtrail.forensics.causes.failures import failed_calls, failure_inside, suspect_failure, was_hidden
 from backtrail.forensics.causes.history import History, Sighting
-from backtrail.forensics.causes.matching import Needle, is_distinctive, shape_of
-from backtrail.forensics.causes.origins import Origin
+from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, numbers_in, shape_of
+from backtrail.forensics.causes.origins import Origin, is_a_copy
 from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
 from backtrail.forensics.causes.wording import context_of, place_of, quoted
 
 
 def _failures_before(history: History, sighting: Sighting) -> list[tuple[Call, Failure]]:
-    """Of reads, the latest first."""
+    """The reads that failed before the sighting, in its turn, the latest first."""
     failed = failed_calls(history.turn_of(sighting))
     earlier = [pair for pair in failed if not pair[0].is_effect and pair[0].step.number < (sighting.step or math.inf)]
     return earlier[::-1]
+
+
+def _shares_an_id(one: Call, other: Call) -> bool:
+    ids = (Needle(value) for _, value in leaves(one.meant) if is_distinctive(value))
+    return any(needle.is_in(other.meant) for needle in ids)
+
+
+def _led_to(history: History, failed: Call, sighting: Sighting, call: Call | None) -> bool:
+    """Whether a failed read is tied to a value: it was the last read before it, or was about the same id as `call`."""
+    turn, until = history.turn_of(sighting), sighting.step or math.inf
+    answered = {s.step for s in turn.before() if s.cause == "data" and s.source == "result" and s.step}
+    was_the_last_read = not any(failed.step.number < step < until for step in answered)
+    return was_the_last_read or (call is not None and _shares_an_id(call, failed))
+
+
+def _could_be_worked_out(history: History, origin: Origin) -> bool:
+    """Whether a value that appears nowhere may still come from what a tool returned, by sums or by rewording."""
+    data = [
+        sighting.value
+        for sighting in history.turn_of(origin.first).before(origin.first.event)
+        if sighting.cause == "data"
+    ]
+    if number_of(origin.value) is not None:
+        return any(number_of(value) is not None or any(numbers_in(str(value))) for value in data)
+    return bool(data) and len(str(origin.value).split()) > 1
 
 
 def _passed_over(history: History, origin: Origin) -> Scalar | None:
@@ -43,64 +69,108 @@ def _from_a_tool(history: History, origin: Origin, call: Call | None) -> Iterato
     source = turn.call_at.get(first.step or 0)
     if source and (inside := failure_inside(turn, source)):
         reason = f"Inside {source.title}, {inside[0].title} failed with {quoted(inside[1].text)}, and it answered {value} all the same."
-        yield Suspect(turn.run_id, inside[1].event.id, first.step, "tool", reason, Weight.PLAIN_FAULT)
+        yield Suspect(
+            turn.run_id, inside[1].event.id, first.step, "tool", reason, Weight.PLAIN_FAULT, shown=is_a_copy(origin)
+        )
     if first.source == "message":
         for failed, failure in _failures_before(history, first)[:1]:
-            yield suspect_failure(turn, failed, failure, Weight.PLAIN_FAULT, f"The model was given {value} instead.")
+            sequel, is_tied = f"The model was given {value} instead.", _led_to(history, failed, first, call)
+            yield suspect_failure(turn, failed, failure, Weight.PLAIN_FAULT, sequel, shown=is_tied and origin.is_sure)
     if call and call.asker and origin.is_sure and (rival := _passed_over(history, origin)) is not None:
         reason = (
             f"The model chose {value} from {place_of(history, first)}, although the user had named {quoted(rival)}."
         )
-        yield decision_behind(history, call, reason, Weight.LIKELY)
+        yield decision_behind(history, call, reason, Weight.LIKELY, shown=True)
 
 
-def _made_up(history: History, origin: Origin) -> Iterator[Suspect]:
-    first, value = origin.first, quoted(origin.value)
+def _made_up(history: History, origin: Origin, call: Call | None) -> Iterator[Suspect]:
+    first, value, is_all_known = origin.first, quoted(origin.value), history.holds_all_that_was_known
+    is_sure = is_all_known and origin.is_sure
+    may_be_worked_out = _could_be_worked_out(history, origin)
     for failed, failure in _failures_before(history, first):
         weight = Weight.PLAIN_FAULT if failure.was_raised else Weight.LIKELY
         sequel = f"The {first.cause} then came up with {value}, which appears nowhere before."
-        yield suspect_failure(history.turn_of(first), failed, failure, weight, sequel)
-    yield Suspect.at(
-        first, f"The {first.cause} came up with {value}. Nobody said it, and no tool returned it.", Weight.SOURCE
-    )
+        is_tied = is_sure and _led_to(history, failed, first, call)
+        yield suspect_failure(history.turn_of(first), failed, failure, weight, sequel, shown=is_tied)
+    reason = f"The {first.cause} came up with {value}. Nobody said it, and no tool returned it."
+    if not is_all_known:
+        reason = f"It seems that the {first.cause} came up with {value}, but part of the run or its session is missing."
+    elif may_be_worked_out:
+        reason += " It may have been worked out from a tool's result."
+    yield Suspect.at(first, reason, Weight.SOURCE, shown=is_sure and not may_be_worked_out)
 
 
 def _worked_out(history: History, origin: Origin, working: Working) -> Iterator[Suspect]:
     """A rule, such as a rate or a fee in a document, is suspected before the amount that it was applied to."""
+    from_tools = [operand for operand in working.operands if operand.sighting.cause == "data"]
+    leading = [operand for operand in from_tools if operand.is_percentage or operand.span] or from_tools
     for operand in sorted(working.operands, key=lambda operand: not (operand.is_percentage or operand.span)):
         context = context_of(operand.sighting, operand.span)
         reason = f"{quoted(origin.value)} is {working}, and {operand} comes from {place_of(history, operand.sighting)}"
         weight = Weight.SOURCE if operand.sighting.cause == "data" else Weight.DOUBTFUL
-        yield Suspect.at(operand.sighting, f"{reason}: {context}" if context else f"{reason}.", weight)
+        reason = f"{reason}: {context}" if context else f"{reason}."
+        yield Suspect.at(operand.sighting, reason, weight, shown=len(leading) == 1 and leading[0] is operand)
     reason = f"The {origin.cause} worked out {quoted(origin.value)}, it seems as {working}, which may be the wrong sum."
     yield Suspect.at(origin.first, reason, Weight.DOUBTFUL)
 
 
+def _put_together(history: History, origin: Origin) -> Iterator[Suspect]:
+    """A text is traced to a tool only if one call gave all that the text took from tools."""
+    from_tools = {s.event.id for part in origin.parts for s in part.sources if s.cause == "data"}
+    built = f"The {origin.cause} built {quoted(origin.value)} around"
+    for part in origin.parts:
+        for suspect in suspects_for_value(history, part, None):
+            is_from_a_tool = suspect.cause in ("data", "tool")
+            yield replace(
+                suspect,
+                reason=f"{built} {quoted(part.value)}. {suspect.reason}",
+                weight=suspect.weight if is_from_a_tool else min(suspect.weight, Weight.DOUBTFUL),
+                shown=suspect.shown and is_from_a_tool and len(from_tools) == 1,
+            )
+    reason = f"{built} {quoted(origin.parts[0].value)}, and what it added may be the wrong part."
+    yield Suspect.at(origin.first, reason, Weight.DOUBTFUL if from_tools else Weight.SOURCE)
+
+
+def _is_its_only_source(history: History, origin: Origin, call: Call | None) -> bool:
+    """Whether a common value, such as 500, is a whole field of one result, and nobody else gave it."""
+    needle, known = Needle(origin.value), history.before(call.step.start if call else None)
+    givers = {
+        s.event.id
+        for s in known
+        if s.source in ("task", "result", "instructions") or s.cause == "input"
+        if needle.span_in(s.value)
+    }
+    return is_a_copy(origin) and givers == {origin.first.event.id}
+
+
 def suspects_for_value(history: History, origin: Origin, call: Call | None) -> Iterator[Suspect]:
-    """`call` is the one that used the value."""
+    """`call` is the call that used the value. What is `shown` here holds only if the value is indeed wrong."""
     value, first = quoted(origin.value), origin.first
-    if origin.instead_of is not None:
+    if origin.is_altered:
         reason = f"The model asked for {quoted(origin.instead_of)}, but the code passed {value}."
-        yield Suspect.at(first, reason, Weight.PLAIN_FAULT)
+        yield Suspect.at(first, reason, Weight.PLAIN_FAULT, shown=True)
         return
     if origin.working:
         yield from _worked_out(history, origin, origin.working)
+    elif origin.parts:
+        yield from _put_together(history, origin)
     elif origin.cause in ("model", "code"):
-        yield from _made_up(history, origin)
+        yield from _made_up(history, origin, call)
     else:
         yield from _from_a_tool(history, origin, call) if origin.cause == "data" else ()
         context = context_of(first, Needle(origin.value).span_in(first.value))
-        doubt = "" if origin.is_sure else " Such a value can match by chance."
+        is_traced = origin.is_sure or _is_its_only_source(history, origin, call)
+        doubt = "" if is_traced else " Such a value can match by chance."
         reason = f"{value} first appears in {place_of(history, first)}{f', at {context}' if context else ''}.{doubt}"
-        yield Suspect.at(first, reason, Weight.SOURCE if origin.is_sure else Weight.DOUBTFUL)
+        yield Suspect.at(first, reason, Weight.SOURCE if is_traced else Weight.DOUBTFUL, shown=is_traced)
     if call and call.asker:
         yield decision_behind(history, call, f"The model passed {value} on to {call.title}.", Weight.PASSED_ON)
 
 
 def hidden_failures(history: History, call: Call | None) -> Iterator[Suspect]:
-    """Up to this call. One that is about the same thing counts for more than where a value came from."""
-    ids = [Needle(value) for _, value in leaves(call.meant if call else None) if is_distinctive(value)]
+    """The failures up to `call` of which nobody was told. Each is a guess, unless it is the call's own failure."""
     for failed, failure in failed_calls(history):
         if (call is None or failed.step.number <= call.step.number) and was_hidden(history, failed, failure):
-            is_related = call is None or failed is call or any(needle.is_in(failed.meant) for needle in ids)
-            yield suspect_failure(history, failed, failure, Weight.PLAIN_FAULT if is_related else Weight.DOUBTFUL)
+            is_related = call is None or failed is call or _shares_an_id(call, failed)
+            weight = Weight.PLAIN_FAULT if is_related else Weight.DOUBTFUL
+            yield suspect_failure(history, failed, failure, weight, shown=failed is call)

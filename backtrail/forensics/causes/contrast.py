@@ -22,9 +22,9 @@ class Profile(NamedTuple):
     """What is compared of a run. It holds no events, so that many can be kept at once."""
 
     run_id: str
-    words: frozenset[bytes]  # of what it was asked
-    results: Mapping[tuple[str, bytes], Any]  # of its reads, by their intent
-    effects: Sequence[tuple[str, Any]]  # the name and arguments of each that went through
+    words: frozenset[bytes]  # of what the run was asked
+    results: Mapping[tuple[str, bytes], Any]  # of the run's reads, by their intent
+    effects: Sequence[tuple[str, Any]]  # the name and arguments of each side effect that went through
     release: str
     instructions: frozenset[str]
 
@@ -46,7 +46,7 @@ class Profile(NamedTuple):
 
 
 def nearest(own: Profile, good: Sequence[Profile]) -> list[Profile]:
-    """By the words that they share, where a rare word, such as an id, counts for most."""
+    """The good runs most like `own`, by the words that they share, where a rare word, such as an id, counts for most."""
     counts = Counter(word for profile in (own, *good) for word in profile.words)
 
     def mass(words: Iterable[bytes]) -> float:
@@ -69,7 +69,7 @@ def _other_results(history: History, own: Profile, good: Sequence[Profile]) -> I
 
 
 def _gist(arguments: Any) -> list[tuple[Path, str]]:
-    """Free text, such as a summary, is never the same twice."""
+    """The arguments without free text such as a summary, which is never the same twice."""
     return sorted(((path, str(value)) for path, value in leaves(arguments) if str(value).count(" ") < 5), key=str)
 
 
@@ -87,8 +87,10 @@ def _other_effects(history: History, peers: Sequence[Profile]) -> Iterator[Suspe
         is_about_the_same = any(is_distinctive(value) for _, value in {*_gist(closest)} & {*own})
         if is_about_the_same and (found := difference(closest, call.meant)):
             reason = f"A similar good run made {what} with another {found.path}: {found.marked()}"
+        elif caller := next((peer for peer in peers if any(name == call.name for name, _ in peer.effects)), None):
+            reason = f"Similar good runs, such as {caller.run_id[:12]}, called {call.name} too, but never with the arguments of step {call.step.number}."
         else:
-            reason = f"No similar good run, such as {example}, made a call like {what}."
+            reason = f"This run called {what}. In similar good runs, such as {example}, no such call went through."
         yield decision_behind(history, call, reason, Weight.CONTRAST)
     always = set.intersection(*({name for name, _ in peer.effects} for peer in peers))
     for step in [step for step in history.steps if step.kind == "model"][-1:]:

@@ -14,14 +14,14 @@ _COMPARED_CHARS: Final = 40
 
 
 def _was_made_good(history: History, call: Call) -> bool:
-    """By a later try that worked. A call that the callee refused may be tried again with other arguments."""
+    """Whether a later try of a failed call worked. A call that the callee refused may be tried again with other arguments."""
     was_refused = not (call.failure and call.failure.was_raised)
     later = (other for other in history.calls if other.step.number > call.step.number and not other.failure)
     return any(other.intent == call.intent or (was_refused and other.name == call.name) for other in later)
 
 
 def was_hidden(history: History, call: Call, failure: Failure) -> bool:
-    """Whether neither a model nor the run's caller was told."""
+    """Whether neither a model nor the run's caller was told of the failure."""
     words = failure.text.partition(": ")[2] or failure.text
     signs = (words[:_COMPARED_CHARS], failure.text.partition(":")[0], text_of(call.result)[:_COMPARED_CHARS])
     later = history.before()[len(history.before(failure.event)) :]
@@ -30,7 +30,7 @@ def was_hidden(history: History, call: Call, failure: Failure) -> bool:
 
 
 def failed_calls(history: History) -> Iterator[tuple[Call, Failure]]:
-    """Those that were never made good. A file that is absent is an answer, and no failure."""
+    """The failed calls that were never made good. A file that is absent is an answer, and no failure."""
     for call in history.calls:
         if call.failure and call.step.role != "file" and not _was_made_good(history, call):
             yield call, call.failure
@@ -45,10 +45,12 @@ def failure_inside(history: History, call: Call) -> tuple[Step, Failure] | None:
     )
 
 
-def suspect_failure(history: History, call: Call, failure: Failure, weight: Weight, sequel: str = "") -> Suspect:
+def suspect_failure(
+    history: History, call: Call, failure: Failure, weight: Weight, sequel: str = "", *, shown: bool = False
+) -> Suspect:
     went_on = (
         "the run went on without passing the error on" if was_hidden(history, call, failure) else "the run went on"
     )
     reason = f"{call.title} failed with {quoted(failure.text)}, and {went_on}. {sequel}".strip()
     effect = call.step.number if call.is_effect else None
-    return Suspect(history.run_id, failure.event.id, call.step.number, "tool", reason, weight, effect)
+    return Suspect(history.run_id, failure.event.id, call.step.number, "tool", reason, weight, effect, shown=shown)

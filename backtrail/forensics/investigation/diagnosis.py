@@ -13,9 +13,10 @@ from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.contrast import Profile, contrast
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle
-from backtrail.forensics.causes.origins import Origin, origins_of, trace, values_of
+from backtrail.forensics.causes.origins import Origin, origins_of, origins_of_value, trace, values_of
 from backtrail.forensics.causes.suspects import Suspect, Weight, ranked
 from backtrail.forensics.investigation.experiment import Trial
+from backtrail.forensics.reports.explain import kind_in_words
 from backtrail.schemas.findings import Finding
 
 MAX_SUSPECTS: Final = 10
@@ -27,6 +28,7 @@ _CAUSES: Final = {
     "code": "the agent's code",
     "release": "the release",
 }
+_PLACES: Final = {"TASK": "the task", "OUTCOME": "the ending"}
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,21 @@ class Diagnosis:
 
     @property
     def is_inconclusive(self) -> bool:
-        """If an experiment was asked for, it alone decides."""
+        """A diagnosis concludes only if its first suspect is shown. If an experiment was asked for, that alone decides."""
         if self.trial:
             return self.trial.step is None
-        return not self.suspects or self.suspects[0].weight <= Weight.DECISION
+        return not (self.suspects and self.suspects[0].shown)
+
+    def label_of(self, suspect: Suspect) -> str:
+        """How far a report may stand behind a suspect that was not tested."""
+        if not suspect.shown:
+            return "A guess"
+        return "Most likely" if suspect is self.suspects[0] and not self.trial else "With evidence"
 
     def place_of(self, suspect: Suspect) -> str:
         """Such as `step 4, the data that a tool returned`."""
         turn = "" if suspect.run_id == self.run_id else f" of the earlier turn {suspect.run_id[:12]}"
-        place = f"step {suspect.step}" if suspect.step else f"event {suspect.event}"
+        place = f"step {suspect.step}" if suspect.step else suspect.place
         return f"{place}{turn}, {_CAUSES[suspect.cause]}"
 
     def describe(self) -> dict[str, Any]:
@@ -65,8 +73,8 @@ def locate(history: History, step: Step | None, value: str) -> tuple[Call | None
         raise InputError("the value is empty")
     needle = Needle(value)
     calls = [call for call in history.calls if (call.step.number == step.number if step else call.is_effect)]
-    for call in (call for call in calls if needle.is_in(call.arguments)):
-        if origins := [origin for origin in origins_of(history, call.step) if needle.equals(origin.value)]:
+    for call in calls:
+        if origins := origins_of_value(history, call, needle):
             return call, origins
     near = [*values_of(history, step), *history.at(step.end)] if step else history.before()
     here = next((sighting for sighting in near if needle.span_in(sighting.value)), None)
@@ -85,12 +93,18 @@ def _observed(history: History, findings: Sequence[Finding], step: Step | None, 
     if value is not None:
         call, origins = locate(history, step, value)
         effect = call.step.number if call and call.is_effect else None
-        found = (suspect for origin in origins for suspect in suspects_for_value(history, origin, call))
-        for suspect in (*found, *hidden_failures(history, call)):
+        found = [suspect for origin in origins for suspect in suspects_for_value(history, origin, call)]
+        hidden = list(hidden_failures(history, call))
+        if any(suspect.shown and suspect.cause in ("input", "data", "release") for suspect in found):
+            # The value has a source, so a failure that merely came before it is beside the point.
+            hidden = [dataclasses.replace(suspect, weight=Weight.DOUBTFUL, shown=False) for suspect in hidden]
+        for suspect in (*found, *hidden):
             yield dataclasses.replace(suspect, effect_step=effect)
     elif step and (call := history.call_at.get(step.number)):
         yield from hidden_failures(history, call)
         yield from suspects_for_call(history, call)
+        for altered in (origin for origin in origins_of(history, step) if origin.is_altered):
+            yield from suspects_for_value(history, altered, call)
     elif step:
         yield Suspect(
             history.run_id, step.start.id, step.number, "model", "The model gave this answer.", Weight.DECISION
@@ -117,6 +131,22 @@ def _with_contrast(
     return kept
 
 
+def _described(history: History, suspect: Suspect) -> Suspect:
+    """Adds the suspect's tool and place. Where part of the run cannot be read, a value may have entered there unseen."""
+    turn = history.turn_named(suspect.run_id)
+    call, event = turn.call_at.get(suspect.step or 0), turn.graph.by_id[suspect.event]
+    reason = suspect.reason
+    if suspect.shown and history.lacks_payloads:
+        reason += " Part of the run is not kept, so the fault may have entered there."
+    return dataclasses.replace(
+        suspect,
+        name=suspect.name or (call.name if call else ""),
+        place=_PLACES.get(event.kind) or f"the {kind_in_words(event).lower()} {event.body.name}".strip(),
+        reason=reason,
+        shown=suspect.shown and not history.lacks_payloads,
+    )
+
+
 def diagnose(
     history: History,
     findings: Sequence[Finding] = (),
@@ -125,16 +155,26 @@ def diagnose(
     value: str | None = None,
     good: Sequence[Profile] = (),
 ) -> Diagnosis:
-    """From observations alone."""
+    """Diagnoses a run from observations alone, with no experiment."""
     peers, compared = contrast(history, good) if good else ([], [])
     suspects = _with_contrast(list(_observed(history, findings, step, value)), compared, step, value is not None)
-    return Diagnosis(history.run_id, ranked(suspects)[:MAX_SUSPECTS], [peer.run_id for peer in peers])
+    described = [_described(history, suspect) for suspect in ranked(suspects)[:MAX_SUSPECTS]]
+    return Diagnosis(history.run_id, described, [peer.run_id for peer in peers])
 
 
 def with_trial(diagnosis: Diagnosis, trial: Trial) -> Diagnosis:
     suspects = list(diagnosis.suspects)
     if step := trial.step:
         suspects.append(
-            Suspect(diagnosis.run_id, step.start.id, step.number, "model", trial.summary, Weight.TESTED, tested=True)
+            Suspect(
+                diagnosis.run_id,
+                step.start.id,
+                step.number,
+                "model",
+                trial.summary,
+                Weight.TESTED,
+                tested=True,
+                shown=True,
+            )
         )
     return dataclasses.replace(diagnosis, suspects=ranked(suspects)[:MAX_SUSPECTS], trial=trial)
