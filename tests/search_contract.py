@@ -12,6 +12,9 @@ from fastapi.testclient import TestClient
 import backtrail
 from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
+from backtrail.queries.filters import RunFilter, Selection
+from backtrail.stream_processors import word_index
+from backtrail.stream_processors.policy import word_hasher_of
 from tests.support import AGENTS, ROOT, cli, eventually, http_server, python, sql
 
 COST = (1000 * 2.5 + 200 * 10) / 1e6  # of one call to gpt-4o, at its listed price
@@ -150,6 +153,21 @@ def indexed(run_id):
         return bool(sql(f"SELECT 1 FROM word_rows WHERE run_id = '{run_id}' AND notEmpty(words)"))
     with deployment._index() as index:
         return bool(index.execute("SELECT 1 FROM words WHERE run_id = ? AND length(hashes)", (run_id,)).fetchone())
+
+
+def test_an_index_made_under_earlier_word_rules_hides_no_run_and_a_rebuild_replaces_it(desk, monkeypatch):
+    def runs_read_for(word):
+        deployment = open_deployment()
+        words = word_hasher_of(deployment.settings).hashed("default", [word])
+        return len(deployment.runs(Selection("default", RunFilter(), words=words), 9))
+
+    with monkeypatch.context() as earlier_rules:
+        earlier_rules.setattr(word_index, "RULES_VERSION", word_index.RULES_VERSION - 1)
+        earlier_rules.setattr(word_index, "words_of", lambda _: {b"other"})
+        assert cli("rebuild", "--from-archive").status == 0
+    assert (runs_read_for(b"kettle"), found(desk, "search", "kettle")) == (4, ["hello"])
+    assert cli("rebuild", "--from-archive").status == 0
+    assert (runs_read_for(b"kettle"), found(desk, "search", "kettle")) == (1, ["hello"])
 
 
 def test_scores_survive_a_rebuild_and_go_with_their_run(desk, settle, monkeypatch):

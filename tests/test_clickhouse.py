@@ -16,12 +16,16 @@ import pytest
 
 from backtrail.errors import ServiceError
 from backtrail.operations.clickhouse_checks import judge_replica
+from backtrail.queries.filters import RunFilter, Selection
+from backtrail.queries.runs import find_runs
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
 from backtrail.sinks.clickhouse.replicas import Quorum, current_tables, writing_urls
 from backtrail.sinks.clickhouse.warehouse import TABLES, Warehouse
 from backtrail.stream_processors import outputs
-from backtrail.stream_processors.rows import Judged
+from backtrail.stream_processors.rows import Judged, bare_run_row
+from backtrail.stream_processors.warehouse_outputs import write_rows
+from backtrail.stream_processors.word_index import WordHasher
 from infra.native import NativeStack
 from tests.support import http_server
 
@@ -117,10 +121,24 @@ def test_a_repeated_insert_is_not_dropped_by_a_server_that_deduplicates(warehous
     with closing(Warehouse(at(settings, url, *[url] * ("replicas" in server)))) as writer:
         for number in (7, 8, 7):
             writer.insert("word_rows", words(number))
-        assert warehouse.query("SELECT words FROM word_rows FINAL") == [{"words": [7]}]
-        writer.forget_words([StreamKey("default", "run")])
-        writer.insert("word_rows", words(7))
-        assert run_ids(warehouse) == ["run"]
+    assert warehouse.query("SELECT words FROM word_rows FINAL") == [{"words": [7]}]
+
+
+@pytest.mark.parametrize("has_replicas", [False, True])
+def test_a_run_whose_words_were_forgotten_and_indexed_again_is_found(warehouse, settings, has_replicas):
+    warehouse.command("ALTER TABLE word_rows MODIFY SETTING non_replicated_deduplication_window = 100")
+    key, hashed = StreamKey("default", "run"), WordHasher(b"key").hashed("default", [b"kettle"])
+    judged = Judged(key, bare_run_row(key, "sealed", 1, []) | {"word_key": hashed.key_id}, words=hashed)
+
+    def holders():
+        return [row["run_id"] for row in find_runs(warehouse, Selection(None, RunFilter(), words=hashed), 9)]
+
+    with closing(Warehouse(at(settings, settings.clickhouse_url, *[settings.clickhouse_url] * has_replicas))) as writer:
+        write_rows(writer, [judged])
+        writer.forget_words([key])
+        assert holders() == []
+        write_rows(writer, [judged])
+    assert holders() == ["run"]
 
 
 def test_a_server_older_than_26_2_is_not_sent_the_setting_that_it_lacks(warehouse, settings, proxy):

@@ -132,9 +132,9 @@ def test_imports_keep_sessions_users_and_rewards(data):
     assert rewards == sorted(each["reward"] for each in conversations)
 
 
-def test_runs_of_the_first_release_gain_search_by_a_rebuild():
-    unpack_home(ROOT / "tests/golden/homes/1.0.0", Path.cwd())
-    assert cli("rebuild").status == 0
+@pytest.mark.parametrize("release", ["1.0.0", "2.0.0"])
+def test_the_home_of_an_earlier_release_is_searched_as_it_is(release):
+    unpack_home(ROOT / "tests/golden/homes" / release, Path.cwd())
     assert "librarian" in {hit["agent"] for hit in cli("search", "kites", "--json").json}
 
 
