@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import console, diagnosis, finding, last_release, pipeline, reading, recording, sessions
+from benchmarks import console, diagnosis, last_release, pipeline, reading, recording, searching, sessions
 from benchmarks.harness import Bench
 from infra.stack import temporary_stack
 
@@ -26,7 +26,7 @@ BENCHMARKS = {
     "replay": reading.replay_overhead,
     "long-run": reading.long_run,
     "queries": reading.queries,
-    "search": finding.search,
+    "search": searching.search,
     "diagnosis": diagnosis.accuracy,
     "cohort": reading.cohort,
     "session": sessions.long_session,

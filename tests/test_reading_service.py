@@ -16,7 +16,7 @@ from backtrail.queries.filters import RunFilter
 from backtrail.reading.asker import Asker, NotAllowedError
 from backtrail.reading.browsing import Browsing
 from backtrail.reading.lists import Wanted
-from backtrail.reading.opened import OpenedRuns
+from backtrail.reading.opened_runs import OpenedRuns
 from backtrail.schemas.bodies import Comparison, GateResult
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.settings import load_settings

@@ -14,11 +14,11 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
 from backtrail.producers.recording.lifecycle import flush
 from backtrail.queries.runs import are_sealed, violations_of
+from backtrail.reading.results import Row
 from backtrail.replay.host.runner import replay_stored
 from backtrail.replay.plan import Plan, Report
 from backtrail.schemas.findings import Code
 from backtrail.schemas.keys import StreamKey
-from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import counted, dollars
 
 _WAIT_S = 30

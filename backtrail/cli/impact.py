@@ -14,8 +14,8 @@ from backtrail.evidence.steps import step_named
 from backtrail.forensics.causes.exposure import exposure_at
 from backtrail.forensics.causes.harm_rules import counts_of
 from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs, may_need_undoing
+from backtrail.reading.results import Row
 from backtrail.replay.plan import Effect
-from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import counted
 
 _MAX_SHOWN: Final = 50

@@ -10,8 +10,8 @@ from backtrail.cli.opening import deployed, reading_of
 from backtrail.cli.terminal import SEVERITY_STYLES, say, say_json, say_table, styled
 from backtrail.errors import InputError
 from backtrail.operations.rebuild import rebuild
+from backtrail.queries.metric_names import METRICS, metric_in_words
 from backtrail.queries.moments import read_period
-from backtrail.queries.quality import METRICS, shown
 from backtrail.wording import counted
 
 
@@ -47,13 +47,13 @@ def report(arguments: Namespace) -> int:
     say(
         styled(f"Replay quality over {counted(fleet['runs'], 'run')} and {counted(fleet['replays'], 'replay')}", "bold")
     )
-    say_table([], ([title, shown(metric, fleet[metric])] for metric, title in METRICS.items()), "  ")
+    say_table([], ([title, metric_in_words(metric, fleet[metric])] for metric, title in METRICS.items()), "  ")
     rates = ("manifest_completeness", "artifact_availability_rate", "full_replay_success_rate")
     tables: list[tuple[list[str], list[list[object]]]] = [
         (
             ["RELEASE", "NAME", "RUNS", "MANIFEST", "ARTIFACTS", "FULL REPLAY"],
             [
-                [r["release"][:12] or "(none)", r["name"], r["runs"], *(shown(m, r[m]) for m in rates)]
+                [r["release"][:12] or "(none)", r["name"], r["runs"], *(metric_in_words(m, r[m]) for m in rates)]
                 for r in found["by_release"]
             ],
         ),

@@ -10,8 +10,8 @@ from backtrail.cli.opening import deployed, reading_of
 from backtrail.cli.terminal import clipped, say, say_json, say_table, styled, width_of
 from backtrail.errors import BacktrailError
 from backtrail.queries.filters import RunFilter, checked_filter
+from backtrail.reading.results import Row
 from backtrail.reading.service import Reading
-from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import dollars
 
 _FILTERS: Final = ("session", "subject", "label", "score", "agent", "release", "code", "since", "until")

@@ -1,1 +1,1 @@
-"""The web console and its API, which read runs and add scores, and the OTLP intake."""
+"""The web console and its API, which read runs and add scores through `backtrail.reading`, and the OTLP intake."""

@@ -15,10 +15,10 @@ from backtrail.console.api import api
 from backtrail.console.pages import comparing, fleet, incident, releases, run, runs
 from backtrail.console.rendering import POLICY, render
 from backtrail.deployment.base import Deployment
-from backtrail.deployment.reader import NoMatchError
 from backtrail.errors import BacktrailError
 from backtrail.reading.asker import NotAllowedError
-from backtrail.reading.opened import OpenedRuns
+from backtrail.reading.opened_runs import OpenedRuns
+from backtrail.reading.results import NoMatchError
 from backtrail.reading.service import no_match
 
 _HEADERS: Final = {

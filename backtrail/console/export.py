@@ -11,7 +11,7 @@ from backtrail.forensics.investigation.context import check_values_can_be_follow
 from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.forensics.reports.replays import KeptReplay
 from backtrail.forensics.scores import ScoreModel
-from backtrail.reading.opened import OpenedRun
+from backtrail.reading.opened_runs import OpenedRun
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 from backtrail.settings import Price

@@ -15,7 +15,7 @@ from urllib.parse import quote, urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from backtrail.console import figures, values
+from backtrail.console import lineage_drawing, values
 from backtrail.forensics.reports import explain
 from backtrail.forensics.reports.replays import MAX_REPLAYS_READ
 from backtrail.forensics.scores import NOTE
@@ -87,8 +87,8 @@ _templates.globals.update(
     WHOLE=values.WHOLE,
     NOTE=NOTE,
     MAX_REPLAYS_READ=MAX_REPLAYS_READ,
-    ROW_PX=figures.ROW_PX,
-    node_position=figures.node_position,
+    ROW_PX=lineage_drawing.ROW_PX,
+    node_position=lineage_drawing.node_position,
     headline=explain.headline,
     kind_in_words=explain.kind_in_words,
     nature=explain.nature,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple
 
-from backtrail.console import figures
+from backtrail.console import lineage_drawing
 from backtrail.console.rendering import address
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
@@ -14,7 +14,7 @@ from backtrail.forensics.causes.wording import origin_in_words
 from backtrail.forensics.reports.checklist import Answer
 from backtrail.forensics.reports.conversation import Entry, Item, Narrator, answer_parts, request_turns
 from backtrail.providers.messages import Turn
-from backtrail.reading.opened import OpenedRun
+from backtrail.reading.opened_runs import OpenedRun
 from backtrail.schemas.bodies import Body, ModelOutput, ModelRequest
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, text_of
@@ -130,10 +130,10 @@ class RunViews:
         answer = answer_parts(self.graph, event)
         return request_turns(self.graph, event) + [Turn("answer", answer)] * bool(answer)
 
-    def arcs(self, events: Sequence[Event[Body]]) -> list[figures.Arc]:
+    def arcs(self, events: Sequence[Event[Body]]) -> list[lineage_drawing.Arc]:
         serious = (finding for finding in self.findings if finding["severity"] != "notice")
         violated = {(each["events"][0], other): each["code"] for each in serious for other in each["events"][1:]}
-        return figures.arcs(self.graph, events, violated)
+        return lineage_drawing.arcs(self.graph, events, violated)
 
     def relations(self, events: Sequence[Event[Body]]) -> list[Relation]:
         own = {event.id for event in events}

@@ -2,32 +2,10 @@
 
 from typing import Any, Final
 
+from backtrail.queries.metric_names import METRICS
 from backtrail.sinks.clickhouse.warehouse import RATES, Warehouse
 
-METRICS: Final = {
-    "manifest_completeness": "Manifest completeness",
-    "artifact_availability_rate": "Artifact availability",
-    "hash_verification_rate": "Hash verification",
-    "full_replay_success_rate": "Full replay success",
-    "partial_replay_rate": "Partial replays",
-    "missing_artifact_rate": "Replays with missing artifacts",
-    "schedule_sensitivity_rate": "Schedule sensitivity",
-    "counterfactual_coverage": "Counterfactual coverage",
-    "verifier_replay_agreement": "Verifier-replay agreement",
-    "replay_cost_cpu_ms": "Replay cost, CPU",
-    "replay_cost_tokens": "Replay cost, live tokens",
-    "replay_latency_ms": "Replay latency",
-}
 _WITHIN: Final = "{tenant:String} IN ('', tenant) AND ({days:UInt32} = 0 OR day > toDate(now('UTC')) - {days:UInt32})"
-
-
-def shown(metric: str, value: float | None) -> str:
-    """A rate below one never rounds up to 100%."""
-    if value is None:
-        return "no data"
-    if metric.endswith(("_ms", "_tokens")):
-        return f"{value:,.0f}" + " ms" * metric.endswith("_ms")
-    return f"{min(value, 0.999) if value < 1 else 1:.1%}".replace(".0%", "%")
 
 
 def fleet_report(warehouse: Warehouse, tenant: str | None, days: int = 0) -> dict[str, Any]:
@@ -37,10 +15,9 @@ def fleet_report(warehouse: Warehouse, tenant: str | None, days: int = 0) -> dic
     grouped = query(f"""
         SELECT grouping(release, day) AS level, release, day, {RATES} FROM _quality WHERE {_WITHIN}
         GROUP BY GROUPING SETS ((), (release), (day))""")
-    names = {
-        r["release"]: r["name"]
-        for r in query("SELECT release, any(release_name) AS name FROM run_rows GROUP BY release")
-    }
+    named = query("""
+        SELECT release, max(release_name) AS name FROM run_rows WHERE {tenant:String} IN ('', tenant) GROUP BY release""")
+    names = {row["release"]: row["name"] for row in named}
     levels: dict[int, list[dict[str, Any]]] = {1: [], 2: [], 3: []}
     for row in grouped:
         levels[row.pop("level")].append(row)

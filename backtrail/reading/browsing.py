@@ -20,7 +20,7 @@ from backtrail.producers.log.spool import Spool
 from backtrail.queries.filters import RunFilter, cursor_of
 from backtrail.queries.runs import found_by_audits
 from backtrail.reading.lists import RUNS_A_PAGE, Figures, Found, Wanted, find_anything
-from backtrail.reading.opened import OpenedRun, OpenedRuns
+from backtrail.reading.opened_runs import OpenedRun, OpenedRuns
 from backtrail.reading.service import Reading, no_match
 from backtrail.replay.plan import Report
 from backtrail.schemas.keys import StreamKey, StreamKind

@@ -10,10 +10,9 @@ from backtrail.console.charts import Bar, Chart, Stretches
 from backtrail.console.dependencies import Days, Read, Who
 from backtrail.console.rendering import address, render
 from backtrail.forensics.scores import NOTE
-from backtrail.queries.overview import Overview
-from backtrail.queries.quality import METRICS, shown
+from backtrail.queries.metric_names import METRICS, metric_in_words
 from backtrail.queries.traits import TRAITS
-from backtrail.sinks.clickhouse.warehouse import Row
+from backtrail.reading.results import Overview, Row
 from backtrail.wording import dollars, duration
 
 _MAX_LISTED: Final = 10
@@ -67,7 +66,7 @@ def _charts(runs: Overview, stretches: Stretches, scores: Sequence[Row]) -> Iter
 
 def _quality_by_day(days: Sequence[Row]) -> Iterator[Chart]:
     for metric in ("manifest_completeness", "artifact_availability_rate", "full_replay_success_rate"):
-        bars = [Bar(day["day"], day[metric], shown(metric, day[metric]), "") for day in days]
+        bars = [Bar(day["day"], day[metric], metric_in_words(metric, day[metric]), "") for day in days]
         yield Chart(f"{METRICS[metric]}, on the last {len(days)} days with runs", bars)
 
 
@@ -76,7 +75,9 @@ def _quality(figures: dict[str, Any], runs: Overview, replayed: Overview, since:
         counts = overview.having(set(traits.values()))
         for metric, trait in traits.items():
             link = address("runs", having=trait, **{period: since})
-            yield Quality(METRICS[metric], shown(metric, figures[metric]), counts[trait], TRAITS[trait].title, link)
+            yield Quality(
+                METRICS[metric], metric_in_words(metric, figures[metric]), counts[trait], TRAITS[trait].title, link
+            )
 
 
 @routes.get("/")

@@ -8,14 +8,12 @@ from fastapi import APIRouter
 
 from backtrail.console.dependencies import PageNumber, Read, Typed, Who
 from backtrail.console.rendering import Page, render
-from backtrail.deployment.reader import NoMatchError
 from backtrail.errors import MissingExtraError, ServiceError
 from backtrail.forensics.gating.regressions import changes_between
-from backtrail.governance.releases import Stored
 from backtrail.reading.browsing import Browsing
+from backtrail.reading.results import NoMatchError, Row, StoredRelease
 from backtrail.reading.service import no_match
 from backtrail.schemas.keys import StreamKind
-from backtrail.sinks.clickhouse.warehouse import Row
 
 RELEASES_A_PAGE: Final = 50
 _MAX_COMPARABLE: Final = 1000  # the newest releases, among which the one before is looked for
@@ -46,14 +44,16 @@ def _whole_id(read: Browsing, tenant: str, typed: str) -> str:
     return typed
 
 
-def _one_before(rows: Sequence[Row], own: Row | None, stored: Stored | None) -> Row | None:
+def _one_before(rows: Sequence[Row], own: Row | None, stored: StoredRelease | None) -> Row | None:
     """The same agent's previous release. For a release that never ran, it is the latest release with the same name."""
     if own is None:
         return next((row for row in rows if stored and row["name"] == stored.manifest.name), None)
     return next((row for row in rows[rows.index(own) + 1 :] if set(row["agents"]) & set(own["agents"])), None)
 
 
-def _in_production(read: Browsing, tenant: str, release: str, against: str, stored: Stored | None) -> dict[str, Any]:
+def _in_production(
+    read: Browsing, tenant: str, release: str, against: str, stored: StoredRelease | None
+) -> dict[str, Any]:
     with read.within(tenant).figures() as figures:
         rows = [row for row in figures.overview().by_release(_MAX_COMPARABLE) if row["release"]]
         own = next((row for row in rows if row["release"] == release), None)

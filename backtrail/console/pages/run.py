@@ -21,7 +21,7 @@ from backtrail.forensics.investigation.context import good_runs
 from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.forensics.scores import NOTE
 from backtrail.reading.browsing import Browsing
-from backtrail.reading.opened import OpenedRun
+from backtrail.reading.opened_runs import OpenedRun
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import Event
 
