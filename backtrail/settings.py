@@ -56,7 +56,7 @@ class RetentionRule(_Section):
 class Price(_Section):
     """What the models that match `model` cost at the hosts that match `host`. In both, * stands for any text.
 
-    It gives either rates, in dollars for a million tokens, or `sold_by`.
+    It gives rates, in dollars for a million tokens, or `sold_by`, or only what is `free`.
     """
 
     model: str = "*"
@@ -68,12 +68,15 @@ class Price(_Section):
     rates: dict[str, Dollars] = {}  # for other units, under genai-prices' names, such as input_audio_mtok
     terms: dict[str, str] = {}  # that these rates are for, such as a service tier; by default, the standard ones
     sold_by: str = ""  # the id of the list in genai-prices that applies, or "maker" for each model's own maker
-    free: tuple[str, ...] = ()  # fields of the usage that add nothing to the bill
+    free: tuple[str, ...] = ()  # fields of the usage, and kinds of request, that add nothing to the bill
 
     @model_validator(mode="after")
     def _has_rates_or_a_list(self) -> "Price":
-        if (self.input is None) == (not self.sold_by):
-            raise ValueError("a price needs either `input` or `sold_by`")
+        has_rates = any((self.input is not None, self.output, self.cached_input, self.cache_write, self.rates, self.terms))
+        if has_rates and self.sold_by:
+            raise ValueError("a price gives either rates or `sold_by`, and not both")
+        if self.input is None and (has_rates or not (self.sold_by or self.free)):
+            raise ValueError("a price needs `input`, unless it gives only `sold_by` or `free`")
         return self
 
 

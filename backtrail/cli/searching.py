@@ -54,7 +54,7 @@ def runs(arguments: Namespace) -> int:
             "RELEASE": lambda row: clipped(row["release_name"], 16) or row["release"][:12],
             "STATE": lambda row: "erased" if row["erased"] else row["state"],
             "OUTCOME": lambda row: row["verdict"] or row["ending"],
-            "COST": lambda row: dollars(row["cost_usd"]) if row["cost_usd"] else "",
+            "COST": _cost_of,
             "VIOLATIONS": lambda row: styled(row["violations"] or "", "red"),
             "TASK": lambda row: row.get("task", ""),
         }

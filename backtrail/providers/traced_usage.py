@@ -41,6 +41,8 @@ _OTHER_ATTRIBUTES: Final = {
     "gen_ai.cost.total_cost": "cost",
     "llm.cost.prompt": "input_cost",
     "llm.cost.completion": "output_cost",
+    "ai.usage.cachedInputTokens": "cached_tokens",
+    "ai.usage.reasoningTokens": "reasoning_tokens",
 }
 _TIERS: Final = (
     "openai.response.service_tier", "gen_ai.openai.response.service_tier", "gen_ai.response.service_tier",

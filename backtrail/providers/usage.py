@@ -26,6 +26,7 @@ TRACED_COST: Final = "traced_cost"  # dollars, by the account of an imported tra
 SERVICE_TIER: Final = "service_tier"
 CUT_SHORT: Final = "cut_short"  # the stream ended before its final counts
 ERROR_TYPE: Final = "error_type"  # of a call that got no response
+REQUEST_KIND: Final = "request_kind"  # of a billed request whose usage no reader takes, such as speech
 
 _TERM_NAMES: Final = {
     "service_tier": SERVICE_TIER,
@@ -40,6 +41,11 @@ _TERM_NAMES: Final = {
 _LABELS: Final = ("modality", "ttl", "type")  # the members that tell apart the items of a list of counts
 # These names go into the hashed part of an event, which can never be erased, so they are held to a plain form.
 _PLAIN_NAME: Final = re.compile(r"[\w.-]{1,96}", re.ASCII)
+# A usage object with a count of tokens that is not zero. Inside a JSON string its quotes would be escaped.
+_TOKENS_USED: Final = re.compile(
+    rb'"(?:usage|usageMetadata|billed_units)"\s{0,9}:\s{0,9}\{[^{}]{0,400}?[tT]oken\w{0,9}"\s{0,9}:\s{0,9}[1-9]'
+)
+_ENDS_BYTES: Final = 16_384
 _UNREADABLE: Final = "unreadable"
 _MAX_FIELDS: Final = 64
 _MAX_DEPTH: Final = 5
@@ -82,6 +88,11 @@ def other_counts(usage: Json, counted: Collection[str]) -> dict[str, float]:
             name = _plain(path) if len(found) < _MAX_FIELDS else _UNREADABLE
             found[name] = found.get(name, 0.0) + (amount or 0.0)
     return found
+
+
+def reports_tokens(response: bytes) -> bool:
+    """Whether a response of any shape looks like a model's. Usage stands near the start or the end of one."""
+    return any(_TOKENS_USED.search(part) for part in {response[:_ENDS_BYTES], response[-_ENDS_BYTES:]})
 
 
 def add_count(answer: Answer, name: str, count: float = 1) -> None:

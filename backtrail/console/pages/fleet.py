@@ -56,7 +56,8 @@ def _charts(runs: Overview, stretches: Stretches, scores: Sequence[Row]) -> Iter
     yield Chart.over(stretches, "Runs", of("runs"), whole)
     yield Chart.over(stretches, "Failed", of("failed"), whole, having="failed")
     yield Chart.over(stretches, "With a violation", of("violated"), whole, having="violation")
-    yield Chart.over(stretches, "Cost", of("dollars", "priced"), dollars, having="cost")
+    cost = "Cost, at least" if any(row["unpriced"] for row in rows.values()) else "Cost"
+    yield Chart.over(stretches, cost, of("dollars", "priced"), dollars, having="cost")
     yield Chart.over(stretches, "Duration, 95th percentile", of("p95_s", "timed"), duration, having="duration")
     by_time = runs.scores(stretches.width_us) if scores else []
     for name in (score["name"] for score in scores[:_CHARTED_SCORES]):

@@ -17,15 +17,17 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.providers.base import BATCH, Api, json_frames
 from backtrail.providers.reading import billed_as, read_answer, read_prompt, recognise, revision_of
 from backtrail.providers.traced_usage import read_traced_usage, traced_error_type, traced_host
-from backtrail.providers.usage import billing_fields
+from backtrail.providers.usage import REQUEST_KIND, billing_fields, reports_tokens
 from backtrail.schemas.bodies import RETURNED, Body, ModelOutput, Span, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import integer, members, parse, text_of
 from backtrail.schemas.wire.codec import schema_version
 from backtrail.stream_processors.pricing.cost import Reason, Unpriced
+from backtrail.stream_processors.pricing.price_lists import sells_only_models
 
 _FIRST_VERSION_WITH_USAGE: Final = 3
 _STILL_WORKING: Final = ("queued", "in_progress")
+_UNKNOWN_API: Final = "unknown_api"  # the kind of a request that no route matches, and whose response counts tokens
 
 
 class Exchange(NamedTuple):
@@ -58,31 +60,34 @@ class Charges:
         return self._completed(call)
 
     def other_requests(self) -> Iterator[Exchange]:
-        """Plain HTTP requests that may have been billed. An earlier release marked none, and knew fewer model APIs."""
+        """Plain HTTP requests that may have been billed."""
         for action in self._graph.of(ToolAction):
-            body = action.body
-            if body.billed_as or (body.role == "http" and body.effect and lacks_usage(action)):
+            if action.body.billed_as or (action.body.role == "http" and action.body.effect):
                 yield self._exchange(action)
 
     def calls_of(self, exchange: Exchange) -> Sequence[ModelOutput]:
         """The model calls that one of `other_requests` paid for. Raises `Unpriced` if they cannot be had."""
         action, end = exchange.action, exchange.end
-        request = self._payloads.get(action, "request") or (end and self._payloads.get(end, "request"))
-        api = None if action.body.billed_as else recognise(exchange.method, exchange.url, request)
-        kind = action.body.billed_as or billed_as(exchange.method, exchange.url, request)
         reply = members(self._payloads.json(end, "http")) if end else {}
         status = integer(reply.get("status")) or 0
-        if not (api or kind) or status >= 400:
+        if status >= 400:
             return []
-        response = (end and self._payloads.get(end, "response")) or b""
-        host = _host_in(exchange.url) or action.body.name
+        host, response = _host_in(exchange.url) or action.body.name, self._response_of(exchange)
+        api, kind, request = None, action.body.billed_as, None
+        if lacks_usage(action):  # an earlier release marked no request as billed, and knew fewer model APIs
+            request = self._payloads.get(action, "request") or (end and self._payloads.get(end, "request"))
+            if request is None and sells_only_models(host):
+                raise Unpriced(Reason.NOT_KEPT, f"a request to {host}, which an earlier release recorded")
+            api = recognise(exchange.method, exchange.url, request)
+            kind = billed_as(exchange.method, exchange.url, request)
         if api:
             ending = getattr(end.body, "ending", "") if end else ""
             call = _call_from(api, parse(request or b""), response, reply)
             return [self._completed(dataclasses.replace(call, host=host, status=status, ending=ending))]
         if kind == BATCH:
             return self._results_of_batch(text_of(members(parse(response)).get("id")), host)
-        raise Unpriced(Reason.UNPRICED_REQUEST, f"{kind} at {host}")
+        kind = kind or (_UNKNOWN_API if reports_tokens(response) else "")
+        return [ModelOutput(name="", host=host, terms={REQUEST_KIND: kind})] if kind else []
 
     def span_attributes(self, span: Event[Body]) -> dict[str, Any] | None:
         kept = members(self._payloads.json(span, "attributes"))

@@ -84,6 +84,12 @@ def _seller_at(host: str) -> "Provider | None":
     return next((seller for seller in sellers() if re.match(seller.api_pattern, f"https://{host}/")), None)
 
 
+def sells_only_models(host: str) -> bool:
+    """Google's pattern matches all its services, such as storage and mail."""
+    seller = _seller_at(host)
+    return seller is not None and (seller.id != "google" or "aiplatform" in host or "generativelanguage" in host)
+
+
 def _is_private(host: str) -> bool:
     """A server of the user's own is taken for a proxy that passes on the bill unchanged."""
     try:
@@ -128,9 +134,8 @@ def find_listing(host: str, provider: str, sold_by: str, asked: str, served: str
 
     by_request, by_answer = listed(asked), listed(served)
     is_shortened = served in asked
-    if by_request and (
-        not served or by_request.seller.id == "aws"
-    ):  # at Bedrock, the id that is asked for has the region
+    # At Bedrock, only the id that is asked for names the region, which bears on the price.
+    if by_request and (not served or by_request.seller.id == "aws"):
         return by_request
     if by_request and by_answer and is_shortened and by_request.model is not by_answer.model:
         # Azure answers with a family's name. "ada" can only be that, but "gpt-4" may be a gateway's fallback.

@@ -59,18 +59,24 @@ class Pricer:
         if call.input_tokens is None and _was_refused(call):
             return 0.0, Source.REFUSED
         served = call.revision.partition("+")[0]
-        own = [price for price in self._own_prices if _applies(price, call, served)]
+        matching = [price for price in self._own_prices if _applies(price, call, served)]
+        free = [name for price in matching for name in price.free]
+        if kind := call.terms.get(usage.REQUEST_KIND):
+            if kind not in free:
+                raise Unpriced(Reason.UNPRICED_REQUEST, f"{kind} at {call.host}")
+            return 0.0, Source.OWN_PRICE
+        own = [price for price in matching if price.sold_by or price.input is not None]
         has_own_rates = bool(own) and not own[0].sold_by
         if usage.TRACED_COST in call.other_usage and not has_own_rates:  # a tracer knows nothing of a private rate
             return _checked(call.other_usage[usage.TRACED_COST]), Source.TRACED
         _check_is_final(call)
         if has_own_rates:
-            return _at_own_rates(call, own), Source.OWN_PRICE
+            return _at_own_rates(call, own, free), Source.OWN_PRICE
         found = find_listing(call.host, call.provider, own[0].sold_by if own else "", call.name, served)
         if not isinstance(found, Listing):
             raise Unpriced(*found)
         when = datetime.fromtimestamp(time_us / 1e6, UTC) if time_us else datetime.now(UTC)
-        return _at_listed_rates(call, found, when, own[0].free if own else ()), Source.LIST_PRICE
+        return _at_listed_rates(call, found, when, free), Source.LIST_PRICE
 
 
 def _stated_cost(reported: Mapping[str, float]) -> float | None:
@@ -127,7 +133,7 @@ def _special_terms(terms: Mapping[str, str]) -> dict[str, str]:
     return special
 
 
-def _at_own_rates(call: ModelOutput, matching: Sequence[Price]) -> float:
+def _at_own_rates(call: ModelOutput, matching: Sequence[Price], free: Sequence[str]) -> float:
     from genai_prices.types import ModelPrice
 
     terms = _special_terms(call.terms)
@@ -144,7 +150,7 @@ def _at_own_rates(call: ModelOutput, matching: Sequence[Price]) -> float:
     if misspelt := sorted(rates.keys() - _price_names().values()):
         raise Unpriced(Reason.UNPRICED_UNIT, f"genai-prices has no rate named {misspelt[0]}")
     prices = ModelPrice(**{name: Decimal(str(rate)) for name, rate in rates.items()})
-    return _dollars(call, units_of(call, "", price.free), prices, f"{call.name} in `prices`")
+    return _dollars(call, units_of(call, "", free), prices, f"{call.name} in `prices`")
 
 
 def _at_listed_rates(call: ModelOutput, listing: Listing, when: datetime, free: Sequence[str]) -> float:

@@ -9,7 +9,7 @@ from typing import Final
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.spans import ancestors, spans_of
 from backtrail.providers.traced_usage import span_totals
-from backtrail.schemas.bodies import Gap, ModelOutput, ModelRequest, Span
+from backtrail.schemas.bodies import Gap, Handoff, ModelOutput, ModelRequest, Span
 from backtrail.schemas.events import Event
 from backtrail.stream_processors.pricing.charges import Charges, Exchange, lacks_usage
 from backtrail.stream_processors.pricing.cost import Cost, Reason, Source, Unpriced
@@ -32,7 +32,7 @@ def reasons_of(costs: Iterable[Cost]) -> list[str]:
 
 
 def costs_in(graph: Lineage, price: PriceCall, *, is_open: bool) -> Costs:
-    """The costs of an open run are those so far, so a call that is still under way leaves them known."""
+    """The costs of an open run are those of its finished calls. Its `graph` may hold only the newest events."""
     charges, costs = Charges(graph), dict[str, Cost]()
     for event in graph.of(ModelOutput):
         try:
@@ -42,8 +42,10 @@ def costs_in(graph: Lineage, price: PriceCall, *, is_open: bool) -> Costs:
     for exchange in charges.other_requests():
         if cost := _cost_of_request(exchange, charges, price):
             costs[exchange.action.id] = cost
-    costs.update(_costs_of_spans(graph, charges, costs))
     if not is_open:
+        costs.update(_costs_of_spans(graph, charges, costs))
+        if not costs:
+            costs.update(_agents_without_calls(graph))
         costs.update(_doubts(graph))
     return costs
 
@@ -109,6 +111,12 @@ def _remainder(stated_usd: float | None, within: Sequence[Cost]) -> Cost | None:
     return Cost(round(stated_usd - accounted, 12), Source.TRACED)
 
 
+def _agents_without_calls(graph: Lineage) -> Iterator[tuple[str, Cost]]:
+    """For a trace that has no model call. Its agent most likely called a model that nobody traced."""
+    untraced = Cost(unknown=Reason.NO_USAGE.of("the trace has an agent, and no model call"))
+    return ((span.id, untraced) for span in graph.of(Span) if span.body.role == "agent")
+
+
 def _doubts(graph: Lineage) -> Iterator[tuple[str, Cost]]:
     """Signs of model calls whose events are not here."""
     ended = {call.body.request_event for call in graph.of(ModelOutput)}
@@ -117,6 +125,7 @@ def _doubts(graph: Lineage) -> Iterator[tuple[str, Cost]]:
             yield request.id, Cost(unknown=Reason.UNFINISHED.of(f"a call of {request.body.name} never ended"))
     lost = Cost(unknown=Reason.NOT_KEPT.of("some of the run's events"))
     yield from ((gap.id, lost) for gap in graph.of(Gap) if gap.body.reason == "lost")
+    yield from ((handoff.id, lost) for handoff in graph.of(Handoff) if handoff.body.name not in graph.chains)
     for chain in graph.chains.values():
-        if chain[-1].seq - chain[0].seq >= len(chain):
+        if chain[-1].seq >= len(chain):
             yield f"{chain[0].writer}:gap", lost
