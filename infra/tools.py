@@ -28,16 +28,27 @@ def kafka_classpath() -> str:
     return f"{jars}/*"
 
 
+def _fetch(package: str, folder: Path, *, hint: str) -> None:
+    mamba = required("micromamba", "mamba", "conda", hint=hint)
+    only_conda_forge = ["--override-channels", "-c", "conda-forge"]
+    subprocess.run([mamba, "create", "-q", "-y", "-p", folder, *only_conda_forge, package], check=True)
+
+
 def from_conda_forge(program: str, package: str) -> str:
     path = CACHE / package / "bin" / program
     if not path.exists():
         if found := shutil.which(program):
             return found
-        mamba = required(
-            "micromamba", "mamba", "conda", hint=f"put {program} on PATH, or install micromamba to fetch it"
-        )
-        subprocess.run([mamba, "create", "-q", "-y", "-p", CACHE / package, "-c", "conda-forge", package], check=True)
+        _fetch(package, CACHE / package, hint=f"put {program} on PATH, or install micromamba to fetch it")
     return str(path)
+
+
+def python(version: str) -> str:
+    """Always conda-forge's build, since a name such as `python3.13` on PATH is often a shim with nothing behind it."""
+    folder = CACHE / f"python-{version}"
+    if not (folder / "bin" / "python").exists():
+        _fetch(f"python={version}", folder, hint=f"it is needed to fetch Python {version}")
+    return str(folder / "bin" / "python")
 
 
 def minio() -> str:

@@ -10,7 +10,8 @@ error it is:
   the hook had not yet called it.
 
 So a hook must make the agent's call through the original that it was given, and at most once unless the call only
-reads. If it changes the arguments so that the result is of another kind, the code after the call must be `contained`.
+reads. If it changes the arguments so that the result is of another kind, the code after the call must be `contained`,
+or the call `unremembered`.
 """
 
 import functools
@@ -113,6 +114,11 @@ class _AsyncOriginal(Original):
             self.error = error
             raise
         return result
+
+
+def unremembered(original: Function) -> Function:
+    """For a call that only reads, and whose result is not what the agent asked for. The guard must not hand that on."""
+    return functools.partial(for_the_agent, original.__wrapped__) if isinstance(original, Original) else original
 
 
 def read_ahead(original: Function, iterator: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:

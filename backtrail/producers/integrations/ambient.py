@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any, Final
 
 from backtrail.common.ownership import users_modules
-from backtrail.producers.hooking.guard import Hook, for_the_agent, hooks_caller, raise_to_agent
+from backtrail.producers.hooking.guard import Hook, for_the_agent, hooks_caller, raise_to_agent, unremembered
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.integration import Integration
 from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, rebind
@@ -139,20 +139,21 @@ def _implicit(through: Through, name: str, real: Callable[..., Any], /, *args: A
 
 # Positions are recorded, not elements, which may be any object. Drawing from a range uses the same random numbers.
 def _choice(through: Through, name: str, real: Callable[..., Any], /, seq: Sequence[Any]) -> Any:
-    return for_the_agent(getitem, seq, through(f"{name}/{len(seq)}", lambda: real(range(len(seq)))))
+    return for_the_agent(getitem, seq, through(f"{name}/{len(seq)}", lambda: unremembered(real)(range(len(seq)))))
 
 
 def _several(through: Through, name: str, real: Any, /, population: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     if not isinstance(population, Sequence):
         return real(population, *args, **kwargs)
-    drawn = through(f"{name}/{len(population)}", lambda: real(range(len(population)), *args, **kwargs))
+    draw = partial(unremembered(real), range(len(population)), *args, **kwargs)
+    drawn = through(f"{name}/{len(population)}", draw)
     return [for_the_agent(getitem, population, position) for position in drawn]
 
 
 def _shuffle(through: Through, name: str, real: Callable[..., Any], /, x: MutableSequence[Any]) -> None:
     def draw() -> list[int]:
         order = list(range(len(x)))
-        real(order)
+        unremembered(real)(order)
         return order
 
     if not isinstance(x, list):

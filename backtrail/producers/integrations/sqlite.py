@@ -5,19 +5,21 @@ Rows are read a batch ahead of the agent. In a replay a connection is to a scrat
 
 import contextvars
 import os
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial, wraps
 from itertools import islice
+from operator import index
 from types import SimpleNamespace
 from typing import Any, Final
 from urllib.parse import quote, unquote, urlsplit
-from weakref import WeakKeyDictionary
 
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.producers.capture.statements import Table, is_in_memory, statement
 from backtrail.producers.capture.uncaptured import report_use
-from backtrail.producers.hooking.guard import for_the_agent
+from backtrail.producers.hooking.guard import Hook, for_the_agent, read_ahead
 from backtrail.producers.hooking.interpreter import make_mutable
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
@@ -37,35 +39,47 @@ _FIRST_BATCH_ROWS: Final = 200
 _MAX_BATCH_ROWS: Final = 20_000
 _MAX_COPIED_BYTES: Final = 256 * 1024**2
 
-_NO_ROW: Final = object()
-
 
 class _Result:
     """What is left of a statement's rows."""
 
-    def __init__(self, recorded: Mapping[str, Any]) -> None:
-        table = Table.restored(recorded)
-        self.columns, self.rows, self.facts = table.columns, deque(table.rows), dict(table.facts)
+    def __init__(self, cursor: "weakref.ref[Any]", *, is_real: bool) -> None:
+        self._cursor = cursor  # its callback, which forgets this result, fires only while the reference is alive
+        self.is_real = is_real  # else a replay answered the statement
+        self.rows: deque[Sequence[Any]] = deque()
+        self.facts: dict[str, Any] = {}
         self.batch_rows = _FIRST_BATCH_ROWS
         self.is_closed = False
 
+    def add(self, batch: Table) -> None:
+        self.rows.extend(batch.rows)
+        self.facts.update(batch.facts)
+
 
 class _Hooks:
+    """Rows that were read ahead exist only here. So what hands them out takes no notes, and is not behind the guard."""
+
     def __init__(self, module: Any) -> None:
         self._cursor, self._connection = module.Cursor, module.Connection
         self._real = SimpleNamespace(
             **{name: getattr(module.Cursor, name) for name in dir(module.Cursor) if name != "__class__"}
         )
         self._new_cursor = module.Connection.cursor
-        self._results: WeakKeyDictionary[Any, _Result] = WeakKeyDictionary()
+        self._results: dict[int, _Result] = {}  # by the id of the cursor, whose class may have no hash
+        self._more_rows = Hook("more of SQLite's rows", self._record_more_rows)
 
-    def _batch(self, cursor: Any, size: int) -> dict[str, Any]:
+    def _new_result(self, cursor: Any, *, is_real: bool) -> _Result:
+        key = id(cursor)
+        self._results[key] = _Result(weakref.ref(cursor, lambda _: self._results.pop(key, None)), is_real=is_real)
+        return self._results[key]
+
+    def _read_batch(self, cursor: Any, result: _Result) -> Table:
         """An error in a later row is kept for the moment at which the agent would have met it."""
         rows: list[Any] = []
         facts: dict[str, Any] = {}
         factory, cursor.row_factory = cursor.row_factory, None
         try:
-            while len(rows) < size:
+            while len(rows) < result.batch_rows:
                 rows.append(self._real.__next__(cursor))
             facts["more"] = True
         except StopIteration:
@@ -77,96 +91,114 @@ class _Hooks:
             cursor.row_factory = factory
         facts |= {name: getattr(self._real, name).__get__(cursor) for name in ("rowcount", "lastrowid")}
         facts["in_transaction"] = cursor.connection.in_transaction
-        return Table([column[0] for column in cursor.description or ()], rows, facts).recorded()
+        result.add(batch := Table([column[0] for column in cursor.description or ()], rows, facts))
+        return batch
 
     def _executing(self, name: str) -> Function:
-        execute = getattr(self._real, name)
+        real, hook = getattr(self._real, name), Hook(f"sqlite3.Cursor.{name}", self._record_statement)
 
-        def captured(cursor: Any, sql: Any, /, *args: Any) -> Any:
-            if self._results:
-                self._results.pop(cursor, None)
-            if not context_scope() or not isinstance(sql, str):
-                return execute(cursor, sql, *args)
-            if name == "executemany" and args and isinstance(args[0], Iterator):
-                args = (list(args[0]), *args[1:])
-            if (described := statement("sqlite", cursor.connection, sql, args[0] if args else None)) is None:
-                return execute(cursor, sql, *args)
-            ran = []
+        @wraps(real)
+        def execute(cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._results.pop(id(cursor), None)
+            if context_scope() and args and isinstance(args[0], str) and not kwargs:
+                return hook.run(real, (cursor, *args), kwargs)
+            return real(cursor, *args, **kwargs)
 
-            def real() -> dict[str, Any]:
-                ran.append(execute(cursor, sql, *args))
-                return self._batch(cursor, _FIRST_BATCH_ROWS)
+        return execute
 
-            result = _Result(described.run(real, stand_in=real))
-            if not ran:  # this gives the cursor its description, from which a Row takes its names
-                self._real.execute(cursor, _selecting(result.columns) + " WHERE 0" if result.columns else "")
-            result.facts["is_real"] = bool(ran)
-            self._results[cursor] = result
-            return cursor
+    def _record_statement(self, execute: Function, args: tuple[Any, ...], _: object) -> Any:
+        cursor, sql, *rest = args
+        parameters = rest[0] if rest else None
+        if execute.__name__ == "executemany" and isinstance(parameters, Iterator):
+            parameters, rest[0] = read_ahead(execute, parameters)
+        if (described := statement("sqlite", cursor.connection, sql, parameters)) is None:
+            return execute(cursor, sql, *rest)
 
-        return captured
+        def real() -> dict[str, Any]:
+            execute(cursor, sql, *rest)
+            return self._read_batch(cursor, self._new_result(cursor, is_real=True)).recorded()
 
-    def _next(self, cursor: Any) -> Any:
-        result = self._results.get(cursor) if self._results else None
-        if result is None or result.is_closed:
-            return for_the_agent(self._real.__next__, cursor)
-        # This raises what reading a row would, if the connection is closed or belongs to another thread.
-        for_the_agent(self._new_cursor, cursor.connection)
+        recorded = described.run(real, stand_in=real)
+        if id(cursor) not in self._results:
+            table = Table.restored(recorded)
+            # This gives the cursor its description, from which a Row takes its names.
+            for_the_agent(self._real.execute, cursor, _selecting(table.columns) + " WHERE 0" if table.columns else "")
+            self._new_result(cursor, is_real=False).add(table)
+        return cursor
+
+    def _record_more_rows(self, read: Function, args: tuple[Any, _Result], _: object) -> None:
+        scope, result, batches = current(), args[1], []
+
+        def real() -> dict[str, Any]:
+            batches.append(read(*args))
+            return dict(batches[0].recorded())
+
+        if scope is None or (current_replay() and result.is_real):
+            read(*args)
+            return
+        call = ToolCall("sqlite", {"statement": "more rows"}, role="database", incidental=bool(origin().library))
+        recorded = cross(scope, call, real)
+        if not batches:
+            result.add(Table.restored(recorded))
+
+    def _result_of(self, cursor: Any) -> _Result | None:
+        result = self._results.get(id(cursor))
+        return result if result and not result.is_closed else None
+
+    def _next_row(self, cursor: Any, result: _Result) -> Any:
         if not result.rows and result.facts.pop("more", False):
-            self._read_more(cursor, result)
+            result.batch_rows = min(result.batch_rows * 10, _MAX_BATCH_ROWS)
+            self._more_rows.run(self._read_batch, (cursor, result), {})
         if result.rows:
             row = result.rows.popleft()
             return cursor.row_factory(cursor, row) if cursor.row_factory else row
         raise result.facts.pop("error", StopIteration)
 
-    def _read_more(self, cursor: Any, result: _Result) -> None:
-        result.batch_rows = min(result.batch_rows * 10, _MAX_BATCH_ROWS)
-        real, scope = partial(self._batch, cursor, result.batch_rows), current()
-        call = ToolCall("sqlite", {"statement": "more rows"}, role="database", incidental=bool(origin().library))
-        is_unrecorded = scope is None or (current_replay() and result.facts["is_real"])
-        more = _Result(real() if is_unrecorded or scope is None else cross(scope, call, real))
-        result.rows, result.facts = more.rows, result.facts | more.facts
-
     def _fetching(self, name: str) -> Function:
-        fetch = getattr(self._real, name)
+        real = getattr(self._real, name)
 
-        def captured(cursor: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (self._results and cursor in self._results):
-                return fetch(cursor, *args, **kwargs)
-            rows = iter(partial(self._next, cursor), _NO_ROW)
+        @wraps(real)
+        def fetch(cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (result := self._result_of(cursor)) is None:
+                return real(cursor, *args, **kwargs)
+            # A cursor with no rows raises what this one would: for a closed connection, another thread, or an argument.
+            empty = self._new_cursor(cursor.connection)
+            if name == "__next__":
+                return self._next_row(cursor, result)
+            real(empty, *args, **kwargs)
+            rows = _until_stopped(partial(self._next_row, cursor, result))
             if name == "fetchmany":
-                return list(islice(rows, next(iter((*args, *kwargs.values())), cursor.arraysize)))
+                size = index(next(iter((*args, *kwargs.values())), cursor.arraysize))
+                return list(islice(rows, None if size <= 0 and _fetches_all_for_no_size(real, empty) else size))
             return next(rows, None) if name == "fetchone" else list(rows)
 
-        return captured
+        return fetch
 
     def _fact(self, name: str) -> property:
         def read(cursor: Any) -> Any:
-            result = self._results.get(cursor) if self._results else None
-            return result.facts[name] if result else getattr(self._real, name).__get__(cursor)
+            result = self._results.get(id(cursor))
+            return result.facts[name] if result and name in result.facts else getattr(self._real, name).__get__(cursor)
 
         return property(read)
 
-    def _close(self, cursor: Any) -> None:
-        self._real.close(cursor)
-        if result := self._results.get(cursor):
-            result.rows.clear()
-            result.is_closed = True
+    def _closing(self) -> Function:
+        @wraps(self._real.close)
+        def close(cursor: Any) -> None:
+            self._real.close(cursor)
+            if result := self._result_of(cursor):
+                result.rows.clear()
+                result.is_closed = True
+
+        return close
 
     def _shortcut(self, name: str) -> Function:
         """A connection's own method would run the statement in native code, past the cursor's."""
-        new_cursor = self._connection.cursor
-        return lambda connection, /, *args: getattr(new_cursor(connection), name)(*args)
 
-    def _ending(self, sql: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
-        def captured(connection: Any, /, *args: Any) -> Any:
-            described = statement("sqlite", connection, sql(*args)) if context_scope() else None
-            if described is None:
-                return end(connection, *args)
-            described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
-            return gives  # and not recorded, since `false` would read as a commit that failed
+        @wraps(getattr(self._connection, name))
+        def execute(connection: Any, /, *args: Any) -> Any:
+            return getattr(self._new_cursor(connection), name)(*args)
 
-        return captured
+        return execute
 
     def install(self) -> None:
         cursor, connection = self._cursor, self._connection
@@ -175,15 +207,39 @@ class _Hooks:
         for name in ("execute", "executemany", "executescript"):
             setattr(cursor, name, self._executing(name))
             setattr(connection, name, self._shortcut(name))
-        for name in ("fetchone", "fetchmany", "fetchall"):
+        for name in ("__next__", "fetchone", "fetchmany", "fetchall"):
             setattr(cursor, name, self._fetching(name))
-        cursor.__next__, cursor.close = lambda own: self._next(own), lambda own: self._close(own)
-        cursor.rowcount, cursor.lastrowid = self._fact("rowcount"), self._fact("lastrowid")
-        connection.commit = self._ending(lambda: "COMMIT", connection.commit)
-        connection.rollback = self._ending(lambda: "ROLLBACK", connection.rollback)
-        connection.__exit__ = self._ending(
-            lambda kind, *_: "ROLLBACK" if kind else "COMMIT", connection.__exit__, gives=False
-        )
+        cursor.close, cursor.rowcount, cursor.lastrowid = self._closing(), self._fact("rowcount"), self._fact("lastrowid")
+        replace(connection, "commit")(partial(_ending, lambda: "COMMIT"))
+        replace(connection, "rollback")(partial(_ending, lambda: "ROLLBACK"))
+        replace(connection, "__exit__")(partial(_ending, lambda kind, *_: "ROLLBACK" if kind else "COMMIT", gives=False))
+
+
+def _until_stopped(next_row: Callable[[], Any]) -> Iterator[Any]:
+    """Not `iter(next_row, sentinel)`, which would compare each row, and so call the `__eq__` of the agent's own class."""
+    with suppress(StopIteration):
+        while True:
+            yield next_row()
+
+
+def _fetches_all_for_no_size(fetchmany: Function, empty_cursor: Any) -> bool:
+    """Older Pythons take a size of 0 or less as no limit. Newer ones give no row for 0, and refuse less."""
+    try:
+        fetchmany(empty_cursor, -1)
+    except ValueError:
+        return False
+    return True
+
+
+def _ending(sql: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
+    def captured(connection: Any, /, *args: Any) -> Any:
+        described = statement("sqlite", connection, sql(*args)) if context_scope() else None
+        if described is None:
+            return end(connection, *args)
+        described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
+        return gives  # and not recorded, since `false` would read as a commit that failed
+
+    return captured
 
 
 def _selecting(columns: Sequence[str]) -> str:

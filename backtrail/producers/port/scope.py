@@ -10,7 +10,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from backtrail.producers.hooking.guard import Failures, contained
+from backtrail.producers.hooking.guard import Failures, Run, contained
 from backtrail.producers.port.gateway import Gateway, Lane, Replaying, Scope, ToolCall
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ class _Process:
         self.before_import: dict[str, Callable[[], None]] = {}  # by a module's name, what to do just before it loads
         # By what is not captured while another library patches it, the number of the last run that this affects.
         self.left_to_others: dict[str, float] = {}
+        # By the name of a hook that failed outside any run, the number of the last run then open, and the error's class.
+        self.failed_hooks: dict[str, tuple[int, type[Exception]]] = {}
         self.run_numbers = count()
         # Counted by the audit hook, so that the recorder need not scan the environment on each call.
         self.environment_changes = 0
@@ -143,9 +145,16 @@ def _replays_gateway() -> Gateway | None:
     return scope.gateway if scope and scope.gateway.replay else None
 
 
-def _current_gateway() -> Gateway | None:
+class _EveryOpenRun:
+    """A hook can work for a run from outside it, as when an event loop reads a response. So each open run gets the gap."""
+
+    def hook_failed(self, hook: str, error: Exception) -> None:
+        process.failed_hooks[hook] = (next(process.run_numbers), type(error))
+
+
+def _affected_runs() -> Run:
     scope = current()
-    return scope.gateway if scope else None
+    return scope.gateway if scope else _EveryOpenRun()
 
 
-Failures.replay, Failures.current_run = _replays_gateway, _current_gateway
+Failures.replay, Failures.current_run = _replays_gateway, _affected_runs

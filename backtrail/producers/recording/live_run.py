@@ -172,12 +172,15 @@ class Recording(RunWriter):
         )
 
     def hook_failed(self, hook: str, error: Exception) -> None:
+        self._record_failure(hook, type(error))
+
+    def _record_failure(self, hook: str, error: type[Exception]) -> None:
         """One gap for each hook. If even that cannot be written, the writer counts a lost event, which needs no I/O."""
         if hook in self._failed_hooks or len(self._failed_hooks) >= _MAX_GAPS:
             return
         self._failed_hooks.add(hook)
         try:
-            what = self.redactor.label(f"{hook} ({type(error).__name__})")
+            what = self.redactor.label(f"{hook} ({error.__name__})")
             self.note_obstacle(f"Backtrail failed while it recorded {what}")
             self.emit(Gap(what, "lost", site=self.redactor.label(call_site()), remedy=_REPORT_IT))
         except Exception as second_error:
@@ -197,6 +200,9 @@ class Recording(RunWriter):
         for what, last_run in list(process.left_to_others.items()):
             if self._number <= last_run:
                 self._record_gap(Gap(what, "uncaptured", remedy="Record the run without that library's patches."))
+        for hook, (last_run, error) in list(process.failed_hooks.items()):
+            if self._number <= last_run:
+                self._record_failure(hook, error)
 
     def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
         if not declared:
