@@ -103,20 +103,20 @@ def test_files_and_listings_are_served_as_they_were_and_the_report_says_what_dif
 
 @pytest.mark.parametrize("how", ["git", "release_files"])
 def test_a_file_of_the_release_is_read_from_todays_disk_and_its_edit_shows(how, monkeypatch):
-    Path("prompt.txt").write_text("Be gracious.")
+    Path("policy.txt").write_text("Be gracious.")
     if how == "git":
-        for words in (["init", "-q"], ["add", "prompt.txt"]):
+        for words in (["init", "-q"], ["add", "policy.txt"]):
             subprocess.run([program("git"), *words], check=True)
     else:
         monkeypatch.setenv("BACKTRAIL_RELEASE_FILES", "*.txt")
-    record_app("@backtrail.agent\ndef main(): return len(open('prompt.txt').read())")
+    record_app("@backtrail.agent\ndef main(): return len(open('policy.txt').read())")
     assert spooled().count(b"gracious") == (how == "release_files")  # a listed file is kept with the release's source
     assert_replays_in_full(12)
-    Path("prompt.txt").write_text("Be rude.")
+    Path("policy.txt").write_text("Be rude.")
     report = replay_app()
     assert (report["status"], report["release_changes"], report["outcome"]) == (
         "COUNTERFACTUAL_REPLAY",
-        ["files/prompt.txt"],
+        ["files/policy.txt"],
         8,
     )
 

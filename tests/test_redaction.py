@@ -5,6 +5,7 @@ import collections
 import gzip
 import json
 import os
+import random
 import re
 import sqlite3
 import subprocess
@@ -18,7 +19,7 @@ from hypothesis import strategies as st
 import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.producers.log.writer import Content
-from backtrail.producers.redaction import secret_formats
+from backtrail.producers.redaction import rules
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.restoration import Restorer
@@ -37,6 +38,8 @@ KEYS = [
     f"xoxb-{FILLER}",
     f"eyJ{FILLER}.eyJ{FILLER}.{FILLER}",
     f"-----BEGIN RSA PRIVATE KEY-----\n{FILLER}\n-----END RSA PRIVATE KEY-----",
+    f"npm_{FILLER[:36]}",
+    f"https://hooks.slack.com/services/T01/B02/{FILLER}",
 ]
 CONTEXTS = [
     "Authorization: Bearer {}",
@@ -47,6 +50,17 @@ CONTEXTS = [
     "run --api-key={} now",
     "client_secret={}&x=1",
     '{{"user": "u", "password": "{}"}}',
+    "-c model.model_kwargs.api_key={}",
+    "NEXTAUTH_SECRET={}",
+    "MAXMIND_LICENSE_KEY={}",
+    "Server=db;Uid=app;Pwd={};",
+    "llm:\n  api_key: {}\n",
+    'token = "{}"',
+    "{{'client_secret': '{}'}}",
+    '{{"clientSecret": "{}"}}',
+    '{{"SessionToken": "{}"}}',
+    '{{"db_password": "{}"}}',
+    "curl -H 'Authorization: Basic {}'",
 ]
 INNOCENT = [
     "a task-force-of-twenty-or-more-letters",
@@ -56,6 +70,11 @@ INNOCENT = [
     '{"password": {"type": "string"}, "max_tokens": 5}',
     "token=self.token",
     "PASSWORD=$FROM_VAULT",
+    "def sign_in(user: str, password: str, token=tokens.access_token2):",
+    "https://h/orders?key=ORD-1007&auth=true",
+    "https://h/news/sk-hynix-posts-a-record-profit-in-2026",
+    '{"forgot_password": "Forgot your password?", "nextPageToken": "CiAKGjBpNDd2Nmp2Zml2cXRw"}',
+    '{"token": "0x6b175474e89094c44da98b954eedeac495271d0f", "key": "reports/2026/q3.pdf"}',
 ]
 
 
@@ -88,10 +107,55 @@ def test_ordinary_text_is_left_alone(text):
 )
 def test_skipping_ahead_finds_all_that_a_full_scan_does(pieces):
     text = " ".join(pieces).encode()
-    with patch.object(secret_formats, "_SHORT_BYTES", 2**30):
+    with patch.object(rules, "_SHORT_BYTES", 2**30):
         scanned_in_full = Redactor(b"key", {}).scrub(text)
-    with patch.object(secret_formats, "_SHORT_BYTES", 0):
+    with patch.object(rules, "_SHORT_BYTES", 0):
         assert Redactor(b"key", {}).scrub(text) == scanned_in_full
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes])
+@pytest.mark.parametrize("by_chance", ["/AKIA" + "Q7" * 8 + "/", "+AIza" + FILLER[:35], "+hf_" + FILLER, "/key=="])
+def test_encoded_data_that_resembles_a_key_by_chance_is_kept_whole(encode, by_chance):
+    noise = encode(random.Random(1).randbytes(600)).decode().strip()
+    is_url_safe = encode is base64.urlsafe_b64encode
+    if "_" in by_chance and not is_url_safe:
+        by_chance = by_chance.replace("hf_", "AIza")
+    picture = noise + (re.sub("[+/]", "-", by_chance) if is_url_safe else by_chance) + noise
+    for payload in (picture.encode(), json.dumps({"image": picture}).encode()):
+        assert Redactor(b"key", {}).redact(payload) == payload
+
+
+def test_a_key_beside_encoded_data_is_still_found():
+    noise = base64.b64encode(random.Random(1).randbytes(600)).decode()
+    for between in (" ", "\n", '","', "&id="):
+        assert b"Q7Q7" not in Redactor(b"key", {}).redact(f"{noise}{between}{KEYS[2]}".encode())
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["-c llm.options.api_key={}", "++llm.apiKey={}", "--db.password {}", "-token {}", "-u ann:{}", "-e DB_PASS={}"],
+)
+def test_a_secret_in_an_argument_is_hidden_and_its_name_is_kept(words):
+    redactor = Redactor(b"key", {})
+    cleaned = " ".join(redactor.command(["run", *words.format("plumplum").split(), "--max-tokens", "500"]))
+    assert cleaned == f"run {words.format(redactor.placeholder('plumplum'))} --max-tokens 500"
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "value", "is_hidden_where_it_recurs"),
+    [
+        ("x-chat-session-id", "{}", "0b0e5a52-6a4f-4c5e-9d53-1f0c1c7a2b9e", False),
+        ("mcp-session-id", "{}", "0b0e5a526a4f4c5e9d531f0c1c7a2b9e", False),
+        ("cookie", "zone={}", "America/New_York", False),
+        ("x-session", "{}", FILLER, True),
+        ("cookie", "sessionid={}", "crumb" * 4, True),
+        ("x-api-key", "{}", "0b0e5a52-6a4f-4c5e-9d53-1f0c1c7a2b9e", True),
+    ],
+)
+def test_only_a_headers_credential_is_hidden_in_bodies_too(header, form, value, is_hidden_where_it_recurs):
+    redactor = Redactor(b"key", {})
+    assert value not in redactor.header(header, form.format(value))
+    assert (value.encode() not in redactor.redact(f"about {value}".encode())) == is_hidden_where_it_recurs
 
 
 def test_fingerprints_are_keyed():

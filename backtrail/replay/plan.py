@@ -67,6 +67,7 @@ class Plan(_Model):
     # Filled in by the runner.
     record_id: str = ""
     redact_fields: list[str] = []
+    release_files: list[str] = []
     redact_env: list[str] = []
     redact_hook: str | None = None
     effects: list[str] = []
@@ -202,7 +203,8 @@ class Observed(_Model):
     overlapping: bool = False
     trace: Trace = Field(default_factory=Trace)
     release: str = ""
-    release_document: str = ""
+    release_document: str = ""  # derived as the recorded release was, so that the two can be compared
+    candidate_document: str = ""  # derived as today's recorder would, so that a gate names what will be deployed
     changed_files: list[str] = []  # files of the release that the run read, and that are no longer as they were
     absorbed_writes: list[str] = []
     real_writes: list[str] = []

@@ -1,5 +1,6 @@
 """Release manifests, replay manifests, and the signed statements that seal, lower, hold or erase a run."""
 
+import re
 from hashlib import sha256
 from typing import Any, Final, Literal, NamedTuple, TypeVar
 
@@ -55,7 +56,9 @@ class ReleaseManifest(Format):
 
     def _flat(self) -> dict[str, str]:
         flat = {name: value for name, value in self if isinstance(value, str)}
-        return flat | {f"{n}/{k}": v for n, table in self if isinstance(table, dict) for k, v in table.items()}
+        flat |= {f"{n}/{k}": v for n, table in self if isinstance(table, dict) for k, v in table.items()}
+        # `code` also lists the prompts and settings that lie in files.
+        return {n if n.endswith(".py") else re.sub("^code/(?=.+[.])", "files/", n): v for n, v in flat.items()}
 
 
 class _Signed(Format):

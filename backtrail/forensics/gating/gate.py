@@ -189,7 +189,7 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         key, observed = result.verified.graph.key, result.experiment.observed
         comparisons.append(compare(result, terms))
         changed_tools.update(observed.changed_tools)
-        documents.update([(key.tenant, observed.release_document)] if observed.release_document else [])
+        documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
     with deployment.journal.spooling() as sink:
         releases = {
             write_document(tenant, StreamKind.RELEASE, document.encode(), sink) for tenant, document in documents

@@ -10,6 +10,7 @@ from typing import Any, Final, NamedTuple
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.results import stored_result, stored_value
 from backtrail.evidence.steps import Step, steps_of
+from backtrail.forensics.reports.release_match import OTHER_INSTRUCTIONS, match_releases
 from backtrail.providers.reading import read_answer
 from backtrail.replay.matching.comparison import Difference, difference
 from backtrail.replay.matching.requests import recorded_request
@@ -33,14 +34,15 @@ class Change(NamedTuple):
 
 class Alignment(NamedTuple):
     first: str | None  # the cause of the first change; None if the runs are the same
-    same_release: bool | None  # None if a run was erased
+    same_release: bool | None  # None if that is not known
     matched: int
     changes: list[Change]
     has_more: bool = False  # comparing stopped at the last of these changes
+    releases: str = ""  # how the releases compare, in words
 
     @property
     def summary(self) -> str:
-        releases = {True: "; the releases are the same", False: "; the releases differ", None: ""}[self.same_release]
+        releases = f"; {self.releases}" if self.releases else ""
         return f"{self.matched:,} step{' matches' if self.matched == 1 else 's match'}{releases}."
 
     @property
@@ -102,9 +104,9 @@ def align(left: Lineage, right: Lineage) -> Alignment:
     if not (left.events and right.events):
         what = f"the {'second' if left.events else 'first'} run was erased, or none of it can be read"
         return Alignment("unknown", None, 0, [Change(cause="unknown", what=what, left="", right="", difference=None)])
-    releases = [graph.task.body.release if graph.task else "" for graph in (left, right)]
+    match = match_releases(left, right)
     # With the same evidence so far, a different request comes from the code if that changed, else from the agent.
-    behaviour = "reasoning" if releases[0] == releases[1] else "release"
+    behaviour = "release" if match.is_same is False else "reasoning"
     ours, theirs = _items(left), _items(right)
     counts = [Counter(item.title for item in items) for items in (ours, theirs)]
 
@@ -121,12 +123,22 @@ def align(left: Lineage, right: Lineage) -> Alignment:
             break
         if one and other:
             found = _compare(left, right, one, other, behaviour)
+            if found and not changes and behaviour == "reasoning" and _has_other_instructions(one, other):
+                found[0] = found[0]._replace(cause="unknown")
+                match = OTHER_INSTRUCTIONS if match.is_same else match
             changes += found
             matched += not found
         else:
             changes += [alone(item, run) for item, run in ((one, "first"), (other, "second")) if item]
     first = changes[0].cause if changes else None if behaviour == "reasoning" else "release"
-    return Alignment(first, releases[0] == releases[1], matched, changes[:MAX_CHANGES], len(changes) > MAX_CHANGES)
+    return Alignment(first, match.is_same, matched, changes[:MAX_CHANGES], len(changes) > MAX_CHANGES, match.said)
+
+
+def _has_other_instructions(one: _Item, other: _Item) -> bool:
+    ours, theirs = one.event.body, other.event.body
+    if not (isinstance(ours, b.ModelOutput) and isinstance(theirs, b.ModelOutput)):
+        return False
+    return ours.system_sha256 != theirs.system_sha256
 
 
 def _compare(left: Lineage, right: Lineage, one: _Item, other: _Item, behaviour: str) -> list[Change]:
@@ -146,9 +158,10 @@ def _compare(left: Lineage, right: Lineage, one: _Item, other: _Item, behaviour:
                 )
             )
         elif found := difference(old, new):
+            is_the_releases = part == "result" and members(old).get("kept") == "in the release"
             changes.append(
                 Change(
-                    cause=cause,
+                    cause="release" if is_the_releases and behaviour == "release" else cause,
                     what=f"{title}: the {part} differs",
                     left=one.event.id,
                     right=other.event.id,

@@ -12,8 +12,9 @@ from typing import Final
 from backtrail.producers.port.origins import is_importing
 from backtrail.producers.port.scope import process
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.redaction.secret_formats import is_secret_name
+from backtrail.producers.redaction.secret_names import is_secret_name
 from backtrail.producers.release.environment import git
+from backtrail.producers.release.manifest import data_files_in_use
 
 MAX_STORED_BYTES: Final = 8 * 1024**2
 _MAX_HASHED_BYTES: Final = 512 * 1024**2
@@ -115,7 +116,11 @@ def _tracked_in(repository: Path) -> frozenset[Path]:
 
 def is_part_of_the_release(path: str) -> bool:
     """A repository that the agent only works on, away from the current folder, is its world and not its release."""
-    if is_importing() or any(fnmatch(portable(path), pattern) for pattern in process.release_files):
+    if (
+        path in data_files_in_use
+        or is_importing()
+        or any(fnmatch(portable(path), pattern) for pattern in process.release_files)
+    ):
         return True
     try:
         repository = _repository_of(Path.cwd())

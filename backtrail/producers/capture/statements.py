@@ -11,7 +11,7 @@ from backtrail.producers.port.boundary import outermost_scope, through, through_
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import is_called_from, is_importing, origin
 from backtrail.producers.port.scope import current, current_replay, entered, process
-from backtrail.producers.redaction.secret_formats import SECRET_FIELDS
+from backtrail.producers.redaction.rules import SECRET_FIELDS
 from backtrail.schemas.bodies import OBSERVED
 
 MAX_ROWS: Final = 100_000  # of one statement, for a driver that holds them all at once

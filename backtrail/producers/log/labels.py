@@ -8,7 +8,7 @@ from backtrail.common.interruptions import pass_on_interruption
 from backtrail.evidence.description import MAX_LABEL_NAME_CHARS, MAX_LABELS, fitting_labels
 from backtrail.producers.redaction.fingerprints import folded_fingerprint, subject_fingerprint
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.redaction.secret_formats import SECRET_FIELDS
+from backtrail.producers.redaction.rules import SECRET_FIELDS
 from backtrail.schemas.bodies import Label
 
 MAX_CHANGES: Final = 1000  # of one run's labels

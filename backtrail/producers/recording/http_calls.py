@@ -13,7 +13,7 @@ from backtrail.producers.log.writer import Content, json_content
 from backtrail.producers.port.gateway import Headers, HttpRequest, LiveHttp, Scope, ToolCall
 from backtrail.producers.recording.calls import RecordedCall, effect_state
 from backtrail.producers.recording.run_writer import RunWriter
-from backtrail.producers.redaction.secret_formats import is_secret_header
+from backtrail.producers.redaction.secret_names import is_secret_header
 from backtrail.producers.tool_finding.found_tools import offer_tools
 from backtrail.providers.base import Api
 from backtrail.providers.reading import billed_as, read_answer, read_prompt, recognise, redact_inside

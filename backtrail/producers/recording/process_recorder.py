@@ -22,8 +22,9 @@ from backtrail.producers.recording.live_run import Recording
 from backtrail.producers.recording.recent_runs import RecentRuns
 from backtrail.producers.recording.redactors import make_redactor
 from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.redaction.secret_formats import REDACTION_V2
 from backtrail.producers.release.environment import environment_snapshot, time_zone
-from backtrail.producers.release.manifest import adopt_agent_package, release_document
+from backtrail.producers.release.manifest import RELEASE_V2, Entry, adopt_agent_package, prompt_stamps, release_document
 from backtrail.producers.release.source_files import SourceCopier
 from backtrail.schemas.bodies import RETURNED, Label, Task
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name
@@ -58,7 +59,7 @@ class Recorder:
         self._sent: dict[object, tuple[float, str, str]] = {}
         self.recent_runs = RecentRuns()
         self._late_modules = LateModules()
-        self._sources: dict[str, bytes | None] = {}
+        self._sources: dict[tuple[Entry, object], bytes | None] = {}
         self._environments: dict[tuple[Path, bool], bytes] = {}
 
     def redactor(self) -> Redactor:
@@ -131,8 +132,10 @@ class Recorder:
         redactor = self.redactor()
         with entered(None):
             zone = time_zone()
-            release, release_name = self._release(tenant, options)
-            source_files = self._source_files(tenant, options.file) if tier == 3 and self.settings.store_source else ""
+            adopt_agent_package(options.file)
+            entry = Entry(options.file, options.entry == "command", self.settings.release_files)
+            release, release_name = self._release(tenant, options, entry)
+            source_files = self._source_files(tenant, entry) if tier == 3 and self.settings.store_source else ""
             environment = self._environment(tenant, options.file, sources=tier == 3)
         news = recording.labeller.news(session=options.session, labels=options.labels, subjects=options.subjects)
         about = news or Label()
@@ -153,7 +156,11 @@ class Recorder:
             folded_subjects=about.folded_subjects,
             session=about.session,
             labels=about.labels,
-            captured=[name for name in added_since_version_1() if name in process.integrations],
+            captured=[
+                *(name for name in added_since_version_1() if name in process.integrations),
+                REDACTION_V2,
+                RELEASE_V2,
+            ],
             time_zone=redactor.label(zone),
             event_loop=process.event_loop(),
         )
@@ -174,12 +181,11 @@ class Recorder:
             self._sent[slot] = (time.monotonic(), digest, name)
         return digest, name
 
-    def _release(self, tenant: str, options: RunOptions) -> tuple[str, str]:
-        slot = (tenant, options.file, options.release, type(options.release))
+    def _release(self, tenant: str, options: RunOptions, entry: Entry) -> tuple[str, str]:
+        slot = (tenant, entry, prompt_stamps(entry), options.release, type(options.release))
         if known := self._known(slot):
             return known
-        adopt_agent_package(options.file)
-        name, document = release_document(options.release, options.file, self.redactor())
+        name, document = release_document(options.release, entry, self.redactor())
         if document is None:
             return name, ""
         sent = self._known((tenant, document))
@@ -187,24 +193,26 @@ class Recorder:
         self._remember((tenant, document), digest, name)
         return self._remember(slot, digest, name)
 
-    def _source_files(self, tenant: str, file: str) -> str:
+    def _source_files(self, tenant: str, entry: Entry) -> str:
         def clean(path: str, content: bytes) -> bytes | None:
             return (
                 None if is_never_recorded(path) else redactor.redact(without_secret_settings(path, content, redactor))
             )
 
-        slot, redactor = (tenant, file, StreamKind.SOURCE), self.redactor()
+        version = (entry, prompt_stamps(entry))
+        slot, redactor = (tenant, version, StreamKind.SOURCE), self.redactor()
         if known := self._known(slot):
             return known[0]
         try:
             with self._mutex:  # read once, since the files may be replaced while the process runs
-                if file not in self._sources:
-                    self._sources[file] = None
-                    self._sources[file] = SourceCopier(redactor, self.settings.release_files, clean).document(file)
+                if version not in self._sources:
+                    self._sources = {known: copy for known, copy in self._sources.items() if known[0] != entry}
+                    self._sources[version] = None
+                    self._sources[version] = SourceCopier(redactor, clean).document(entry)
         except Exception as error:
             pass_on_interruption(error)
             log.warning("the source was not stored (%s)", type(error).__name__)
-        document = self._sources.get(file)
+        document = self._sources.get(version)
         return (
             self._remember(slot, write_document(tenant, StreamKind.SOURCE, document, self.append), "")[0]
             if document

@@ -17,19 +17,14 @@ from urllib.parse import quote, quote_plus
 
 import orjson
 
-from backtrail.producers.redaction.secret_formats import (
-    SECRET_FIELDS,
-    is_secret_header,
-    is_secret_name,
-    is_secret_variable,
-    known_formats,
-)
+from backtrail.producers.redaction.rules import SECRET_FIELDS, Rules
+from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.schemas.events import MAX_LABEL_CHARS, PLACEHOLDER
 from backtrail.schemas.loose_json import parse, text_of
 from backtrail.schemas.values import plain
 
 MIN_SECRET_CHARS: Final = 8  # shorter values match ordinary text
-_MAX_LEARNED: Final = 1024  # of all their encodings together
+_MAX_LEARNED: Final = 1024  # credentials that were seen while running, counting each encoding of each
 _MIN_LEARNED_CHARS: Final = 12
 _BASE64: Final = "base64"
 _BASE64_ALPHABET: Final = frozenset((string.ascii_letters + string.digits + "+/-_=").encode())
@@ -53,8 +48,9 @@ class Redactor:
         variables: Iterable[str] = (),
         fields: Iterable[str] = (),
         hook: Callable[[str], str] | None = None,
+        rules: Rules = RULES,
     ) -> None:
-        self._key, self._hook = key, hook
+        self._key, self._hook, self._rules = key, hook, rules
         self._variables, self._fields = frozenset(variables), frozenset(fields)
         names = b"|".join(re.escape(name.encode()) for name in (*SECRET_FIELDS, *sorted(self._fields)))
         self._field_name = re.compile(rb'"(?:%s)\\*"(?:\s*:|\}?,)(?!\s*\\*"\[REDACTED:)' % names)
@@ -66,10 +62,10 @@ class Redactor:
         self.read_environment(environ)
 
     def read_environment(self, environ: Mapping[str, str]) -> None:
-        """Values that were once secret stay so."""
+        """Adds the values of secret variables. A value stays secret after its variable has changed."""
         for name, value in list(environ.items()):
             is_path = value.startswith(("/", "~/", "./")) and name not in self._variables and value.count("/") > 1
-            if (is_secret_variable(name) or name in self._variables) and not is_path:
+            if (self._rules.is_secret_variable(name, value) or name in self._variables) and not is_path:
                 self._remember(self._from_environment, value, re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:80])
         self._index()
 
@@ -100,24 +96,32 @@ class Redactor:
 
     def header(self, name: str, value: str) -> str:
         """A credential is also remembered, since servers echo it in their errors and agents send it back in forms."""
-        if not is_secret_header(name):
+        if not self._rules.is_secret_header(name):
             return value
         if name == "set-cookie" and (cookie := _COOKIE.match(value)):  # a replay's client must still find it by name
-            self._learn(cookie[2].strip('"'))
+            if self._rules.is_credential(name, cookie[1], cookie[2].strip('"')):
+                self._learn(cookie[2].strip('"'))
             scoping = "".join(match[0] for match in _COOKIE_SCOPE.finditer(value))
             return f"{cookie[1]}={self.placeholder(cookie[2], 'header')}{scoping}"
         if (known := self._cache.get((name, value))) is None:
             credential = value.rpartition(" ")[2]
-            for secret in [pair[2] for pair in _COOKIE.finditer(value)] if "cookie" in name else [credential]:
-                self._learn(secret)
+            for cookie_name, secret in _COOKIE.findall(value) if "cookie" in name else [("", credential)]:
+                if self._rules.is_credential(name, cookie_name, secret):
+                    self._learn(secret)
             known = self._keep((name, value), self.placeholder(credential, "header"))
         return known
 
-    def _learn(self, credential: str) -> None:
+    def _learn(self, credential: str, label: str = "header") -> None:
         is_new = credential.encode("utf-8", "replace") not in self._learned
         if is_new and len(credential) >= _MIN_LEARNED_CHARS and "[REDACTED:" not in credential:
-            self._remember(self._learned, credential, "header")
+            self._remember(self._learned, credential, label)
             self._index()
+
+    def _hide(self, secret: str, label: str) -> str:
+        """A secret that is known only by its name is remembered, since it may come again without the name."""
+        if self._rules.is_worth_learning(secret):
+            self._learn(secret, label)
+        return self.placeholder(secret, label)
 
     def label(self, text: str) -> str:
         """A user's name or id, made fit for an event's hashed part: valid Unicode, bounded and free of secrets."""
@@ -135,26 +139,29 @@ class Redactor:
         return value
 
     def command(self, argv: Sequence[str]) -> list[str]:
-        flags = ["", *argv]
-        return [
-            self.placeholder(word) if flag.startswith("--") and "=" not in flag and is_secret_name(flag[2:]) else word
-            for flag, word in zip(flags, argv, strict=False)
-        ]
+        def cleaned(flag: str, word: str) -> str:
+            start = None if "[REDACTED:" in word else self._rules.secret_in_argument(flag, word)
+            return word if start is None else word[:start] + self._hide(word[start:], "secret")
+
+        return list(map(cleaned, ["", *argv], argv))
+
+    def _has_secret_field(self, data: bytes, start: int, end: int) -> bool:
+        return bool(self._field_name.search(data, start, end)) or self._rules.may_have_secret_field(data, start, end)
 
     def is_clean(self, data: bytes, start: int, end: int) -> bool:
         """Whether `data` needs no redaction, given that all but `data[start:end]` was copied from redacted bytes."""
         if self._hook:
             return False
-        # No format that can be longer than the margin holds a space, so none can straddle these edges unseen.
+        # The scan is widened by a margin and then to a space, so no secret can straddle the new text's edges unseen.
         start = data.rfind(b" ", 0, max(start - self._margin, 0)) + 1
         end = data.find(b" ", end + self._margin) % (len(data) + 1)
-        return not self._spans(data, start, end) and not self._field_name.search(data, start, end)
+        return not self._spans(data, start, end) and not self._has_secret_field(data, start, end)
 
     def redact(self, data: bytes) -> bytes:
         """Raises whatever the user's hook raises; the caller then withholds the payload."""
         if _is_a_stream(data):
             data = self._scrub_deltas(data)
-        if self._hook or self._field_name.search(data):
+        if self._hook or self._has_secret_field(data, 0, len(data)):
             data = self._apply_rules(data)
         return self.scrub(data)
 
@@ -174,7 +181,7 @@ class Redactor:
                     (*_whole_word(data, at, at + len(text)), label) if label == _BASE64 else (at, at + len(text), label)
                 )
                 at = data.find(text, at + len(text), end)
-        found += [(a, b, "secret") for a, b in known_formats(data, start, end)]
+        found += [(a, b, "secret") for a, b in self._rules.secrets_in_text(data, start, end)]
         if not found:
             return found
         marked = {at for match in PLACEHOLDER.finditer(data, start, end) for at in range(*match.span())}
@@ -224,8 +231,9 @@ class Redactor:
 
     def _text(self, text: str) -> str:
         def hide(match: re.Match[str]) -> str:
-            named = match[2] in self._fields or match[2] in SECRET_FIELDS
-            return f"{match[1]}{self.placeholder(match[3], 'field')}" if named else match[0]
+            name, value = match[2], match[3]
+            named = name in self._fields or name in SECRET_FIELDS or self._rules.is_secret_field(name, value)
+            return f"{match[1]}{self._hide_field(name, value)}" if named else match[0]
 
         text = re.sub(r'("([\w-]{1,80})"\s*:\s*")(?!\[REDACTED)((?:[^"\\]++|\\.)++)', hide, text)
         if self._hook is None:
@@ -246,12 +254,12 @@ class Redactor:
         return self._text(tree)
 
     def _key_through_hook(self, name: str) -> str:
-        """A key can be personal data too. Two that the hook makes alike must still be two."""
+        """A JSON key can be personal data too. A fingerprint keeps apart two keys that the hook makes alike."""
         cleaned = self._hook(name) if self._hook else name
         return name if cleaned == name else f"{cleaned}{self.placeholder(name, 'key')}"
 
     def _part_of_form(self, form: dict[str, Any], name: str, item: Any) -> Any:
-        """Of a value in `value.v1` that is not plain JSON. A mapping whose keys are not all text is a list of pairs."""
+        """Cleans one member of a `value.v1` object that has a `$`. A mapping whose keys are not all text is a list of pairs."""
         if name in ("$", "type", "bases", "set"):
             return item
         if name == "v" and form["$"] in _MAPPING_FORMS and isinstance(item, list):
@@ -259,7 +267,7 @@ class Redactor:
         return self._member(name, item)
 
     def _member(self, name: str, item: Any) -> Any:
-        is_named = name in self._fields or name in SECRET_FIELDS
+        is_named = name in self._fields or name in SECRET_FIELDS or self._rules.is_secret_field(name, _text_in(item))
         if is_named and isinstance(item, dict) and item.get("$") in ("bytes", "str"):
             hidden = self.placeholder(orjson.dumps(item), "field")
             return hidden if item["$"] == "str" else {"$": "bytes", "text": hidden}
@@ -268,7 +276,18 @@ class Redactor:
         is_hidden = name in self._fields or (is_named and (is_text or is_column))
         if not is_hidden or item in (None, "") or (is_text and item.startswith("[REDACTED:")):
             return self._walk(item)
-        return self.placeholder(item if is_text else orjson.dumps(item), "field")
+        return self._hide_field(name, item) if is_text else self.placeholder(orjson.dumps(item), "field")
+
+    def _hide_field(self, name: str, text: str) -> str:
+        """The user's own fields hold personal data, which is hidden only where it has that name."""
+        return self.placeholder(text, "field") if name in self._fields else self._hide(text, "field")
+
+
+def _text_in(item: Any) -> str:
+    """Of a JSON string, or of bytes or a subclass of `str` in `value.v1`."""
+    if isinstance(item, dict) and item.get("$") in ("bytes", "str"):
+        item = item.get("text", item.get("v"))
+    return item if isinstance(item, str) else ""
 
 
 def _is_a_stream(data: bytes) -> bool:
@@ -294,7 +313,9 @@ def _in_base64(secret: bytes) -> set[bytes]:
 
 
 def _whole_word(data: bytes, start: int, end: int) -> tuple[int, int]:
-    """What follows a secret in base64 depends on its length, so a replay could match none of it. It goes too."""
+    """Widens a secret to the base64 word around it: the rest of the word shifts with the secret's length, so a replay
+    with another secret could not match it.
+    """
     low, high = max(start - _MAX_BASE64_MARGIN, 0), min(end + _MAX_BASE64_MARGIN, len(data))
     while (
         start > low

@@ -1,106 +1,218 @@
-"""What a secret looks like: key formats, and the names of variables, headers, parameters and fields that hold one."""
+"""Today's redaction rules: what a secret looks like, alone or beside its name.
+
+Hiding an ordinary value does harm too: a replay gets a placeholder for it, and no longer notices if it changes. So the
+less a name says, the more its value must look like a secret.
+"""
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Final
 
-SECRET_FIELDS: Final = (
-    "password", "passwd", "api_key", "apiKey", "secret_key", "client_secret", "private_key", "access_token",
-    "refresh_token", "authorization", "Authorization",
-)  # fmt: skip
+from backtrail.producers.redaction import secret_names as names
+from backtrail.producers.redaction.rules import Rules, Stretch, scan
 
-# Every branch starts with a literal, which lets `re` skip ahead; and only the first two can hold a space.
+# In `Task.captured`: the run was recorded under these rules, and not under those of `rules_v1`.
+REDACTION_V2: Final = "redaction.v2"
+
+# Every branch starts with a literal, which lets `re` skip ahead.
 _FORMATS: Final = re.compile(
-    rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w+/=\s:,]|\\+[nrt/]|-(?!----))*+(?:-----END [A-Z ]{0,32}-----)?"
-    rb"|Bearer [\w.~+/-]{16,}+=*"
+    rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+    rb"(?:[\w+/=\s:,]|\\+[nrt/]|-(?!----))*+(?:-----END [A-Z ]{0,32}-----)?"
+    rb"|Bearer [\w.~+/-]{16,}+=*|Basic (?<=[:\"'\s]Basic )[A-Za-z0-9+/]{12,}+=*"
     rb"|sk-[\w-]{20,}+|sk_(?:live|test)_\w{16,}+|rk_(?:live|test)_\w{16,}+|whsec_[\w+/]{20,}+=*"
-    rb"|A(?:[KS]IA[0-9A-Z]{16}|Iza[\w-]{35})|ya29\.[\w-]{30,}+"
+    rb"|A(?:[KS]IA[0-9A-Z]{16}(?![0-9A-Za-z])|Iza[\w-]{35})|ya29\.[\w-]{30,}+"
     rb"|g(?:h[pousr]_\w{30,}+|ithub_pat_\w{30,}+|lpat-[\w-]{20,}+|sk_\w{40,}+)"
-    rb"|x(?:ox[abeprs]-[\w-]{10,}+|ai-\w{40,}+)|hf_[A-Za-z0-9]{30,}+"
+    rb"|x(?:ox[abeprs]-[\w-]{10,}+|app-\d-[\w-]{20,}+|ai-\w{40,}+)|hf_[A-Za-z0-9]{30,}+"
+    rb"|npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{40,}+|pplx-\w{40,}+|pcsk_\w{40,}+|tvly-[\w-]{24,}+|r8_[A-Za-z0-9]{36,}+"
+    rb"|lsv2_(?:pt|sk)_\w{30,}+|shpat_[0-9a-f]{32}|SG\.[\w-]{22}\.[\w-]{43}"
+    rb"|hooks\.slack\.com/services/[\w/]{30,}+|/bot\d{6,12}:[\w-]{35}"
     rb"|eyJ[\w-]{8,1024}+\.eyJ[\w-]{8,}+\.[\w-]{8,}+"
     rb"|://[^\s/@\"'\\]{3,512}+@"
     rb"|=(?:[^\s&\"'\\#=\[(;,<>]{1,4096}+=*+|(?:\\*+\"|')[^\s\"'\\\[]{8,4096}+)"
+    # As in YAML, a header, source code or a dictionary's repr: `api_key: ...`, `token = "..."`, `'secret': '...'`.
+    rb"|:(?:(?<=(?i:key|ken|ret):)|(?<=(?i:key|ken|ret)':)) ?(?:\\*+\"|')?[\w+/.~-]{16,4096}+=*+"
+    rb"|=(?<=(?i:key|ken|ret) =) (?:\\*+\"|')?[\w+/.~-]{16,4096}+=*+"
 )
-_CLASSES: Final = bytes(
-    ord("a" if re.fullmatch(rb"[\w.~+/-]", bytes([byte])) else "!" if byte in b"=@" else " " if byte == 32 else ".")
-    for byte in range(256)
+# For each of these formats, what comes before the secret itself.
+_LEAD: Final = re.compile(rb"Bearer |Basic |hooks\.slack\.com/services/|/bot|")
+# A password may be short and plain, so it gives the scan no sign, and is looked for by its name.
+_PASSWORDS: Final = tuple(
+    re.compile(name + rb"(?:'?: ?| ?= ?)(\\*+\"|')?((?(1)[^\s\"'\\]|[^\s\"'\\&;,<>()\[\]{}]){4,256}+)(?(1)[\"'\\])")
+    for name in (b"assword", b"ASSWORD")
 )
-_SIGNS: Final = (b"!", b"a" * 15)
-_SHORT_BYTES: Final = 1024
-_STRIDE: Final = 64  # text that is dense with signs is scanned in stretches, not word by word
-_WORDS: Final = r"(?:key|apikey|token|secret|password|passwd|pass|signature|sig|credentials?|auth|authorization|jwt)"
-_HARMLESS: Final = re.compile(r"(?i)page|next|cursor|continuation|sort|idempotency|cache|primary|partition|public|max")
-_SECRET_NAME: Final = re.compile(rf"(?i:(?:^|[_.-]){_WORDS}$)|[a-z](?:Key|Token|Secret|Password)$|PASSWORD$|_KEY_ID$")
-_SECRET_VARIABLE: Final = re.compile(r"(?i)(?:^|_)(?:SECRET|PASSWORD|TOKEN|API_KEY)_|_DSN$")
-_LOCATION: Final = re.compile(r"(?i)_(?:FILE|PATH|DIR|URL|URI|SOCK|NAME|LIMIT|TYPE|MODEL)$")
-_SECRET_HEADER: Final = re.compile(
-    r"auth(?!enticate|ority)|cookie|key|token(?!s)|secret|password|signature|session|jwt"
+_NAME_BEFORE: Final = re.compile(rb"(?:([?&]|--)|(?<![\w.\\])|(?<=\\n))([A-Za-z][\w.-]{0,127})'? ?\Z")
+_RANDOM_LOOKING: Final = re.compile(rb"(?=.*\d)(?=.*[A-Za-z])[\w+/%~=.-]{16,}")
+_PATH_OR_ATTRIBUTE: Final = re.compile(rb"[a-z_]+\d{0,2}(?:\.[a-z_]+\d{0,2})+|.*\.[a-z]{2,5}|(?:[a-z_-]+/)+[a-z\d/_-]*")
+_SWITCH: Final = re.compile(rb"(?i)true|false|yes|no|on|off|none|null|auto|basic|bearer|\d{1,5}")
+_SLUG: Final = re.compile(rb"sk(?:-(?:[a-z]{1,16}|\d{1,10}|[a-z]\d)){3,}")
+_WORD_BEFORE: Final = re.compile(rb"(?<!\\)[A-Za-z0-9]\Z")
+_LINE_BREAKS: Final = re.compile(rb"\\+[rn]|[\r\n]|\\+(?=/)")
+_BASE64: Final = re.compile(rb"[A-Za-z0-9+/]*|[\w-]*")
+_BASE64_CONTEXT: Final = 64
+_ADDRESS_OR_UUID: Final = re.compile(r"0x[0-9a-fA-F]+|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+# The closing quote of a JSON name that ends as a secret's name does, however deeply it is escaped.
+_FIELD_ENDING: Final = re.compile(rb'["\\](?<=(?i:word|sswd|rase|cret|oken|.key|.jwt|_pwd).)\\*+"?(?:\s*:|\}?,)')
+_FIELD_BEFORE: Final = re.compile(rb'"([\w.-]{1,80})$')
+# What local servers and examples come with. They are no secret, and they are ordinary words.
+_WELL_KNOWN: Final = frozenset(
+    [
+        "password",
+        "postgres",
+        "changeme",
+        "minioadmin",
+        "placeholder",
+        "anything",
+        "not-needed",
+        "lm-studio",
+        "disabled",
+        "required",
+        "optional",
+    ]
 )
-_ASSIGNED: Final = re.compile(rb"(?:([?&]|--)|(?<![\w.\\])|(?<=\\n))([A-Za-z][\w-]{0,63})$")
-_NAMES_A_THING: Final = re.compile(
-    rb"(?i)(?!.*(?:api|app|secret|access|private|auth|sign|subscription|licen|master)).+key"
-)
-_RANDOM_LOOKING: Final = re.compile(rb"(?=.*\d)[\w+/%~=-]{16,}")
-_WORD_BEFORE: Final = re.compile(rb"(?<!\\)[A-Za-z0-9]$")
 
 
-@lru_cache(maxsize=1024)
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _HARMLESS.search(name)
+def _looks_random(value: bytes) -> bool:
+    return bool(_RANDOM_LOOKING.fullmatch(value)) and not _PATH_OR_ATTRIBUTE.fullmatch(value)
 
 
-def is_secret_variable(name: str) -> bool:
-    return is_secret_name(name) or bool(_SECRET_VARIABLE.search(name) and not _LOCATION.search(name))
+def _secrets_in_text(data: bytes, start: int, end: int) -> Iterator[Stretch]:
+    yield from scan(_FORMATS, _secret_in, data, start, end)
+    for pattern in _PASSWORDS:
+        for match in pattern.finditer(data, start, end):
+            quote, value = match.groups()
+            # Unquoted, a word without a digit is more likely code or prose: `password: str`, `Password: required`.
+            is_a_value = quote or (re.search(rb"\d", value) and not _PATH_OR_ATTRIBUTE.fullmatch(value))
+            if is_a_value and not value.startswith((b"$", b"{", b"<", b"[", b"%", b"*")):
+                yield match.span(2)
 
 
-@lru_cache(maxsize=1024)
-def is_secret_header(name: str) -> bool:
-    return bool(_SECRET_HEADER.search(name)) and not _HARMLESS.search(name)
-
-
-def known_formats(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Where `data[start:end]` holds a secret of a known format."""
-    for position, limit in _suspect_stretches(data, start, end):
-        while match := _FORMATS.search(data, position, limit):
-            span = _secret_in(data, match)
-            if span:
-                yield span
-            position = span[1] if span else match.start() + 1
-
-
-def _suspect_stretches(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Every format but PEM holds `=`, `@` or a long unbroken word. Finding those costs a tenth of what `re` does."""
-    if end - start < _SHORT_BYTES or data.find(b"-----BEGIN", start, end) >= 0:
-        yield start, end
-        return
-    classes, position = data[start:end].translate(_CLASSES), 0
-    ahead = [classes.find(sign) for sign in _SIGNS]
-    while found := [at for at in ahead if at >= 0]:
-        first = max(classes.rfind(b" ", position, min(found)), position) - len(b"Bearer")
-        position = classes.find(b" ", min(found) + _STRIDE) % (len(classes) + 1)
-        yield start + max(first, 0), start + position
-        ahead = [classes.find(s, position) if 0 <= at < position else at for s, at in zip(_SIGNS, ahead, strict=True)]
-
-
-def _secret_in(data: bytes, match: re.Match[bytes]) -> tuple[int, int] | None:
+def _secret_in(data: bytes, match: re.Match[bytes]) -> Stretch | None:
     start, end = match.span()
     text = match[0]
-    if text.startswith(b"="):
-        named, value = _ASSIGNED.search(data[max(start - 66, 0) : start]), text[1:].lstrip(b"\\\"'")
-        if not named or not is_secret_name(named[2].decode()) or value.startswith(b"$"):
-            return None
-        # In source code, `token=self.token` is no secret. A parameter, a flag, a variable or a form's field is.
-        is_setting = named[1] or named[2].isupper() or data[end : end + 1] == b"&"
-        is_setting = is_setting and not _NAMES_A_THING.fullmatch(named[2])
-        return (end - len(value), end) if is_setting or _RANDOM_LOOKING.fullmatch(value) else None
     if text.startswith(b"://"):
-        user, colon, password = text[3:-1].partition(b":")
-        if b"[REDACTED" in text or not (password or len(user) >= 20):
-            return None
-        return start + 3 + (len(user) + 1 if colon else 0), end - 1
-    if text.startswith(b"Bearer "):
-        return start + 7, end
-    if not text.startswith(b"-") and _WORD_BEFORE.search(data, max(start - 2, 0), start):
-        return None  # the tail of a word, as in "task-..."
-    return start, end
+        return _password_in_url(match)
+    if text.startswith((b"=", b":")):
+        return _named_value(data, match)
+    if text.startswith(b"-"):
+        return start, end
+    if text.startswith(b"Basic ") and b"uthorization" not in data[max(start - 24, 0) : start]:
+        return None
+    if (lead := _LEAD.match(text)) and lead.end():
+        return start + lead.end(), end
+    is_tail_of_a_word = _WORD_BEFORE.search(data, max(start - 2, 0), start)  # as in "task-..."
+    is_title_in_url = data[start - 1 : start] == b"/" and _SLUG.fullmatch(text)
+    return None if is_tail_of_a_word or is_title_in_url or _is_within_base64(data, start, end) else (start, end)
+
+
+def _password_in_url(match: re.Match[bytes]) -> Stretch | None:
+    """A long user name with no password is a token."""
+    user, colon, password = match[0][3:-1].partition(b":")
+    if b"[REDACTED" in match[0] or not (password or len(user) >= 20):
+        return None
+    return match.start() + 3 + (len(user) + 1 if colon else 0), match.end() - 1
+
+
+def _named_value(data: bytes, match: re.Match[bytes]) -> Stretch | None:
+    start, end = match.span()
+    named, value = _NAME_BEFORE.search(data[max(start - 132, 0) : start]), match[0][1:].lstrip(b" \\\"'")
+    if not named or not names.is_secret_name(name := named[2].decode()) or value.startswith(b"$"):
+        return None
+    if _is_base64(data[max(start - _BASE64_CONTEXT, 0) : start]):  # the `=` is padding
+        return None
+    # In source code, `token=self.token` is no secret. A parameter, a flag, a variable or a form's field is.
+    is_setting = match[0][:1] == b"=" and (named[1] or name.isupper() or data[end : end + 1] in (b"&", b";"))
+    if match[0][:1] == b":" or match[0][1:2] == b" ":
+        is_secret = _looks_random(value) and _is_secret_field(name, value.decode())
+    else:
+        is_secret = _is_secret_setting(name, value) if is_setting else _looks_random(value)
+    return (end - len(value), end) if is_secret else None
+
+
+def _is_secret_setting(name: str, value: bytes) -> bool:
+    if names.is_password_name(name):
+        return True
+    names_a_thing = name.lower().endswith("key") and not names.is_credential_name(name)  # as in `?key=ORD-1007`
+    return _looks_random(value) if names_a_thing else not _SWITCH.fullmatch(value)
+
+
+def _is_base64(text: bytes) -> bool:
+    """Whether `text` is long enough to tell, and is encoded data rather than a path or a row of words."""
+    if len(text) < _BASE64_CONTEXT or not _BASE64.fullmatch(text):
+        return False
+    capitals, breaks = len(re.findall(rb"[A-Z]", text)), len(re.findall(rb"[/_-]", text))
+    return capitals >= len(text) // 8 and (breaks <= len(text) // 8 or b"////" in text or b"____" in text)
+
+
+def _is_within_base64(data: bytes, start: int, end: int) -> bool:
+    """A picture of some megabytes is likely to hold the start of a key's format by chance."""
+    before = _LINE_BREAKS.sub(b"", data[max(start - 2 * _BASE64_CONTEXT, 0) : start])[-_BASE64_CONTEXT:]
+    is_on_its_own_line = re.search(rb"(?:\n|\\n)$", data[max(start - 2, 0) : start])
+    return not is_on_its_own_line and _is_base64(before) and bool(_BASE64.fullmatch(before + data[start:end]))
+
+
+def _may_have_secret_field(data: bytes, start: int, end: int) -> bool:
+    for ending in _FIELD_ENDING.finditer(data, start, end):
+        named = _FIELD_BEFORE.search(data[max(ending.start() - 81, 0) : ending.start()])
+        if named and _is_secret_field(named[1].decode(), _text_after(data, ending.end())):
+            return True
+    return False
+
+
+def _text_after(data: bytes, position: int) -> str:
+    """The start of the JSON string that follows; or text that passes for a secret, if the value has another form."""
+    found = re.match(rb'\s*\\*"([^"\\]{0,128})', data[position : position + 160])
+    if found:
+        return found[1].decode("utf-8", "replace")
+    return "a1" * 10 if data[position : position + 6] == b'{"$":"' else ""
+
+
+def _is_secret_field(name: str, text: str) -> bool:
+    if not names.is_secret_name(name) or text.startswith("[REDACTED:"):
+        return False
+    if names.is_password_name(name):  # but not `"forgot_password": "Forgot your password?"`
+        return len(text) >= 6 and " " not in text
+    if names.is_credential_name(name):
+        return len(text) >= 8 and " " not in text
+    is_a_token = name.lower().endswith("token") or (name.isupper() and name.endswith("_KEY"))
+    return is_a_token and _is_worth_learning(text)
+
+
+def _is_worth_learning(text: str) -> bool:
+    return _looks_random(text.encode("utf-8", "replace")) and not _ADDRESS_OR_UUID.fullmatch(text)
+
+
+def _is_credential(header: str, cookie: str, value: str) -> bool:
+    """A conversation's id, a time zone or an address also travels in such headers, and is needed where it recurs."""
+    if cookie:
+        return names.is_credential_cookie(cookie) or _is_worth_learning(value) or cookie == "id"
+    return names.is_credential_header(header) or (not header.endswith("id") and _is_worth_learning(value))
+
+
+def _secret_in_argument(flag: str, word: str) -> int | None:
+    """On a command line every `name=value` is a setting, however the name is spelled."""
+    value = word.encode("utf-8", "replace")
+    is_a_flag = re.fullmatch(r"--?(?!-?no-)([A-Za-z][\w.-]*)", flag)
+    if is_a_flag and not word.startswith("--") and names.is_secret_name(is_a_flag[1]):
+        return 0 if _is_secret_setting(is_a_flag[1], value) else None
+    if flag in ("-u", "--user") and (pair := re.fullmatch(r"[^\s:]+:(\S{6,})", word)):
+        return pair.start(1)
+    setting = re.fullmatch(r"(?s)[+-]{0,2}([A-Za-z][\w.-]*)=(?!\$)([^\s&;]+)", word)
+    if (
+        setting
+        and names.is_secret_name(setting[1])
+        and _is_secret_setting(setting[1], setting[2].encode("utf-8", "replace"))
+    ):
+        return setting.start(2)
+    return None
+
+
+RULES: Final = Rules(
+    secrets_in_text=_secrets_in_text,
+    is_secret_variable=lambda name, value: names.is_secret_variable(name) and value.lower() not in _WELL_KNOWN,
+    is_secret_header=names.is_secret_header,
+    is_credential=_is_credential,
+    may_have_secret_field=_may_have_secret_field,
+    is_secret_field=_is_secret_field,
+    is_worth_learning=_is_worth_learning,
+    secret_in_argument=_secret_in_argument,
+)

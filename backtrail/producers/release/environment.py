@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Final
 
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.redaction.secret_formats import is_secret_variable
-from backtrail.producers.release.manifest import installed
+from backtrail.producers.redaction.secret_names import is_secret_variable
+from backtrail.producers.release.packages import installed
 
 LOCKFILES: Final = (
     "uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock.toml", "requirements.txt", "constraints.txt",

@@ -1,12 +1,11 @@
 """Derives a release manifest from the agent's source, the packages that it needs, and what its owner declares.
 
-The code is found by reading import statements, not from what happens to be loaded, so that the same source gives the
-same release in the recording process and in a replay's.
+The code and its prompt files are found by reading the source, not from what happens to be loaded, so that the same
+source gives the same release in the recording process and in a replay's.
 """
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +16,20 @@ from typing import Final, NamedTuple
 
 from backtrail.common.ownership import installed_agents, is_users
 from backtrail.producers.redaction.redactor import Redactor
+from backtrail.producers.redaction.rules_v1 import RULES_V1
+from backtrail.producers.release.data_files import DataFile, Mentions, find_data_files
+from backtrail.producers.release.packages import packages_for, packages_for_v1
 from backtrail.producers.values.identity import Alias, content_sha256, marked
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReleaseManifest
 
 MAX_FILES: Final = 5000
-_REQUIREMENT: Final = re.compile(r"^Requires-Dist: ([\w.-]+)(?!.*\bextra\b)", re.MULTILINE)
+# In `Task.captured`: the run's release covers prompt files and namespace packages. Without it, a replay derives the
+# release as 1.0.0 and 2.0.0 did, so that unchanged code still has the run's release.
+RELEASE_V2: Final = "release.v2"
+
+# Of every release that this process has derived. A run that reads one of them records its hash, not its content.
+data_files_in_use: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,18 +49,27 @@ class Release:
     derive: bool = True
 
 
-def derive_release(declared: Release, entry_file: str, original_hashes: Mapping[str, str] = {}) -> ReleaseManifest:
-    """`original_hashes` says which files stand for others, from which they differ only by a secret."""
+class Entry(NamedTuple):
+    """Where a release's source is looked for."""
+
+    file: str  # that defines the agent
+    is_program: bool = False  # the whole of that file is the run, as under `backtrail record`
+    release_files: tuple[str, ...] = ()  # the setting
+
+
+def derive_release(
+    declared: Release, entry: Entry, original_hashes: Mapping[str, str] = {}, *, as_v1: bool = False
+) -> ReleaseManifest:
+    """`original_hashes` maps the hash of a restored file, which lacks its secrets, to that of the original."""
 
     def identities(table: Mapping[str, object]) -> dict[str, str]:
         return {str(k): marked(v) if isinstance(v, Alias) else content_sha256(v) for k, v in table.items()}
 
-    modules, packages = sources_of(entry_file) if declared.derive else ((), {})
-    code = {module.name: original_hashes.get(module.sha256, module.sha256) for module in modules}
+    hashes, packages = _code_and_packages(entry, as_v1=as_v1) if declared.derive else ({}, {})
     return ReleaseManifest(
         name=declared.name,
         python=f"{sys.version_info.major}.{sys.version_info.minor}" if declared.derive else "",
-        code=code,
+        code={name: original_hashes.get(digest, digest) for name, digest in hashes.items()},
         packages=packages,
         prompts=identities(declared.prompts),
         policies=identities(declared.policies),
@@ -61,6 +77,37 @@ def derive_release(declared: Release, entry_file: str, original_hashes: Mapping[
         verifiers=identities(declared.verifiers),
         models={str(name): marked(model) for name, model in declared.models.items()},
     )
+
+
+def _code_and_packages(entry: Entry, *, as_v1: bool) -> tuple[dict[str, str], dict[str, str]]:
+    sources = sources_of(entry)
+    hashes = {module.name: module.sha256 for module in sources.modules}
+    if as_v1:
+        return hashes, packages_for_v1(sources.foreign_modules)
+    data_files_in_use.update(str(file.path) for file in sources.data_files)
+    data_hashes = {file.name: _hash_of(file.path, _stamp_of(file)) for file in sources.data_files}
+    return data_hashes | hashes, sources.packages
+
+
+def _stamp_of(file: DataFile) -> tuple[int, int] | None:
+    """A file that was read at import stays as it was for this process, whatever happens to it on disk."""
+    try:
+        return None if file.is_read_at_import else ((status := file.path.stat()).st_mtime_ns, status.st_size)
+    except OSError:
+        return 0, 0
+
+
+@lru_cache(maxsize=4096)
+def _hash_of(path: Path, _stamp: object) -> str:
+    try:
+        return sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return ""
+
+
+def prompt_stamps(entry: Entry) -> tuple[object, ...]:
+    """Changes when a file that each run may read anew is edited, so that the process's next run gets a new release."""
+    return tuple(map(_stamp_of, sources_of(entry).data_files))
 
 
 def package_root(file: Path) -> Path:
@@ -76,38 +123,58 @@ class Module(NamedTuple):
     sha256: str
 
 
+class Sources(NamedTuple):
+    modules: Sequence[Module]  # the user's own
+    data_files: Sequence[DataFile]
+    foreign_modules: frozenset[str]  # dotted names that are imported, and are neither the user's nor Python's
+    packages: dict[str, str]
+
+
 @lru_cache(maxsize=256)
-def sources_of(entry_file: str) -> tuple[Sequence[Module], dict[str, str]]:
-    """The user's own files that this one imports, and the versions of the packages that they need."""
-    entry = Path(entry_file).absolute()
-    roots = [package_root(entry), *(Path(folder).absolute() for folder in sys.path)]
+def sources_of(entry: Entry) -> Sources:
+    """The user's own files that the entry imports or names, and the versions of the packages that they need."""
+    first = Path(entry.file).absolute()
+    roots = [package_root(first), *(Path(folder).absolute() for folder in sys.path)]
     code: list[Module] = []
     foreign: set[str] = set()
-    pending, seen = [(entry, roots[0])], {entry}
+    mentions, pending, seen = Mentions(), [(first, roots[0])], {first}
     while pending and len(code) < MAX_FILES:
         file, root = pending.pop()
         try:
             source = file.read_bytes()
         except OSError:
             continue
-        name = file.relative_to(root)
+        name, tree = file.relative_to(root), parsed(source)
         code.append(Module(root, name.as_posix(), sha256(source).hexdigest()))
-        for module in _imports(source, name.parts[:-1]):
+        mentions.add(source, tree, is_imported=not (entry.is_program and file == first))
+        for module in _imports(tree, name.parts[:-1]):
             if module and module[0] not in sys.stdlib_module_names:
                 found = _locate(module, roots)
-                if not found:
-                    foreign.add(module[0])
-                elif found[0] not in seen:
+                if not found and module[0] != "backtrail":
+                    foreign.add(".".join(module))
+                elif found and found[0] not in seen:
                     seen.add(found[0])
                     pending.append(found)
-    return code, _requirements(foreign - {"backtrail"})
+    places = [(module.root, module.name) for module in code]
+    data_files = find_data_files(mentions, places, entry.release_files, _current_folder(roots[0])) if code else []
+    return Sources(code, data_files, frozenset(foreign), packages_for(foreign))
 
 
-def _imports(source: bytes, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+def _current_folder(otherwise: Path) -> Path:
     try:
-        tree = ast.parse(source)
+        return Path.cwd()
+    except OSError:  # it has been removed
+        return otherwise
+
+
+def parsed(source: bytes) -> ast.AST:
+    try:
+        return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
-        return
+        return ast.parse("")
+
+
+def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             base: tuple[str, ...] = ()
@@ -128,53 +195,6 @@ def _locate(module: tuple[str, ...], roots: list[Path]) -> tuple[Path, Path] | N
     return None
 
 
-def _normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-@lru_cache(maxsize=1)
-def installed() -> dict[str, tuple[str, Path]]:
-    """Each distribution's version and metadata folder, from folder names alone: importlib.metadata takes 100 ms."""
-    found: dict[str, tuple[str, Path]] = {}
-    for folder in filter(os.path.isdir, sys.path):
-        for entry in sorted(os.listdir(folder)):
-            if entry.endswith(".dist-info"):
-                name, _, version = entry.removesuffix(".dist-info").rpartition("-")
-                found.setdefault(_normal(name), (version, Path(folder, entry)))
-    return found
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
-
-
-def _requirements(modules: set[str]) -> dict[str, str]:
-    known = installed()
-    pending = [_normal(module) for module in modules if _normal(module) in known]
-    others = [m for m in modules if _normal(m) not in known and any((i.parent / m).is_dir() for _, i in known.values())]
-    for name, (_, info) in known.items() if others else ():
-        record = "\n" + _read(info / "RECORD")
-        if any(f"\n{module}/" in record for module in others):
-            pending.append(name)
-    versions: dict[str, str] = {}
-    while pending:
-        name = pending.pop()
-        if name in known and name not in versions:
-            versions[name], info = known[name]
-            pending += map(_normal, _REQUIREMENT.findall(_read(info / "METADATA").partition("\n\n")[0]))
-    return versions
-
-
-def loaded_packages() -> dict[str, str]:
-    """Those that this process has imported, with what they need. They include plug-ins, which no import statement names."""
-    known, tops = installed(), {_normal(name) for name in list(sys.modules) if "." not in name}
-    from_an_index = {name for name in tops & known.keys() if not (known[name][1] / "direct_url.json").exists()}
-    return _requirements(from_an_index - {"backtrail"})
-
-
 def adopt_agent_package(file: str) -> None:
     """An agent that was installed as a package is still the user's own code."""
     if os.path.isfile(file) and not is_users(file) and "-packages" in file:
@@ -184,7 +204,12 @@ def adopt_agent_package(file: str) -> None:
 
 
 def release_document(
-    release: str | Release | None, file: str, redactor: Redactor, original_hashes: Mapping[str, str] = {}
+    release: str | Release | None,
+    entry: Entry,
+    redactor: Redactor,
+    original_hashes: Mapping[str, str] = {},
+    *,
+    as_v1: bool = False,
 ) -> tuple[str, bytes | None]:
     """The release's name, and its manifest. A release given by id or by alias has no manifest here."""
     if isinstance(release, Alias):
@@ -192,5 +217,6 @@ def release_document(
     if isinstance(release, str) and is_sha256(release.removeprefix("sha256:")):
         return release.removeprefix("sha256:"), None
     declared = release if isinstance(release, Release) else Release(redactor.label(str(release or "")))
-    # Only known key formats are hidden, under a fixed key: a release must not depend on this process's variables.
-    return declared.name, Redactor(b"release", {}).scrub(derive_release(declared, file, original_hashes).canonical())
+    manifest = derive_release(declared, entry, original_hashes, as_v1=as_v1)
+    # Only known key formats are hidden, by fixed rules: an id must not depend on this process's variables.
+    return declared.name, Redactor(b"release", {}, rules=RULES_V1).scrub(manifest.canonical())

@@ -1,13 +1,9 @@
-"""Copies a release's source: its modules, and the files that they read as they are imported, such as prompts."""
+"""Copies a release's source: its modules, its prompts, and the other files that are read at import."""
 
-import ast
-import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from fnmatch import fnmatch
+from collections.abc import Callable
 from hashlib import sha256
-from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Final
 
@@ -15,55 +11,15 @@ import orjson
 
 from backtrail.common.ownership import users_modules
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.redaction.secret_formats import is_secret_name
-from backtrail.producers.release.manifest import loaded_packages, package_root, sources_of
+from backtrail.producers.redaction.secret_names import is_secret_name
+from backtrail.producers.release.data_files import MAX_FILE_BYTES, Mentions, find_data_files
+from backtrail.producers.release.manifest import Entry, package_root, parsed, sources_of
+from backtrail.producers.release.packages import loaded_packages
 from backtrail.schemas.sources import MAX_SOURCE_BYTES, SourceFile, SourceFiles
 
-_MAX_FILE_BYTES: Final = 2 * 1024**2
-_MAX_ENTRIES_SEEN: Final = 20_000
-_READS: Final = re.compile(r"open|read\w*|load\w*|\w*_load|from_file|get_template")
-_DATA_FILE: Final = re.compile(
-    r"(?i)[\w./ -]{1,200}\.(?:txt|md|j2|jinja2?|tmpl|prompt|ya?ml|toml|json|ini|cfg|xml|html|sql)"
-)
 _LOOKS_RANDOM: Final = re.compile(r"(?=.*\d)\S{8,}")
 _NAMED_TEXT: Final = re.compile(r"""(\w+)["']?\s*(?::\s*\w+\s*)?[:=]\s*[rb]?(["'])([^"'\\\n{}]+)\2""")
 _TEXT: Final = re.compile(r"""(?s)(?:#[^\n]*|"{3}.*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')""")
-
-
-def _at_import(tree: ast.AST) -> Iterator[ast.AST]:
-    pending = [tree]
-    while pending:
-        yield (node := pending.pop())
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            pending += ast.iter_child_nodes(node)
-
-
-def names_read_at_import(source: bytes) -> set[str]:
-    """The files' names that stand in a call that reads, or in the constants that such a call uses."""
-    try:
-        nodes = list(_at_import(ast.parse(source)))
-    except (SyntaxError, ValueError, RecursionError):
-        return set()
-    constants = {
-        t.id: n.value for n in nodes if isinstance(n, ast.Assign) for t in n.targets if isinstance(t, ast.Name)
-    }
-    calls = (node for node in nodes if isinstance(node, ast.Call))
-    pending: list[ast.AST] = [c for c in calls if _READS.fullmatch(getattr(c.func, "attr", getattr(c.func, "id", "")))]
-    names = set()
-    while pending:
-        for node in ast.walk(pending.pop()):
-            if isinstance(node, ast.Name) and node.id in constants:
-                pending.append(constants.pop(node.id))
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and _DATA_FILE.fullmatch(node.value):
-                names.add(os.path.basename(node.value))
-    return names
-
-
-def _files_within(folders: Iterable[Path]) -> Iterator[Path]:
-    for folder in folders:
-        for parent, inner, names in os.walk(folder):
-            inner[:] = sorted(n for n in inner if n[0] not in "._" and not Path(parent, n, "pyvenv.cfg").exists())
-            yield from (Path(parent, name) for name in sorted(names))
 
 
 def _code_without_secrets(source: bytes, redactor: Redactor) -> bytes:
@@ -89,10 +45,8 @@ def _code_without_secrets(source: bytes, redactor: Redactor) -> bytes:
 class SourceCopier:
     """`clean` takes the secrets out of a file that is not code, and gives None for one that must not be stored."""
 
-    def __init__(
-        self, redactor: Redactor, patterns: Sequence[str], clean: Callable[[str, bytes], bytes | None]
-    ) -> None:
-        self._redactor, self._patterns, self._clean = redactor, patterns, clean
+    def __init__(self, redactor: Redactor, clean: Callable[[str, bytes], bytes | None]) -> None:
+        self._redactor, self._clean = redactor, clean
         self._here = Path.cwd()
         self._roots: list[Path] = []
         self._files: dict[str, SourceFile] = {}
@@ -101,13 +55,17 @@ class SourceCopier:
     def _name_of(self, path: Path) -> str:
         if path.is_relative_to(self._here) and "-packages" not in str(path):
             return path.relative_to(self._here).as_posix()
-        number, root = next((number, root) for number, root in enumerate(self._roots) if path.is_relative_to(root))
-        return PurePosixPath("_outside", str(number), path.relative_to(root)).as_posix()
+        for number, root in enumerate(self._roots):
+            if path.is_relative_to(root):
+                return PurePosixPath("_outside", str(number), path.relative_to(root)).as_posix()
+        # The file lies beside an entry of the import path, and is put back beside that entry's copy.
+        root = next(root for root in self._roots if path.is_relative_to(root.parent))
+        return PurePosixPath("_outside", path.relative_to(root.parent)).as_posix()
 
     def _copy(self, path: Path) -> bytes:
-        """What is unreadable or too large is left out, and its replay will then say that it is missing."""
+        """A file that is unreadable or too large is left out, and a replay that needs it says that it is missing."""
         try:
-            content = path.read_bytes() if path.stat().st_size <= min(_MAX_FILE_BYTES, self._room) else None
+            content = path.read_bytes() if path.stat().st_size <= min(MAX_FILE_BYTES, self._room) else None
         except OSError:
             content = None
         if content is None:
@@ -122,9 +80,9 @@ class SourceCopier:
             )
         return content
 
-    def document(self, entry_file: str) -> bytes | None:
+    def document(self, entry: Entry) -> bytes | None:
         """None if the agent has no source file."""
-        modules, packages = sources_of(entry_file)
+        modules, data_files, _, packages = sources_of(entry)
         code = {module.root / module.name: module.root for module in modules}
         if not code:
             return None
@@ -132,12 +90,13 @@ class SourceCopier:
             if path.is_relative_to(self._here):  # the program that calls the agent, and what is imported by name
                 code.setdefault(path, package_root(path))
         self._roots = list(dict.fromkeys(code.values()))
-        wanted = {name for path in code for name in names_read_at_import(self._copy(path))}
-        folders = {self._here, *(path.parent for path in code if self._name_of(path).startswith("_outside"))}
-        found = islice(_files_within(sorted(folders)), _MAX_ENTRIES_SEEN) if wanted or self._patterns else ()
-        for path in found:
-            if path.name in wanted or any(fnmatch(self._name_of(path), pattern) for pattern in self._patterns):
-                self._copy(path)
+        mentions = Mentions()
+        for source in map(self._copy, code):
+            mentions.add(source, parsed(source), is_imported=True)
+        # The program that calls the agent is no part of the release, but a replay of it needs what it reads too.
+        places = [(root, path.relative_to(root).as_posix()) for path, root in code.items()]
+        for path in sorted({file.path for file in (*data_files, *find_data_files(mentions, places, (), self._here))}):
+            self._copy(path)
         own = {PurePosixPath(module.name).parts[0].removesuffix(".py").replace("_", "-").lower() for module in modules}
         copied = SourceFiles(
             import_path=list(map(self._name_of, self._roots)),

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.ownership import is_users_class
-from backtrail.producers.redaction.secret_formats import is_secret_name
+from backtrail.producers.redaction.secret_names import is_secret_name
 from backtrail.producers.values.encoding import Encoded, encode_value
 
 _MAX_NODES: Final = 2000  # of one variable

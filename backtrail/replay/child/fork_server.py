@@ -61,7 +61,8 @@ class ForkServer:
         with suppress(ReplayStopped):
             function, _ = self._child.session.load_code()
             with reading_for_backtrail():
-                outside_run(derive_release, Release(), source_file(function))  # which fills its cache
+                entry = self._child.session.entry(source_file(function))
+                outside_run(derive_release, Release(), entry)  # which fills its cache
 
     def obstacle(self) -> str:
         """Why forks would not be as new processes are; empty if they would."""

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from functools import partial
 from hashlib import sha256
 from itertools import islice
 from typing import Any, Final, NoReturn
@@ -27,7 +28,9 @@ from backtrail.producers.port.streams import stream_of
 from backtrail.producers.recording.command import program_arguments
 from backtrail.producers.recording.redactors import load_hook
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.release.manifest import adopt_agent_package, release_document
+from backtrail.producers.redaction.rules_v1 import RULES_V1
+from backtrail.producers.redaction.secret_formats import REDACTION_V2, RULES
+from backtrail.producers.release.manifest import RELEASE_V2, Entry, adopt_agent_package, release_document
 from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.identity import content_sha256
 from backtrail.replay.child.checking import judge
@@ -93,8 +96,14 @@ class Session:
     def __init__(self, graph: Lineage, plan: Plan, give_up: Callable[[], NoReturn]) -> None:
         hook = load_hook(plan.redact_hook)
         self._graph, self._plan = graph, plan
+        rules = RULES if graph.task and REDACTION_V2 in graph.task.body.captured else RULES_V1
         self.redactor = Redactor(
-            key=os.urandom(32), environ=os.environ, variables=plan.redact_env, fields=plan.redact_fields, hook=hook
+            key=os.urandom(32),
+            environ=os.environ,
+            variables=plan.redact_env,
+            fields=plan.redact_fields,
+            hook=hook,
+            rules=rules,
         )
         self.gateway = ReplayGateway(graph, plan, self.redactor, give_up)
         self.scope = Scope(self.gateway)
@@ -153,12 +162,18 @@ class Session:
             sys.orig_argv += recorded
             self.gateway.assume("the program was given no arguments, so it got those of the original")
 
+    def entry(self, file: str) -> Entry:
+        return Entry(file, self._task.entry == "command", tuple(self._plan.release_files))
+
     def _identify(self, release: Any, file: str) -> None:
         """Code that declares no release of its own is compared under the recorded release's name."""
         declared, restored = self._task.release_name if release is None else release, self._plan.release
+        entry = self.entry(file)
+        derive = partial(release_document, declared, entry, self.redactor, restored.original_hashes if restored else {})
         with reading_for_backtrail():
-            original_hashes = restored.original_hashes if restored else {}
-            name, document = release_document(declared, file, self.redactor, original_hashes)
+            name, candidate = derive()
+            document = candidate if RELEASE_V2 in self._task.captured else derive(as_v1=True)[1]
+        self._observed.candidate_document = (candidate or b"").decode()
         self._observed.release = sha256(document).hexdigest() if document else name if is_sha256(name) else ""
         self._observed.release_document = (document or b"").decode()
 

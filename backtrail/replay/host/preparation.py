@@ -16,7 +16,7 @@ from backtrail.settings import Settings
 def completed(plan: Plan, settings: Settings, record: StreamKey) -> Plan:
     from_settings = {
         name: list(getattr(settings, name))
-        for name in ("redact_fields", "redact_env", "effects", "tools", "disabled_integrations")
+        for name in ("redact_fields", "redact_env", "release_files", "effects", "tools", "disabled_integrations")
     }
     writable = [os.path.abspath(path) for path in plan.allow_write]
     return plan.model_copy(

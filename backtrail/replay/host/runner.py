@@ -106,7 +106,7 @@ def replay(
         calls_unknown=int(observed.stopped is not None),
         release=task.release,
         replayed_release=observed.release,
-        release_changes=[*_release_changes(verified, observed), *observed.changed_files],
+        release_changes=list(dict.fromkeys([*_release_changes(verified, observed), *observed.changed_files])),
         absorbed_writes=observed.absorbed_writes,
         real_writes=observed.real_writes,
         live_called=observed.live_called,

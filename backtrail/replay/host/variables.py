@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from backtrail.evidence.verification import Verification
-from backtrail.producers.redaction.secret_formats import is_secret_variable
+from backtrail.producers.redaction.secret_names import is_secret_variable
 from backtrail.replay.plan import Plan
 from backtrail.schemas.events import stand_in_for
 from backtrail.schemas.loose_json import members, parse
