@@ -72,7 +72,9 @@ class Price(_Section):
 
     @model_validator(mode="after")
     def _has_rates_or_a_list(self) -> "Price":
-        has_rates = any((self.input is not None, self.output, self.cached_input, self.cache_write, self.rates, self.terms))
+        has_rates = any(
+            (self.input is not None, self.output, self.cached_input, self.cache_write, self.rates, self.terms)
+        )
         if has_rates and self.sold_by:
             raise ValueError("a price gives either rates or `sold_by`, and not both")
         if self.input is None and (has_rates or not (self.sold_by or self.free)):

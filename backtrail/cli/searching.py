@@ -64,6 +64,12 @@ def runs(arguments: Namespace) -> int:
     return 0
 
 
+def _cost_of(row: Row) -> str:
+    if row["cost_usd"] is None:
+        return "" if row["erased"] else "not known"
+    return dollars(row["cost_usd"]) if row["cost_usd"] else ""
+
+
 def _with_tasks_if_readable(reading: Reading, rows: list[Row]) -> list[Row]:
     """Someone who has ClickHouse, but not the store or its keys, still gets the list."""
     try:

@@ -100,7 +100,7 @@ def address_of(url):
 def clock():
     reads = "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns localtime gmtime ctime"
     values = [getattr(time, name)() for name in reads.split()]
-    values += [datetime.datetime.now(), datetime.datetime.utcnow(), datetime.date.today(), time.strftime("%Y")]  # noqa: DTZ003, DTZ005, DTZ011
+    values += [datetime.datetime.now(), datetime.datetime.utcnow(), datetime.date.today(), time.strftime("%Y")]
     values += [getattr(uuid, name)() for name in ("uuid1", "uuid4", "uuid7") if hasattr(uuid, name)]
     return list(map(type, values))
 
@@ -544,4 +544,4 @@ async def mcp_over_events():
 @work
 def frozen_time():
     with freezegun.freeze_time("2001-02-03"):
-        return datetime.date.today().year  # noqa: DTZ011
+        return datetime.date.today().year

@@ -11,7 +11,6 @@ from backtrail.evidence.steps import step_named
 from backtrail.forensics.causes.exposure import exposure_at
 from backtrail.forensics.causes.harm_rules import counts_of
 from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs
-from backtrail.reading.results import Row
 from backtrail.schemas.keys import StreamKey
 
 RUNS_A_PAGE: Final = 100

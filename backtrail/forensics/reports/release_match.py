@@ -4,8 +4,7 @@ from typing import Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.results import stored_value
-from backtrail.producers.release.manifest import RELEASE_V2
-from backtrail.schemas.bodies import Task, ToolAction
+from backtrail.schemas.bodies import RELEASE_V2, Task, ToolAction
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.loose_json import members, text_of
 

@@ -209,10 +209,16 @@ class _Hooks:
             setattr(connection, name, self._shortcut(name))
         for name in ("__next__", "fetchone", "fetchmany", "fetchall"):
             setattr(cursor, name, self._fetching(name))
-        cursor.close, cursor.rowcount, cursor.lastrowid = self._closing(), self._fact("rowcount"), self._fact("lastrowid")
+        cursor.close, cursor.rowcount, cursor.lastrowid = (
+            self._closing(),
+            self._fact("rowcount"),
+            self._fact("lastrowid"),
+        )
         replace(connection, "commit")(partial(_ending, lambda: "COMMIT"))
         replace(connection, "rollback")(partial(_ending, lambda: "ROLLBACK"))
-        replace(connection, "__exit__")(partial(_ending, lambda kind, *_: "ROLLBACK" if kind else "COMMIT", gives=False))
+        replace(connection, "__exit__")(
+            partial(_ending, lambda kind, *_: "ROLLBACK" if kind else "COMMIT", gives=False)
+        )
 
 
 def _until_stopped(next_row: Callable[[], Any]) -> Iterator[Any]:

@@ -22,11 +22,10 @@ from backtrail.producers.recording.live_run import Recording
 from backtrail.producers.recording.recent_runs import RecentRuns
 from backtrail.producers.recording.redactors import make_redactor
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.redaction.secret_formats import REDACTION_V2
 from backtrail.producers.release.environment import environment_snapshot, time_zone
-from backtrail.producers.release.manifest import RELEASE_V2, Entry, adopt_agent_package, prompt_stamps, release_document
+from backtrail.producers.release.manifest import Entry, adopt_agent_package, prompt_stamps, release_document
 from backtrail.producers.release.source_files import SourceCopier
-from backtrail.schemas.bodies import RETURNED, Label, Task
+from backtrail.schemas.bodies import REDACTION_V2, RELEASE_V2, RETURNED, Label, Task
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name
 from backtrail.schemas.manifests import canonical
 from backtrail.settings import Settings

@@ -11,9 +11,6 @@ from typing import Final
 from backtrail.producers.redaction import secret_names as names
 from backtrail.producers.redaction.rules import Rules, Stretch, scan
 
-# In `Task.captured`: the run was recorded under these rules, and not under those of `rules_v1`.
-REDACTION_V2: Final = "redaction.v2"
-
 # Every branch starts with a literal, which lets `re` skip ahead.
 _FORMATS: Final = re.compile(
     rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"

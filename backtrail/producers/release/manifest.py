@@ -24,9 +24,6 @@ from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReleaseManifest
 
 MAX_FILES: Final = 5000
-# In `Task.captured`: the run's release covers prompt files and namespace packages. Without it, a replay derives the
-# release as 1.0.0 and 2.0.0 did, so that unchanged code still has the run's release.
-RELEASE_V2: Final = "release.v2"
 
 # Of every release that this process has derived. A run that reads one of them records its hash, not its content.
 data_files_in_use: set[str] = set()

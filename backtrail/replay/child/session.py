@@ -29,8 +29,8 @@ from backtrail.producers.recording.command import program_arguments
 from backtrail.producers.recording.redactors import load_hook
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.redaction.rules_v1 import RULES_V1
-from backtrail.producers.redaction.secret_formats import REDACTION_V2, RULES
-from backtrail.producers.release.manifest import RELEASE_V2, Entry, adopt_agent_package, release_document
+from backtrail.producers.redaction.secret_formats import RULES
+from backtrail.producers.release.manifest import Entry, adopt_agent_package, release_document
 from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.identity import content_sha256
 from backtrail.replay.child.checking import judge
@@ -96,7 +96,7 @@ class Session:
     def __init__(self, graph: Lineage, plan: Plan, give_up: Callable[[], NoReturn]) -> None:
         hook = load_hook(plan.redact_hook)
         self._graph, self._plan = graph, plan
-        rules = RULES if graph.task and REDACTION_V2 in graph.task.body.captured else RULES_V1
+        rules = RULES if graph.task and b.REDACTION_V2 in graph.task.body.captured else RULES_V1
         self.redactor = Redactor(
             key=os.urandom(32),
             environ=os.environ,
@@ -172,7 +172,7 @@ class Session:
         derive = partial(release_document, declared, entry, self.redactor, restored.original_hashes if restored else {})
         with reading_for_backtrail():
             name, candidate = derive()
-            document = candidate if RELEASE_V2 in self._task.captured else derive(as_v1=True)[1]
+            document = candidate if b.RELEASE_V2 in self._task.captured else derive(as_v1=True)[1]
         self._observed.candidate_document = (candidate or b"").decode()
         self._observed.release = sha256(document).hexdigest() if document else name if is_sha256(name) else ""
         self._observed.release_document = (document or b"").decode()
