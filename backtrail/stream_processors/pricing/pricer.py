@@ -140,17 +140,17 @@ def _at_own_rates(call: ModelOutput, matching: Sequence[Price], free: Sequence[s
     price = next((price for price in matching if not price.sold_by and _special_terms(price.terms) == terms), None)
     if price is None:
         raise Unpriced(Reason.UNPRICED_TERMS, f"{described(terms)} for {call.name} in `prices`")
-    rates = {
-        "input_mtok": price.input,
-        "output_mtok": price.output,
-        "cache_read_mtok": price.input if price.cached_input is None else price.cached_input,
-        "cache_write_mtok": price.input if price.cache_write is None else price.cache_write,
-        **price.rates,
-    }
+    units = units_of(call, "", free)
+    rates = {"input_mtok": price.input, "output_mtok": price.output}
+    # A cache's rate beside one for audio makes genai-prices ask for a rate for cached audio, even if none was used.
+    for unit, rate in (("cache_read", price.cached_input), ("cache_write", price.cache_write)):
+        if units.get(f"{unit}_tokens"):
+            rates[f"{unit}_mtok"] = price.input if rate is None else rate
+    rates |= price.rates
     if misspelt := sorted(rates.keys() - _price_names().values()):
         raise Unpriced(Reason.UNPRICED_UNIT, f"genai-prices has no rate named {misspelt[0]}")
     prices = ModelPrice(**{name: Decimal(str(rate)) for name, rate in rates.items()})
-    return _dollars(call, units_of(call, "", free), prices, f"{call.name} in `prices`")
+    return _dollars(call, units, prices, f"{call.name} in `prices`")
 
 
 def _at_listed_rates(call: ModelOutput, listing: Listing, when: datetime, free: Sequence[str]) -> float:
