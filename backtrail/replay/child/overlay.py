@@ -4,6 +4,7 @@ It works beneath Python's file functions, so native code does not see it. The ke
 """
 
 import builtins
+import errno
 import io
 import os
 import shutil
@@ -15,14 +16,15 @@ from pathlib import PurePath
 from typing import Any, Final
 
 from backtrail.common.listings import Scan, errors_naming, kind_of
-from backtrail.producers.hooking.guard import for_the_agent
+from backtrail.producers.hooking.guard import for_the_agent, raise_to_agent
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.port.origins import is_importing
 from backtrail.replay.child.open_files import FilesOpenedEarly
 from backtrail.replay.child.openings import reading_for_backtrail
 
 _WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_lstat, _mkdir, _remove, _scandir, _open = os.lstat, os.mkdir, os.remove, os.scandir, io.open
+_lstat, _stat, _chmod, _mkdir, _remove, _scandir = os.lstat, os.stat, os.chmod, os.mkdir, os.remove, os.scandir
+_open = io.open
 
 
 def _mode(path: str) -> int:
@@ -31,6 +33,13 @@ def _mode(path: str) -> int:
         return _lstat(path).st_mode
     except (OSError, ValueError):
         return 0
+
+
+def _is_a_folder(path: str) -> bool:
+    try:
+        return stat.S_ISDIR(_stat(path).st_mode)
+    except (OSError, ValueError):
+        return False
 
 
 def _make_folders(path: str) -> None:
@@ -86,7 +95,7 @@ class Overlay:
                 _remove(self._root + absolute)  # what was served in its place
             return path
         copy, folder = self._root + absolute, os.path.dirname(absolute)
-        if _mode(self.to_read(folder)):
+        if _is_a_folder(self.to_read(folder)):
             _make_folders(self._root + folder)
             if not self.holds(absolute) and _mode(absolute):
                 self._copy_up(absolute, keeps_content)
@@ -96,7 +105,7 @@ class Overlay:
         return copy
 
     def _copy_up(self, path: str, keeps_content: bool) -> None:
-        if os.path.isdir(path):
+        if _is_a_folder(path):
             _make_folders(self._root + path)
             return
         with _open(self._root + path, "wb") as copy:
@@ -104,15 +113,39 @@ class Overlay:
                 with reading_for_backtrail(), _open(path, "rb") as original:
                     shutil.copyfileobj(original, copy)
                 self._origins[path] = path
+        with suppress(FileNotFoundError):  # it is a link to nothing
+            _chmod(self._root + path, stat.S_IMODE(_stat(path).st_mode) | stat.S_IWUSR)
+
+    def _to_remove_folder(self, path: Any) -> Any:
+        """A folder's copy may be empty although the folder is not."""
+        absolute = self._absolute(path)
+        if absolute and not self._is_passed_through(absolute) and _is_a_folder(self.to_read(path)):
+            self.to_write(path)
+            if self._kinds_in(path):
+                raise_to_agent(OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path))
+        return self.to_write(path)
+
+    def _to_move(self, path: Any) -> Any:
+        """A folder is copied whole, since all that it holds moves with it."""
+        copy, absolute = self.to_write(path), self._absolute(path)
+        if absolute and copy is not path and stat.S_ISDIR(_mode(copy)):
+            for name in self._kinds_in(absolute) or ():
+                self._to_move(os.path.join(absolute, name))
+        return copy
 
     def _note_reading(self, path: Any) -> None:
         if self._origins and (origin := self._origins.get(self._absolute(path) or "")):
             self._read_from_today(origin)
 
     def _note_moving(self, source: Any, target: Any) -> None:
-        self._origins.pop(self._absolute(target) or "", None)
-        if origin := self._origins.get(self._absolute(source) or ""):
-            self._origins[self._absolute(target) or ""] = origin
+        old, new = self._absolute(source) or "", self._absolute(target) or ""
+        moved = {
+            new + path.removeprefix(old): origin
+            for path, origin in self._origins.items()
+            if path == old or path.startswith(old + os.sep)
+        }
+        self._origins.pop(new, None)
+        self._origins |= moved
 
     def place(self, path: str, content: bytes | None) -> str:
         """See `Replaying.scratch_copy`. Even a path that may really be written is left alone."""
@@ -155,12 +188,13 @@ class Overlay:
             replace_builtin(os, name, partial(self._mapping, [self.to_write]))
         replace_builtin(os, "symlink", partial(self._mapping, [lambda target: target, self.to_write]))
         replace_builtin(os, "link", partial(self._mapping, [self.to_write, self.to_write]))
-        for name in ("remove", "unlink", "rmdir"):
+        for name in ("remove", "unlink"):
             replace_builtin(
                 os, name, partial(self._mapping, [partial(self.to_write, keeps_content=False)], removes=True)
             )
+        replace_builtin(os, "rmdir", partial(self._mapping, [self._to_remove_folder], removes=True))
         for name in ("rename", "replace"):
-            replace_builtin(os, name, partial(self._mapping, [self.to_write, self.to_write], removes=True))
+            replace_builtin(os, name, partial(self._mapping, [self._to_move, self._to_move], removes=True))
         # Its other way of removing a tree works by descriptors, which lead to the real folders.
         vars(shutil).update(_use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
 
