@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo check test agents lint up down chaos bench compiled constraints
+.PHONY: demo check test pythons mutants agents lint up down chaos bench compiled constraints
 
 demo: .venv/.demo
 	@$(BIN)/backtrail demo
@@ -18,6 +18,20 @@ QUICK := formats golden golden_home invariants layout store worker import retent
 check: compiled
 	$(MAKE) --no-print-directory lint
 	$(BIN)/pytest -q -n 2 $(QUICK:%=tests/test_%.py) -k "not thousand"
+
+# The recorder's and the replay's tests on the other Pythons that we support. ARGS names some of them.
+pythons: compiled
+	$(BIN)/python -m infra.pythons $(ARGS)
+
+# Changes the code that decides verdicts, one small edit at a time, and lists the edits that no test notices.
+MUTMUT := PYTHONPATH=$(CURDIR)/.venv/mutmut $(BIN)/python -m mutmut
+mutants: compiled .venv/mutmut
+	$(MUTMUT) run $(ARGS)
+	$(MUTMUT) results
+
+# In a folder of its own, since it needs a newer click than Faust allows.
+.venv/mutmut: | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --target $@ mutmut==3.10.0
 
 # An unmodified agent on each framework, in an environment of its own. ARGS names some of them.
 agents: compiled
