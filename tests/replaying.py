@@ -46,7 +46,7 @@ def replay_program(*options, **env):
 def assert_replays_in_full(outcome, **env):
     report = replay_app(**env)
     assert (report["divergence"], report["missing"]) == (None, [])
-    assert (report["status"], report["exit_status"]) == ("FULL_REPLAY", 0), (report["assumptions"], report["findings"])
+    assert (report["status"], report["exit_status"]) == ("FULL_REPLAY", 0), json.dumps(report["reasons"])
     assert report["outcome"] == outcome
     return report
 

@@ -98,7 +98,8 @@ PAYOUT = """
 """
 
 
-def test_other_contents_are_shown_by_the_gate_and_are_a_divergence_of_a_replay():
+def test_other_contents_are_shown_by_the_gate_and_are_a_divergence_of_a_replay(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "160")
     record_app(PAYOUT)
     edit_app("ann,100", "bob,999")
     said = cli("gate", "--where", "true", "--agent", "app:main").out

@@ -37,6 +37,14 @@ def in_any_order(shown):
     }
 
 
+def with_audits_findings(listed, view):
+    """With no server, `runs` used to leave out what an audit had found, although the `runs` view had it."""
+    in_view = {row["run_id"]: row for row in view}
+    return [
+        row | {name: in_view[row["run_id"]][name] for name in row.keys() & {"violations", "codes"}} for row in listed
+    ]
+
+
 def test_its_tables_migrate_and_rebuild_to_the_same_answers(answers):
     assert_views_answer_as_then(answers["views"])
     assert cli("rebuild").status == 0
@@ -49,6 +57,8 @@ def test_its_runs_verify_and_every_command_answers_as_it_did(answers):
         now, then = done.json, asked["json"]
         if asked["words"] == ["show", NESTED_SPANS]:
             now, then = in_any_order(now), in_any_order(then)
+        if asked["words"] == ["runs"]:
+            then = with_audits_findings(then, answers["views"]["runs"])
         assert (done.status, as_then(now, then)) == (asked["status"], then), asked["words"]
 
 

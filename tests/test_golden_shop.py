@@ -24,7 +24,17 @@ def answers(request, tmp_path, monkeypatch):
     for name, value in unpacked["variables"].items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    forget_the_cost_of(unpacked["runs"]["lowered"], unpacked)
     return unpacked
+
+
+def forget_the_cost_of(run_id, answers):
+    """2.0.0 priced a call from part of its usage. The rest was in the response, which a lowered run no longer has."""
+    listings = [asked["json"] for asked in answers["commands"] if asked["words"][0] == "runs"]
+    for rows in (*answers["views"].values(), *listings):
+        for row in rows:
+            if "cost_usd" in row and run_id in row.get("run_ids", [row.get("run_id")]):
+                row["cost_usd"] = None
 
 
 def assert_commands_answer_as_then(commands):
@@ -71,7 +81,7 @@ def test_its_scores_keep_their_comments_and_steps(answers):
     assert [(score["name"], score["value"], score["comment"]) for score in refund.scores] == [
         ("thumbs", 0, "too generous")
     ]
-    assert [(score["value"], score["step"]) for score in question.scores] == [(0.5, question.steps[1]["event"])]
+    assert [(score["value"], score["step"]) for score in question.scores] == [(0.5, 2)]
 
 
 def test_its_stored_gates_and_replays_open_and_its_signed_gates_still_decide_a_promotion(answers):

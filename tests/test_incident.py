@@ -138,7 +138,7 @@ def test_a_changed_tool_that_only_another_tool_calls_is_named_and_reached():
 def test_the_gate_says_which_refunds_change_and_its_signed_result_promotes_only_what_passed(shop):
     assert cli(*GATE, "--json").json | {"releases": 0} == {
         "runs": 5, "same": 5, "changed": 0, "unknown": 0, "unexpected": 0, "coverage": 1, "passed": True,
-        "changes": [], "unknown_runs": {}, "changed_tools": [], "releases": 0,
+        "changes": [], "unfinished_runs": [], "unknown_runs": {}, "changed_tools": [], "releases": 0,
     }  # fmt: skip
     shop.fix()
     for words, why in (([], "pass --rerun find_policy"), (["--rerun", "find_policy"], "--live model can answer it")):

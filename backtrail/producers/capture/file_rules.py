@@ -24,10 +24,11 @@ _MACHINES: Final = tuple(
 )
 _SYSTEM: Final = re.compile(
     r"/(?:proc|sys|dev(?!/shm)|s?bin|lib\w*|usr/(?:local/)?(?:s?bin|lib\w*|include)|nix/store|System|Library)(?:/|$)"
+    r"|/var/lib/libuuid/|/(?:usr/local/|private/)?etc/(?:\w+/)*mime\.types$"
     r"|/(?:usr/(?:local/)?share|var/cache)/(?:zoneinfo|locale|i18n|ca-certificates|fonts|fontconfig|mime|terminfo|misc|icu"
     r"|python[\w.]*|ssl|crypto-policies)(?:/|$)"
     r"|/(?:private/)?etc/(?:ld\.so\.[\w.]+|localtime|timezone|ssl|pki|ca-certificates|crypto-policies|gnutls|fonts|terminfo"
-    r"|inputrc|(?:\w+/)*mime\.types|passwd|group|shells|hosts|hostname|machine-id|services|protocols|locale\.\w+|python[\w.]*"
+    r"|inputrc|passwd|group|shells|hosts|hostname|machine-id|services|protocols|locale\.\w+|python[\w.]*"
     r"|(?:nsswitch|resolv|host|gai|krb5)\.conf|[\w-]+[-_](?:release|version))(?:/|$)"
 )
 _INSTALLED: Final = re.compile(
@@ -36,12 +37,12 @@ _INSTALLED: Final = re.compile(
 _NOT_THE_AGENTS: Final = re.compile(r"/__pycache__/|/\.backtrail/")
 # Of the files whose names suggest a secret, these surely hold keys or a program's variables.
 _KEYS: Final = re.compile(
-    r"(?i)/(?:\.env[^/]*|[^/]*\.env|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
+    r"(?i)/(?:\.env[^/]*|[^/]*\.env|_netrc|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
     r"|[^/]*\.(?:pem|crt|key|p12|pfx|jks|keystore)|(?:credentials|service[_-]account[^/]*)\.json|huggingface/token)$"
     r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker)|run/secrets|gcloud)/"
 )
 _SECRET: Final = re.compile(
-    r"(?i)/(?:\.env[^/]*|[^/]*\.env|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
+    r"(?i)/(?:\.env[^/]*|[^/]*\.env|_netrc|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
     r"|[^/]*\.(?:pem|key|p12|pfx|jks|keystore|kdbx)|[^/]*(?:credential|secret|password)[^/]*"
     r"|(?:[^/]*[._-])?(?:token|api_?key|key)(?:\.\w+)?|service[_-]account[^/]*)$"
     r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker|secrets)|secrets|gcloud)/"

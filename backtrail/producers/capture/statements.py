@@ -99,10 +99,12 @@ def is_connection_setup(sql: str) -> bool:
 def _weightiest_part(sql: str) -> str:
     """A script is what its first write is or, failing that, its first query. It may well begin with BEGIN or SET."""
     # Runs from before the `writes` integration took a script for its first statement, and must replay so.
-    if ";" not in sql.rstrip("; \n") or "writes" not in process.integrations or is_a_write(sql):
+    if ";" not in sql.rstrip("; \n") or "writes" not in process.integrations:
+        return sql
+    if is_a_write(sql) and verb_of(sql) != "pragma":
         return sql
     parts = [part for part in _words(sql).split(";") if part.strip()]
-    writes = (part for part in parts if is_a_write(part) and verb_of(part) not in ("commit", "end"))
+    writes = (part for part in parts if is_a_write(part) and verb_of(part) not in ("commit", "end", "pragma"))
     queries = (part for part in parts if verb_of(part) in ("select", "with", "values", "table"))
     return next(writes, None) or next(queries, sql)
 

@@ -15,7 +15,7 @@ from backtrail.evidence.steps import incidental_calls
 from backtrail.producers.capture.file_rules import fingerprint_of, portable
 from backtrail.producers.port.gateway import Gateway, Live, Scope, ToolCall
 from backtrail.producers.port.scope import entered
-from backtrail.producers.release.manifest import MAX_FILES, sources_of
+from backtrail.producers.release.manifest import MAX_FILES, Entry, sources_of
 from backtrail.schemas.bodies import RETURNED
 from backtrail.schemas.loose_json import members
 
@@ -33,16 +33,16 @@ class LateModules:
         self._modules_seen = 0
         self._late: set[str] = set()
 
-    def watch(self, run: Gateway, entry_file: str) -> None:
+    def watch(self, run: Gateway, entry: Entry) -> None:
         if self._early is None:
             self._early = _loaded_files()
-        run.memo.at_end[self] = lambda: self._record(run, entry_file)
+        run.memo.at_end[self] = lambda: self._record(run, entry)
 
-    def _record(self, run: Gateway, entry_file: str) -> None:
+    def _record(self, run: Gateway, entry: Entry) -> None:
         with entered(None), suppress(OSError):
             if self._modules_seen != (count := len(users_modules())):
                 self._modules_seen, self._late = count, _loaded_files() - (self._early or set())
-            in_the_release = {str(each.root / each.name) for each in sources_of(entry_file)[0]} if self._late else ()
+            in_the_release = {str(each.root / each.name) for each in sources_of(entry).modules} if self._late else ()
             if paths := sorted(self._late.difference(in_the_release))[:MAX_FILES]:
                 self._hashes |= {path: fingerprint_of(path) for path in paths if path not in self._hashes}
                 # Names can look like those of secrets, so they stand apart from their hashes.

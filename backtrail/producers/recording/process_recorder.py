@@ -164,7 +164,7 @@ class Recorder:
             event_loop=process.event_loop(),
         )
         recording.emit(body, [value_content("task", task, redactor)], (), recording.place(Scope(recording)))
-        self._late_modules.watch(recording, options.file)
+        self._late_modules.watch(recording, entry)
         for call, answer in (pair for source in process.calls_before_the_run for pair in source()):
             recording.call(Scope(recording), call).end(RETURNED, answer)
         return recording

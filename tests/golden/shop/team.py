@@ -7,6 +7,7 @@ import decimal
 import enum
 import os
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -59,12 +60,10 @@ def ship(parcel):
 
 
 @backtrail.tool(version="1")
-def delegate():
+def delegate(token):
     print("ran for real")
     source = "import sys, backtrail, team\nwith backtrail.resume(sys.stdin.read()): team.weigh(3)"
-    return subprocess.run(
-        ["python", "-c", source], input=backtrail.handoff(), text=True, capture_output=True
-    ).returncode
+    return subprocess.run([sys.executable, "-c", source], input=token, text=True, stdout=subprocess.DEVNULL).returncode
 
 
 @backtrail.agent
@@ -79,7 +78,7 @@ async def concurrent():
 
 @backtrail.agent
 def handoff():
-    return delegate()
+    return delegate(backtrail.handoff())
 
 
 @backtrail.agent
