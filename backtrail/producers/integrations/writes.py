@@ -62,7 +62,7 @@ def _target(file: Any) -> _Target | None:
     scope = current() if "files" in process.integrations else None
     if scope is None or not (path := _absolute(file)) or (party := writer()) is None:
         return None
-    if rules.is_the_systems(path) or is_temporary(path) or is_importing():
+    if rules.is_no_input(path) or is_temporary(path) or is_importing():
         return None
     if party is Party.LIBRARY and (rules.is_a_log_or_a_cache(path) or origin().is_housekeeping):
         return None
