@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -56,15 +57,21 @@ def test_each_hook_and_each_function_of_the_recorder_fails_in_turn_and_the_agent
     with servers(tls) as urls:
         done = python(AGENTS / "failing_hooks.py", *urls)
     report = json.loads(Path("trials.json").read_text())
-    events = (codec.decode(frame.value) for frame in scan_frames(spooled()).frames)
-    lossy = {event.key.run_id for event in events if isinstance(event.body, Gap) and event.body.reason == "lost"}
+    events = [codec.decode(frame.value) for frame in scan_frames(spooled()).frames]
+    with_a_gap = {event.key.run_id for event in events if isinstance(event.body, Gap) and event.body.reason == "lost"}
+    # A value that cannot be encoded or redacted is left out, and its event says so.
+    lacking = {event.key.run_id for event in events for ref in event.refs.values() if ref["withheld"] or ref["lossy"]}
     problems = [f"{name}: add work that reaches it to hooked_work.py" for name in report["untried"]]
     for trial in report["trials"]:
         what = f"{trial['name']} (fails {trial['when']})"
         if trial["change"]:
             problems.append(f"{what}: {trial['change']}")
-        if (trial["run"] in lossy) == (trial["when"] == "never"):
-            problems.append(f"{what}: the run has {'a' if trial['run'] in lossy else 'no'} gap")
+        if trial["when"] == "never" and trial["run"] in with_a_gap:
+            problems.append(f"{what}: the run has a gap")
+        shows_it = trial["run"] in (with_a_gap | lacking if trial["when"] == "inside" else with_a_gap)
+        if trial["has_failed"] and not shows_it and ".labels." not in trial["name"]:  # a label is only warned of
+            problems.append(f"{what}: the run does not show it")
     assert not problems, "\n".join([*problems, done.err])
     assert "Traceback" not in done.err
-    assert {trial["when"] for trial in report["trials"]} == {"never", "at its start", "at its end", "inside"}
+    failures = Counter(trial["when"] for trial in report["trials"] if trial["has_failed"])
+    assert min(failures[when] for when in ("at its start", "at its end", "inside")) > 100, failures

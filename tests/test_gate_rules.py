@@ -101,7 +101,13 @@ def test_the_json_counts_and_lists_each_kind_of_run():
     crash = Comparison("crash", "changed", outcomes=("done", "gone"), new_error="KeyError", reordered=("a", "b"))
     runs = [Comparison("same", "same"), Comparison("lost", "unknown", "no payload"), fix, crash]
     assert Gate(runs, 0.5, ["release"], ["charge"]).describe() == {
-        **{"runs": 4, "same": 1, "changed": 2, "unknown": 1, "unexpected": 1, "coverage": 0.75, "passed": False},
+        "runs": 4,
+        "same": 1,
+        "changed": 2,
+        "unknown": 1,
+        "unexpected": 1,
+        "coverage": 0.75,
+        "passed": False,
         "unfinished_runs": ["fix"],
         "unknown_runs": {"lost": "no payload"},
         "changed_tools": ["charge"],

@@ -223,3 +223,27 @@ def test_an_imported_run_is_never_cleared():
         "sent": HARMED,
         "dispatched": (None, "effect_not_declared"),
     }
+
+
+def test_a_run_is_not_cleared_when_the_value_went_where_no_argument_shows_it():
+    def in_a_batch():
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as database, suppress(sqlite3.IntegrityError):
+            database.execute("CREATE TABLE t (cents NOT NULL)")
+            database.executemany("INSERT INTO t VALUES (?)", [[price()], [None]])
+
+    runs = {
+        "charged": run_of(lambda: act("charge", cents=price())),
+        "written": run_of(lambda: Path("invoice.txt").write_text(f"Due: {price()}")),
+        "written in dollars": run_of(lambda: Path("dollars.txt").write_text(f"Due: {price() // 100}")),
+        "compared": run_of(lambda: price() > 500 and act("cancel", order="ORD-1001")),
+        "half stored": run_of(in_a_batch),
+        "only read": run_of(price),
+    }
+    assert verdicts(runs, f"{runs['charged']}:1", "--value", "73519") == {
+        "charged": HARMED,
+        "written": HARMED,
+        "written in dollars": LOST,
+        "compared": (None, "may_have_decided"),
+        "half stored": (None, "effect_outcome_unknown"),
+        "only read": (False, "no_side_effect"),
+    }

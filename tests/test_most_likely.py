@@ -113,3 +113,22 @@ def test_contrast_does_not_say_that_good_runs_never_called_a_tool_that_they_call
         True,
         False,
     )
+
+
+def refund(before=lambda: None, calculate=lambda cents, percent: cents * percent // 100):
+    before()
+    cents = tool("get_order", {"total_cents": 10480})()["total_cents"]
+    tool("find_policy", "Opened items are refunded at 50%.")()
+    act("refund", cents=calculate(cents=cents, percent=50))
+
+
+def test_a_tool_that_only_did_the_sum_is_not_the_lead():
+    assert lead(run_of(lambda: refund(calculate=tool("calculator", 5240))), "--value", 5240) == (2, "data", True)
+
+
+@pytest.mark.parametrize("earlier", ["Winter sale: 50% off all hats.", {"postcode": "5240"}])
+def test_a_number_that_stands_elsewhere_too_leaves_the_diagnosis_open(earlier):
+    run = run_of(lambda: refund(before=tool("page", earlier)))
+    assert lead(run, "--value", 5240)[2] is False
+    suspects = cli("diagnose", run, "--value", 5240, "--json").json["suspects"]
+    assert {"page", "find_policy"} <= {suspect["name"] for suspect in suspects}

@@ -346,3 +346,24 @@ def test_the_hook_sees_keys_too_and_keeps_two_of_them_apart():
         ("ADDRESS", False, 1),
         ("ADDRESS", False, 2),
     ]
+
+
+def test_a_password_is_hidden_in_forms_xml_tables_and_reprs_and_where_it_recurs(module, home):
+    Path("users.csv").write_text('name;Password\r\nann;"in;a;table1"\r\n')
+    Path("settings.json").write_text('{"password": "in1the1settings1file"}')
+    source = """
+    import csv, json, sys, requests
+    say = backtrail.tool(lambda text: None, name="say")
+    with backtrail.run():
+        assert len(list(csv.reader(open("users.csv"), delimiter=";"))) == 2
+        secret = lambda where: f"in1the1{where}1of1it"
+        requests.post(sys.argv[1], data={"password": secret("multipart"), "name": "kept1as1it1is"}, files={"f": b"x"})
+        requests.post(sys.argv[1], data=f"<a:Password>{secret('xml')}</a:Password><Key>ORD-1007</Key>")
+        requests.post(sys.argv[1], auth=("ann", secret("header")))
+        say(f"{secret('header')} {json.load(open('settings.json'))['password']} { {'api_key': secret('')} }")
+    """
+    with http_server(lambda handler, _: handler.reply({})) as (url, _):
+        python(module(source), url)
+    stored = everything_stored(home)
+    assert re.findall(rb"in1the1\w+1(?:of1it|file)|in1the11of1it|in;a;table1", stored) == []
+    assert all(kept in stored for kept in (b"kept1as1it1is", b"<Key>ORD-1007<", b"ann;[REDACTED:"))

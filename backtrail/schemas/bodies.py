@@ -25,6 +25,8 @@ ASSUMED: Final = "assumed"  # a program, or an HTTP method that may change state
 # The roles of calls that are no tools, and that were captured where the run met the world.
 BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint"))
 
+CIRCUMSTANCES: Final = "circumstances"  # a payload of a `ToolAction`, which only a replay reads
+
 # Marks in `Task.captured`. Without one, a replay works as 1.0.0 and 2.0.0 did, so that unchanged code still matches.
 REDACTION_V2: Final = "redaction.v2"  # secrets were found by today's rules, and not by those of `rules_v1`
 RELEASE_V2: Final = "release.v2"  # the release covers prompt files and namespace packages

@@ -22,6 +22,8 @@ from backtrail.producers.port.scope import entered
 # What the hooks call to take their notes, as against the guard and the hooks' own lines.
 RECORDER = ("recording", "log", "values", "redaction", "capture", "tool_finding", "port.origins", "port.functions")
 
+STANDS_FOR_THE_AGENTS_OBJECT = "backtrail.producers.capture.pipes.Pipe."  # it only passes calls on, to the guard
+
 
 class Fault(Exception):
     pass
@@ -59,24 +61,33 @@ def bodies_replaced(hooks, wrap):
             hook.body = body
 
 
-def failing_at_its_start(_number, _body):
-    def fail(*_):
-        raise Fault
+faults = []  # one for each that was raised in the present trial
 
-    return fail
+
+def raise_fault():
+    faults.append(Fault)
+    raise Fault
+
+
+def failing_at_its_start(_number, _body):
+    return lambda *_: raise_fault()
 
 
 def failing_at_its_end(_number, body):
+    """Even if the agent's own call raised, which is then the error that the agent must get."""
+
     async def fail_later(*args):
-        await body(*args)
-        raise Fault
+        with suppress(Exception):
+            await body(*args)
+        raise_fault()
 
     def fail(*args):
         if inspect.iscoroutinefunction(type(args[-3]).__call__):
             return fail_later(*args)
-        if inspect.iscoroutine(unused := body(*args)):
-            unused.close()
-        raise Fault
+        with suppress(Exception):
+            if inspect.iscoroutine(unused := body(*args)):
+                unused.close()
+        return raise_fault()
 
     return fail
 
@@ -124,11 +135,10 @@ def recorders_functions():
     return found
 
 
-def failing_in(code, faults):
+def failing_in(code):
     def see(frame, *_):
         if frame.f_code is code and not faults:
-            faults.append(code)
-            raise Fault
+            raise_fault()
 
     return on_each_call(see)
 
@@ -143,9 +153,10 @@ def main():
     trials = []
 
     def try_out(name, when, work, fault):
+        faults.clear()
         seen, run = in_a_run(work, fault)
         change = None if seen == unrecorded[work] else f"{work.__name__} gave {seen}, not {unrecorded[work]}"
-        trials.append({"name": name, "when": when, "run": run, "change": change})
+        trials.append({"name": name, "when": when, "run": run, "change": change, "has_failed": bool(faults)})
 
     for work in hooked_work.WORK:
         try_out(work.__name__, "never", work, nullcontext())
@@ -155,9 +166,8 @@ def main():
         try_out(hook.name, "at its start", work_of[hook], bodies_replaced([hook], failing_at_its_start))
         try_out(hook.name, "at its end", work_of[hook], bodies_replaced([hook], failing_at_its_end))
     for code, (name, work) in recorders_functions().items():
-        try_out(name, "inside", work, failing_in(code, faults := []))
-        if not faults:  # a cache spared the call this time
-            trials.pop()
+        if not name.startswith(STANDS_FOR_THE_AGENTS_OBJECT):
+            try_out(name, "inside", work, failing_in(code))
     untried = [hook.name for hook in Hook.registry if hook not in work_of]
     Path("trials.json").write_text(json.dumps({"trials": trials, "untried": untried}))
 

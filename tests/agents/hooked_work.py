@@ -58,8 +58,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import StateGraph
 from langgraph.store.memory import InMemoryStore
-from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp.client import sse, stdio, streamable_http
 
 import backtrail
 
@@ -163,11 +162,18 @@ def receipts():
     yield from "ab"
 
 
+EFFECT = backtrail.tool(effect=True, precondition=lambda *_: "ready")
+CHARGE, DECLINE, CHARGE_LATER, RECEIPTS = (
+    EFFECT(charge),
+    EFFECT(decline),
+    EFFECT(charge_later),
+    backtrail.tool(receipts),
+)
+
+
 @work
 def tools():
-    effect = backtrail.tool(effect=True, precondition=lambda *_: "ready")
-    results = effect(charge)(1), tried(effect(decline)), list(backtrail.tool(receipts)())
-    return results, asyncio.run(effect(charge_later)(2))
+    return CHARGE(1), tried(DECLINE), list(RECEIPTS()), asyncio.run(CHARGE_LATER(2))
 
 
 def look_up(order):
@@ -223,6 +229,9 @@ def sqlite():
         database.commit()
         cursor.execute("SELECT n FROM t")
         seen += [cursor.fetchone(), cursor.fetchmany(2), next(cursor), cursor.fetchall()]
+        for (n,) in database.execute("SELECT n FROM t WHERE n < 4"):
+            seen.append(database.execute("DELETE FROM t WHERE n = ?", [n + 2]).rowcount)
+        database.commit()
         cursor.close()
         database.backup(copy)
         with database.blobopen("pictures", "data", 1) as blob:
@@ -436,13 +445,14 @@ def native_clients():
 
 
 LANGCHAINS_TOOL = langchain_core.tools.tool(charge)
+LANGCHAINS_ASYNC_TOOL = langchain_core.tools.tool(charge_later)
 AGENTS_TOOL = agents.function_tool(charge)
 PYDANTIC_AGENT = pydantic_ai.Agent("test", tools=[charge])
 
 
 @work
 async def frameworks_tools():
-    seen = [LANGCHAINS_TOOL.invoke({"cents": 1}), await LANGCHAINS_TOOL.ainvoke({"cents": 2})]
+    seen = [LANGCHAINS_TOOL.invoke({"cents": 1}), await LANGCHAINS_ASYNC_TOOL.ainvoke({"cents": 2})]
     arguments = '{"cents": 3}'
     context = ToolContext(None, tool_name="charge", tool_call_id="1", tool_arguments=arguments)
     for module in (agents.tool, tool_execution):
@@ -469,7 +479,7 @@ async def checkpointers():
     seen, where = [], {"configurable": {"thread_id": "1", "checkpoint_ns": "", "checkpoint_id": "1"}}
     checkpoint = {"v": 4, "id": "1", "channel_values": {}, "channel_versions": {}}
     calls = {
-        "put": (where, checkpoint, {}, {}),
+        "put": ({"configurable": {"thread_id": "1", "checkpoint_ns": ""}}, checkpoint, {}, {}),
         "put_writes": (where, [("n", 1)], "task"),
         "get_tuple": (where,),
         "get_transcript": (where,),
@@ -519,7 +529,7 @@ def process_pools():
 
 @work
 async def mcp_over_pipes():
-    async with mcp.stdio_client(mcp.StdioServerParameters(command="cat")) as (incoming, outgoing):
+    async with stdio.stdio_client(mcp.StdioServerParameters(command="cat")) as (incoming, outgoing):
         ping = mcp.types.JSONRPCRequest(jsonrpc="2.0", id=1, method="ping")
         await outgoing.send(mcp.shared.message.SessionMessage(ping))
         return (await incoming.receive()).message
@@ -533,12 +543,12 @@ async def tools_of(transport):
 
 @work
 async def mcp_over_http():
-    return await tools_of(streamable_http_client(MCP_HTTP))
+    return await tools_of(streamable_http.streamable_http_client(MCP_HTTP))
 
 
 @work
 async def mcp_over_events():
-    return await tools_of(sse_client(MCP_SSE))
+    return await tools_of(sse.sse_client(MCP_SSE))
 
 
 @work

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, Final, NamedTuple
 
+from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.verification import Verification
-from backtrail.forensics.causes.calls import Call, is_kept, sounds_like_an_effect
+from backtrail.forensics.causes.calls import Call, is_kept
 from backtrail.forensics.causes.exposure import Exposure, Linker
 from backtrail.forensics.causes.following import Encounter
 from backtrail.forensics.causes.harm_rules import Reason, Verdict
@@ -61,7 +62,15 @@ def state_of(history: History, call: Call) -> str:
         state = "failed"
     inner_states = (state_of(history, inner) for inner in history.calls_within(call) if inner.is_effect)
     is_half_done = state == "failed" and any(each not in ("failed", "rolled back") for each in inner_states)
-    return "unknown" if is_half_done else state
+    return "unknown" if is_half_done or (state == "failed" and _is_a_batch(call)) else state
+
+
+def _is_a_batch(call: Call) -> bool:
+    """Several statements, or one for each of several rows. Those before a failure may have been committed."""
+    arguments = members(call.arguments) if call.step.role == "database" else {}
+    rows = arguments.get("parameters")
+    has_several_rows = isinstance(rows, list) and sum(isinstance(row, list | dict) for row in rows) > 1
+    return has_several_rows or ";" in text_of(arguments.get("statement")).strip("; \n")
 
 
 def _follows(call: Call, earlier: Call) -> bool:

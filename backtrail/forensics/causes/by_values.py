@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from backtrail.evidence.contents import Scalar, leaves
-from backtrail.forensics.causes.arithmetic import Working
+from backtrail.forensics.causes.arithmetic import Operand, Working, operands_in, working_of
 from backtrail.forensics.causes.calls import Call, Failure
 from backtrail.forensics.causes.failures import failed_calls, failure_inside, suspect_failure, was_hidden
-from backtrail.forensics.causes.history import History, Sighting
+from backtrail.forensics.causes.history import History, Sighting, key_of
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, numbers_in, shape_of
 from backtrail.forensics.causes.origins import Origin, is_a_copy
 from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
@@ -100,18 +100,73 @@ def _made_up(history: History, origin: Origin, call: Call | None) -> Iterator[Su
     yield Suspect.at(first, reason, Weight.SOURCE, shown=is_sure and not may_be_worked_out)
 
 
+def _tool_behind(history: History, sighting: Sighting) -> str:
+    call = history.turn_of(sighting).call_at.get(sighting.step or 0)
+    return call.name if call else ""
+
+
+def _rivals_of(history: History, origin: Origin, operand: Operand) -> list[Operand]:
+    """The same number in other tools' results. The value may as well have been worked out from one of those."""
+    results = (s for s in history.turn_of(origin.first).before(origin.first.event) if s.source == "result")
+    same = (each for sighting in results for each in operands_in([sighting]) if each[:2] == operand[:2])
+    by_tool = {_tool_behind(history, each.sighting): each for each in same}
+    return [each for tool, each in by_tool.items() if tool != _tool_behind(history, operand.sighting)]
+
+
 def _worked_out(history: History, origin: Origin, working: Working) -> Iterator[Suspect]:
     """A rule, such as a rate or a fee in a document, is suspected before the amount that it was applied to."""
     from_tools = [operand for operand in working.operands if operand.sighting.cause == "data"]
     leading = [operand for operand in from_tools if operand.is_percentage or operand.span] or from_tools
     for operand in sorted(working.operands, key=lambda operand: not (operand.is_percentage or operand.span)):
-        context = context_of(operand.sighting, operand.span)
-        reason = f"{quoted(origin.value)} is {working}, and {operand} comes from {place_of(history, operand.sighting)}"
-        weight = Weight.SOURCE if operand.sighting.cause == "data" else Weight.DOUBTFUL
-        reason = f"{reason}: {context}" if context else f"{reason}."
-        yield Suspect.at(operand.sighting, reason, weight, shown=len(leading) == 1 and leading[0] is operand)
-    reason = f"The {origin.cause} worked out {quoted(origin.value)}, it seems as {working}, which may be the wrong sum."
-    yield Suspect.at(origin.first, reason, Weight.DOUBTFUL)
+        rivals = _rivals_of(history, origin, operand) if operand in leading else []
+        for each in (operand, *rivals):
+            context, place = context_of(each.sighting, each.span), place_of(history, each.sighting)
+            reason = f"{quoted(origin.value)} is {working}, and {each} {'may come' if rivals else 'comes'} from {place}"
+            weight = Weight.SOURCE if each.sighting.cause == "data" else Weight.DOUBTFUL
+            reason = f"{reason}: {context}" if context else f"{reason}."
+            yield Suspect.at(each.sighting, reason, weight, shown=leading == [operand] and not rivals)
+    if origin.cause in ("model", "code"):
+        reason = (
+            f"The {origin.cause} worked out {quoted(origin.value)}, it seems as {working}, which may be the wrong sum."
+        )
+        yield Suspect.at(origin.first, reason, Weight.DOUBTFUL)
+
+
+def _other_working(history: History, origin: Origin, call: Call | None) -> Working | None:
+    """For an amount that somebody gave: a sum of other results that gives it too, so that it may not be a copy."""
+    number, needle = number_of(origin.value), Needle(origin.value)
+    if number is None or call is None:
+        return None
+    known = history.before(call.step.start)
+    working = working_of(number, [s for s in known if s.event is not origin.first.event and not needle.equals(s.value)])
+    return working if working and any(operand.sighting.cause == "data" for operand in working.operands) else None
+
+
+def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Suspect]:
+    """For a value that the user, a tool or the release gave."""
+    first, working = origin.first, _other_working(history, origin, call)
+    source = history.turn_of(first).call_at.get(first.step or 0) if first.source == "result" else None
+    if working and source and all(Needle(each.number).is_in(source.arguments) for each in working.operands):
+        yield from _worked_out(history, origin, working)
+        reason = f"{source.title} gave {quoted(origin.value)}, but that is only {working}, which it was given."
+        yield Suspect.at(first, reason, Weight.DOUBTFUL)
+        return
+    if origin.cause == "data":
+        yield from _from_a_tool(history, origin, call)
+    is_in_doubt = working is not None and first.key != key_of(origin.path)
+    is_traced = origin.is_sure or _is_its_only_source(history, origin, call)
+    context = context_of(first, Needle(origin.value).span_in(first.value))
+    reason = (
+        f"{quoted(origin.value)} first appears in {place_of(history, first)}{f', at {context}' if context else ''}."
+    )
+    if is_in_doubt or not is_traced:
+        reason += f" But it is also {working}." if is_in_doubt else " Such a value can match by chance."
+    yield Suspect.at(
+        first, reason, Weight.SOURCE if is_traced else Weight.DOUBTFUL, shown=is_traced and not is_in_doubt
+    )
+    if working and is_in_doubt:
+        for suspect in _worked_out(history, origin, working):
+            yield replace(suspect, weight=Weight.DOUBTFUL, shown=False)
 
 
 def _put_together(history: History, origin: Origin) -> Iterator[Suspect]:
@@ -157,12 +212,7 @@ def suspects_for_value(history: History, origin: Origin, call: Call | None) -> I
     elif origin.cause in ("model", "code"):
         yield from _made_up(history, origin, call)
     else:
-        yield from _from_a_tool(history, origin, call) if origin.cause == "data" else ()
-        context = context_of(first, Needle(origin.value).span_in(first.value))
-        is_traced = origin.is_sure or _is_its_only_source(history, origin, call)
-        doubt = "" if is_traced else " Such a value can match by chance."
-        reason = f"{value} first appears in {place_of(history, first)}{f', at {context}' if context else ''}.{doubt}"
-        yield Suspect.at(first, reason, Weight.SOURCE if is_traced else Weight.DOUBTFUL, shown=is_traced)
+        yield from _given(history, origin, call)
     if call and call.asker:
         yield decision_behind(history, call, f"The model passed {value} on to {call.title}.", Weight.PASSED_ON)
 

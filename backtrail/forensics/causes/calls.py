@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.contents import leaves
+from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.results import result_of, stored_result
 from backtrail.evidence.steps import Step
@@ -17,53 +18,6 @@ from backtrail.schemas.loose_json import integer, members, parse, text_of
 from backtrail.schemas.values import plain
 from backtrail.schemas.wire.payloads import Absent
 
-_CHANGING_VERBS: Final = frozenset(
-    [
-        "add",
-        "approve",
-        "book",
-        "buy",
-        "cancel",
-        "change",
-        "charge",
-        "close",
-        "commit",
-        "create",
-        "delete",
-        "deploy",
-        "drop",
-        "edit",
-        "exchange",
-        "insert",
-        "issue",
-        "merge",
-        "modify",
-        "move",
-        "pay",
-        "place",
-        "post",
-        "publish",
-        "purchase",
-        "push",
-        "refund",
-        "remove",
-        "rename",
-        "reserve",
-        "return",
-        "save",
-        "schedule",
-        "send",
-        "set",
-        "submit",
-        "transfer",
-        "update",
-        "upload",
-        "write",
-    ]
-)
-_READING_VERBS: Final = frozenset(
-    ["calculate", "check", "fetch", "find", "get", "list", "load", "look", "lookup", "query", "read", "search", "view"]
-)
 _SAYS_ERROR: Final = re.compile(r"(?i)\W{0,3}(?:\w{0,40}(?:error|exception)\b|traceback \(|failed\b|an error occurred)")
 _LONG_ENCODED_TEXT: Final = re.compile(r"(?<![\w+/-])[\w+/-]{1000}", re.ASCII)  # `leaves` leaves it out
 
@@ -115,11 +69,6 @@ def failure_of(graph: Lineage, step: Step) -> Failure | None:
     return (
         Failure(step.end, result, was_raised=False) if isinstance(result, str) and _SAYS_ERROR.match(result) else None
     )
-
-
-def sounds_like_an_effect(name: str) -> bool:
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return not _CHANGING_VERBS.isdisjoint(words[:2]) and _READING_VERBS.isdisjoint(words[:2])
 
 
 def is_kept(graph: Lineage, call: Call) -> bool:

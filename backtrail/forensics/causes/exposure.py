@@ -13,7 +13,7 @@ from backtrail.forensics.causes.failures import failed_calls, failure_inside
 from backtrail.forensics.causes.following import Encounter, Follower, is_among, sources_of
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict, gravest
 from backtrail.forensics.causes.history import History, Sighting, key_of
-from backtrail.forensics.causes.matching import Needle, is_distinctive, sentence_at
+from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, sentence_at
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, origins_of_value
 from backtrail.forensics.causes.suspects import ranked
 from backtrail.forensics.causes.wording import origin_in_words, place_of, quoted
@@ -45,6 +45,18 @@ class Exposure(Protocol):
 def _record_around(call: Call, path: Path) -> list[tuple[Path, Scalar]]:
     parent = path[:-1]
     return [(place[len(parent) :], value) for place, value in leaves(call.result) if place[: len(parent)] == parent]
+
+
+def _is_the_whole_answer(call: Call, wrong: Sequence[Sighting], result: Sequence[Sighting]) -> bool:
+    """Whether the result holds no other amount or flag than the wrong ones, beyond what the call was given."""
+    asked = [Needle(argument) for _, argument in leaves(call.arguments)]
+    facts = [
+        sighting
+        for sighting in result
+        if (isinstance(sighting.value, bool) or number_of(sighting.value) is not None)
+        and not any(each.equals(sighting.value) for each in asked)
+    ]
+    return bool(facts) and all(is_among(sighting, wrong) for sighting in facts)
 
 
 class _WrongPart(NamedTuple):
@@ -98,7 +110,10 @@ class WrongResult:
             inner = [each for each in history.calls_within(call) if each.name == self.call.name]
             result = history.at(call.step.end) if inner or call.name == self.call.name else []
             if call.name == self.call.name and (wrong := [s for s in result if self._is_wrong(call, s.path, s.value)]):
-                encounters.append(Encounter(history.run_id, call, wrong, is_rest_sound=bool(self.named)))
+                is_whole = _is_the_whole_answer(call, wrong, result)
+                encounters.append(
+                    Encounter(history.run_id, call, wrong, is_rest_sound=bool(self.named), is_the_whole_answer=is_whole)
+                )
             elif any(self._is_wrong(each, *leaf) for each in inner for leaf in leaves(each.result)):
                 passed_on = [s for s in result if any(Needle(each).span_in(s.value) for each in self._wrong_values)]
                 encounters.append(Encounter(history.run_id, call, passed_on))

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
-from backtrail.evidence.contents import Scalar
+from backtrail.evidence.contents import Scalar, leaves
 from backtrail.forensics.causes.calls import Call, has_unreadable_arguments
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict, gravest, may_be_derived
 from backtrail.forensics.causes.history import History, Sighting, key_of
-from backtrail.forensics.causes.matching import Needle, numbers_in
+from backtrail.forensics.causes.matching import Needle, is_distinctive, numbers_in
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, is_a_copy, origins_of, origins_of_value, values_of
 from backtrail.forensics.causes.wording import place_of, quoted
-from backtrail.schemas.loose_json import text_of
+from backtrail.schemas.loose_json import members, text_of
 
 _MAX_HOPS: Final = 20  # calls through which a value is followed
 
@@ -23,6 +23,7 @@ class Encounter(NamedTuple):
     call: Call
     wrong: Sequence[Sighting] = ()  # the parts of the call's result that are wrong
     is_rest_sound: bool = False  # whether the other parts of the result are known not to be affected
+    is_the_whole_answer: bool = False  # the run asked for just this amount or flag, so it must have had a use for it
 
 
 def is_among(sighting: Sighting, others: Sequence[Sighting]) -> bool:
@@ -72,8 +73,21 @@ class Follower:
             yield self._verdict_on(origin, origins, hops)
         if count > MAX_VALUES or has_unreadable_arguments(turn.graph, call):
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"not all the arguments of {call.name} could be read")
+        if call.is_effect and call.step.role == "file":
+            yield self._verdict_on_a_file(turn, call)
+        if call.is_effect and (asked := next((each for each in self._encounters if each.is_the_whole_answer), None)):
+            yield Verdict(Reason.MAY_HAVE_DECIDED, f"it asked {asked.call.title} for just that value, and then acted")
         if call.is_effect and not count:
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"{call.name} has no arguments, so what it acted on is not known")
+
+    def _verdict_on_a_file(self, turn: History, write: Call) -> Verdict:
+        """What went into a file is no argument of the step that opened it."""
+        path = members(write.arguments).get("path")
+        written = [text for each in turn.file_contents if each.get("path") == path for _, text in leaves(each)]
+        for needle in (needle for needle in self._needles if is_distinctive(needle.value)):
+            if needle.is_in(written):
+                return Verdict(Reason.RESTS_ON_FAULT, f"{quoted(needle.value)} was written into {path}")
+        return Verdict(Reason.VALUE_NOT_FOLLOWED, f"what was written into {path} may stem from the wrong value")
 
     def _verdict_on(self, origin: Origin, siblings: Sequence[Origin], hops: int) -> Verdict:
         """On one value of a call. `siblings` are all the call's values, the parts of its texts among them."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Final, Literal, NamedTuple, Optional
+from typing import Any, Final, Literal, NamedTuple, Optional
 
 from backtrail.evidence.contents import Passage, Path, Scalar, Source, leaves, passages
 from backtrail.evidence.integrity import REPLAY_TIER
@@ -12,7 +12,7 @@ from backtrail.evidence.steps import calls_inside, step_numbers, steps_of
 from backtrail.forensics.causes.calls import Call, calls_of
 from backtrail.forensics.causes.matching import is_distinctive
 from backtrail.providers.reading import content_text
-from backtrail.schemas.bodies import Ambient, Body, Gap, Observation, Piece
+from backtrail.schemas.bodies import Ambient, Body, Gap, Observation, Piece, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members
 
@@ -96,6 +96,12 @@ class History:
         for call in calls_of(self.graph, sorted(numbered, key=lambda step: self._positions[step.start.id])):
             by_step[call.step.number].append(call)
         return by_step
+
+    @cached_property
+    def file_contents(self) -> list[Mapping[str, Any]]:
+        """The recorder's notes of what went into files, each with its `path`."""
+        notes = (e for e in self.graph.of(ToolAction) if (e.body.role, e.body.name) == ("file", "contents"))
+        return [members(self.graph.value(note, "arguments")) for note in notes]
 
     def calls_within(self, call: Call) -> Sequence[Call]:
         """The calls made inside a step, at any depth. Each has that step's number, and none within it."""

@@ -74,6 +74,7 @@ class Tool:
             return self.template._replace(
                 arguments=named_arguments(self._signature, args, kwargs),
                 version=self.resolved_version,
+                function=self.function,
                 operation_id=None if self.operation is None else derive(self.operation, args, kwargs),
                 idempotency_key=derive(self.idempotency_key, args, kwargs),
                 snapshot=derive(self.snapshot, args, kwargs),

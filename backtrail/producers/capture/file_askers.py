@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function
+from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.origins import Party, callers, module_of, party_of
 
 _MAX_TEMPORARY: Final = 10_000
@@ -29,7 +30,8 @@ _HOOKS: Final = (
     ".interception",
     ".listings",
 )
-_temporary: dict[str, None] = {}  # what `tempfile` has made in this process
+# What `tempfile` has made in this process, and whether a run did so outside any call, as its replay then does too.
+_temporary: dict[str, bool] = {}
 
 
 def _asker(acts_for_its_caller: Callable[[str], object]) -> Party | None:
@@ -60,10 +62,18 @@ def is_temporary(path: str) -> bool:
     return any(str(folder) in _temporary for folder in (path, *PurePath(path).parents))
 
 
+def has_temporary_files() -> bool:
+    return bool(_temporary)
+
+
+def is_own_temporary(path: str) -> bool:
+    return any(_temporary.get(str(folder)) for folder in (path, *PurePath(path).parents))
+
+
 def remember_temporary_files(tempfile: Any) -> None:
     def remembering(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         made = real(*args, **kwargs)
-        _temporary[os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made))] = None
+        _temporary[os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made))] = bool(outermost_scope())
         if len(_temporary) > _MAX_TEMPORARY:
             _temporary.pop(next(iter(_temporary)), None)
         return made

@@ -1,5 +1,7 @@
 """Which files are recorded, and how: as an observation, as part of the release, by hash alone, or not at all."""
 
+import csv
+import io
 import os
 import re
 import sysconfig
@@ -12,7 +14,7 @@ from typing import Final
 from backtrail.producers.port.origins import is_importing
 from backtrail.producers.port.scope import process
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.redaction.secret_names import is_secret_name
+from backtrail.producers.redaction.secret_names import is_credential_name, is_secret_name
 from backtrail.producers.release.environment import git
 from backtrail.producers.release.manifest import data_files_in_use
 
@@ -145,17 +147,37 @@ def stamp_of(path: str) -> str:
     return f"{status.st_size} bytes, changed at {status.st_mtime_ns} and {status.st_ctime_ns}"
 
 
+def _without_secret_columns(content: bytes, redactor: Redactor) -> bytes:
+    """A table that has no such column is left byte for byte as it is."""
+    text = content.decode("utf-8", "surrogateescape")
+    header = text.partition("\n")[0]
+    delimiter = max(",;\t|", key=header.count)
+    names = (name.strip('"\ufeff \r') for name in header.split(delimiter))
+    if not (secret := {at for at, name in enumerate(names) if len(name) <= 80 and is_credential_name(name)}):
+        return content
+    rows, out = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), io.StringIO()
+    table = csv.writer(out, delimiter=delimiter, lineterminator="\r\n" if header.endswith("\r") else "\n")
+    table.writerow(next(rows))
+    for row in rows:
+        table.writerow(
+            redactor.placeholder(cell, "field") if cell and at in secret else cell for at, cell in enumerate(row)
+        )
+    return out.getvalue().encode("utf-8", "surrogateescape")
+
+
 def without_secret_settings(path: str, content: bytes, redactor: Redactor) -> bytes:
-    """In a file of settings, a value is as secret as its name says, whatever it looks like."""
+    """In a table or a file of settings, a value is as secret as its name says, whatever it looks like."""
 
     def hidden(setting: re.Match[str]) -> str:
         start, name, value = setting.groups()
         if not is_secret_name(name) or value[:1] == "$" or re.match(r"(?:true|false|null|\d{1,5})\b", value):
             return setting[0]
         is_bare = value[0] not in "\"'" and not path.endswith((".yaml", ".yml", ".json"))
-        placeholder = redactor.placeholder(value.strip("\"'"), "field")
+        placeholder = redactor.hide(value.strip("\"'"), "field")
         return start + (placeholder if is_bare else f'"{placeholder}"')
 
+    if path.endswith((".csv", ".tsv")):
+        return _without_secret_columns(content, redactor)
     if not path.endswith(_SETTINGS_FILES):
         return content
     return _SETTING.sub(hidden, content.decode("utf-8", "surrogateescape")).encode("utf-8", "surrogateescape")

@@ -46,6 +46,11 @@ class Pipe:
         self._real, self._program, self._name, self._is_async = real, program, name, is_async
         self._is_closed = False
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries choose how to read an object by `isinstance`."""
+        return Pipe if self._real is None else type(self._real)
+
     def __getattr__(self, name: str) -> Any:
         if name in _PIPE_METHODS:
             return partial(

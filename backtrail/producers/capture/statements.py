@@ -78,6 +78,10 @@ def holds_several_statements(sql: str) -> bool:
     return ";" in sql and ";" in _words(sql).strip("; ")
 
 
+def changes_rows(sql: str) -> bool:
+    return verb_of(sql) in ("insert", "update", "delete", "replace")
+
+
 def is_a_write(sql: str) -> bool:
     verb = verb_of(sql)
     return (
@@ -186,10 +190,18 @@ class Statement:
         return result
 
 
-def statement(system: str, connection: object, sql: str, parameters: Any = None) -> Statement | None:
-    """None if it is not to be recorded."""
+def statement(
+    system: str,
+    connection: object,
+    sql: str,
+    parameters: Any = None,
+    circumstances: Callable[[], Mapping[str, Any]] | None = None,
+) -> Statement | None:
+    """None if it is not to be recorded. `circumstances` are noted for a statement that changes data."""
     scope = current()
     described = scope and Statement(scope, system, connection, sql=sql, parameters=parameters)
+    if described and circumstances and (described.call.effect or (described.call.incidental and changes_rows(sql))):
+        described.call = described.call._replace(circumstances=circumstances)
     return described if described and described.is_recorded else None
 
 

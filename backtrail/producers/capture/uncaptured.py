@@ -1,6 +1,7 @@
 """Notices what a run does outside any boundary, so that it can say what it saw but could not capture."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, Final
 
 from backtrail.producers.hooking.guard import callback
@@ -19,7 +20,11 @@ _WATCHED: Final = {
     "os.putenv": "",
     "os.unsetenv": "",
     "sqlite3.connect": "sqlite",
+    "sqlite3.connect/handle": "sqlite",
 }
+audit_listeners: dict[
+    str, Callable[[str, tuple[Any, ...]], None]
+] = {}  # of the integrations that capture such an event
 
 
 def notice(what: str, remedy: str = WRAP_IT) -> None:
@@ -62,7 +67,9 @@ def _saw(event: str, arguments: tuple[Any, ...]) -> None:
             prepare()
     elif not (what := _WATCHED[event]):
         process.environment_changes += 1
-    elif event != "sqlite3.connect" or "sqlite" not in process.integrations:
+    elif listener := audit_listeners.get(event):
+        listener(event, arguments)
+    elif what != "sqlite" or "sqlite" not in process.integrations:
         notice(what)
 
 

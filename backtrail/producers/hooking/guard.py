@@ -14,6 +14,7 @@ reads. If it changes the arguments so that the result is of another kind, the co
 or the call `unremembered`.
 """
 
+import copy
 import functools
 import inspect
 import logging
@@ -87,7 +88,9 @@ class Original:
         self.__wrapped__ = function
         self.result: Any = _NOT_CALLED
         self.error: BaseException | None = None
-        self.unread: tuple[tuple[object, Iterator[Any]], ...] = ()  # iterators that the hook read, each with its copy
+        self.unread: tuple[
+            tuple[object, Iterator[Any]], ...
+        ] = ()  # iterators that the hook read, each with its stand-in
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -101,7 +104,7 @@ class Original:
         return result
 
     def restored(self, value: Any) -> Any:
-        return next((copy for iterator, copy in self.unread if iterator is value), value)
+        return next((stand_in for iterator, stand_in in self.unread if iterator is value), value)
 
 
 class _AsyncOriginal(Original):
@@ -121,6 +124,11 @@ def unremembered(original: Function) -> Function:
     return functools.partial(for_the_agent, original.__wrapped__) if isinstance(original, Original) else original
 
 
+def as_it_is_now(item: Any) -> Any:
+    """A generator may yield one dictionary or list again and again, and change it in between."""
+    return copy.copy(item) if isinstance(item, dict | list) else item
+
+
 def read_ahead(original: Function, iterator: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
     """The items of an argument that can be read only once, and an iterator to give the original in its place.
 
@@ -134,16 +142,16 @@ def read_ahead(original: Function, iterator: Iterator[Any]) -> tuple[list[Any], 
         if errors:
             raise errors.pop()
 
-    copy = again()
+    stand_in = again()
     if isinstance(original, Original):
-        original.unread += ((iterator, copy),)
+        original.unread += ((iterator, stand_in),)
     try:
-        items.extend(iterator)
+        items.extend(map(as_it_is_now, iterator))
     except Exception as error:
         if is_interruption(error):
             raise
         errors.append(error)
-    return items, copy
+    return items, stand_in
 
 
 class Hook:

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final
 
-from backtrail.producers.hooking.guard import for_the_agent
+from backtrail.producers.hooking.guard import for_the_agent, unremembered
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
@@ -98,9 +98,11 @@ def _listing(method: Function) -> Function:
         if (scope := current()) is None:
             return method(self, *args, **kwargs)
         call = _read_call("list", args, kwargs)
-        return iter(
-            cross(scope, call, lambda: outside_run(lambda: for_the_agent(list, method(self, *args, **kwargs))), list)
-        )
+
+        def real() -> Any:
+            return for_the_agent(list, unremembered(method)(self, *args, **kwargs))
+
+        return iter(cross(scope, call, lambda: outside_run(real), list))
 
     def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = _read_call("list", args, kwargs)

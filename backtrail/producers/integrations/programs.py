@@ -1,7 +1,7 @@
 """Records the programs that a run starts. A replay starts none.
 
 A program that is run to its end is one call. One that the agent talks to is a call to start it, and one more for each
-read, write, wait and signal. Its environment is neither recorded nor compared, and nor is output to a terminal.
+read, write, wait and signal. What it writes to a terminal is not recorded.
 """
 
 import errno
@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, NoReturn
 
+from backtrail.producers.capture.circumstances import of_a_program
 from backtrail.producers.capture.file_rules import portable
 from backtrail.producers.capture.pipes import PIPES, Pipe, program_operation, with_real_pipes
 from backtrail.producers.capture.program_output import note_unrecorded_output, output_into_files
@@ -46,9 +47,9 @@ def _call(scope: Scope, command: Any, options: Mapping[str, Any]) -> ToolCall:
     if options.get("cwd") is not None:
         arguments["folder"] = portable(os.path.abspath(os.fsdecode(options["cwd"])))
     is_housekeeping = origin().is_housekeeping
-    return ToolCall(
-        name, arguments, role="program", effect="" if is_housekeeping else ASSUMED, incidental=is_housekeeping
-    )
+    if is_housekeeping:
+        return ToolCall(name, arguments, role="program", incidental=True)
+    return ToolCall(name, arguments, role="program", effect=ASSUMED, circumstances=partial(of_a_program, options))
 
 
 def _described(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Scope, ToolCall] | None:

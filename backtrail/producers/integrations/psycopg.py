@@ -92,7 +92,9 @@ class _Execution:
         given = args[0] if args else options.pop("params", options.pop("params_seq", None))
         self.parameters: Any
         listed, self.parameters = read_ahead(execute, given) if isinstance(given, Iterator) else (given, given)
-        self.statement = statement(_SYSTEM, cursor.connection, self._sql, _plain(listed))
+        self.statement = statement(
+            _SYSTEM, cursor.connection, self._sql, _plain(listed), lambda: {"autocommit": cursor.connection.autocommit}
+        )
         is_a_batch = options.get("returning") and isinstance(listed, Sized) and len(listed) > 1
         self._has_several_results = bool(is_a_batch) or holds_several_statements(self._sql)
         if cursor.connection._pipeline and self.statement:

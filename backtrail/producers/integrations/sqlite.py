@@ -1,10 +1,12 @@
 """Records SQLite's statements and their rows. Its classes are patched, so connections that are already open count.
 
-Rows are read a batch ahead of the agent. In a replay a connection is to a scratch copy, and statements do not reach it.
+Rows are read a batch ahead of the agent, until their connection writes. In a replay a connection is to a scratch copy,
+and statements do not reach it.
 """
 
 import contextvars
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +19,9 @@ from typing import Any, Final
 from urllib.parse import quote, unquote, urlsplit
 
 from backtrail.common.interruptions import pass_on_interruption
-from backtrail.producers.capture.statements import Table, is_in_memory, statement
-from backtrail.producers.capture.uncaptured import report_use
-from backtrail.producers.hooking.guard import Hook, for_the_agent, read_ahead
+from backtrail.producers.capture.statements import Table, is_a_write, is_in_memory, statement, verb_of
+from backtrail.producers.capture.uncaptured import audit_listeners, notice, report_use
+from backtrail.producers.hooking.guard import Hook, as_it_is_now, contained, for_the_agent, raise_to_agent, read_ahead
 from backtrail.producers.hooking.interpreter import make_mutable
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
@@ -38,6 +40,10 @@ from backtrail.producers.port.scope import (
 _FIRST_BATCH_ROWS: Final = 200
 _MAX_BATCH_ROWS: Final = 20_000
 _MAX_COPIED_BYTES: Final = 256 * 1024**2
+_MAX_CONNECTIONS: Final = 10_000
+
+_opening = threading.local()
+_databases: dict[int, str | None] = {}  # by the id of a connection, to which no weak reference can be made
 
 
 class _Result:
@@ -50,6 +56,13 @@ class _Result:
         self.facts: dict[str, Any] = {}
         self.batch_rows = _FIRST_BATCH_ROWS
         self.is_closed = False
+        self.query: tuple[Any, ...] | None = None  # the arguments of `execute`, while the statement may be run again
+        self.taken: tuple[int, Any] = (0, None)  # how many rows the agent has had, and the last of them
+        self.is_in_step = False  # the real cursor stands where the agent does, and `rows` are only what was recorded
+
+    @property
+    def cursor(self) -> Any:
+        return self._cursor()
 
     def add(self, batch: Table) -> None:
         self.rows.extend(batch.rows)
@@ -73,26 +86,47 @@ class _Hooks:
         self._results[key] = _Result(weakref.ref(cursor, lambda _: self._results.pop(key, None)), is_real=is_real)
         return self._results[key]
 
+    def _read_rows(self, cursor: Any, count: int) -> Iterator[Any]:
+        """As plain tuples."""
+        factory, cursor.row_factory = cursor.row_factory, None
+        try:
+            yield from islice(_until_stopped(partial(self._real.__next__, cursor)), count)
+        finally:
+            cursor.row_factory = factory
+
     def _read_batch(self, cursor: Any, result: _Result) -> Table:
         """An error in a later row is kept for the moment at which the agent would have met it."""
         rows: list[Any] = []
         facts: dict[str, Any] = {}
-        factory, cursor.row_factory = cursor.row_factory, None
         try:
-            while len(rows) < result.batch_rows:
-                rows.append(self._real.__next__(cursor))
-            facts["more"] = True
-        except StopIteration:
-            pass
+            rows.extend(self._read_rows(cursor, result.batch_rows))
         except Exception as error:
             pass_on_interruption(error)
             facts["error"] = error
-        finally:
-            cursor.row_factory = factory
+        if len(rows) == result.batch_rows:
+            facts["more"] = True
         facts |= {name: getattr(self._real, name).__get__(cursor) for name in ("rowcount", "lastrowid")}
         facts["in_transaction"] = cursor.connection.in_transaction
         result.add(batch := Table([column[0] for column in cursor.description or ()], rows, facts))
         return batch
+
+    def _stop_reading_ahead(self, connection: Any) -> None:
+        """A write shows in the rows that its connection has yet to read, so those must not have been read before it.
+
+        Each unfinished query is run again, on data that is still as it was, as far as the agent has read it.
+        """
+        for result in list(self._results.values()):
+            cursor, is_unfinished = result.cursor, bool(result.rows or result.facts.get("more"))
+            if not (result.query and is_unfinished and cursor is not None and cursor.connection is connection):
+                continue
+            query, result.query, (count, last) = result.query, None, result.taken
+            with entered(None):
+                self._real.execute(cursor, *query)
+                result.is_in_step = list(deque(self._read_rows(cursor, count), maxlen=1)) == [last][:count]
+                if (
+                    not result.is_in_step
+                ):  # another connection has changed the rows, so those read ahead are the right ones
+                    deque(self._read_rows(cursor, len(result.rows)), maxlen=0)
 
     def _executing(self, name: str) -> Function:
         real, hook = getattr(self._real, name), Hook(f"sqlite3.Cursor.{name}", self._record_statement)
@@ -109,14 +143,25 @@ class _Hooks:
     def _record_statement(self, execute: Function, args: tuple[Any, ...], _: object) -> Any:
         cursor, sql, *rest = args
         parameters = rest[0] if rest else None
+        run: Callable[[], Any] = partial(execute, cursor, sql, *rest)
+        if self._results and is_a_write(sql):
+            self._stop_reading_ahead(cursor.connection)
         if execute.__name__ == "executemany" and isinstance(parameters, Iterator):
-            parameters, rest[0] = read_ahead(execute, parameters)
-        if (described := statement("sqlite", cursor.connection, sql, parameters)) is None:
-            return execute(cursor, sql, *rest)
+            if current_replay():
+                parameters, again = read_ahead(execute, parameters)
+                run = partial(execute, cursor, sql, again)
+            else:
+                parameters, run = _run_before_recording(partial(execute, cursor, sql), parameters)
+        described = statement("sqlite", cursor.connection, sql, parameters, _circumstances(cursor.connection))
+        if described is None:
+            return run()
 
         def real() -> dict[str, Any]:
-            execute(cursor, sql, *rest)
-            return self._read_batch(cursor, self._new_result(cursor, is_real=True)).recorded()
+            run()
+            result = self._new_result(cursor, is_real=True)
+            if _can_be_run_again(execute.__name__, sql):
+                result.query = (sql, *map(as_it_is_now, rest))
+            return self._read_batch(cursor, result).recorded()
 
         recorded = described.run(real, stand_in=real)
         if id(cursor) not in self._results:
@@ -147,12 +192,24 @@ class _Hooks:
 
     def _next_row(self, cursor: Any, result: _Result) -> Any:
         if not result.rows and result.facts.pop("more", False):
-            result.batch_rows = min(result.batch_rows * 10, _MAX_BATCH_ROWS)
+            result.batch_rows = 1 if result.is_in_step else min(result.batch_rows * 10, _MAX_BATCH_ROWS)
             self._more_rows.run(self._read_batch, (cursor, result), {})
+        elif result.is_in_step:
+            self._keep_in_step(cursor, result)
         if result.rows:
             row = result.rows.popleft()
+            result.taken = (result.taken[0] + 1, row)
             return cursor.row_factory(cursor, row) if cursor.row_factory else row
         raise result.facts.pop("error", StopIteration)
+
+    def _keep_in_step(self, cursor: Any, result: _Result) -> None:
+        """Reads the next row for real. If that is not the recorded one, the agent gets it, and the run says so."""
+        real = list(self._read_rows(cursor, 1))
+        if real != list(islice(result.rows, 1)):
+            result.rows = deque(real)
+            result.facts.pop("more", None)
+            with contained("SQLite's rows"):
+                notice("rows that changed while they were being read", "Fetch them all before the loop that writes.")
 
     def _fetching(self, name: str) -> Function:
         real = getattr(self._real, name)
@@ -221,6 +278,33 @@ class _Hooks:
         )
 
 
+def _can_be_run_again(method: str, sql: str) -> bool:
+    return (
+        method == "execute"
+        and verb_of(sql) in ("select", "with")
+        and not is_a_write(sql)
+        and "random" not in sql.lower()
+    )
+
+
+def _run_before_recording(execute: Function, rows: Iterator[Any]) -> tuple[list[Any], Callable[[], Any]]:
+    """An iterator of rows may look at what the earlier ones changed, so it is read only as the statement runs.
+
+    Returns the rows, and a function that ends as the statement did.
+    """
+    taken: list[Any] = []
+
+    def noting(row: Any) -> Any:
+        taken.append(as_it_is_now(row))
+        return row
+
+    try:
+        cursor = execute(map(noting, rows))
+    except Exception as error:
+        return taken, partial(raise_to_agent, error)
+    return taken, lambda: cursor
+
+
 def _until_stopped(next_row: Callable[[], Any]) -> Iterator[Any]:
     """Not `iter(next_row, sentinel)`, which would compare each row, and so call the `__eq__` of the agent's own class."""
     with suppress(StopIteration):
@@ -252,6 +336,28 @@ def _selecting(columns: Sequence[str]) -> str:
     return "SELECT " + ", ".join('NULL AS "{}"'.format(name.replace('"', '""')) for name in columns)
 
 
+def _note_connection(event: str, arguments: tuple[Any, ...]) -> None:
+    """Python names the database in one audit event, and the new connection in the next."""
+    if event == "sqlite3.connect":
+        _opening.name = os.fsdecode(arguments[0])
+        return
+    _databases.pop(id(arguments[0]), None)
+    _databases[id(arguments[0])] = vars(_opening).pop("name", None)
+    if len(_databases) > _MAX_CONNECTIONS:
+        _databases.pop(next(iter(_databases)), None)
+
+
+def _circumstances(connection: Any) -> Callable[[], dict[str, Any]]:
+    """The database goes by its file's name alone, since its folder differs from one machine to the next."""
+
+    def described() -> dict[str, Any]:
+        name = _databases.get(id(connection))
+        commits_by_itself = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+        return {"database": name and os.path.basename(name.partition("?")[0]), "autocommit": commits_by_itself}
+
+    return described
+
+
 def _connecting(connect: Function) -> Function:
     def to_a_copy(database: Any, *args: Any, **options: Any) -> Any:
         replay, name = current_replay(), os.fsdecode(database)
@@ -270,6 +376,7 @@ def _connecting(connect: Function) -> Function:
 
 def _patch(module: Any) -> None:
     _Hooks(module).install()
+    audit_listeners.update(dict.fromkeys(("sqlite3.connect", "sqlite3.connect/handle"), _note_connection))
     for name in ("backup", "blobopen", "serialize"):  # these reach the database with no statement
         report_use(module.Connection, name, f"SQLite's {name}", stops_a_replay=False)
     if current_replay():

@@ -195,6 +195,8 @@ def _patch_descriptor(real: Function) -> Function:
         descriptor = real(path, flags, *args, **kwargs)
         if flags & _WRITING and kwargs.get("dir_fd") is None and (target := _target(path)):
             _settle(target.path)
+            if flags & os.O_CREAT and (args or "mode" in kwargs):
+                target.note("mode", to=args[0] if args else kwargs["mode"])
             _Writing(target, descriptor, appends=bool(flags & os.O_APPEND))
         return descriptor
 

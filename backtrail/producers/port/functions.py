@@ -22,7 +22,7 @@ def framework_call(name: str, arguments: Any, call_id: Any, *, function: Any = N
     """
     version = source_version(function) if function else content_sha256(schema)[:16] if schema else ""
     named = arguments if isinstance(arguments, dict) else {"input": arguments}
-    return ToolCall(name, named, version=version, call_id=str(call_id or ""), is_found=True)
+    return ToolCall(name, named, version=version, call_id=str(call_id or ""), is_found=True, function=function)
 
 
 @functools.lru_cache(maxsize=4096)

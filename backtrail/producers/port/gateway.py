@@ -3,6 +3,7 @@
 Opening a call gives either a `Live` (make the call, and say how it ended) or a `Served` (take the recorded answer).
 """
 
+import os
 import sys
 import threading
 import zlib
@@ -107,6 +108,8 @@ class ToolCall(NamedTuple):
     is_found: bool = False  # nobody declared it as a tool, so a write inside it makes it a side effect
     incidental: bool = False  # see `ToolAction`
     billed_as: str = ""  # see `ToolAction`
+    function: Any = None  # the tool's own, if it has one
+    circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`
 
 
 class HttpRequest(NamedTuple):
@@ -231,6 +234,13 @@ class FileChange(NamedTuple):
     is_users: bool  # else a library made the change
 
 
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed
+        return ""
+
+
 @dataclass
 class Memo:
     """What the integrations remember about one run. It fills in the same way in a recording and in a replay."""
@@ -241,6 +251,9 @@ class Memo:
     # Of those, the ones that no tool or program can have changed since, so that reading them is no input.
     own_files: set[str] = field(default_factory=set)
     open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
+    first_folder: str = field(default_factory=_current_folder)
+    named_files: set[str] = field(default_factory=set)  # the temporary files that some call was given
+    described_tools: set[str] = field(default_factory=set)  # those whose helpers were hashed
     counts: Counter[str] = field(default_factory=Counter)  # of whatever must be bounded or numbered
     at_end: dict[object, Callable[[], None]] = field(default_factory=dict)  # what is still to be noted, by any key
 

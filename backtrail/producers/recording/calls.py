@@ -8,13 +8,15 @@ from typing import Any, Final, NoReturn
 
 from backtrail.common.interruptions import is_interruption
 from backtrail.errors import RecordingError
-from backtrail.producers.hooking.guard import raise_to_agent
+from backtrail.producers.capture.circumstances import circumstances_of
+from backtrail.producers.hooking.guard import contained, raise_to_agent
 from backtrail.producers.log.writer import Content, value_content
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import current_lane
 from backtrail.producers.recording.run_writer import RunWriter
 from backtrail.schemas.bodies import (
+    CIRCUMSTANCES,
     DECLARED,
     PAUSED,
     RAISED,
@@ -76,6 +78,9 @@ class RecordedCall(Live):
             incidental=call.incidental,
             billed_as=call.billed_as,
         )
+        with contained(f"the circumstances of {call.name}", self.gateway):
+            if not self._scope.parent and (found := circumstances_of(self._scope.gateway, call)):
+                contents = [*contents, self._value(CIRCUMSTANCES, found)]
         links = link(EdgeKind.CAUSED, self._scope.parent, lease.event if lease else "")
         self._action = self._recording.emit(action, contents, links, self._place, sync=bool(self._effect))
         if self._effect and not self._action and self._recording.strict:

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Final
 from urllib.parse import urlsplit
 
 from backtrail.common.compression import decompress
 from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.capture.circumstances import of_a_request
 from backtrail.producers.capture.housekeeping import is_for_credentials, is_housekeeping
 from backtrail.producers.log.model_outputs import describe_model_call
 from backtrail.producers.log.writer import Content, json_content
@@ -84,6 +86,8 @@ class RecordedHttp(RecordedCall, LiveHttp):
             incidental=incidental,
             billed_as="" if self._api else billed_as(request.method, request.url, request.body),
         )
+        if call.effect:
+            call = call._replace(circumstances=partial(of_a_request, request.headers))
         super().__init__(recording, scope, call)
         self._target = {"method": request.method, "url": request.url, "request_headers": headers}
         self._retries = headers.get("x-stainless-retry-count", "")

@@ -4,6 +4,7 @@ A payload without a secret comes back byte for byte. A placeholder holds no quot
 Not promised: a secret of no known format, under no telling name, that is in no environment variable or header.
 """
 
+import base64
 import hmac
 import json
 import re
@@ -108,6 +109,8 @@ class Redactor:
             for cookie_name, secret in _COOKIE.findall(value) if "cookie" in name else [("", credential)]:
                 if self._rules.is_credential(name, cookie_name, secret):
                     self._learn(secret)
+            if value.startswith("Basic ") and self._rules.is_worth_learning(password := _basic_password(credential)):
+                self._learn(password)
             known = self._keep((name, value), self.placeholder(credential, "header"))
         return known
 
@@ -117,7 +120,7 @@ class Redactor:
             self._remember(self._learned, credential, label)
             self._index()
 
-    def _hide(self, secret: str, label: str) -> str:
+    def hide(self, secret: str, label: str) -> str:
         """A secret that is known only by its name is remembered, since it may come again without the name."""
         if self._rules.is_worth_learning(secret):
             self._learn(secret, label)
@@ -141,7 +144,7 @@ class Redactor:
     def command(self, argv: Sequence[str]) -> list[str]:
         def cleaned(flag: str, word: str) -> str:
             start = None if "[REDACTED:" in word else self._rules.secret_in_argument(flag, word)
-            return word if start is None else word[:start] + self._hide(word[start:], "secret")
+            return word if start is None else word[:start] + self.hide(word[start:], "secret")
 
         return list(map(cleaned, ["", *argv], argv))
 
@@ -280,7 +283,14 @@ class Redactor:
 
     def _hide_field(self, name: str, text: str) -> str:
         """The user's own fields hold personal data, which is hidden only where it has that name."""
-        return self.placeholder(text, "field") if name in self._fields else self._hide(text, "field")
+        return self.placeholder(text, "field") if name in self._fields else self.hide(text, "field")
+
+
+def _basic_password(credential: str) -> str:
+    try:
+        return base64.b64decode(credential).decode().partition(":")[2]
+    except ValueError:
+        return ""
 
 
 def _text_in(item: Any) -> str:

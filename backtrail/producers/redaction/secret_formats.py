@@ -37,6 +37,15 @@ _PASSWORDS: Final = tuple(
     re.compile(name + rb"(?:'?: ?| ?= ?)(\\*+\"|')?((?(1)[^\s\"'\\]|[^\s\"'\\&;,<>()\[\]{}]){4,256}+)(?(1)[\"'\\])")
     for name in (b"assword", b"ASSWORD")
 )
+# A name and its value in a multipart form, in XML, and in a dictionary's repr. None of them need give the scan a sign.
+_NAMED_VALUES: Final = tuple(
+    (sign, re.compile(pattern))
+    for sign, pattern in (
+        (b"form-data;", rb'form-data; name="([\w.-]{1,80})"\r\n(?:[^\r\n]{1,200}\r\n){0,3}\r\n([^\r\n]{1,4096})\r\n--'),
+        (b"</", rb"<(?:\w{1,20}:)?([\w.-]{1,80})(?: [^<>]{0,300})?>([^<>\s]{1,4096})</"),
+        (b"': '", rb"'([\w.-]{1,80})': '([^'\s\\]{1,4096})'"),
+    )
+)
 _NAME_BEFORE: Final = re.compile(rb"(?:([?&]|--)|(?<![\w.\\])|(?<=\\n))([A-Za-z][\w.-]{0,127})'? ?\Z")
 _RANDOM_LOOKING: Final = re.compile(rb"(?=.*\d)(?=.*[A-Za-z])[\w+/%~=.-]{16,}")
 _PATH_OR_ATTRIBUTE: Final = re.compile(rb"[a-z_]+\d{0,2}(?:\.[a-z_]+\d{0,2})+|.*\.[a-z]{2,5}|(?:[a-z_-]+/)+[a-z\d/_-]*")
@@ -80,6 +89,10 @@ def _secrets_in_text(data: bytes, start: int, end: int) -> Iterator[Stretch]:
             # Unquoted, a word without a digit is more likely code or prose: `password: str`, `Password: required`.
             is_a_value = quote or (re.search(rb"\d", value) and not _PATH_OR_ATTRIBUTE.fullmatch(value))
             if is_a_value and not value.startswith((b"$", b"{", b"<", b"[", b"%", b"*")):
+                yield match.span(2)
+    for sign, pattern in _NAMED_VALUES:
+        for match in pattern.finditer(data, start, end) if data.find(sign, start, end) >= 0 else ():
+            if _is_secret_field(match[1].decode(), match[2].decode("utf-8", "replace")):
                 yield match.span(2)
 
 

@@ -164,7 +164,7 @@ def _current_folder(otherwise: Path) -> Path:
         return otherwise
 
 
-def parsed(source: bytes) -> ast.AST:
+def parsed(source: bytes | str) -> ast.AST:
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):

@@ -164,7 +164,7 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
     reachable = {**given, "self": args[0]} if is_method else given
     arguments = {name: value for name, value in given.items() if not _is_injected(value)}
-    call = ToolCall(name, arguments, version=code_version(code), is_found=True)
+    call = ToolCall(name, arguments, version=code_version(code), is_found=True, function=function)
     if code.co_flags & inspect.CO_GENERATOR:
         return boundary.through_generator(scope, call, start)
     if code.co_flags & inspect.CO_ASYNC_GENERATOR:

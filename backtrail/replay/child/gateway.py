@@ -3,11 +3,13 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Final, NoReturn, TypeVar, cast
 
 from backtrail.evidence.integrity import is_sealed
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, incidental_calls
+from backtrail.producers.capture.circumstances import of_a_request
 from backtrail.producers.capture.housekeeping import is_for_credentials, is_housekeeping, made_up_reply
 from backtrail.producers.port.gateway import (
     FileChange,
@@ -33,6 +35,7 @@ from backtrail.replay.child.file_changes import FileChanges
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.reruns import Reruns
 from backtrail.replay.child.state import ReplayState
+from backtrail.replay.child.unseen_effects import UnseenEffects
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
 from backtrail.replay.matching.effects import effect_of
@@ -56,10 +59,11 @@ class ReplayGateway(ReplayState):
         self.index = CallIndex(graph, self.steps)
         self.memo = Memo()
         self.has_begun = False  # until then the program is only starting up
-        self._incidental = IncidentalCalls(graph, incidental_calls(graph))
+        self.incidental = IncidentalCalls(graph, incidental_calls(graph))
         self._roles = {step.role for step in self.steps}
         self.live = LiveCalls(self)
         self.reruns = Reruns(self, self.live)
+        self.unseen_effects = UnseenEffects(self, self)
         self.file_changes = FileChanges(self, self.reruns)
         self.roles_asked: set[str] = set()  # of every call that was opened, whether or not it is a step
         self._effect_names = {step.name for step in self.steps if step.effect and step.role not in BOUNDARY_ROLES}
@@ -102,6 +106,7 @@ class ReplayGateway(ReplayState):
             return absorbed
         is_an_effect = bool(call.effect) or call.name in self._effect_names
         step, served = self._answer(scope, request, call.name, is_an_effect=is_an_effect)
+        self.unseen_effects.compare(call, step if isinstance(served, Recorded) else None)
         if step and call.effect == DECLARED:
             self._check_operation(call, step)
         if step and isinstance(served, Recorded) and call.is_found and self._is_better_run(step):
@@ -122,8 +127,12 @@ class ReplayGateway(ReplayState):
         """Deal with a call that need not be in the recording. None if it is a step like any other."""
         if self.index.holds(request) and (self.has_begun or call.role not in ("file", "database")):
             return None
-        if call.incidental and (served := self._incidental_answer(request)):
-            return served
+        if call.incidental:
+            served, is_exact = self._incidental_answer(request)
+            if self.has_begun:
+                self.unseen_effects.library_wrote(call, as_recorded=served is not None and is_exact)
+            if served:
+                return served
         if call.role == "program" and self.plan.allow_exec and not call.incidental:
             self.assume(f"{request.title} is not in the recording, and was really run", degrades=True)
             return Unanswered(None, must_stand_in=False)
@@ -148,13 +157,14 @@ class ReplayGateway(ReplayState):
         if self.has_begun and not self.has_stopped:
             self.file_changes.note(scope, change)
 
-    def _incidental_answer(self, request: Request) -> Served | None:
+    def _incidental_answer(self, request: Request) -> tuple[Served | None, bool]:
+        """The answer, and whether the recorded call was made with the same values."""
         with self._mutex:
-            step, is_exact = self._incidental.take(request)
+            step, is_exact = self.incidental.take(request)
         if step and not is_exact and request.role == "database":
             what = f"a library ran its own statements on {request.name} with other values, which were not compared"
             self.note_reason(Why.NOT_COMPARED, what)
-        return Recorded(self, step) if step else None
+        return Recorded(self, step) if step else None, is_exact
 
     def _check_operation(self, call: ToolCall, step: Step) -> None:
         """`self` is no argument, so only the declared operation says what a method was called on."""
@@ -178,7 +188,7 @@ class ReplayGateway(ReplayState):
         if asked.kind != "model" and not self.index.holds(asked) and is_housekeeping(request):
             if self.plan.live and is_for_credentials(request):  # a call that was opted into needs a real token
                 return self.live.credentials(scope, request)
-            return self._incidental_answer(asked) or MadeUp(made_up_reply(request))
+            return self._incidental_answer(asked)[0] or MadeUp(made_up_reply(request))
         if scope.is_rerun:
             return self.reruns.http(scope, request, asked)
         if asked.kind == "model":
@@ -191,6 +201,9 @@ class ReplayGateway(ReplayState):
         step, served = self._answer(
             scope, asked, name, is_an_effect=name != MODEL and request.method not in SAFE_METHODS
         )
+        if step and step.effect and isinstance(served, Recorded):
+            headers = partial(of_a_request, request.headers)
+            self.unseen_effects.compare(ToolCall(name, {}, role="http", circumstances=headers), step)
         return served or self.live.http(scope, request, asked, step)
 
     def _answer(
@@ -265,6 +278,7 @@ class ReplayGateway(ReplayState):
 
     def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
         if not self.has_begun:
+            self.assume(f"{name} was read as the program started, before the run, and gave today's value")
             return read()
         if event := self._next_read(name, [current_lane(scope).name, None]):
             return cast(T, self.restore(event, "result"))

@@ -147,7 +147,7 @@ class Reruns:
         )
         return (step for steps in waiting for step in steps if step.effect and step.role != "program")
 
-    def changed_but_not_run(self) -> list[str]:
+    def changed_but_not_run(self, with_other_helpers: set[str]) -> list[str]:
         """A declared tool counts even if the replay never reached it, as when another tool calls it."""
         called = set(self._versions)
         for name, version in (tool for tool in self._replay.declared_tools if tool[0] not in called):
@@ -158,4 +158,4 @@ class Reruns:
             name: set(map(self._replay.redactor.label, filter(None, found))) for name, found in self._versions.items()
         }
         changed = {name for name, version in recorded if version and today.get(name) and version not in today[name]}
-        return sorted(changed - replaced)
+        return sorted((changed | with_other_helpers) - replaced)

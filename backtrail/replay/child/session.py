@@ -331,7 +331,10 @@ class Session:
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
         observed.served = len(gateway.served_bodies)
-        observed.changed_tools = [] if self._plan.release else gateway.reruns.changed_but_not_run()
+        if not self._plan.release:
+            observed.changed_tools = gateway.reruns.changed_but_not_run(
+                gateway.unseen_effects.tools_with_other_helpers()
+            )
         for write in () if gateway.has_stopped else gateway.reruns.writes_left_out():
             message = f"inside a tool, the original's side effect {write.title} was never made"
             observed.differences.append(diverged("never_made", message, write.start))
@@ -345,6 +348,7 @@ class Session:
                 diverged("never_made", f"the recorded call to {owed[0].title} was never made{more}", owed[0])
             )
         if not gateway.has_stopped:
+            gateway.unseen_effects.note_left_out([*owed, *gateway.incidental.never_made()])
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
         self._compare_order(gateway.file_changes.compare())
         unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())

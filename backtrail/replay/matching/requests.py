@@ -204,3 +204,6 @@ class IncidentalCalls:
             self._last[request.text] = waiting.pop(exact or 0)[1]
             return self._last[request.text], exact is not None
         return self._last.get(request.text), True
+
+    def never_made(self) -> list[Step]:
+        return [call for waiting in self._by_gist.values() for _, call in waiting]

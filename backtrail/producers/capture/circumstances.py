@@ -1,0 +1,108 @@
+"""What decides a side effect's consequences, and is not among its arguments: its folder, its headers, the files it is given.
+
+A recording stores these beside the call, and a replay works them out again. They play no part in matching, since they
+can differ harmlessly from one machine to the next. But a gate does not call a side effect the same if they do.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+from typing import Any, Final
+
+from backtrail.producers.capture.file_askers import has_temporary_files, is_own_temporary
+from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
+from backtrail.producers.port.scope import entered
+from backtrail.producers.redaction.secret_names import is_secret_header, is_secret_variable
+from backtrail.producers.release.helpers import helpers_version
+
+HELPERS: Final = "helpers"
+_MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
+_MAX_FILES: Final = 100  # of one temporary folder
+_ABSOLUTE_PATH: Final = re.compile(r"/[^\s'\";|&<>]+")
+# Clients fill these in by themselves, and most of them anew for each request.
+_CLIENTS_HEADER: Final = re.compile(
+    r"^(?:accept|content-|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
+    r"|agent|trace|request-?id|correlation|idempoten|invocation|nonce|date$|time|retry|checksum|sha256|md5|client|telemetry"
+)
+
+
+def _short_hash(text: str) -> str:
+    return sha256(text.encode("utf-8", "replace")).hexdigest()[:16]
+
+
+def _texts_in(arguments: Mapping[str, Any]) -> Iterator[str]:
+    """Only plain containers are entered, since looking into any other object could run the agent's code."""
+    values = list(arguments.values())
+    for value in islice(values, _MAX_VALUES):  # the list grows
+        if type(value) in (list, tuple, dict):
+            values += islice(value.values() if isinstance(value, dict) else value, _MAX_VALUES)
+        elif isinstance(value, str | Path) and len(text := str(value)) <= 4096:
+            yield text
+
+
+def _contents_of(path: str) -> str:
+    """Of a file, or of the files in a folder."""
+    inner = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
+    files = [path] if os.path.isfile(path) else sorted(filter(os.path.isfile, islice(inner, _MAX_FILES)))
+    return _short_hash(" ".join(sorted(map(fingerprint_of, files))))
+
+
+def _temporary_files(run: Gateway, call: ToolCall) -> list[str]:
+    """The contents of those that the call names. One that an earlier call named may hold what that call put there."""
+    if not has_temporary_files():
+        return []
+    named = (path for text in _texts_in(call.arguments) for path in _ABSOLUTE_PATH.findall(text))
+    new = [path for path in dict.fromkeys(named) if is_own_temporary(path) and path not in run.memo.named_files]
+    run.memo.named_files.update(new)
+    return list(map(_contents_of, new)) if call.effect else []
+
+
+def _folder(run: Gateway) -> str:
+    """Empty unless the run has left the folder in which it began."""
+    with suppress(OSError):
+        here = os.getcwd()
+        if run.memo.first_folder not in ("", here):
+            return "(temporary)" if is_own_temporary(here) else os.path.relpath(here, run.memo.first_folder)
+    return ""
+
+
+def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
+    """Of a call that the agent makes outside any other. A value of None is not known, and is not compared."""
+    found: dict[str, Any] = {}
+    with entered(None), run.replay.comparing() if run.replay else nullcontext():
+        if call.function is not None and call.name not in run.memo.described_tools:
+            run.memo.described_tools.add(call.name)
+            found[HELPERS] = helpers_version(call.function)
+        if call.role in ("tool", "program") and (files := _temporary_files(run, call)):
+            found["temporary files"] = files
+        if call.effect and call.role != "http" and (folder := _folder(run)):
+            found["current folder"] = folder
+        return found | dict(call.circumstances() if call.circumstances else {})
+
+
+def of_a_request(headers: Headers) -> dict[str, Any]:
+    """The headers that the code chose, by their hashes: a header's value is never stored."""
+    chosen = ((name, value) for name, value in headers if not (_CLIENTS_HEADER.search(name) or is_secret_header(name)))
+    return {f"header {name}": _short_hash(value) for name, value in chosen}
+
+
+def of_a_program(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` are those of `subprocess.Popen`."""
+    found: dict[str, Any] = {}
+    given = options.get("env") or {}
+    own = sorted(f"{name}={value}" for name, value in given.items() if os.environ.get(os.fsdecode(name)) != value)
+    # Secrets and paths differ from one machine to the next.
+    if settings := [each for each in own if not is_secret_variable(each.partition("=")[0]) and "/" not in each]:
+        found["variables"] = _short_hash("\0".join(settings))
+    with suppress(OSError, ValueError, AttributeError):
+        stdin: Any = options.get("stdin")
+        source = stdin if isinstance(stdin, int) else stdin.fileno()
+        if source > 2 and stat.S_ISREG(os.fstat(source).st_mode):
+            found["standard input"] = fingerprint_of(f"/proc/self/fd/{source}")[:16]
+    return found

@@ -1,0 +1,66 @@
+"""Notices that a side effect may differ although the agent asked for the same calls, with the same arguments.
+
+None of this is a divergence, since each can be harmless. Each is a reason why a gate cannot call the run the same.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from backtrail.evidence.effect_names import sounds_like_an_effect
+from backtrail.evidence.steps import Step, calls_inside
+from backtrail.producers.capture.circumstances import HELPERS, circumstances_of
+from backtrail.producers.port.gateway import Gateway, ToolCall
+from backtrail.replay.child.state import ReplayState
+from backtrail.replay.matching.requests import normalised
+from backtrail.replay.plan import Why
+from backtrail.schemas.bodies import ASSUMED, CIRCUMSTANCES, ToolAction
+from backtrail.schemas.events import Event
+from backtrail.schemas.loose_json import members, parse
+
+
+class UnseenEffects:
+    def __init__(self, replay: ReplayState, gateway: Gateway) -> None:
+        self._replay, self._gateway = replay, gateway
+        # Recorders have noted circumstances since they began to note what is written into files.
+        self._were_recorded = replay.graph.task is not None and "writes" in replay.graph.task.body.captured
+        self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
+
+    def _recorded(self, action: Event[Any]) -> Mapping[str, Any]:
+        return members(self._replay.graph.payloads.json(action, CIRCUMSTANCES)) if CIRCUMSTANCES in action.refs else {}
+
+    def _doubt(self, what: str) -> None:
+        self._replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
+
+    def compare(self, call: ToolCall, step: Step | None) -> None:
+        """`step` is the recorded call that answers this one."""
+        if not self._were_recorded:
+            return
+        # Whether the call is a side effect goes by what the recorder knew of it when it began.
+        effect = getattr(step.start.body, "effect", "") if step else ""
+        now = members(parse(self._replay.encoded(circumstances_of(self._gateway, call._replace(effect=effect)))))
+        if now.get(HELPERS):
+            self.helpers[self._replay.redactor.label(call.name)] = now[HELPERS]
+        then = self._recorded(step.start) if step else now
+        for name in sorted((now.keys() | then.keys()) - {HELPERS}):
+            old, new = then.get(name, ""), now.get(name, "")
+            if step and None not in (old, new) and normalised(old) != normalised(new):
+                self._doubt(f"{step.title} has the same arguments, but not the same {name}")
+
+    def tools_with_other_helpers(self) -> set[str]:
+        recorded = ((e.body.name, self._recorded(e).get(HELPERS)) for e in self._replay.graph.of(ToolAction))
+        return {name for name, version in recorded if version and self.helpers.get(name, version) != version}
+
+    def library_wrote(self, call: ToolCall, *, as_recorded: bool) -> None:
+        """A library's own statements are no steps, but it may be storing the agent's data, as pandas does."""
+        if self._were_recorded and call.circumstances and call.role == "database" and not as_recorded:
+            self._doubt(f"a library wrote other rows to {call.name} than it did in the original")
+
+    def note_left_out(self, calls: Iterable[Step]) -> None:
+        """Of the recorded calls that were never made, those that may have changed something without saying so."""
+        inside = calls_inside(self._replay.graph)
+        for step in (step for step in calls if not step.effect):
+            has_written = any(inner.effect not in ("", ASSUMED) for inner in inside.get(step.start.id, ()))
+            if step.role == "database" and CIRCUMSTANCES in step.start.refs:
+                self._doubt(f"a library no longer writes the rows that it wrote to {step.name}")
+            elif has_written or (step.role in ("tool", "mcp") and sounds_like_an_effect(step.name)):
+                self._doubt(f"{step.name} is no longer called, and may be a side effect; say so in `effects` if it is")

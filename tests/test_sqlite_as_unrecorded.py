@@ -1,0 +1,54 @@
+"""Programs whose statements and rows depend on each other get from SQLite what they would get unrecorded."""
+
+import pytest
+
+from tests.replaying import assert_replays_in_full, record_app, replay_app
+
+START = """
+    import sqlite3
+    @backtrail.agent
+    def main():
+        db = sqlite3.connect(":memory:")
+        db.execute("CREATE TABLE t (n, done DEFAULT 0)")
+        def fill(numbers): db.executemany("INSERT INTO t (n) VALUES (?)", [[n] for n in numbers])
+        def loop(change):
+            return [n for (n,) in db.execute("SELECT n FROM t WHERE NOT done") if not change(n) or True]
+        def table(): return [n for (n,) in db.execute("SELECT n FROM t")]
+"""
+REPLAYABLE = {
+    "a generator that reuses its row": """
+        def rows(row={}):
+            for row["n"] in range(3): yield row
+        db.executemany("INSERT INTO t (n) VALUES (:n)", rows())
+        return table()
+    """,
+    "a generator that looks at the table": """
+        db.executemany("INSERT INTO t (n) VALUES (?)", ([n] for n in (1, 1, 2) if n not in table()))
+        return table()
+    """,
+    "a loop that marks each row, past the first batch": """
+        fill(range(203))
+        return loop(backtrail.tool(lambda n: db.execute("UPDATE t SET done = 1 WHERE n = ?", [n]).rowcount, name="mark"))
+    """,
+}
+CHANGING_THEIR_OWN_ROWS = {
+    "a loop that marks later rows": """
+        fill([1, 2, 3, 1, 4])
+        return loop(lambda n: db.execute("UPDATE t SET done = 1 WHERE n = ?", [n]))
+    """,
+    "a loop that adds rows": """
+        fill([1, 2, 3])
+        return loop(lambda n: n == 1 and fill([4]))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", REPLAYABLE | CHANGING_THEIR_OWN_ROWS)
+def test_it_goes_as_it_does_unrecorded(name):
+    source = START + (REPLAYABLE | CHANGING_THEIR_OWN_ROWS)[name]
+    unrecorded = record_app(source, BACKTRAIL_ENABLED="false")
+    assert record_app(source) == unrecorded
+    if name in REPLAYABLE:
+        assert_replays_in_full(unrecorded)
+    else:
+        assert any("rows that changed while" in reason["text"] for reason in replay_app()["reasons"])

@@ -1,0 +1,107 @@
+"""The gate does not call a run the same when a side effect differs in something other than its arguments."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.replaying import edit_app
+from tests.support import cli, http_server, python
+
+SHOP = """
+    import os, pathlib, sqlite3, subprocess, tempfile, urllib.request
+    import pandas, rates
+    from rates import FEE
+
+    NEW = False
+    def to_cents(dollars): return dollars * rates.cents()
+    def unused(): return 1
+
+    @backtrail.tool(effect=True)
+    def send(path): pass
+    @backtrail.tool(effect=True)
+    def pay(dollars): return to_cents(dollars)
+    @backtrail.tool
+    def fee(): return FEE
+    @backtrail.tool
+    def download(path): pathlib.Path(path).write_text("fetched")
+    @backtrail.tool
+    def send_email(to): pass
+    @backtrail.tool
+    def diary(): write("a.db", isolation_level=None)
+    class Till:
+        def rounded(self): return 7
+        def other(self): return 1
+        @backtrail.tool
+        def total(self): return self.rounded()
+
+    def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
+    def store(*rows): pandas.DataFrame({"n": rows}).to_sql("t", sqlite3.connect("a.db"), if_exists="append", index=False)
+    def in_temporary_file(use, text=""):
+        with tempfile.TemporaryDirectory() as folder:
+            pathlib.Path(folder, "invoice").write_text(text)
+            use(os.path.join(folder, "invoice"))
+    def within(folder):
+        os.chdir(folder); subprocess.run(["rm", "-f", "x"]); os.chdir("..")
+    def post(**headers): urllib.request.urlopen(urllib.request.Request(os.environ["URL"], b"{}", headers)).read()
+
+    WORK = {
+        "temporary files": lambda: in_temporary_file(send, "pay 9" if NEW else "pay 1"),
+        "cp has": lambda: in_temporary_file(lambda path: os.system(f"cp {path} sent"), "pay 9" if NEW else "pay 1"),
+        "same database": lambda: write("b.db" if NEW else "a.db", isolation_level=None),
+        "autocommit": lambda: write("a.db", isolation_level="" if NEW else None),
+        "current folder": lambda: within("b" if NEW else "a"),
+        "standard input": lambda: subprocess.run(["true"], stdin=open("b/f" if NEW else "a/f")),
+        "variables": lambda: subprocess.run(["true"], env=os.environ | {"DRY_RUN": "0" if NEW else "1"}),
+        "header account": lambda: post(Account="b" if NEW else "a"),
+        "other rows": lambda: store(9 if NEW else 1),
+        "no longer writes": lambda: NEW or store(1),
+        "send_email is no longer called": lambda: NEW or send_email("ann"),
+        "diary is no longer called": lambda: NEW or diary(),
+        "code of pay": lambda: pay(5),
+        "code of fee": lambda: fee(),
+        "code of total": lambda: Till().total(),
+        "harmless: a tool fills the file": lambda: in_temporary_file(lambda path: (download(path), send(path))),
+        "harmless: a request's own id": lambda: post(**{"X-Request-Id": os.urandom(8).hex()}),
+        "harmless: a read is left out": lambda: NEW or download("page"),
+    }
+
+    @backtrail.agent(session=lambda name: name)
+    def main(name): WORK[name]()
+
+    if __name__ == "__main__":
+        for name in WORK: main(name)
+"""
+
+
+@pytest.fixture
+def shop(module, monkeypatch):
+    for name in "ab":
+        Path(name).mkdir()
+        Path(name, "f").write_text(name)
+        with closing(sqlite3.connect(f"{name}.db")) as database:
+            database.execute("CREATE TABLE t (n)")
+    module("FEE = 3\ndef cents(): return 100", "rates")
+    with http_server(lambda handler, _: handler.reply({})) as (url, _):
+        monkeypatch.setenv("URL", url)
+        python(module(SHOP))
+    return {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
+
+
+def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, module):
+    def gate():
+        return cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+
+    edit_app("def unused(): return 1", "def unused(): return 2")
+    edit_app("def other(self): return 1", "def other(self): return 2")
+    edit_app("rates.cents()", "rates.cents()  # a comment")
+    assert (result := gate())["same"] == len(shop), result
+    edit_app("NEW = False", "NEW = True")
+    edit_app("return 7", "return 8")
+    module("FEE = 30\ndef cents(): return 10_000", "rates")
+    result = gate()
+    reasons = {shop[run]: why for run, why in result["unknown_runs"].items()}
+    assert {name: why for name, why in reasons.items() if name not in why} == {}
+    assert set(shop.values()) - set(reasons) == {name for name in shop.values() if name.startswith("harmless")}
+    assert (result["same"], result["passed"]) == (3, False)
