@@ -18,10 +18,15 @@ TESTS = (
     "boundaries",
     "concurrency",
     "everyday_code",
+    "failing_hooks",
     "found_tools",
+    "overlay",
     "recording",
     "replay",
     "sandbox",
+    "sqlite_as_unrecorded",
+    "unseen_effects",
+    "witness",
 )
 _PROJECT = Path(__file__).parents[1]
 

@@ -1,6 +1,7 @@
 """A fault in any hook leaves the agent's behaviour as it was, and leaves a gap in the run."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -15,6 +16,9 @@ from infra import databases
 from infra.native import free_port
 from tests.replaying import spooled
 from tests.support import AGENTS, eventually, http_server, python, unavailable
+
+# A label that fails is warned of, and what is opaque within an exception is left out anyway.
+LOSES_NO_EVIDENCE = re.compile(r"\.labels\.|\.opaque$")
 
 
 def echo(handler, body):
@@ -69,7 +73,7 @@ def test_each_hook_and_each_function_of_the_recorder_fails_in_turn_and_the_agent
         if trial["when"] == "never" and trial["run"] in with_a_gap:
             problems.append(f"{what}: the run has a gap")
         shows_it = trial["run"] in (with_a_gap | lacking if trial["when"] == "inside" else with_a_gap)
-        if trial["has_failed"] and not shows_it and ".labels." not in trial["name"]:  # a label is only warned of
+        if trial["has_failed"] and not shows_it and not LOSES_NO_EVIDENCE.search(trial["name"]):
             problems.append(f"{what}: the run does not show it")
     assert not problems, "\n".join([*problems, done.err])
     assert "Traceback" not in done.err

@@ -27,6 +27,8 @@ SHOP = """
     @backtrail.tool
     def download(path): pathlib.Path(path).write_text("fetched")
     @backtrail.tool
+    def look(): pass
+    @backtrail.tool
     def send_email(to): pass
     @backtrail.tool
     def diary(): write("a.db", isolation_level=None)
@@ -64,7 +66,7 @@ SHOP = """
         "code of total": lambda: Till().total(),
         "harmless: a tool fills the file": lambda: in_temporary_file(lambda path: (download(path), send(path))),
         "harmless: a request's own id": lambda: post(**{"X-Request-Id": os.urandom(8).hex()}),
-        "harmless: a read is left out": lambda: NEW or download("page"),
+        "harmless: a read is left out": lambda: NEW or look(),
     }
 
     @backtrail.agent(session=lambda name: name)

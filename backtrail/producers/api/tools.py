@@ -94,7 +94,10 @@ class Tool:
         return answer.value
 
     def _probe_call(self, probe: Callable[..., Any], call: ToolCall, part: str) -> ToolCall:
-        return ToolCall(f"{call.name} {part}", call.arguments, version=source_version(probe))
+        probing = ToolCall(f"{call.name} {part}", call.arguments)
+        with contained(f"the version of {probing.name}"):
+            return probing._replace(version=source_version(probe))
+        return probing
 
     def _run(self, scope: Scope, function: Function, args: Any, kwargs: Any) -> Any:
         call = self._call(args, kwargs)
