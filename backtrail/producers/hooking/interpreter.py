@@ -86,6 +86,9 @@ def set_member(cls: type, name: str, value: object) -> None:
     _require(_members_can_be_set)
     if all(each is not vars(cls)[name] for each in _displaced):
         _displaced.append(vars(cls)[name])
+    # From 3.13 such a class is cleared after the collector has shut down. Freeing a hook then, and all that it leads to,
+    # corrupts the collector's lists and can crash the process as it exits. So a hook is never freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     _set_member(cls, name, value)
 
 
