@@ -26,6 +26,19 @@ REPLAYABLE = {
         db.executemany("INSERT INTO t (n) VALUES (?)", ([n] for n in (1, 1, 2) if n not in table()))
         return table()
     """,
+    "a text factory that changes between fetches": """
+        fill("abcd")
+        db.text_factory, cursor = bytes, db.cursor()
+        first = cursor.execute("SELECT n FROM t").fetchmany(2)
+        db.text_factory = str
+        return repr([*first, cursor.fetchone(), *cursor.fetchall()])
+    """,
+    "a converter that uses its own cursor": """
+        cursor, calls = sqlite3.connect(":memory:", detect_types=sqlite3.PARSE_COLNAMES).cursor(), []
+        sqlite3.register_converter("own", lambda _: cursor.fetchone() if calls else calls.append(1))
+        try: return cursor.execute('SELECT 1 AS "n [own]" UNION SELECT 2').fetchall()
+        except sqlite3.ProgrammingError as error: return str(error)
+    """,
     "a loop that marks each row, past the first batch": """
         fill(range(203))
         return loop(backtrail.tool(lambda n: db.execute("UPDATE t SET done = 1 WHERE n = ?", [n]).rowcount, name="mark"))

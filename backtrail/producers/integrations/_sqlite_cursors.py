@@ -1,0 +1,337 @@
+"""The hooks on SQLite's cursors, which record each statement and hand out its rows.
+
+Rows are read a batch ahead of the agent, until their connection writes.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial, wraps
+from itertools import islice
+from operator import index
+from types import SimpleNamespace
+from typing import Any, Final
+
+from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.capture.statements import Table, is_a_write, statement, verb_of
+from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.hooking.guard import Hook, as_it_is_now, contained, for_the_agent, raise_to_agent, read_ahead
+from backtrail.producers.hooking.interpreter import make_mutable
+from backtrail.producers.hooking.patching import Function, replace
+from backtrail.producers.integrations._sqlite_connections import circumstances_of_a_write
+from backtrail.producers.port.boundary import cross
+from backtrail.producers.port.gateway import ToolCall
+from backtrail.producers.port.origins import origin
+from backtrail.producers.port.scope import (
+    context_scope,
+    current,
+    current_replay,
+    entered,
+)
+
+_FIRST_BATCH_ROWS: Final = 200
+_MAX_BATCH_ROWS: Final = 20_000
+
+
+class _Result:
+    """What is left of a statement's rows."""
+
+    def __init__(self, cursor: "weakref.ref[Any]", *, is_real: bool) -> None:
+        self._cursor = cursor  # its callback, which forgets this result, fires only while the reference is alive
+        self.is_real = is_real  # else a replay answered the statement
+        self.rows: deque[Sequence[Any]] = deque()
+        self.facts: dict[str, Any] = {}
+        self.batch_rows = _FIRST_BATCH_ROWS
+        self.is_closed = False
+        self.is_being_read = False  # so a use of the cursor comes from a converter, and is SQLite's to refuse
+        self.reads_ahead = True
+        self.query: tuple[Any, ...] | None = None  # the arguments of `execute`, while the statement may be run again
+        self.taken: tuple[int, Any] = (0, None)  # how many rows the agent has had, and the last of them
+        self.is_in_step = False  # the real cursor stands where the agent does, and `rows` are only what was recorded
+
+    @property
+    def cursor(self) -> Any:
+        return self._cursor()
+
+    def add(self, batch: Table) -> None:
+        self.rows.extend(batch.rows)
+        self.facts.update(batch.facts)
+
+
+class CursorHooks:
+    """Rows that were read ahead exist only here. So what hands them out takes no notes, and is not behind the guard."""
+
+    def __init__(self, module: Any) -> None:
+        self._cursor, self._connection = module.Cursor, module.Connection
+        self._real = SimpleNamespace(
+            **{name: getattr(module.Cursor, name) for name in dir(module.Cursor) if name != "__class__"}
+        )
+        self._new_cursor = module.Connection.cursor
+        self._results: dict[int, _Result] = {}  # by the id of the cursor, whose class may have no hash
+        self._more_rows = Hook("more of SQLite's rows", self._record_more_rows)
+
+    def _new_result(self, cursor: Any, *, is_real: bool) -> _Result:
+        key = id(cursor)
+        self._results[key] = _Result(weakref.ref(cursor, lambda _: self._results.pop(key, None)), is_real=is_real)
+        return self._results[key]
+
+    def _read_rows(self, cursor: Any, count: int) -> Iterator[Any]:
+        """As plain tuples."""
+        factory, cursor.row_factory = cursor.row_factory, None
+        try:
+            yield from islice(_until_stopped(partial(self._real.__next__, cursor)), count)
+        finally:
+            cursor.row_factory = factory
+
+    def _read_batch(self, cursor: Any, result: _Result) -> Table:
+        """An error in a later row is kept for the moment at which the agent would have met it."""
+        rows: list[Any] = []
+        facts: dict[str, Any] = {}
+        try:
+            result.is_being_read = True
+            rows.extend(self._read_rows(cursor, result.batch_rows))
+        except Exception as error:
+            pass_on_interruption(error)
+            facts["error"] = error
+        finally:
+            result.is_being_read = False
+        if len(rows) == result.batch_rows:
+            facts["more"] = True
+        facts |= {name: getattr(self._real, name).__get__(cursor) for name in ("rowcount", "lastrowid")}
+        facts["in_transaction"] = cursor.connection.in_transaction
+        result.add(batch := Table([column[0] for column in cursor.description or ()], rows, facts))
+        return batch
+
+    def _stop_reading_ahead(self, connection: Any) -> None:
+        """A write shows in the rows that its connection has yet to read, so those must not have been read before it.
+
+        Each unfinished query is run again, on data that is still as it was, as far as the agent has read it.
+        """
+        for result in list(self._results.values()):
+            cursor, is_unfinished = result.cursor, bool(result.rows or result.facts.get("more"))
+            if not (result.query and is_unfinished and cursor is not None and cursor.connection is connection):
+                continue
+            query, result.query, (count, last) = result.query, None, result.taken
+            with entered(None):
+                self._real.execute(cursor, *query)
+                result.is_in_step = list(deque(self._read_rows(cursor, count), maxlen=1)) == [last][:count]
+                if (
+                    not result.is_in_step
+                ):  # another connection has changed the rows, so those read ahead are the right ones
+                    deque(self._read_rows(cursor, len(result.rows)), maxlen=0)
+
+    def _executing(self, name: str) -> Function:
+        real, hook = getattr(self._real, name), Hook(f"sqlite3.Cursor.{name}", self._record_statement)
+
+        @wraps(real)
+        def execute(cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._results.pop(id(cursor), None)
+            if context_scope() and args and isinstance(args[0], str) and not kwargs:
+                return hook.run(real, (cursor, *args), kwargs)
+            return real(cursor, *args, **kwargs)
+
+        return execute
+
+    def _record_statement(self, execute: Function, args: tuple[Any, ...], _: object) -> Any:
+        cursor, sql, *rest = args
+        parameters = rest[0] if rest else None
+        run: Callable[[], Any] = partial(execute, cursor, sql, *rest)
+        if self._results and is_a_write(sql):
+            self._stop_reading_ahead(cursor.connection)
+        if execute.__name__ == "executemany" and isinstance(parameters, Iterator):
+            if current_replay():
+                parameters, again = read_ahead(execute, parameters)
+                run = partial(execute, cursor, sql, again)
+            else:
+                parameters, run = _run_before_recording(partial(execute, cursor, sql), parameters)
+        described = statement("sqlite", cursor.connection, sql, parameters, circumstances_of_a_write(cursor.connection))
+        if described is None:
+            return run()
+
+        def real() -> dict[str, Any]:
+            run()
+            result = self._new_result(cursor, is_real=True)
+            if cursor.description and cursor.connection.text_factory is not str and not origin().library:
+                result.reads_ahead, result.batch_rows = False, 0  # the factory may be another by the time of each fetch
+            elif _can_be_run_again(execute.__name__, sql):
+                result.query = (sql, *map(as_it_is_now, rest))
+            return self._read_batch(cursor, result).recorded()
+
+        recorded = described.run(real, stand_in=real)
+        if id(cursor) not in self._results:
+            table = Table.restored(recorded)
+            # This gives the cursor its description, from which a Row takes its names.
+            for_the_agent(self._real.execute, cursor, selecting(table.columns) + " WHERE 0" if table.columns else "")
+            self._new_result(cursor, is_real=False).add(table)
+        return cursor
+
+    def _record_more_rows(self, read: Function, args: tuple[Any, _Result], _: object) -> None:
+        scope, result, batches = current(), args[1], []
+
+        def real() -> dict[str, Any]:
+            batches.append(read(*args))
+            return dict(batches[0].recorded())
+
+        if scope is None or (current_replay() and result.is_real):
+            read(*args)
+            return
+        call = ToolCall("sqlite", {"statement": "more rows"}, role="database", incidental=bool(origin().library))
+        recorded = cross(scope, call, real)
+        if not batches:
+            result.add(Table.restored(recorded))
+
+    def _result_of(self, cursor: Any) -> _Result | None:
+        result = self._results.get(id(cursor))
+        return result if result and not (result.is_closed or result.is_being_read) else None
+
+    def _next_row(self, cursor: Any, result: _Result, wanted: int | None = 1) -> Any:
+        """`wanted` is how many rows the agent is fetching, or None for all."""
+        if not result.rows and result.facts.pop("more", False):
+            if result.is_in_step:
+                result.batch_rows = 1
+            else:
+                size = result.batch_rows * 10 if result.reads_ahead else wanted or _MAX_BATCH_ROWS
+                result.batch_rows = min(size, _MAX_BATCH_ROWS)
+            self._more_rows.run(self._read_batch, (cursor, result), {})
+        elif result.is_in_step:
+            self._keep_in_step(cursor, result)
+        if result.rows:
+            row = result.rows.popleft()
+            result.taken = (result.taken[0] + 1, row)
+            return cursor.row_factory(cursor, row) if cursor.row_factory else row
+        raise result.facts.pop("error", StopIteration)
+
+    def _keep_in_step(self, cursor: Any, result: _Result) -> None:
+        """Reads the next row for real. If that is not the recorded one, the agent gets it, and the run says so."""
+        real = list(self._read_rows(cursor, 1))
+        if real != list(islice(result.rows, 1)):
+            result.rows = deque(real)
+            result.facts.pop("more", None)
+            with contained("SQLite's rows"):
+                notice("rows that changed while they were being read", "Fetch them all before the loop that writes.")
+
+    def _fetching(self, name: str) -> Function:
+        real = getattr(self._real, name)
+
+        @wraps(real)
+        def fetch(cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (result := self._result_of(cursor)) is None:
+                return real(cursor, *args, **kwargs)
+            # A cursor with no rows raises what this one would: for a closed connection, another thread, or an argument.
+            empty = self._new_cursor(cursor.connection)
+            if name == "__next__":
+                return self._next_row(cursor, result)
+            real(empty, *args, **kwargs)
+            wanted = 1 if name == "fetchone" else None
+            if name == "fetchmany":
+                size = index(next(iter((*args, *kwargs.values())), cursor.arraysize))
+                wanted = None if size <= 0 and _fetches_all_for_no_size(real, empty) else size
+            rows = list(islice(_until_stopped(partial(self._next_row, cursor, result, wanted)), wanted))
+            return next(iter(rows), None) if name == "fetchone" else rows
+
+        return fetch
+
+    def _fact(self, name: str) -> property:
+        def read(cursor: Any) -> Any:
+            result = self._results.get(id(cursor))
+            return result.facts[name] if result and name in result.facts else getattr(self._real, name).__get__(cursor)
+
+        return property(read)
+
+    def _closing(self) -> Function:
+        @wraps(self._real.close)
+        def close(cursor: Any) -> None:
+            self._real.close(cursor)
+            if result := self._result_of(cursor):
+                result.rows.clear()
+                result.is_closed = True
+
+        return close
+
+    def _shortcut(self, name: str) -> Function:
+        """A connection's own method would run the statement in native code, past the cursor's."""
+
+        @wraps(getattr(self._connection, name))
+        def execute(connection: Any, /, *args: Any) -> Any:
+            return getattr(self._new_cursor(connection), name)(*args)
+
+        return execute
+
+    def install(self) -> None:
+        cursor, connection = self._cursor, self._connection
+        make_mutable(cursor)
+        make_mutable(connection)
+        for name in ("execute", "executemany", "executescript"):
+            setattr(cursor, name, self._executing(name))
+            setattr(connection, name, self._shortcut(name))
+        for name in ("__next__", "fetchone", "fetchmany", "fetchall"):
+            setattr(cursor, name, self._fetching(name))
+        cursor.close, cursor.rowcount, cursor.lastrowid = (
+            self._closing(),
+            self._fact("rowcount"),
+            self._fact("lastrowid"),
+        )
+        replace(connection, "commit")(partial(_ending, lambda: "COMMIT"))
+        replace(connection, "rollback")(partial(_ending, lambda: "ROLLBACK"))
+        replace(connection, "__exit__")(
+            partial(_ending, lambda kind, *_: "ROLLBACK" if kind else "COMMIT", gives=False)
+        )
+
+
+def _can_be_run_again(method: str, sql: str) -> bool:
+    return (
+        method == "execute"
+        and verb_of(sql) in ("select", "with")
+        and not is_a_write(sql)
+        and "random" not in sql.lower()
+    )
+
+
+def _run_before_recording(execute: Function, rows: Iterator[Any]) -> tuple[list[Any], Callable[[], Any]]:
+    """An iterator of rows may look at what the earlier ones changed, so it is read only as the statement runs.
+
+    Returns the rows, and a function that ends as the statement did.
+    """
+    taken: list[Any] = []
+
+    def noting(row: Any) -> Any:
+        taken.append(as_it_is_now(row))
+        return row
+
+    try:
+        cursor = execute(map(noting, rows))
+    except Exception as error:
+        return taken, partial(raise_to_agent, error)
+    return taken, lambda: cursor
+
+
+def _until_stopped(next_row: Callable[[], Any]) -> Iterator[Any]:
+    """Not `iter(next_row, sentinel)`, which would compare each row, and so call the `__eq__` of the agent's own class."""
+    with suppress(StopIteration):
+        while True:
+            yield next_row()
+
+
+def _fetches_all_for_no_size(fetchmany: Function, empty_cursor: Any) -> bool:
+    """Older Pythons take a size of 0 or less as no limit. Newer ones give no row for 0, and refuse less."""
+    try:
+        fetchmany(empty_cursor, -1)
+    except ValueError:
+        return False
+    return True
+
+
+def _ending(sql: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
+    def captured(connection: Any, /, *args: Any) -> Any:
+        described = statement("sqlite", connection, sql(*args)) if context_scope() else None
+        if described is None:
+            return end(connection, *args)
+        described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
+        return gives  # and not recorded, since `false` would read as a commit that failed
+
+    return captured
+
+
+def selecting(columns: Sequence[str]) -> str:
+    return "SELECT " + ", ".join('NULL AS "{}"'.format(name.replace('"', '""')) for name in columns)
