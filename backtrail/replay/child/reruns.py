@@ -158,4 +158,5 @@ class Reruns:
             name: set(map(self._replay.redactor.label, filter(None, found))) for name, found in self._versions.items()
         }
         changed = {name for name, version in recorded if version and today.get(name) and version not in today[name]}
-        return sorted((changed | with_other_helpers) - replaced)
+        # A changed tool may itself be the helper that differs, so the others are named only once it has been dealt with.
+        return sorted(changed - replaced or with_other_helpers - replaced)
