@@ -24,7 +24,7 @@ pythons: compiled
 	$(BIN)/python -m infra.pythons $(ARGS)
 
 # Changes the code that decides verdicts, one small edit at a time, and lists the edits that no test notices.
-MUTMUT := PYTHONPATH=$(CURDIR)/.venv/mutmut $(BIN)/python -m mutmut
+MUTMUT := PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(CURDIR)/.venv/mutmut $(BIN)/python -m mutmut
 mutants: compiled .venv/mutmut
 	$(MUTMUT) run $(ARGS)
 	$(MUTMUT) results
