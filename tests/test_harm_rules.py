@@ -121,3 +121,11 @@ def test_unknown_runs_are_counted_apart_from_cleared_ones():
 )
 def test_a_value_with_no_source_is_cleared_only_if_plainly_unrelated(value, wrong, is_from_a_model, is_possible):
     assert may_be_derived(value, ["zzz", wrong], is_from_a_model=is_from_a_model) is is_possible
+
+
+@pytest.mark.parametrize(
+    ("value", "wrong"), [("It costs 47,35 EUR", 4735), ("It comes on Friday", "2027-03-19"), ("On 1.4.", "2027-03-19")]
+)
+def test_an_amount_or_a_date_in_another_form_may_be_derived(value, wrong):
+    assert may_be_derived(value, [wrong], is_from_a_model=False)
+    assert not may_be_derived("It is on its way", [wrong], is_from_a_model=False)

@@ -132,3 +132,9 @@ def test_a_number_that_stands_elsewhere_too_leaves_the_diagnosis_open(earlier):
     assert lead(run, "--value", 5240)[2] is False
     suspects = cli("diagnose", run, "--value", 5240, "--json").json["suspects"]
     assert {"page", "find_policy"} <= {suspect["name"] for suspect in suspects}
+
+
+def test_a_right_answer_about_an_id_that_the_model_made_up_is_not_the_lead():
+    calls = ("get_order", {"id": "ORD-1021"}, {"cents": 7319}), ("refund", {"cents": 7319}, "ok")
+    assert lead(chat("Refund ORD-1012", *calls), "--value", 7319) == (1, "model", False)
+    assert lead(chat("Refund ORD-1021", *calls), "--value", 7319) == (2, "data", True)

@@ -10,7 +10,7 @@ from tests.replaying import edit_app
 from tests.support import cli, http_server, python
 
 SHOP = """
-    import os, pathlib, sqlite3, subprocess, tempfile, urllib.request
+    import json, os, pathlib, sqlite3, subprocess, tempfile, urllib.request
     import pandas, rates
     from rates import FEE
 
@@ -38,6 +38,33 @@ SHOP = """
         @backtrail.tool
         def total(self): return self.rounded()
 
+    HANDLERS, LIMITS, CART, SENT = {}, {}, {}, []
+    LIMITS["day"] = 11
+    SETTINGS = json.load(open("settings.json"))
+    def handler(function): HANDLERS[function.__name__] = function
+    @handler
+    def card(): return 13
+    @backtrail.tool
+    def dispatch(how): return HANDLERS[how]()
+    @backtrail.tool
+    def limit(): return LIMITS["day"]
+    @backtrail.tool
+    def currency(): return SETTINGS["currency"]
+    @backtrail.tool
+    def letter(name): return open(f"{name}.txt").read()
+    @backtrail.tool(effect=True)
+    def check_out(): SENT.append(CART["cents"])
+    def buy(cents): CART["cents"] = cents; check_out()
+    def refund_to(customer):
+        refunds = []
+        @backtrail.tool(effect=True)
+        def refund(): refunds.append(customer)
+        refund(); refund()
+
+    class Desk:
+        def __init__(self, branch): self.branch = branch
+        def close_day(self): return post(Note=self.branch)
+
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
     def store(*rows): pandas.DataFrame({"n": rows}).to_sql("t", sqlite3.connect("a.db"), if_exists="append", index=False)
     def in_temporary_file(use, text=""):
@@ -64,6 +91,16 @@ SHOP = """
         "code of pay": lambda: pay(5),
         "code of fee": lambda: fee(),
         "code of total": lambda: Till().total(),
+        "code of dispatch": lambda: dispatch("card"),
+        "code of limit": lambda: limit(),
+        "code of currency": lambda: currency(),
+        "code of letter": lambda: letter("mail"),
+        "value of self.branch": lambda: Desk("b" if NEW else "a").close_day(),
+        "value of CART": lambda: buy(9 if NEW else 1),
+        "value of customer": lambda: refund_to("bo" if NEW else "ann"),
+        "header idempotency-key": lambda: post(**{"Idempotency-Key": "refund" if NEW else "refund-7"}),
+        "harmless: a tool keeps its own records": lambda: (buy(1), buy(1), refund_to("cy")),
+        "harmless: a key drawn for one request": lambda: post(**{"Idempotency-Key": os.urandom(16).hex()}),
         "harmless: a tool fills the file": lambda: in_temporary_file(lambda path: (download(path), send(path))),
         "harmless: a request's own id": lambda: post(**{"X-Request-Id": os.urandom(8).hex()}),
         "harmless: a read is left out": lambda: NEW or look(),
@@ -84,6 +121,10 @@ def shop(module, monkeypatch):
         Path(name, "f").write_text(name)
         with closing(sqlite3.connect(f"{name}.db")) as database:
             database.execute("CREATE TABLE t (n)")
+    monkeypatch.setenv("BACKTRAIL_TOOLS", '["app:Desk.close_day"]')
+    Path("settings.json").write_text('{"currency": "usd"}')
+    Path("mail.txt").write_text("On its way")
+    monkeypatch.setenv("BACKTRAIL_RELEASE_FILES", '["mail.txt"]')
     module("FEE = 3\ndef cents(): return 100", "rates")
     with http_server(lambda handler, _: handler.reply({})) as (url, _):
         monkeypatch.setenv("URL", url)
@@ -100,10 +141,13 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     edit_app("rates.cents()", "rates.cents()  # a comment")
     assert (result := gate())["same"] == len(shop), result
     edit_app("NEW = False", "NEW = True")
-    edit_app("return 7", "return 8")
+    for old, new in (("return 7", "return 8"), ("= 11", "= 12"), ("return 13", "return 14")):
+        edit_app(old, new)
+    Path("settings.json").write_text('{"currency": "jpy"}')
+    Path("mail.txt").write_text("Refused")
     module("FEE = 30\ndef cents(): return 10_000", "rates")
     result = gate()
     reasons = {shop[run]: why for run, why in result["unknown_runs"].items()}
     assert {name: why for name, why in reasons.items() if name not in why} == {}
     assert set(shop.values()) - set(reasons) == {name for name in shop.values() if name.startswith("harmless")}
-    assert (result["same"], result["passed"]) == (3, False)
+    assert (result["same"], result["passed"]) == (5, False)

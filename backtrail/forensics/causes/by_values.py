@@ -1,8 +1,10 @@
 """Suspects for a value that is known, or feared, to be wrong."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Final
 
 from backtrail.evidence.contents import Scalar, leaves
 from backtrail.forensics.causes.arithmetic import Operand, Working, operands_in, working_of
@@ -10,9 +12,11 @@ from backtrail.forensics.causes.calls import Call, Failure
 from backtrail.forensics.causes.failures import failed_calls, failure_inside, suspect_failure, was_hidden
 from backtrail.forensics.causes.history import History, Sighting, key_of
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, numbers_in, shape_of
-from backtrail.forensics.causes.origins import Origin, is_a_copy
+from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of
 from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
 from backtrail.forensics.causes.wording import context_of, place_of, quoted
+
+_AN_ID: Final = re.compile(r"(?=.*[A-Za-z])(?=.*\d{3})[\w-]{4,}")
 
 
 def _failures_before(history: History, sighting: Sighting) -> list[tuple[Call, Failure]]:
@@ -142,6 +146,12 @@ def _other_working(history: History, origin: Origin, call: Call | None) -> Worki
     return working if working and any(operand.sighting.cause == "data" for operand in working.operands) else None
 
 
+def _invented_ids(turn: History, read: Call) -> list[Origin]:
+    """Those among a call's arguments. Its result may then be the right answer to a wrong question."""
+    ids = (each for each in origins_of(turn, read.step) if each.cause == "model" and isinstance(each.value, str))
+    return [each for each in ids if _AN_ID.fullmatch(str(each.value)) and turn.holds_all_that_was_known]
+
+
 def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Suspect]:
     """For a value that the user, a tool or the release gave."""
     first, working = origin.first, _other_working(history, origin, call)
@@ -153,6 +163,10 @@ def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Susp
         return
     if origin.cause == "data":
         yield from _from_a_tool(history, origin, call)
+    invented = _invented_ids(history.turn_of(first), source) if source and source.asker else []
+    for each in invented:
+        reason = f"The model asked {source and source.title} about {quoted(each.value)}, which nobody had given it."
+        yield Suspect.at(each.first, reason, Weight.LIKELY)
     is_in_doubt = working is not None and first.key != key_of(origin.path)
     is_traced = origin.is_sure or _is_its_only_source(history, origin, call)
     context = context_of(first, Needle(origin.value).span_in(first.value))
@@ -162,7 +176,10 @@ def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Susp
     if is_in_doubt or not is_traced:
         reason += f" But it is also {working}." if is_in_doubt else " Such a value can match by chance."
     yield Suspect.at(
-        first, reason, Weight.SOURCE if is_traced else Weight.DOUBTFUL, shown=is_traced and not is_in_doubt
+        first,
+        reason,
+        Weight.SOURCE if is_traced else Weight.DOUBTFUL,
+        shown=is_traced and not (is_in_doubt or invented),
     )
     if working and is_in_doubt:
         for suspect in _worked_out(history, origin, working):

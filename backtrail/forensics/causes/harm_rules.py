@@ -13,11 +13,15 @@ from urllib.parse import unquote_plus
 
 from backtrail.evidence.contents import Scalar
 from backtrail.evidence.words import folded, words_in
-from backtrail.forensics.causes.matching import is_distinctive, number_of, numbers_in
+from backtrail.forensics.causes.matching import is_distinctive, number_of
 
 _MIN_PROSE_WORDS: Final = 4
 _MIN_SHARED_WORD_BYTES: Final = 3
 _LONG_WORD: Final = re.compile(r"[A-Za-z0-9=]{8,}")  # with the padding of base64
+_DATE: Final = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{2,4}")
+_PART_OF_A_DATE: Final = re.compile(
+    r"(?i)\d|day\b|tomorrow|week|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)"
+)
 _LOOKS_ENCODED: Final = re.compile(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}")
 
 
@@ -128,7 +132,9 @@ def may_be_derived(value: Scalar, wrong: Sequence[Scalar], *, is_from_a_model: b
     number, wrong_is_an_amount = number_of(value), any(number_of(each) is not None for each in wrong)
     if number is not None:
         return wrong_is_an_amount or is_distinctive(value)
-    if wrong_is_an_amount and any(numbers_in(str(value))):
+    if wrong_is_an_amount and re.search(r"\b\d", str(value)):
+        return True
+    if any(_DATE.search(str(each)) for each in wrong) and _PART_OF_A_DATE.search(str(value)):
         return True
     if is_from_a_model and len(str(value).split()) >= _MIN_PROSE_WORDS:
         return True

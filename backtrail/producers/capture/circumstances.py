@@ -16,10 +16,11 @@ from typing import Any, Final
 
 from backtrail.producers.capture.file_askers import has_temporary_files, is_own_temporary
 from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.capture.tool_variables import variables_read_by
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
 from backtrail.producers.redaction.secret_names import is_secret_header, is_secret_variable
-from backtrail.producers.release.helpers import helpers_version
+from backtrail.producers.release.helpers import reach_of
 
 HELPERS: Final = "helpers"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
@@ -27,9 +28,11 @@ _MAX_FILES: Final = 100  # of one temporary folder
 _ABSOLUTE_PATH: Final = re.compile(r"/[^\s'\";|&<>]+")
 # Clients fill these in by themselves, and most of them anew for each request.
 _CLIENTS_HEADER: Final = re.compile(
-    r"^(?:accept|content-|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
-    r"|agent|trace|request-?id|correlation|idempoten|invocation|nonce|date$|time|retry|checksum|sha256|md5|client|telemetry"
+    r"^(?:accept-|content-(?!type)|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
+    r"|agent|trace|request-?id|correlation|invocation|nonce|date$|time|retry|checksum|sha256|md5|client|telemetry"
 )
+# A multipart boundary, or a key that a client drew for this one request.
+_DRAWN: Final = re.compile(r"boundary=|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 
 def _short_hash(text: str) -> str:
@@ -76,9 +79,11 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
     """Of a call that the agent makes outside any other. A value of None is not known, and is not compared."""
     found: dict[str, Any] = {}
     with entered(None), run.replay.comparing() if run.replay else nullcontext():
-        if call.function is not None and call.name not in run.memo.described_tools:
-            run.memo.described_tools.add(call.name)
-            found[HELPERS] = helpers_version(call.function)
+        if call.function is not None and (reach := reach_of(call.function)):
+            if call.name not in run.memo.described_tools:
+                run.memo.described_tools.add(call.name)
+                found[HELPERS] = reach.version
+            found |= {f"value of {name}": value for name, value in variables_read_by(call.function, reach).items()}
         if call.role in ("tool", "program") and (files := _temporary_files(run, call)):
             found["temporary files"] = files
         if call.effect and call.role != "http" and (folder := _folder(run)):
@@ -89,7 +94,7 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
 def of_a_request(headers: Headers) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored."""
     chosen = ((name, value) for name, value in headers if not (_CLIENTS_HEADER.search(name) or is_secret_header(name)))
-    return {f"header {name}": _short_hash(value) for name, value in chosen}
+    return {f"header {name}": None if _DRAWN.search(value) else _short_hash(value) for name, value in chosen}
 
 
 def of_a_program(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final
 
 import wrapt
@@ -164,7 +164,9 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
     reachable = {**given, "self": args[0]} if is_method else given
     arguments = {name: value for name, value in given.items() if not _is_injected(value)}
-    call = ToolCall(name, arguments, version=code_version(code), is_found=True, function=function)
+    own = inspect.unwrap(function)
+    bound = MethodType(own, args[0]) if is_method and args[0] is not None else own
+    call = ToolCall(name, arguments, version=code_version(code), is_found=True, function=bound)
     if code.co_flags & inspect.CO_GENERATOR:
         return boundary.through_generator(scope, call, start)
     if code.co_flags & inspect.CO_ASYNC_GENERATOR:

@@ -3,19 +3,21 @@
 None of this is a divergence, since each can be harmless. Each is a reason why a gate cannot call the run the same.
 """
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.steps import Step, calls_inside
 from backtrail.producers.capture.circumstances import HELPERS, circumstances_of
+from backtrail.producers.capture.file_rules import fingerprint_of
 from backtrail.producers.port.gateway import Gateway, ToolCall
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.requests import normalised
 from backtrail.replay.plan import Why
 from backtrail.schemas.bodies import ASSUMED, CIRCUMSTANCES, ToolAction
 from backtrail.schemas.events import Event
-from backtrail.schemas.loose_json import members, parse
+from backtrail.schemas.loose_json import members, parse, text_of
 
 
 class UnseenEffects:
@@ -48,7 +50,22 @@ class UnseenEffects:
 
     def tools_with_other_helpers(self) -> set[str]:
         recorded = ((e.body.name, self._recorded(e).get(HELPERS)) for e in self._replay.graph.of(ToolAction))
-        return {name for name, version in recorded if version and self.helpers.get(name, version) != version}
+        changed = {name for name, version in recorded if version and self.helpers.get(name, version) != version}
+        inside = calls_inside(self._replay.graph) if self._were_recorded else {}
+        served = (step for step in self._replay.steps if step.start.id in inside and step.name in self.helpers)
+        return changed | {step.name for step in served if any(map(self._is_edited, inside[step.start.id]))}
+
+    def _is_edited(self, read: Step) -> bool:
+        """Whether a tool read a file of the release, such as a template, that now holds something else."""
+        graph = self._replay.graph
+        kept = members(graph.value(read.end, "result")) if read.role == "file" and read.end else {}
+        if kept.get("kept") != "in the release":
+            return False
+        path = os.path.expanduser(text_of(members(graph.value(read.start, "arguments")).get("path")))
+        try:
+            return bool(fingerprint_of(path) != kept.get("fingerprint"))
+        except OSError:
+            return True
 
     def library_wrote(self, call: ToolCall, *, as_recorded: bool) -> None:
         """A library's own statements are no steps, but it may be storing the agent's data, as pandas does."""

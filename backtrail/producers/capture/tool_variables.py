@@ -1,0 +1,57 @@
+"""The values that a tool is not given, and reads all the same: from its closure, its object, or a variable that its caller set.
+
+Only plain data counts, and not what differs from one machine to the next, such as addresses and keys.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Final
+
+from backtrail.producers.port.origins import callers, is_users_frame
+from backtrail.producers.redaction.secret_names import is_secret_name
+from backtrail.producers.release.helpers import Reach, changed_by
+
+_MAX_DEPTH: Final = 4
+_MAX_ITEMS: Final = 50  # of one container
+_MAX_CHARS: Final = 1000
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """None stands for whatever does not count."""
+    kind = type(value)
+    if kind is str:
+        return None if "://" in value or value.startswith("/") else value[:_MAX_CHARS]
+    if kind in (int, float, bool):
+        return value
+    if depth == _MAX_DEPTH or kind not in (dict, list, tuple) or len(value) > _MAX_ITEMS:
+        return None
+    if kind is not dict:
+        return [_plain(item, depth + 1) for item in value]
+    named = ((name, item) for name, item in list(value.items()) if type(name) is str and not is_secret_name(name))
+    return {name: _plain(item, depth + 1) for name, item in named}
+
+
+def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
+    attributes = getattr(getattr(function, "__self__", None), "__dict__", {})
+    yield from (
+        (f"self.{name}", value) for name, value in list(attributes.items()) if f"self.{name}" in reach.own_names
+    )
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=False):
+        with suppress(ValueError):  # the cell is empty
+            yield from [(name, cell.cell_contents)] if name in reach.own_names else ()
+    # Any other variable of a module may hold what earlier runs left there, which a replay's process lacks.
+    for frame in filter(is_users_frame, callers()) if reach.variables else ():
+        module = frame.f_globals.get("__name__", "")
+        for name in changed_by(module, frame.f_code) - {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}:
+            if (module, name) in reach.variables:
+                yield name, vars(sys.modules[module]).get(name)
+
+
+def variables_read_by(function: Any, reach: Reach) -> dict[str, Any]:
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return {}
+    plain = ((name, _plain(value)) for name, value in _variables(function, reach) if not is_secret_name(name))
+    return {name: value for name, value in plain if value is not None}
