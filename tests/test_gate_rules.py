@@ -80,6 +80,8 @@ def test_a_run_that_is_the_same_says_what_it_read_from_today(judge):
 def test_ignoring_the_outcome_ignores_no_crash(judge):
     terms = {"ignores_outcome": True}
     assert [judge(terms=terms, **each).verdict for each in ({"outcome": "other"}, CRASH)] == ["same", "changed"]
+    assert judge(terms=terms, **CRASH).outcomes == ("done", "gone")
+    assert judge(effects=[CHARGE]).outcomes is None
 
 
 def test_only_a_change_that_was_seen_and_is_no_breakage_is_expected(judge):

@@ -108,9 +108,6 @@ SHOP = """
 
     @backtrail.agent(session=lambda name: name)
     def main(name): WORK[name]()
-
-    if __name__ == "__main__":
-        for name in WORK: main(name)
 """
 
 
@@ -128,7 +125,8 @@ def shop(module, monkeypatch):
     module("FEE = 3\ndef cents(): return 100", "rates")
     with http_server(lambda handler, _: handler.reply({})) as (url, _):
         monkeypatch.setenv("URL", url)
-        python(module(SHOP))
+        module(SHOP)
+        python("-c", "import app; list(map(app.main, app.WORK))")
     return {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
 
 
@@ -139,7 +137,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     edit_app("def unused(): return 1", "def unused(): return 2")
     edit_app("def other(self): return 1", "def other(self): return 2")
     edit_app("rates.cents()", "rates.cents()  # a comment")
-    assert (result := gate())["same"] == len(shop), result
+    assert (result := gate())["same"] == len(shop), result["unknown_runs"]
     edit_app("NEW = False", "NEW = True")
     for old, new in (("return 7", "return 8"), ("= 11", "= 12"), ("return 13", "return 14")):
         edit_app(old, new)
