@@ -247,3 +247,9 @@ def test_a_run_is_not_cleared_when_the_value_went_where_no_argument_shows_it():
         "half stored": (None, "effect_outcome_unknown"),
         "only read": (False, "no_side_effect"),
     }
+
+
+def test_a_cell_that_begins_like_a_formula_stays_text():
+    run = run_of(lambda: act("=cmd", cents=price()))
+    (row,) = csv.DictReader(io.StringIO(cli("impact", "--from", f"{run}:1", "--value", 73519, "--csv", "-").out))
+    assert row["name"] == "'=cmd"

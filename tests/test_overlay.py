@@ -1,6 +1,7 @@
 """The replay's scratch copy of the disk behaves as the disk does, and leaves the disk as it was."""
 
 import builtins
+import errno
 import io
 import os
 import random
@@ -176,3 +177,24 @@ def test_links_and_times_change_only_the_copy(disk, tmp_path):
         assert (Path("hard").read_text(), os.readlink("soft"), os.stat("a").st_mtime) == ("old a", "a", 7)
         assert sorted(os.listdir()) == ["a", "b", "d", "e", "hard", "soft"]
     assert (contents(), os.stat("a").st_mtime) == before
+
+
+def test_descriptors_and_keywords_work_as_they_do_on_the_disk(disk, tmp_path):
+    with overlaid(tmp_path / "scratch") as (overlay, reported):
+        folder = os.open("d", os.O_RDONLY)
+        assert os.stat("x", dir_fd=folder).st_size == len("old d/x")
+        assert sorted(os.listdir(folder)) == ["inner", "x"]
+        os.close(folder)
+        os.mkdir("new", mode=0o700)
+        assert os.stat("new", dir_fd=None).st_mode & 0o777 == 0o700
+        with pytest.raises(OSError, match="not empty") as refusal:
+            os.rmdir("d")
+        assert refusal.value.errno == errno.ENOTEMPTY
+        with open("text", "w", encoding="utf-16") as file, open("raw", "wb", 0) as unbuffered:
+            assert (file.encoding, unbuffered.name, type(unbuffered)) == ("utf-16", "raw", io.FileIO)
+        os.close(os.open("d/x", os.O_RDONLY))
+        assert overlay.written_files() == [str(disk / "text"), str(disk / "raw")]
+        os.truncate("a", 3)
+        os.rename("b", "moved")
+        with open("a") as file:
+            assert (file.read(), reported) == ("old", [str(disk / "a")])

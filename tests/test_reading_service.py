@@ -197,6 +197,16 @@ def test_each_read_that_gives_a_payload_is_logged_under_the_asker(world):
     assert {row["actor"] for row in logged} == set(names)
 
 
+def test_a_score_is_the_askers_and_a_release_is_found_by_its_whole_id(world):
+    deployment, acme, _ = world
+    read = reading(deployment, name="ann")
+    read.add_score(acme.key, name="tone", value=1)
+    deployment.catch_up()
+    assert [score.author for score in read.scores(acme.key) if score.name == "tone"] == ["ann"]
+    assert (read.release("acme", acme.release.id).id, read.release("acme", "../globex")) == (acme.release.id, None)
+    assert [promotion["reason"] for promotion in read.promotions(acme.release)] == ["secret of acme"]
+
+
 PARTS_THAT_READ = {"reader", "store", "blobs", "warehouse", "runs", "summaries"}
 FUNCTIONS_THAT_READ = {
     *("Finder", "Overview", "Warehouse", "RunStore", "RunReader", "scores_of", "add_score", "replays_of", "kept_rows"),

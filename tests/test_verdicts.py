@@ -148,6 +148,15 @@ def test_a_side_effect_that_had_ended_before_another_began_must_still_come_first
     )
 
 
+def test_a_new_overlap_goes_by_times_and_not_by_names_and_a_certain_one_is_named_first():
+    unsure = [effect("z", (1, 2), (1, 3), "ac"), effect("y", (3, 4), (2, 4), "bb")]
+    certain = [effect("x", (5, 6), (5, 7), ("", "d")), effect("w", (7, 8), (6, 8), ("", "e"))]
+    assert first_disorder(unsure) == ("z", "y", False)
+    assert first_disorder([*unsure, *certain]) == ("x", "w", True)
+    in_turn = [effect("z", (1, 2), (1, 2), "ac"), effect("y", (3, 4), (3, 4), "bb")]
+    assert first_disorder(in_turn) is None
+
+
 def test_what_waits_for_no_turn_is_surely_out_of_order_only_within_its_lane():
     saved = effect("save", (1, 1), (9, 9), "aa", waits_its_turn=False)
     assert first_disorder([saved, effect("ship", (3, 4), (3, 4), "bb")]) is None

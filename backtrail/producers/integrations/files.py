@@ -231,7 +231,10 @@ def _status_access(path: Any, options: Mapping[str, Any]) -> _Access | None:
     is_unrecorded = replay and not access and isinstance(path, str | bytes | os.PathLike)
     if replay and is_unrecorded and is_asked_by_the_program() and not origin().is_housekeeping:
         with suppress(OSError):  # the current folder is gone
-            _note_todays_status(replay, os.path.abspath(os.fsdecode(path)))
+            absolute = os.path.abspath(os.fsdecode(path))
+            # A library that goes on to read its own hidden file is witnessed doing that.
+            if not rules.is_hidden(absolute):
+                _note_todays_status(replay, absolute)
     return access
 
 

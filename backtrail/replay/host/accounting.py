@@ -92,7 +92,8 @@ def _source_of(path: str) -> str:
 def _is_a_probe(path: str) -> bool:
     """Libraries look for their settings in many hidden places, and a traceback for source that was never installed."""
     is_for_a_traceback = os.path.basename(path).startswith("<") or path.endswith((".pyx", ".pxd", ".pxi"))
-    return not os.path.lexists(path) and (rules.is_hidden(path) or rules.holds_keys(path) or is_for_a_traceback)
+    is_for_settings = rules.is_hidden(path) or rules.holds_keys(path) or os.path.basename(path) == "pyproject.toml"
+    return not os.path.lexists(path) and (is_for_settings or is_for_a_traceback)
 
 
 def account_for_reads(
