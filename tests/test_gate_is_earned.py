@@ -225,3 +225,18 @@ def test_a_pass_says_which_runs_were_followed_only_to_their_changed_side_effect(
     edit_app("refund(100)", "refund(200)")
     said = cli("gate", "--where", "true", "--agent", "app:main", "--expect", "true").out
     assert said.splitlines()[0].endswith("1 run could be followed only as far as the changed side effect.")
+
+
+def test_a_thread_that_ends_just_after_the_run_is_waited_for_and_compared():
+    source = """
+        import threading, time
+        @backtrail.tool(effect=True)
+        def pay(): pass
+        def later(): time.sleep(0.1)
+        @backtrail.agent
+        def main(): threading.Thread(target=later).start()
+    """
+    record_app(source)
+    assert gate()["same"] == 1
+    edit_app("time.sleep(0.1)", "time.sleep(0.1); pay()")
+    assert (gate()["same"], gate()["passed"]) == (0, False)

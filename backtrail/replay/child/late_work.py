@@ -3,11 +3,16 @@
 import asyncio
 import sys
 import threading
+import time
 from collections.abc import Collection
 from types import FrameType
+from typing import Final
 
 from backtrail.common.ownership import is_users
 from backtrail.producers.port.origins import callers, is_users_frame
+
+_LOOKS: Final = 50
+_BETWEEN_LOOKS_S: Final = 0.02
 
 
 def _runs_the_users_code(thread: threading.Thread, innermost: FrameType | None) -> bool:
@@ -16,12 +21,22 @@ def _runs_the_users_code(thread: threading.Thread, innermost: FrameType | None) 
     return is_a_timer or (innermost is not None and any(map(is_users_frame, callers(innermost))))
 
 
-def threads_under_way(before: Collection[threading.Thread]) -> list[str]:
-    """Of the threads that were not there `before`. A pool's idle workers and a library's own threads do not count."""
+def _is_any_busy(before: Collection[threading.Thread]) -> bool:
     frames = sys._current_frames()
     started = (thread for thread in threading.enumerate() if thread not in before)
-    is_any_busy = any(_runs_the_users_code(thread, frames.get(thread.ident or 0)) for thread in started)
-    return ["a thread"] if is_any_busy else []
+    return any(_runs_the_users_code(thread, frames.get(thread.ident or 0)) for thread in started)
+
+
+def threads_under_way(before: Collection[threading.Thread]) -> list[str]:
+    """Of the threads that were not there `before`. A pool's idle workers and a library's own threads do not count.
+
+    One that has just handed over its result is given a moment to end. What it does meanwhile is still compared.
+    """
+    for _ in range(_LOOKS):
+        if not _is_any_busy(before):
+            return []
+        time.sleep(_BETWEEN_LOOKS_S)
+    return ["a thread"]
 
 
 def tasks_under_way() -> list[str]:
