@@ -138,3 +138,8 @@ def test_a_right_answer_about_an_id_that_the_model_made_up_is_not_the_lead():
     calls = ("get_order", {"id": "ORD-1021"}, {"cents": 7319}), ("refund", {"cents": 7319}, "ok")
     assert lead(chat("Refund ORD-1012", *calls), "--value", 7319) == (1, "model", False)
     assert lead(chat("Refund ORD-1021", *calls), "--value", 7319) == (2, "data", True)
+
+
+def test_a_made_up_id_is_not_traced_to_the_name_of_its_kind():
+    run = chat("Pay", ("get_cards", {}, {"kind": "store_card"}), ("pay", {"card": "store_card_48213"}, "ok"))
+    assert lead(run, "--value", "store_card_48213") == (3, "model", True)

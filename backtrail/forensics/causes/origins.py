@@ -148,7 +148,8 @@ def _quotations_in(text: str, known: Sequence[Sighting]) -> list[str]:
     given = dict.fromkeys(s.value for s in known if s.cause in ("input", "data") and isinstance(s.value, str))
     simple, found = folded(text), list[str]()
     for part in sorted((part for part in given if _MIN_PART_CHARS <= len(part) < len(text)), key=len, reverse=True):
-        is_telling = is_distinctive(part) or 2 * len(part) >= len(text)
+        # An id often begins with the name of its kind, which says nothing of where the id came from.
+        is_telling = is_distinctive(part) or (2 * len(part) >= len(text) and not text.isidentifier())
         is_new = is_telling and folded(part) in simple and not any(part in longer for longer in found)
         if is_new and Needle(part).span_in(text) and len(found) < _MAX_PARTS:
             found.append(part)
