@@ -159,3 +159,15 @@ def test_audit_still_reports_a_payload_that_the_tier_should_have_kept(monkeypatc
     )
     done = cli("audit", "--json")
     assert (done.status, done.codes) == (3, {"MISSING_OBSERVATION"})
+
+
+@pytest.mark.parametrize("row", [None, {"state": "open"}, {"ended_us": 0}], ids=["none", "open", "bare"])
+def test_a_subjects_run_that_no_listing_finds_is_read_from_the_store_and_erased(monkeypatch, row):
+    hers, his = record("ada"), record("bob")
+    assert live() == {hers, his}
+    summaries = [run._replace(**row) for run in open_deployment().summaries()] if row else []
+    with monkeypatch.context() as index:
+        index.setattr(Embedded, "runs", lambda *_: [])
+        index.setattr(Embedded, "summaries", lambda _: iter(summaries))
+        assert cli("erase", "--subject", "ada").status == 0
+    assert (stored_bytes(hers), live()) == (b"", {his})
