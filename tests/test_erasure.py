@@ -171,3 +171,13 @@ def test_a_subjects_run_that_no_listing_finds_is_read_from_the_store_and_erased(
         index.setattr(Embedded, "summaries", lambda _: iter(summaries))
         assert cli("erase", "--subject", "ada").status == 0
     assert (stored_bytes(hers), live()) == (b"", {his})
+
+
+def test_every_interrupted_erasure_is_finished_and_not_only_the_last(monkeypatch):
+    runs = [record("ada"), record("ada")]
+    swept = []
+    assert cli("erase", "--subject", "ada").status == 0
+    monkeypatch.setattr(erasure, "sweep", lambda *_: True)
+    monkeypatch.setattr(Embedded, "reproject", lambda _, keys: swept.extend(key.run_id for key in keys))
+    assert cli("erase", "--subject", "ada").status == 0
+    assert set(runs) <= set(swept)

@@ -234,3 +234,10 @@ def test_commands_the_console_and_the_client_read_only_through_the_service():
                 found[name].append(read)
     assert found == {}, "use backtrail.reading; in a command, `reading_of(deployment, arguments)`"
     assert list(reads_in("Finder(d, None); self._deployment.store.load(key)")) == ["Finder", "self._deployment.store"]
+
+
+@pytest.mark.parametrize("tenant", [None, "acme"])
+def test_an_operator_has_every_role_within_the_settings_tenant(tenant):
+    operator = Asker.operator(load_settings().model_copy(update={"tenant": tenant, "actor": "ann"}))
+    assert (operator.name, set(operator.roles), operator.is_operator) == ("ann", set(ROLES), True)
+    assert (operator.may_see("acme"), operator.may_see("globex")) == (True, tenant is None)
