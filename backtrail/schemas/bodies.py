@@ -25,6 +25,7 @@ ASSUMED: Final = "assumed"  # a program, or an HTTP method that may change state
 # The roles of calls that are no tools, and that were captured where the run met the world.
 BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint"))
 
+IN_THE_RELEASE: Final = "in the release"  # how a file that was read is `kept`, if only its hash is
 CIRCUMSTANCES: Final = "circumstances"  # a payload of a `ToolAction`, which only a replay reads
 
 # Marks in `Task.captured`. Without one, a replay works as 1.0.0 and 2.0.0 did, so that unchanged code still matches.

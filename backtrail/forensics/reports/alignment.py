@@ -15,6 +15,7 @@ from backtrail.providers.reading import read_answer
 from backtrail.replay.matching.comparison import Difference, difference
 from backtrail.replay.matching.requests import recorded_request
 from backtrail.schemas import bodies as b
+from backtrail.schemas.bodies import IN_THE_RELEASE
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members
 from backtrail.schemas.wire.payloads import Absent
@@ -158,7 +159,7 @@ def _compare(left: Lineage, right: Lineage, one: _Item, other: _Item, behaviour:
                 )
             )
         elif found := difference(old, new):
-            is_the_releases = part == "result" and members(old).get("kept") == "in the release"
+            is_the_releases = part == "result" and members(old).get("kept") == IN_THE_RELEASE
             changes.append(
                 Change(
                     cause="release" if is_the_releases and behaviour == "release" else cause,

@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.results import stored_value
-from backtrail.schemas.bodies import RELEASE_V2, Task, ToolAction
+from backtrail.schemas.bodies import IN_THE_RELEASE, RELEASE_V2, Task, ToolAction
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.loose_json import members, text_of
 
@@ -28,7 +28,7 @@ def _release_files_read(graph: Lineage) -> dict[str, str]:
     for action in graph.of(ToolAction):
         if action.body.role == "file" and (ending := graph.endings.get(action.id)):
             kept = members(stored_value(graph, ending, "result"))
-            if kept.get("kept") == "in the release":
+            if kept.get("kept") == IN_THE_RELEASE:
                 path = text_of(members(stored_value(graph, action, "arguments")).get("path"))
                 hashes.setdefault(path, text_of(kept.get("fingerprint")))
     return hashes

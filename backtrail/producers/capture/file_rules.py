@@ -37,14 +37,17 @@ _INSTALLED: Final = re.compile(
     r"/(?:site|dist)-packages(?:/|$)|\.(?:dist|egg)-info(?:/|$)|\.(?:so(?:\.\d+)*|dylib)$|/python\d+\.zip$"
 )
 _NOT_THE_AGENTS: Final = re.compile(r"/__pycache__/|/\.backtrail/")
+_NAMES_OF_KEYS: Final = (
+    r"\.env[^/]*|[^/]*\.env|_netrc|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
+)
 # Of the files whose names suggest a secret, these surely hold keys or a program's variables.
 _KEYS: Final = re.compile(
-    r"(?i)/(?:\.env[^/]*|[^/]*\.env|_netrc|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
+    rf"(?i)/(?:{_NAMES_OF_KEYS}"
     r"|[^/]*\.(?:pem|crt|key|p12|pfx|jks|keystore)|(?:credentials|service[_-]account[^/]*)\.json|huggingface/token)$"
     r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker)|run/secrets|gcloud)/"
 )
 _SECRET: Final = re.compile(
-    r"(?i)/(?:\.env[^/]*|[^/]*\.env|_netrc|\.(?:netrc|pgpass|pypirc|npmrc|git-credentials)|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*"
+    rf"(?i)/(?:{_NAMES_OF_KEYS}"
     r"|[^/]*\.(?:pem|key|p12|pfx|jks|keystore|kdbx)|[^/]*(?:credential|secret|password)[^/]*"
     r"|(?:[^/]*[._-])?(?:token|api_?key|key)(?:\.\w+)?|service[_-]account[^/]*)$"
     r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker|secrets)|secrets|gcloud)/"

@@ -22,9 +22,8 @@ _WATCHED: Final = {
     "sqlite3.connect": "sqlite",
     "sqlite3.connect/handle": "sqlite",
 }
-audit_listeners: dict[
-    str, Callable[[str, tuple[Any, ...]], None]
-] = {}  # of the integrations that capture such an event
+# By an audit event, the listener of the integration that captures it.
+audit_listeners: dict[str, Callable[[str, tuple[Any, ...]], None]] = {}
 
 
 def notice(what: str, remedy: str = WRAP_IT) -> None:

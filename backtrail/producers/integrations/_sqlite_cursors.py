@@ -116,9 +116,8 @@ class CursorHooks:
             with entered(None):
                 self._real.execute(cursor, *query)
                 result.is_in_step = list(deque(self._read_rows(cursor, count), maxlen=1)) == [last][:count]
-                if (
-                    not result.is_in_step
-                ):  # another connection has changed the rows, so those read ahead are the right ones
+                if not result.is_in_step:
+                    # Another connection has changed the rows, so those that were read ahead are the right ones.
                     deque(self._read_rows(cursor, len(result.rows)), maxlen=0)
 
     def _executing(self, name: str) -> Function:

@@ -16,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
+from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.common.listings import Scan, errors_naming, kind_of
 from backtrail.producers.capture import file_rules as rules
@@ -32,11 +33,10 @@ from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import Replaying, Scope, ToolCall
 from backtrail.producers.port.origins import Party, is_importing, origin
 from backtrail.producers.port.scope import context_scope, current, current_replay, entered, outside_run, process
-from backtrail.schemas.bodies import OBSERVED
+from backtrail.schemas.bodies import IN_THE_RELEASE, OBSERVED
 
 _MAX_CALLS: Final = 5000  # a walk over a large tree must not fill the spool
 _MAX_ENTRIES: Final = 100_000
-_WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
 
 class _Access(NamedTuple):
@@ -113,7 +113,7 @@ def _describe(access: _Access) -> dict[str, Any]:
     if rules.may_hold_secrets(access.path):
         return {"kept": "by its size and times", "stamp": rules.stamp_of(access.path)}
     if rules.is_part_of_the_release(access.path):
-        return {"kept": "in the release", "fingerprint": rules.fingerprint_of(access.path)}
+        return {"kept": IN_THE_RELEASE, "fingerprint": rules.fingerprint_of(access.path)}
     if status.st_size > rules.MAX_STORED_BYTES:
         return {"kept": "by its hash", "fingerprint": rules.fingerprint_of(access.path)}
     content = Path(access.path).read_bytes()
@@ -138,7 +138,7 @@ def _restore(access: _Access, recorded: Mapping[str, Any], replay: Replaying) ->
                 replay.assume(what, degrades=True)
         elif "fingerprint" not in recorded:
             replay.assume(f"{name} is no regular file, so today's was read", degrades=True)
-        elif now != recorded["fingerprint"] and recorded["kept"] == "in the release":
+        elif now != recorded["fingerprint"] and recorded["kept"] == IN_THE_RELEASE:
             replay.release_differs(f"files/{name}")
         elif now != recorded["fingerprint"]:
             replay.assume(f"{name} was too large to record, and is no longer as it was", degrades=True)
@@ -182,7 +182,7 @@ def _patch_open(real: Function) -> Function:
 def _patch_descriptor(real: Function) -> Function:
     def captured(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         opened = partial(real, path, flags, *args, **kwargs)
-        access = _access(path) if flags & _WRITING and kwargs.get("dir_fd") is None else None
+        access = _access(path) if flags & WRITING_FLAGS and kwargs.get("dir_fd") is None else None
         return _write(access, "write", opened) if access else opened()
 
     return captured
@@ -193,7 +193,7 @@ def _patch_change(name: str, position: int, real: Function) -> Function:
 
     def captured(*args: Any, **kwargs: Any) -> Any:
         changed = partial(real, *args, **kwargs)
-        is_relative = any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd"))
+        is_relative = is_relative_to_a_descriptor(kwargs)
         access = _access(args[position]) if len(args) > position and not is_relative else None
         return _write(access, name, changed) if access else changed()
 

@@ -16,6 +16,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
+from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import is_temporary, writer
 from backtrail.producers.capture.uncaptured import notice
@@ -31,7 +32,6 @@ from backtrail.schemas.bodies import RETURNED
 _MAX_CHANGES: Final = 5000  # of one run
 _MAX_TEXT_BYTES: Final = 256 * 1024  # larger contents are noted by their hash
 _MAX_HASHED_BYTES: Final = 64 * 1024**2  # hashing more would hold the agent up
-_WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
 
 class _Target(NamedTuple):
@@ -193,7 +193,7 @@ def _patch_open(real: Function) -> Function:
 def _patch_descriptor(real: Function) -> Function:
     def captured(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         descriptor = real(path, flags, *args, **kwargs)
-        if flags & _WRITING and kwargs.get("dir_fd") is None and (target := _target(path)):
+        if flags & WRITING_FLAGS and kwargs.get("dir_fd") is None and (target := _target(path)):
             _settle(target.path)
             if flags & os.O_CREAT and (args or "mode" in kwargs):
                 target.note("mode", to=args[0] if args else kwargs["mode"])
@@ -203,13 +203,9 @@ def _patch_descriptor(real: Function) -> Function:
     return captured
 
 
-def _is_relative_to_a_descriptor(kwargs: dict[str, Any]) -> bool:
-    return any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd"))
-
-
 def _patch_move(real: Function) -> Function:
     def captured(src: Any, dst: Any, **kwargs: Any) -> None:
-        target = None if _is_relative_to_a_descriptor(kwargs) else _target(dst)
+        target = None if is_relative_to_a_descriptor(kwargs) else _target(dst)
         if target is None:
             real(src, dst, **kwargs)
             return
@@ -228,7 +224,7 @@ def _patch_change(name: str, position: int, describe: Callable[..., dict[str, An
     """`position` is that of the argument which names what changes. It is the attempt that is noted."""
 
     def captured(*args: Any, **kwargs: Any) -> Any:
-        is_named = len(args) > position and not _is_relative_to_a_descriptor(kwargs)
+        is_named = len(args) > position and not is_relative_to_a_descriptor(kwargs)
         if is_named and (target := _target(args[position])):
             _settle(target.path)
             target.note(name, **describe(*args, **kwargs))

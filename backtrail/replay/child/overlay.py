@@ -13,8 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
-from typing import Any, Final
+from typing import Any
 
+from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.common.listings import Scan, errors_naming, kind_of
 from backtrail.producers.hooking.guard import for_the_agent, raise_to_agent
 from backtrail.producers.hooking.patching import Function, replace_builtin
@@ -22,7 +23,6 @@ from backtrail.producers.port.origins import is_importing
 from backtrail.replay.child.open_files import FilesOpenedEarly
 from backtrail.replay.child.openings import reading_for_backtrail
 
-_WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _lstat, _stat, _chmod, _mkdir, _remove, _scandir = os.lstat, os.stat, os.chmod, os.mkdir, os.remove, os.scandir
 _open = io.open
 
@@ -118,12 +118,10 @@ class Overlay:
 
     def _to_remove_folder(self, path: Any) -> Any:
         """A folder's copy may be empty although the folder is not."""
-        absolute = self._absolute(path)
-        if absolute and not self._is_passed_through(absolute) and _is_a_folder(self.to_read(path)):
-            self.to_write(path)
-            if self._kinds_in(path):
-                raise_to_agent(OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path))
-        return self.to_write(path)
+        copy = self.to_write(path)
+        if copy is not path and _is_a_folder(copy) and self._kinds_in(path):
+            raise_to_agent(OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path))
+        return copy
 
     def _to_move(self, path: Any) -> Any:
         """A folder is copied whole, since all that it holds moves with it."""
@@ -200,7 +198,7 @@ class Overlay:
 
     def _mapping(self, maps: Sequence[Callable[[Any], Any]], real: Function, removes: bool = False) -> Function:
         def mapped(*args: Any, **kwargs: Any) -> Any:
-            if any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd")):
+            if is_relative_to_a_descriptor(kwargs):
                 return real(*args, **kwargs)
             with errors_naming(args[:1]):
                 result = real(*(to(path) for to, path in zip(maps, args, strict=False)), *args[len(maps) :], **kwargs)
@@ -231,7 +229,7 @@ class Overlay:
 
     def _opening_descriptor(self, real: Function) -> Function:
         def mapped(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-            to = partial(self.to_write, keeps_content=not flags & os.O_TRUNC) if flags & _WRITING else self.to_read
+            to = partial(self.to_write, keeps_content=not flags & os.O_TRUNC) if flags & WRITING_FLAGS else self.to_read
             descriptor = self._mapping([to], real)(path, flags, *args, **kwargs)
             if not flags & os.O_WRONLY:
                 self._note_reading(path)

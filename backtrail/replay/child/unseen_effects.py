@@ -15,7 +15,7 @@ from backtrail.producers.port.gateway import Gateway, ToolCall
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.requests import normalised
 from backtrail.replay.plan import Why
-from backtrail.schemas.bodies import ASSUMED, CIRCUMSTANCES, ToolAction
+from backtrail.schemas.bodies import ASSUMED, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
 
@@ -59,7 +59,7 @@ class UnseenEffects:
         """Whether a tool read a file of the release, such as a template, that now holds something else."""
         graph = self._replay.graph
         kept = members(graph.value(read.end, "result")) if read.role == "file" and read.end else {}
-        if kept.get("kept") != "in the release":
+        if kept.get("kept") != IN_THE_RELEASE:
             return False
         path = os.path.expanduser(text_of(members(graph.value(read.start, "arguments")).get("path")))
         try:
