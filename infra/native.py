@@ -222,7 +222,17 @@ class NativeStack:
         self.spawn(
             "zookeeper", ["java", "-cp", tools.zookeeper(), "org.apache.zookeeper.server.ZooKeeperServerMain", config]
         )
-        return lambda: not is_free(port)
+
+        def is_serving() -> bool:
+            """ZooKeeper listens before it has loaded its data, and until then it hangs up on every client."""
+            try:
+                with socket.create_connection(("127.0.0.1", port), timeout=2) as connection:
+                    connection.sendall(b"srvr")
+                    return b"Mode: standalone" in connection.makefile("rb").read()
+            except OSError:
+                return False
+
+        return is_serving
 
     def _start_alertmanager(self) -> Callable[[], bool]:
         self.spawn(
