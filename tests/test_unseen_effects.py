@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.replaying import edit_app
+from tests.replaying import edit_app, record_app
 from tests.support import cli, http_server, python
 
 SHOP = """
@@ -149,3 +149,17 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     assert {name: why for name, why in reasons.items() if name not in why} == {}
     assert set(shop.values()) - set(reasons) == {name for name in shop.values() if name.startswith("harmless")}
     assert (result["same"], result["passed"]) == (5, False)
+
+
+def test_switching_the_writes_integration_off_leaves_the_other_comparisons_on():
+    source = """
+    def to_cents(dollars): return dollars * 100
+    @backtrail.tool(effect=True)
+    def pay(dollars): return to_cents(dollars)
+    @backtrail.agent
+    def main(): pay(5)
+    """
+    record_app(source, BACKTRAIL_DISABLED_INTEGRATIONS="writes")
+    edit_app("* 100", "* 10_000")
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+    assert "code of pay" in " ".join(result["unknown_runs"].values())

@@ -31,6 +31,7 @@ CIRCUMSTANCES: Final = "circumstances"  # a payload of a `ToolAction`, which onl
 # Marks in `Task.captured`. Without one, a replay works as 1.0.0 and 2.0.0 did, so that unchanged code still matches.
 REDACTION_V2: Final = "redaction.v2"  # secrets were found by today's rules, and not by those of `rules_v1`
 RELEASE_V2: Final = "release.v2"  # the release covers prompt files and namespace packages
+CAPTURE_V2: Final = "capture.v2"  # calls have their circumstances, and today's rules said which calls are steps
 
 ALIAS: Final = "alias:"  # marks an identity that is only a name, and may since have come to mean something else
 

@@ -102,8 +102,8 @@ def is_connection_setup(sql: str) -> bool:
 
 def _weightiest_part(sql: str) -> str:
     """A script is what its first write is or, failing that, its first query. It may well begin with BEGIN or SET."""
-    # Runs from before the `writes` integration took a script for its first statement, and must replay so.
-    if ";" not in sql.rstrip("; \n") or "writes" not in process.integrations:
+    # Older runs took a script for its first statement, and must replay so.
+    if ";" not in sql.rstrip("; \n") or process.replays_an_older_run:
         return sql
     if is_a_write(sql) and verb_of(sql) != "pragma":
         return sql

@@ -60,8 +60,8 @@ def _access(file: Any) -> _Access | None:
             is_for_the_user = party is Party.USER or (rules.is_the_projects(path) and not origin().is_housekeeping)
         except (OSError, TypeError):  # the current folder is gone, or the real call is about to raise
             return None
-        # A run from before the `writes` integration holds nothing of a file that may hold a secret, not even its name.
-        is_left_out = rules.is_no_input if "writes" in process.integrations else rules.is_never_recorded
+        # An older run holds nothing of a file that may hold a secret, not even its name.
+        is_left_out = rules.is_never_recorded if process.replays_an_older_run else rules.is_no_input
         if not is_for_the_user or is_left_out(path):
             return None
     scope.gateway.memo.counts["files"] += 1
@@ -248,7 +248,7 @@ def _note_todays_status(replay: Replaying, path: str) -> None:
 def _patch_status(name: str, real: Function) -> Function:
     def captured(path: Any, **options: Any) -> Any:
         if access := _status_access(path, options):
-            asked = name if options.get("follow_symlinks", True) or "writes" not in process.integrations else "lstat"
+            asked = name if options.get("follow_symlinks", True) or process.replays_an_older_run else "lstat"
             recorded = _observe(access, asked, lambda: real(path, **options).__reduce__()[1], incidental=True)
             if recorded:
                 return os.stat_result(*recorded)

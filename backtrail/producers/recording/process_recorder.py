@@ -25,7 +25,7 @@ from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.environment import environment_snapshot, time_zone
 from backtrail.producers.release.manifest import Entry, adopt_agent_package, prompt_stamps, release_document
 from backtrail.producers.release.source_files import SourceCopier
-from backtrail.schemas.bodies import REDACTION_V2, RELEASE_V2, RETURNED, Label, Task
+from backtrail.schemas.bodies import CAPTURE_V2, REDACTION_V2, RELEASE_V2, RETURNED, Label, Task
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name
 from backtrail.schemas.manifests import canonical
 from backtrail.settings import Settings
@@ -157,6 +157,7 @@ class Recorder:
             labels=about.labels,
             captured=[
                 *(name for name in added_since_version_1() if name in process.integrations),
+                CAPTURE_V2,
                 REDACTION_V2,
                 RELEASE_V2,
             ],

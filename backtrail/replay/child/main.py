@@ -16,7 +16,7 @@ from backtrail.errors import BacktrailError, LoadError
 from backtrail.evidence.gathering import gather
 from backtrail.evidence.lineage import Lineage
 from backtrail.producers.integration import added_since_version_1
-from backtrail.producers.port.scope import entered, make_default
+from backtrail.producers.port.scope import entered, make_default, process
 from backtrail.producers.recording.command import main_file
 from backtrail.producers.recording.installation import install
 from backtrail.producers.tool_finding.found_tools import declare_tools
@@ -26,6 +26,7 @@ from backtrail.replay.child.sandbox import NETWORK, admit_the_witness, confine, 
 from backtrail.replay.child.session import Session
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.plan import Plan
+from backtrail.schemas.bodies import CAPTURE_V2
 from backtrail.schemas.wire.bundle import unpack
 
 
@@ -37,6 +38,7 @@ class Child:
         gateway = self.session.gateway
         # A run replays through the boundaries that it was recorded through, and no others.
         captured = gateway.graph.task.body.captured if gateway.graph.task else ()
+        process.replays_an_older_run = CAPTURE_V2 not in captured
         if captured:
             gateway.overlay = Overlay(str(folder / "out" / "disk"), self._writable, gateway.witness.read_from_today)
             gateway.overlay.install()

@@ -15,7 +15,7 @@ from backtrail.producers.port.gateway import Gateway, ToolCall
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.requests import normalised
 from backtrail.replay.plan import Why
-from backtrail.schemas.bodies import ASSUMED, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
+from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
 
@@ -23,8 +23,7 @@ from backtrail.schemas.loose_json import members, parse, text_of
 class UnseenEffects:
     def __init__(self, replay: ReplayState, gateway: Gateway) -> None:
         self._replay, self._gateway = replay, gateway
-        # Recorders have noted circumstances since they began to note what is written into files.
-        self._were_recorded = replay.graph.task is not None and "writes" in replay.graph.task.body.captured
+        self._were_recorded = replay.graph.task is not None and CAPTURE_V2 in replay.graph.task.body.captured
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
 
     def _recorded(self, action: Event[Any]) -> Mapping[str, Any]:
