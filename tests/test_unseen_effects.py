@@ -61,6 +61,35 @@ SHOP = """
         def refund(): refunds.append(customer)
         refund(); refund()
 
+    with open("fees.json") as file: FEES = json.load(file)
+    IS_LIVE = False
+    if IS_LIVE: API = "live"
+    else: API = "sandbox"
+    def configure(cap):
+        global CAP
+        CAP = cap
+    configure(21)
+    class Order:
+        MOST = 23
+    class Bank:
+        RATE = 25
+        @backtrail.tool
+        def rate(self): return self.RATE
+    @backtrail.tool
+    def postage(): return FEES["post"]
+    @backtrail.tool
+    def endpoint(): return API
+    @backtrail.tool
+    def cap(): return CAP
+    @backtrail.tool
+    def order(what: Order): pass
+    @backtrail.tool
+    def tax():
+        import taxes
+        return taxes.RATE
+    @backtrail.tool(version="1")
+    def pinned(): return 27
+
     class Desk:
         def __init__(self, branch): self.branch = branch
         def close_day(self): return post(Note=self.branch)
@@ -95,6 +124,14 @@ SHOP = """
         "code of limit": lambda: limit(),
         "code of currency": lambda: currency(),
         "code of letter": lambda: letter("mail"),
+        "code of postage": lambda: postage(),
+        "code of endpoint": lambda: endpoint(),
+        "code of cap": lambda: cap(),
+        "code of order": lambda: order(None),
+        "code of rate": lambda: Bank().rate(),
+        "code of tax": lambda: tax(),
+        "code of pinned": lambda: pinned(),
+        "shop.cfg was served as it was": lambda: len(open("shop.cfg").read()),
         "value of self.branch": lambda: Desk("b" if NEW else "a").close_day(),
         "value of CART": lambda: buy(9 if NEW else 1),
         "value of customer": lambda: refund_to("bo" if NEW else "ann"),
@@ -120,6 +157,9 @@ def shop(module, monkeypatch):
             database.execute("CREATE TABLE t (n)")
     monkeypatch.setenv("BACKTRAIL_TOOLS", '["app:Desk.close_day"]')
     Path("settings.json").write_text('{"currency": "usd"}')
+    Path("fees.json").write_text('{"post": 2}')
+    Path("shop.cfg").write_text("open")
+    module("RATE = 19", "taxes")
     Path("mail.txt").write_text("On its way")
     monkeypatch.setenv("BACKTRAIL_RELEASE_FILES", '["mail.txt"]')
     module("FEE = 3\ndef cents(): return 100", "rates")
@@ -142,6 +182,17 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     for old, new in (("return 7", "return 8"), ("= 11", "= 12"), ("return 13", "return 14")):
         edit_app(old, new)
     Path("settings.json").write_text('{"currency": "jpy"}')
+    for old, new in (
+        ("LIVE = False", "LIVE = True"),
+        ("(21)", "(22)"),
+        ("= 23", "= 24"),
+        ("= 25", "= 26"),
+        ("27", "28"),
+    ):
+        edit_app(old, new)
+    Path("fees.json").write_text('{"post": 9}')
+    Path("shop.cfg").write_text("closed")
+    module("RATE = 20", "taxes")
     Path("mail.txt").write_text("Refused")
     module("FEE = 30\ndef cents(): return 10_000", "rates")
     result = gate()
@@ -163,3 +214,60 @@ def test_switching_the_writes_integration_off_leaves_the_other_comparisons_on():
     edit_app("* 100", "* 10_000")
     result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
     assert "code of pay" in " ".join(result["unknown_runs"].values())
+
+
+def test_a_tool_that_is_run_again_is_held_to_the_circumstances_and_the_order_of_its_own_side_effects(
+    module, monkeypatch
+):
+    source = """
+    import os, sqlite3, urllib.request
+    NEW = False
+    def post(path, **headers): urllib.request.urlopen(urllib.request.Request(os.environ["URL"] + path, b"{}", headers)).read()
+    WORK = {
+        "header account": lambda: post("/refund", Account="eu" if NEW else "us"),
+        "database": lambda: sqlite3.connect("b.db" if NEW else "a.db", isolation_level=None).execute("CREATE TABLE t (n)") and None,
+        "order": lambda: [post(path) for path in sorted(["/charge", "/ship"], reverse=NEW)],
+        "harmless": lambda: [post("/charge", Account="us"), post("/ship")],
+    }
+    @backtrail.tool(effect=True)
+    def work(name): WORK[name]()
+    @backtrail.agent(session=lambda name: name)
+    def main(name): work(name)
+    """
+    with http_server(lambda handler, _: handler.reply({})) as (url, _):
+        monkeypatch.setenv("URL", url)
+        module(source)
+        python("-c", "import app; list(map(app.main, app.WORK))")
+    names = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
+    edit_app("NEW = False", "NEW = True")
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--rerun", "work", "--json").json
+    assert {names[run]: names[run] in why for run, why in result["unknown_runs"].items()} == {
+        "header account": True,
+        "database": True,
+    }
+    assert ([names[change["run_id"]] for change in result["changes"]], result["same"]) == (["order"], 1)
+
+
+def test_a_frameworks_tool_is_held_to_its_validator_and_its_context(module):
+    source = """
+    import pydantic
+    from langchain_core.tools import StructuredTool
+    class Refund(pydantic.BaseModel):
+        currency: str = "usd"
+    def pay(currency): "Pay."
+    def ship(): "Ship."
+    DRY_RUN = True
+    WORK = {
+        "code of pay": lambda: StructuredTool.from_function(pay, args_schema=Refund).invoke({}),
+        "context": lambda: StructuredTool.from_function(ship).invoke({}, {"configurable": {"dry_run": DRY_RUN}}),
+    }
+    @backtrail.agent(session=lambda name: name)
+    def main(name): WORK[name]()
+    """
+    module(source)
+    python("-c", "import app; list(map(app.main, app.WORK))")
+    edit_app('"usd"', '"eur"')
+    edit_app("DRY_RUN = True", "DRY_RUN = False")
+    names = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
+    unknown = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"]
+    assert [names[run] in why for run, why in unknown.items()] == [True, True], unknown

@@ -57,11 +57,25 @@ def test_a_status_follows_from_the_facts(change, status):
 
 def test_only_these_kinds_of_reason_leave_a_replay_full_or_a_run_the_same():
     full = {why for why in Why if status_of(dataclasses.replace(WITNESSED, reasons=because(why))) == FULL}
-    assert full == {Why.ASSUMED, Why.NOT_COMPARED, Why.EFFECT_NOT_COMPARED, Why.TOOL_NOT_RUN, Why.UNANSWERED}
+    assert full == {
+        Why.ASSUMED,
+        Why.FILE_MOVED_ON,
+        Why.NOT_COMPARED,
+        Why.EFFECT_NOT_COMPARED,
+        Why.TOOL_NOT_RUN,
+        Why.UNANSWERED,
+    }
     assert {reason.why for reason in short_of_full(because(*Why))} == set(Why) - full
     ended = {why: judge_candidate(GateFacts(reached_its_end=True, reasons=because(why))) for why in Why}
     same = {why for why, judged in ended.items() if judged.verdict == "same"}
-    assert same == {Why.ASSUMED, Why.NOT_COMPARED, Why.STOOD_IN, Why.READ_TODAYS, Why.RELEASE_UNKNOWN}
+    assert same == {
+        Why.ASSUMED,
+        Why.FILE_MOVED_ON,
+        Why.NOT_COMPARED,
+        Why.STOOD_IN,
+        Why.READ_TODAYS,
+        Why.RELEASE_UNKNOWN,
+    }
     assert all(ended[why] == ("unknown", False, *because(why)) for why in set(Why) - same)
 
 

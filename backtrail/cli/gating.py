@@ -5,6 +5,7 @@ import re
 from argparse import Namespace
 from collections.abc import Sequence
 from itertools import takewhile
+from operator import attrgetter
 from typing import Final
 
 from backtrail.cli.opening import check_output, deployed, reading_of, runs_meeting, write_output
@@ -94,9 +95,10 @@ def say_gate(gate: Gate, *, is_brief: bool = False) -> None:
         say(styled("A new exception is never an expected change, unless --expect-error names its class.", "dim"))
     for why, runs in reasons_unknown(gate)[:10]:
         say(styled(f"{len(runs):,} unknown", "yellow"), styled(f"such as {runs[0][:12]}:", "dim"), why)
-    if doubted := [each for each in gate.having("same") if each.read_from_today]:
-        example = styled(f"such as {doubted[0].run_id[:12]}:", "dim")
-        say(styled(f"{len(doubted):,} the same on today's files", "yellow"), example, doubted[0].read_from_today)
+    for whose, note in (("today's", attrgetter("read_from_today")), ("their recorded", attrgetter("served_as_it_was"))):
+        if doubted := list(filter(note, gate.having("same"))):
+            example = styled(f"such as {doubted[0].run_id[:12]}:", "dim")
+            say(styled(f"{len(doubted):,} the same on {whose} files", "yellow"), example, note(doubted[0]))
     if gate.changed_tools and not any(each.why == not_run(gate.changed_tools) for each in gate.comparisons):
         say(styled("not run:", "yellow"), not_run(gate.changed_tools))
 

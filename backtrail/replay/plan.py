@@ -90,6 +90,7 @@ class Why(StrEnum):
     """The kinds of reason. `verdicts.py` says which verdicts each stands in the way of."""
 
     ASSUMED = auto()  # worth knowing, and no doubt about the result
+    FILE_MOVED_ON = auto()  # the code got a file as it was, and on disk it is now otherwise
     NOT_COMPARED = auto()  # something that is no side effect of the agent's, such as what it printed
     EFFECT_NOT_COMPARED = auto()  # a side effect, or a part of one
     TOOL_NOT_RUN = auto()  # its code has changed, and its recorded result was used

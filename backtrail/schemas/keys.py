@@ -6,6 +6,7 @@ an access, whose id has the form `kind:subject[:suffix]`. Names are safe as path
 
 import re
 from enum import StrEnum
+from hashlib import sha256
 from typing import Final, NamedTuple
 
 NAME_PATTERN: Final = r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}"
@@ -103,3 +104,8 @@ class StreamKey(NamedTuple):
     def owning_run(self) -> "StreamKey | None":
         """The run with which this record is lowered and erased, if there is one."""
         return StreamKey(self.tenant, self.subject) if KEEPING[self.kind].goes_with_its_run else None
+
+
+def short_hash(text: str) -> str:
+    """Stands for a text that is compared and not stored, such as a header's value."""
+    return sha256(text.encode("utf-8", "replace")).hexdigest()[:16]

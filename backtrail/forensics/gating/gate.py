@@ -34,6 +34,7 @@ class Comparison:
     is_whole: bool = True  # else the replay stopped, and `after` holds only what came until then
     reordered: tuple[str, str] | None = None  # two side effects in their recorded order, which the code did not keep
     read_from_today: str = ""  # says what a run that is the same read outside the recording, if it did
+    served_as_it_was: str = ""  # names a file that such a run got from the recording, and that has changed since
     expected: bool = False
     tenant: str = ""
 
@@ -118,8 +119,15 @@ def compare(replayed: Replayed, terms: Terms) -> Comparison:
     if judged.verdict == "changed":
         return dataclasses.replace(seen, verdict="changed", expected=judged.is_expected)
     why = judged.why_unknown.text if judged.why_unknown else ""
-    todays = next((reason.text for reason in report.reasons if reason.why is Why.READ_TODAYS), "")
-    return Comparison(report.run_id, judged.verdict, why, tenant=graph.key.tenant, read_from_today=todays)
+    first_of = {reason.why: reason.text for reason in reversed(report.reasons)}
+    return Comparison(
+        report.run_id,
+        judged.verdict,
+        why,
+        tenant=graph.key.tenant,
+        read_from_today=first_of.get(Why.READ_TODAYS, ""),
+        served_as_it_was=first_of.get(Why.FILE_MOVED_ON, ""),
+    )
 
 
 @dataclass(frozen=True)

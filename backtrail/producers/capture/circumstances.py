@@ -9,20 +9,21 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
-from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 from typing import Any, Final
 
 from backtrail.producers.capture.file_askers import has_temporary_files, is_own_temporary
 from backtrail.producers.capture.file_rules import fingerprint_of
-from backtrail.producers.capture.tool_variables import variables_read_by
+from backtrail.producers.capture.tool_variables import plain_data_in, variables_read_by
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
 from backtrail.producers.redaction.secret_names import is_secret_header, is_secret_variable
 from backtrail.producers.release.helpers import reach_of
+from backtrail.schemas.keys import short_hash
 
 HELPERS: Final = "helpers"
+_CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
 _ABSOLUTE_PATH: Final = re.compile(r"/[^\s'\";|&<>]+")
@@ -33,10 +34,6 @@ _CLIENTS_HEADER: Final = re.compile(
 )
 # A multipart boundary, or a key that a client drew for this one request.
 _DRAWN: Final = re.compile(r"boundary=|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
-
-
-def _short_hash(text: str) -> str:
-    return sha256(text.encode("utf-8", "replace")).hexdigest()[:16]
 
 
 def _texts_in(arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -53,7 +50,7 @@ def _contents_of(path: str) -> str:
     """Of a file, or of the files in a folder."""
     inner = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
     files = [path] if os.path.isfile(path) else sorted(filter(os.path.isfile, islice(inner, _MAX_FILES)))
-    return _short_hash(" ".join(sorted(map(fingerprint_of, files))))
+    return short_hash(" ".join(sorted(map(fingerprint_of, files))))
 
 
 def _temporary_files(run: Gateway, call: ToolCall) -> list[str]:
@@ -79,22 +76,32 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
     """Of a call that the agent makes outside any other. A value of None is not known, and is not compared."""
     found: dict[str, Any] = {}
     with entered(None), run.replay.comparing() if run.replay else nullcontext():
-        if call.function is not None and (reach := reach_of(call.function)):
+        if call.function is not None and (reach := reach_of(call.function, call.validator)):
             if call.name not in run.memo.described_tools:
                 run.memo.described_tools.add(call.name)
                 found[HELPERS] = reach.version
             found |= {f"value of {name}": value for name, value in variables_read_by(call.function, reach).items()}
+        if call.context is not None and not run.memo.counts[_CONTEXTS]:  # later on, it holds what tools have put there
+            run.memo.counts[_CONTEXTS] += 1
+            found["context"] = plain_data_in(call.context, with_fields=True)
         if call.role in ("tool", "program") and (files := _temporary_files(run, call)):
             found["temporary files"] = files
+        return found | circumstances_within_a_tool(run, call)
+
+
+def circumstances_within_a_tool(run: Gateway, call: ToolCall) -> dict[str, Any]:
+    """Those that do not depend on what the run has done so far, of which a replay repeats only a part."""
+    with entered(None), run.replay.comparing() if run.replay else nullcontext():
+        found = dict(call.circumstances() if call.circumstances else {})
         if call.effect and call.role != "http" and (folder := _folder(run)):
             found["current folder"] = folder
-        return found | dict(call.circumstances() if call.circumstances else {})
+        return found
 
 
 def of_a_request(headers: Headers) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored."""
     chosen = ((name, value) for name, value in headers if not (_CLIENTS_HEADER.search(name) or is_secret_header(name)))
-    return {f"header {name}": None if _DRAWN.search(value) else _short_hash(value) for name, value in chosen}
+    return {f"header {name}": None if _DRAWN.search(value) else short_hash(value) for name, value in chosen}
 
 
 def of_a_program(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,7 +111,7 @@ def of_a_program(options: Mapping[str, Any]) -> dict[str, Any]:
     own = sorted(f"{name}={value}" for name, value in given.items() if os.environ.get(os.fsdecode(name)) != value)
     # Secrets and paths differ from one machine to the next.
     if settings := [each for each in own if not is_secret_variable(each.partition("=")[0]) and "/" not in each]:
-        found["variables"] = _short_hash("\0".join(settings))
+        found["variables"] = short_hash("\0".join(settings))
     with suppress(OSError, ValueError, AttributeError):
         stdin: Any = options.get("stdin")
         source = stdin if isinstance(stdin, int) else stdin.fileno()

@@ -55,6 +55,9 @@ _SECRET: Final = re.compile(
 _LOG_OR_CACHE: Final = re.compile(r"(?i)\.(?:log|lock)(?:\.[\w-]+)?$|(?:^|[/_.-])(?:caches?|logs|pycache)(?:[/_.-]|$)")
 _STANDARD_LIBRARY: Final = os.path.join(sysconfig.get_path("stdlib"), "")
 _SETTINGS_FILES: Final = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".json")
+_EDITED_BY_OWNERS: Final = re.compile(
+    r"(?i)\.(?:ya?ml|toml|ini|cfg|conf|j2|jinja2?|tmpl)$|config|settings|template|prompt"
+)
 _SETTING: Final = re.compile(
     r"""(?m)((?:^|[{,])[ \t-]*["']?([\w.-]{1,80})["']?[ \t]*[:=][ \t]*)("[^"\n]+"|'[^'\n]+'|[^\s"'#{\[|>][^\n]*)"""
 )
@@ -81,6 +84,11 @@ def is_no_input(path: str) -> bool:
 def is_never_recorded(path: str) -> bool:
     """Whether this file's content is never stored."""
     return is_no_input(path) or may_hold_secrets(path)
+
+
+def looks_like_settings(path: str) -> bool:
+    """Whether a file is more likely something that the agent's owner edits than data that moves on by itself."""
+    return bool(_EDITED_BY_OWNERS.search(portable(path)))
 
 
 def portable(path: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Final
 
+from backtrail.common.ownership import is_users_class
 from backtrail.producers.port.origins import callers, is_users_frame
 from backtrail.producers.redaction.secret_names import is_secret_name
 from backtrail.producers.release.helpers import Reach, changed_by
@@ -18,19 +19,21 @@ _MAX_ITEMS: Final = 50  # of one container
 _MAX_CHARS: Final = 1000
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
-    """None stands for whatever does not count."""
+def plain_data_in(value: Any, depth: int = 0, *, with_fields: bool = False) -> Any:
+    """None stands for whatever does not count. `with_fields` takes an object of the user's for its attributes."""
     kind = type(value)
     if kind is str:
         return None if "://" in value or value.startswith("/") else value[:_MAX_CHARS]
     if kind in (int, float, bool):
         return value
-    if depth == _MAX_DEPTH or kind not in (dict, list, tuple) or len(value) > _MAX_ITEMS:
+    if with_fields and is_users_class(kind):
+        value, kind = getattr(value, "__dict__", None), dict
+    if value is None or depth == _MAX_DEPTH or kind not in (dict, list, tuple) or len(value) > _MAX_ITEMS:
         return None
     if kind is not dict:
-        return [_plain(item, depth + 1) for item in value]
+        return [plain_data_in(item, depth + 1) for item in value]
     named = ((name, item) for name, item in list(value.items()) if type(name) is str and not is_secret_name(name))
-    return {name: _plain(item, depth + 1) for name, item in named}
+    return {name: plain_data_in(item, depth + 1) for name, item in named}
 
 
 def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
@@ -53,5 +56,5 @@ def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
 def variables_read_by(function: Any, reach: Reach) -> dict[str, Any]:
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return {}
-    plain = ((name, _plain(value)) for name, value in _variables(function, reach) if not is_secret_name(name))
+    plain = ((name, plain_data_in(value)) for name, value in _variables(function, reach) if not is_secret_name(name))
     return {name: value for name, value in plain if value is not None}

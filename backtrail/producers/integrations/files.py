@@ -130,7 +130,7 @@ def _restore(access: _Access, recorded: Mapping[str, Any], replay: Replaying) ->
         if content is not None:
             is_comparable = b"[REDACTED:" not in content and not replay.is_in_scratch(access.path)
             if is_comparable and now != sha256(content).hexdigest():
-                replay.assume(f"{name} was served as it was; on disk it is now {'different' if now else 'absent'}")
+                replay.served_as_it_was(access.path, still_exists=bool(now))
             replay.scratch_copy(access.path, content)
         elif "stamp" in recorded:
             if now != recorded["stamp"]:

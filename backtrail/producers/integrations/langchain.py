@@ -1,5 +1,7 @@
 """Makes the tools of LangChain and LangGraph into boundaries. Their own hook would have to be passed by the author."""
 
+import re
+from collections.abc import Mapping
 from typing import Any, Final
 
 from backtrail.producers.hooking.patching import Function, replace
@@ -9,12 +11,21 @@ from backtrail.producers.port.functions import framework_call
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.port.scope import current_replay
 
+# What LangGraph itself puts into a run's configuration, and the ids that say whose run it is.
+_NOT_A_SETTING: Final = re.compile(r"__|checkpoint_|(?:thread|run)_id$")
+
+
+def _configured(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.get("configurable", {}).items() if not _NOT_A_SETTING.match(name)}
+
 
 def patch(module: Any) -> None:
     def describe(tool: Any, given: Any, options: dict[str, Any]) -> ToolCall:
         arguments = tool._filter_injected_args(given) if isinstance(given, dict) else given
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
-        return framework_call(tool.name, arguments, options.get("tool_call_id"), function=function)
+        call = framework_call(tool.name, arguments, options.get("tool_call_id"), function=function)
+        validator = tool.args_schema if isinstance(tool.args_schema, type) else None
+        return call._replace(validator=validator, context=_configured(options.get("config") or {}))
 
     def as_output(tool: Any, value: Any, options: dict[str, Any]) -> Any:
         """An override or a double gives what the tool's function would, and the framework expects a message."""

@@ -26,7 +26,7 @@ def patch(module: Any) -> None:
             named = parse(arguments.encode("utf-8", "replace")) or arguments or {}
             call = framework_call(
                 function_tool.name, named, context.tool_call_id, schema=function_tool.params_json_schema
-            )
+            )._replace(function=getattr(function_tool, "__wrapped__", None), context=context.context)
             output = (await through_async(scope, call, run)).value
             return output if isinstance(output, result_type) else result_type(output)
 

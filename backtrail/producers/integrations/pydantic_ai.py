@@ -18,7 +18,7 @@ def patch(module: Any) -> None:
             function = getattr(self.tools.get(name), "function", None)
             call = framework_call(
                 name, tool_args, ctx.tool_call_id, function=function, schema=tool.tool_def.parameters_json_schema
-            )
+            )._replace(context=ctx.deps)
             return (await through_async(scope, call, lambda _: call_tool(self, name, tool_args, ctx, tool))).value
 
         return captured

@@ -109,6 +109,8 @@ class ToolCall(NamedTuple):
     incidental: bool = False  # see `ToolAction`
     billed_as: str = ""  # see `ToolAction`
     function: Any = None  # the tool's own, if it has one
+    validator: type | None = None  # the class with which a framework checks and fills in the arguments
+    context: Any = None  # what a framework gives the tool beside the model's arguments
     circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`
 
 
@@ -284,6 +286,9 @@ class Replaying(Protocol):
 
     def tool_declared(self, name: str, version: Callable[[], str]) -> None:
         """The code has declared this tool, so the replay can tell that its version changed even if it is never called."""
+
+    def served_as_it_was(self, path: str, *, still_exists: bool) -> None:
+        """The code got this file from the recording, and on disk it is now otherwise."""
 
     def release_differs(self, what: str) -> None:
         """This part of the release is not as it was."""

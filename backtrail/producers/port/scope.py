@@ -24,7 +24,9 @@ class _ThreadState(threading.local):
 class _Process:
     def __init__(self) -> None:
         self.integrations: set[str] = set()  # those whose patches are in place
-        self.replays_an_older_run = False  # one without the mark `CAPTURE_V2`, whose calls must be captured as they were
+        self.replays_an_older_run = (
+            False  # one without the mark `CAPTURE_V2`, whose calls must be captured as they were
+        )
         self.unsupported: dict[str, str] = {}  # by the module that a patch did not fit, the versions that it does
         self.release_files: Sequence[str] = ()  # patterns, from the setting
         self.event_loop: Callable[[], str] = str  # names the running loop, if it is of another library than asyncio

@@ -8,7 +8,7 @@ from typing import Any, Final, NoReturn
 
 from backtrail.common.interruptions import is_interruption
 from backtrail.errors import RecordingError
-from backtrail.producers.capture.circumstances import circumstances_of
+from backtrail.producers.capture.circumstances import circumstances_of, circumstances_within_a_tool
 from backtrail.producers.hooking.guard import contained, raise_to_agent
 from backtrail.producers.log.writer import Content, value_content
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
@@ -79,7 +79,8 @@ class RecordedCall(Live):
             billed_as=call.billed_as,
         )
         with contained(f"the circumstances of {call.name}", self.gateway):
-            if not self._scope.parent and (found := circumstances_of(self._scope.gateway, call)):
+            describe = circumstances_within_a_tool if self._scope.parent else circumstances_of
+            if found := describe(self._scope.gateway, call):
                 contents = [*contents, self._value(CIRCUMSTANCES, found)]
         links = link(EdgeKind.CAUSED, self._scope.parent, lease.event if lease else "")
         self._action = self._recording.emit(action, contents, links, self._place, sync=bool(self._effect))

@@ -22,7 +22,7 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.common.ownership import is_users
 from backtrail.producers.hooking.interception import original_code
-from backtrail.producers.release.manifest import data_files_in_use, parsed
+from backtrail.producers.release.manifest import Entry, data_files_in_use, parsed, sources_of, users_files_imported_by
 
 _MAX_DEFINITIONS: Final = 2000
 _FUNCTIONS: Final = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -41,7 +41,7 @@ class _Definition(NamedTuple):
 class Reach(NamedTuple):
     """What a tool's code rests on. The variables are those that it reads, and does not itself change."""
 
-    version: str  # a hash of all that but the tool's own source, which has a hash of its own
+    version: str  # a hash of all that code, and of the files that it names
     variables: frozenset[tuple[str, str]]  # of modules, each as the module's name and its own
     own_names: frozenset[str]  # in the tool's own body, which includes its closure; `self.name` for an attribute
 
@@ -77,26 +77,57 @@ def _tree_of(file: str) -> ast.AST:
     return parsed("".join(linecache.getlines(file)))
 
 
+def _names_set_by(statement: ast.AST) -> Iterator[str]:
+    """The module's names that one simple statement, or the head of a `with` or a `for`, gives a value or fills."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):  # as in `RATES.update(...)`
+        if isinstance(method := statement.value.func, ast.Attribute):
+            yield _root_of(method)
+    elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        yield from {name for target in targets for name in _changed_in(target)}
+    elif isinstance(getattr(statement, "ctx", None), ast.Store):
+        yield _root_of(statement)
+
+
+def _heads_of(block: ast.AST) -> list[ast.AST]:
+    """The expressions that decide whether a block's statements run, and on what."""
+    heads = [getattr(block, name, None) for name in ("test", "iter", "subject", "pattern", "guard")]
+    return [*filter(None, heads), *getattr(block, "items", ())]
+
+
 @lru_cache(maxsize=256)
 def _bindings_in(file: str) -> Mapping[str, list[ast.AST]]:
-    """The statements that give each of a module's names its value. What only the main program runs is left out."""
-    bindings, pending = defaultdict[str, list[ast.AST]](list), [_tree_of(file)]
-    for node in pending:  # the list grows
+    """The code that gives each of a module's names its value. What only the main program runs is left out.
+
+    That is each statement that sets the name, the heads of the blocks around it, and each call at import of a function
+    that sets it.
+    """
+    bindings, calls = defaultdict[str, list[ast.AST]](list), list[tuple[str, list[ast.AST]]]()
+    pending: list[tuple[ast.AST, list[ast.AST]]] = [(_tree_of(file), [])]
+    for node, heads in pending:  # the list grows
+        names = list(_names_set_by(node))
         if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
-            bindings[node.name].append(node)
+            names = [node.name]
         elif isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                bindings[alias.asname or alias.name.partition(".")[0]].append(node)
-        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            for name in {name for target in targets for name in _changed_in(target)}:
-                bindings[name].append(node)
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):  # as in `RATES.update(...)`
-            if isinstance(method := node.value.func, ast.Attribute):
-                bindings[_root_of(method)].append(node)
-        elif not (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)):
-            pending += ast.iter_child_nodes(node)
+            names = [alias.asname or alias.name.partition(".")[0] for alias in node.names]
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and not names:
+            calls.append((_root_of(node.value.func), [node, *heads]))
+        elif not (names or (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test))):
+            pending += [(inner, heads + _heads_of(node)) for inner in ast.iter_child_nodes(node)]
+        for name in names:
+            bindings[name] += [node, *heads]
+    for called, code in calls:
+        for function in [node for node in bindings.get(called, ()) if isinstance(node, _FUNCTIONS)]:
+            for name in _changed_in(function) - _locals_of(function):
+                bindings[name] += code
     return bindings
+
+
+def _locals_of(function: ast.AST) -> set[str]:
+    nodes = list(ast.walk(function))
+    assigned = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    parameters = {each.arg for each in nodes if isinstance(each, ast.arg)}
+    return (assigned | parameters) - {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
 
 
 def _named(module: str, name: str, attributes: set[str], depth: int = 0) -> Iterator[_Definition]:
@@ -123,18 +154,24 @@ def _named(module: str, name: str, attributes: set[str], depth: int = 0) -> Iter
 
 
 def _used_by(definition: _Definition) -> Iterator[_Definition]:
-    """A function's decorators and annotations say how it is offered, and not what it does."""
-    node = definition.node
-    parts = [*node.body, *node.args.defaults] if isinstance(node, _FUNCTIONS) else [node]
+    """A decorator's arguments and the parameters' types count, since a framework validates a call with those.
+
+    The decorator itself is left out. It may be a method of the agent, whose prompt is no part of the tool.
+    """
+    node, parts = definition.node, [definition.node]
+    if isinstance(node, _FUNCTIONS):
+        calls = [each for each in node.decorator_list if isinstance(each, ast.Call)]
+        parts = [*node.body, node.args, *(given for call in calls for given in (*call.args, *call.keywords))]
     nodes = [each for part in parts for each in ast.walk(part)]
     attributes = {each.attr for each in nodes if isinstance(each, ast.Attribute)}
     own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
     read = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
     for name in sorted(read - own):
         yield from _named(definition.module, name, attributes)
-    for method in definition.owner.body if definition.owner else ():
-        if isinstance(method, _FUNCTIONS) and method.name in attributes:
-            yield definition._replace(node=method, name="")
+    for member in definition.owner.body if definition.owner else ():
+        is_a_method_in_use = isinstance(member, _FUNCTIONS) and member.name in {*attributes, "__init__"}
+        if is_a_method_in_use or not attributes.isdisjoint(_names_set_by(member)):
+            yield definition._replace(node=member, name="")
 
 
 def _module_and_code(function: Any) -> tuple[str, CodeType | None]:
@@ -161,17 +198,26 @@ def _hashes_of_named_files(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield sha256(Path(path).read_bytes()).hexdigest()
 
 
+def _hashes_of_late_imports(functions: Iterable[_Definition]) -> Iterator[str]:
+    """A replay never loads a module that only a tool's body imports, so the whole of that module's source counts."""
+    for function in (each for each in functions if isinstance(each.node, _FUNCTIONS)):
+        package = str(vars(sys.modules[function.module]).get("__package__") or "")
+        for file in users_files_imported_by(function.node, package, Path(_file_of(function.module))):
+            yield from (module.sha256 for module in sources_of(Entry(str(file))).modules)
+
+
 @lru_cache(maxsize=4096)
-def _reach(module: str, code: CodeType | None) -> Reach | None:
+def _reach(module: str, code: CodeType | None, schema: tuple[str, str]) -> Reach | None:
     if not (tool := _definition_of(module, code)):
         return None
-    found, seen = [tool], {tool.node}
+    found = [tool, *_named(*schema, set())]
+    seen = {each.node for each in found}
     for definition in found:  # the list grows
         for used in _used_by(definition):
             if used.node not in seen and len(found) < _MAX_DEFINITIONS:
                 seen.add(used.node)
                 found.append(used)
-    texts = sorted([*(ast.unparse(each.node) for each in found[1:]), *_hashes_of_named_files(seen)])
+    texts = sorted([*map(ast.unparse, seen), *_hashes_of_named_files(seen), *_hashes_of_late_imports(found)])
     changed = {name for each in found if isinstance(each.node, _FUNCTIONS) for name in _changed_in(each.node)}
     return Reach(
         version=sha256("\n".join(texts).encode("utf-8", "replace")).hexdigest()[:16],
@@ -180,9 +226,9 @@ def _reach(module: str, code: CodeType | None) -> Reach | None:
     )
 
 
-def reach_of(function: Any) -> Reach | None:
-    """None if the function is not the user's, or has no source."""
-    return _reach(*_module_and_code(function))
+def reach_of(function: Any, schema: Any = None) -> Reach | None:
+    """None if the function is not the user's, or has no source. `schema` is a class that validates its arguments."""
+    return _reach(*_module_and_code(function), (schema.__module__, schema.__name__) if schema else ("", ""))
 
 
 @lru_cache(maxsize=4096)

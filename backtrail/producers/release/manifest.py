@@ -183,6 +183,14 @@ def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[tuple[str, ...
                 yield from (path[:length] for length in range(1, len(path) + 1))
 
 
+def users_files_imported_by(tree: ast.AST, package: str, file: Path) -> list[Path]:
+    """`tree` is a part of `file`, which is a module of `package`."""
+    roots = [package_root(file), *(Path(folder).absolute() for folder in sys.path)]
+    modules = _imports(tree, tuple(filter(None, package.split("."))))
+    found = (_locate(module, roots) for module in modules if module and module[0] not in sys.stdlib_module_names)
+    return [located[0] for located in found if located]
+
+
 def _locate(module: tuple[str, ...], roots: list[Path]) -> tuple[Path, Path] | None:
     for root in roots:
         stem = os.path.join(root, *module)

@@ -3,13 +3,11 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Final, NoReturn, TypeVar, cast
 
 from backtrail.evidence.integrity import is_sealed
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, incidental_calls
-from backtrail.producers.capture.circumstances import of_a_request
 from backtrail.producers.capture.housekeeping import is_for_credentials, is_housekeeping, made_up_reply
 from backtrail.producers.port.gateway import (
     FileChange,
@@ -62,8 +60,8 @@ class ReplayGateway(ReplayState):
         self.incidental = IncidentalCalls(graph, incidental_calls(graph))
         self._roles = {step.role for step in self.steps}
         self.live = LiveCalls(self)
-        self.reruns = Reruns(self, self.live)
         self.unseen_effects = UnseenEffects(self, self)
+        self.reruns = Reruns(self, self.live, self.unseen_effects)
         self.file_changes = FileChanges(self, self.reruns)
         self.roles_asked: set[str] = set()  # of every call that was opened, whether or not it is a step
         self._effect_names = {step.name for step in self.steps if step.effect and step.role not in BOUNDARY_ROLES}
@@ -201,9 +199,8 @@ class ReplayGateway(ReplayState):
         step, served = self._answer(
             scope, asked, name, is_an_effect=name != MODEL and request.method not in SAFE_METHODS
         )
-        if step and step.effect and isinstance(served, Recorded):
-            headers = partial(of_a_request, request.headers)
-            self.unseen_effects.compare(ToolCall(name, {}, role="http", circumstances=headers), step)
+        if step and isinstance(served, Recorded):
+            self.unseen_effects.compare_request(request, step)
         return served or self.live.http(scope, request, asked, step)
 
     def _answer(

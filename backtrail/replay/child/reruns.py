@@ -12,12 +12,15 @@ from typing import Any
 
 from backtrail.evidence.steps import Step, calls_inside, step_numbers
 from backtrail.producers.port.gateway import RERUN, HttpRequest, Live, LiveHttp, Scope, Served, ToolCall
+from backtrail.producers.port.scope import current_lane
 from backtrail.producers.recording.http_calls import SAFE_METHODS
 from backtrail.replay.child.answers import Overridden, Recorded, Unanswered
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.state import ReplayState
+from backtrail.replay.child.unseen_effects import UnseenEffects
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
+from backtrail.replay.matching.order import Repeated, Span, span_of
 from backtrail.replay.matching.requests import CallIndex, Request, recorded_request
 from backtrail.replay.plan import MODEL
 from backtrail.schemas.bodies import ASSUMED, RETURNED, ToolAction
@@ -43,7 +46,9 @@ class Rerun(Live):
 
 
 class Reruns:
-    def __init__(self, replay: ReplayState, live: LiveCalls) -> None:
+    def __init__(self, replay: ReplayState, live: LiveCalls, unseen_effects: UnseenEffects) -> None:
+        self.repeated: list[Repeated] = []  # the side effects that tools made again
+        self._unseen_effects = unseen_effects
         self._replay, self._live, self._plan = replay, live, replay.plan
         self._inside = calls_inside(replay.graph) if self._plan.rerun else {}
         self._indexes: dict[str, CallIndex] = {}
@@ -97,6 +102,8 @@ class Reruns:
         step = self._recorded(scope, request)
         if step is None and call.role == "file" and not (call.effect or call.incidental):
             replay.assume(f"{call.arguments['path']} is not in the recording, so today's was read", degrades=True)
+        if step is None and call.incidental:
+            self._unseen_effects.library_wrote(call, as_recorded=False)
         if step is None and (call.incidental or (call.role == "file" and not call.effect)):
             return Unanswered(None, must_stand_in=not (call.role == "file" and call.effect))
         is_an_effect = bool(call.effect) or call.name in plan.effects
@@ -108,6 +115,8 @@ class Reruns:
             return self._live.call(scope._replace(parent=""), call, None)
         if self.is_wanted(call.name, step):
             return self.start(scope, call, step or next(self._index_of(scope).alike(request), None))
+        if step:
+            self._unseen_effects.compare(call, step)
         return self._served(scope, request, step, is_an_effect)
 
     def http(self, scope: Scope, request: HttpRequest, asked: Request) -> LiveHttp | Served:
@@ -119,10 +128,16 @@ class Reruns:
             return Overridden(self._plan.overrides[name])
         if name in self._plan.live:
             return self._live.http(scope._replace(parent=""), request, asked, None)
+        if step:
+            self._unseen_effects.compare_request(request, step)
         return self._served(scope, asked, step, is_an_effect)
 
     def _served(self, scope: Scope, request: Request, step: Step | None, is_an_effect: bool) -> Served:
         replay, index = self._replay, self._index_of(scope)
+        if step and step.effect:
+            moment = next(replay.schedule.moments)
+            now = Span(current_lane(scope).name, moment, moment)
+            self.repeated.append(Repeated(step.title, span_of(step), now, waits_its_turn=False))
         if step:
             return Recorded(replay, step)
         if index.unreadable:

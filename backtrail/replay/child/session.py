@@ -350,7 +350,7 @@ class Session:
         if not gateway.has_stopped:
             gateway.unseen_effects.note_left_out([*owed, *gateway.incidental.never_made()])
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
-        self._compare_order(gateway.file_changes.compare())
+        self._compare_order([*gateway.file_changes.compare(), *gateway.reruns.repeated])
         unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())
         if elsewhere := len(gateway.index.waiting) - len(owed) - unread:
             gateway.assume(
@@ -378,14 +378,14 @@ class Session:
             tokens=observed.live_tokens + sum(map(tokens_of, gateway.served_bodies)),
         )
 
-    def _compare_order(self, file_changes: Sequence[Repeated]) -> None:
+    def _compare_order(self, besides_steps: Sequence[Repeated]) -> None:
         gateway, spans = self.gateway, self.gateway.schedule.spans
         repeated = [
             Repeated(step.title, span_of(step), spans[step.number])
             for step in gateway.own_steps
             if step.effect and step.number in spans
         ]
-        found = first_disorder([*repeated, *file_changes])
+        found = first_disorder([*repeated, *besides_steps])
         if found is None or self._plan.order != "historical":
             return
         message = f"the original had ended {found.earlier} before it began {found.later}; this run had not"

@@ -15,6 +15,7 @@ from backtrail.errors import FormatError
 from backtrail.evidence.integrity import artifact_name
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
+from backtrail.producers.capture.file_rules import looks_like_settings, portable
 from backtrail.producers.log.writer import value_content
 from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import entered, outside_run
@@ -99,6 +100,14 @@ class ReplayState:
 
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
         self.note_reason(Why.STOOD_IN if degrades else Why.ASSUMED, assumption)
+
+    def served_as_it_was(self, path: str, *, still_exists: bool) -> None:
+        what = f"{portable(path)} was served as it was; on disk it is now {'different' if still_exists else 'absent'}"
+        self.note_reason(Why.FILE_MOVED_ON, what)
+        if still_exists and looks_like_settings(path):
+            self.note_reason(
+                Why.EFFECT_NOT_COMPARED, f"{what}; if it is part of the release, list it in `release_files`"
+            )
 
     def read_from_today(self, path: str) -> None:
         self.witness.read_from_today(path)

@@ -5,13 +5,19 @@ None of this is a divergence, since each can be harmless. Each is a reason why a
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.steps import Step, calls_inside
-from backtrail.producers.capture.circumstances import HELPERS, circumstances_of
+from backtrail.producers.capture.circumstances import (
+    HELPERS,
+    circumstances_of,
+    circumstances_within_a_tool,
+    of_a_request,
+)
 from backtrail.producers.capture.file_rules import fingerprint_of
-from backtrail.producers.port.gateway import Gateway, ToolCall
+from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.requests import normalised
 from backtrail.replay.plan import Why
@@ -32,13 +38,20 @@ class UnseenEffects:
     def _doubt(self, what: str) -> None:
         self._replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
 
+    def compare_request(self, request: HttpRequest, step: Step) -> None:
+        if step.effect:
+            self.compare(
+                ToolCall(step.name, {}, role="http", circumstances=partial(of_a_request, request.headers)), step
+            )
+
     def compare(self, call: ToolCall, step: Step | None) -> None:
         """`step` is the recorded call that answers this one."""
         if not self._were_recorded:
             return
         # Whether the call is a side effect goes by what the recorder knew of it when it began.
         effect = getattr(step.start.body, "effect", "") if step else ""
-        now = members(parse(self._replay.encoded(circumstances_of(self._gateway, call._replace(effect=effect)))))
+        describe = circumstances_within_a_tool if step and step.start.parent else circumstances_of
+        now = members(parse(self._replay.encoded(describe(self._gateway, call._replace(effect=effect)))))
         if now.get(HELPERS):
             self.helpers[self._replay.redactor.label(call.name)] = now[HELPERS]
         then = self._recorded(step.start) if step else now
