@@ -175,6 +175,8 @@ def test_an_asker_of_several_tenants_lists_one_at_a_time_and_never_all(world):
     read = reading(deployment, tenants=("acme", "initech"))
     with pytest.raises(InputError, match="name one of your tenants: acme, initech"):
         read.runs(RunFilter(), 9)
+    with pytest.raises(InputError, match="name one of your tenants"):
+        read.resolve(globex.key.run_id)
     assert read.within("acme").resolve("latest") == read.resolve(str(acme.key)) == acme.key
     assert reading(deployment, tenants=None).resolve("latest") == globex.key
 
@@ -195,6 +197,17 @@ def test_each_read_that_gives_a_payload_is_logged_under_the_asker(world):
     deployment.catch_up()
     logged = reading(deployment, is_operator=True).sql("SELECT actor FROM access_log WHERE purpose = 'ticket 7'")
     assert {row["actor"] for row in logged} == set(names)
+
+
+def test_a_run_is_given_with_its_payloads_logged_as_asked_and_checked_against_the_keys_given(world):
+    deployment, acme, _ = world
+    read = reading(deployment).for_purpose("ticket 8")
+    graph = read.verified(acme.key, action="export").graph
+    assert graph.value(graph.outcome, "result") == "secret of acme"
+    deployment.catch_up()
+    logged = reading(deployment, is_operator=True).sql("SELECT action FROM access_log WHERE purpose = 'ticket 8'")
+    assert logged == [{"action": "export"}]
+    assert read.verified(acme.key, trust=deployment.keyring.trust()).intact
 
 
 def test_a_score_is_the_askers_and_a_release_is_found_by_its_whole_id(world):
