@@ -11,13 +11,15 @@ from contextvars import Context
 from pathlib import Path
 from urllib.parse import quote
 
+import httpx
+import pandas
 from fastapi.testclient import TestClient
 
 import backtrail
 from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
 from tests.refund_story import asking
-from tests.support import cli
+from tests.support import cli, http_server
 
 ADDRESS = "12 Elm Road, Leeds"
 
@@ -246,6 +248,31 @@ def test_a_run_is_not_cleared_when_the_value_went_where_no_argument_shows_it():
         "compared": (None, "may_have_decided"),
         "half stored": (None, "effect_outcome_unknown"),
         "only read": (False, "no_side_effect"),
+    }
+
+
+def test_a_value_is_followed_into_a_key_a_header_and_the_rows_that_a_library_writes():
+    def account():
+        return tool("rates", {"account": "DE4450010517", "bank": "Nord"})()["account"]
+
+    def store(value):
+        with closing(sqlite3.connect("payouts.db")) as database:
+            pandas.DataFrame({"to": [value]}).to_sql("payouts", database, if_exists="append")
+
+    with http_server(lambda handler, _: handler.reply({})) as (url, _):
+        runs = {
+            "key": run_of(lambda: act("pay", split={account(): "all"})),
+            "header": run_of(lambda: httpx.post(url, json={"order": "ORD-1001"}, headers={"Account": account()})),
+            "part": run_of(lambda: httpx.post(url, json={"order": "ORD-1001"}, headers={"Account": account()[2:]})),
+            "rows": run_of(lambda: store(account())),
+            "rows before": run_of(lambda: (store("none"), account())),
+        }
+    assert verdicts(runs, f"{runs['key']}:1", "--value", "DE4450010517") == {
+        "key": HARMED,
+        "header": HARMED,
+        "part": LOST,
+        "rows": (None, "effect_not_declared"),
+        "rows before": (False, "no_side_effect"),
     }
 
 

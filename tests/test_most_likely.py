@@ -64,6 +64,16 @@ def test_a_failure_leads_only_if_it_is_tied_to_the_value():
     assert lead(untied, "--value", "ZX-4471") == (1, "tool", False)
     assert lead(beside, "--value", "73519") == (2, "data", True)
     assert lead(tied) == (1, "tool", False)
+    unrelated = run_of(lambda: (failing("loyalty", order="ORD-1001"), act("refund", order="ORD-1001", cents=7777)))
+    assert lead(unrelated, "--value", "7777") != (1, "tool", True)
+
+
+def test_data_is_not_blamed_for_a_conversion_that_its_own_name_speaks_against():
+    def refund(field):
+        return run_of(lambda: act("refund", cents=tool("get_order", {field: 10480})()[field] * 100))
+
+    assert lead(refund("dollars"), "--value", "1048000") == (1, "data", True)
+    assert lead(refund("cents"), "--value", "1048000")[2] is False
 
 
 def test_an_altered_argument_leads_only_once_its_step_is_said_to_be_wrong():

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.effect_names import sounds_like_an_effect
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.calls import Call, is_kept
 from backtrail.forensics.causes.exposure import Exposure, Linker
@@ -19,6 +21,7 @@ from backtrail.schemas.loose_json import members, text_of
 _TRANSACTION_ENDING: Final = re.compile(
     r"(?i)\s*(?:(?P<commit>commit|end)|rollback|abort)(?: work| transaction)?[\s;]*"
 )
+_CHANGE_OF_ROWS: Final = re.compile(r"(?i)\s*(?:insert|update|delete|replace)\b")
 
 
 class LaterEffect(NamedTuple):
@@ -42,7 +45,7 @@ def _state_of_a_transaction(history: History, write: Call) -> str:
         call
         for outer in history.calls
         for call in (outer, *history.calls_within(outer))
-        if call.step.role == "database" and call.step.name == write.step.name and _follows(call, write)
+        if call.step.role == "database" and call.step.name == write.step.name and _follows(call.step, write.step)
     ]
     endings = ((_TRANSACTION_ENDING.fullmatch(text_of(members(c.arguments).get("statement"))), c) for c in later)
     commits = [None if call.failure else bool(ending["commit"]) for ending, call in endings if ending]
@@ -73,10 +76,15 @@ def _is_a_batch(call: Call) -> bool:
     return has_several_rows or ";" in text_of(arguments.get("statement")).strip("; \n")
 
 
-def _follows(call: Call, earlier: Call) -> bool:
+def _follows(call: Step, earlier: Step) -> bool:
     """Calls of different processes have no order but that of their clocks."""
-    start, other = call.step.start, earlier.step.start
+    start, other = call.start, earlier.start
     return start.seq >= other.seq if start.writer == other.writer else start.time_us >= other.time_us
+
+
+def _is_later(call: Step, since: Sequence[Step] | None) -> bool:
+    """`since` has the steps in which the turn met the fault. It is None if the whole turn came after."""
+    return since is None or any(_follows(call, step) for step in since)
 
 
 def _side_effects(history: History, call: Call) -> list[Call]:
@@ -107,8 +115,16 @@ def _why_unreadable(turn: Verification) -> Verdict | None:
     return None if turn.graph.events else Verdict(Reason.RUN_NOT_STORED, "the run is not in the store")
 
 
-def _gaps_in(turn: Verification, history: History, later: Sequence[Call], link_to: Linker) -> Iterator[Verdict]:
-    """Whatever could hide a side effect of the turn, or the way that a value took."""
+def _changes_rows(graph: Lineage, call: Step) -> bool:
+    """A library's statements are no steps, but it may be storing the agent's data, as pandas does."""
+    statement = (
+        text_of(members(graph.value(call.start, "arguments")).get("statement")) if call.role == "database" else ""
+    )
+    return bool(_CHANGE_OF_ROWS.match(statement))
+
+
+def _gaps_in(turn: Verification, history: History, since: Sequence[Step] | None, link_to: Linker) -> Iterator[Verdict]:
+    """Whatever could hide a side effect of the turn, or the way that a value took. `since` is as for `_is_later`."""
     graph = turn.graph
     if history.lacks_payloads:
         yield Verdict(Reason.PAYLOAD_NOT_KEPT, "some of its requests or results are not kept")
@@ -118,7 +134,10 @@ def _gaps_in(turn: Verification, history: History, later: Sequence[Call], link_t
         yield Verdict(Reason.RUN_INCOMPLETE, "the run has not ended, or some of its events have not arrived")
     if graph.of(Gap):
         yield Verdict(Reason.RUN_INCOMPLETE, "part of what it did was not recorded; see `backtrail verify`")
-    for call in later:
+    for write in (each for each in incidental_calls(graph) if _changes_rows(graph, each)):
+        if _is_later(write, since):
+            yield Verdict(Reason.EFFECT_NOT_DECLARED, f"a library wrote rows to {write.name}, which are not followed")
+    for call in (call for call in history.calls if _is_later(call.step, since)):
         if not call.is_effect and not call.failure and sounds_like_an_effect(call.name) and link_to(call).harmed:
             because = f"{call.name} is not declared as a side effect, but {link_to(call).because}"
             yield Verdict(Reason.EFFECT_NOT_DECLARED, because)
@@ -158,11 +177,11 @@ def aftermath_of(
             if unread_turn and any(_side_effects(history, call) for call in history.calls):
                 yield Aftermath(key, False, [], unread_turn)
             continue
-        is_all_later = was_exposed or ran_the_release
-        later = [call for call in history.calls if is_all_later or any(_follows(call, each.call) for each in here)]
+        since = None if was_exposed or ran_the_release else [each.call.step for each in here]
+        later = [call for call in history.calls if _is_later(call.step, since)]
         link_to = exposure.linker(history, encounters)
         effects = [_later_effect(history, e, link_to(e)) for call in later for e in _side_effects(history, call)]
-        gaps = list(_gaps_in(turn, history, later, link_to)) + (unread_turn if effects else [])
+        gaps = list(_gaps_in(turn, history, since, link_to)) + (unread_turn if effects else [])
         if unreadable and not seen:
             gaps.insert(0, Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {exposure.tool} answered is not kept"))
         elif effects and any(not is_kept(history.turn_named(e.run_id).graph, e.call) for e in encounters):

@@ -39,6 +39,23 @@ def _led_to(history: History, failed: Call, sighting: Sighting, call: Call | Non
     return was_the_last_read or (call is not None and _shares_an_id(call, failed))
 
 
+def _words_of(name: str) -> set[str]:
+    return {word.casefold().removesuffix("s") for word in re.findall(r"[A-Za-z][a-z]{2,}", name)}
+
+
+def _was_to_give(failed: Call, origin: Origin, call: Call | None) -> bool:
+    """Whether a read is named for what the value is used as, as `get_rate` is for `rate`. Order alone shows no cause."""
+    return not _words_of(failed.name).isdisjoint(_words_of(f"{key_of(origin.path)} {call.name if call else ''}"))
+
+
+def _converts_its_unit_wrongly(origin: Origin, working: Working) -> bool:
+    """Whether a hundredfold change may itself be the fault: only a field that is named for cents calls for one."""
+    if len(working.operands) > 1:
+        return False
+    source, target = ("cent" in key.casefold() for key in (working.operands[0].sighting.key, key_of(origin.path)))
+    return (source, target) != ((False, True) if working.result > working.operands[0].number else (True, False))
+
+
 def _could_be_worked_out(history: History, origin: Origin) -> bool:
     """Whether a value that appears nowhere may still come from what a tool returned, by sums or by rewording."""
     data = [
@@ -94,7 +111,7 @@ def _made_up(history: History, origin: Origin, call: Call | None) -> Iterator[Su
     for failed, failure in _failures_before(history, first):
         weight = Weight.PLAIN_FAULT if failure.was_raised else Weight.LIKELY
         sequel = f"The {first.cause} then came up with {value}, which appears nowhere before."
-        is_tied = is_sure and _led_to(history, failed, first, call)
+        is_tied = is_sure and _led_to(history, failed, first, call) and _was_to_give(failed, origin, call)
         yield suspect_failure(history.turn_of(first), failed, failure, weight, sequel, shown=is_tied)
     reason = f"The {first.cause} came up with {value}. Nobody said it, and no tool returned it."
     if not is_all_known:
@@ -128,7 +145,8 @@ def _worked_out(history: History, origin: Origin, working: Working) -> Iterator[
             reason = f"{quoted(origin.value)} is {working}, and {each} {'may come' if rivals else 'comes'} from {place}"
             weight = Weight.SOURCE if each.sighting.cause == "data" else Weight.DOUBTFUL
             reason = f"{reason}: {context}" if context else f"{reason}."
-            yield Suspect.at(each.sighting, reason, weight, shown=leading == [operand] and not rivals)
+            is_shown = leading == [operand] and not (rivals or _converts_its_unit_wrongly(origin, working))
+            yield Suspect.at(each.sighting, reason, weight, shown=is_shown)
     if origin.cause in ("model", "code"):
         reason = (
             f"The {origin.cause} worked out {quoted(origin.value)}, it seems as {working}, which may be the wrong sum."

@@ -11,9 +11,12 @@ from backtrail.forensics.causes.history import History, Sighting, key_of
 from backtrail.forensics.causes.matching import Needle, is_distinctive, numbers_in
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, is_a_copy, origins_of, origins_of_value, values_of
 from backtrail.forensics.causes.wording import place_of, quoted
+from backtrail.schemas.bodies import CIRCUMSTANCES
+from backtrail.schemas.keys import short_hash
 from backtrail.schemas.loose_json import members, text_of
 
 _MAX_HOPS: Final = 20  # calls through which a value is followed
+_SAYS_HOW_IT_IS_SENT: Final = re.compile(r"content-type|idempotency|version|accept|beta")  # of a header
 
 
 class Encounter(NamedTuple):
@@ -73,12 +76,24 @@ class Follower:
             yield self._verdict_on(origin, origins, hops)
         if count > MAX_VALUES or has_unreadable_arguments(turn.graph, call):
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"not all the arguments of {call.name} could be read")
+        for request in (each for each in (call, *turn.calls_within(call)) if each.step.kind == "http"):
+            yield from self._verdicts_on_headers(turn, request)
         if call.is_effect and call.step.role == "file":
             yield self._verdict_on_a_file(turn, call)
         if call.is_effect and (asked := next((each for each in self._encounters if each.is_the_whole_answer), None)):
             yield Verdict(Reason.MAY_HAVE_DECIDED, f"it asked {asked.call.title} for just that value, and then acted")
         if call.is_effect and not count:
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"{call.name} has no arguments, so what it acted on is not known")
+
+    def _verdicts_on_headers(self, turn: History, request: Call) -> Iterator[Verdict]:
+        """Only a hash of each header is stored, so a value is seen there only if it is the whole of one."""
+        start = request.step.start
+        hashes = members(turn.graph.value(start, CIRCUMSTANCES)) if CIRCUMSTANCES in start.refs else {}
+        for name, digest in hashes.items():
+            if copied := [each.value for each in self._needles if digest == short_hash(str(each.value))]:
+                yield Verdict(Reason.RESTS_ON_FAULT, f"{quoted(copied[0])} was sent in the {name}")
+            elif not _SAYS_HOW_IT_IS_SENT.search(name):
+                yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"the {name} is not stored, and may stem from the wrong value")
 
     def _verdict_on_a_file(self, turn: History, write: Call) -> Verdict:
         """What went into a file is no argument of the step that opened it."""

@@ -128,10 +128,14 @@ def _with_their_parts(sightings: Iterable[Sighting]) -> Iterator[Sighting]:
 
 
 def _arguments_of(history: History, call: Call) -> list[Sighting]:
-    step = call.step
-    return [
-        Sighting(history.run_id, step.start, step.number, "code", "arguments", *leaf) for leaf in leaves(call.arguments)
-    ]
+    """An argument's own name is no value, but an id may be a key of a table within it."""
+    step, found = call.step, leaves(call.arguments, with_keys=True)
+    values = ((path, leaf) for path, leaf in found if path[-1:] != (leaf,) or (path[1:] and _may_be_an_id(leaf)))
+    return [Sighting(history.run_id, step.start, step.number, "code", "arguments", *value) for value in values]
+
+
+def _may_be_an_id(key: Scalar) -> bool:
+    return is_distinctive(key) and not re.fullmatch(r"[A-Za-z_-]+\d?", str(key))
 
 
 def values_of(history: History, step: Step, call: Call | None = None) -> list[Sighting]:
