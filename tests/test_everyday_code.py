@@ -15,6 +15,7 @@ import pytest
 
 import backtrail
 from backtrail.schemas.bodies import SideEffect
+from tests.replaying import assert_replays_in_full, record_app
 from tests.support import cli, eventually, http_server, python, shell, verified
 
 
@@ -283,3 +284,37 @@ def test_a_replay_ends_with_the_command_that_started_it(module, ending, tmp_path
         replay.send_signal(ending)
         eventually(lambda: not psutil.wait_procs([child], 0.1)[1] or child.status() == psutil.STATUS_ZOMBIE, 20)
     assert ending == signal.SIGKILL or not list(tmp_path.glob("backtrail-replay-*"))
+
+
+def test_a_file_that_is_appended_to_has_the_originals_length_and_folder():
+    Path("out").mkdir()
+    Path("out/ledger").write_text("one\n")
+    outcome = record_app("""
+        @backtrail.agent
+        def main():
+            with open("out/ledger", "a") as file:
+                return [file.tell(), file.write("two\\n"), file.tell()]
+    """)
+    assert outcome == [4, 4, 8]
+    assert_replays_in_full(outcome)
+    Path("out/ledger").unlink()
+    Path("out").rmdir()
+    assert_replays_in_full(outcome)
+    assert not Path("out").exists()
+
+
+def test_a_found_tool_that_speaks_another_protocol_than_http_is_assumed_to_change_something():
+    record_app("""
+        import socket
+        from langchain_core.tools import tool
+        server = socket.create_server(("127.0.0.1", 0))
+        @tool
+        def courier():
+            "Tell the courier."
+            with socket.create_connection(server.getsockname()) as line:
+                line.sendall(b"EHLO shop\\r\\n")
+        @backtrail.agent
+        def main(): courier.invoke({})
+    """)
+    effects = verified("latest").graph.of(SideEffect)
+    assert [(each.body.name, each.body.effect) for each in effects] == [("send", "assumed"), ("courier", "assumed")]

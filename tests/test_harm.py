@@ -92,6 +92,8 @@ def test_a_wrong_text_is_followed_into_longer_arguments_and_through_other_calls(
         "no arguments": (lambda: look_up() and act(), LOST),
         "two sources": (said_by_the_user_too, (None, "value_ambiguous")),
         "undeclared": (lambda: tool("send_parcel")(to=look_up()), (None, "effect_not_declared")),
+        "no telling name": (lambda: tool("courier")(to=look_up()), (None, "effect_not_declared")),
+        "only read with it": (lambda: tool("find_depot")(near=look_up()), (False, "no_side_effect")),
         "unrelated": (lambda: look_up() and act("note", order="ORD-1001", text="looked up"), (False, "other_sources")),
         "another field": (lambda: look_up() and act("pay", card="CARD-7781"), (False, "other_sources")),
         "beforehand": (lambda: (act(to="9 Elm Way"), look_up()), (False, "no_side_effect")),
@@ -273,6 +275,18 @@ def test_a_value_is_followed_into_a_key_a_header_and_the_rows_that_a_library_wri
         "part": LOST,
         "rows": (None, "effect_not_declared"),
         "rows before": (False, "no_side_effect"),
+    }
+
+
+def test_an_amount_that_stands_in_the_data_and_can_also_be_worked_out_from_the_fault_is_ambiguous():
+    def refund(**order):
+        tool("get_order", order)()
+        act("refund", cents=order["cents"] * tool("policy", {"percent": 50, "days": 30})()["percent"] // 100)
+
+    runs = {"plain": run_of(lambda: refund(cents=7420)), "twice": run_of(lambda: refund(cents=4998, unit_cents=2499))}
+    assert verdicts(runs, f"{runs['plain']}:2", "--value", "50") == {
+        "plain": HARMED,
+        "twice": (None, "value_ambiguous"),
     }
 
 

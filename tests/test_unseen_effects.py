@@ -10,7 +10,7 @@ from tests.replaying import edit_app, record_app
 from tests.support import cli, http_server, python
 
 SHOP = """
-    import json, os, pathlib, sqlite3, subprocess, tempfile, urllib.request
+    import json, os, pathlib, queue, sqlite3, subprocess, tempfile, urllib.request
     import pandas, rates
     from rates import FEE
 
@@ -94,6 +94,33 @@ SHOP = """
         def __init__(self, branch): self.branch = branch
         def close_day(self): return post(Note=self.branch)
 
+    class Sender:
+        def _send(self): return 31
+    class Mailer(Sender):
+        @backtrail.tool
+        def mail(self): return self._send()
+    class Payments:
+        def capture(self): return 33
+        def unused(self): return 35
+    class Checkout:
+        def __init__(self, client): self.client = client
+        @backtrail.tool
+        def settle(self): return self.client.capture()
+    class Ledger:
+        def book(self): return 37
+    LEDGER = None
+    def start_up():
+        global LEDGER
+        LEDGER = Ledger()
+    @backtrail.tool
+    def balance(): return LEDGER and LEDGER.book()
+    def with_rule(handed):
+        @backtrail.tool
+        def apply(): return handed()
+        return apply()
+    def rule(): return 39
+    OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
+
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
     def store(*rows): pandas.DataFrame({"n": rows}).to_sql("t", sqlite3.connect("a.db"), if_exists="append", index=False)
     def in_temporary_file(use, text=""):
@@ -131,6 +158,13 @@ SHOP = """
         "code of rate": lambda: Bank().rate(),
         "code of tax": lambda: tax(),
         "code of pinned": lambda: pinned(),
+        "code of mail": lambda: Mailer().mail(),
+        "code of self.client": lambda: Checkout(Payments()).settle(),
+        "code of balance": lambda: balance(),
+        "code of handed": lambda: with_rule(rule),
+        "work on a queue": lambda: NEW and OUTBOX.put_nowait("refund"),
+        "queue that outlives": lambda: NEW and SIMPLE.put_nowait("refund"),
+        "harmless: it takes what it queued": lambda: (OUTBOX.put(1), OUTBOX.get(), queue.Queue().put(1)),
         "shop.cfg was served as it was": lambda: len(open("shop.cfg").read()),
         "value of self.branch": lambda: Desk("b" if NEW else "a").close_day(),
         "value of CART": lambda: buy(9 if NEW else 1),
@@ -176,6 +210,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
 
     edit_app("def unused(): return 1", "def unused(): return 2")
     edit_app("def other(self): return 1", "def other(self): return 2")
+    edit_app("return 35", "return 36")
     edit_app("rates.cents()", "rates.cents()  # a comment")
     assert (result := gate())["same"] == len(shop), result["unknown_runs"]
     edit_app("NEW = False", "NEW = True")
@@ -188,6 +223,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
         ("= 23", "= 24"),
         ("= 25", "= 26"),
         ("27", "28"),
+        *((f"return {number}", f"return {number + 1}") for number in (31, 33, 37, 39)),
     ):
         edit_app(old, new)
     Path("fees.json").write_text('{"post": 9}')
@@ -199,7 +235,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     reasons = {shop[run]: why for run, why in result["unknown_runs"].items()}
     assert {name: why for name, why in reasons.items() if name not in why} == {}
     assert set(shop.values()) - set(reasons) == {name for name in shop.values() if name.startswith("harmless")}
-    assert (result["same"], result["passed"]) == (5, False)
+    assert (result["same"], result["passed"]) == (6, False)
 
 
 def test_switching_the_writes_integration_off_leaves_the_other_comparisons_on():

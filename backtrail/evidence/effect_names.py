@@ -52,6 +52,13 @@ _READING_VERBS: Final = frozenset(
 )
 
 
+def _first_words(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())[:2]
+
+
+def sounds_like_a_read(name: str) -> bool:
+    return not _READING_VERBS.isdisjoint(_first_words(name))
+
+
 def sounds_like_an_effect(name: str) -> bool:
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return not _CHANGING_VERBS.isdisjoint(words[:2]) and _READING_VERBS.isdisjoint(words[:2])
+    return not _CHANGING_VERBS.isdisjoint(_first_words(name)) and not sounds_like_a_read(name)

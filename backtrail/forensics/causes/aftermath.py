@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, Final, NamedTuple
 
-from backtrail.evidence.effect_names import sounds_like_an_effect
+from backtrail.evidence.effect_names import sounds_like_a_read
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.evidence.verification import Verification
@@ -138,7 +138,8 @@ def _gaps_in(turn: Verification, history: History, since: Sequence[Step] | None,
         if _is_later(write, since):
             yield Verdict(Reason.EFFECT_NOT_DECLARED, f"a library wrote rows to {write.name}, which are not followed")
     for call in (call for call in history.calls if _is_later(call.step, since)):
-        if not call.is_effect and not call.failure and sounds_like_an_effect(call.name) and link_to(call).harmed:
+        may_change_something = call.step.role in ("tool", "mcp") and not sounds_like_a_read(call.name)
+        if may_change_something and not (call.is_effect or call.failure) and link_to(call).harmed:
             because = f"{call.name} is not declared as a side effect, but {link_to(call).because}"
             yield Verdict(Reason.EFFECT_NOT_DECLARED, because)
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
 from backtrail.evidence.contents import Scalar, leaves
+from backtrail.forensics.causes.arithmetic import Working, working_of
 from backtrail.forensics.causes.calls import Call, has_unreadable_arguments
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict, gravest, may_be_derived
 from backtrail.forensics.causes.history import History, Sighting, key_of
-from backtrail.forensics.causes.matching import Needle, is_distinctive, numbers_in
+from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, numbers_in
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, is_a_copy, origins_of, origins_of_value, values_of
 from backtrail.forensics.causes.wording import place_of, quoted
 from backtrail.schemas.bodies import CIRCUMSTANCES
@@ -74,6 +75,8 @@ class Follower:
                 origins += origins_of_value(turn, each, needle)
         for origin in origins:
             yield self._verdict_on(origin, origins, hops)
+            if (working := _other_working(turn, call, origin)) and self._uses_the_fault(working):
+                yield Verdict(Reason.VALUE_AMBIGUOUS, f"{_named(origin)} was given as it is, but is also {working}")
         if count > MAX_VALUES or has_unreadable_arguments(turn.graph, call):
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"not all the arguments of {call.name} could be read")
         for request in (each for each in (call, *turn.calls_within(call)) if each.step.kind == "http"):
@@ -84,6 +87,9 @@ class Follower:
             yield Verdict(Reason.MAY_HAVE_DECIDED, f"it asked {asked.call.title} for just that value, and then acted")
         if call.is_effect and not count:
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"{call.name} has no arguments, so what it acted on is not known")
+
+    def _uses_the_fault(self, working: Working) -> bool:
+        return any(is_among(each.sighting, met.wrong) for each in working.operands for met in self._encounters)
 
     def _verdicts_on_headers(self, turn: History, request: Call) -> Iterator[Verdict]:
         """Only a hash of each header is stored, so a value is seen there only if it is the whole of one."""
@@ -177,6 +183,12 @@ class Follower:
             return turns.index(sighting.run_id) < turns.index(first.run_id)
         start = first.call.step.start
         return sighting.event.writer == start.writer and sighting.event.seq <= start.seq
+
+
+def _other_working(turn: History, call: Call, origin: Origin) -> Working | None:
+    """An amount that stands in the data may have been worked out all the same, and match by chance."""
+    number = None if origin.working or isinstance(origin.value, bool) else number_of(origin.value)
+    return working_of(number, turn.before(call.step.start)) if number and call.is_effect else None
 
 
 def _own_words(origin: Origin, siblings: Sequence[Origin]) -> Scalar:

@@ -75,6 +75,9 @@ class Tool:
                 arguments=named_arguments(self._signature, args, kwargs),
                 version=self.resolved_version,
                 function=self.function,
+                holder=getattr(self.function, "__self__", args[0] if args else None)
+                if self.template.is_method
+                else None,
                 operation_id=None if self.operation is None else derive(self.operation, args, kwargs),
                 idempotency_key=derive(self.idempotency_key, args, kwargs),
                 snapshot=derive(self.snapshot, args, kwargs),

@@ -15,6 +15,7 @@ from typing import Any, Final
 
 from backtrail.producers.capture.file_askers import has_temporary_files, is_own_temporary
 from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.capture.tool_objects import code_handed_to
 from backtrail.producers.capture.tool_variables import plain_data_in, variables_read_by
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
@@ -79,7 +80,7 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
         if call.function is not None and (reach := reach_of(call.function, call.validator)):
             if call.name not in run.memo.described_tools:
                 run.memo.described_tools.add(call.name)
-                found[HELPERS] = reach.version
+                found |= {HELPERS: reach.version, **code_handed_to(call, reach)}
             found |= {f"value of {name}": value for name, value in variables_read_by(call.function, reach).items()}
         if call.context is not None and not run.memo.counts[_CONTEXTS]:  # later on, it holds what tools have put there
             run.memo.counts[_CONTEXTS] += 1

@@ -12,9 +12,10 @@ from typing import Any, Final
 
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import raise_to_agent
+from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import HttpReply, HttpRequest, Scope, Served, ToolCall, ending_of
 from backtrail.producers.port.scope import current, current_replay, default_scope, outside_run
-from backtrail.schemas.bodies import ABANDONED, RAISED, RETURNED
+from backtrail.schemas.bodies import ABANDONED, ASSUMED, RAISED, RETURNED
 
 _RELAY_TIMEOUT_S: Final = 600
 
@@ -34,6 +35,7 @@ class Connection:
         self._far_end = far_end
         self._exchange: Any = None
         self._is_followed = True
+        self._told_call = ""  # the last call within which bytes that cannot be followed were sent
 
     @property
     def is_replayed(self) -> bool:
@@ -47,11 +49,18 @@ class Connection:
 
     def sending(self, data: bytes) -> None:
         """Called before the bytes go, so that a side effect's intent is on disk first."""
+        scope = current() or (default_scope() if self.is_replayed else None)
+        if scope and data and self._is_followed:
+            self._follow(scope, data)
+        is_in_a_new_call = scope and scope.parent not in ("", self._told_call) and not scope.gateway.replay
+        if scope and data and is_in_a_new_call and not self._is_followed:
+            # Nobody can tell what such a message does, so it counts as a POST would.
+            self._told_call = scope.parent
+            cross(scope, ToolCall("send", {"host": str(self.address[0])}, role="socket", effect=ASSUMED), lambda: None)
+
+    def _follow(self, scope: Scope, data: bytes) -> None:
         from backtrail.producers.capture import wire_http  # few programs need h11
 
-        scope = current() or (default_scope() if self.is_replayed else None)
-        if not (self._is_followed and scope and data):
-            return
         if self._exchange is None or self._exchange.is_over:
             if not wire_http.begins_a_request(data):
                 self._give_up("a socket that does not speak HTTP/1.1")

@@ -6,6 +6,7 @@ frameworks which inspect it see no difference. The stub hands the original funct
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any, Final
@@ -47,6 +48,11 @@ class _Entry:
         original = FunctionType(self.code, carrier.__globals__, None, None, carrier.__closure__)
         run = self.hook.run_async if self.code.co_flags & inspect.CO_COROUTINE else self.hook.run
         return run(original, args, kwargs)
+
+
+def unwrapped(function: Any) -> Any:
+    """What lies within a `partial` and its decorators."""
+    return inspect.unwrap(function.func if isinstance(function, partial) else function)
 
 
 def original_code(code: CodeType) -> CodeType:

@@ -89,9 +89,9 @@ def _observe(access: _Access, name: str, read: Callable[[], Any], *, incidental:
         replay = current_replay()
         if replay is None or replay.is_in_scratch(access.path) or access.scope.parent:
             return
-        if name not in ("read", "list"):
+        if name not in ("read", "list", "length"):
             _note_todays_status(replay, access.path)
-        elif access.is_users and not is_importing():
+        elif name != "length" and access.is_users and not is_importing():
             replay.account_for(access.path)
             replay.assume(f"{rules.portable(access.path)} is not in the recording, so today's was read", degrades=True)
 
@@ -156,7 +156,26 @@ def _write(access: _Access, name: str, real: Callable[[], Any], *, replaces: boo
         memo.written_files.add(path)
     results = []
     cross(scope, _call(access, name, effect=OBSERVED), lambda: results.append(real()))
-    return results[0] if results else real()  # a replay's goes to the scratch copy
+    if results:
+        return results[0]
+    outside_run(os.makedirs, os.path.dirname(path), exist_ok=True)  # the original found the folder there
+    return real()  # a replay's goes to the scratch copy
+
+
+def _append(access: _Access, opening: Callable[[], Any]) -> Any:
+    """A file that is opened to append says where it ends, so a replay's copy is given the original's length."""
+    is_first = access.is_users and not (access.scope.parent or access.path in access.scope.gateway.memo.written_files)
+    is_recorded = is_first and not (process.replays_an_older_run or is_temporary(access.path) or is_importing())
+    length = _observe(access, "length", partial(_length_of, access.path), incidental=True) if is_recorded else None
+    file = _write(access, "write", opening)
+    if length is not None and (replay := current_replay()) and replay.is_in_scratch(access.path):
+        os.ftruncate(file.fileno(), length)
+        file.seek(0, os.SEEK_END)
+    return file
+
+
+def _length_of(path: str) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
 def _patch_open(real: Function) -> Function:
@@ -174,6 +193,8 @@ def _patch_open(real: Function) -> Function:
         opened = partial(real, file, mode, *args, **kwargs)
         if not set(mode) & set("wax+"):
             return opened()
+        if "a" in mode and "+" not in mode:
+            return _append(access, opened)
         return _write(access, "write", opened, replaces="w" in mode or "x" in mode)
 
     return captured

@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import PurePath
 from typing import Any
 
-from backtrail.producers.hooking.interception import original_code
+from backtrail.producers.hooking.interception import original_code, unwrapped
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.values.identity import content_sha256
 
@@ -37,8 +37,7 @@ def code_version(code: Any) -> str:
 
 def source_version(function: Any) -> str:
     """A hash of the function's own source, or "" if there is none to read."""
-    function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
-    code = getattr(function, "__code__", None)
+    code = getattr(unwrapped(function), "__code__", None)
     return code_version(original_code(code)) if code else ""
 
 

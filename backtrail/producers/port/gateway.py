@@ -109,6 +109,7 @@ class ToolCall(NamedTuple):
     incidental: bool = False  # see `ToolAction`
     billed_as: str = ""  # see `ToolAction`
     function: Any = None  # the tool's own, if it has one
+    holder: Any = None  # the object, if that function is a method
     validator: type | None = None  # the class with which a framework checks and fills in the arguments
     context: Any = None  # what a framework gives the tool beside the model's arguments
     circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`

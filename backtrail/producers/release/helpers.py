@@ -10,9 +10,9 @@ import linecache
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from hashlib import sha256
 from importlib.util import resolve_name
 from itertools import islice
@@ -21,11 +21,13 @@ from types import CodeType, FunctionType
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.ownership import is_users
-from backtrail.producers.hooking.interception import original_code
+from backtrail.producers.hooking.interception import original_code, unwrapped
 from backtrail.producers.release.manifest import Entry, data_files_in_use, parsed, sources_of, users_files_imported_by
 
 _MAX_DEFINITIONS: Final = 2000
 _FUNCTIONS: Final = (ast.FunctionDef, ast.AsyncFunctionDef)
+# Methods that run without being named.
+_IMPLIED: Final = ("__init__", "__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__setitem__")
 _ONLY_READS: Final = frozenset(
     ("get", "items", "keys", "values", "copy", "count", "index", "format", "join", "split", "strip", "lower", "upper")
 )
@@ -44,6 +46,8 @@ class Reach(NamedTuple):
     version: str  # a hash of all that code, and of the files that it names
     variables: frozenset[tuple[str, str]]  # of modules, each as the module's name and its own
     own_names: frozenset[str]  # in the tool's own body, which includes its closure; `self.name` for an attribute
+    named: frozenset[tuple[str, str]]  # as `variables`, with those that it changes
+    attributes: frozenset[str]  # the names that follow a dot anywhere in that code
 
 
 def _root_of(node: ast.AST) -> str:
@@ -130,22 +134,53 @@ def _locals_of(function: ast.AST) -> set[str]:
     return (assigned | parameters) - {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
 
 
-def _named(module: str, name: str, attributes: set[str], depth: int = 0) -> Iterator[_Definition]:
+@lru_cache(maxsize=256)
+def _assignments_in_functions(file: str) -> Mapping[str, list[ast.AST]]:
+    """By each of a module's names, the simple statements in its functions that set or fill it."""
+    statements = defaultdict[str, list[ast.AST]](list)
+    for function in (node for node in ast.walk(_tree_of(file)) if isinstance(node, _FUNCTIONS)):
+        own = _locals_of(function)
+        for statement in (node for node in ast.walk(function) if isinstance(node, ast.stmt)):
+            for name in set(_names_set_by(statement)) - own:
+                statements[name].append(statement)
+    return statements
+
+
+def _put_in_later(module: str, name: str, depth: int) -> Iterator[_Definition]:
+    """The classes and functions that start-up code puts into a variable. A replay of one function never runs that code.
+
+    A function that the statement only calls is left out, since it may be the agent itself.
+    """
+    nodes = [node for each in _assignments_in_functions(_file_of(module)).get(name, ()) for node in ast.walk(each)]
+    called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    for other in sorted({node.id for node in nodes if isinstance(node, ast.Name)} - {name}):
+        for found in _named(module, other, attributes, depth + 1, later=False):
+            is_handed_over = isinstance(found.node, _FUNCTIONS) and found.node.name not in called
+            if is_handed_over or isinstance(found.node, ast.ClassDef):
+                yield found
+
+
+def _named(
+    module: str, name: str, attributes: set[str], depth: int = 0, *, later: bool = True
+) -> Iterator[_Definition]:
     """The definitions behind a module's name. If that is another module, they are those of its `attributes`."""
     if depth > 10 or not (file := _file_of(module)):
         return
     members = vars(sys.modules[module])
     if inspect.ismodule(value := members.get(name)):
         for attribute in sorted(attributes):
-            yield from _named(value.__name__, attribute, attributes - {attribute}, depth + 1)
+            yield from _named(value.__name__, attribute, attributes - {attribute}, depth + 1, later=later)
         return
     for node in _bindings_in(file).get(name, ()):
         if isinstance(node, ast.ImportFrom):
             source = resolve_name("." * node.level + (node.module or ""), members.get("__package__"))
             original = next(alias.name for alias in node.names if (alias.asname or alias.name) == name)
-            yield from _named(source, original, attributes, depth + 1)
+            yield from _named(source, original, attributes, depth + 1, later=later)
         elif not isinstance(node, ast.Import):
             yield _Definition(module, node, name=name)
+    if later:
+        yield from _put_in_later(module, name, depth)
     if type(value) in (dict, list, tuple):  # a registry, which decorators in any module may have filled
         members_of_it: Any = value.values() if isinstance(value, dict) else value
         for function in list(islice(members_of_it, _MAX_DEFINITIONS)):
@@ -168,14 +203,25 @@ def _used_by(definition: _Definition) -> Iterator[_Definition]:
     read = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
     for name in sorted(read - own):
         yield from _named(definition.module, name, attributes)
-    for member in definition.owner.body if definition.owner else ():
-        is_a_method_in_use = isinstance(member, _FUNCTIONS) and member.name in {*attributes, "__init__"}
+    if definition.owner:
+        yield from _members_in_use(definition.module, definition.owner, attributes)
+
+
+def _members_in_use(module: str, owner: ast.ClassDef, attributes: Set[str], depth: int = 0) -> Iterator[_Definition]:
+    """Of a class and of those that it inherits from."""
+    for member in owner.body:
+        is_a_method_in_use = isinstance(member, _FUNCTIONS) and (member.name in attributes or member.name in _IMPLIED)
         if is_a_method_in_use or not attributes.isdisjoint(_names_set_by(member)):
-            yield definition._replace(node=member, name="")
+            yield _Definition(module, member, owner)
+    for base in owner.bases if depth < 10 else ():
+        path = {each.attr for each in ast.walk(base) if isinstance(each, ast.Attribute)}
+        for found in _named(module, _root_of(base), path):
+            if isinstance(found.node, ast.ClassDef) and found.node is not owner:
+                yield from _members_in_use(found.module, found.node, attributes, depth + 1)
 
 
 def _module_and_code(function: Any) -> tuple[str, CodeType | None]:
-    function = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    function = unwrapped(function)
     code = getattr(function, "__code__", None)
     return getattr(function, "__globals__", {}).get("__name__", ""), code and original_code(code)
 
@@ -210,7 +256,12 @@ def _hashes_of_late_imports(functions: Iterable[_Definition]) -> Iterator[str]:
 def _reach(module: str, code: CodeType | None, schema: tuple[str, str]) -> Reach | None:
     if not (tool := _definition_of(module, code)):
         return None
-    found = [tool, *_named(*schema, set())]
+    return _reach_from(
+        [tool, *_named(*schema, set())], frozenset(map(_root_of, ast.walk(tool.node))) - _changed_in(tool.node)
+    )
+
+
+def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset()) -> Reach:
     seen = {each.node for each in found}
     for definition in found:  # the list grows
         for used in _used_by(definition):
@@ -222,8 +273,19 @@ def _reach(module: str, code: CodeType | None, schema: tuple[str, str]) -> Reach
     return Reach(
         version=sha256("\n".join(texts).encode("utf-8", "replace")).hexdigest()[:16],
         variables=frozenset((each.module, each.name) for each in found if each.name and each.name not in changed),
-        own_names=frozenset(map(_root_of, ast.walk(tool.node))) - _changed_in(tool.node),
+        own_names=own_names,
+        named=frozenset((each.module, each.name) for each in found if each.name),
+        attributes=frozenset(each.attr for node in seen for each in ast.walk(node) if isinstance(each, ast.Attribute)),
     )
+
+
+@lru_cache(maxsize=4096)
+def reach_of_members(module: str, name: str, attributes: frozenset[str]) -> Reach | None:
+    """Of those members of one of the user's classes that have these names. None if its source cannot be found."""
+    classes = ast.walk(_tree_of(file)) if (file := _file_of(module)) else ()
+    owners = [node for node in classes if isinstance(node, ast.ClassDef) and node.name == name]
+    members = [member for owner in owners for member in _members_in_use(module, owner, attributes)]
+    return _reach_from(members) if owners else None
 
 
 def reach_of(function: Any, schema: Any = None) -> Reach | None:

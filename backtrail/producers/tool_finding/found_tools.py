@@ -166,7 +166,9 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = {name: value for name, value in given.items() if not _is_injected(value)}
     own = inspect.unwrap(function)
     bound = MethodType(own, args[0]) if is_method and args[0] is not None else own
-    call = ToolCall(name, arguments, version=code_version(code), is_found=True, function=bound)
+    call = ToolCall(
+        name, arguments, version=code_version(code), is_found=True, function=bound, holder=reachable.get("self")
+    )
     if code.co_flags & inspect.CO_GENERATOR:
         return boundary.through_generator(scope, call, start)
     if code.co_flags & inspect.CO_ASYNC_GENERATOR:

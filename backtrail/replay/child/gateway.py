@@ -89,6 +89,7 @@ class ReplayGateway(ReplayState):
         if not self.made:
             self.root, self.memo = Lane(self), Memo()
             adopt_lane(self.root)
+            self.queued_work.begin_the_run()
             if self.overlay:
                 self.overlay.opened_early.begin_the_run()
 

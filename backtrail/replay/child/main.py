@@ -48,6 +48,7 @@ class Child:
         self.guard = Guard(gateway, self._writable)
         self.guard.install()
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
+        gateway.queued_work.install()
         gateway.witness.install()
 
     def _enter(self, folder: Path, *, will_fork: bool = False) -> Plan:
@@ -74,10 +75,12 @@ class Child:
         """In a fork: keep the hooks and the code that is loaded, and be another replay."""
         overlay, declared_tools = self.session.gateway.overlay, self.session.gateway.declared_tools
         witness = self.session.gateway.witness  # which has seen what the import opened
+        queued_work = self.session.gateway.queued_work
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder / "out" / "scratch")
         self._enter(folder)
         self.session.gateway.overlay, self.guard.lets_fork = overlay, False
         self.session.gateway.declared_tools, self.session.gateway.witness = declared_tools, witness
+        self.session.gateway.queued_work = queued_work
         self.guard.report_to(self.session.gateway, self._writable)
         if overlay:
             overlay.move_to(str(folder / "out" / "disk"), self._writable)

@@ -331,6 +331,9 @@ class Session:
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
         observed.served = len(gateway.served_bodies)
+        if gateway.queued_work.is_any_left:
+            what = "it put work on a queue that outlives the run, and what becomes of that work was not compared"
+            gateway.note_reason(Why.EFFECT_NOT_COMPARED, what)
         if not self._plan.release:
             observed.changed_tools = gateway.reruns.changed_but_not_run(
                 gateway.unseen_effects.tools_with_other_helpers()

@@ -23,6 +23,7 @@ from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.restoration import Restorer
 from backtrail.replay.child.openings import PythonWitness, reading_for_backtrail
 from backtrail.replay.child.overlay import Overlay
+from backtrail.replay.child.queued_work import QueuedWork
 from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.effects import effect_of
@@ -55,6 +56,7 @@ class ReplayState:
         self.has_native_copies = False  # whether native code was given a path in the scratch copy
         self.overlay: Overlay | None = None
         self.witness = PythonWitness()
+        self.queued_work = QueuedWork()
         self.schedule = Schedule(graph, self.own_steps, plan.order)
         self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
         self.declared_tools: list[tuple[str, Callable[[], str]]] = []  # each name, and what gives its version

@@ -17,6 +17,7 @@ from backtrail.producers.capture.circumstances import (
     of_a_request,
 )
 from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.capture.tool_objects import HANDED_CODE
 from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.requests import normalised
@@ -56,7 +57,9 @@ class UnseenEffects:
             self.helpers[self._replay.redactor.label(call.name)] = now[HELPERS]
         then = self._recorded(step.start) if step else now
         for name in sorted((now.keys() | then.keys()) - {HELPERS}):
-            old, new = then.get(name, ""), now.get(name, "")
+            # An object that is made on first use, or at start-up, may be there on one side alone.
+            absent = None if name.startswith(HANDED_CODE) else ""
+            old, new = then.get(name, absent), now.get(name, absent)
             if step and None not in (old, new) and normalised(old) != normalised(new):
                 self._doubt(f"{step.title} has the same arguments, but not the same {name}")
 
