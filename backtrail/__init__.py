@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from backtrail.common.relayed_variables import restore_relayed_variables as _restore_relayed_variables
+
 if TYPE_CHECKING:
     from backtrail.client import Client
     from backtrail.errors import BacktrailError, RecordingError
@@ -51,6 +53,8 @@ _HOMES = {
     "producers.recording.lifecycle": "flush",
     "producers.values.identity": "Alias",
 }
+
+_restore_relayed_variables()
 
 if not TYPE_CHECKING:
 

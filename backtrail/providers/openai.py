@@ -3,6 +3,7 @@
 import re
 from typing import Any, Final
 
+from backtrail.providers import realtime
 from backtrail.providers.base import BATCH, Answer, Json, Prompt, Provider, RequestedCall, Route, as_turns, json_frames
 from backtrail.providers.usage import FILE_SEARCHES, WEB_SEARCHES, add_count, check_total, other_counts, terms_in
 from backtrail.schemas.loose_json import integer, members, number, objects, parse, text_of
@@ -13,7 +14,7 @@ _COUNTED: Final = frozenset(
     (
         "prompt_tokens", "input_tokens", "completion_tokens", "output_tokens", "total_tokens", "cached_tokens",
         "cache_read_input_tokens", "prompt_cache_hit_tokens", "cache_creation_input_tokens",
-        "prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens",
+        "prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens", "input_token_details.cached_tokens",
         "prompt_tokens_details.cache_write_tokens", "input_tokens_details.cache_write_tokens",
         "prompt_tokens_details.cache_creation_tokens",
         "completion_tokens_details.reasoning_tokens", "output_tokens_details.reasoning_tokens",
@@ -74,7 +75,9 @@ def read_answer(response: bytes) -> Answer:
 
 def _read_usage(answer: Answer, usage: Json) -> None:
     """The totals already hold their details. That is so even where LiteLLM adds Anthropic's names for them."""
-    sent = members(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    sent = members(
+        usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage.get("input_token_details")
+    )
     made = members(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
     answer.input_tokens = integer(usage.get("prompt_tokens"), usage.get("input_tokens"), answer.input_tokens)
     answer.output_tokens = integer(usage.get("completion_tokens"), usage.get("output_tokens"), answer.output_tokens)
@@ -119,7 +122,11 @@ def _count_server_tools(answer: Answer, whole: Json, output: list[Json]) -> None
 def _read_output(answer: Answer, items: list[Json]) -> None:
     """The Responses API ends a stream by repeating the whole output, which replaces its pieces."""
     messages = (item for item in items if item.get("type") != "reasoning")
-    answer.text = "".join(text_of(part.get("text")) for item in messages for part in objects(item.get("content")))
+    answer.text = "".join(
+        text_of(part.get("text") or part.get("transcript"))
+        for item in messages
+        for part in objects(item.get("content"))
+    )
     answer.tool_calls = [
         RequestedCall(
             id=text_of(item.get("call_id") or item.get("id")),
@@ -165,6 +172,7 @@ PROVIDER: Final = Provider(
         Route(_RESPONSES, "responses", body_has=["prompt", "id"]),  # a stored prompt names the model
         Route(_RESPONSES, "responses", body_has=["previous_response_id"]),
         Route(re.compile(r"/(?:v1|openai)/responses/compact/?$"), "responses", body_has=["model"]),
+        Route(realtime.PATH, "realtime", body_has=["model", "input"]),  # a turn on its WebSocket
         Route(re.compile(r"/deployments/([^/]+)/images/generations/?$"), "images", body_has=["prompt"]),
         Route(re.compile(r"/(?:v1|openai)/images/generations/?$"), "images", body_has=["prompt"]),
         Route(re.compile(r"/v1/completions/?$"), "completions", body_has=["model"]),

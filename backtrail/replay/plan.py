@@ -126,7 +126,17 @@ class Openings(_Model):
     accounted_for: set[str] = set()  # the replay has compared these with the recording, or has reported them already
     variables: set[str] = set()  # of the environment, which the user's own code asked for
     prefixes: list[str] = []  # where the replay's Python is installed
+    ports: set[int] = set()  # on which the program itself listened
     is_whole: bool = True
+
+    def add(self, other: "Openings") -> None:
+        self.for_the_agent |= other.for_the_agent
+        self.accounted_for |= other.accounted_for
+        self.variables |= other.variables
+        self.ports |= other.ports
+        self.is_whole &= other.is_whole
+        for path, count in other.for_backtrail.items():
+            self.for_backtrail[path] = self.for_backtrail.get(path, 0) + count
 
 
 class Divergence(_Model):

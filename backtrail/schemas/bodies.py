@@ -24,6 +24,12 @@ ASSUMED: Final = "assumed"  # a program, or an HTTP method that may change state
 
 # The roles of calls that are no tools, and that were captured where the run met the world.
 BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint"))
+MESSAGE: Final = "message"  # the role of what passes on a channel; see `evidence/channels.py`
+
+# The names of incidental calls which show that a replay's sandbox must give it something of its own.
+NEEDS_A_TERMINAL: Final = "open a terminal"
+NEEDS_LOOPBACK: Final = "bind"
+NEEDS_WORKERS: Final = "start a worker"
 
 IN_THE_RELEASE: Final = "in the release"  # how a file that was read is `kept`, if only its hash is
 CIRCUMSTANCES: Final = "circumstances"  # a payload of a `ToolAction`, which only a replay reads

@@ -15,6 +15,7 @@ from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import BacktrailError, InputError
 from backtrail.producers.api.tools import choose_wrapper
 from backtrail.producers.hooking.guard import contained
+from backtrail.producers.port.boundary import tool_scope
 from backtrail.producers.port.functions import import_name, name_of, named_arguments, signature_of, source_file
 from backtrail.producers.port.gateway import NO_VALUE, RunOptions, Scope, ending_of
 from backtrail.producers.port.scope import (
@@ -22,7 +23,6 @@ from backtrail.producers.port.scope import (
     context_scope,
     current,
     current_replay,
-    default_scope,
     entered,
 )
 from backtrail.producers.port.streams import step_through, step_through_async, stream_of, with_stream_followed
@@ -49,7 +49,7 @@ class Run:
         self._finish: Callable[[str, Any], None] = lambda ending, value: None
 
     def _begin(self) -> Scope | None:
-        outer = current() or default_scope()
+        outer = tool_scope()
         if outer and (outer.gateway.replay or self._is_part_of(outer)):
             with contained(f"the start of {self._options.name}", outer.gateway):
                 self.id, self._finish = outer.gateway.key.run_id, outer.gateway.inner_run(self._task, self._options)

@@ -1,4 +1,5 @@
 """A connection that no client's integration covers. If it speaks HTTP/1.1, each exchange is a call like any other.
+A WebSocket, and a visitor to the program's own server, each have a class that follows their bytes.
 
 In a replay the connection is one end of a pair of local sockets. Recorded responses are written to the other end, so
 that the client's own reading, polling and parsing all work as they did.
@@ -8,13 +9,14 @@ import socket
 import threading
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, Protocol
+from weakref import WeakKeyDictionary
 
-from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.capture.uncaptured import notice, use_uncaptured
 from backtrail.producers.hooking.guard import raise_to_agent
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import HttpReply, HttpRequest, Scope, Served, ToolCall, ending_of
-from backtrail.producers.port.scope import current, current_replay, default_scope, outside_run
+from backtrail.producers.port.scope import current, current_replay, default_scope, outside_run, process
 from backtrail.schemas.bodies import ABANDONED, ASSUMED, RAISED, RETURNED
 
 _RELAY_TIMEOUT_S: Final = 600
@@ -25,17 +27,87 @@ def socket_call(what: str, host: object) -> ToolCall:
     return ToolCall(what, {"host": str(host)}, role="socket", incidental=True)
 
 
+class _Follower(Protocol):
+    def sending(self, data: bytes) -> None: ...
+
+    def received(self, data: bytes) -> None: ...
+
+    def failed(self, error: BaseException | None) -> None: ...
+
+
+class _Unfollowed:
+    def sending(self, data: bytes) -> None:
+        use_uncaptured("a socket that does not speak HTTP/1.1")
+
+    received = sending
+
+    def failed(self, error: BaseException | None) -> None:
+        """Nothing was under way."""
+
+
+by_socket: "WeakKeyDictionary[Any, Connection]" = WeakKeyDictionary()  # or by stream reader, or by stream writer
+
+
 class Connection:
-    def __init__(self, address: tuple[str, int], far_end: socket.socket | None = None) -> None:
+    def __init__(
+        self, address: tuple[str, int], far_end: socket.socket | None = None, *, is_secure: bool = False
+    ) -> None:
         self.address = address
-        self.tls: tuple[Any, str | None] | None = None  # the context, and the server's name
+        self.tls: tuple[Any, str | None] | None = (
+            (None, None) if is_secure else None
+        )  # the context, and the server's name
         self.error: BaseException | None = None  # what the original raised at the point where the replay's data ends
         # Bytes that were recorded but that the socket did not take, which the client will offer again.
         self.announced_bytes = 0
+        self.own_address: tuple[Any, ...] = ()  # what a replay gives as the socket's, if it is not really connected
         self._far_end = far_end
         self._exchange: Any = None
         self._is_followed = True
         self._told_call = ""  # the last call within which bytes that cannot be followed were sent
+        self._follower: _Follower | None = None
+        self._visited: Scope | None = None
+        self._is_private = False  # between the program and itself
+
+    @classmethod
+    def of_a_visitor(cls, scope: Scope, port: int, visitors_port: int) -> "Connection":
+        from backtrail.producers.capture.visitors import Visitor  # few programs need its libraries
+
+        connection, replay = cls(("", port)), scope.gateway.replay
+        if (played := replay.visitor_at(visitors_port) if replay else None) or not replay:
+            connection._follower, connection._visited = Visitor(scope, port, played), scope
+        connection._is_private = connection._follower is None
+        return connection
+
+    @classmethod
+    def to_itself(cls) -> "Connection":
+        connection = cls(("", 0))
+        connection._is_private = True
+        return connection
+
+    @classmethod
+    def unfollowed(cls, address: tuple[str, int]) -> "Connection":
+        """One that a program opens only to learn something of the network. A replay has not really opened it."""
+        connection = cls(address)
+        connection._follower = _Unfollowed()
+        return connection
+
+    @property
+    def takes_what_was_sent(self) -> bool:
+        """Whether `sending` is to be given the bytes after they have gone, since it opens no call for them."""
+        return self._visited is not None
+
+    def _tell(self, what: str, value: Any) -> None:
+        try:
+            getattr(self._follower, what)(value)
+        except ValueError as error:
+            self._follower, self._is_private = None, self._visited is not None
+            if self._visited is None:
+                self._give_up(f"a socket whose bytes could not be followed ({str(error)[:60]})")
+            elif what == "received":  # the server's own answers are no input
+                remedy = "Let a proxy in front of it take TLS and other protocols."
+                self._visited.gateway.uncaptured("a visitor that does not speak plain HTTP/1", remedy)
+            else:
+                self._visited.gateway.uncaptured("the rest of a visit, after an answer that is not plain HTTP/1", "")
 
     @property
     def is_replayed(self) -> bool:
@@ -49,6 +121,10 @@ class Connection:
 
     def sending(self, data: bytes) -> None:
         """Called before the bytes go, so that a side effect's intent is on disk first."""
+        if self._follower or self._is_private:
+            if self._follower and data:
+                self._tell("sending", data)
+            return
         scope = current() or (default_scope() if self.is_replayed else None)
         if scope and data and self._is_followed:
             self._follow(scope, data)
@@ -71,12 +147,23 @@ class Connection:
         except ValueError as error:
             self._give_up(f"a socket whose HTTP could not be followed ({str(error)[:60]})")
             return
-        if request and request.method == "CONNECT":  # a proxy's tunnel, in which the real request follows
+        if request and "upgrade" in dict(request.headers):
+            self._upgrade(scope, request)
+        elif request and request.method == "CONNECT":  # a proxy's tunnel, in which the real request follows
             self._exchange.is_over = True
             if self._far_end:
                 self._far_end.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
         elif request:
             self._open(scope, request)
+
+    def _upgrade(self, scope: Scope, request: HttpRequest) -> None:
+        is_a_websocket = dict(request.headers)["upgrade"].lower() == "websocket"
+        if not (is_a_websocket and "websockets" in process.integrations) or (scope.parent and scope.gateway.replay):
+            self._give_up("a socket whose HTTP could not be followed (it is a WebSocket)")
+            return
+        from backtrail.producers.capture.websocket_client import WebSocketClient  # few programs need its libraries
+
+        self._exchange, self._follower = None, WebSocketClient(scope, request, self._far_end)
 
     def _open(self, scope: Scope, request: HttpRequest) -> None:
         exchange, ticket = self._exchange, scope.gateway.http(scope, request)
@@ -125,21 +212,29 @@ class Connection:
             far_end.shutdown(socket.SHUT_WR)
 
     def about_to_receive(self) -> None:
-        if self._exchange is None and self._is_followed:  # the server speaks first, as in SMTP
+        if (
+            self._exchange is None and self._is_followed and not (self._follower or self._is_private)
+        ):  # the server speaks first, as in SMTP
             self._give_up("a socket that does not speak HTTP/1.1")
 
     def received(self, data: bytes) -> None:
-        if self.is_replayed:
+        if self._follower:
+            self._tell("received", data)
+        elif self.is_replayed:
             if not data and self.error:
                 raise_to_agent(self.error)
         elif self._exchange and self._is_followed:
             self._exchange.received(data)
 
     def failed(self, error: BaseException) -> None:
-        if self._exchange and not self.is_replayed:
+        if self._follower:
+            self._tell("failed", error)
+        elif self._exchange and not self.is_replayed:
             self._exchange.end(ending_of(error), error)
 
     def closed(self) -> None:
+        if self._follower:
+            self._tell("failed", None)
         if self._exchange:
             self._exchange.end(ABANDONED)
         if self._far_end:

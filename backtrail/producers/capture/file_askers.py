@@ -6,10 +6,12 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, Final
 
+from backtrail.producers.capture.places import record_temporary
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.origins import Party, callers, module_of, party_of
+from backtrail.producers.port.scope import process
 
 _MAX_TEMPORARY: Final = 10_000
 # The standard library opens many files for itself. These modules open only what their caller names.
@@ -22,6 +24,8 @@ _WRITES_FOR_ITSELF: Final = re.compile(r"(?:logging|tempfile|py_compile|compilea
 # Backtrail's modules whose frames lie between a caller and the function that it called.
 _HOOKS: Final = (
     ".files",
+    ".file_access",
+    "._program_streams",
     ".writes",
     ".file_askers",
     ".guard",
@@ -73,7 +77,10 @@ def is_own_temporary(path: str) -> bool:
 def remember_temporary_files(tempfile: Any) -> None:
     def remembering(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         made = real(*args, **kwargs)
-        _temporary[os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made))] = bool(outermost_scope())
+        path, scope = os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made)), outermost_scope()
+        _temporary[path] = bool(scope)
+        if scope and process.is_the_agent:
+            record_temporary(scope, path)
         if len(_temporary) > _MAX_TEMPORARY:
             _temporary.pop(next(iter(_temporary)), None)
         return made

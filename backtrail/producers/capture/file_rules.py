@@ -11,7 +11,7 @@ from hashlib import file_digest
 from pathlib import Path
 from typing import Final
 
-from backtrail.producers.port.origins import is_importing
+from backtrail.producers.port.origins import is_importing, origin
 from backtrail.producers.port.scope import process
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.redaction.secret_names import is_credential_name, is_secret_name
@@ -52,6 +52,10 @@ _SECRET: Final = re.compile(
     r"|(?:[^/]*[._-])?(?:token|api_?key|key)(?:\.\w+)?|service[_-]account[^/]*)$"
     r"|/(?:\.(?:ssh|aws|gnupg|kube|azure|docker|secrets)|secrets|gcloud)/"
 )
+_APPLICATIONS_KEYS: Final = re.compile(
+    r"(?i)/\.?(?:[\w-]+[._-])?(?:(?:api_?)?keys?|tokens?|o?auth|secrets?|cred(?:ential)?s|hosts|cookies)"
+    r"(?:\.(?:json|ya?ml|toml|ini|txt))?$"
+)
 _LOG_OR_CACHE: Final = re.compile(r"(?i)\.(?:log|lock)(?:\.[\w-]+)?$|(?:^|[/_.-])(?:caches?|logs|pycache)(?:[/_.-]|$)")
 _STANDARD_LIBRARY: Final = os.path.join(sysconfig.get_path("stdlib"), "")
 _SETTINGS_FILES: Final = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".json")
@@ -74,6 +78,11 @@ def may_hold_secrets(path: str) -> bool:
 
 def holds_keys(path: str) -> bool:
     return bool(_KEYS.search(path))
+
+
+def may_hold_a_librarys_keys(path: str) -> bool:
+    """Applications keep their keys under many more names, and often under none that redaction knows."""
+    return holds_keys(path) or bool(_APPLICATIONS_KEYS.search(path))
 
 
 def is_no_input(path: str) -> bool:
@@ -128,19 +137,25 @@ def _tracked_in(repository: Path) -> frozenset[Path]:
     return frozenset(repository / os.fsdecode(name) for name in (git(repository, "ls-files", "-z") or b"").split(b"\0"))
 
 
-def is_part_of_the_release(path: str) -> bool:
+def is_named_in_the_release(path: str) -> bool:
+    """What an application's libraries read as they are imported is their own state, and no part of the release."""
+    is_read_at_import = is_importing() and not (process.is_the_agent and origin().is_housekeeping)
+    is_listed = any(fnmatch(portable(path), pattern) for pattern in process.release_files)
+    return path in data_files_in_use or is_read_at_import or is_listed
+
+
+def is_tracked(path: str) -> bool:
     """A repository that the agent only works on, away from the current folder, is its world and not its release."""
-    if (
-        path in data_files_in_use
-        or is_importing()
-        or any(fnmatch(portable(path), pattern) for pattern in process.release_files)
-    ):
-        return True
     try:
         repository = _repository_of(Path.cwd())
     except OSError:  # the current folder has been removed
         return False
     return repository is not None and Path(path) in _tracked_in(repository)
+
+
+def is_a_librarys_own(path: str) -> bool:
+    """Whether a library that writes this file does so for itself. A hidden file that git tracks is the project's."""
+    return (is_a_log_or_a_cache(path) and not is_tracked(path)) or origin().is_housekeeping
 
 
 def fingerprint_of(path: str) -> str:

@@ -55,7 +55,7 @@ def report_use(owner: Any, name: str, what: str, *, stops_a_replay: bool = True)
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     """A boundary makes its own calls outside the run's scope, or inside a call, so those are not seen here."""
-    if event in _WATCHED:
+    if event in _WATCHED or event in audit_listeners:
         _saw(event, arguments)
 
 
@@ -64,10 +64,10 @@ def _saw(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "import":
         if prepare := process.before_import.get(arguments[0]):
             prepare()
-    elif not (what := _WATCHED[event]):
-        process.environment_changes += 1
     elif listener := audit_listeners.get(event):
         listener(event, arguments)
+    elif not (what := _WATCHED[event]):
+        process.environment_changes += 1
     elif what != "sqlite" or "sqlite" not in process.integrations:
         notice(what)
 

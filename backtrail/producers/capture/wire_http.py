@@ -11,14 +11,14 @@ from backtrail.schemas.bodies import RAISED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 
 _REQUEST_LINE: Final = re.compile(rb"[A-Z]{3,7} \S+ HTTP/1\.1\r\n")
-_MAX_HEAD_BYTES: Final = 1024**2
+MAX_HEAD_BYTES: Final = 1024**2
 
 
 def begins_a_request(data: bytes) -> bool:
     return bool(_REQUEST_LINE.match(data))
 
 
-def _decoded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
+def decoded_headers(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
     return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
 
 
@@ -30,8 +30,8 @@ class Exchange:
         self.raw_request = bytearray()
         self.is_over = False
         self._scheme, self._body = scheme, bytearray()
-        self._requests = h11.Connection(h11.SERVER, max_incomplete_event_size=_MAX_HEAD_BYTES)
-        self._responses = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD_BYTES)
+        self._requests = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self._responses = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
         self._head: h11.Request | None = None
 
     def _events(self, parser: h11.Connection, data: bytes) -> Iterator[h11.Event]:
@@ -57,9 +57,7 @@ class Exchange:
         return None
 
     def _request(self, head: h11.Request) -> HttpRequest:
-        headers, target = _decoded(head.headers), head.target.decode("latin-1")
-        if "upgrade" in dict(headers):
-            raise ValueError("it is a WebSocket")
+        headers, target = decoded_headers(head.headers), head.target.decode("latin-1")
         self._responses.send(h11.Request(method=head.method, target=head.target, headers=[("host", "any")]))
         self._responses.send(h11.EndOfMessage())
         url = f"{self._scheme}://{dict(headers)['host']}{target}" if target.startswith("/") else target
@@ -72,7 +70,9 @@ class Exchange:
         try:
             for event in self._events(self._responses, data):
                 if isinstance(event, h11.Response):
-                    self.ticket.respond(event.status_code, event.reason.decode("latin-1"), _decoded(event.headers))
+                    self.ticket.respond(
+                        event.status_code, event.reason.decode("latin-1"), decoded_headers(event.headers)
+                    )
                 elif isinstance(event, h11.Data):
                     self.ticket.receive(event.data)
                 elif isinstance(event, h11.EndOfMessage):

@@ -18,15 +18,16 @@ def _name_of(owner: Any, name: str) -> str:
     return f"{owner.__module__}.{owner.__qualname__}.{name}"
 
 
-def replace(owner: Any, name: str) -> Callable[[Callable[[Function], Function]], None]:
+def replace(owner: Any, name: str, *, on_top: bool = False) -> Callable[[Callable[[Function], Function]], None]:
     """Decorates a function that takes the original and returns the hook. Raises if there is no original.
 
-    That function is called again for each call, so it must be cheap and must keep no state of its own.
+    That function is called again for each call, so it must be cheap and must keep no state of its own. `on_top` puts the
+    hook in place even where another of Backtrail's already is.
     """
 
     def apply(make: Callable[[Function], Function]) -> None:
         original = getattr(owner, name)
-        if not getattr(original, "_backtrail", False):  # one library may be imported under two names
+        if on_top or not getattr(original, "_backtrail", False):  # one library may be imported under two names
             hook = guarded(_name_of(owner, name), make, original)
             is_bound_as_a_method = hasattr(type(original), "__get__")
             replacement: Any = functools.wraps(original)(hook) if is_bound_as_a_method else Unbound(owner, name, hook)

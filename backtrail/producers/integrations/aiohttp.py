@@ -150,7 +150,7 @@ class _Session(NamedTuple):
 async def _send(session: _Session, handler: Function, args: tuple[Any, ...], _: object) -> Any:
     (outgoing,), scope = args, session.scope
     if "upgrade" in outgoing.headers:
-        return await handler(outgoing)  # a WebSocket, which shows as an uncaptured socket
+        return await handler(outgoing)  # a WebSocket, which `websockets.py` follows
     headers = [(name.lower(), value) for name, value in outgoing.headers.items()]
     described = HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing))
     ticket = scope.gateway.http(scope, described)

@@ -1,12 +1,14 @@
 """Records the clock, random and uuid reads of the user's own code, and `input`.
 
-Libraries get the real `time` and `random`: a frozen clock hangs their retries, and a shared seed drifts when they retry.
-What they read from `datetime` and `uuid` can reach a prompt, so that is recorded by the function that read it.
+Libraries get the real `time.time` and its kin, since a frozen clock hangs their retries. What they read from `datetime`
+and `uuid` can reach a prompt, so that is recorded by the function that read it. Where the whole process is the agent,
+so is what they read from `random`, `os.urandom` and `input`, and the time as text.
 """
 
 import builtins
 import datetime
 import functools
+import os
 import random
 import sys
 import time
@@ -21,12 +23,13 @@ from typing import Any, Final
 from backtrail.common.ownership import users_modules
 from backtrail.producers.hooking.guard import Hook, for_the_agent, hooks_caller, raise_to_agent, unremembered
 from backtrail.producers.hooking.interception import intercept
+from backtrail.producers.hooking.patching import replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, rebind
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.gateway import Scope
-from backtrail.producers.port.origins import Party, is_users_frame, module_of, origin, party_of
-from backtrail.producers.port.scope import CURRENT, current_lane, process
+from backtrail.producers.port.origins import Party, callers, is_users_frame, module_of, origin, party_of
+from backtrail.producers.port.scope import current_lane, named_scope, process
 
 _CLOCKS: Final = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns")
 _DRAWS: Final = (
@@ -35,7 +38,11 @@ _DRAWS: Final = (
 )  # fmt: skip
 _IMPLICIT_CLOCKS: Final = ("localtime", "gmtime", "ctime", "strftime")
 
-_MAX_LIBRARY_READS: Final = 100  # by one function, in one thread or task
+# By one function, in one thread or task.
+_MAX_LIBRARY_READS: Final = 100
+_MAX_APPLICATION_READS: Final = 2000  # where the whole process is the agent
+_IDS: Final = ("uuid.", "os.urandom")  # these are stored only if they turn up in a payload, so they need no limit
+_ID_BYTES: Final = range(4, 33)
 
 
 def _reader(frame: FrameType | None) -> FrameType | None:
@@ -55,7 +62,8 @@ def _read_by_library(scope: Scope, frame: FrameType, name: str, read: Callable[[
     reader = f"{module_of(frame)}:{frame.f_code.co_name}"
     slot, counts = f"{reader} {name} {current_lane(scope).name}", scope.gateway.memo.counts
     counts[slot] += 1
-    if counts[slot] > _MAX_LIBRARY_READS:
+    limit = _MAX_APPLICATION_READS if process.is_the_agent else _MAX_LIBRARY_READS
+    if counts[slot] > limit and not name.startswith(_IDS):
         return read()
     return scope.gateway.library_read(scope, f"{name}#{counts[slot]}", reader, read)
 
@@ -72,12 +80,12 @@ def _read_for_anyone(caller: FrameType | None, name: str, read: Callable[[], Any
 
 
 def _scope_of(caller: FrameType | None) -> Scope | None:
-    scope, frame = CURRENT.get(None), _reader(caller)
+    scope, frame = named_scope(), _reader(caller)
     return scope if scope and not scope.parent and frame and is_users_frame(frame) else None
 
 
 def _draw_id(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not CURRENT.get(None):
+    if not named_scope():
         return real(*args, **kwargs)
     caller = hooks_caller().f_back  # beyond the stub
     return _read_for_anyone(caller, name, lambda: real(*args, **kwargs))
@@ -93,7 +101,7 @@ class _Read:
         self.__module__, self.__qualname__ = module.__name__, name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if CURRENT.get(None):
+        if named_scope():
             return self._hook.run(self._real, args, kwargs, sys._getframe().f_back)
         return self._real(*args, **kwargs)
 
@@ -104,7 +112,24 @@ class _Read:
 def _read_for_the_user(name: str, how: Any, caller: FrameType | None, real: Any, args: Any, kwargs: Any) -> Any:
     if scope := _scope_of(caller):
         return how(partial(scope.gateway.ambient, scope), name, real, *args, **kwargs)
+    is_a_running_clock = name.removeprefix("time.") in _CLOCKS
+    scope = outermost_scope() if process.is_the_agent and not is_a_running_clock else None
+    if scope and caller and party_of(caller) is Party.LIBRARY:
+        return how(partial(_read_by_library, scope, caller), name, real, *args, **kwargs)
     return real(*args, **kwargs)
+
+
+def _drawing_bytes(real: Callable[..., Any]) -> Callable[..., Any]:
+    def captured(size: Any, /) -> Any:
+        scope = outermost_scope() if process.is_the_agent and type(size) is int and size in _ID_BYTES else None
+        if scope is None:
+            return real(size)
+        frame = next((f for f in callers(hooks_caller()) if module_of(f) not in ("random", "secrets")), None)
+        if frame is None or party_of(frame) not in (Party.USER, Party.LIBRARY):
+            return real(size)
+        return _read_by_library(scope, frame, f"os.urandom/{size}", lambda: real(size))
+
+    return captured
 
 
 Through = Callable[[str, Callable[[], Any]], Any]
@@ -172,7 +197,7 @@ def _class_method_swap(cls: type, name: str) -> Swap:
     hook = Hook(label, partial(_read_by_class, label))
 
     def read(owner: type, /, *args: Any, **kwargs: Any) -> Any:
-        if not CURRENT.get(None) or owner not in (datetime.date, datetime.datetime):
+        if not named_scope() or owner not in (datetime.date, datetime.datetime):
             return real(owner, *args, **kwargs)
         return hook.run(real, (owner, *args), kwargs, sys._getframe().f_back)
 
@@ -197,6 +222,9 @@ def _patch_random_sources(_: Any) -> None:
     for swap in swaps:
         swap.exchange(swap.real, swap.hook)
     rebind(users_modules(), ((swap.real, swap.hook) for swap in swaps))
+    if process.is_the_agent:
+        replace_builtin(os, "urandom", _drawing_bytes)
+        vars(random)["_urandom"] = os.urandom  # which `secrets` draws from
     for name in ("uuid1", "uuid4", "uuid7"):
         if hasattr(uuid, name):
             intercept(getattr(uuid, name), partial(_draw_id, f"uuid.{name}"))

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -15,11 +16,24 @@ from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.gateway import Lane, Scope
 from backtrail.producers.port.origins import is_users_frame, origin
-from backtrail.producers.port.scope import current, entered, lane_ended, lane_for, outside_run, task_lanes, thread
+from backtrail.producers.port.scope import (
+    current,
+    current_replay,
+    default_scope,
+    entered,
+    lane_ended,
+    lane_for,
+    outside_run,
+    process,
+    task_lanes,
+    thread,
+)
 from backtrail.producers.recording.installation import prepare
 from backtrail.producers.recording.lifecycle import resumed
+from backtrail.producers.values.encoding import encode_value
 
 _FINISHING_WAIT_S: Final = 5
+_MAX_NAMING_NODES: Final = 1000
 _completions = itertools.count()
 _completion_of: "WeakKeyDictionary[Future[Any], list[int]]" = WeakKeyDictionary()
 
@@ -37,12 +51,15 @@ def _start_thread(start: Function) -> Function:
     def carried_start(self: threading.Thread) -> Any:
         if scope := current():
             run = self.run
-            if not is_users_frame(hooks_caller()) and (self.daemon or origin().is_housekeeping):
+            is_a_librarys = not is_users_frame(hooks_caller())
+            if is_a_librarys and not process.is_the_agent and (self.daemon or origin().is_housekeeping):
                 # A library's own exporter or pool, which only happens to start during this run.
                 vars(self)["run"] = partial(_run_in, None, None, run)
             else:
                 lane = lane_for(scope, getattr(self, "_target", None) or run)
                 vars(self)["run"] = partial(_run_thread, scope._replace(lingers=not self.daemon), lane, run)
+        elif process.is_the_agent and not current_replay():  # its empty context would put it back into the run
+            vars(self)["run"] = partial(_run_in, None, None, self.run)
         return start(self)
 
     return carried_start
@@ -142,29 +159,37 @@ def _patch_uvloop(uvloop: Any) -> None:
     replace(uvloop.Loop, "create_task")(_create_task)
 
 
-def _resumed(token: str, work: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _resumed(token: str, lane: str, work: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """`lane` is empty unless the whole process is the agent. Then a job's lane is named by its arguments too."""
     with contained("work in another process"):
         prepare()  # a spawned worker arrives here with no hook in place
-    with resumed(token):
-        return work(*args, **kwargs)
+    with entered(default_scope()) if current_replay() else resumed(token):
+        if not (lane and (scope := current())):
+            return work(*args, **kwargs)
+        given = encode_value(args, max_nodes=_MAX_NAMING_NODES).data
+        return _run_in(scope, Lane(scope.gateway, f"{zlib.crc32(lane.encode() + given):08x}"), work, *args, **kwargs)
+
+
+def _lane_of_a_job(scope: Scope, work: Function) -> str:
+    return lane_for(scope, work).name if process.is_the_agent else ""
 
 
 def _patch_process_executor(module: Any) -> None:
     @replace(module.ProcessPoolExecutor, "submit")
     def _(submit: Function) -> Function:
         def carried_submit(self: Any, work: Function, /, *args: Any, **kwargs: Any) -> Any:
-            if (scope := current()) is None or scope.gateway.replay:
+            if (scope := current()) is None or (scope.gateway.replay and not process.is_the_agent):
                 return submit(self, work, *args, **kwargs)
-            token = scope.gateway.hand_off(scope)
+            token, lane = scope.gateway.hand_off(scope), _lane_of_a_job(scope, work)
 
             def close_unless_run(future: Future[Any] | None) -> None:
                 if future is None or future.cancelled():
                     with contained("work in another process", scope.gateway):
-                        _resumed(token, bool)
+                        _resumed(token, "", bool)
 
             try:
                 with entered(None):
-                    future = submit(self, _resumed, token, work, *args, **kwargs)
+                    future = submit(self, _resumed, token, lane, work, *args, **kwargs)
             except BaseException:
                 close_unless_run(None)
                 raise
@@ -189,7 +214,9 @@ def _patch_pool(module: Any) -> None:
                 if isinstance(self, module.ThreadPool):
                     func = partial(_run_in, scope, None, func)
                 else:  # the function may run any number of times, so its writers cannot be declared
-                    func = partial(_resumed, scope.gateway.hand_off(scope, declared=False), func)
+                    func = partial(
+                        _resumed, scope.gateway.hand_off(scope, declared=False), _lane_of_a_job(scope, func), func
+                    )
             return method(self, func, *args, **kwargs)
 
         return carried

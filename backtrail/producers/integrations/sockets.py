@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Final
-from weakref import WeakKeyDictionary
 
-from backtrail.producers.capture.connections import Connection, socket_call
+from backtrail.producers.capture import own_servers
+from backtrail.producers.capture.connections import Connection, by_socket, socket_call
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
@@ -19,16 +19,16 @@ from backtrail.producers.port.boundary import cross, cross_async, outermost_scop
 from backtrail.producers.port.gateway import Scope
 from backtrail.producers.port.origins import origin
 from backtrail.producers.port.scope import (
-    CURRENT,
     context_scope,
     current,
     current_replay,
+    named_scope,
     outside_run,
     outside_run_async,
+    process,
 )
 
 _INTERNET: Final = (socket.AF_INET, socket.AF_INET6)
-_connections: "WeakKeyDictionary[Any, Connection]" = WeakKeyDictionary()  # by socket, stream reader or stream writer
 # They have an integration of their own, and write to their sockets while a response is being read.
 _COVERED: Final = ("httpcore", "urllib3")
 
@@ -56,7 +56,7 @@ def _is_replaced(scope: Scope) -> bool:
 
 def _looking_up(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     scope, (host, port, *_) = _agents_scope(), args
-    if scope is None or _is_left_alone(scope) or host is None:
+    if scope is None or _is_left_alone(scope) or host is None or own_servers.is_own_address((host, port)):
         return real(*args, **kwargs)
     unresolved = [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (host, port))]
     found = cross(scope, socket_call("look up", host), partial(real, *args, **kwargs), lambda: unresolved)
@@ -67,9 +67,31 @@ def _looking_up(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     ]
 
 
+def _finding_its_own_address(scope: Scope, connect: Function, sock: Any, address: Any) -> None:
+    """Connecting a datagram socket sends nothing. Programs do it to learn the machine's address."""
+
+    def real() -> list[Any]:
+        outside_run(connect, sock, address)
+        return list(sock.getsockname())
+
+    own = cross(scope, socket_call("route", address), real, lambda: ["127.0.0.1", 0])
+    by_socket[sock] = connection = Connection.unfollowed(address)
+    connection.own_address = tuple(own)
+
+
+def _naming_itself(name: Function) -> Function:
+    return lambda self: getattr(by_socket.get(self), "own_address", None) or name(self)
+
+
 def _connecting(connect: Function) -> Function:
     def captured(self: Any, address: Any) -> Any:
+        if own_servers.is_own_address(address):
+            own_servers.own_clients.add(self)
+            by_socket[self] = Connection.to_itself()
+            return outside_run(connect, self, address)
         scope = _agents_scope() if context_scope() else None
+        if scope and not scope.parent and process.is_the_agent and self.type == socket.SOCK_DGRAM:
+            return _finding_its_own_address(scope, connect, self, address)
         if scope is None or not _blocking_internet(self):
             return connect(self, address)
         real = partial(outside_run, connect, self, address)
@@ -83,7 +105,7 @@ def _connecting(connect: Function) -> Function:
             with near_end:
                 os.dup2(near_end.fileno(), self.fileno(), inheritable=False)
             self.settimeout(self.gettimeout())
-        _connections[self] = Connection(address[:2], far_end)
+        by_socket[self] = Connection(address[:2], far_end)
         return None
 
     return captured
@@ -91,20 +113,46 @@ def _connecting(connect: Function) -> Function:
 
 def _connection_of(sock: Any) -> Connection | None:
     """One that was opened before the run is followed from when the run first sends on it."""
-    if (known := _connections.get(sock)) or not _agents_scope() or not _blocking_internet(sock):
+    if (known := by_socket.get(sock)) or not _agents_scope() or not _blocking_internet(sock):
         return known
     if origin().library.startswith(_COVERED) or current_replay():
         return None
-    _connections[sock] = connection = Connection(("", 0))
+    by_socket[sock] = connection = Connection(("", 0))
     connection.tls = (None, None) if hasattr(sock, "cipher") else None
     return connection
 
 
+def _unseen(transfer: Function, *args: Any) -> Any:
+    token = _inside.set(True)
+    try:
+        return transfer(*args)
+    finally:
+        _inside.reset(token)
+
+
+def _sending_pieces(send: Function) -> Function:
+    """asyncio's servers write so."""
+
+    def captured(self: Any, pieces: Any, *args: Any) -> Any:
+        connection = by_socket.get(self) if by_socket else None
+        if not (connection and connection.takes_what_was_sent):
+            return send(self, pieces, *args)
+        sent = send(self, pieces := list(pieces), *args)
+        connection.sending(b"".join(pieces)[:sent])
+        return sent
+
+    return captured
+
+
 def _sending(send: Function) -> Function:
     def captured(self: Any, data: Any, *args: Any) -> Any:
-        if not (_connections or CURRENT.get(None)) or _inside.get() or (connection := _connection_of(self)) is None:
+        if not (by_socket or named_scope()) or _inside.get() or (connection := _connection_of(self)) is None:
             return send(self, data, *args)
         size = memoryview(data).nbytes
+        if connection.takes_what_was_sent:
+            sent = _unseen(send, self, data, *args)
+            connection.sending(bytes(memoryview(data).cast("B")[:sent]))
+            return sent
         with contained("a request on a socket"):
             connection.sending(bytes(memoryview(data).cast("B")[connection.announced_bytes :]))
         if connection.is_replayed:
@@ -126,7 +174,7 @@ def _sending(send: Function) -> Function:
 
 def _receiving(receive: Function) -> Function:
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
-        connection = _connections.get(self) if _connections else None
+        connection = by_socket.get(self) if by_socket else None
         is_a_peek = len(args) > (2 if receive.__name__ == "recv_into" else 1) and args[-1]
         if connection is None or is_a_peek or _inside.get():
             return receive(self, *args, **kwargs)
@@ -148,7 +196,7 @@ def _receiving(receive: Function) -> Function:
 
 def _closing(close: Function) -> Function:
     def captured(self: Any, *args: Any) -> Any:
-        if _connections and (connection := _connections.pop(self, None)):
+        if by_socket and (connection := by_socket.pop(self, None)):
             connection.closed()
         return close(self, *args)
 
@@ -157,7 +205,7 @@ def _closing(close: Function) -> Function:
 
 def _unless_replayed(answer: Callable[[Connection], Any], method: Function) -> Function:
     def captured(self: Any, *args: Any) -> Any:
-        connection = _connections.get(self)
+        connection = by_socket.get(self)
         return answer(connection) if connection and connection.is_replayed else method(self, *args)
 
     return captured
@@ -175,8 +223,11 @@ def _patch_socket(module: Any) -> None:
         intercept(module.getaddrinfo, _looking_up)
     _patch_transfers(module.socket)
     replace(module.socket, "connect")(_connecting)
+    if process.is_the_agent:
+        replace(module.socket, "sendmsg")(_sending_pieces)
     replace(module.socket, "_real_close")(_closing)
     if current_replay():
+        replace(module.socket, "getsockname")(_naming_itself)
         replace(module.socket, "setsockopt")(partial(_unless_replayed, lambda _: None))
         replace(module.socket, "getpeername")(partial(_unless_replayed, lambda connection: connection.address))
 
@@ -187,20 +238,22 @@ def _patch_tls(module: Any) -> None:
     @replace(module.SSLContext, "wrap_socket")
     def _(wrap: Function) -> Function:
         def captured(self: Any, sock: Any, *args: Any, **options: Any) -> Any:
-            connection, scope = _connections.get(sock), outermost_scope()
-            if connection is None:
+            connection, scope = by_socket.get(sock), outermost_scope()
+            if connection is None or connection.takes_what_was_sent:
+                if connection:
+                    connection.received(b"\x16")  # how TLS begins, which cannot be followed
                 return wrap(self, sock, *args, **options)
             connection.tls, wrapped = (self, options.get("server_hostname")), [sock]
 
             def handshake() -> None:
-                del _connections[sock]
+                del by_socket[sock]
                 wrapped[0] = outside_run(wrap, self, sock, *args, **options)
 
             if scope:
                 cross(scope, socket_call("start TLS", options.get("server_hostname")), handshake, lambda: None)
             elif not connection.is_replayed:
                 handshake()
-            _connections[wrapped[0]] = connection
+            by_socket[wrapped[0]] = connection
             return wrapped[0]
 
         return captured
@@ -208,8 +261,8 @@ def _patch_tls(module: Any) -> None:
 
 async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     scope, (host, port) = _agents_scope(), args
-    given = _connections.get(kwargs["sock"]) if kwargs.get("sock") else None
-    if scope is None or (host is None and given is None):
+    given = by_socket.get(kwargs["sock"]) if kwargs.get("sock") else None
+    if scope is None or (host is None and given is None) or own_servers.is_own_address((host, port)):
         return await real(*args, **kwargs)
     streams, far_end = [], None
 
@@ -219,7 +272,7 @@ async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str,
         )
 
     if given:  # the event loop reads and writes it from here on
-        _connections.pop(kwargs["sock"])
+        by_socket.pop(kwargs["sock"])
         host, port = kwargs.get("server_hostname") or given.address[0], given.address[1]
     await (
         really() if _is_left_alone(scope) else cross_async(scope, socket_call("connect", host), really, lambda: None)
@@ -227,7 +280,7 @@ async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str,
     if _is_replaced(scope):
         near_end, far_end = socket.socketpair()
         streams.extend(await outside_run_async(real, None, None, limit=kwargs["limit"], sock=near_end))
-    connection = _connections[streams[0]] = _connections[streams[1]] = Connection((host, port), far_end)
+    connection = by_socket[streams[0]] = by_socket[streams[1]] = Connection((host, port), far_end)
     if context := kwargs.get("ssl"):
         context = sys.modules["ssl"].create_default_context() if context is True and far_end else context
         connection.tls = (context, kwargs.get("server_hostname") or host)
@@ -236,7 +289,7 @@ async def _open_streams(real: Function, args: tuple[Any, ...], kwargs: dict[str,
 
 def _following(tell: Callable[..., None], method: Function) -> Function:
     def captured(self: Any, *args: Any) -> Any:
-        if _connections and (connection := _connections.get(self)):
+        if by_socket and (connection := by_socket.get(self)):
             tell(connection, *args)
         return method(self, *args)
 
@@ -263,7 +316,7 @@ def _patch_streams(module: Any) -> None:
     @replace(writer, "write")
     def _(write: Function) -> Function:
         def captured(self: Any, data: Any) -> None:
-            if connection := _connections.get(self) if _connections else None:
+            if connection := by_socket.get(self) if by_socket else None:
                 connection.sending(bytes(data))
             if not (connection and connection.is_replayed):
                 write(self, data)
@@ -272,7 +325,7 @@ def _patch_streams(module: Any) -> None:
 
     @replace(writer, "writelines")
     def _(writelines: Function) -> Function:
-        return lambda self, lines: self.write(b"".join(lines)) if self in _connections else writelines(self, lines)
+        return lambda self, lines: self.write(b"".join(lines)) if self in by_socket else writelines(self, lines)
 
 
 INTEGRATION: Final = Integration(

@@ -25,8 +25,8 @@ from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.gateway import FileChange, Live, Scope, ToolCall
-from backtrail.producers.port.origins import Party, is_importing, origin
-from backtrail.producers.port.scope import context_scope, current, entered, process
+from backtrail.producers.port.origins import Party, is_importing
+from backtrail.producers.port.scope import context_scope, current, entered, outside_run, process
 from backtrail.schemas.bodies import RETURNED
 
 _MAX_CHANGES: Final = 5000  # of one run
@@ -64,8 +64,9 @@ def _target(file: Any) -> _Target | None:
         return None
     if rules.is_no_input(path) or is_temporary(path) or is_importing():
         return None
-    if party is Party.LIBRARY and (rules.is_a_log_or_a_cache(path) or origin().is_housekeeping):
+    if party is Party.LIBRARY and outside_run(rules.is_a_librarys_own, path):
         return None
+    scope.gateway.memo.changed_files.add(path)
     scope.gateway.memo.counts["changes"] += 1
     if scope.gateway.memo.counts["changes"] > _MAX_CHANGES:
         notice(f"changes to files past the first {_MAX_CHANGES}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from backtrail.producers.hooking.guard import contained, for_the_agent, for_the_agent_async
 from backtrail.producers.port.functions import call_with
 from backtrail.producers.port.gateway import Live, Scope, Served, ToolCall, Unrecorded
-from backtrail.producers.port.scope import CURRENT, context_scope, current, default_scope, entered
+from backtrail.producers.port.scope import CURRENT, context_scope, current, current_replay, default_scope, entered
 from backtrail.producers.port.streams import step_through, step_through_async
 from backtrail.schemas.bodies import RETURNED
 
@@ -24,7 +24,7 @@ class Crossed(NamedTuple):
 
 def tool_scope() -> Scope | None:
     """In a replay's process no tool simply runs, not even on a thread that belongs to no run."""
-    return current() or default_scope()
+    return current() or (default_scope() if current_replay() else None)
 
 
 def open_call(scope: Scope, call: ToolCall) -> Live | Served:

@@ -23,6 +23,7 @@ from backtrail.schemas.events import Link
 from backtrail.schemas.keys import StreamKey
 
 if TYPE_CHECKING:  # these load pydantic, which a module that only declares tools has no need of
+    from backtrail.producers.port.channel import PlayedChannel
     from backtrail.producers.redaction.redactor import Redactor
     from backtrail.producers.release.manifest import Release
 
@@ -107,6 +108,7 @@ class ToolCall(NamedTuple):
     is_method: bool = False
     is_found: bool = False  # nobody declared it as a tool, so a write inside it makes it a side effect
     incidental: bool = False  # see `ToolAction`
+    is_for_a_replay: bool = False  # although it is inside another call, so every tier that replays must keep it
     billed_as: str = ""  # see `ToolAction`
     function: Any = None  # the tool's own, if it has one
     holder: Any = None  # the object, if that function is a method
@@ -253,12 +255,20 @@ class Memo:
     written_files: set[str] = field(default_factory=set)
     # Of those, the ones that no tool or program can have changed since, so that reading them is no input.
     own_files: set[str] = field(default_factory=set)
+    changed_files: set[str] = field(default_factory=set)  # by anyone in this process, inside a tool too
     open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
     first_folder: str = field(default_factory=_current_folder)
     named_files: set[str] = field(default_factory=set)  # the temporary files that some call was given
     described_tools: set[str] = field(default_factory=set)  # those whose helpers were hashed
     counts: Counter[str] = field(default_factory=Counter)  # of whatever must be bounded or numbered
     at_end: dict[object, Callable[[], None]] = field(default_factory=dict)  # what is still to be noted, by any key
+
+    unwritten: dict[object, Callable[[], None]] = field(default_factory=dict)  # to be noted before the next call
+    tools_that_sent: set[str] = field(default_factory=set)  # the calls under way that sent a message on a channel
+
+    def catch_up(self) -> None:
+        for write in list(self.unwritten.values()):
+            write()
 
     def end(self) -> None:
         while self.at_end:
@@ -297,6 +307,18 @@ class Replaying(Protocol):
     def scratch_copy(self, path: str, content: bytes | None = None) -> str:
         """Where a file is from now on, for native code to open. It holds `content`, or else what it holds now."""
 
+    def make_absent(self, path: str) -> None:
+        """Nothing was at this path in the original, whatever is there today."""
+
+    def make_present(self, path: str, kind: str) -> None:
+        """The original had a `file` or a `folder` here. If today's disk has none, an empty one stands in."""
+
+    def hash_of_code(self, name: str) -> str:
+        """If the original ran this file as code, the hash that it had."""
+
+    def relocate(self, places: Mapping[str, str], *, in_answers: bool = True) -> None:
+        """`places` gives today's path for each of the original's. Requests and answers are respelled from now on."""
+
     def is_in_scratch(self, path: str) -> bool:
         """Whether the replay has written or removed this file."""
 
@@ -308,6 +330,18 @@ class Replaying(Protocol):
 
     def comparing(self) -> AbstractContextManager[None]:
         """The files that this thread opens within the block never reach the agent."""
+
+    def play(self, event: str) -> "PlayedChannel":
+        """The other side of the channel that a served call opened. `event` is that call's."""
+
+    def visitor_at(self, port: int) -> "PlayedChannel | None":
+        """The recorded visitor whose own end of a connection has this port."""
+
+    def need_loopback(self) -> None:
+        """The code is about to bind a port. The replay stops unless it has a network of its own."""
+
+    def become_a_worker(self) -> None:
+        """This process has just been forked."""
 
     def file_changed(self, scope: Scope, change: FileChange) -> None:
         """The change is compared with the recorded ones when the replay ends."""
@@ -358,6 +392,9 @@ class Gateway(Protocol):
 
     def uncaptured(self, what: str, remedy: str) -> None:
         """The code that is running now used something that no boundary captures."""
+
+    def unpriced(self, scope: Scope, kind: str) -> None:
+        """A provider bills for something here whose usage cannot be read, so the run's cost is not known."""
 
     def hook_failed(self, hook: str, error: Exception) -> None:
         """Backtrail's own code raised. A recording notes a gap. A replay stops as incomplete."""

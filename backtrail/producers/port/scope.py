@@ -27,6 +27,12 @@ class _Process:
         self.replays_an_older_run = (
             False  # one without the mark `CAPTURE_V2`, whose calls must be captured as they were
         )
+        # Under `record` the whole process is one run, so what its libraries read and start is the agent's too.
+        self.is_the_agent = False
+        self.began_ns = 0  # that run, by the clock that files' times come from
+        self.sources_read: dict[str, str] = {}  # the paths of Python files that were read as data, by their hashes
+        self.sources_run: dict[str, str] = {}  # the hashes of those that were then run, by their paths
+        self.before_the_end: list[Callable[[], None]] = []  # for an end that runs no exit handlers
         self.unsupported: dict[str, str] = {}  # by the module that a patch did not fit, the versions that it does
         self.release_files: Sequence[str] = ()  # patterns, from the setting
         self.event_loop: Callable[[], str] = str  # names the running loop, if it is of another library than asyncio
@@ -52,10 +58,11 @@ CURRENT: ContextVar[Scope | None] = ContextVar("backtrail")
 _default: Scope | None = None
 
 
-def make_default(scope: Scope) -> None:
+def make_default(scope: Scope | None) -> None:
     """Give this scope to all code whose context names none, such as a thread that native code started.
 
-    A replay does this, because such code would otherwise run live. A `ContextVar`'s own default cannot be changed.
+    A replay does this, because such code would otherwise run live, and so does the recording of a whole program.
+    A `ContextVar`'s own default cannot be changed.
     """
     global _default
     _default = scope
@@ -68,6 +75,11 @@ def default_scope() -> Scope | None:
 def context_scope() -> Scope | None:
     """As `current`, even if the run has ended. It is the cheapest test of whether a hook has anything to do."""
     return CURRENT.get(_default)
+
+
+def named_scope() -> Scope | None:
+    """As `context_scope`, but code whose context names no run belongs to one only if the whole process does."""
+    return CURRENT.get(_default if process.is_the_agent else None)
 
 
 def current_replay() -> Replaying | None:

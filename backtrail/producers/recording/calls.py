@@ -16,8 +16,10 @@ from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import current_lane
 from backtrail.producers.recording.run_writer import RunWriter
 from backtrail.schemas.bodies import (
+    ASSUMED,
     CIRCUMSTANCES,
     DECLARED,
+    MESSAGE,
     PAUSED,
     RAISED,
     RETURNED,
@@ -52,7 +54,9 @@ class RecordedCall(Live):
         self._lane = current_lane(scope)
         self._place = recording.place(scope, self._lane)
         self._site = recording.redactor.label(call_site())
-        self._tier = 3 if scope.parent else 1
+        self._tier = 3 if scope.parent and not call.is_for_a_replay else 1
+        if self.gateway.memo.unwritten and call.role != MESSAGE:
+            self.gateway.memo.catch_up()
         self._action = self._operation = self._attempt = ""
         self._ended = False
         self._started_ns = monotonic_ns()
@@ -95,6 +99,9 @@ class RecordedCall(Live):
         call, label, lease = self._call, self._recording.redactor.label, self._scope.lease
         body: Body
         written_inside = self._recording.written_inside.pop(self._action, "")
+        if self._action in self._scope.gateway.memo.tools_that_sent:
+            self._scope.gateway.memo.tools_that_sent.discard(self._action)
+            written_inside = written_inside or ASSUMED
         if call.is_found and written_inside and not self._effect:
             self._effect, self._attempt = written_inside, os.urandom(8).hex()
             self._operation = made_up_operation(self._attempt)
@@ -130,6 +137,8 @@ class RecordedCall(Live):
         return value_content(name, value, self._recording.redactor, self._tier)
 
     def _claim(self) -> bool:
+        if self.gateway and self.gateway.memo.unwritten and self._call.role != MESSAGE:
+            self.gateway.memo.catch_up()
         first, self._ended = not self._ended, True
         self._recording.open_calls.pop(self, None)
         return first

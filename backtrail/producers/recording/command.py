@@ -12,8 +12,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -21,15 +23,21 @@ import orjson
 
 from backtrail.errors import InputError
 from backtrail.evidence.integrity import REPLAY_TIER
-from backtrail.producers.port.gateway import RunOptions, Scope
+from backtrail.producers.capture.places import record_places
+from backtrail.producers.capture.uncaptured import audit_listeners
+from backtrail.producers.hooking.guard import contained
+from backtrail.producers.port.gateway import Lane, RunOptions, Scope, ToolCall
 from backtrail.producers.port.handoff import Token
-from backtrail.producers.port.scope import CURRENT, entered
+from backtrail.producers.port.scope import CURRENT, adopt_lane, entered, make_default, process
 from backtrail.producers.recording.installation import prepare
+from backtrail.producers.recording.late_modules import note_running
 from backtrail.producers.recording.live_run import Recording
 from backtrail.producers.recording.process_recorder import Recorder
 from backtrail.schemas.bodies import RAISED, RETURNED
 from backtrail.schemas.keys import StreamKey
 
+SIGNALLED: Final = "signal from outside"  # the name of the call that notes one
+_MAX_SIGNALS: Final = 16
 # Python's own options. Those without a value may stand in front, as in `-um`.
 _OPTION_WITH_A_VALUE: Final = re.compile(r"-[bBdEiIOPqRsSuvx]*(?P<letter>[cmWX])(?P<value>.*)", re.DOTALL)
 
@@ -84,14 +92,35 @@ class RecordedCommand(NamedTuple):
 
 def bootstrap(folder: str) -> None:
     options = json.loads(Path(folder, "options").read_bytes())
+    process.is_the_agent, process.began_ns = True, time.time_ns()
     if (recorder := prepare()) is None:
+        process.is_the_agent = False
         return
     file = main_file()
     described = RunOptions(os.path.basename(file) or "python", "command", file, **options)
     recording = recorder.start(described, {"argv": recorder.redactor().command(sys.orig_argv[1:])})
     Path(folder, "token").write_text(recording.hand_off(Scope(recording)), encoding="ascii")
+    audit_listeners.update(exec=note_running, compile=note_running)
+    record_places(Scope(recording))
     CURRENT.set(Scope(recording))
+    if "concurrency" in process.integrations:  # which keeps Backtrail's own threads out of the run
+        make_default(Scope(recording))
     atexit.register(_close, recording, Path(folder, "obstacles"), os.getpid())
+    process.before_the_end += [partial(_close, recording, Path(folder, "obstacles"), os.getpid()), recorder.leave]
+
+
+def join_as_a_worker(token: str, lane: str, began_ns: int) -> None:
+    """In a process that a whole program has spawned. A pool's worker has no token, and gets one with each job."""
+    process.is_the_agent, process.began_ns = True, began_ns
+    with contained("work in another process"):
+        if (recorder := prepare()) and token:
+            carried = Token.decode(token)
+            recording = recorder.recording(carried.key, carried.tier)
+            recording.detach()
+            make_default(Scope(recording, carried.parent, carried.branch, lease=carried.lease))
+            adopt_lane(Lane(recording, lane))
+            process.before_the_end += [recording.memo.end, recorder.leave]
+            atexit.register(recording.memo.end)
 
 
 def record_command(
@@ -107,8 +136,16 @@ def record_command(
             child = subprocess.Popen(command, env=variables, stdout=2 if to_stderr else None)
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
-        signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the program too
-        signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        signals: list[dict[str, int]] = []
+
+        def signalled(number: int, _: object) -> None:
+            if len(signals) < _MAX_SIGNALS:
+                signals.append({"number": number, "time_us": time.time_ns() // 1000})
+            if number == signal.SIGTERM:  # the terminal sends the other to the program too
+                child.terminate()
+
+        signal.signal(signal.SIGINT, signalled)
+        signal.signal(signal.SIGTERM, signalled)
         status = child.wait()
         if not Path(folder, "token").exists():
             return RecordedCommand(None, status)
@@ -116,8 +153,11 @@ def record_command(
         try:
             obstacles = orjson.loads(Path(folder, "obstacles").read_bytes())
         except (OSError, ValueError):
-            obstacles = ["the program was killed, or left through os._exit, so the recording has no end"]
+            obstacles = ["the program was killed, so the recording has no end"]
     if token.tier < REPLAY_TIER:
         obstacles.append(f"tier {token.tier} keeps no requests or results")
-    recorder.recording(token.key, token.tier, token.writer).finish(*exit_outcome(status))
+    ending = recorder.recording(token.key, token.tier, token.writer)
+    for each in signals:
+        ending.call(Scope(ending), ToolCall(SIGNALLED, each, role="program", incidental=True)).end(RETURNED)
+    ending.finish(*exit_outcome(status))
     return RecordedCommand(token.key, status, obstacles)

@@ -7,6 +7,7 @@ from typing import Any, Final, TypeVar
 from uuid import UUID
 
 from backtrail.evidence.integrity import describe_gap
+from backtrail.producers.capture.own_servers import is_to_itself
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.writer import (
@@ -32,7 +33,7 @@ from backtrail.producers.port.origins import call_site, origin
 from backtrail.producers.port.scope import process
 from backtrail.producers.recording.calls import RecordedTool, refuse
 from backtrail.producers.recording.http_calls import SAFE_METHODS, RecordedHttp, host_of
-from backtrail.producers.recording.run_writer import RunWriter
+from backtrail.producers.recording.run_writer import Drawn, RunWriter
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.schemas.bodies import (
     ABANDONED,
@@ -91,6 +92,8 @@ class Recording(RunWriter):
 
     def http(self, scope: Scope, request: HttpRequest) -> LiveHttp:
         with contained("an HTTP request", self):
+            if is_to_itself(request):
+                return Unrecorded(scope)
             return RecordedHttp(self, scope, request)
         return refuse(host_of(request.url)) if self.strict and request.method not in SAFE_METHODS else Unrecorded(scope)
 
@@ -123,7 +126,9 @@ class Recording(RunWriter):
                 self.emit(Ambient(name, self.redactor.label(reader)), [value_content("result", value, None)], (), place)
 
         if isinstance(value, UUID):
-            self.drawn.append((value.hex[:8].encode(), record))
+            self.drawn.append(Drawn(value.hex[:8].encode(), record))
+        elif name.startswith("os.urandom") and isinstance(value, bytes):
+            self.drawn.append(Drawn(value.hex().encode(), record, may_be_a_key=True))
         else:
             record()
 
@@ -170,6 +175,9 @@ class Recording(RunWriter):
         self._record_gap(
             Gap(label(what), "uncaptured", site=label(call_site()), library=origin().library, remedy=remedy)
         )
+
+    def unpriced(self, scope: Scope, kind: str) -> None:
+        self.call(scope, ToolCall(kind, {}, role="socket", incidental=True, billed_as=kind)).end(RETURNED)
 
     def hook_failed(self, hook: str, error: Exception) -> None:
         self._record_failure(hook, type(error))

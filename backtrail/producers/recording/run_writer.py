@@ -4,8 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Final
+from typing import Final, NamedTuple
 
+from backtrail.common.interruptions import pass_on_interruption
 from backtrail.evidence.integrity import REPLAY_TIER
 from backtrail.producers.log.writer import NOWHERE, Content, Describe, Place, Sink, Writer, WriterUnavailable
 from backtrail.producers.port.gateway import Lane, Live, Scope
@@ -17,10 +18,19 @@ from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.wire.difference import shared_ends
 
 _MAX_DRAWN: Final = 32
+_MAX_DRAWN_BY_AN_APPLICATION: Final = 256
 _MAX_OBSTACLES: Final = 100
 _MAX_REMEMBERED_BYTES: Final = 16 * 1024**2
 _HEX_TO_ONE: Final = bytes(byte in b"0123456789abcdef" for byte in range(256))
 _START_OF_AN_ID: Final = bytes([1] * 8)  # once translated
+
+
+class Drawn(NamedTuple):
+    """A random id that a library drew. It is worth an event only if it turns up in a payload."""
+
+    text: bytes  # by which it would be found there
+    record: Callable[[], object]
+    may_be_a_key: bool = False  # then it is stored only if redaction leaves it in that payload anyway
 
 
 class RunWriter:
@@ -31,8 +41,7 @@ class RunWriter:
         self.open_calls: dict[Live, None] = {}  # responses that may never be read to their end
         self.written_inside: dict[str, str] = {}  # by the id of a call that is under way, the surest effect seen in it
         self.obstacles: dict[str, None] = {}  # what will keep a replay from being full, in words for a person
-        # Random ids that libraries drew. One is worth an event only if it turns up in a payload.
-        self.drawn: deque[tuple[bytes, Callable[[], object]]] = deque(maxlen=_MAX_DRAWN)
+        self.drawn: deque[Drawn] = deque(maxlen=_MAX_DRAWN_BY_AN_APPLICATION if process.is_the_agent else _MAX_DRAWN)
         self.writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
         self._sink, self._redactor = sink, redactor
         self._pid = os.getpid()
@@ -41,6 +50,10 @@ class RunWriter:
     @property
     def redactor(self) -> Redactor:
         return self._redactor()
+
+    def detach(self) -> None:
+        """From now on each event is a chain of its own, as a fork's are, so that being killed leaves none unclosed."""
+        self._pid = 0
 
     def place(self, scope: Scope, lane: Lane | None = None) -> Place:
         trace_id, span_id = process.trace_context() if process.trace_context else ("", "")
@@ -77,11 +90,17 @@ class RunWriter:
             self._last_request = data if len(data) <= _MAX_REMEMBERED_BYTES else b""
             data = data[max(prefix - len(_START_OF_AN_ID), 0) : len(data) - suffix + len(_START_OF_AN_ID)]
         for drawn in tuple(self.drawn) if _START_OF_AN_ID in data.translate(_HEX_TO_ONE) else ():
-            start_of_id, record = drawn
-            if start_of_id in data:
+            if drawn.text in data and not (drawn.may_be_a_key and self._is_hidden(drawn.text, content)):
                 with suppress(ValueError):  # another thread has just done so
                     self.drawn.remove(drawn)
-                    record()
+                    drawn.record()
+
+    def _is_hidden(self, text: bytes, content: Content) -> bool:
+        try:
+            return content.tier > self.tier or text not in self.redactor.redact(content.data)
+        except Exception as error:  # the user's own hook failed, so the payload will be withheld
+            pass_on_interruption(error)
+            return True
 
     def emit(
         self,

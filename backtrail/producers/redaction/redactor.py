@@ -10,9 +10,7 @@ import json
 import re
 import string
 from base64 import b64encode, urlsafe_b64encode
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, Final
 from urllib.parse import quote, quote_plus
 
@@ -20,6 +18,7 @@ import orjson
 
 from backtrail.producers.redaction.rules import SECRET_FIELDS, Rules
 from backtrail.producers.redaction.secret_formats import RULES
+from backtrail.providers.deltas import Cut, is_a_stream, replace_across_deltas, with_cuts
 from backtrail.schemas.events import MAX_LABEL_CHARS, PLACEHOLDER
 from backtrail.schemas.loose_json import parse, text_of
 from backtrail.schemas.values import plain
@@ -30,9 +29,6 @@ _MIN_LEARNED_CHARS: Final = 12
 _BASE64: Final = "base64"
 _BASE64_ALPHABET: Final = frozenset((string.ascii_letters + string.digits + "+/-_=").encode())
 _MAX_BASE64_MARGIN: Final = 1024
-_DELTA: Final = re.compile(
-    rb'"(content|text|delta|response|arguments|partial_json|thinking|reasoning_content)":\s?"((?:[^"\\]++|\\.)*+)"'
-)
 _COOKIE: Final = re.compile(r"\s*([\w.-]{1,80})=([^;]*)")
 _COOKIE_SCOPE: Final = re.compile(r"(?i);\s*(?:path|domain)=[\w./-]{1,200}")
 
@@ -162,15 +158,15 @@ class Redactor:
 
     def redact(self, data: bytes) -> bytes:
         """Raises whatever the user's hook raises; the caller then withholds the payload."""
-        if _is_a_stream(data):
-            data = self._scrub_deltas(data)
+        if is_a_stream(data):
+            data = replace_across_deltas(data, self._secrets_in)
         if self._hook or self._has_secret_field(data, 0, len(data)):
             data = self._apply_rules(data)
         return self.scrub(data)
 
     def scrub(self, data: bytes) -> bytes:
-        spans = self._spans(data, 0, len(data))
-        return _replace(data, [(a, b, self._mark(data[a:b], label)) for a, b, label in spans]) if spans else data
+        cuts = self._secrets_in(data)
+        return with_cuts(data, cuts) if cuts else data
 
     def _mark(self, secret: bytes, label: str) -> bytes:
         return self.placeholder(secret, label).encode()
@@ -196,22 +192,8 @@ class Redactor:
                 merged.append((a, b, label))
         return merged
 
-    def _scrub_deltas(self, data: bytes) -> bytes:
-        """A streamed secret arrives a token at a time, so look in the joined text and cut it out of each piece."""
-        pieces: dict[bytes, list[tuple[int, int]]] = {}
-        for match in _DELTA.finditer(data):
-            pieces.setdefault(match[1], []).append(match.span(2))
-        cuts = []
-        for spans in pieces.values():
-            joined = b"".join(data[a:b] for a, b in spans)
-            starts = [0, *accumulate(b - a for a, b in spans)]
-            for low, high, label in self._spans(joined, 0, len(joined)):
-                mark, index = self._mark(joined[low:high], label), bisect_right(starts, low) - 1
-                while index < len(spans) and starts[index] < high:
-                    shift = spans[index][0] - starts[index]
-                    cuts.append((max(low, starts[index]) + shift, min(high, starts[index + 1]) + shift, mark))
-                    mark, index = b"", index + 1
-        return _replace(data, sorted(cuts))
+    def _secrets_in(self, text: bytes) -> list[Cut]:
+        return [(a, b, self._mark(text[a:b], label)) for a, b, label in self._spans(text, 0, len(text))]
 
     def _apply_rules(self, data: bytes) -> bytes:
         if (tree := parse(data)) is None:
@@ -298,22 +280,6 @@ def _text_in(item: Any) -> str:
     if isinstance(item, dict) and item.get("$") in ("bytes", "str"):
         item = item.get("text", item.get("v"))
     return item if isinstance(item, str) else ""
-
-
-def _is_a_stream(data: bytes) -> bool:
-    """Server-sent events, JSON Lines, or the array in which Gemini streams."""
-    if data.startswith(b"{"):
-        return b"}\n{" in data
-    return data.startswith((b"data:", b"event:", b":")) or (data.startswith(b"[{") and b'"candidates"' in data)
-
-
-def _replace(data: bytes, cuts: Iterable[tuple[int, int, bytes]]) -> bytes:
-    chunks: list[bytes] = []
-    position = 0
-    for start, end, mark in cuts:
-        chunks += (data[position:start], mark)
-        position = end
-    return b"".join((*chunks, data[position:])) if chunks else data
 
 
 def _in_base64(secret: bytes) -> set[bytes]:

@@ -52,6 +52,7 @@ class Entry(NamedTuple):
     file: str  # that defines the agent
     is_program: bool = False  # the whole of that file is the run, as under `backtrail record`
     release_files: tuple[str, ...] = ()  # the setting
+    hashes_its_first_line: bool = False  # as 1.0.0 and 2.0.0 did, even where that is an installed command's `#!` line
 
 
 def derive_release(
@@ -141,6 +142,8 @@ def sources_of(entry: Entry) -> Sources:
             source = file.read_bytes()
         except OSError:
             continue
+        if entry.is_program and not entry.hashes_its_first_line and file.suffix != ".py" and source.startswith(b"#!"):
+            source = source.partition(b"\n")[2]  # an installer wrote this machine's path to Python there
         name, tree = file.relative_to(root), parsed(source)
         code.append(Module(root, name.as_posix(), sha256(source).hexdigest()))
         mentions.add(source, tree, is_imported=not (entry.is_program and file == first))

@@ -4,8 +4,9 @@ Returned, raised, cancelled and missing are four different things.
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise, repeat, takewhile
 from typing import Any, Final
 
 import orjson
@@ -19,6 +20,7 @@ from backtrail.schemas.bodies import CANCELLED, PAUSED, RAISED, RETURNED
 from backtrail.schemas.loose_json import members
 
 _CANCEL_GRACE_S: Final = 5.0
+_POLL_S, _MAX_POLLS = 0.002, 500
 _FRAMING: Final = ("content-encoding", "content-length")  # bodies are stored decoded and redacted
 
 
@@ -38,11 +40,19 @@ class Recorded(Served):
         self._reply: HttpReply | None = None
 
     def wait(self) -> None:
+        for _ in self._while_messages_are_unread():
+            time.sleep(_POLL_S)
         self._replay.schedule.wait(self._step.number)
+
+    def _while_messages_are_unread(self) -> Iterator[None]:
+        """Another thread or task may have been reading a program's output while this call was under way."""
+        return takewhile(lambda _: self._replay.is_behind(self._step), repeat(None, _MAX_POLLS))
 
     async def turn(self) -> None:
         if self.ending == CANCELLED:  # the agent's own timeout, or a faster rival, should cancel it again
             await sleep(self._step.latency_s + _CANCEL_GRACE_S)
+        for _ in self._while_messages_are_unread():
+            await sleep(_POLL_S)
         await self._replay.schedule.turn(self._step.number)
 
     def skip_turn(self) -> None:

@@ -61,12 +61,18 @@ class FileChanges:
             request = tool_request(change.name, self._replay.encoded(change.arguments), "file")
             self._made.append(_Change(request, Span(current_lane(scope).name, moment, moment), None, change.is_users))
 
+    @property
+    def is_any_made(self) -> bool:
+        return bool(self._made)
+
     def _recorded(self) -> Iterator[_Change]:
         """Those of the starting process, outside any tool or inside one that was run again."""
         graph = self._replay.graph
         for number, action in enumerate(graph.of(ToolAction), 1):
             is_a_change = action.body.role == "file" and action.body.incidental and action.body.name in FILE_CHANGES
             is_own = graph.task is not None and action.writer == graph.task.writer
+            if is_a_change and not (is_own or action.parent):
+                self._replay.note_reason(Why.EFFECT_NOT_COMPARED, "what a worker wrote into files was not compared")
             if is_a_change and is_own and (not action.parent or self._reruns.has_run(action.parent)):
                 step = Step(-number, "tool", action, graph.endings.get(action.id))
                 if request := recorded_request(graph, step):

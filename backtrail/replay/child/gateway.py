@@ -1,6 +1,7 @@
 """The gateway of a replay: it answers from the recording, and a miss never goes live."""
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NoReturn, TypeVar, cast
@@ -9,6 +10,7 @@ from backtrail.evidence.integrity import is_sealed
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.producers.capture.housekeeping import is_for_credentials, is_housekeeping, made_up_reply
+from backtrail.producers.capture.own_servers import is_to_itself
 from backtrail.producers.port.gateway import (
     FileChange,
     HttpRequest,
@@ -21,6 +23,7 @@ from backtrail.producers.port.gateway import (
     Scope,
     Served,
     ToolCall,
+    Unrecorded,
 )
 from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import adopt_lane, current_lane
@@ -31,9 +34,14 @@ from backtrail.providers.reading import read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
 from backtrail.replay.child.file_changes import FileChanges
 from backtrail.replay.child.live import LiveCalls
+from backtrail.replay.child.outsiders import Outsiders
+from backtrail.replay.child.played_channel import PlayedChannel
+from backtrail.replay.child.player import Player
 from backtrail.replay.child.reruns import Reruns
+from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.child.unseen_effects import UnseenEffects
+from backtrail.replay.child.workers import Workers
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
 from backtrail.replay.matching.effects import effect_of
@@ -59,6 +67,10 @@ class ReplayGateway(ReplayState):
         self.has_begun = False  # until then the program is only starting up
         self.incidental = IncidentalCalls(graph, incidental_calls(graph))
         self._roles = {step.role for step in self.steps}
+        self.player = Player(self, lambda step: step.number not in self.index.waiting)
+        self.is_behind = self.player.is_behind
+        self.outsiders = Outsiders(self, self.player)
+        self.workers: Workers | None = None
         self.live = LiveCalls(self)
         self.unseen_effects = UnseenEffects(self, self)
         self.reruns = Reruns(self, self.live, self.unseen_effects)
@@ -112,9 +124,57 @@ class ReplayGateway(ReplayState):
             served.skip_turn()
             self.assume(f"the result of {call.name} could not be recorded, so it was run again; it touches nothing")
             return Unanswered(scope, must_stand_in=False)
+        if step and served and self.player.shares_a_channel(step):
+            if call.is_found and isinstance(served, Recorded):
+                served.skip_turn()
+                return self.reruns.start(scope, call, step)
+            self.player.skip_messages_of(step)
         if served is None and self.reruns.is_wanted(call.name, step):
             return self.reruns.start(scope, call, step)
         return served or self.live.call(scope, call, step)
+
+    def play(self, event: str) -> PlayedChannel:
+        return self.player.play(event)
+
+    def visitor_at(self, port: int) -> PlayedChannel | None:
+        return self.outsiders.visitor_at(port)
+
+    def let_workers_fork(self, workers: Workers) -> None:
+        def stop_with_a_worker() -> None:
+            if not self.has_stopped and workers.has_any_stopped():
+                self._stop("a worker has stopped")
+
+        self.workers, self.index.claim, self.on_stop = (
+            workers,
+            workers.claim,
+            lambda: workers.is_one and workers.report(),
+        )
+        workers.install()
+        self.player.before_each_round.append(stop_with_a_worker)
+        self.player.start()
+
+    def become_a_worker(self) -> None:
+        def complete() -> None:
+            self.observed.served = len(self.served_bodies)
+            self.observed.changed_tools = self.reruns.changed_but_not_run(
+                self.unseen_effects.tools_with_other_helpers()
+            )
+            if self.file_changes.is_any_made:
+                self.note_reason(Why.EFFECT_NOT_COMPARED, "what a worker wrote into files was not compared")
+
+        if self.workers:
+            # Another thread may have held any of these locks, and that thread is not in this process.
+            self._mutex, self.playing = threading.RLock(), threading.RLock()
+            self.schedule, self.player = Schedule(self.graph, (), "historical"), Player(self, lambda _: True)
+            self.is_behind, self.served_bodies, self.file_changes = (
+                self.player.is_behind,
+                [],
+                FileChanges(self, self.reruns),
+            )
+            self.workers.become_one(complete)
+
+    def unpriced(self, scope: Scope, kind: str) -> None:
+        """The original has its costs already."""
 
     def _is_better_run(self, step: Step) -> bool:
         """A function that only hands over a live object, such as the next agent, was a tool in name alone."""
@@ -140,7 +200,7 @@ class ReplayGateway(ReplayState):
                 self.block(f"write to {call.arguments['path']}", "write")
         elif self.has_begun and not call.incidental and call.role != "file":
             if (
-                call.effect
+                (call.effect or call.role == "program")
                 and call.role not in self._roles
                 and call.name not in (*self.plan.overrides, *self.plan.doubles)
             ):
@@ -177,6 +237,8 @@ class ReplayGateway(ReplayState):
             self.miss(diverged("changed", f"the operation of {step.title} changed", step, found, call_site()))
 
     def http(self, scope: Scope, request: HttpRequest) -> LiveHttp | Served:
+        if is_to_itself(request):
+            return Unrecorded(scope)
         self.roles_asked.add("http")
         if scope.parent and not scope.is_rerun:
             return self.live.nested_http(scope, request)
@@ -212,7 +274,7 @@ class ReplayGateway(ReplayState):
             self._stop("the replay has already stopped")
         lane, plan = current_lane(scope), self.plan
         with self._mutex:
-            step = self.index.take(request, lane.name)
+            step, self.last_asked_s = self.index.take(request, lane.name), time.monotonic()
             forked = plan.fork_at is None or (step.number if step else len(self.made) + 1) >= plan.fork_at
             opted = name in plan.doubles or (name in plan.live and forked)
             opted = opted or self.reruns.is_wanted(name, step)

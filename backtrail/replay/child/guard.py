@@ -12,6 +12,7 @@ from typing import Any, Final
 import wrapt
 
 from backtrail.producers.capture.file_rules import portable
+from backtrail.producers.capture.own_servers import is_on_loopback, is_own_address
 from backtrail.producers.capture.statements import is_in_memory
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.port.origins import origin
@@ -50,6 +51,14 @@ def _as_folder(path: Any) -> str:
     return os.path.join(outside_run(os.path.realpath, os.fsdecode(path)), "")
 
 
+def _is_of_this_session(pid: int) -> bool:
+    """A replay leads a session of its own, and its workers are in it."""
+    try:
+        return pid > 0 and os.getsid(pid) == os.getsid(0)
+    except ProcessLookupError:
+        return True  # the signal is about to raise the same
+
+
 class Guard:
     def __init__(self, gateway: ReplayGateway, writable: Sequence[str]) -> None:
         self.lets_fork = False
@@ -84,11 +93,16 @@ class Guard:
     def _offence(self, event: str, arguments: tuple[Any, ...]) -> str | None:
         if event in _NETWORK or event in _LOOKUPS:
             address = arguments[:2] if event == "socket.getaddrinfo" else arguments[-1]
+            if self._is_within_its_own_network(event, address):
+                return None
             return None if self._gateway.live.in_flight else f"reach the network ({address})"
+        if event == "os.fork" and self._gateway.workers:
+            return None
         if event in _PROGRAMS:
             return None if self._gateway.plan.allow_exec or self.lets_fork else "start a program"
         if event in ("os.kill", "os.killpg"):
-            return None if arguments[0] == os.getpid() or self._gateway.plan.allow_exec else "signal a process"
+            is_its_own = arguments[0] == os.getpid() or (self._gateway.workers and _is_of_this_session(arguments[0]))
+            return None if is_its_own or self._gateway.plan.allow_exec else "signal a process"
         if event == "open":
             paths = arguments[:1] if arguments[2] & _WRITING else ()
         else:
@@ -99,6 +113,13 @@ class Guard:
         for path in paths if self._allowed and outside is None else ():
             self._note_if_real(path, "")
         return None if outside is None or (event == "os.mkdir" and os.path.isdir(outside)) else f"write to {outside}"
+
+    def _is_within_its_own_network(self, event: str, address: Any) -> bool:
+        if not (self._gateway.has_own_loopback and isinstance(address, tuple) and is_on_loopback(address[0])):
+            return False
+        if event == "socket.connect" and is_own_address(address):
+            self._gateway.witness.seen.ports.add(address[1])
+        return event in ("socket.bind", "socket.getaddrinfo") or is_own_address(address)
 
     def _is_outside(self, path: Any) -> bool:
         return not isinstance(path, int) and not _as_folder(path).startswith(self._writable)
@@ -113,7 +134,7 @@ class Guard:
         original = pool.__init__
 
         def init(instance: Any, *args: Any, **kwargs: Any) -> None:
-            if type(instance).__name__ != "ThreadPool" and not self._gateway.plan.allow_exec:
+            if type(instance).__name__ != "ThreadPool" and not (self._gateway.plan.allow_exec or self._gateway.workers):
                 vars(instance)["_state"] = "INIT"
                 self._gateway.block("start a pool of processes")
             original(instance, *args, **kwargs)

@@ -22,9 +22,19 @@ from backtrail.producers.recording.installation import install
 from backtrail.producers.tool_finding.found_tools import declare_tools
 from backtrail.replay.child.guard import Guard
 from backtrail.replay.child.overlay import Overlay
-from backtrail.replay.child.sandbox import NETWORK, admit_the_witness, confine, end_with_parent
+from backtrail.replay.child.sandbox import (
+    LOOPBACK,
+    NETWORK,
+    OWN_VARIABLE,
+    admit_the_witness,
+    confine,
+    devices_for,
+    end_with_parent,
+)
 from backtrail.replay.child.session import Session
 from backtrail.replay.child.state import ReplayStopped
+from backtrail.replay.child.workers import Workers
+from backtrail.replay.matching.needs import needs_of
 from backtrail.replay.plan import Plan
 from backtrail.schemas.bodies import CAPTURE_V2
 from backtrail.schemas.wire.bundle import unpack
@@ -39,12 +49,16 @@ class Child:
         # A run replays through the boundaries that it was recorded through, and no others.
         captured = gateway.graph.task.body.captured if gateway.graph.task else ()
         process.replays_an_older_run = CAPTURE_V2 not in captured
+        is_a_program = gateway.graph.task is not None and gateway.graph.task.body.entry == "command"
+        process.is_the_agent = is_a_program and not process.replays_an_older_run
         if captured:
             gateway.overlay = Overlay(str(folder / "out" / "disk"), self._writable, gateway.witness.read_from_today)
             gateway.overlay.install()
         newer = set(added_since_version_1())
         install(frozenset({*plan.disabled_integrations} - newer | newer - {*captured}))
         declare_tools(plan.tools if captured else ())
+        if gateway.needs.workers and process.is_the_agent:
+            gateway.let_workers_fork(Workers(gateway, folder / "out" / "workers"))
         self.guard = Guard(gateway, self._writable)
         self.guard.install()
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
@@ -61,12 +75,21 @@ class Child:
         # The kernel's refusal ends the process, and this leaves the line that caused it.
         self._trace = (folder / "out" / "trace").open("w")
         faulthandler.register(signal.SIGSYS, self._trace, all_threads=False, chain=True)
+        bundle = unpack((folder / "bundle").read_bytes())
+        graph = Lineage(bundle.key, gather(bundle.key, [bundle]).events)
+        needs, own = needs_of(graph), os.environ.pop(OWN_VARIABLE, "").split()
         barred = []
         if plan.sandbox:
-            barred = confine(self._writable, network=bool(plan.live), programs=plan.allow_exec, forks=will_fork)
+            barred = confine(
+                [*self._writable, *devices_for(terminal=needs.terminal, own=own)],
+                network=bool(plan.live),
+                programs=plan.allow_exec,
+                forks=will_fork or needs.workers,
+                loopback=LOOPBACK in own,
+            )
         (folder / "out" / "sandbox").write_text("\n".join(barred))
-        bundle = unpack((folder / "bundle").read_bytes())
-        self.session = Session(Lineage(bundle.key, gather(bundle.key, [bundle]).events), plan, self.leave)
+        self.session = Session(graph, plan, self.leave)
+        self.session.gateway.has_own_loopback = LOOPBACK in own
         self.session.gateway.is_cut_off = NETWORK in barred
         make_default(self.session.scope)
         return plan
@@ -96,7 +119,9 @@ class Child:
 
     def report(self, error: str = "") -> None:
         """Once, since the timer that ends a stopped replay may fire just as it ends by itself."""
-        if os.getpid() == self._pid:
+        if (workers := self.session.gateway.workers) and workers.is_one:
+            workers.report()
+        elif os.getpid() == self._pid:
             with self._reporting, entered(None):
                 if not (path := self.folder / "out" / "observed").exists():
                     observed = self.session.finish()
@@ -137,6 +162,7 @@ def bootstrap(folder: str) -> None:
 
     sys.excepthook = note_error
     atexit.register(child.report)
+    process.before_the_end.append(child.report)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from backtrail.replay.child.open_files import FilesOpenedEarly
 from backtrail.replay.child.openings import reading_for_backtrail
 
 _lstat, _stat, _chmod, _mkdir, _remove, _scandir = os.lstat, os.stat, os.chmod, os.mkdir, os.remove, os.scandir
-_open = io.open
+_open, _getcwd = io.open, os.getcwd
 
 
 def _mode(path: str) -> int:
@@ -55,6 +55,7 @@ class Overlay:
         self._removed: set[str] = set()
         self._read_from_today = read_from_today
         self._origins: dict[str, str] = {}  # by the path of each such copy, the real file that it was made from
+        self._has_entered_a_copy = False  # then the kernel would take a relative path from there
         self.written: dict[str, None] = {}
         self.opened_early = FilesOpenedEarly()
         self.move_to(root, passed_through)
@@ -85,7 +86,22 @@ class Overlay:
 
     def to_read(self, path: Any) -> Any:
         absolute = self._absolute(path)
-        return self._root + absolute if absolute and self.holds(absolute) else path
+        if absolute and self.holds(absolute):
+            return self._root + absolute
+        return absolute if absolute and self._has_entered_a_copy else path
+
+    def hide(self, path: str) -> None:
+        """See `Replaying.make_absent`. What the replay itself has put there stays."""
+        if _mode(path) and not (self._is_passed_through(path) or self.holds(path) or _mode(self._root + path)):
+            self._removed.add(path)
+
+    def stand_in(self, path: str, *, is_a_folder: bool) -> None:
+        """See `Replaying.make_present`."""
+        if not (_mode(self.to_read(path)) or self._is_passed_through(path)):
+            _make_folders(self._root + (path if is_a_folder else os.path.dirname(path)))
+            if not is_a_folder:
+                _open(self._root + path, "wb").close()
+                self._origins[path] = path  # so that reading it without a recorded content is noticed
 
     def to_write(self, path: Any, *, keeps_content: bool = True) -> Any:
         if (absolute := self._absolute(path)) is None:
@@ -182,8 +198,12 @@ class Overlay:
         )
         for name in ("stat", "lstat", "access", "readlink"):
             replace_builtin(os, name, partial(self._mapping, [self.to_read]))
-        for name in ("mkdir", "truncate", "chmod", "utime"):
+        for name in ("mkdir", "chmod", "utime"):
             replace_builtin(os, name, partial(self._mapping, [self.to_write]))
+        replace_builtin(os, "truncate", self._truncating)
+        replace_builtin(os, "chdir", self._entering)
+        replace_builtin(os, "getcwd", partial(self._current_folder, os.fsdecode))
+        replace_builtin(os, "getcwdb", partial(self._current_folder, os.fsencode))
         replace_builtin(os, "symlink", partial(self._mapping, [lambda target: target, self.to_write]))
         replace_builtin(os, "link", partial(self._mapping, [self.to_write, self.to_write]))
         for name in ("remove", "unlink"):
@@ -209,6 +229,28 @@ class Overlay:
             return result
 
         return mapped
+
+    def _truncating(self, real: Function) -> Function:
+        """The kernel refuses to truncate by name, since an older Landlock cannot tell which names are allowed."""
+
+        def mapped(path: Any, length: int) -> Any:
+            if isinstance(path, int):
+                return real(path, length)
+            with errors_naming([path]), for_the_agent(_open, self.to_write(path), "r+b") as file:
+                return real(file.fileno(), length)
+
+        return mapped
+
+    def _entering(self, real: Function) -> Function:
+        def mapped(path: Any) -> None:
+            with errors_naming([path]):
+                real(self.to_read(path))
+            self._has_entered_a_copy = _getcwd().startswith(self._root + os.sep)
+
+        return mapped
+
+    def _current_folder(self, spell: Callable[[str], Any], real: Function) -> Function:
+        return lambda: spell(os.fsdecode(real()).removeprefix(self._root)) if self._has_entered_a_copy else real()
 
     def _opening(self, real: Function) -> Function:
         def mapped(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
@@ -242,6 +284,10 @@ class Overlay:
             folder = "." if path is None else path
             with errors_naming([folder]):
                 kinds = for_the_agent(self._kinds_in, folder)
-            return real(path) if kinds is None else form(folder, kinds)
+            return (
+                real(self.to_read(folder) if self._has_entered_a_copy else path)
+                if kinds is None
+                else form(folder, kinds)
+            )
 
         return mapped

@@ -50,19 +50,22 @@ class Reruns:
         self.repeated: list[Repeated] = []  # the side effects that tools made again
         self._unseen_effects = unseen_effects
         self._replay, self._live, self._plan = replay, live, replay.plan
-        self._inside = calls_inside(replay.graph) if self._plan.rerun else {}
         self._indexes: dict[str, CallIndex] = {}
         self._ran: set[str] = set()
         self._names: dict[str, str] = {}  # of the tools that were run, by the event that began the original call
         self._versions: defaultdict[str, set[str]] = defaultdict(set)  # today's, by the tool's name
         self._mutex = threading.RLock()
 
+    @cached_property
+    def _inside(self) -> dict[str, list[Step]]:
+        return calls_inside(self._replay.graph)
+
     def saw(self, call: ToolCall) -> None:
         self._versions[call.name].add(call.version)
 
     def is_wanted(self, name: str, step: Step | None) -> bool:
         """A tool that another calls can be reached only by running that one too."""
-        within = self._inside.get(step.start.id, ()) if step else ()
+        within = self._inside.get(step.start.id, ()) if step and self._plan.rerun else ()
         return name in self._plan.rerun or any(self.is_wanted(inner.name, inner) for inner in within)
 
     def start(self, scope: Scope, call: ToolCall, step: Step | None) -> Live:

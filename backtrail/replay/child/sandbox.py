@@ -8,6 +8,7 @@ touching anything live, and is no cage for hostile code. It imports only the sta
 
 import ctypes
 import errno
+import fcntl
 import json
 import os
 import platform
@@ -17,6 +18,7 @@ import socket
 import struct
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Final, NamedTuple
 
 
@@ -33,6 +35,7 @@ _NUMBERS: Final[Mapping[str, tuple[int, int | None]]] = {
     "openat": (257, 56),
     "openat2": (437, 437),
     "socket": (41, 198),
+    "socketpair": (53, 199),
     "connect": (42, 203),
     "sendto": (44, 206),
     "sendmsg": (46, 211),
@@ -106,6 +109,9 @@ _FIRST_KERNEL_WITH_A_WITNESS: Final = (5, 5)  # an older one cannot let a call g
 
 NETWORK, PROGRAMS, WRITES = "network", "new programs", "writes outside the scratch folder"
 WITNESS_VARIABLE: Final = "_BACKTRAIL_WITNESS"  # the descriptor of the socket on which the host awaits the listener
+OWN_VARIABLE: Final = "_BACKTRAIL_OWN"  # which of the next two the process has to itself
+LOOPBACK, SHARED_MEMORY = "loopback", "memory"
+_NEW_MOUNTS, _NEW_USERS, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
 
 Instruction = tuple[int, int, int, int]
 
@@ -138,7 +144,9 @@ def _argument(index: int, high: bool = False) -> Instruction:
     return _LOAD, 0, 0, 16 + 8 * index + 4 * high
 
 
-def _barring_filter(audit_number: int, *, network: bool, programs: bool, forks: bool) -> list[Instruction]:
+def _barring_filter(
+    audit_number: int, *, network: bool, programs: bool, forks: bool, loopback: bool
+) -> list[Instruction]:
     allow, trap, deny = _answer(_ALLOW), _answer(_TRAP), _answer(_ERRNO | errno.EACCES)
     absent = _answer(_ERRNO | errno.ENOSYS)
     # A call in another architecture's numbering would pass every test below.
@@ -148,10 +156,14 @@ def _barring_filter(audit_number: int, *, network: bool, programs: bool, forks: 
     # These calls report success and do nothing, so that copying files within the scratch folder still works.
     answers |= dict.fromkeys(_METADATA_CALLS, _answer(_ERRNO))
     if not network:
-        answers |= dict.fromkeys(_NETWORK_CALLS, trap) | {"bind": deny}
         # libc opens local sockets unasked (nscd, netlink), and carries on if it is refused.
         is_internet = (_IF_EQUAL, 1, 0, socket.AF_INET), (_IF_EQUAL, 0, 1, socket.AF_INET6)
         program += _on("socket", _argument(0), *is_internet, allow, deny)
+    if loopback:
+        # Its own network leads nowhere. But one of a pair of datagram sockets could write to any local socket's file.
+        program += _on("socketpair", _argument(1), (_IF_ANY_BIT, 0, 1, socket.SOCK_DGRAM), deny, allow)
+    elif not network:
+        answers |= dict.fromkeys(_NETWORK_CALLS, trap) | {"bind": deny}
         # With no address, `sendto` is a plain send, which an event loop makes to wake itself.
         has_no_address = _argument(4), (_IF_EQUAL, 0, 3, 0), _argument(4, high=True), (_IF_EQUAL, 0, 1, 0)
         program += _on("sendto", *has_no_address, allow, trap)
@@ -167,9 +179,9 @@ def _barring_filter(audit_number: int, *, network: bool, programs: bool, forks: 
 
 
 def _witnessing_filter() -> list[Instruction]:
-    """Hands the host every opening of a file, and every read of the standard input."""
+    """Hands the host every opening of a file, every connection, and every read of the standard input."""
     allow, notify = _answer(_ALLOW), _answer(_NOTIFY)
-    openings = [instruction for name in OPENING_CALLS for instruction in _on(name, notify)]
+    openings = [instruction for name in (*OPENING_CALLS, "connect") for instruction in _on(name, notify)]
     return [(_LOAD, 0, 0, 0), *openings, *_on("read", _argument(0), (_IF_EQUAL, 0, 1, 0), notify), allow]
 
 
@@ -252,17 +264,59 @@ def admit_the_witness() -> None:
                 return
 
 
-def confine(writable: Sequence[str], *, network: bool, programs: bool, forks: bool = False) -> list[str]:
+def _enter_namespaces(kinds: int) -> bool:
+    """A user namespace is needed only by someone who may not make the others, and it narrows which files root can read."""
+    libc, user, group = ctypes.CDLL(None), os.geteuid(), os.getegid()
+    if libc.unshare(kinds) == 0:
+        return True
+    if libc.unshare(kinds | _NEW_USERS) != 0:
+        return False
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+    return True
+
+
+def isolate(*, loopback: bool, shared_memory: bool) -> list[str]:
+    """Give this process a network, or shared memory, of its own. Returns which it got. Call it before any thread starts."""
+    own: list[str] = []
+    with suppress(OSError):
+        kinds = _NEW_NETWORK * loopback | _NEW_MOUNTS * shared_memory
+        if not (kinds and _architecture() and _enter_namespaces(kinds)):
+            return own
+        mount, all_private = ctypes.CDLL(None).mount, ctypes.c_ulong(0x44000)
+        if shared_memory and mount(None, b"/", None, all_private, None) == 0:
+            own += [SHARED_MEMORY] * (mount(b"tmpfs", b"/dev/shm", b"tmpfs", ctypes.c_ulong(0), None) == 0)
+        if loopback:
+            set_flags, up = 0x8914, 1
+            with socket.socket() as any_socket:
+                fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
+            own.append(LOOPBACK)
+    return own
+
+
+def devices_for(*, terminal: bool, own: Sequence[str]) -> list[str]:
+    """Where else a replay must be able to write."""
+    paths = ["/dev/ptmx", "/dev/pts"] * terminal + ["/dev/shm"] * (SHARED_MEMORY in own)
+    return list(filter(os.path.exists, paths))
+
+
+def confine(
+    writable: Sequence[str], *, network: bool, programs: bool, forks: bool = False, loopback: bool = False
+) -> list[str]:
     """Call it before any thread starts. Returns what the kernel now bars, which on other platforms is nothing.
 
     With `forks`, the process may copy itself even if it may start no program. Each copy can then confine itself further.
+    With `loopback`, it is in a network of its own, which it may use.
     """
     architecture = _architecture()
     if architecture is None or not _give_up_new_privileges():
         return []
     _drop_capabilities()
     barred = [WRITES] if _landlock(writable) else []
-    program = _barring_filter(architecture.audit_number, network=network, programs=programs, forks=forks)
+    program = _barring_filter(
+        architecture.audit_number, network=network, programs=programs, forks=forks, loopback=loopback
+    )
     if _add_filter(program, _FOR_ALL_THREADS) == 0:
         barred = [NETWORK] * (not network) + [PROGRAMS] * (not programs) + barred
     return barred
@@ -271,6 +325,9 @@ def confine(writable: Sequence[str], *, network: bool, programs: bool, forks: bo
 if __name__ == "__main__":
     # A command is confined before it starts, so that one which skips the start-up hook still cannot run live.
     options = json.loads(sys.argv[1])
+    isolated = isolate(loopback=options["loopback"], shared_memory=options["workers"])
+    os.environ[OWN_VARIABLE] = " ".join(isolated)
     admit_the_witness()
-    confine(options["writable"], network=options["network"], programs=True)
+    devices = devices_for(terminal=options["terminal"], own=isolated)
+    confine([*options["writable"], *devices], network=options["network"], programs=True, loopback=LOOPBACK in isolated)
     os.execvp(sys.argv[2], sys.argv[2:])

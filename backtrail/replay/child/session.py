@@ -20,10 +20,11 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.producers.api.knowledge import ranked
 from backtrail.producers.api.notes import verdict_of
 from backtrail.producers.capture.file_rules import portable
+from backtrail.producers.capture.places import record_places
 from backtrail.producers.integration import integrations
 from backtrail.producers.port.functions import call_with, is_async, source_file
 from backtrail.producers.port.gateway import NO_VALUE, RunOptions, Scope, ending_of
-from backtrail.producers.port.scope import CURRENT, entered
+from backtrail.producers.port.scope import CURRENT, entered, process
 from backtrail.producers.port.streams import stream_of
 from backtrail.producers.recording.command import program_arguments
 from backtrail.producers.recording.redactors import load_hook
@@ -136,9 +137,14 @@ class Session:
         self.gateway.live.load_doubles()
         self.gateway.account_for(file)  # the operator named it
         if self._task.entry == "command":
+            if process.is_the_agent:
+                adopt_agent_package(file)
             self._identify(None, file)
             self._supply_arguments()
             self.gateway.has_begun = True
+            if process.is_the_agent:
+                record_places(self.scope)
+                self.gateway.outsiders.begin()
             self.gateway.note_reason(Why.NOT_COMPARED, _PRINTING_NOT_COMPARED)
             CURRENT.set(self.scope)
             return
@@ -163,7 +169,7 @@ class Session:
             self.gateway.assume("the program was given no arguments, so it got those of the original")
 
     def entry(self, file: str) -> Entry:
-        return Entry(file, self._task.entry == "command", tuple(self._plan.release_files))
+        return Entry(file, self._task.entry == "command", tuple(self._plan.release_files), process.replays_an_older_run)
 
     def _identify(self, release: Any, file: str) -> None:
         """Code that declares no release of its own is compared under the recorded release's name."""
@@ -316,6 +322,10 @@ class Session:
     def finish(self) -> Observed:
         gateway, observed = self.gateway, self._observed
         gateway.live.finish()
+        if gateway.workers:
+            gateway.workers.gather()
+            for number in gateway.workers.claimed():
+                gateway.index.waiting.pop(number, None)
         for name in sorted(gateway.restorer.substituted):
             gateway.assume(f"{name} is not loaded, so a look-alike stood in for it", degrades=True)
         if self._plan.mode == "logical":
@@ -330,12 +340,12 @@ class Session:
 
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
-        observed.served = len(gateway.served_bodies)
+        observed.served += len(gateway.served_bodies)
         if gateway.queued_work.is_any_left:
             what = "it put work on a queue that outlives the run, and what becomes of that work was not compared"
             gateway.note_reason(Why.EFFECT_NOT_COMPARED, what)
         if not self._plan.release:
-            observed.changed_tools = gateway.reruns.changed_but_not_run(
+            observed.changed_tools += gateway.reruns.changed_but_not_run(
                 gateway.unseen_effects.tools_with_other_helpers()
             )
         for write in () if gateway.has_stopped else gateway.reruns.writes_left_out():
@@ -353,7 +363,7 @@ class Session:
         if not gateway.has_stopped:
             gateway.unseen_effects.note_left_out([*owed, *gateway.incidental.never_made()])
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
-        self._compare_order([*gateway.file_changes.compare(), *gateway.reruns.repeated])
+        self._compare_order([*gateway.file_changes.compare(), *gateway.reruns.repeated, *gateway.player.finish()])
         unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())
         if elsewhere := len(gateway.index.waiting) - len(owed) - unread:
             gateway.assume(

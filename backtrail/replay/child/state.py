@@ -5,8 +5,9 @@ A stop is raised as a `BaseException` and is also remembered, because frameworks
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, Final, Literal, NoReturn
 
 import orjson
@@ -15,10 +16,13 @@ from backtrail.errors import FormatError
 from backtrail.evidence.integrity import artifact_name
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
+from backtrail.producers.capture import own_servers
 from backtrail.producers.capture.file_rules import looks_like_settings, portable
+from backtrail.producers.capture.places import PLACE_CALLS
 from backtrail.producers.log.writer import value_content
 from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import entered, outside_run
+from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.restoration import Restorer
 from backtrail.replay.child.openings import PythonWitness, reading_for_backtrail
@@ -27,6 +31,8 @@ from backtrail.replay.child.queued_work import QueuedWork
 from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.effects import effect_of
+from backtrail.replay.matching.needs import needs_of
+from backtrail.replay.matching.relocation import Relocation
 from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import MODEL, Blocked, Divergence, Observed, Plan, Reason, Why
 from backtrail.schemas.bodies import Body
@@ -55,6 +61,13 @@ class ReplayState:
         self.is_cut_off = False  # whether the kernel bars the network
         self.has_native_copies = False  # whether native code was given a path in the scratch copy
         self.overlay: Overlay | None = None
+        self.relocation = Relocation()
+        self.playing = threading.RLock()  # held while the messages of channels are given out
+        self.last_asked_s = 0.0  # when the code last asked for a step, by the monotonic clock
+        self.is_behind: Callable[[Step], bool] = lambda step: False  # see `Player.is_behind`
+        self.on_stop: Callable[[], object] = lambda: None
+        self.needs = needs_of(graph)
+        self.has_own_loopback = False
         self.witness = PythonWitness()
         self.queued_work = QueuedWork()
         self.schedule = Schedule(graph, self.own_steps, plan.order)
@@ -84,6 +97,37 @@ class ReplayState:
     def scratch_copy(self, path: str, content: bytes | None = None) -> str:
         self.has_native_copies |= content is None
         return self.overlay.place(path, content) if self.overlay else path
+
+    def need_loopback(self) -> None:
+        if not self.has_own_loopback:
+            if not self.needs.loopback:
+                self.block("listen on a port")
+            self.lack(
+                "a network of its own, in which its server can listen. That needs Linux with user namespaces, the "
+                "sandbox, and no --live"
+            )
+
+    def is_ready_for_a_signal(self) -> bool:
+        """A server that has yet to listen has yet to put its handlers in place."""
+        return bool(own_servers.listening) or not self.needs.loopback
+
+    def make_absent(self, path: str) -> None:
+        if self.overlay:
+            self.overlay.hide(path)
+
+    def make_present(self, path: str, kind: str) -> None:
+        if self.overlay:
+            self.overlay.stand_in(path, is_a_folder=kind == "folder")
+
+    @cached_property
+    def _code(self) -> Mapping[str, str]:
+        return recorded_modules(self.graph)
+
+    def hash_of_code(self, name: str) -> str:
+        return self._code.get(name, "")
+
+    def relocate(self, places: Mapping[str, str], *, in_answers: bool = True) -> None:
+        self.relocation.add(places, in_answers=in_answers)
 
     def is_in_scratch(self, path: str) -> bool:
         return self.overlay is not None and self.overlay.holds(path)
@@ -128,6 +172,7 @@ class ReplayState:
     def _stop(self, reason: str) -> NoReturn:
         self._stops += 1
         self.schedule.release_all()
+        self.on_stop()
         if self._stops == 1:
             timer = threading.Timer(_STOP_GRACE_S, self._give_up)
             timer.daemon = True
@@ -159,15 +204,17 @@ class ReplayState:
             self.observed.blocked.append(Blocked(kind=kind, attempt=f"{what} at {site}" if site else what))
         self._stop(f"a replay may not {what}")
 
-    def payload(self, event: Event[Body], name: str) -> bytes:
+    def payload(self, event: Event[Body], name: str, *, as_recorded: bool = False) -> bytes:
+        """Its paths are spelled as they are here, unless it is wanted `as_recorded`."""
         data = self.graph.payloads.read(event, name)
         if isinstance(data, Absent):
             self.lack(f"{artifact_name(event, name)} of {event.body.name or 'event'} ({event.id})")
-        return data
+        # The names of the original's own places are what the others are respelled from.
+        return data if as_recorded or event.body.name in PLACE_CALLS else self.relocation.as_here(data)
 
-    def restore(self, event: Event[Body], name: str) -> Any:
+    def restore(self, event: Event[Body], name: str, *, as_recorded: bool = False) -> Any:
         try:
-            tree = orjson.loads(self.payload(event, name))
+            tree = orjson.loads(self.payload(event, name, as_recorded=as_recorded))
             value = outside_run(self.restorer.restore, tree)  # making a value may use a library that is itself recorded
         except (FormatError, orjson.JSONDecodeError):
             self.lack(f"{artifact_name(event, name)} ({event.id}), which does not decode")
@@ -180,6 +227,6 @@ class ReplayState:
 
     def _redacted(self, data: bytes) -> bytes:
         try:
-            return self.redactor.redact(data)
+            return self.redactor.redact(self.relocation.as_recorded(data))
         except Exception as error:
             self.lack(f"a redacted request: the redaction hook raised {type(error).__name__}")

@@ -5,17 +5,18 @@ None of this is a divergence, since each can be harmless. Each is a reason why a
 
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from backtrail.evidence.effect_names import sounds_like_an_effect
-from backtrail.evidence.steps import Step, calls_inside
+from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
     HELPERS,
     circumstances_of,
     circumstances_within_a_tool,
     of_a_request,
 )
+from backtrail.producers.capture.file_history import AS_IT_WAS
 from backtrail.producers.capture.file_rules import fingerprint_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
 from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
@@ -70,13 +71,20 @@ class UnseenEffects:
         served = (step for step in self._replay.steps if step.start.id in inside and step.name in self.helpers)
         return changed | {step.name for step in served if any(map(self._is_edited, inside[step.start.id]))}
 
+    @cached_property
+    def _edited_by_the_run(self) -> set[str]:
+        graph = self._replay.graph
+        kept = (call for call in incidental_calls(graph) if call.name == AS_IT_WAS)
+        return {text_of(members(graph.value(call.start, "arguments")).get("path")) for call in kept}
+
     def _is_edited(self, read: Step) -> bool:
         """Whether a tool read a file of the release, such as a template, that now holds something else."""
         graph = self._replay.graph
         kept = members(graph.value(read.end, "result")) if read.role == "file" and read.end else {}
-        if kept.get("kept") != IN_THE_RELEASE:
+        name = text_of(members(graph.value(read.start, "arguments")).get("path")) if kept else ""
+        if kept.get("kept") != IN_THE_RELEASE or name in self._edited_by_the_run:
             return False
-        path = os.path.expanduser(text_of(members(graph.value(read.start, "arguments")).get("path")))
+        path = os.path.expanduser(name)
         try:
             return bool(fingerprint_of(path) != kept.get("fingerprint"))
         except OSError:

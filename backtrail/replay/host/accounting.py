@@ -17,10 +17,13 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError
 from backtrail.evidence.verification import Verification
 from backtrail.producers.capture import file_rules as rules
+from backtrail.producers.capture.own_servers import is_on_loopback
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.replay.host.released import stored_source
 from backtrail.replay.host.witness import Sightings
+from backtrail.replay.matching.needs import needs_of
 from backtrail.replay.plan import STANDARD_INPUT, Observed, Plan, Reason, Why
+from backtrail.schemas.bodies import CAPTURE_V2
 from backtrail.schemas.loose_json import members, parse
 
 Hashes = Callable[[], Mapping[str, str]]  # gives the SHA-256 of files, by their names
@@ -119,7 +122,9 @@ def account_for_reads(
     opened = openings.for_the_agent | (seen.read - Counter(openings.for_backtrail)).keys()
     read = {_source_of(path) for path in opened - {STANDARD_INPUT} if is_the_worlds(path)} - openings.accounted_for
     read = {path for path in read if not _is_a_probe(path)}
-    keys = set(filter(rules.holds_keys, read))
+    task = verified.graph.task
+    is_an_application = task is not None and task.body.entry == "command" and CAPTURE_V2 in task.body.captured
+    keys = set(filter(rules.may_hold_a_librarys_keys if is_an_application else rules.holds_keys, read))
     release, unaccounted = _Release(observed, verified, stored_hashes), set()
     for number, path in enumerate(sorted(read - keys)):
         if number < _MAX_HASHED and release.holds(path):
@@ -131,6 +136,11 @@ def account_for_reads(
     written = {path for path in seen.written if is_the_worlds(path) and not _is_within(path, plan.allow_write)}
     is_whole = seen.is_whole and openings.is_whole
     observed.reasons += _reasons(unaccounted, written, keys, openings.variables, is_whole=is_whole)
+    # In a network of its own a connection fails, and native code could hide that.
+    strays = (to for to in seen.reached if to[1] and not (to[1] in openings.ports and is_on_loopback(to[0])))
+    if needs_of(verified.graph).loopback and not plan.live and (stray := min(strays, default=None)):
+        text = f"native code tried to reach {stray[0]} on port {stray[1]}, which is not recorded"
+        observed.reasons.append(Reason(why=Why.NOT_CAPTURED, text=text))
     if STANDARD_INPUT in opened:
         why, whose = (Why.ASSUMED, "what you piped in") if is_piped else (Why.READ_TODAYS, "nothing")
         observed.reasons.append(Reason(why=why, text=f"the standard input is not recorded, so the code read {whose}"))

@@ -21,12 +21,14 @@ from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.processes import end_group, prepare_folder, start, too_slow
 from backtrail.replay.host.variables import variables_for
 from backtrail.replay.host.witness import KernelWitness, Sightings
+from backtrail.replay.matching.needs import Needs, needs_of
 from backtrail.replay.plan import Blocked, Observed, Plan
 
 
-def _command(plan: Plan, folder: Path) -> list[str]:
+def _command(plan: Plan, folder: Path, needs: Needs) -> list[str]:
     python = plan.release.python if plan.release else sys.executable
-    confinement = json.dumps({"writable": [str(folder / "out"), *plan.allow_write], "network": bool(plan.live)})
+    allowed = {"writable": [str(folder / "out"), *plan.allow_write], "network": bool(plan.live)}
+    confinement = json.dumps(allowed | needs._replace(loopback=needs.loopback and not plan.live)._asdict())
     launcher = [sys.executable, "-I", "-S", sandbox.__file__, confinement] if plan.sandbox else []
     if not plan.command:
         # A restored package can run code as Python starts, so there the process is confined before that.
@@ -50,10 +52,11 @@ def observe(
     `stored_hashes` gives the hashes of the run's stored source, if the code reads a file that its release does not name.
     """
     variables = variables_for(verified, plan)
-    server = servers.server_for(verified, plan, variables) if servers else None
+    needs = needs_of(verified.graph)
+    server = servers.server_for(verified, plan, variables) if servers and not any(needs) else None
     with tempfile.TemporaryDirectory(prefix="backtrail-replay-", dir=server.forks_folder if server else None) as name:
         folder = prepare_folder(Path(name), plan, verified.evidence.bundle())
-        ended = server.replay(folder, plan.timeout_s) if server else _run_process(folder, plan, variables)
+        ended = server.replay(folder, plan.timeout_s) if server else _run_process(folder, plan, variables, needs)
         if ended is None:
             return observe(verified, plan, stored_hashes=stored_hashes)
         status, sightings = ended
@@ -78,12 +81,12 @@ def _is_piped(plan: Plan) -> bool:
         return False
 
 
-def _run_process(folder: Path, plan: Plan, variables: dict[str, str]) -> tuple[int, Sightings | None]:
+def _run_process(folder: Path, plan: Plan, variables: dict[str, str], needs: Needs) -> tuple[int, Sightings | None]:
     if plan.command:
         variables = variables | bootstrap_environment("backtrail.replay.child.main", folder, variables)
     with KernelWitness() as witness:
         stdin = None if _is_piped(plan) else subprocess.DEVNULL
-        child = start(_command(plan, folder), folder, plan, variables, witness, stdin=stdin)
+        child = start(_command(plan, folder, needs), folder, plan, variables, witness, stdin=stdin)
         try:
             return child.wait(plan.timeout_s), witness.take()
         except subprocess.TimeoutExpired:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from backtrail.evidence.verification import Verification
 from backtrail.producers.redaction.secret_names import is_secret_variable
+from backtrail.replay.child.sandbox import OWN_VARIABLE
 from backtrail.replay.plan import Plan
 from backtrail.schemas.events import stand_in_for
 from backtrail.schemas.loose_json import members, parse
@@ -43,7 +44,7 @@ def _time_zone(verified: Verification) -> dict[str, str]:
 
 
 def variables_for(verified: Verification, plan: Plan) -> dict[str, str]:
-    own = {"PYTHONDONTWRITEBYTECODE": "1", "BACKTRAIL_ENABLED": "false"} | _time_zone(verified)
+    own = {"PYTHONDONTWRITEBYTECODE": "1", "BACKTRAIL_ENABLED": "false", OWN_VARIABLE: ""} | _time_zone(verified)
     if plan.release:
         own["PYTHONPATH"] = os.pathsep.join(plan.release.import_path)
     return _inherited(verified, _in_dotenv() if plan.live else []) | os.environ | own

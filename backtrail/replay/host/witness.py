@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import struct
+import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -37,10 +38,16 @@ class Sightings:
 
     read: Counter[str] = field(default_factory=Counter)
     written: Counter[str] = field(default_factory=Counter)
+    reached: set[tuple[str, int]] = field(default_factory=set)  # the addresses that it connected to
     is_whole: bool = True  # else some path could not be read, or there were too many
 
     def __add__(self, other: "Sightings") -> "Sightings":
-        return Sightings(self.read + other.read, self.written + other.written, self.is_whole and other.is_whole)
+        return Sightings(
+            self.read + other.read,
+            self.written + other.written,
+            self.reached | other.reached,
+            self.is_whole and other.is_whole,
+        )
 
     def note(self, path: str, flags: int) -> None:
         paths = self.written if flags & _WRITING else self.read
@@ -65,6 +72,15 @@ def _opening(thread: int, call: str, arguments: list[int]) -> tuple[str, int]:
         start = os.readlink(f"/proc/{thread}/cwd" if folder == _CURRENT_FOLDER else f"/proc/{thread}/fd/{folder}")
         path = os.path.join(start, path)
     return os.path.normpath(path), os.O_WRONLY if call == "creat" else flags
+
+
+def _destination(thread: int, address: int) -> tuple[str, int] | None:
+    """Of a call to `connect`. None unless it is on the internet."""
+    with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
+        data = os.pread(memory.fileno(), 24, address)
+    family, port = int.from_bytes(data[:2], sys.byteorder), int.from_bytes(data[2:4])
+    hosts: dict[int, bytes] = {socket.AF_INET: data[4:8], socket.AF_INET6: data[8:24]}
+    return (socket.inet_ntop(family, hosts[family]), port) if family in hosts else None
 
 
 class KernelWitness:
@@ -141,8 +157,13 @@ class KernelWitness:
     def _note(self, thread: int, call: str, arguments: list[int]) -> None:
         session = os.getsid(thread)
         try:
+            if call == "connect":
+                reached = self._by_session[session].reached
+                if (destination := _destination(thread, arguments[1])) and len(reached) < MAX_WITNESSED_PATHS:
+                    reached.add(destination)
+                return
             path, flags = (STANDARD_INPUT, os.O_RDONLY) if call == "read" else _opening(thread, call, arguments)
-        except (OSError, OverflowError, struct.error):
+        except (OSError, OverflowError, ValueError, struct.error):
             self._by_session[session].is_whole = False
             return
         if path == WITNESS_BEGINS and not self._has_begun:

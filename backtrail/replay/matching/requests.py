@@ -5,7 +5,7 @@ The key is derived at replay time and is no part of the evidence, so the rules c
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
@@ -137,6 +137,7 @@ class CallIndex:
     def __init__(self, graph: Lineage, steps: Sequence[Step]) -> None:
         self._graph = graph
         self.waiting = {step.number: step for step in steps}
+        self.claim: Callable[[int], bool] = lambda number: True  # False if another process has taken that step
         self.unreadable: set[int] = set()
         self._targets: dict[
             int, tuple[str, str]
@@ -154,10 +155,12 @@ class CallIndex:
         key = request.key
         for queue in (self._queues.get((key, lane)), self._queues.get((key, None))):
             while queue:
-                if step := self.waiting.pop(queue.popleft(), None):
+                if (step := self.waiting.pop(queue.popleft(), None)) and self.claim(step.number):
                     return step
-        step = self._with_other_secrets(request)
-        return step and self.waiting.pop(step.number)
+        while step := self._with_other_secrets(request):
+            if self.waiting.pop(step.number) and self.claim(step.number):
+                break
+        return step
 
     def holds(self, request: Request) -> bool:
         """Whether `take` would find it."""

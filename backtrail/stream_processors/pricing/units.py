@@ -32,13 +32,14 @@ _NOT_BILLED: Final = re.compile(
 
 def _more_fields() -> Iterator[tuple[str, str]]:
     for name, modality in _MODALITIES.items():
-        for field in ("prompt_tokens_details", "input_tokens_details"):
+        for field in ("prompt_tokens_details", "input_tokens_details", "input_token_details"):
             yield f"{field}.{name}_tokens", f"input_{modality}_tokens"
-        for field in ("completion_tokens_details", "output_tokens_details"):
+        for field in ("completion_tokens_details", "output_tokens_details", "output_token_details"):
             yield f"{field}.{name}_tokens", f"output_{modality}_tokens"
         yield f"input_tokens_by_modality.{name}.tokens", f"input_{modality}_tokens"
         yield f"tool_use_tokens_by_modality.{name}.tokens", f"input_{modality}_tokens"
         yield f"output_tokens_by_modality.{name}.tokens", f"output_{modality}_tokens"
+        yield f"input_token_details.cached_tokens_details.{name}_tokens", f"cache_{modality}_read_tokens"
         yield f"cached_tokens_by_modality.{name}.tokens", f"cache_{modality}_read_tokens"
         for unit in (f"input_{modality}_tokens", f"output_{modality}_tokens"):
             yield unit, unit

@@ -1,0 +1,84 @@
+"""Repeats what came to a whole program from outside: the visitors to its server, and the signal that ended it."""
+
+import os
+import signal
+import socket
+import time
+from collections import deque
+from typing import Final
+
+from backtrail.evidence.channels import SOCKET, VISITOR
+from backtrail.evidence.steps import Step, incidental_calls
+from backtrail.producers.capture import own_servers
+from backtrail.producers.recording.command import SIGNALLED
+from backtrail.replay.child.played_channel import PlayedChannel
+from backtrail.replay.child.player import Player
+from backtrail.replay.child.state import ReplayState
+from backtrail.replay.matching.divergences import diverged
+from backtrail.schemas.loose_json import members
+
+_GRACE_S: Final = 10.0  # for which a visitor or a signal waits for a step that the code may no longer make
+_QUIET_S: Final = 1.0  # in which a program can finish what it was doing before its signal comes
+_MAX_WAIT_S: Final = 60.0  # beyond the original's own, for the server to listen
+
+
+class Outsiders:
+    def __init__(self, replay: ReplayState, player: Player) -> None:
+        self._replay, self._player = replay, player
+        calls = [call for call in incidental_calls(replay.graph) if call.end]
+        self._visitors = deque(call for call in calls if (call.role, call.name) == ("socket", VISITOR))
+        self._signals = deque(call for call in calls if (call.role, call.name) == ("program", SIGNALLED))
+        self._by_port: dict[int, PlayedChannel] = {}  # of the visitor's own end
+        self._active_s, self._pid = time.monotonic(), os.getpid()
+
+    def begin(self) -> None:
+        if self._visitors or self._signals:
+            self._player.before_each_round.append(self._come)
+            self._player.start()
+
+    def visitor_at(self, port: int) -> PlayedChannel | None:
+        return self._by_port.pop(port, None)
+
+    def _arguments(self, call: Step) -> dict[str, int]:
+        return members(self._replay.graph.value(call.start, "arguments"))
+
+    def _come(self) -> None:
+        if os.getpid() != self._pid or self._replay.has_stopped:
+            return
+        idle_s = time.monotonic() - max(self._active_s, self._replay.last_asked_s, self._player.last_active_s)
+        if self._visitors:
+            self._visit(self._visitors[0], idle_s)
+        elif self._signals:
+            self._signal(self._signals[0], idle_s)
+
+    def _since_the_start_s(self, call: Step) -> float:
+        task = self._replay.graph.task
+        return max(call.start.time_us - task.time_us, 0) / 1e6 if task else 0.0
+
+    def _visit(self, opening: Step, idle_s: float) -> None:
+        port = self._arguments(opening)["port"]
+        if (address := own_servers.listening.get(port)) is None:
+            if idle_s > _MAX_WAIT_S + min(self._since_the_start_s(opening), _MAX_WAIT_S):
+                self._replay.miss(
+                    diverged("never_made", f"the original served a visitor on port {port}; this run does not")
+                )
+        elif opening.end and (self._player.first_waiting() > opening.began_at or idle_s > _GRACE_S):
+            is_version_6 = ":" in address[0]
+            with socket.socket(socket.AF_INET6 if is_version_6 else socket.AF_INET) as visitor:
+                visitor.bind(("::1" if is_version_6 else "127.0.0.1", 0))
+                self._by_port[visitor.getsockname()[1]] = channel = self._player.play(opening.end.id)
+                self._visitors.popleft()
+                self._active_s = time.monotonic()
+                if not visitor.connect_ex(address):
+                    channel.attach(SOCKET, visitor.detach())
+
+    def _signal(self, call: Step, idle_s: float) -> None:
+        sent_us = self._arguments(call)["time_us"]
+        is_all_done = self._player.has_passed(sent_us) and self._replay.is_ready_for_a_signal()
+        if idle_s > (_QUIET_S if is_all_done else _GRACE_S + min(self._since_the_start_s(call), _MAX_WAIT_S)):
+            self._signals.popleft()
+            self._active_s = time.monotonic()
+            number = self._arguments(call)["number"]
+            if number in (signal.SIGINT, signal.SIGTERM):
+                self._replay.assume(f"the original was sent {signal.Signals(number).name}, and so was the replay")
+                os.kill(self._pid, number)
