@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from backtrail.cli.terminal import say, styled
+from backtrail.cli.tree import DIFF_STYLES
 from backtrail.evidence.lineage import Lineage
 from backtrail.forensics.reports import explain
 from backtrail.forensics.reports.conversation import answer_parts, request_turns
+from backtrail.forensics.reports.story import Story
 from backtrail.providers.messages import Turn
 from backtrail.schemas.bodies import Body, ModelOutput, ModelRequest
 from backtrail.schemas.events import Event
@@ -38,4 +40,11 @@ def say_details(graph: Lineage, events: Sequence[Event[Body]]) -> None:
         for name in (name for name in event.refs if name not in shown):
             data = graph.payloads.read(event, name)
             _say_value(name, f"not kept: {data.reason}" if isinstance(data, Absent) else graph.value(event, name))
+    story = Story(graph)
+    if transcript := story.transcript(events[0]):
+        _say_value("messages", transcript)
+    if edit := story.edit(events[0]):
+        say(" ", styled("change", "cyan"))
+        for line in edit:
+            say("   ", styled(line, DIFF_STYLES.get(line[0], "")))
     say(styled("--json gives every field, and the requests as they were sent.", "dim"))

@@ -189,6 +189,7 @@ def _reading(commands: _Commands) -> None:
     flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
     flag("--session", help="in place of RUN: every turn of this conversation")
     flag("--checklist", action="store_true", help="answer 15 questions on whether the run is reproducible")
+    flag("--all", action="store_true", help="fold nothing: every read, every message and every changed line")
     flag("--event", "--step", metavar="STEP", help=f"show one step whole: {_STEP}")
     flag = commands.add("verify", "checking:verify", "check that a run is unaltered, signed and complete", _RUN_OR_FILE)
     flag("--key", **_KEY)

@@ -55,15 +55,15 @@ def show(arguments: Namespace) -> int:
             else:
                 if is_a_session:
                     say(styled(f"Turn {turn} of {len(references)}", "blue"))
-                _say_run(verified, scores)
+                _say_run(verified, scores, is_whole=arguments.all)
     if described:
         say_json(described if is_a_session else described[0])
     return 0
 
 
-def _say_run(verified: Verification, scores: Sequence[ScoreModel]) -> None:
+def _say_run(verified: Verification, scores: Sequence[ScoreModel], *, is_whole: bool) -> None:
     say_heading(verified)
-    say_tree(verified)
+    say_tree(verified, is_whole=is_whole)
     for score in scores:
         where = f" on step {score.step}" if score.step else ""
         comment = styled(clipped(score.comment or "", 400), "dim")

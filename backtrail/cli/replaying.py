@@ -11,7 +11,7 @@ from backtrail.cli.terminal import marked, say, say_findings, say_json, say_tabl
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.verification import Verification
-from backtrail.replay.host.cohorts import Cohort, cohort_of, replay_each
+from backtrail.replay.host.cohorts import Cohort, cohort_of, replay_each, turns_taken_by
 from backtrail.replay.host.released import as_released
 from backtrail.replay.host.runner import replay, replay_stored
 from backtrail.replay.plan import Mode, Plan, Report, parse_contract
@@ -105,6 +105,10 @@ def replay_command(arguments: Namespace) -> int:
 def _replay_many(deployment: Deployment, plan_for: Callable[[Verification], Plan], arguments: Namespace) -> int:
     keys = turns_of(deployment, arguments) if arguments.where is None else runs_meeting(deployment, arguments.where)
     deployment.journal.log_access(keys, "replay", arguments.purpose)
+    if arguments.where is None:
+        turns, keys = keys, turns_taken_by(deployment, keys, arguments.agent or "")
+        if len(keys) < len(turns) and not arguments.json:
+            say(styled(f"Left out: {counted(len(turns) - len(keys), 'run')} of other agents in this session.", "dim"))
     cohort = cohort_of(replay_each(deployment, keys, plan_for, jobs=jobs_of(arguments)))
     if arguments.json:
         say_json(cohort.describe())

@@ -1,49 +1,121 @@
 """A run's decision graph as a tree: branches and calls hold what happened inside them."""
 
 from collections import defaultdict
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
-from backtrail.cli.terminal import SEVERITY_STYLES, clipped, columns, joined, say, styled, width_of
+from backtrail.cli.terminal import SEVERITY_STYLES, Styled, clipped, columns, joined, say, styled, width_of
 from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.reports.explain import drawn, headline, nature, preview
-from backtrail.schemas.bodies import Body
+from backtrail.forensics.reports.story import Story, folded, is_housekeeping
+from backtrail.schemas.bodies import RETURNED, Body, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Severity
 from backtrail.stream_processors.judgement import is_reportable
+from backtrail.wording import counted
 
 NATURE_STYLES: Final = {"observation": "cyan", "inference": "magenta", "effect": "yellow", "structure": "bold"}
+DIFF_STYLES: Final = {"+": "green", "-": "red"}
 _MAX_INDENT: Final = 12
+_MAX_DETAILS: Final = 6  # lines beneath one step
 
 
-def say_tree(verified: Verification) -> None:
-    graph = verified.graph
-    shown = drawn(graph)
-    holders = {ending.id: action for action, ending in graph.endings.items()}
-    position = {event.id: number for number, event in enumerate(shown)}
-    children: dict[str, list[Event[Body]]] = defaultdict(list)
-    for number, event in enumerate(shown):
-        above = [holders.get(event.id, ""), event.parent, event.branch]
-        # Only an earlier event can hold this one, so that damaged evidence cannot make a loop.
-        children[
-            max((e for e in above if position.get(e, number) < number), key=position.__getitem__, default="")
-        ].append(event)
-    numbers = {step.start.id: step.number for step in steps_of(graph)}
-    flagged = defaultdict(list)
-    for finding in verified.findings:
-        if finding.events and finding.severity is not Severity.NOTICE and is_reportable(finding, verified.state):
-            flagged[finding.events[0]].append(styled(f"◀ {finding.code}", SEVERITY_STYLES[finding.severity]))
-    pending = [(event, "", event is children[""][-1]) for event in reversed(children[""])]
-    while pending:
-        event, indent, last = pending.pop()
-        step = styled(f"{numbers[event.id]}." if event.id in numbers else "", "bold")
-        line = joined(
-            styled(indent + ("└─" if last else "├─"), "dim"),
-            step,
-            styled(event.kind, NATURE_STYLES[nature(event)]),
-            headline(event),
-            *flagged[event.id],
+class _Row(NamedTuple):
+    events: Sequence[Event[Body]]  # more than one if they are folded
+    indent: str
+    is_last: bool
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text[:2000].split())
+
+
+class _Tree:
+    def __init__(self, verified: Verification, *, is_whole: bool) -> None:
+        self._graph, self._story, self._is_whole = verified.graph, Story(verified.graph), is_whole
+        self._numbers = {step.start.id: step.number for step in steps_of(self._graph)}
+        self._flagged: defaultdict[str, list[Styled]] = defaultdict(list)
+        for finding in verified.findings:
+            if finding.events and finding.severity is not Severity.NOTICE and is_reportable(finding, verified.state):
+                self._flagged[finding.events[0]].append(styled(f"◀ {finding.code}", SEVERITY_STYLES[finding.severity]))
+        shown = drawn(self._graph)
+        holders = {ending.id: action for action, ending in self._graph.endings.items()}
+        position = {event.id: number for number, event in enumerate(shown)}
+        self._children: defaultdict[str, list[Event[Body]]] = defaultdict(list)
+        for number, event in enumerate(shown):
+            # Only an earlier event can hold this one, so that damaged evidence cannot make a loop.
+            above = (
+                e for e in (holders.get(event.id, ""), event.parent, event.branch) if position.get(e, number) < number
+            )
+            self._children[max(above, key=position.__getitem__, default="")].append(event)
+
+    def _ending_beside(self, event: Event[Body]) -> Event[Body] | None:
+        """A program, a file or a socket is told in one line, with its ending."""
+        is_brief = isinstance(event.body, ToolAction) and event.body.role in ("program", "file", "socket")
+        return self._graph.endings.get(event.id) if is_brief and not self._is_whole else None
+
+    def _rows_within(self, holder: str, indent: str, told: Event[Body] | None = None) -> list[_Row]:
+        events = [event for event in self._children[holder] if event is not told]
+        groups: list[list[Event[Body]]] = []
+        for group in folded(events):
+            is_flagged = any(self._flagged[event.id] for event in group)
+            groups += [[event] for event in group] if self._is_whole or is_flagged else [group]
+        return [_Row(group, indent, group is groups[-1]) for group in groups]
+
+    def _stretch(self, events: Sequence[Event[Body]]) -> tuple[list[Styled], str]:
+        numbers = [self._numbers[event.id] for event in events if event.id in self._numbers]
+        first_to_last = "-".join(map(str, dict.fromkeys((*numbers[:1], *numbers[-1:]))))
+        subjects = dict.fromkeys(self._story.subject(event) or event.body.name for event in events[:200])
+        return [
+            styled(f"{first_to_last}." if numbers else "", "bold"),
+            styled(counted(len(events), "read"), "dim"),
+        ], ", ".join(subjects)
+
+    def _single(self, event: Event[Body]) -> tuple[list[Styled], str]:
+        number = styled(f"{self._numbers[event.id]}." if event.id in self._numbers else "", "bold")
+        told = self._ending_beside(event) or event
+        flags = [flag for each in dict.fromkeys((event.id, told.id)) for flag in self._flagged[each]]
+        start = [number, styled(told.kind, NATURE_STYLES[nature(told)]), styled(headline(told), ""), *flags]
+        if told is event:
+            return start, preview(self._graph, event)
+        has_returned = getattr(told.body, "ending", "") == RETURNED
+        result = self._story.output(event) if has_returned else preview(self._graph, told)
+        is_named_again = (
+            self._story.subject(event).startswith(event.body.name) and told.kind == "OBSERVATION" and has_returned
         )
-        say(line, styled(clipped(preview(graph, event), columns() - width_of(line) - 2), "dim"))
-        inner = indent + ("   " if last else "│  ") if len(indent) < 3 * _MAX_INDENT else indent
-        pending += [(child, inner, child is children[event.id][-1]) for child in reversed(children[event.id])]
+        return start[:2] + flags if is_named_again else start, " → ".join(
+            filter(None, (self._story.subject(event), result))
+        )
+
+    def _details(self, event: Event[Body]) -> list[tuple[str, str]]:
+        """Each line, with its style."""
+        changed = [(line, DIFF_STYLES[line[0]]) for line in self._story.edit(event) if line[0] in DIFF_STYLES]
+        is_quiet = is_housekeeping(event) and not self._is_whole
+        lines = changed or [
+            (f"> {_on_one_line(each)}", "dim") for each in ([] if is_quiet else self._story.asked(event))
+        ]
+        if len(lines) > _MAX_DETAILS + 1 and not self._is_whole:
+            half = _MAX_DETAILS // 2
+            return [*lines[:half], (f"… {len(lines) - 2 * half} more", "dim"), *lines[-half:]]
+        return lines
+
+    def say(self) -> None:
+        pending = self._rows_within("", "")[::-1]
+        while pending:
+            events, indent, is_last = pending.pop()
+            start, rest = self._stretch(events) if events[1:] else self._single(events[0])
+            line = joined(styled(indent + ("└─" if is_last else "├─"), "dim"), *start)
+            say(line, styled(clipped(_on_one_line(rest), columns() - width_of(line) - 2), "dim"))
+            if not events[1:]:
+                inner = indent + ("   " if is_last else "│  ") if len(indent) < 3 * _MAX_INDENT else indent
+                rows = self._rows_within(events[0].id, inner, self._ending_beside(events[0]))
+                margin = inner + ("│ " if rows else "  ")
+                for text, style in self._details(events[0]) if isinstance(events[0].body, ToolAction) else ():
+                    say(styled(margin, "dim"), styled(clipped(text, columns() - len(margin) - 2), style))
+                pending += rows[::-1]
+
+
+def say_tree(verified: Verification, *, is_whole: bool = False) -> None:
+    """With `is_whole`, nothing is folded or cut short."""
+    _Tree(verified, is_whole=is_whole).say()

@@ -67,6 +67,7 @@ class RunViews:
         exported: Collection[str] | None = None,
     ) -> None:
         self.run, self.graph, self.has_payloads = run, run.graph, has_payloads
+        self.story = run.story
         self.view, self.purpose = view, purpose
         self._audited, self._exported = audited, exported
 

@@ -5,13 +5,14 @@ fields as its arguments, and the others have theirs as their result:
 
 | Name | Fields |
 |---|---|
-| `send`, `receive` | `stream`; `frame`, which is empty for plain bytes; `data`; `head`, for HTTP; `ahead` |
+| `send`, `receive` | `stream`; `frame`, which is empty for plain bytes; `data`; `head`, for HTTP; `ahead`; `age_us` |
 | `end`, `broken` | `stream`, which had no more to read, or could not be written |
 | `signal` | `number` |
 | `exit` | `status`, as `waitpid` gives it; `polls`, which counts how often the program was found still running |
 
 Plain bytes are stored in whole lines, so that redaction sees each secret whole. `ahead` counts the bytes of the next
-line that had already passed. Lines of JSON are a list, so that redaction can rewrite each by itself.
+line that had already passed. Lines of JSON are a list, so that redaction can rewrite each by itself. Bytes
+that pass with nothing between them are gathered, and `age_us` says how long before their event the first of them did.
 """
 
 from collections import defaultdict

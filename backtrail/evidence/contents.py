@@ -119,7 +119,7 @@ def _joined(pieces: Sequence[Any]) -> dict[str, str]:
 
 
 def _payloads_of(graph: Lineage, event: Event[b.Body]) -> Iterator[Passage]:
-    for name in (name for name in event.refs if name != b.CIRCUMSTANCES):
+    for name in (name for name in event.refs if name not in (b.CIRCUMSTANCES, b.CHANGED_A_STORE)):
         value, source = graph.value(event, name), _SOURCES.get(name, "note")
         if name == "http":
             value = {"url": unquote_plus(text_of(url))} if (url := members(value).get("url")) else None

@@ -19,10 +19,11 @@ from backtrail.forensics.causes.history import History
 from backtrail.forensics.reports import explain
 from backtrail.forensics.reports.checklist import Answer, checklist
 from backtrail.forensics.reports.conversation import Item, outline
+from backtrail.forensics.reports.story import Story
 from backtrail.forensics.reports.summary import RunSummary, summarise
 from backtrail.forensics.reports.timeline import Timeline, timeline
 from backtrail.reading.withholding import without_payloads
-from backtrail.schemas.bodies import Body, SideEffect
+from backtrail.schemas.bodies import MESSAGE, Body, SideEffect
 from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Price
@@ -72,6 +73,10 @@ class OpenedRun:
         return outline(self.graph)
 
     @cached_property
+    def story(self) -> Story:
+        return Story(self.graph)
+
+    @cached_property
     def drawn(self) -> Sequence[Event[Body]]:
         return explain.drawn(self.graph)
 
@@ -90,7 +95,9 @@ class OpenedRun:
 
     @cached_property
     def inside(self) -> Mapping[str, Sequence[Step]]:
-        return calls_inside(self.graph)
+        """Without the messages on channels, which the story tells."""
+        inside = calls_inside(self.graph).items()
+        return {event: kept for event, calls in inside if (kept := [call for call in calls if call.role != MESSAGE])}
 
     @cached_property
     def effects(self) -> Sequence[Event[Body]]:

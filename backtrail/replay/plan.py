@@ -1,9 +1,11 @@
 """What the operator asks of a replay, and what the replay's process reports back."""
 
 import re
+from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import Any, Final, Literal
 
+import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 from backtrail.errors import InputError
@@ -75,6 +77,23 @@ class Plan(_Model):
     tools: list[str] = []
 
 
+def parse_pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
+    if malformed := [item for item in items if not all(item.partition("="))]:
+        raise InputError(f"{flag} takes NAME=VALUE, not {malformed[0]!r}")
+    return dict(item.split("=", 1) for item in items)
+
+
+def _json_value(text: str) -> Any:
+    try:
+        return orjson.loads(text)
+    except ValueError:
+        raise InputError(f"--override needs JSON, and {text[:40]!r} is not; put a string in double quotes") from None
+
+
+def parse_overrides(items: Sequence[str]) -> dict[str, Any]:
+    return {name: _json_value(text) for name, text in parse_pairs("--override", items).items()}
+
+
 def parse_contract(text: str) -> dict[str, float]:
     """`route,tools,verdict,cost=1.2`, or any part of that."""
     terms = {}
@@ -126,6 +145,7 @@ class Openings(_Model):
     accounted_for: set[str] = set()  # the replay has compared these with the recording, or has reported them already
     variables: set[str] = set()  # of the environment, which the user's own code asked for
     prefixes: list[str] = []  # where the replay's Python is installed
+    own_folders: list[str] = []  # which the sandbox made for it, and which began empty
     ports: set[int] = set()  # on which the program itself listened
     is_whole: bool = True
 

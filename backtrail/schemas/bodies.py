@@ -23,7 +23,7 @@ OBSERVED: Final = "observed"  # it wrote to a database or a file, or a call insi
 ASSUMED: Final = "assumed"  # a program, or an HTTP method that may change state
 
 # The roles of calls that are no tools, and that were captured where the run met the world.
-BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint"))
+BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint", "message"))
 MESSAGE: Final = "message"  # the role of what passes on a channel; see `evidence/channels.py`
 
 # The names of incidental calls which show that a replay's sandbox must give it something of its own.
@@ -32,6 +32,7 @@ NEEDS_LOOPBACK: Final = "bind"
 NEEDS_WORKERS: Final = "start a worker"
 
 IN_THE_RELEASE: Final = "in the release"  # how a file that was read is `kept`, if only its hash is
+CHANGED_A_STORE: Final = "changed a store"  # a payload of the ending of a tool that wrote to a native one
 CIRCUMSTANCES: Final = "circumstances"  # a payload of a `ToolAction`, which only a replay reads
 
 # Marks in `Task.captured`. Without one, a replay works as 1.0.0 and 2.0.0 did, so that unchanged code still matches.

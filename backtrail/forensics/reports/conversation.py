@@ -4,7 +4,7 @@ The outline needs no payloads, so any page of a long run can be read without the
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
 import orjson
@@ -13,6 +13,7 @@ from backtrail.evidence.contents import leaves
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.forensics.reports.explain import drawn
+from backtrail.forensics.reports.story import folded
 from backtrail.providers.messages import Part, Turn, read_turns
 from backtrail.providers.reading import read_answer, read_prompt
 from backtrail.schemas import bodies as b
@@ -31,6 +32,7 @@ class Item(NamedTuple):
     step: Step | None = None
     asked_as: str = ""  # the model's name for the tool, which differs where one function dispatches them all
     unmade: Sequence[int] = ()  # of a model's tool calls, the places of those that no recorded call carried out
+    folded: Sequence[Step] = ()  # the housekeeping that follows this step, and that has no item of its own
 
 
 class Entry(NamedTuple):
@@ -68,13 +70,27 @@ def _is_told(graph: Lineage, event: Event[b.Body]) -> bool:
         return body.reason != "source"
     if isinstance(body, b.Ambient):
         return body.name.endswith("input")
-    return not isinstance(body, b.Handoff | b.ToolAction | b.Attempt)
+    if isinstance(body, b.ToolAction):
+        return body.incidental  # and drawn all the same, as an application's edit or a visitor is
+    return not isinstance(body, b.Handoff | b.Attempt)
+
+
+def _is_on_a_channel(event: Event[b.Body], steps: Mapping[str, Step]) -> bool:
+    """A model call that a child program made, or a turn on a WebSocket, is part of the conversation."""
+    holder = steps.get(event.parent)
+    return isinstance(event.body, b.ModelOutput) and holder is not None and holder.role in ("program", "socket")
 
 
 def outline(graph: Lineage) -> list[Item]:
     steps = {step.start.id: step for step in steps_of(graph)}
     endings = {event.id for event in graph.endings.values()}
-    events = [e for e in drawn(graph) if e.id in steps or not (e.parent or e.id in endings or not _is_told(graph, e))]
+    events = [
+        event
+        for event in drawn(graph)
+        if event.id in steps
+        or _is_on_a_channel(event, steps)
+        or (_is_told(graph, event) and not event.parent and event.id not in endings)
+    ]
     rank = {writer: position for position, writer in enumerate(graph.chains)}
     events.sort(key=lambda e: (e is graph.outcome, rank[e.writer], steps[e.id].began_at if e.id in steps else e.seq))
     waiting: deque[_Request] = deque(maxlen=_MAX_OPEN_REQUESTS)
@@ -93,8 +109,9 @@ def outline(graph: Lineage) -> list[Item]:
             step=steps.get(event.id),
             asked_as=made[event.id].name if event.id in made else "",
             unmade=[at for at in range(len(getattr(event.body, "tool_calls", ()))) if (event.id, at) not in done],
+            folded=[steps[each.id] for each in rest if each.id in steps],
         )
-        for event in events
+        for event, *rest in folded(events)
     ]
 
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
+from backtrail.evidence.channels import VISITOR
 from backtrail.evidence.contents import passages
 from backtrail.evidence.integrity import describe_gap
 from backtrail.evidence.lineage import Edge, Lineage
@@ -21,7 +22,7 @@ def drawn(graph: Lineage) -> list[Event[b.Body]]:
     hidden = {event.id for event in graph.of(b.Ambient) if event.body.reader}
     hidden |= {call.body.request_event for call in graph.of(b.ModelOutput)}
     for action in graph.of(b.ToolAction):
-        if action.body.incidental and not action.body.effect:
+        if action.body.incidental and not action.body.effect and action.body.name != VISITOR:
             hidden |= {action.id, graph.endings.get(action.id, action).id}
     events = (e for e in graph.events if not isinstance(e.body, _BOOKKEEPING) and e.writer not in graph.shadowed)
     return sorted((e for e in events if e.id not in hidden), key=lambda event: isinstance(event.body, b.Outcome))

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from backtrail.producers.capture.uncaptured import notice, use_uncaptured
 from backtrail.producers.hooking.guard import raise_to_agent
 from backtrail.producers.port.boundary import cross
-from backtrail.producers.port.gateway import HttpReply, HttpRequest, Scope, Served, ToolCall, ending_of
+from backtrail.producers.port.gateway import HttpReply, HttpRequest, Scope, Served, ToolCall, as_it_came, ending_of
 from backtrail.producers.port.scope import current, current_replay, default_scope, outside_run, process
 from backtrail.schemas.bodies import ABANDONED, ASSUMED, RAISED, RETURNED
 
@@ -169,7 +169,7 @@ class Connection:
         exchange, ticket = self._exchange, scope.gateway.http(scope, request)
         if isinstance(ticket, Served):
             exchange.is_over = True
-            work = partial(self._serve, request.method, ticket, ticket.reply())
+            work = partial(self._serve, request.method, ticket, as_it_came(ticket.reply()))
         else:
             exchange.ticket, work = ticket, partial(self._relay, bytes(exchange.raw_request))
         if self._far_end:

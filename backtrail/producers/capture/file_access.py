@@ -16,7 +16,7 @@ from backtrail.common.interruptions import pass_on_interruption
 from backtrail.common.listings import errors_naming
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import is_temporary, reader
-from backtrail.producers.capture.file_history import as_it_was, is_the_runs_own, keep_until_the_end
+from backtrail.producers.capture.file_history import as_it_was, is_a_librarys_own, is_the_runs_own, keep_until_the_end
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import Replaying, Scope, ToolCall
@@ -36,6 +36,11 @@ class Access(NamedTuple):
     is_users: bool  # else a library makes it, as it seems for the user
 
 
+def _is_only_on_the_way(path: str) -> bool:
+    """An environment may lie within the project, whose own folder and home are still asked about in earnest."""
+    return rules.leads_to_the_installation(path) and rules.portable(path) not in (".", "~")
+
+
 def _is_the_agents(party: Party, path: str) -> bool:
     if party is Party.USER:
         return True
@@ -44,7 +49,7 @@ def _is_the_agents(party: Party, path: str) -> bool:
     return rules.is_the_projects(path) and not origin().is_housekeeping
 
 
-def access_to(file: Any) -> Access | None:
+def access_to(file: Any, *, is_for_its_status: bool = False) -> Access | None:
     """None if this is nothing that the run should record."""
     scope = current()
     if scope is None or not isinstance(file, str | bytes | os.PathLike):
@@ -60,6 +65,8 @@ def access_to(file: Any) -> Access | None:
         # An older run holds nothing of a file that may hold a secret, not even its name.
         is_left_out = rules.is_never_recorded if process.replays_an_older_run else rules.is_no_input
         if is_left_out(path) or not _is_the_agents(party, path):
+            return None
+        if is_for_its_status and process.is_the_agent and party is not Party.USER and _is_only_on_the_way(path):
             return None
     scope.gateway.memo.counts["files"] += 1
     if scope.gateway.memo.counts["files"] > (
@@ -171,8 +178,7 @@ def read(access: Access, *, incidental: bool = False) -> None:
 def _is_a_side_effect(access: Access) -> bool:
     if is_temporary(access.path) or is_importing():
         return False
-    with entered(None):
-        return access.is_users or (process.is_the_agent and not rules.is_a_librarys_own(access.path))
+    return access.is_users or (process.is_the_agent and not is_a_librarys_own(access.scope, access.path))
 
 
 def write(access: Access, name: str, real: Callable[[], Any], *, replaces: bool = False) -> Any:

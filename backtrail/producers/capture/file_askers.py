@@ -41,6 +41,8 @@ _temporary: dict[str, bool] = {}
 def _asker(acts_for_its_caller: Callable[[str], object]) -> Party | None:
     for frame in callers():
         module, party = module_of(frame), party_of(frame)
+        if process.is_the_agent and not module:  # code that the application ran from text, such as a plugin
+            return Party.LIBRARY if party is Party.PLUMBING else party
         if party is Party.BACKTRAIL:
             if not module.endswith(_HOOKS):
                 return None

@@ -14,6 +14,7 @@ from typing import Any, Final
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import Gateway, Scope, ToolCall
+from backtrail.producers.port.origins import origin
 from backtrail.producers.port.scope import entered, process
 
 AS_IT_WAS: Final = "as it was"
@@ -31,6 +32,17 @@ def is_the_runs_own(run: Gateway, path: str) -> bool:
     with suppress(OSError):
         return process.is_the_agent and os.stat(path).st_ctime_ns >= process.began_ns
     return process.is_the_agent
+
+
+def is_a_librarys_own(scope: Scope, path: str) -> bool:
+    """Whether a library that writes this file does so for itself. A hidden file that git tracks is the project's."""
+    with entered(None):
+        if origin().is_housekeeping or not rules.is_a_log_or_a_cache(path):
+            return origin().is_housekeeping
+        is_tracked = process.is_the_agent and not scope.gateway.replay and rules.is_tracked(path)
+    call = ToolCall("is tracked", {"path": rules.portable(path)}, role="file", incidental=True)
+    is_asked = is_tracked or (process.is_the_agent and scope.gateway.replay)  # a replay cannot run git
+    return not (is_asked and cross(scope._replace(parent=""), call, lambda: True, bool))
 
 
 def keep_until_the_end(run: Gateway, path: str) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 import sysconfig
 from fnmatch import fnmatch
-from functools import lru_cache
+from functools import cache, lru_cache
 from hashlib import file_digest
 from pathlib import Path
 from typing import Final
@@ -153,9 +153,14 @@ def is_tracked(path: str) -> bool:
     return repository is not None and Path(path) in _tracked_in(repository)
 
 
-def is_a_librarys_own(path: str) -> bool:
-    """Whether a library that writes this file does so for itself. A hidden file that git tracks is the project's."""
-    return (is_a_log_or_a_cache(path) and not is_tracked(path)) or origin().is_housekeeping
+@cache
+def _installation() -> tuple[str, ...]:
+    return tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "scripts")})
+
+
+def leads_to_the_installation(path: str) -> bool:
+    """Resolving any module's path asks about each of these folders."""
+    return any(folder.startswith(os.path.join(path, "")) for folder in _installation())
 
 
 def fingerprint_of(path: str) -> str:

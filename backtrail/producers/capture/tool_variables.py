@@ -5,8 +5,10 @@ Only plain data counts, and not what differs from one machine to the next, such 
 
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Final
 
 from backtrail.common.ownership import is_users_class
@@ -21,6 +23,10 @@ _MAX_CHARS: Final = 1000
 
 def plain_data_in(value: Any, depth: int = 0, *, with_fields: bool = False) -> Any:
     """None stands for whatever does not count. `with_fields` takes an object of the user's for its attributes."""
+    if type(value) is ContextVar:
+        value = value.get(None)
+    elif type(value) is threading.local:
+        value = vars(value)
     kind = type(value)
     if kind is str:
         return None if "://" in value or value.startswith("/") else value[:_MAX_CHARS]

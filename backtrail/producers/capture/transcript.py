@@ -29,6 +29,7 @@ class _Gathered:
     within: str
     lines: bytearray = field(default_factory=bytearray)
     ahead: int = 0
+    first_s: float = 0.0
     last_s: float = 0.0
 
 
@@ -67,6 +68,7 @@ class Transcript:
             gathered, self._gathered = self._gathered, None
             if gathered:
                 fields = {"data": as_stored(bytes(gathered.lines), LINES), "ahead": gathered.ahead}
+                fields["age_us"] = int((time.monotonic() - gathered.first_s) * 1e6) if gathered.first_s else 0
                 self._write(gathered.name, {"stream": gathered.stream, **fields}, gathered.within)
 
     def _pass(self, name: str, stream: str, message: Message) -> None:
@@ -96,6 +98,7 @@ class Transcript:
         if not (old and is_more and now_s - old.last_s < _PAUSE_S and len(old.lines) < _MAX_GATHERED_BYTES):
             self.flush()
         gathered = self._gathered = self._gathered or new
+        gathered.first_s = gathered.first_s or now_s
         gathered.lines += message.data
         gathered.ahead, gathered.last_s = len(message.unfinished), now_s
         self._unfinished[new.name, new.stream] = (message.unfinished, new.within)

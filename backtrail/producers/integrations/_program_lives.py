@@ -51,6 +51,22 @@ def _waiting(real: Function) -> Function:
     return captured
 
 
+def _waiting_for_an_id(real: Function) -> Function:
+    """asyncio waits so, without reaping, where it has no descriptor for a process."""
+
+    def captured(kind: Any, pid: Any, options: Any, /) -> Any:
+        if kind != os.P_PID or (played := _played(pid)) is None:
+            return real(kind, pid, options)
+        if (status := played.exit_status(waits=not options & os.WNOHANG)) is None:
+            return None
+        how, code = (
+            (os.CLD_EXITED, os.WEXITSTATUS(status)) if os.WIFEXITED(status) else (os.CLD_KILLED, os.WTERMSIG(status))
+        )
+        return os.waitid_result((pid, os.getuid(), signal.SIGCHLD, code, how))
+
+    return captured
+
+
 def _signalling(real: Function) -> Function:
     def captured(pid: Any, number: Any, /) -> Any:
         channel, played = _running.get(abs(pid)) if type(pid) is int else None, _played(pid)
@@ -91,6 +107,8 @@ def patch_processes(_: Any) -> None:
         replace_builtin(os, name, _signalling)
     for name in ("getpgid", "getsid"):
         replace_builtin(os, name, _naming_its_group)
+    if hasattr(os, "waitid"):
+        replace_builtin(os, "waitid", _waiting_for_an_id)
     if hasattr(os, "pidfd_open"):
         replace_builtin(os, "pidfd_open", _opening_its_descriptor)
 

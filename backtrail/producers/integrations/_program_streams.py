@@ -11,9 +11,11 @@ import io
 import os
 import stat
 import threading
+import time
 import weakref
 from contextlib import suppress
 from functools import partial
+from types import MethodType
 from typing import Any, Final, NamedTuple, cast
 
 from cachetools import LRUCache
@@ -30,6 +32,7 @@ from backtrail.schemas.bodies import NEEDS_A_TERMINAL
 Identity = tuple[object, ...]  # of what a descriptor leads to, which its copies share
 
 _MAX_STREAMS: Final = 4096
+_WRITE_S: Final = 0.05  # a write that takes longer is waiting for the program
 _NUMBER_OF_A_TERMINAL: Final = 0x80045430  # Linux's TIOCGPTN. All its terminals' near ends are one device.
 _fstat: Final = os.fstat
 
@@ -46,6 +49,7 @@ class _Tables:
     def __init__(self) -> None:
         self.other_ends: LRUCache[Identity, Identity] = LRUCache(_MAX_STREAMS)
         self.taps: LRUCache[Identity, Tap] = LRUCache(_MAX_STREAMS)
+        self.writes: dict[int, float] = {}  # by a channel's id, when the write that is under way began
         self.mutex = threading.RLock()
 
 
@@ -89,6 +93,12 @@ def tap_terminal(descriptor: int, channel: Channel, stream: str, *, is_played: b
     tap(_identity(descriptor), channel, stream, is_played=is_played)
 
 
+def _let_a_write_be_noted_first(channel: Channel) -> None:
+    """A program can answer, and another thread read that, before the thread that wrote has run again."""
+    while (began_s := _tables.writes.get(id(channel))) and time.monotonic() - began_s < _WRITE_S:
+        time.sleep(0)
+
+
 def _read(found: Tap, descriptor: int, real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = real.__name__
     if found.is_played and os.get_blocking(descriptor):
@@ -101,6 +111,7 @@ def _read(found: Tap, descriptor: int, real: Function, args: tuple[Any, ...], kw
         raise
     if result is None:
         return None
+    _let_a_write_be_noted_first(found.channel)
     is_into_a_buffer = isinstance(result, int)
     data = bytes(memoryview(args[-1]).cast("B")[:result]) if is_into_a_buffer else result
     for message in found.reading.feed(data) if data else ():
@@ -113,13 +124,16 @@ def _read(found: Tap, descriptor: int, real: Function, args: tuple[Any, ...], kw
 
 
 def _write(found: Tap, _: int, real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _tables.writes[id(found.channel)] = time.monotonic()
     try:
         count = memoryview(args[-1]).nbytes if found.is_played else real(*args, **kwargs)
+        for message in found.writing.feed(bytes(memoryview(args[-1]).cast("B")[:count])) if count else ():
+            found.channel.send(found.stream, message)
     except BrokenPipeError:
         found.channel.broke(found.stream)
         raise
-    for message in found.writing.feed(bytes(memoryview(args[-1]).cast("B")[:count])) if count else ():
-        found.channel.send(found.stream, message)
+    finally:
+        _tables.writes.pop(id(found.channel), None)
     return count
 
 
@@ -134,11 +148,19 @@ def _by_descriptor(hook: Hook, real: Function) -> Function:
     return captured
 
 
-def _by_file(hook: Hook, name: str, reference: "weakref.ref[io.FileIO]", *args: Any) -> Any:
-    raw = cast(io.FileIO, reference())
-    real = getattr(io.FileIO, name).__get__(raw)
-    found = None if raw.closed else _tap_on(raw.fileno())
-    return hook.run(real, args, {}, found, raw.fileno()) if found else real(*args)
+class _File:
+    """Knows a raw file only weakly, so that dropping the file still closes it."""
+
+    def __init__(self, raw: io.FileIO) -> None:
+        self._reference, self._descriptor, self._mode = weakref.ref(raw), raw.fileno(), raw.mode
+
+    def call(self, name: str, *args: Any) -> Any:
+        # The garbage collector clears weak references first, and only then lets a buffer write what it holds.
+        raw = self._reference() or io.FileIO(self._descriptor, self._mode, closefd=False)
+        real = MethodType(getattr(io.FileIO, name), raw)
+        found = None if raw.closed else _tap_on(self._descriptor)
+        hook = _WRITING if name == "write" else _READING
+        return hook.run(real, args, {}, found, self._descriptor) if found else real(*args)
 
 
 def _opening(real: Function) -> Function:
@@ -148,11 +170,9 @@ def _opening(real: Function) -> Function:
             raw = getattr(buffered := getattr(opened, "buffer", opened), "raw", buffered)
             identity = _identity(file)
             if type(raw) is io.FileIO and (identity in _tables.other_ends or identity in _tables.taps):
-                # Buffers and text wrappers look these methods up on the object. A weak reference lets it close itself.
-                for name in ("read", "readall", "readinto", "write"):
-                    vars(raw)[name] = partial(
-                        _by_file, _WRITING if name == "write" else _READING, name, weakref.ref(raw)
-                    )
+                # Buffers and text wrappers look these methods up on the object.
+                file = _File(raw)
+                vars(raw).update({name: partial(file.call, name) for name in ("read", "readall", "readinto", "write")})
         return opened
 
     return captured

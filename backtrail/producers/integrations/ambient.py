@@ -29,7 +29,7 @@ from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, r
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.gateway import Scope
 from backtrail.producers.port.origins import Party, callers, is_users_frame, module_of, origin, party_of
-from backtrail.producers.port.scope import current_lane, named_scope, process
+from backtrail.producers.port.scope import current_lane, entered, named_scope, process
 
 _CLOCKS: Final = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns")
 _DRAWS: Final = (
@@ -144,8 +144,11 @@ def _plain(through: Through, name: str, real: Callable[..., Any], /, *args: Any,
 
 
 def _input(through: Through, name: str, real: Callable[..., Any], /, *args: Any) -> Any:
+    if process.is_the_agent and "standard_input" in process.integrations and not (sys.stdin and sys.stdin.isatty()):
+        return real(*args)  # which reads through `sys.stdin`, where it is recorded
+
     def read() -> Any:
-        with suppress(EOFError):
+        with suppress(EOFError), entered(None):
             return real(*args)
         return None
 

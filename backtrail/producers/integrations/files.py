@@ -15,9 +15,11 @@ from backtrail.common.listings import Scan, kind_of
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_access import Access, access_to, note_todays_status, observe, read, write
 from backtrail.producers.capture.file_askers import is_asked_by_the_program, is_temporary, remember_temporary_files
+from backtrail.producers.hooking.guard import hooks_caller
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
-from backtrail.producers.port.origins import is_importing, origin
+from backtrail.producers.port.boundary import outermost_scope
+from backtrail.producers.port.origins import is_importing, is_users_frame, origin
 from backtrail.producers.port.scope import context_scope, current, current_replay, outside_run, process
 
 _MAX_ENTRIES: Final = 100_000
@@ -142,7 +144,7 @@ def _status_access(path: Any, options: Mapping[str, Any]) -> Access | None:
     scope = current()
     if scope is None or scope.parent or options.get("dir_fd") is not None:
         return None
-    access, replay = access_to(path), scope.gateway.replay
+    access, replay = access_to(path, is_for_its_status=True), scope.gateway.replay
     is_unrecorded = replay and not access and isinstance(path, str | bytes | os.PathLike)
     if replay and is_unrecorded and is_asked_by_the_program() and not origin().is_housekeeping:
         with suppress(OSError):  # the current folder is gone
@@ -168,6 +170,18 @@ def _patch_status(name: str, real: Function) -> Function:
     return captured
 
 
+def _patch_open_status(real: Function) -> Function:
+    """A replay's copy of a file has today's times, so the user's own code is given the original's."""
+
+    def captured(fd: Any) -> Any:
+        status, scope = real(fd), outermost_scope()
+        if scope is None or not stat.S_ISREG(status.st_mode) or not is_users_frame(hooks_caller()):
+            return status
+        return os.stat_result(*scope.gateway.ambient(scope, "os.fstat", lambda: status.__reduce__()[1]))
+
+    return captured
+
+
 def _patch_question(name: str, real: Function) -> Function:
     """For `access` and `readlink`, whose answers are plain values."""
 
@@ -187,6 +201,8 @@ def _patch(_: Any) -> None:
     replace_builtin(os, "open", _patch_descriptor)
     for name in ("stat", "lstat"):
         replace_builtin(os, name, partial(_patch_status, name))
+    if not process.replays_an_older_run:
+        replace_builtin(os, "fstat", _patch_open_status)
     for name in ("access", "readlink"):
         replace_builtin(os, name, partial(_patch_question, name))
     replace_builtin(os, "scandir", partial(_patch_listing, Scan))

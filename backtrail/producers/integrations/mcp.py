@@ -1,7 +1,7 @@
 """Captures an MCP client's requests. In a replay its transports connect to nothing, and no server is started."""
 
 import importlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Final
@@ -11,7 +11,7 @@ from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross_async, tool_scope
 from backtrail.producers.port.gateway import ToolCall
-from backtrail.producers.port.scope import current_replay, outside_run_async, process
+from backtrail.producers.port.scope import current_replay, outside_run, outside_run_async, process
 
 # What a session learns as it opens. A client that is held open asks once, and then relies on the answers in every run.
 _HANDSHAKE: Final = (
@@ -116,14 +116,22 @@ def patch_sse(module: Any) -> None:
         return unrecorded
 
 
+def _in_version_2(patch: Callable[[Any], None], module: Any) -> None:
+    """Version 1 is left alone. Its servers are then recorded as any program or HTTP server is."""
+    if process.replays_an_older_run or not outside_run(
+        importlib.import_module("importlib.metadata").version, "mcp"
+    ).startswith("1."):
+        patch(module)
+
+
 INTEGRATION: Final = Integration(
     name="mcp",
     versions="mcp 2",
     is_in_version_1=True,
     patches={
-        "mcp.client.session": patch_session,
-        "mcp.client.sse": patch_sse,
-        "mcp.client.stdio": patch_stdio,
-        "mcp.client.streamable_http": patch_http,
+        "mcp.client.session": partial(_in_version_2, patch_session),
+        "mcp.client.sse": partial(_in_version_2, patch_sse),
+        "mcp.client.stdio": partial(_in_version_2, patch_stdio),
+        "mcp.client.streamable_http": partial(_in_version_2, patch_http),
     },
 )

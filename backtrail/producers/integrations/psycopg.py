@@ -24,6 +24,7 @@ from backtrail.producers.hooking.guard import contained, read_ahead
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
+from backtrail.producers.integrations._psycopg_details import FORMS, SYSTEM, patch_details
 from backtrail.producers.integrations._psycopg_offline import (
     IDLE,
     TUPLES_OK,
@@ -38,8 +39,6 @@ from backtrail.producers.integrations._psycopg_offline import (
 )
 from backtrail.producers.port.boundary import cross, cross_async
 from backtrail.producers.port.scope import current, current_replay
-
-_SYSTEM: Final = "postgresql"
 
 
 def _is_offline(connection: Any) -> bool:
@@ -93,7 +92,7 @@ class _Execution:
         self.parameters: Any
         listed, self.parameters = read_ahead(execute, given) if isinstance(given, Iterator) else (given, given)
         self.statement = statement(
-            _SYSTEM, cursor.connection, self._sql, _plain(listed), lambda: {"autocommit": cursor.connection.autocommit}
+            SYSTEM, cursor.connection, self._sql, _plain(listed), lambda: {"autocommit": cursor.connection.autocommit}
         )
         is_a_batch = options.get("returning") and isinstance(listed, Sized) and len(listed) > 1
         self._has_several_results = bool(is_a_batch) or holds_several_statements(self._sql)
@@ -175,7 +174,7 @@ def _ending(describe: Ending, end: Function) -> Function:
             results.append(end(*args))
             return {}
 
-        if current() and (described := statement(_SYSTEM, *describe(*args))):
+        if current() and (described := statement(SYSTEM, *describe(*args))):
             described.run(real, dict)
         return results[0] if results else end(*args)
 
@@ -190,7 +189,7 @@ def _ending_async(describe: Ending, end: Function) -> Function:
             results.append(await end(*args))
             return {}
 
-        if current() and (described := statement(_SYSTEM, *describe(*args))):
+        if current() and (described := statement(SYSTEM, *describe(*args))):
             await described.run_async(real, dict)
         return results[0] if results else await end(*args)
 
@@ -199,7 +198,7 @@ def _ending_async(describe: Ending, end: Function) -> Function:
 
 def _connect(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     made = []
-    if attempt := connecting(_SYSTEM):
+    if attempt := connecting(SYSTEM):
         cross(*attempt, lambda: made.append(real(*args, **kwargs)), lambda: None)
     return made[0] if made else new_offline_connection(args[0], kwargs) if stays_offline() else real(*args, **kwargs)
 
@@ -210,7 +209,7 @@ async def _connect_async(real: Function, args: tuple[Any, ...], kwargs: dict[str
     async def really() -> None:
         made.append(await real(*args, **kwargs))
 
-    if attempt := connecting(_SYSTEM):
+    if attempt := connecting(SYSTEM):
         await cross_async(*attempt, really, lambda: None)
     return (
         made[0] if made else new_offline_connection(args[0], kwargs) if stays_offline() else await real(*args, **kwargs)
@@ -218,6 +217,7 @@ async def _connect_async(real: Function, args: tuple[Any, ...], kwargs: dict[str
 
 
 def _patch(module: Any) -> None:
+    patch_details(module, _plain)
     for prefix, executing, ending, connect in (
         ("", _executing, _ending, _connect),
         ("Async", _executing_async, _ending_async, _connect_async),
@@ -242,5 +242,9 @@ def _patch(module: Any) -> None:
 
 
 INTEGRATION: Final = Integration(
-    name="psycopg", versions="psycopg 3.2 or later", patches={"psycopg": _patch}, conduits=["psycopg", "psycopg_pool"]
+    name="psycopg",
+    versions="psycopg 3.2 or later",
+    patches={"psycopg": _patch},
+    forms=FORMS,
+    conduits=["psycopg", "psycopg_pool"],
 )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.capture.statements import connecting, stays_offline
 from backtrail.producers.capture.uncaptured import report_use
 from backtrail.producers.hooking.guard import for_the_agent, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
@@ -97,6 +98,29 @@ def _watching(send: Function) -> Function:
     return watching
 
 
+def _making_a_client(make: Function) -> Function:
+    """A client with one connection of its own opens it at once."""
+
+    def captured(self: Any, *args: Any, **options: Any) -> Any:
+        if not options.get("single_connection_client"):
+            return make(self, *args, **options)
+        made = []
+        if attempt := connecting(_SYSTEM):
+            cross(*attempt, lambda: made.append(outside_run(make, self, *args, **options)), lambda: None)
+        return None if made else make(self, *args, **options | {"single_connection_client": not stays_offline()})
+
+    return captured
+
+
+def _initialising(initialise: Function) -> Function:
+    """There an async client opens its own connection, if it has one."""
+
+    async def captured(self: Any) -> Any:
+        return self if stays_offline() else await outside_run_async(initialise, self)
+
+    return captured
+
+
 def _patch_client(module: Any) -> None:
     def one(_: Any, *args: Any) -> list[Sequence[Any]]:
         return [args]
@@ -104,6 +128,10 @@ def _patch_client(module: Any) -> None:
     def queued(pipeline: Any, *_: Any) -> list[Sequence[Any]]:
         return [args for args, _ in pipeline.command_stack]
 
+    if hasattr(module.Redis, "initialize"):
+        replace(module.Redis, "initialize")(_initialising)
+    else:
+        replace(module.Redis, "__init__")(_making_a_client)
     replace(module.Redis, "execute_command")(partial(_sending, one))
     replace(module.Pipeline, "immediate_execute_command")(lambda send: _watching(_sending(one, send)))
     replace(module.Pipeline, "execute")(partial(_sending, queued, is_pipeline=True))

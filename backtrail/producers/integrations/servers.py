@@ -57,13 +57,10 @@ def _note_listening(listener: Any) -> None:
 
 def _visit(port: int, peer: Any) -> Connection | None:
     scope = default_scope()
-    if (
-        scope is None
-        or port not in own_servers.listening
-        or not isinstance(peer, tuple)
-        or own_servers.is_own_client(peer)
-    ):
+    if scope is None or port not in own_servers.listening or not isinstance(peer, tuple):
         return None
+    if own_servers.is_own_client(peer):
+        return Connection.to_itself()
     return Connection.of_a_visitor(scope, port, peer[1])
 
 

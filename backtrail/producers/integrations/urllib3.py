@@ -11,7 +11,7 @@ from backtrail.producers.hooking.guard import contained, for_the_agent
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross, outermost_scope
-from backtrail.producers.port.gateway import HttpRequest, LiveHttp, Served, copied_as_sent
+from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Served, as_it_came, copied_as_sent
 from backtrail.producers.port.scope import current, current_replay, entered, outside_run
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
@@ -111,11 +111,11 @@ def _follow(response: Any, ticket: LiveHttp) -> None:
 
 
 class _Recorded(io.RawIOBase):
-    def __init__(self, served: Served) -> None:
-        self._served, self._chunks, self._left = served, iter(served.reply().chunks), memoryview(b"")
+    def __init__(self, served: Served, reply: HttpReply) -> None:
+        self._served, self._chunks, self._left = served, iter(reply.chunks), memoryview(b"")
         self._ended = False
         self.msg = sys.modules["http.client"].HTTPMessage()  # where requests looks for cookies
-        for name, value in served.reply().headers:
+        for name, value in reply.headers:
             self.msg[name] = value
 
     def isclosed(self) -> bool:
@@ -143,11 +143,11 @@ class _Recorded(io.RawIOBase):
 
 
 def _replay(module: Any, served: Served, method: str, url: str, options: dict[str, Any]) -> Any:
-    reply = served.reply()
+    reply = as_it_came(served.reply())
     if not reply.status:
         served.wait()
         served.result()
-    body = _Recorded(served)
+    body = _Recorded(served, reply)
     response = module.HTTPResponse(
         body,
         module.HTTPHeaderDict(reply.headers),
@@ -166,7 +166,8 @@ def _replay(module: Any, served: Served, method: str, url: str, options: dict[st
         while not response.closed and (chunk := body.read(amt or MAX_PAYLOAD_BYTES)):  # this keeps the response alive
             yield chunk
 
-    vars(response)["stream"] = stream  # chunk by chunk, so that what came before a cut is delivered
+    if "content-encoding" not in response.headers:
+        vars(response)["stream"] = stream  # chunk by chunk, so that what came before a cut is delivered
     response.release_conn()
     return response
 
@@ -190,6 +191,7 @@ def patch(module: Any) -> None:
             ticket = scope.gateway.http(scope, HttpRequest(method, address, headers, body))
             if isinstance(ticket, Served):
                 kept = {"pool": self, "connection": options.get("response_conn"), "retries": options.get("retries")}
+                kept["decode_content"] = options.get("decode_content", True)
                 response = _replay(module, ticket, method, url, kept)
             else:
                 if body is None:

@@ -19,6 +19,7 @@ from typing import Any, Final, NamedTuple
 from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import is_temporary, writer
+from backtrail.producers.capture.file_history import is_a_librarys_own
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.interception import intercept
@@ -38,6 +39,16 @@ class _Target(NamedTuple):
     scope: Scope
     path: str  # absolute
     is_users: bool  # else a library changes it
+    was: str | None = None  # the text that it held before, for a person to compare with
+
+    def with_what_it_holds(self) -> "_Target":
+        if self.scope.gateway.replay:
+            return self
+        if not outside_run(os.path.lexists, self.path):
+            return self._replace(was="")
+        is_small = outside_run(os.path.isfile, self.path) and outside_run(os.path.getsize, self.path) <= _MAX_TEXT_BYTES
+        text = _on_disk(self).get("holds") if is_small else None
+        return self._replace(was=text if isinstance(text, str) else None)
 
     def note(self, name: str, **compared: Any) -> None:
         gateway, arguments = self.scope.gateway, {"path": rules.portable(self.path), **compared}
@@ -46,7 +57,7 @@ class _Target(NamedTuple):
         elif not gateway.closed:
             call = ToolCall(name, arguments, role="file", incidental=True, source="" if self.is_users else "library")
             if isinstance(ticket := gateway.call(self.scope, call), Live):
-                ticket.end(RETURNED)
+                ticket.end(RETURNED, None if self.was is None else {"was": self.was})
 
 
 def _absolute(file: Any) -> str:
@@ -64,7 +75,7 @@ def _target(file: Any) -> _Target | None:
         return None
     if rules.is_no_input(path) or is_temporary(path) or is_importing():
         return None
-    if party is Party.LIBRARY and outside_run(rules.is_a_librarys_own, path):
+    if party is Party.LIBRARY and is_a_librarys_own(scope, path):
         return None
     scope.gateway.memo.changed_files.add(path)
     scope.gateway.memo.counts["changes"] += 1
@@ -183,8 +194,11 @@ def _settle(path: str) -> None:
 
 def _patch_open(real: Function) -> Function:
     def captured(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        writes = context_scope() and isinstance(mode, str) and not set(mode).isdisjoint("wax+")
+        if (target := _target(file) if writes else None) and "a" not in mode:
+            target = target.with_what_it_holds()
         opened = real(file, mode, *args, **kwargs)
-        if context_scope() and not set(mode).isdisjoint("wax+") and (target := _target(file)):
+        if target:
             _Writing(target, opened.fileno(), appends="a" in mode, file=opened)
         return opened
 
@@ -212,6 +226,7 @@ def _patch_move(real: Function) -> Function:
             return
         source = _absolute(src)
         _settle(source)
+        target = target.with_what_it_holds() if is_temporary(source) else target
         real(src, dst, **kwargs)
         if is_temporary(source):
             target.note("contents", **_on_disk(target))

@@ -8,7 +8,7 @@ import sys
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -129,6 +129,7 @@ class HttpReply(NamedTuple):
     reason: str
     headers: Headers
     chunks: Sequence[bytes]
+    encoding: str = ""  # the Content-Encoding in which a whole body came. The chunks are decoded
 
 
 class Live(ABC):
@@ -252,6 +253,12 @@ class Memo:
 
     offered_tools: dict[str, str] = field(default_factory=dict)  # by a function's identity, its name as a tool
     tool_names: set[str] = field(default_factory=set)  # those that a model was offered
+    tool_parameters: dict[str, set[str]] = field(default_factory=dict)  # by a tool's name, as offered or asked for
+    asked_calls: deque[tuple[str, dict[str, Any]]] = field(
+        default_factory=lambda: deque(maxlen=100)
+    )  # and not yet made
+    maybe_tools: set[str] = field(default_factory=set)  # the functions that could take an asked call's arguments
+    stores: dict[str, str] = field(default_factory=dict)  # by the path of each native one, where it is really open
     written_files: set[str] = field(default_factory=set)
     # Of those, the ones that no tool or program can have changed since, so that reading them is no input.
     own_files: set[str] = field(default_factory=set)
@@ -306,6 +313,12 @@ class Replaying(Protocol):
 
     def scratch_copy(self, path: str, content: bytes | None = None) -> str:
         """Where a file is from now on, for native code to open. It holds `content`, or else what it holds now."""
+
+    def scratch_store(self, path: str, files: Mapping[str, bytes], *, is_a_folder: bool, can_change: bool) -> str:
+        """Where native code finds just these files, each named by what follows `path` in its own path."""
+
+    def had_a_tool(self, name: str) -> bool:
+        """Whether the original called a tool of this name."""
 
     def make_absent(self, path: str) -> None:
         """Nothing was at this path in the original, whatever is there today."""
@@ -418,6 +431,16 @@ def ending_of(error: BaseException) -> str:
         return CANCELLED
     names = (f"{cls.__module__}:{cls.__qualname__}" for cls in type(error).__mro__)
     return next(filter(None, map(special_endings().get, names)), RAISED)
+
+
+def as_it_came(reply: HttpReply) -> HttpReply:
+    """Compressed again, for a client that leaves it to its caller whether to decode. The bytes need not be the server's."""
+    window = {"gzip": 31, "deflate": 15}.get(reply.encoding.lower())
+    if not (window and reply.chunks):
+        return reply
+    body = zlib.compress(b"".join(reply.chunks), wbits=window)
+    headers = [(name, str(len(body)) if name == "content-length" else value) for name, value in reply.headers]
+    return reply._replace(headers=[*headers, ("content-encoding", reply.encoding)], chunks=[body])
 
 
 def copied_as_sent(chunks: Iterable[Any], ticket: LiveHttp) -> Iterator[Any]:

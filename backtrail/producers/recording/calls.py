@@ -9,6 +9,7 @@ from typing import Any, Final, NoReturn
 from backtrail.common.interruptions import is_interruption
 from backtrail.errors import RecordingError
 from backtrail.producers.capture.circumstances import circumstances_of, circumstances_within_a_tool
+from backtrail.producers.capture.stores import state_of_stores
 from backtrail.producers.hooking.guard import contained, raise_to_agent
 from backtrail.producers.log.writer import Content, value_content
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
@@ -17,6 +18,8 @@ from backtrail.producers.port.scope import current_lane
 from backtrail.producers.recording.run_writer import RunWriter
 from backtrail.schemas.bodies import (
     ASSUMED,
+    BOUNDARY_ROLES,
+    CHANGED_A_STORE,
     CIRCUMSTANCES,
     DECLARED,
     MESSAGE,
@@ -149,12 +152,16 @@ class RecordedTool(RecordedCall):
         super().__init__(recording, scope, call)
         self._begin([self._value("arguments", call.arguments)])
         self.inner = scope._replace(parent=self._action or "lost")
+        is_watched = scope.gateway.memo.stores and not scope.parent and call.role not in BOUNDARY_ROLES
+        self._stores = state_of_stores(scope.gateway.memo) if is_watched else None
 
     def end(self, ending: str, value: Any = None, items: Sequence[Any] | None = None) -> None:
         if self._claim():
             contents = [] if items is None else [self._value("items", list(items))]
             if self.awaited:
                 contents.append(self._value("awaited", True))
+            if self._stores is not None and self._stores != state_of_stores(self._scope.gateway.memo):
+                contents.append(self._value(CHANGED_A_STORE, True))
             if self.changes:
                 contents.append(self._value("changes", self.changes))
             if ending in (RETURNED, RAISED, PAUSED):

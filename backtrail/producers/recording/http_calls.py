@@ -16,8 +16,8 @@ from backtrail.producers.port.gateway import Headers, HttpRequest, LiveHttp, Sco
 from backtrail.producers.recording.calls import RecordedCall, effect_state
 from backtrail.producers.recording.run_writer import RunWriter
 from backtrail.producers.redaction.secret_names import is_secret_header
-from backtrail.producers.tool_finding.found_tools import offer_tools
-from backtrail.providers.base import Api
+from backtrail.producers.tool_finding.found_tools import note_asked_calls, offer_tools
+from backtrail.providers.base import Api, RequestedCall
 from backtrail.providers.reading import billed_as, read_answer, read_prompt, recognise, redact_inside
 from backtrail.schemas.bodies import (
     ABANDONED,
@@ -164,11 +164,13 @@ class RecordedHttp(RecordedCall, LiveHttp):
 
     def _finish_model_call(self, api: Api, ending: str, status: int, contents: list[Content], error_type: str) -> None:
         recording, latency_us = self._recording, self._latency_us()
+        asked_calls: list[RequestedCall] = []
 
         def describe(stored: Mapping[str, bytes]) -> Body:
             was_redacted = stored["request"] is not self._body
             prompt = read_prompt(api.name, parse(stored["request"])) if was_redacted else self._prompt
             answer = read_answer(api.name, stored.get("response", b""))
+            asked_calls[:] = answer.tool_calls
             return describe_model_call(
                 api,
                 prompt,
@@ -189,3 +191,4 @@ class RecordedHttp(RecordedCall, LiveHttp):
             )
 
         self._ended_as(recording.emit(describe, contents, link(EdgeKind.CAUSED, self._scope.parent), self._place))
+        note_asked_calls(self._scope, asked_calls)

@@ -1,4 +1,5 @@
-"""Makes a function of the user's into a tool once a model has been offered a tool of that name.
+"""Makes a function of the user's into a tool once a model has been offered a tool of that name, or once it is
+entered with the very arguments that a model has asked a tool for.
 
 The function is taken over for the life of the process, but it is a tool only in a run that has made such an offer. So
 a run is recorded alike whatever ran before it, and its replay, in a new process, finds the same tools.
@@ -9,8 +10,8 @@ import inspect
 import logging
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -26,16 +27,23 @@ from backtrail.producers.hooking.interpreter import replace_constant
 from backtrail.producers.integration import library_forms
 from backtrail.producers.port import boundary
 from backtrail.producers.port.functions import code_version, named_arguments, signature_of
-from backtrail.producers.port.gateway import Live, Scope, ToolCall
+from backtrail.producers.port.gateway import Live, Memo, Scope, ToolCall
 from backtrail.producers.port.origins import callers, is_users_frame
 from backtrail.producers.port.scope import current, entered, process
+from backtrail.producers.tool_finding.asked_calls import (
+    could_take,
+    is_the_very_call,
+    offered_parameters,
+    shares_a_value,
+    takes_any_of,
+)
 from backtrail.producers.tool_finding.tool_search import Definition, Definitions
 from backtrail.producers.tool_finding.tool_state import apply_changes, changes_since, snapshot_state
 from backtrail.producers.values.class_names import type_name
 from backtrail.producers.values.encoding import encode_value
-from backtrail.providers.base import Prompt
+from backtrail.providers.base import Prompt, RequestedCall
 from backtrail.providers.reading import content_text
-from backtrail.schemas.loose_json import members
+from backtrail.schemas.loose_json import members, parse
 
 _MAX_PROMPT_CHARS: Final = 200_000
 _MAX_NAMES: Final = 4096
@@ -50,6 +58,7 @@ class _Finder:
         self._definitions: Definitions | None = None
         self._module_counts = (0, 0)
         self._taken_over: dict[int, CodeType] = {}
+        self._codes: dict[str, CodeType] = {}  # the same, by their identities
         self._found: LRUCache[str, dict[str, str]] = LRUCache(_MAX_NAMES)
 
     def _forget_if_code_was_loaded(self) -> None:
@@ -64,13 +73,14 @@ class _Finder:
         if id(code) not in self._taken_over:
             stub = stub_for(code, _FOUND_TOOL)
             # The search may be older than some of the functions that this definition has made.
-            made = gc.get_referrers(code) if "<locals>" in code.co_qualname else []
+            is_late = not (definition.functions or process.replays_an_older_run)
+            made = gc.get_referrers(code) if "<locals>" in code.co_qualname or is_late else []
             for function in [*made, *(reference() for reference in definition.functions)]:
                 if type(function) is FunctionType and function.__code__ is code:
                     function.__code__ = stub
             if definition.parent:
                 replace_constant(definition.parent, code, stub)
-            self._taken_over[id(code)] = code
+            self._taken_over[id(code)] = self._codes[_identity(code)] = code
         return _identity(code)
 
     def tools(self, question: str, search: Callable[[Definitions], Mapping[str, list[Definition]]]) -> dict[str, str]:
@@ -82,6 +92,9 @@ class _Finder:
                 found = search(self._definitions).items()
                 self._found[question] = {self._take_over(d): name for name, definitions in found for d in definitions}
             return self._found[question]
+
+    def code_of(self, identity: str) -> CodeType:
+        return self._codes[identity]
 
     def has_seen(self, codes: Iterable[CodeType]) -> bool:
         return self._definitions is None or all(map(self._definitions.knows, codes))
@@ -117,6 +130,7 @@ def offer_tools(scope: Scope, prompt: Prompt) -> None:
     if not question or question in memo.tool_names:
         return
     memo.tool_names.update(names or [question])
+    memo.tool_parameters.update(() if process.replays_an_older_run else offered_parameters(prompt.tools))
     with contained("the tools that a model was offered"):
         running = [frame.f_code for frame in callers() if is_users_frame(frame)]
         if not _finder.has_seen(running):  # it was typed at a prompt, or compiled, since the search
@@ -125,6 +139,69 @@ def offer_tools(scope: Scope, prompt: Prompt) -> None:
         # What is asking the model is the agent, even if it shares a tool's name.
         asking = set(map(_identity, running))
         memo.offered_tools.update((identity, name) for identity, name in found.items() if identity not in asking)
+
+
+def note_asked_calls(scope: Scope, calls: Sequence[RequestedCall]) -> None:
+    """A model has answered with these calls."""
+    if scope.parent or "tools" not in process.integrations or process.replays_an_older_run:
+        return
+    memo = scope.gateway.memo
+    for call in calls:
+        with contained("the tools that a model asked for"):
+            asked = members(parse(call.arguments.encode("utf-8", "replace")))
+            memo.asked_calls.append((call.name, asked))
+            memo.tool_parameters.setdefault(call.name, set()).update(asked)
+            if not _has_a_function_for(memo, call.name):
+                _take_over_whatever_could_take(memo, asked)
+
+
+def _has_a_function_for(memo: Memo, name: str) -> bool:
+    """One of that name, whose parameters fit the tool's."""
+    wanted = memo.tool_parameters.get(name, set())
+    codes = (_finder.code_of(identity) for identity, each in list(memo.offered_tools.items()) if each == name)
+    return any(not wanted or takes_any_of(code, wanted) for code in codes)
+
+
+def _take_over_whatever_could_take(memo: Memo, asked: Mapping[str, Any]) -> None:
+    found = _finder.tools(f"taking {sorted(asked)}", lambda known: {"": known.fitting(lambda c: could_take(c, asked))})
+    memo.maybe_tools |= found.keys() - {_identity(frame.f_code) for frame in callers()}
+
+
+def _claim(memo: Memo, is_its_call: Callable[[str, dict[str, Any]], bool]) -> str | None:
+    """The name of the first asked call that this is. It then counts as made."""
+    for call in list(memo.asked_calls):
+        if is_its_call(*call):
+            with suppress(ValueError):  # another thread has just made it
+                memo.asked_calls.remove(call)
+            return call[0]
+    return None
+
+
+def _tool_name(scope: Scope, code: CodeType, given: Mapping[str, Any]) -> str | None:
+    """None if the function is a helper in this call."""
+    memo, identity, replay = scope.gateway.memo, _identity(code), scope.gateway.replay
+    if name := memo.offered_tools.get(identity):
+        wanted = memo.tool_parameters.get(name)
+        if _claim(memo, lambda each, asked: each == name and shares_a_value(given, asked)):
+            return name
+        if not wanted or not given or takes_any_of(code, wanted):
+            _claim(memo, lambda each, _: each == name)
+            return name
+        # Nothing in common but the name. It is the tool, with altered arguments, only if nothing else can be.
+        return None if _has_a_function_for(memo, name) else _claim(memo, lambda each, _: each == name)
+
+    def is_its_call(name: str, asked: dict[str, Any]) -> bool:
+        is_free = not _has_a_function_for(memo, name) and (replay is None or replay.had_a_tool(name))
+        return is_free and is_the_very_call(given, name, asked)
+
+    name = _claim(memo, is_its_call)
+    if (
+        name
+        and takes_any_of(code, memo.tool_parameters[name])
+        and not any(value == name for value in given.values() if type(value) is str)
+    ):
+        memo.offered_tools[identity] = name  # so that it is the tool even when the code alters its arguments
+    return name
 
 
 def declare_tools(specs: Iterable[str]) -> None:
@@ -157,10 +234,12 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     identity, start = _identity(code), partial(function, *args, **kwargs)
     if scope is None or scope.parent:
         return start()
-    name = _finder.named_in_settings.get(identity) or scope.gateway.memo.offered_tools.get(identity)
-    if name is None:
+    memo, name = scope.gateway.memo, _finder.named_in_settings.get(identity)
+    if not (name or identity in memo.offered_tools or identity in memo.maybe_tools):
         return start()
     given = named_arguments(signature_of(function), args, kwargs)
+    if (name := name or _tool_name(scope, code, given)) is None:
+        return start()
     is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
     reachable = {**given, "self": args[0]} if is_method else given
     arguments = {name: value for name, value in given.items() if not _is_injected(value)}

@@ -5,7 +5,7 @@ import inspect
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any, Final, TypeGuard, cast
@@ -16,6 +16,7 @@ from backtrail.producers.port.origins import callers, is_users_frame, is_users_g
 
 _ENTRY_METHODS: Final = re.compile(r"forward|_?a?run|run_async|execute|_?call|__call__|a?invoke")
 _NAME_ATTRIBUTES: Final = ("name", "tool_name", "NAME")
+_MAX_FITTING: Final = 50
 _MAX_REGISTRY: Final = 1000
 
 
@@ -95,6 +96,12 @@ class Definitions:
         """Frameworks often put a plugin's or a server's name in front of a tool's own."""
         own = re.split(r"__|[-.:/]", name)[-1]
         return self.by_name.get(simplified(name)) or self.by_name.get(simplified(own), [])
+
+    def fitting(self, fits: Callable[[CodeType], bool]) -> list[Definition]:
+        """None at all if so many fit that the test says nothing."""
+        named = (each for each in self._by_code.values() if each.code.co_flags & inspect.CO_OPTIMIZED)
+        found = [each for each in named if fits(each.code)]
+        return found if len(found) <= _MAX_FITTING else []
 
     def described_in(self, prompt: str) -> dict[str, list[Definition]]:
         """The functions that a prompt lists as tools. Being mentioned is not enough, since many are named by plain words."""

@@ -14,6 +14,7 @@ import orjson
 from backtrail.evidence.steps import Step
 from backtrail.producers.hooking.guard import raise_to_agent
 from backtrail.producers.port.gateway import HttpReply, Live, Scope, Served
+from backtrail.producers.port.scope import process
 from backtrail.replay.child.schedule import sleep
 from backtrail.replay.child.state import ReplayState
 from backtrail.schemas.bodies import CANCELLED, PAUSED, RAISED, RETURNED
@@ -38,6 +39,12 @@ class Recorded(Served):
         self.event, self.ending = step.end.id, step.ending
         self.awaited = "awaited" in step.end.refs
         self._reply: HttpReply | None = None
+        self._renamed: tuple[str, str] | None = None
+
+    def answers_call(self, call_id: str) -> None:
+        """A live model gives its tool calls new ids, and a framework's result carries the id of its call."""
+        recorded = getattr(self._step.start.body, "call_id", "")
+        self._renamed = (recorded, call_id) if recorded and call_id and recorded != call_id else None
 
     def wait(self) -> None:
         for _ in self._while_messages_are_unread():
@@ -60,7 +67,9 @@ class Recorded(Served):
 
     def result(self) -> Any:
         if self.ending == RETURNED:
-            return self._replay.restore(self._end, "result") if self._step.kind == "tool" else None
+            return (
+                self._replay.restore(self._end, "result", renamed=self._renamed) if self._step.kind == "tool" else None
+            )
         if self.ending in (RAISED, PAUSED):
             error = self._replay.restore(self._end, "error")
             if not isinstance(error, BaseException):
@@ -94,7 +103,9 @@ class Recorded(Served):
         for name, value in head["headers"]:
             if name == "content-length":
                 headers.append((name, str(len(body)) if body and self.ending == RETURNED else value))
-        return HttpReply(head["status"], head["reason"], headers, chunks)
+        is_whole = self.ending == RETURNED and not process.replays_an_older_run
+        encoding = dict(head["headers"]).get("content-encoding", "") if is_whole else ""
+        return HttpReply(head["status"], head["reason"], headers, chunks, encoding)
 
 
 class Overridden(Served):

@@ -26,11 +26,11 @@ from backtrail.producers.port.gateway import (
     Unrecorded,
 )
 from backtrail.producers.port.origins import call_site
-from backtrail.producers.port.scope import adopt_lane, current_lane
+from backtrail.producers.port.scope import adopt_lane, current_lane, process
 from backtrail.producers.recording.http_calls import SAFE_METHODS
 from backtrail.producers.redaction.redactor import Redactor
-from backtrail.producers.tool_finding.found_tools import offer_tools
-from backtrail.providers.reading import read_prompt, recognise
+from backtrail.producers.tool_finding.found_tools import note_asked_calls, offer_tools
+from backtrail.providers.reading import read_answer, read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
 from backtrail.replay.child.file_changes import FileChanges
 from backtrail.replay.child.live import LiveCalls
@@ -47,7 +47,15 @@ from backtrail.replay.matching.divergences import describe_miss, diverged
 from backtrail.replay.matching.effects import effect_of
 from backtrail.replay.matching.requests import CallIndex, IncidentalCalls, Request, http_request, tool_request
 from backtrail.replay.plan import MODEL, Plan, Why
-from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, Ambient, Body, Outcome, is_made_up_operation
+from backtrail.schemas.bodies import (
+    BOUNDARY_ROLES,
+    CHANGED_A_STORE,
+    DECLARED,
+    Ambient,
+    Body,
+    Outcome,
+    is_made_up_operation,
+)
 from backtrail.schemas.events import Event, Link
 from backtrail.schemas.loose_json import parse
 
@@ -124,14 +132,26 @@ class ReplayGateway(ReplayState):
             served.skip_turn()
             self.assume(f"the result of {call.name} could not be recorded, so it was run again; it touches nothing")
             return Unanswered(scope, must_stand_in=False)
-        if step and served and self.player.shares_a_channel(step):
-            if call.is_found and isinstance(served, Recorded):
-                served.skip_turn()
-                return self.reruns.start(scope, call, step)
-            self.player.skip_messages_of(step)
+        if step and served and (rerun := self._keep_shared_state_in_step(scope, call, step, served)):
+            return rerun
+        if isinstance(served, Recorded):
+            served.answers_call(call.call_id)
         if served is None and self.reruns.is_wanted(call.name, step):
             return self.reruns.start(scope, call, step)
         return served or self.live.call(scope, call, step)
+
+    def _keep_shared_state_in_step(self, scope: Scope, call: ToolCall, step: Step, served: Served) -> Live | None:
+        """Code outside the tool goes on with the channel or the store that it used, so a tool that was found is run."""
+        changed_a_store = step.end is not None and CHANGED_A_STORE in step.end.refs
+        if not (changed_a_store or self.player.shares_a_channel(step)):
+            return None
+        if call.is_found and isinstance(served, Recorded):
+            served.skip_turn()
+            return self.reruns.start(scope, call, step)
+        if changed_a_store:
+            self.assume(f"{step.title} was not run, so a native store lacks what it wrote", degrades=True)
+        self.player.skip_messages_of(step)
+        return None
 
     def play(self, event: str) -> PlayedChannel:
         return self.player.play(event)
@@ -144,11 +164,7 @@ class ReplayGateway(ReplayState):
             if not self.has_stopped and workers.has_any_stopped():
                 self._stop("a worker has stopped")
 
-        self.workers, self.index.claim, self.on_stop = (
-            workers,
-            workers.claim,
-            lambda: workers.is_one and workers.report(),
-        )
+        self.workers, self.index.claim = workers, workers.claim
         workers.install()
         self.player.before_each_round.append(stop_with_a_worker)
         self.player.start()
@@ -172,6 +188,7 @@ class ReplayGateway(ReplayState):
                 FileChanges(self, self.reruns),
             )
             self.workers.become_one(complete)
+            self.on_stop = self.workers.report
 
     def unpriced(self, scope: Scope, kind: str) -> None:
         """The original has its costs already."""
@@ -264,6 +281,9 @@ class ReplayGateway(ReplayState):
         )
         if step and isinstance(served, Recorded):
             self.unseen_effects.compare_request(request, step)
+        if asked.kind == "model" and served and "tools" in process.integrations and not process.replays_an_older_run:
+            api = recognise(request.method, request.url, request.body)
+            note_asked_calls(scope, read_answer(api.name if api else "", b"".join(served.reply().chunks)).tool_calls)
         return served or self.live.http(scope, request, asked, step)
 
     def _answer(

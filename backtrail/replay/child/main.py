@@ -59,7 +59,7 @@ class Child:
         declare_tools(plan.tools if captured else ())
         if gateway.needs.workers and process.is_the_agent:
             gateway.let_workers_fork(Workers(gateway, folder / "out" / "workers"))
-        self.guard = Guard(gateway, self._writable)
+        self.guard = Guard(gateway, [*self._writable, *gateway.witness.seen.own_folders])
         self.guard.install()
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
         gateway.queued_work.install()
@@ -90,6 +90,7 @@ class Child:
         (folder / "out" / "sandbox").write_text("\n".join(barred))
         self.session = Session(graph, plan, self.leave)
         self.session.gateway.has_own_loopback = LOOPBACK in own
+        self.session.gateway.witness.seen.own_folders = devices_for(terminal=False, own=own)
         self.session.gateway.is_cut_off = NETWORK in barred
         make_default(self.session.scope)
         return plan

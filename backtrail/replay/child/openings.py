@@ -71,6 +71,7 @@ class PythonWitness:
             for_backtrail=seen.for_backtrail.copy(),
             accounted_for=seen.accounted_for.copy(),
             variables=seen.variables.copy(),
+            own_folders=seen.own_folders,
             ports=seen.ports.copy(),
             prefixes=[sys.prefix, sys.base_prefix],
             is_whole=seen.is_whole,

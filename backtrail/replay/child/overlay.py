@@ -173,6 +173,15 @@ class Overlay:
             self._copy_up(path, keeps_content=True)
         return copy
 
+    def place_store(self, path: str, files: Mapping[str, bytes], *, is_a_folder: bool) -> str:
+        """See `Replaying.scratch_store`."""
+        self.hide(path)
+        _make_folders(self._root + (path if is_a_folder else os.path.dirname(path)))
+        for rest, content in files.items():
+            if ".." not in rest.split(os.sep):
+                self.place(path + rest, content)
+        return self._root + path
+
     def _forget(self, path: Any) -> None:
         if (absolute := self._absolute(path)) and not self._is_passed_through(absolute):
             self._removed.add(absolute)

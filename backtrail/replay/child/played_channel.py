@@ -52,6 +52,10 @@ class Item:
     def name(self) -> str:
         return self.step.name
 
+    @property
+    def time_us(self) -> int:
+        return self.step.start.time_us - int(self.fields.get("age_us", 0))
+
 
 class _Unit(NamedTuple):
     message: Message

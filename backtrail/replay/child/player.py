@@ -131,7 +131,7 @@ class Player:
     def _advance(self, channel: PlayedChannel) -> bool:
         item, now_s = channel.items[0], time.monotonic()
         waited_s = now_s - max(self._due_since_s.setdefault(channel, now_s), self._replay.last_asked_s)
-        gap_s = max(item.step.start.time_us - self._last_us[channel], 0) / 1e6
+        gap_s = max(item.time_us - self._last_us[channel], 0) / 1e6
         if item.name in (channels.SEND, channels.SIGNAL):
             if not (
                 channel.has_been_sent(item) or self._gives_up_on(channel, item, waited_s - min(gap_s, _MAX_WAIT_S))
@@ -147,7 +147,7 @@ class Player:
             channel.give(item)
         channel.items.popleft()
         self.last_active_s = now_s
-        self._due_since_s[channel], self._last_us[channel] = now_s, item.step.start.time_us
+        self._due_since_s[channel], self._last_us[channel] = now_s, item.time_us
         return True
 
     def _pause_before(self, item: Item, gap_s: float) -> float:

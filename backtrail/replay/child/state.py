@@ -111,6 +111,14 @@ class ReplayState:
         """A server that has yet to listen has yet to put its handlers in place."""
         return bool(own_servers.listening) or not self.needs.loopback
 
+    def scratch_store(self, path: str, files: Mapping[str, bytes], *, is_a_folder: bool, can_change: bool) -> str:
+        if can_change:
+            self.note_reason(Why.EFFECT_NOT_COMPARED, f"what it wrote to the store {portable(path)} was not compared")
+        return self.overlay.place_store(path, files, is_a_folder=is_a_folder) if self.overlay else path
+
+    def had_a_tool(self, name: str) -> bool:
+        return any(step.name == name for step in self.steps)
+
     def make_absent(self, path: str) -> None:
         if self.overlay:
             self.overlay.hide(path)
@@ -212,9 +220,13 @@ class ReplayState:
         # The names of the original's own places are what the others are respelled from.
         return data if as_recorded or event.body.name in PLACE_CALLS else self.relocation.as_here(data)
 
-    def restore(self, event: Event[Body], name: str, *, as_recorded: bool = False) -> Any:
+    def restore(
+        self, event: Event[Body], name: str, *, as_recorded: bool = False, renamed: tuple[str, str] | None = None
+    ) -> Any:
+        """`renamed` is a text in the value, and what to give in its place."""
+        data = self.payload(event, name, as_recorded=as_recorded)
         try:
-            tree = orjson.loads(self.payload(event, name, as_recorded=as_recorded))
+            tree = orjson.loads(data.replace(orjson.dumps(renamed[0]), orjson.dumps(renamed[1])) if renamed else data)
             value = outside_run(self.restorer.restore, tree)  # making a value may use a library that is itself recorded
         except (FormatError, orjson.JSONDecodeError):
             self.lack(f"{artifact_name(event, name)} ({event.id}), which does not decode")

@@ -112,7 +112,12 @@ def account_for_reads(
     openings, seen = observed.openings, sightings or Sightings()
     observed.witness = "kernel" if sightings else "python"
     installed = [os.path.join(prefix, name) for prefix in openings.prefixes for name in _OF_AN_INSTALLATION]
-    ours = [own_folder, os.path.realpath(own_folder), *([plan.release.folder] if plan.release else ())]
+    ours = [
+        own_folder,
+        *openings.own_folders,
+        os.path.realpath(own_folder),
+        *([plan.release.folder] if plan.release else ()),
+    ]
 
     def is_the_worlds(path: str) -> bool:
         if rules.is_the_systems(path) or is_backtrails(path) or _is_within(path, [*ours, *installed]):

@@ -89,6 +89,24 @@ class Cohort:
         }
 
 
+def turns_taken_by(deployment: Deployment, turns: Sequence[StreamKey], function: str) -> list[StreamKey]:
+    """Several agents may share a session. If some of its runs are this MODULE:FUNCTION's, only those are for its code."""
+
+    def function_of(key: StreamKey) -> str:
+        try:
+            task = deployment.reader.verify(key).graph.task
+        except EvidenceMissingError:
+            return ""
+        return (task.body.function or task.body.name) if task else ""
+
+    functions = {key: function_of(key) for key in turns} if function else {}
+    # A script's module is `__main__` when it is recorded, so the function's own name counts if the whole name finds none.
+    for name_of in (str, lambda whole: whole.rpartition(":")[2]):
+        if any(name_of(each) == name_of(function) for each in functions.values()):
+            return [key for key in turns if name_of(functions[key]) in ("", name_of(function))]
+    return list(turns)
+
+
 def replay_each(
     deployment: Deployment, keys: Sequence[StreamKey], plan_for: Callable[[Verification], Plan], *, jobs: int
 ) -> Iterator[Replayed | Unreplayed]:

@@ -11,7 +11,7 @@ from typing import Any
 from backtrail.errors import BacktrailError
 from backtrail.replay.host.files import verify_file
 from backtrail.replay.host.runner import Experiment, replay
-from backtrail.replay.plan import INCOMPLETE, Effect, Plan, Report, Why, parse_contract
+from backtrail.replay.plan import INCOMPLETE, Effect, Plan, Report, Why, parse_contract, parse_overrides, parse_pairs
 from backtrail.replay.wording import first_words, report_lines, verdict_line
 from backtrail.schemas.bodies import RAISED
 from backtrail.settings import load_settings
@@ -49,8 +49,8 @@ def _plan_of(
     *,
     rerun: str | Sequence[str] = (),
     live: str | Sequence[str] = (),
-    double: Mapping[str, str] = {},
-    override: Mapping[str | int, Any] = {},
+    double: Mapping[str, str] | str | Sequence[str] = {},
+    override: Mapping[str | int, Any] | str | Sequence[str] = {},
     fork_at: int | None = None,
     accept: str = "",
     check_schedule: bool = False,
@@ -62,14 +62,15 @@ def _plan_of(
 ) -> Plan:
     """`agent` is MODULE:FUNCTION, or a command: its words, or one line."""
     words = shlex.split(agent) if isinstance(agent, str) else _listed(agent)
+    overrides: Mapping[Any, Any] = override if isinstance(override, Mapping) else parse_overrides(_listed(override))
     return Plan(
         mode="logical",
         function=words[0] if len(words) == 1 else "",
         command=words if len(words) > 1 else [],
         rerun=_listed(rerun),
         live=_listed(live),
-        doubles=dict(double),
-        overrides={str(name): value for name, value in override.items()},
+        doubles=dict(double) if isinstance(double, Mapping) else parse_pairs("double", _listed(double)),
+        overrides={str(name): value for name, value in overrides.items()},
         fork_at=fork_at,
         accept=parse_contract(accept),
         check_schedule=check_schedule,
