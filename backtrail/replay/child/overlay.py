@@ -139,6 +139,12 @@ class Overlay:
             raise_to_agent(OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path))
         return copy
 
+    def _to_describe_anew(self, path: Any) -> Any:
+        """The kernel pretends to change modes and times, even of what is not there, and `Path.touch` goes by that."""
+        if self._absolute(path) and not _mode(self.to_read(path)):
+            raise_to_agent(FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path))
+        return self.to_write(path)
+
     def _to_move(self, path: Any) -> Any:
         """A folder is copied whole, since all that it holds moves with it."""
         copy, absolute = self.to_write(path), self._absolute(path)
@@ -207,8 +213,9 @@ class Overlay:
         )
         for name in ("stat", "lstat", "access", "readlink"):
             replace_builtin(os, name, partial(self._mapping, [self.to_read]))
-        for name in ("mkdir", "chmod", "utime"):
-            replace_builtin(os, name, partial(self._mapping, [self.to_write]))
+        replace_builtin(os, "mkdir", partial(self._mapping, [self.to_write]))
+        for name in ("chmod", "utime"):
+            replace_builtin(os, name, partial(self._mapping, [self._to_describe_anew]))
         replace_builtin(os, "truncate", self._truncating)
         replace_builtin(os, "chdir", self._entering)
         replace_builtin(os, "getcwd", partial(self._current_folder, os.fsdecode))

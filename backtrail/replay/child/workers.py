@@ -53,7 +53,7 @@ class Workers:
         self.is_one, self._complete = True, complete
         self._replay.observed, self._replay.witness.seen = Observed(), Openings()
         with entered(None):
-            (self._folder / f"{os.getpid()}.begun").touch()
+            (self._folder / f"{os.getpid()}.begun").write_bytes(b"")
         process.before_the_end.append(self.report)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # which is how pools end their workers
             signal.signal(signal.SIGTERM, _die_after_reporting)
@@ -66,7 +66,7 @@ class Workers:
             draft.write_text(self._replay.observed.model_dump_json(), encoding="utf-8")
             draft.replace(draft.with_suffix(".report"))
             if self._replay.has_stopped:
-                (self._folder / "stopped").touch()
+                (self._folder / "stopped").write_bytes(b"")
 
     def has_any_stopped(self) -> bool:
         with entered(None):
