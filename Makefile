@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo check test pythons mutants agents lint up down chaos bench compiled constraints
+.PHONY: demo check test pythons mutants agents apps lint up down chaos bench compiled constraints
 
 demo: .venv/.demo
 	@$(BIN)/backtrail demo
@@ -36,6 +36,10 @@ mutants: compiled .venv/mutmut
 # An unmodified agent on each framework, in an environment of its own. ARGS names some of them.
 agents: compiled
 	$(BIN)/python -m infra.frameworks $(ARGS)
+
+# Whole applications, each in an environment of its own. ARGS names some of them.
+apps: compiled
+	$(BIN)/python -m infra.apps $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ _AGENTS = Path(__file__).with_name("agents")
 _PROJECT = Path(__file__).parents[2]
 _UV = uv.find_uv_bin()
 _TIMEOUT_S = 600
-_NO_TELEMETRY = {
+NO_TELEMETRY = {
     "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true",
     "AGNO_TELEMETRY": "false",
     "ANONYMIZED_TELEMETRY": "false",
@@ -62,7 +62,7 @@ def dependencies_of(agent: Path) -> list[str]:
 class Trial:
     def __init__(self, agent: Path, folder: Path) -> None:
         self._agent, self._venv, self._desk = agent, folder / "venv", folder / "desk"
-        self._environment = _NO_TELEMETRY | {
+        self._environment = NO_TELEMETRY | {
             "PATH": os.pathsep.join((str(self._venv / "bin"), os.defpath)),
             "HOME": str(self._desk),
             "LANG": "C.UTF-8",

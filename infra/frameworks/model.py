@@ -51,9 +51,8 @@ def as_a_response(message: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def respond(request: dict[str, Any]) -> tuple[str, str]:
+def as_openai_sends(message: dict[str, Any], request: dict[str, Any]) -> tuple[str, str]:
     """The content type, and the body."""
-    message = {"role": "assistant", **next_message(request)}
     if "input" in request:
         return "application/json", json.dumps(as_a_response(message))
     ending = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
@@ -75,7 +74,7 @@ def serving() -> Iterator[tuple[str, list[dict[str, Any]]]]:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            content_type, body = respond(requests[-1])
+            content_type, body = as_openai_sends({"role": "assistant", **next_message(requests[-1])}, requests[-1])
             self.send_response(200)
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))
