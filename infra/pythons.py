@@ -15,7 +15,9 @@ from infra import tools
 
 VERSIONS = ("3.11", "3.13", "3.14")
 TESTS = (
+    "applications",
     "boundaries",
+    "channels",
     "concurrency",
     "everyday_code",
     "failing_hooks",

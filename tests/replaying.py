@@ -60,3 +60,33 @@ def edit_app(old, new):
 def spooled():
     """Every byte that the recorder has written."""
     return b"".join(path.read_bytes() for path in Path(os.environ["BACKTRAIL_HOME"]).glob("spool/*.spool"))
+
+
+def record_program(source, *command, env=None, **options):
+    """Records `app.py`, which knows nothing of Backtrail. Returns what it printed."""
+    Path("app.py").write_text(textwrap.dedent(source))
+    done = shell("record", "--no-try", "--", *(command or (sys.executable, "app.py")), env=env, **options)
+    assert done.status == 0, done.err
+    return done.out
+
+
+def assert_program_replays(printed, *command, env=None, **options):
+    """In full, and printing the same."""
+    done = shell("replay", "latest", "--json", "--", *(command or (sys.executable, "app.py")), env=env, **options)
+    report = done.json
+    assert (report["divergence"], report["missing"]) == (None, []), done.err
+    assert (report["status"], report["exit_status"]) == ("FULL_REPLAY", 0), json.dumps(report["reasons"])
+    assert printed.strip()
+    assert printed in done.err
+    return report
+
+
+def install(name, source):
+    """Writes a module of an installed package. Returns the variables with which it can be imported."""
+    Path("site-packages").mkdir(exist_ok=True)
+    Path("site-packages", f"{name}.py").write_text(textwrap.dedent(source))
+    return {"PYTHONPATH": os.path.abspath("site-packages")}
+
+
+def reasons(report, why):
+    return [reason["text"] for reason in report["reasons"] if reason["why"] == why]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from websockets.sync.server import serve
 
 from backtrail.cli.main import run
 from backtrail.deployment import open_deployment
@@ -210,3 +211,10 @@ def http_server(respond, tls=None):
     finally:
         server.shutdown()
         server.server_close()
+
+
+@contextlib.contextmanager
+def websocket_server(converse, tls=None):
+    with serve(converse, "127.0.0.1", 0, ssl=tls) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"{'wss' if tls else 'ws'}://127.0.0.1:{server.socket.getsockname()[1]}"

@@ -1,6 +1,7 @@
 """Uploads, redirects, proxies, signatures and other parties' requests: none changes the agent, or breaks its replay."""
 
 import base64
+import gzip
 import json
 import time
 import zlib
@@ -25,6 +26,8 @@ def respond(handler, body):
         handler.reply(b"", 307, {"Location": "/echo"})
     elif path == "/login":
         handler.reply(b"welcome", headers={"Set-Cookie": f"session={COOKIE}; HttpOnly"})
+    elif path.endswith("/zipped"):
+        handler.reply(gzip.compress(b"squeezed"), headers={"Content-Encoding": "gzip"})
     elif path == "/brotli":
         handler.reply(brotlicffi.compress(b"squeezed"), headers={"Content-Encoding": "br"})
     elif path == "/line":
@@ -84,6 +87,9 @@ OTHERS = {
     "a redacted item with a checksum": 'return aws("dynamodb").get_item(TableName="users", Key={})["Item"]["user"]',
     "a cookie that is sent back": """cookie = requests.get(url + "/login").cookies["session"]
         return [requests.post(url, **sent).text for sent in ({"data": {"csrf": cookie}}, {"params": {"c": cookie}})]""",
+    "gzip, which one client undoes and another does not": """import gzip
+        stored = aws("s3").get_object(Bucket="bucket", Key="zipped")["Body"].read()
+        return [gzip.decompress(stored).decode(), requests.get(url + "/zipped").text]""",
     "brotli": 'return httpx2.get(url + "/brotli").text',
     "a long line": 'return asyncio.run(with_aiohttp("/line"))',
     "a raw stream": 'return b"".join(requests.get(url + "/login", stream=True).raw.stream()).decode()',

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.replaying import edit_app, record_app
-from tests.support import cli, shell
+from tests.support import cli, python, shell
 
 COUNTING = """
     import logging, os, random, tempfile
@@ -81,3 +81,22 @@ def test_a_fork_cannot_write_where_the_others_do():
     record_app("import ctypes, os, tempfile\n@backtrail.agent\ndef main(): return -1", runs=2)
     edit_app("return -1", "return ctypes.CDLL(None).creat(os.fsencode(tempfile.gettempdir() + '/../../../x'), 0o600)")
     assert cli("replay", "--where", "true", "--agent", "app:main", "--json").json["same"] == 2
+
+
+def test_a_sessions_replay_leaves_out_the_runs_of_other_agents(module, replay_incident):
+    source = """
+    @backtrail.tool
+    def look(): return "old"
+    def stand_in(): return "doubled"
+    @backtrail.agent(session="s")
+    def chat(text): return look()
+    @backtrail.agent(session="s")
+    def policy(question): return "ALLOW"
+    """
+    module(source)
+    python("-c", "import app; app.policy('hotel?'); app.chat('hi')")
+    replays = cli("replay", "--session", "s", "--agent", "app:chat", "--json").json["replays"]
+    assert [(each["status"], each["outcome"]) for each in replays] == [("FULL_REPLAY", "old")]
+    cli("export", "latest", "-o", "run.btb")
+    assert replay_incident.what_if("run.btb", "app:chat", double="look=app:stand_in").outcome == "doubled"
+    assert replay_incident.what_if("run.btb", "app:chat", override=['look="other"']).outcome == "other"

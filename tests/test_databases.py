@@ -156,6 +156,29 @@ AGENTS = {
                 await db.cursor().executemany("INSERT INTO refunds VALUES (%s, %s)", [("A", cents + 0)])
             return cents
     """,
+    "psycopg, beside its rows": """
+        import os, psycopg
+        @backtrail.agent
+        def main():
+            with psycopg.connect(os.environ["DATABASE_URL"], autocommit=True) as db:
+                kinds = "'192.0.2.0/24'::cidr, '::1'::inet, int4range(1, 3), 'empty'::daterange, '{[1,2)}'::int4multirange"
+                cents, *values = db.execute(f"SELECT cents, {kinds} FROM orders WHERE id = 'A'").fetchone()
+                psycopg.ClientCursor(db).execute("INSERT INTO refunds VALUES ('A', %s)", [cents + 0])
+                try: db.execute("INSERT INTO orders VALUES ('A', '', 0)")
+                except psycopg.Error as error: why = [error.diag.constraint_name, error.diag.message_detail, error.diag.context]
+                facts = [db.info.dbname, db.info.server_version, db.info.parameter_status("server_encoding")]
+                return [cents, repr(values), why, facts, psycopg.ClientCursor(db).mogrify("SELECT %s", ["it's"])]
+    """,
+    "redis, on one connection": """
+        import asyncio, os, redis, redis.asyncio
+        async def read():
+            async with redis.asyncio.Redis.from_url(os.environ["REDIS_URL"], single_connection_client=True) as cache:
+                return int(await cache.hget("order:A", "cents"))
+        @backtrail.agent
+        def main():
+            cache, cents = redis.Redis.from_url(os.environ["REDIS_URL"], single_connection_client=True), asyncio.run(read())
+            return [cents, cache.set("refund", cents + 0)]
+    """,
     "asyncpg, pooled": """
         import os, asyncpg
         @backtrail.agent

@@ -15,7 +15,7 @@ from backtrail.schemas.wire import codec
 from infra import databases
 from infra.native import free_port
 from tests.replaying import spooled
-from tests.support import AGENTS, eventually, http_server, python, unavailable
+from tests.support import AGENTS, eventually, http_server, python, unavailable, websocket_server
 
 # A label that fails is warned of, and what is opaque within an exception is left out anyway.
 LOSES_NO_EVIDENCE = re.compile(r"\.labels\.|\.opaque$")
@@ -53,7 +53,8 @@ def servers(tls):
         except RuntimeError as error:
             unavailable(str(error))
         eventually(lambda: all(is_listening(port) for _, port in mcp))
-        yield [*urls, *(url for url, _ in mcp)]
+        websocket = stack.enter_context(websocket_server(lambda client: [client.send(each) for each in client]))
+        yield [*urls, *(url for url, _ in mcp), websocket]
 
 
 def test_each_hook_and_each_function_of_the_recorder_fails_in_turn_and_the_agent_never_knows(tls):

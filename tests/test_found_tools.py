@@ -228,3 +228,58 @@ def test_a_function_that_is_taken_over_looks_and_fails_as_it_did():
     before, calls = appearance(), []
     intercept(scale, lambda real, args, kwargs: calls.append((args, kwargs)) or real(*args, **kwargs))
     assert (appearance(), calls) == (before, [((5, 2), {"exact": False})])
+
+
+ASKED = """
+    import httpx2, json, secrets
+    def asked_for(name, **arguments):
+        call = {"id": "1", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        model = httpx2.MockTransport(lambda _: httpx2.Response(200, json={"choices": [{"message": {"tool_calls": [call]}}]}))
+        request = {"model": "m", "messages": [], "tools": [{"type": "function", "function": {"name": name}}]}
+        httpx2.Client(transport=model).post("http://model.invalid/v1/chat/completions", json=request)
+        return arguments
+    def draw(): return secrets.token_hex(4)
+
+    class Index:
+        def search(self, word): return word.upper()
+    def search(query): return draw()
+    def fetch_the_order(order_id, verbose=False): return draw()
+    def log(order_id, level): return "logged"
+    def refund(order, cents): return draw()
+    def dispatch(name, arguments): return draw()
+
+    @backtrail.agent
+    def main():
+        seen = [Index().search("a"), search(**asked_for("search", query="b")), Index().search("c")]
+        asked = asked_for("get_order", order_id="A-17")
+        seen += [log("B-1", "info"), fetch_the_order(**asked), fetch_the_order("altered")]
+        seen.append(refund("a-17", asked_for("refund", id="A-17", dollars=5)["dollars"] * 100))
+        seen.append(dispatch("wrap", asked_for("wrap", paper="red")))
+        def defined_late(colour): return draw()
+        return [*seen, defined_late(**asked_for("defined_late", colour="blue"))]
+"""
+
+
+def test_a_tool_is_found_by_its_arguments_and_a_helper_is_not_taken_for_one_by_its_name():
+    outcome = record_app(ASKED)
+    tools = [step.name for step in steps_of(verified().graph) if step.kind == "tool"]
+    assert tools == ["search", "get_order", "get_order", "refund", "wrap", "defined_late"]
+    assert_replays_in_full(outcome)
+    edit_app("word.upper()", "word.upper() * 2")
+    assert replay_app()["outcome"][0] == "AA"
+
+
+def test_a_recorded_result_goes_back_under_the_id_that_the_call_now_has():
+    source = """
+    import os, langchain_core.tools
+    @langchain_core.tools.tool
+    def look(city: str) -> str:
+        "Look."
+        return "rain"
+    @backtrail.agent
+    def main():
+        call = {"type": "tool_call", "name": "look", "args": {"city": "Oslo"}, "id": os.environ["CALL"]}
+        return look.invoke(call).tool_call_id
+    """
+    record_app(source, CALL="call_old")
+    assert replay_app(CALL="call_new")["outcome"] == "call_new"

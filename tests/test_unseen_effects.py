@@ -119,6 +119,28 @@ SHOP = """
         def apply(): return handed()
         return apply()
     def rule(): return 39
+    import contextvars, functools, pydantic, sqlalchemy.event, sqlalchemy.orm
+    @sqlalchemy.event.listens_for(sqlalchemy.orm.Session, "before_flush")
+    def add_a_fee(*_): return 41
+    Session = sqlalchemy.orm.Session
+    @backtrail.tool
+    def save(): Session()
+    @functools.singledispatch
+    def as_text(value): pass
+    @as_text.register
+    def _(value: int): return 43
+    @backtrail.tool
+    def label(): return as_text(1)
+    class Refund(pydantic.BaseModel):
+        cents: int = 1
+        @pydantic.field_serializer("cents")
+        def in_dollars(self, cents): return 45
+    @backtrail.tool
+    def submit(refund): return refund.model_dump()
+    ACCOUNT = contextvars.ContextVar("account")
+    @backtrail.tool(effect=True)
+    def debit(): return ACCOUNT.get()
+    def debit_from(account): ACCOUNT.set(account); debit()
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -162,6 +184,10 @@ SHOP = """
         "code of self.client": lambda: Checkout(Payments()).settle(),
         "code of balance": lambda: balance(),
         "code of handed": lambda: with_rule(rule),
+        "code of save": lambda: save(),
+        "code of label": lambda: label(),
+        "code of refund": lambda: submit(Refund()),
+        "value of ACCOUNT": lambda: debit_from("us" if NEW else "eu"),
         "work on a queue": lambda: NEW and OUTBOX.put_nowait("refund"),
         "queue that outlives": lambda: NEW and SIMPLE.put_nowait("refund"),
         "harmless: it takes what it queued": lambda: (OUTBOX.put(1), OUTBOX.get(), queue.Queue().put(1)),
@@ -223,7 +249,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
         ("= 23", "= 24"),
         ("= 25", "= 26"),
         ("27", "28"),
-        *((f"return {number}", f"return {number + 1}") for number in (31, 33, 37, 39)),
+        *((f"return {number}", f"return {number + 1}") for number in (31, 33, 37, 39, 41, 43, 45)),
     ):
         edit_app(old, new)
     Path("fees.json").write_text('{"post": 9}')

@@ -190,7 +190,14 @@ def test_what_a_program_wrote_into_a_file_is_put_there_again():
 
 def test_input_and_variables_that_are_not_recorded_are_named():
     write_app("import os, sys\ndef main(): sys.stdin.read(); os.getenv('RATE')")
-    shell("record", "--", sys.executable, "app.py", input="piped")
+    shell(
+        "record",
+        "--",
+        sys.executable,
+        "app.py",
+        input="piped",
+        env={"BACKTRAIL_DISABLED_INTEGRATIONS": "standard_input"},
+    )
     report = shell("replay", "latest", "--json", "--", sys.executable, "app.py", stdin=subprocess.DEVNULL).json
     assert report["status"] == "PARTIAL_REPLAY"
     assert "the standard input is not recorded, so the code read nothing" in report["assumptions"]

@@ -33,6 +33,7 @@ import aiohttp
 import aiosqlite
 import asyncpg
 import botocore.credentials
+import duckdb
 import freezegun
 import gevent
 import gevent.socket
@@ -52,6 +53,7 @@ import time_machine
 import trio
 import urllib3
 import uvloop
+import websockets
 from agents.run_internal import tool_execution
 from agents.tool_context import ToolContext
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -62,7 +64,7 @@ from mcp.client import sse, stdio, streamable_http
 
 import backtrail
 
-HTTP, HTTPS, POSTGRESQL, REDIS, MCP_HTTP, MCP_SSE = sys.argv[1:7]
+HTTP, HTTPS, POSTGRESQL, REDIS, MCP_HTTP, MCP_SSE, WEBSOCKET = sys.argv[1:8]
 TRUST = ssl.create_default_context(cafile="cert.pem")
 GEVENTS_TRUST = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 GEVENTS_TRUST.load_verify_locations("cert.pem")
@@ -285,6 +287,47 @@ async def async_programs():
     return await first.communicate(), await second.stdout.read(), await second.wait()
 
 
+@work
+def terminals():
+    os.close(os.openpty()[0])
+    pid, terminal = os.forkpty()
+    if pid == 0:
+        os.execvp("cat", ["cat"])
+    os.write(terminal, b"a")
+    seen = [os.read(terminal, 1), os.getpgid(pid) == os.getsid(pid), os.fstat(terminal).st_size]
+    if hasattr(os, "readinto"):
+        seen.append(os.readinto(terminal, bytearray()))
+    os.close(os.pidfd_open(pid))
+    os.killpg(pid, 0)
+    os.kill(pid, 9)
+    seen += [os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status, os.waitpid(pid, 0)[1]]
+    os.close(terminal)
+    return seen
+
+
+@work
+def uvloops_programs():
+    return uvloop.run(async_programs())
+
+
+@work
+def programs_model_calls():
+    ask = "import os, urllib.request as u; print(u.urlopen(os.environ['OPENAI_BASE_URL'] + '/chat/completions', b'{}').read())"
+    variables = os.environ | {"OPENAI_BASE_URL": f"{HTTP}/v1"}
+    return subprocess.run([sys.executable, "-S", "-c", ask], env=variables, capture_output=True).stdout
+
+
+@work
+def websockets_of_each_kind():
+    async def talk():
+        async with websockets.connect(WEBSOCKET, proxy=None) as first:
+            seen = [await first.send("a"), await first.recv()]
+        async with aiohttp.ClientSession() as session, session.ws_connect(WEBSOCKET) as second:
+            return [*seen, await second.send_str("b"), await second.receive_str()]
+
+    return asyncio.run(talk()), uvloop.run(talk())
+
+
 def exchange(sockets, trust, url):
     sockets.getaddrinfo(*address_of(url))
     with sockets.socket() as plain:
@@ -386,6 +429,22 @@ def postgresql():
 
 
 @work
+def postgresqls_facts():
+    with psycopg.connect(POSTGRESQL) as database:
+        facts = "host hostaddr port dbname user options dsn vendor server_version protocol_version encoding"
+        seen = [getattr(database.info, name) for name in facts.split()]
+        seen += [
+            database.info.backend_pid > 0,
+            database.info.parameter_status("TimeZone"),
+            database.info.get_parameters(),
+        ]
+        mogrify = psycopg.AsyncClientCursor.mogrify
+        return seen, [
+            each(psycopg.ClientCursor(database), "%s", [1]) for each in (psycopg.ClientCursor.mogrify, mogrify)
+        ]
+
+
+@work
 async def async_postgresql():
     async with await psycopg.AsyncConnection.connect(POSTGRESQL) as database, database.cursor() as cursor:
         async with database.transaction():
@@ -438,6 +497,9 @@ async def asyncpgs_extras():
 def native_clients():
     Path("t.csv").write_text("n\n1\n")
     pyarrow.parquet.write_table(pyarrow.csv.read_csv("t.csv"), "t.parquet")
+    duckdb.connect().close()
+    for name in ("sql", "execute", "query", "read_csv", "read_parquet", "read_json"):
+        tried(getattr(duckdb, name), "none")
     with grpc.insecure_channel(urlsplit(REDIS).netloc) as no_grpc_server:
         errors = tried(no_grpc_server.unary_unary("/shop/Order"), b"", timeout=0)
         no_grpc_server.unary_stream("/shop/Orders")(b"", timeout=0).cancel()

@@ -142,9 +142,9 @@ def _call(scope: Scope, command: Any, options: Mapping[str, Any]) -> ToolCall:
     if origin().is_housekeeping:
         return ToolCall(name, arguments, role="program", incidental=True)
     is_captured = all(options.get(name) in (None, -1, -2, -3) for name in ("stdout", "stderr"))  # and not in a file
-    if is_a_read and is_captured and not (options.get("executable") or process.replays_an_older_run):
-        return ToolCall(name, arguments, role="program")
-    return ToolCall(name, arguments, role="program", effect=ASSUMED, circumstances=partial(of_a_program, options))
+    is_a_read = is_a_read and is_captured and not (options.get("executable") or process.replays_an_older_run)
+    effect = "" if is_a_read else ASSUMED
+    return ToolCall(name, arguments, role="program", effect=effect, circumstances=partial(of_a_program, options))
 
 
 def described(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Scope, ToolCall] | None:

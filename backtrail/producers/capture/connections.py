@@ -65,6 +65,7 @@ class Connection:
         self._is_followed = True
         self._told_call = ""  # the last call within which bytes that cannot be followed were sent
         self._follower: _Follower | None = None
+        self._opening_thread = threading.get_ident()
         self._visited: Scope | None = None
         self._is_private = False  # between the program and itself
 
@@ -211,13 +212,19 @@ class Connection:
             exchange.end(RAISED, error)
             far_end.shutdown(socket.SHUT_WR)
 
-    def about_to_receive(self) -> None:
-        if (
-            self._exchange is None and self._is_followed and not (self._follower or self._is_private)
-        ):  # the server speaks first, as in SMTP
+    def _has_heard_first(self) -> None:
+        """The server speaks first, as in SMTP."""
+        if self._exchange is None and self._is_followed and not (self._follower or self._is_private):
             self._give_up("a socket that does not speak HTTP/1.1")
 
+    def about_to_receive(self) -> None:
+        """Another thread may begin to listen before the one that connected has sent anything."""
+        if threading.get_ident() == self._opening_thread:
+            self._has_heard_first()
+
     def received(self, data: bytes) -> None:
+        if data and threading.get_ident() != self._opening_thread:
+            self._has_heard_first()
         if self._follower:
             self._tell("received", data)
         elif self.is_replayed:

@@ -194,5 +194,6 @@ def write(access: Access, name: str, real: Callable[[], Any], *, replaces: bool 
     cross(scope, _call(access, name, effect=OBSERVED), lambda: results.append(real()))
     if results:
         return results[0]
-    outside_run(os.makedirs, os.path.dirname(path), exist_ok=True)  # the original found the folder there
+    if replay := current_replay():
+        replay.make_present(os.path.dirname(path), "folder")  # the original found it there
     return real()  # a replay's goes to the scratch copy

@@ -11,7 +11,7 @@ import socket
 import ssl
 import threading
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Final, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
@@ -35,6 +35,7 @@ _OF_THE_CONNECTION: Final = (b"host:", b"connection:", b"keep-alive:", b"accept-
 class _Route(NamedTuple):
     scope: Scope
     server: SplitResult
+    trusted: tuple[str, ...]  # the files of certificates that the program trusts
 
 
 def _in_the_background(work: object, *args: object) -> None:
@@ -78,18 +79,23 @@ def _head_for(server: SplitResult, line: re.Match[bytes], headers: list[bytes]) 
     return b"\r\n".join([b" ".join((line[1], line[3] or b"/", line[4])), *own, *kept, b"", b""])
 
 
-def _connect(server: SplitResult, cleanup: ExitStack) -> socket.socket:
+def _connect(route: _Route, cleanup: ExitStack) -> socket.socket:
+    server = route.server
     address = (server.hostname or "", server.port or (443 if server.scheme == "https" else 80))
     connection = cleanup.enter_context(socket.create_connection(address, _CONNECT_TIMEOUT_S))
     if server.scheme == "https":
-        connection = cleanup.enter_context(_tls().wrap_socket(connection, server_hostname=address[0]))
+        connection = cleanup.enter_context(_tls(route.trusted).wrap_socket(connection, server_hostname=address[0]))
     connection.settimeout(None)  # the program has its own, and closes its side when that runs out
     return connection
 
 
-@cache
-def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context()
+@lru_cache(maxsize=16)
+def _tls(trusted: tuple[str, ...]) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    for file in trusted:
+        with suppress(OSError):  # the program would pass over it too
+            context.load_verify_locations(file)
+    return context
 
 
 def _pass_requests(program: socket.socket, server: socket.socket, call: _Call) -> None:
@@ -116,10 +122,10 @@ class _Relay:
         self._listener.settimeout(None)
         _in_the_background(self._accept)
 
-    def address_for(self, scope: Scope, url: str) -> str:
+    def address_for(self, scope: Scope, url: str, trusted: tuple[str, ...]) -> str:
         name, server = os.urandom(8).hex(), urlsplit(url)
         with self._mutex:
-            self._routes[name.encode()] = _Route(scope, server)
+            self._routes[name.encode()] = _Route(scope, server, trusted)
         path = url.removeprefix(f"{server.scheme}://{server.netloc}")
         return f"http://127.0.0.1:{self._listener.getsockname()[1]}/{name}{path}"
 
@@ -144,7 +150,7 @@ class _Relay:
             if route is None or line is None:
                 program.sendall(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
                 return
-            server, call = _connect(route.server, cleanup), _Call(route)
+            server, call = _connect(route, cleanup), _Call(route)
             cleanup.callback(call.close)
             call.sent(start := _head_for(route.server, line, headers) + body)
             server.sendall(start)
@@ -166,7 +172,7 @@ def _relay_of(_process: int) -> _Relay:
     return _Relay()
 
 
-def relayed(scope: Scope, url: str) -> str:
+def relayed(scope: Scope, url: str, trusted: tuple[str, ...]) -> str:
     """The base URL to give a program in place of `url`. Its calls are recorded in `scope`."""
     relay: _Relay = outside_run(_relay_of, os.getpid())
-    return relay.address_for(scope, url)
+    return relay.address_for(scope, url, trusted)

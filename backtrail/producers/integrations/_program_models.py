@@ -3,9 +3,11 @@
 import os
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
+from urllib.parse import urlsplit
 
 from backtrail.common.relayed_variables import ORIGINALS
 from backtrail.producers.capture.commands import SHELLS
+from backtrail.producers.capture.own_servers import is_on_loopback
 from backtrail.producers.port.gateway import Scope
 from backtrail.producers.port.scope import process
 
@@ -22,8 +24,8 @@ _APIS: Final = (
     _Api("OPENAI_API_BASE"),
     _Api("GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY", "https://generativelanguage.googleapis.com"),
 )
-# With any of these the program reaches its server in a way of its own, which the relay could not repeat.
-_OWN_WAYS: Final = ("http_proxy", "https_proxy", "all_proxy", "node_extra_ca_certs", "requests_ca_bundle")
+_PROXIES: Final = ("http_proxy", "https_proxy", "all_proxy")  # the relay could not repeat the program's use of one
+_AUTHORITIES: Final = ("NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")  # files of trusted certificates
 
 
 def with_models_relayed(scope: Scope, command: Any, given: Mapping[Any, Any] | None, *, is_a_driver: bool) -> Any:
@@ -43,9 +45,12 @@ def with_models_relayed(scope: Scope, command: Any, given: Mapping[Any, Any] | N
         for api in _APIS
     }
     servers = {name: url for name, url in servers.items() if url.startswith(("http://", "https://")) and "@" not in url}
-    if not servers or any(name.lower() in _OWN_WAYS and value for name, value in variables.items()):
+    if any(name.lower() in _PROXIES and value for name, value in variables.items()):
+        servers = {name: url for name, url in servers.items() if is_on_loopback(urlsplit(url).hostname)}
+    if not servers:
         return given
     from backtrail.producers.capture.relay import relayed  # few programs need it
 
+    trusted = tuple(filter(None, map(variables.get, _AUTHORITIES)))
     originals = " ".join(f"{name}={variables.get(name, '')}" for name in servers)
-    return variables | {name: relayed(scope, url) for name, url in servers.items()} | {ORIGINALS: originals}
+    return variables | {name: relayed(scope, url, trusted) for name, url in servers.items()} | {ORIGINALS: originals}

@@ -16,7 +16,7 @@ from typing import Any, Final
 from backtrail.producers.capture.commands import described
 from backtrail.producers.capture.program_output import note_unrecorded_output, output_into_files
 from backtrail.producers.capture.transcript import Transcript
-from backtrail.producers.hooking.guard import contained, hooks_caller
+from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace, replace_builtin
 from backtrail.producers.integration import Fields, Form, Integration
@@ -26,7 +26,7 @@ from backtrail.producers.integrations._program_models import with_models_relayed
 from backtrail.producers.port.boundary import Crossed, open_call, through
 from backtrail.producers.port.channel import Channel
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
-from backtrail.producers.port.origins import callers
+from backtrail.producers.port.origins import Party, callers, party_of
 from backtrail.producers.port.scope import CURRENT, current, current_replay, entered, make_default, process
 from backtrail.schemas.bodies import RETURNED
 
@@ -144,7 +144,8 @@ def _attach(channel: Any, stream: str, far_end: int) -> None:
 
 def _command_of_the_caller() -> list[str]:
     """The parent of a terminal's fork is never told what it will run, but `pty` and its kin all call that `argv`."""
-    candidates = (frame.f_locals.get("argv") for frame in islice(callers(hooks_caller()), 6))
+    outside = (frame for frame in callers() if party_of(frame) is not Party.BACKTRAIL)
+    candidates = (frame.f_locals.get("argv") for frame in islice(outside, 3))
     return next((list(argv) for argv in candidates if type(argv) in (list, tuple) and argv), [])
 
 

@@ -117,7 +117,8 @@ def join_as_a_worker(token: str, lane: str, began_ns: int) -> None:
             carried = Token.decode(token)
             recording = recorder.recording(carried.key, carried.tier)
             recording.detach()
-            make_default(Scope(recording, carried.parent, carried.branch, lease=carried.lease))
+            make_default(scope := Scope(recording, carried.parent, carried.branch, lease=carried.lease))
+            CURRENT.set(scope)
             adopt_lane(Lane(recording, lane))
             process.before_the_end += [recording.memo.end, recorder.leave]
             atexit.register(recording.memo.end)

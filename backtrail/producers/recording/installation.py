@@ -66,5 +66,5 @@ def _apply(integration: Integration, name: str, module: ModuleType) -> None:
     try:
         integration.patches[name](module)
     except Exception as error:
-        process.unsupported[name] = integration.versions
+        process.unsupported.setdefault(name, integration.versions)
         log.warning("calls through %s are not captured: Backtrail supports %s (%r)", name, integration.versions, error)

@@ -8,7 +8,6 @@ import ast
 import inspect
 import linecache
 import os
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -23,18 +22,17 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.common.ownership import is_users, users_modules
 from backtrail.producers.hooking.interception import original_code, unwrapped
+from backtrail.producers.release.attachments import (
+    attachments_in,
+    last_name,
+    marks_of_targets,
+    marks_of_use,
+    runs_unnamed,
+)
 from backtrail.producers.release.manifest import Entry, data_files_in_use, parsed, sources_of, users_files_imported_by
 
 _MAX_DEFINITIONS: Final = 2000
 _FUNCTIONS: Final = (ast.FunctionDef, ast.AsyncFunctionDef)
-# Decorators that leave a method to be called by its name. Any other may hand it to a library, as a validator's does.
-_PLAIN_DECORATORS: Final = re.compile(
-    r"(?:static|class|abstract)method|\w*property|\w*cache|override|tool|agent|setter"
-)
-# The methods by which a function is attached to something, so that using that thing runs it.
-_ATTACHES: Final = re.compile(
-    r"register\w*|listens?(?:_for)?|receiver|connect|subscribe|on|add_(?:\w+_)?(?:listener|handler|hook)"
-)
 _ONLY_READS: Final = frozenset(
     ("get", "items", "keys", "values", "copy", "count", "index", "format", "join", "split", "strip", "lower", "upper")
 )
@@ -214,50 +212,20 @@ def _used_by(definition: _Definition) -> Iterator[_Definition]:
         yield from _members_in_use(definition.module, definition.owner, attributes)
 
 
-def _last_name(node: ast.AST) -> str:
-    node = node.func if isinstance(node, ast.Call) else node
-    return getattr(node, "attr", "") or getattr(node, "id", "")
-
-
-def _runs_unnamed(method: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-    is_special = method.name.startswith("__") and method.name.endswith("__")
-    return is_special or not all(_PLAIN_DECORATORS.fullmatch(_last_name(each)) for each in method.decorator_list)
-
-
-@lru_cache(maxsize=256)
-def _attachments_in(file: str) -> list[tuple[set[str], ast.AST]]:
-    """Listeners, overloads and subclasses, each with the names of what it is attached to."""
-    found: list[tuple[set[str], ast.AST]] = []
-    for node in ast.walk(_tree_of(file)):
-        ways = (
-            node.decorator_list if isinstance(node, _FUNCTIONS) else [node.value] if isinstance(node, ast.Expr) else []
-        )
-        parts: list[ast.AST] = [way for way in ways if _ATTACHES.fullmatch(_last_name(way))]
-        parts += node.bases if isinstance(node, ast.ClassDef) else ()
-        if names := {each.id for part in parts for each in ast.walk(part) if isinstance(each, ast.Name)}:
-            found.append((names, node))
-    return found
-
-
 def _attached_to(found: Iterable[_Definition], *, with_subclasses: bool) -> Iterator[_Definition]:
     """The code, in any of the user's modules, that is attached to an object which these definitions name."""
-    used = set()
-    for each in found:
-        members, names = vars(sys.modules[each.module]), (getattr(node, "id", "") for node in ast.walk(each.node))
-        values = (members.get(name) for name in (each.name, *names))
-        used |= {id(value) for value in values if value is not None and not inspect.ismodule(value)}
+    used = {mark for each in found for mark in marks_of_use(vars(sys.modules[each.module]), each.node, each.name)}
     for module in sorted(filter(_file_of, (module.__name__ for module in users_modules()))):
-        members = vars(sys.modules[module])
-        for names, node in _attachments_in(_file_of(module)):
+        for targets, node in attachments_in(_tree_of(_file_of(module))):
             is_wanted = with_subclasses or not isinstance(node, ast.ClassDef)
-            if is_wanted and any(id(members[name]) in used for name in names & members.keys()):
+            if is_wanted and not used.isdisjoint(marks_of_targets(vars(sys.modules[module]), targets)):
                 yield _Definition(module, node)
 
 
 def _members_in_use(module: str, owner: ast.ClassDef, attributes: Set[str], depth: int = 0) -> Iterator[_Definition]:
     """Of a class and of those that it inherits from."""
     for member in owner.body:
-        is_a_method_in_use = isinstance(member, _FUNCTIONS) and (member.name in attributes or _runs_unnamed(member))
+        is_a_method_in_use = isinstance(member, _FUNCTIONS) and (member.name in attributes or runs_unnamed(member))
         if is_a_method_in_use or not attributes.isdisjoint(_names_set_by(member)):
             yield _Definition(module, member, owner)
     for base in owner.bases if depth < 10 else ():
@@ -322,7 +290,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
         add(_used_by(found[followed]))
         followed += 1
         if followed == len(found):
-            asks_for_subclasses = any(_last_name(node) == "__subclasses__" for each in seen for node in ast.walk(each))
+            asks_for_subclasses = any(last_name(node) == "__subclasses__" for each in seen for node in ast.walk(each))
             add(_attached_to(found, with_subclasses=asks_for_subclasses))
     texts = sorted([*map(ast.unparse, seen), *_hashes_of_named_files(seen), *_hashes_of_late_imports(found)])
     changed = {name for each in found if isinstance(each.node, _FUNCTIONS) for name in _changed_in(each.node)}

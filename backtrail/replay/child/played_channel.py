@@ -6,6 +6,7 @@ agent sends is compared with the recording. `player.py` keeps the order among ch
 
 import errno
 import os
+import select
 import threading
 import time
 from collections import defaultdict, deque
@@ -292,6 +293,13 @@ class PlayedChannel:
             state.is_ending, state.taken = True, state.given
         self.items.clear()
         self._exited(self._status or 0)
+
+    def is_closed_by_the_agent(self, stream: str) -> bool:
+        if (far_end := self._streams[stream].far_end) is None:
+            return False
+        waiting = select.poll()
+        waiting.register(far_end, select.POLLHUP)
+        return bool(waiting.poll(0))
 
     def has_been_sent(self, item: Item) -> bool:
         state = self._streams[item.stream]

@@ -160,10 +160,10 @@ class Player:
         if channel.is_a_visitors or item.name == channels.SIGNAL or item.message.frame == CLOSE:
             is_last_in_line = self.first_waiting(but=channel) > item.step.began_at
             return overdue_s > (_GRACE_S if is_last_in_line else _PATIENCE_S)
-        is_awaited = (
-            any(later.name == channels.RECEIVE for later in channel.items) if overdue_s > _PATIENCE_S else False
-        )
+        is_awaited = overdue_s > _PATIENCE_S and any(later.name != channels.SEND for later in channel.items)
+        is_awaited = is_awaited or (channel.is_closed_by_the_agent(item.stream) and not channel.has_been_sent(item))
         if is_awaited and not self._replay.has_stopped and (shortfall := channel.shortfall()):
+            self._replay.observed.stopped_at_effect |= bool(channel.opening.effect)
             self._replay.miss(diverged("never_made", shortfall[0], channel.opening, shortfall[1]))
         return False
 

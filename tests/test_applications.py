@@ -1,0 +1,357 @@
+"""Under `record` the process is the agent: its libraries, its files, its servers and its workers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import duckdb
+import pytest
+from websockets.sync.client import connect
+
+from backtrail.replay.matching.relocation import Relocation
+from infra.native import free_port
+from tests.replaying import (
+    assert_program_replays,
+    edit_app,
+    install,
+    reasons,
+    record_program,
+    replay_program,
+    spooled,
+)
+from tests.support import cli, eventually, http_server, shell
+
+ASKING = """
+import json, os, urllib.request
+
+def ask(text, **more):
+    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": text}], **more}).encode()
+    return json.load(urllib.request.urlopen(os.environ["URL"] + "/v1/chat/completions", body))["choices"][0]["message"]
+"""
+
+
+def echo(handler, body):
+    handler.reply({"choices": [{"message": {"content": json.loads(body)["messages"][0]["content"]}}]})
+
+
+@pytest.fixture
+def env():
+    """For a program that can import `ask`. The model repeats what it is told."""
+    with http_server(echo) as (url, seen):
+        yield install("asking", ASKING) | {"URL": url}
+        assert seen
+
+
+def commit_all():
+    identity = ["-c", "user.name=Desk", "-c", "user.email=desk@example.com"]
+    for words in (["init", "-q"], ["add", "calc.py", ".ci.yml"], [*identity, "commit", "-qm", "Begin"]):
+        subprocess.run(["git", *words], check=True)
+
+
+CODER = """
+import os, pathlib, random, secrets, sys, tempfile, threading, time
+from asking import ask
+
+def work():
+    notes, keys = (pathlib.Path.home() / name for name in (".coder/notes", ".coder/keys.json"))
+    code, hints = pathlib.Path("calc.py").resolve(), list("abcdefgh")
+    random.shuffle(hints)
+    assert keys.read_text()
+    with tempfile.TemporaryDirectory(prefix="coder-") as scratch:
+        asked = [code, code.read_text(), notes.read_text(), hints, secrets.token_hex(6), time.strftime("%S"), scratch]
+        answer = ask(" ".join(map(str, [*asked, sys.stdin.read()])))["content"]
+    os.mkdir("backups")
+    pathlib.Path("backups/done").touch()
+    pathlib.Path(answer.split()[0]).write_text("a + b\\n")
+    pathlib.Path(".ci.yml").write_text("tests: on\\n")
+    print(answer.split()[1:5], answer.split()[-1], os.listdir("backups"))
+
+def main():
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join()
+"""
+
+
+def test_an_installed_application_replays_in_place_and_from_another_checkout_and_home(env, tmp_path):
+    install("coder", CODER)
+    for folder in ("one/project", "one/home/.coder"):
+        Path(folder).mkdir(parents=True)
+    Path("one/home/.coder/notes").write_text("remember")
+    Path("one/home/.coder/keys.json").write_text('{"main": "words-that-are-a-key"}')
+    os.chdir("one/project")
+    Path("calc.py").write_text("a - b\n")
+    Path(".ci.yml").write_text("tests: off\n")
+    commit_all()
+    env |= {"HOME": str(tmp_path / "one/home")}
+    printed = record_program("import coder; coder.main()", env=env, input="piped")
+    assert printed == "['a', '-', 'b', 'remember'] piped ['done']\n"
+    assert b"words-that-are-a-key" not in spooled()
+    shown = cli("show", "latest").out
+    assert "SIDE_EFFECT write committed calc.py\n│     -a - b\n│     +a + b\n" in shown
+    assert "SIDE_EFFECT write committed .ci.yml\n│     -tests: off\n│     +tests: on\n" in shown
+    Path("../home/.coder/notes").write_text("forget")
+    assert_program_replays(printed, env=env, stdin=subprocess.DEVNULL)
+    os.chdir((tmp_path / "one").rename(tmp_path / "two") / "project")
+    Path("calc.py").write_text("a * b\n")
+    report = assert_program_replays(printed, env=env | {"HOME": str(tmp_path / "two/home")}, stdin=subprocess.DEVNULL)
+    assert "keys are never recorded, so today's were read: ~/.coder/keys.json" in report["assumptions"]
+    assert Path("calc.py").read_text() == "a * b\n"
+
+
+def test_random_bytes_are_stored_only_where_a_payload_shows_them_anyway(env):
+    source = """
+    import os, secrets
+    from asking import ask
+    key, password, request = os.urandom(16), secrets.token_hex(16), os.urandom(8).hex()
+    ask(request, password=password)
+    os.write(1, f"{key.hex()} {password} {request}".encode())
+    """
+    key, password, request = record_program(source, env=env).split()
+    replayed = shell("replay", "latest", "--json", "--", sys.executable, "app.py", env=env)
+    assert (replayed.json["result"], [each in replayed.err for each in (key, password, request)]) == (
+        "same",
+        [False, False, True],
+    )
+
+
+@pytest.mark.parametrize(
+    "how", ["exec(open('page.py').read(), {})", "exec(compile(open('page.py').read(), 'page.py', 'exec'))"]
+)
+def test_a_file_that_an_application_runs_is_todays_code_and_never_the_recordings(env, how):
+    install("runner", f"def main(): {how}")
+    Path("page.py").write_text("from asking import ask; print(ask('a broken teapot')['content'])")
+    assert_program_replays(record_program("import runner; runner.main()", env=env), env=env)
+    Path("page.py").write_text(Path("page.py").read_text().replace("broken", "faulty"))
+    report = replay_program(**env)
+    assert (report["status"], report["release_changes"]) == ("COUNTERFACTUAL_REPLAY", ["files/page.py"])
+    assert "[-broken-]{+faulty+}" in report["divergence"]["diff"]
+
+
+def test_paths_are_respelled_even_in_pieces_and_nothing_else_is():
+    relocation = Relocation()
+    relocation.add({"/srv/app": "/home/dev/app", "/srv": "/home/dev"})
+    same = b"http://shop/srv/app /srv2 /old/srv/app /srv.bak"
+    assert relocation.as_here(same) == same
+    assert (
+        relocation.as_here(b'"/srv/app/a.py\\n/srv/.rc /srv/apps"')
+        == b'"/home/dev/app/a.py\\n/home/dev/.rc /home/dev/apps"'
+    )
+    assert relocation.as_recorded(b"cd /home/dev/app.") == b"cd /srv/app."
+    stream = b'data: {"content":"see /sr"}\n\ndata: {"content":"v/app/a.py"}\n\n'
+    assert relocation.as_here(stream) == b'data: {"content":"see /home/dev/app"}\n\ndata: {"content":"/a.py"}\n\n'
+
+
+WORKERS = """
+import concurrent.futures, multiprocessing, os, random
+from asking import ask
+
+def work(name):
+    return ask(f"{name} is broken {random.random()}")["content"].split()[0]
+
+def say(name):
+    print(work(name), flush=True)
+
+if __name__ == "__main__":
+    if os.fork() == 0:
+        say("forked")
+        os._exit(0)
+    os.wait()
+    for method in ("fork", "spawn", "forkserver"):
+        context = multiprocessing.get_context(method)
+        (worker := context.Process(target=say, args=[method])).start()
+        worker.join()
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        print(pool.map(work, "abc"))
+    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
+        print(list(executor.map(work, "de")))
+"""
+
+
+def test_forked_and_spawned_workers_replay_and_one_that_diverges_stops_the_replay(env):
+    printed = record_program(WORKERS, env=env)
+    assert printed == "forked\nfork\nspawn\nforkserver\n['a', 'b', 'c']\n['d', 'e']\n"
+    assert assert_program_replays(printed, env=env)["calls_served"] == 9
+    edit_app("{name} is broken", "{name} is {'faulty' if name == 'b' else 'broken'}")
+    assert "[-broken-]{+faulty+}" in replay_program("--timeout", "100", **env)["divergence"]["diff"]
+
+
+SERVER = """
+import sys, urllib.request
+import fastapi, uvicorn
+from asking import ask
+
+app, port = fastapi.FastAPI(), int(sys.argv[1])
+
+@app.get("/health")
+def health():
+    return "well"
+
+@app.post("/ask")
+def answer(question: dict):
+    own = urllib.request.urlopen(f"http://127.0.0.1:{port}/health").read().decode()
+    print(said := ask(f"{question['text']} {own}")["content"], flush=True)
+    return "Answer: " + said
+
+@app.websocket("/live")
+async def live(socket: fastapi.WebSocket):
+    await socket.accept()
+    print(await socket.receive_text(), flush=True)
+    await socket.send_text("heard")
+    await socket.close()
+
+uvicorn.run(app, port=port, loop=sys.argv[2], log_level="error")
+"""
+
+
+def is_up(port):
+    try:
+        return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").read()
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize(("loop", "ending"), [("asyncio", signal.SIGTERM), ("uvloop", signal.SIGINT)])
+def test_a_server_replays_its_visitors_and_the_signal_that_ended_it_in_a_network_of_its_own(env, loop, ending):
+    Path("app.py").write_text(SERVER)
+    port = free_port()
+    command = [sys.executable, "app.py", str(port), loop]
+    record = [sys.executable, "-m", "backtrail", "record", "--no-try", "--", *command]
+    with subprocess.Popen(record, env=os.environ | env, stdout=-1, text=True, start_new_session=True) as server:
+        try:
+            eventually(lambda: is_up(port))
+            headers = {"content-type": "application/json", "authorization": "Bearer a-visitors-own-token"}
+            urllib.request.urlopen(
+                urllib.request.Request(f"http://127.0.0.1:{port}/ask", b'{"text": "Hi"}', headers)
+            ).read()
+            with connect(f"ws://127.0.0.1:{port}/live", proxy=None) as socket:
+                socket.send("over a WebSocket")
+                assert socket.recv() == "heard"
+        finally:
+            os.killpg(server.pid, ending) if ending == signal.SIGINT else server.terminate()
+        printed = server.communicate()[0]
+    assert printed == 'Hi "well"\nover a WebSocket\n'
+    assert b"a-visitors-own-token" not in spooled()
+    assert '> POST /ask {"text": "Hi"}' in cli("show", "latest").out
+    assert reasons(assert_program_replays(printed, *command, env=env), "effect_not_compared") == []
+    edit_app("Answer: ", "Reply: ")
+    report = shell("replay", "latest", "--json", "--", *command, env=env).json
+    assert reasons(report, "effect_not_compared") == ["what it answered a visitor is not what the original answered"]
+
+
+def test_a_replay_with_its_own_network_reaches_nothing_outside_it_and_says_if_native_code_tried():
+    source = """
+    import ctypes, os, socket, struct
+    server = socket.create_server(("127.0.0.1", 0))
+    if port := int(os.environ["KNOCK_AT"]):
+        address = struct.pack("H", socket.AF_INET) + struct.pack("!H4B8x", port, 127, 0, 0, 1)
+        print("connected:", ctypes.CDLL(None).connect((client := socket.socket()).fileno(), address, 16) == 0)
+    print(server.getsockname())
+    """
+    assert_program_replays(record_program(source, env={"KNOCK_AT": "0"}), env={"KNOCK_AT": "0"})
+    with http_server(echo) as (url, _):
+        port = url.rpartition(":")[2]
+        done = shell("replay", "latest", "--json", "--", sys.executable, "app.py", env={"KNOCK_AT": port})
+    assert ("connected: False" in done.err, done.json["status"]) == (True, "PARTIAL_REPLAY")
+    assert reasons(done.json, "not_captured") == [
+        f"native code tried to reach 127.0.0.1 on port {port}, which is not recorded"
+    ]
+
+
+def test_a_replay_gets_no_port_and_no_fork_that_the_original_lacked():
+    record_program("import os, socket\nprint(1)")
+    for attempt, blocked in (
+        ("socket.create_server(('127.0.0.1', 0))", "listen on a port"),
+        ("os.fork()", "start a program"),
+    ):
+        Path("app.py").write_text(f"import os, socket\n{attempt}")
+        assert blocked in replay_program()["divergence"]["message"]
+
+
+STORE = """
+import duckdb
+from asking import ask
+
+stock = duckdb.connect("stock.duckdb")
+
+def sell(item):
+    stock.execute("UPDATE stock SET count = count - 1 WHERE item = ?", [item])
+
+ask("Sell one.", tools=[{"type": "function", "function": {"name": "sell"}}])
+sell("teapot")
+print(stock.execute("FROM stock").fetchall())
+"""
+
+
+def fill_store(count):
+    with duckdb.connect("stock.duckdb") as stock:
+        stock.execute("CREATE OR REPLACE TABLE stock AS SELECT 'teapot' AS item, ?::int AS count", [count])
+
+
+def test_a_native_store_is_opened_as_it_was_with_what_a_tool_wrote_to_it(env):
+    fill_store(3)
+    printed = record_program(STORE, env=env)
+    assert printed == "[('teapot', 2)]\n"
+    fill_store(70)
+    today = Path("stock.duckdb").read_bytes()
+    report = assert_program_replays(printed, env=env)
+    assert reasons(report, "effect_not_compared") == ["what it wrote to the store stock.duckdb was not compared"]
+    assert Path("stock.duckdb").read_bytes() == today
+
+
+def test_a_store_that_is_too_large_says_what_to_do_and_is_never_full():
+    Path("app.py").write_text("import pyarrow.parquet as p\ntry: p.read_table('big')\nexcept Exception: print('bad')")
+    Path("big").mkdir()
+    with Path("big/part").open("wb") as part:
+        part.truncate(65 * 1024**2)
+    said = shell("record", "--no-try", "--", sys.executable, "app.py").err
+    assert "the store big, which is over 64 MB or 5000 files" in said
+    assert "Put its uses in functions with `@backtrail.tool`." in said
+    assert replay_program()["status"] == "PARTIAL_REPLAY"
+
+
+def test_a_replay_can_enter_and_truncate_what_only_it_has_made():
+    source = """
+    import os
+    os.makedirs("work/deep")
+    os.chdir("work/deep")
+    open("probe", "w").write("abc")
+    os.truncate("probe", 1)
+    print(os.getcwd().split("/")[-2:], os.listdir(), open("probe").read(), open("../../notes.txt").read())
+    print(os.fstat((notes := open("../../notes.txt")).fileno()).st_mtime)
+    """
+    Path("notes.txt").write_text("kept")
+    os.utime("notes.txt", (5, 5))
+    printed = record_program(source)
+    assert printed == "['work', 'deep'] ['probe'] a kept\n5.0\n"
+    assert_program_replays(printed)
+    subprocess.run(["rm", "-r", "work"], check=True)
+    assert_program_replays(printed)
+    assert not Path("work").exists()
+
+
+def test_show_folds_reads_and_gives_a_step_whole():
+    source = """
+    import pathlib, subprocess
+    for name in "abc":
+        pathlib.Path(name).read_text()
+    pathlib.Path("a").write_text("".join(f"line {n}\\n" for n in range(20)))
+    print(subprocess.Popen(["sh"], stdin=-1, stdout=-1).communicate(b"echo one\\nexit 4\\n"))
+    """
+    for name in "abc":
+        Path(name).write_text("old\n")
+    record_program(source)
+    assert cli("show", "latest").out.splitlines()[3:-1] == [
+        "├─ 1-3. 3 reads a, b, c",
+        "├─ 4. SIDE_EFFECT write committed a",
+        *(f"│     {line}" for line in ("-old", "+line 0", "+line 1", "… 15 more", "+line 17", "+line 18", "+line 19")),
+        "├─ 5. SIDE_EFFECT sh committed sh",
+        "│     > echo one",
+        "│     > exit 4",
+    ]
+    whole = cli("show", "latest", "--all").out
+    assert ('2. TOOL_ACTION read {"path":"b"}' in whole, "+line 9\n" in whole) == (True, True)
