@@ -349,7 +349,7 @@ def test_show_folds_reads_and_gives_a_step_whole():
         "├─ 1-3. 3 reads a, b, c",
         "├─ 4. SIDE_EFFECT write committed a",
         *(f"│     {line}" for line in ("-old", "+line 0", "+line 1", "… 15 more", "+line 17", "+line 18", "+line 19")),
-        "├─ 5. SIDE_EFFECT sh committed sh",
+        "├─ 5. SIDE_EFFECT sh",
         "│     > echo one",
         "│     > exit 4",
     ]

@@ -98,7 +98,7 @@ def test_another_line_to_a_shell_is_a_divergence_and_fails_the_gate(old, new, di
     record_app(SHELL)
     edit_app(old, new)
     assert diff in replay_app()["divergence"]["diff"]
-    assert cli("gate", "--where", "true", "--agent", "app:main").status == 1
+    assert cli("gate", "--where", "true", "--agent", "app:main").status == (3 if new == "pass" else 1)
     assert Path("ledger").read_text() == "refunded 12\n"
 
 

@@ -81,12 +81,10 @@ class _Tree:
             return start, preview(self._graph, event)
         has_returned = getattr(told.body, "ending", "") == RETURNED
         result = self._story.output(event) if has_returned else preview(self._graph, told)
-        is_named_again = (
-            self._story.subject(event).startswith(event.body.name) and told.kind == "OBSERVATION" and has_returned
-        )
-        return start[:2] + flags if is_named_again else start, " → ".join(
-            filter(None, (self._story.subject(event), result))
-        )
+        subject = self._story.subject(event)
+        if has_returned and subject.startswith(event.body.name) and getattr(event.body, "role", "") == "program":
+            del start[2]  # the command says it all
+        return start, " → ".join(filter(None, (subject, result)))
 
     def _details(self, event: Event[Body]) -> list[tuple[str, str]]:
         """Each line, with its style."""

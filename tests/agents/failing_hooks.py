@@ -17,7 +17,7 @@ import hooked_work
 import backtrail
 from backtrail.producers.hooking.guard import Hook
 from backtrail.producers.integration import integrations
-from backtrail.producers.port.scope import entered
+from backtrail.producers.port.scope import entered, process
 
 # What the hooks call to take their notes, as against the guard and the hooks' own lines.
 RECORDER = ("recording", "log", "values", "redaction", "capture", "tool_finding", "port.origins", "port.functions")
@@ -145,6 +145,7 @@ def failing_in(code):
 
 def main():
     logging.getLogger("backtrail").setLevel(logging.ERROR)
+    process.is_the_agent = True  # which puts more hooks in place
     unrecorded = {work: observe(work) for work in hooked_work.WORK}
     assert not any(seen.startswith("raised") for seen in unrecorded.values()), unrecorded
     for module in (module for integration in integrations() for module in integration.patches):

@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import random
 import shutil
+import signal
 import socket
 import sqlite3
 import ssl
@@ -293,8 +294,11 @@ def terminals():
     pid, terminal = os.forkpty()
     if pid == 0:
         os.execvp("cat", ["cat"])
-    os.write(terminal, b"a")
-    seen = [os.read(terminal, 1), os.getpgid(pid) == os.getsid(pid), os.fstat(terminal).st_size]
+    os.write(terminal, b"a\n")
+    shown = b""
+    while shown.count(b"a") < 2:  # its echo, and then the program's answer
+        shown += os.read(terminal, 1)
+    seen = [shown, os.getpgid(pid) == os.getsid(pid), os.fstat(terminal).st_size]
     if hasattr(os, "readinto"):
         seen.append(os.readinto(terminal, bytearray()))
     os.close(os.pidfd_open(pid))
@@ -303,6 +307,26 @@ def terminals():
     seen += [os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status, os.waitpid(pid, 0)[1]]
     os.close(terminal)
     return seen
+
+
+@work
+def whole_programs():
+    os.chdir(".")
+    signal.raise_signal(signal.SIGWINCH)
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as client:
+        client.connect_ex(server.getsockname())
+        with server.accept()[0] as accepted:
+            accepted.sendmsg([b"a", b"b"])
+            seen = [client.recv(2), len(os.urandom(8)), sys.__stdin__.isatty()]
+
+    one, other = gevent.socket.socketpair()
+    with one, other:
+        seen.append(one.sendmsg([b"c"]))
+
+    async def serve():
+        (await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)).close()
+
+    return seen, uvloop.run(serve())
 
 
 @work
@@ -431,7 +455,7 @@ def postgresql():
 @work
 def postgresqls_facts():
     with psycopg.connect(POSTGRESQL) as database:
-        facts = "host hostaddr port dbname user options dsn vendor server_version protocol_version encoding"
+        facts = "host hostaddr port dbname user options dsn vendor server_version full_protocol_version encoding"
         seen = [getattr(database.info, name) for name in facts.split()]
         seen += [
             database.info.backend_pid > 0,

@@ -20,6 +20,7 @@ _MIN_FOLDED: Final = 3
 _MAX_TRANSCRIPT_CHARS: Final = 200_000
 _MAX_WORDS_OF_A_MESSAGE: Final = 2
 _TERMINAL_CODES: Final = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[@-_])|\r")
+_PACKAGES: Final = re.compile(r"(?<!\S)/\S{1,500}/site-packages/")
 _KINDS: Final = ("method", "type", "event", "action", "op")  # the members that say what a message of JSON is
 _TELLING: Final = re.compile(r"(?i)url|selector|text|value|key|content|command|code|expression|name|path|subtype|query")
 
@@ -98,12 +99,22 @@ class Story:
     def _arguments(self, action: Event[Any]) -> dict[str, Any]:
         return members(self._graph.value(action, "arguments"))
 
+    @cached_property
+    def _places(self) -> Mapping[str, Any]:
+        noted = (each for each in self._graph.of(b.Observation) if each.body.name == b.PLACES)
+        return next((members(self._graph.value(each, "result")) for each in noted), {})
+
+    def _shortened(self, command: str) -> str:
+        """Without the folder that the program ran in, and without the way to its packages."""
+        folder = text_of(self._places.get("folder"))
+        return _PACKAGES.sub("…/", command).replace(f" {folder}/", " ") if folder[1:] else command
+
     def subject(self, action: Event[Any]) -> str:
         """What a call at a boundary was about. Empty for any other event."""
         role, given = getattr(action.body, "role", ""), self._arguments(action)
         if role == "program" and (command := given.get("command")):
             words = [text_of(word) for word in command] if isinstance(command, list) else []
-            return shlex.join([action.body.name, *words[1:]]) if words else text_of(command)
+            return self._shortened(shlex.join([action.body.name, *words[1:]]) if words else text_of(command))
         return text_of(given.get({"file": "path", "socket": "websocket"}.get(role, "")))
 
     def asked(self, action: Event[Any]) -> list[str]:

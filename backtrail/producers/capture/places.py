@@ -4,11 +4,14 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Final
 
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import Scope, ToolCall
+from backtrail.schemas.bodies import PLACES
 
-_PLACES, _TEMPORARY = PLACE_CALLS = ("places of the run", "temporary place")
+_TEMPORARY: Final = "temporary place"
+PLACE_CALLS: Final = (PLACES, _TEMPORARY)
 
 
 def _note(scope: Scope, call: ToolCall, places: Mapping[str, str]) -> None:
@@ -25,7 +28,7 @@ def record_places(scope: Scope) -> None:
         places["folder"] = os.getcwd()
         places |= {"home": os.path.expanduser("~"), "python": sys.prefix}
         places["temporary"] = os.environ.get("TMPDIR", "").rstrip("/") or "/tmp"
-    _note(scope, ToolCall(_PLACES, {}, role="file", incidental=True), places)
+    _note(scope, ToolCall(PLACES, {}, role="file", incidental=True), places)
 
 
 def record_temporary(scope: Scope, path: str) -> None:

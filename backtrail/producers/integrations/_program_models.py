@@ -49,7 +49,7 @@ def with_models_relayed(scope: Scope, command: Any, given: Mapping[Any, Any] | N
         servers = {name: url for name, url in servers.items() if is_on_loopback(urlsplit(url).hostname)}
     if not servers:
         return given
-    from backtrail.producers.capture.relay import relayed  # few programs need it
+    from backtrail.producers.capture.relayed_calls import relayed  # few programs need it
 
     trusted = tuple(filter(None, map(variables.get, _AUTHORITIES)))
     originals = " ".join(f"{name}={variables.get(name, '')}" for name in servers)

@@ -18,7 +18,7 @@ from backtrail.producers.port.scope import outside_run, process
 SYSTEM: Final = "postgresql"
 _FACTS: Final = (
     *("host", "hostaddr", "port", "dbname", "user", "options", "dsn", "vendor"),
-    *("server_version", "protocol_version", "backend_pid", "encoding"),
+    *("server_version", "full_protocol_version", "backend_pid", "encoding"),
 )
 
 

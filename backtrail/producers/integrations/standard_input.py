@@ -52,7 +52,7 @@ def _by_descriptor(real: Function) -> Function:
 
 
 def _patch(_: Any) -> None:
-    raw = getattr(getattr(sys.stdin, "buffer", None), "raw", None)
+    raw = getattr(getattr(sys.__stdin__, "buffer", None), "raw", None)
     if process.is_the_agent and type(raw) is io.FileIO:
         for name in ("read", "readall", "readinto", "isatty"):
             vars(raw)[name] = partial(lambda real, *args: _READING.run(real, args, {}), getattr(raw, name))
