@@ -126,7 +126,7 @@ class Story:
 
     def transcript(self, action: Event[Any]) -> str:
         """All that passed on the channel which this call opened. What the agent sent begins with `>`."""
-        lines, size = [], 0
+        lines, size = list[str](), 0
         for message in self._messages.get(action.id, ()):
             if size > _MAX_TRANSCRIPT_CHARS:
                 return "\n".join([*lines, "… and more; `show --json` lists every message"])

@@ -39,7 +39,8 @@ def attachments_in(module: ast.AST) -> list[tuple[list[ast.AST], ast.AST]]:
         ways = node.decorator_list if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else []
         ways = [node.value] if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else ways
         targets: list[ast.AST] = [way for way in ways if _ATTACHES.fullmatch(last_name(way))]
-        if targets := targets + (node.bases if isinstance(node, ast.ClassDef) else []):
+        targets += node.bases if isinstance(node, ast.ClassDef) else ()
+        if targets:
             found.append((targets, node))
     return found
 
