@@ -3,9 +3,12 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
+import time
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import duckdb
@@ -240,7 +243,22 @@ def test_a_server_replays_its_visitors_and_the_signal_that_ended_it_in_a_network
     assert reasons(assert_program_replays(printed, *command, env=env), "effect_not_compared") == []
     edit_app("Answer: ", "Reply: ")
     report = shell("replay", "latest", "--json", "--", *command, env=env).json
-    assert reasons(report, "effect_not_compared") == ["what it answered a visitor is not what the original answered"]
+    assert reasons(report, "effect_not_compared") == [
+        'a visitor\'s POST /ask was answered otherwise: "[-Answer-]{+Reply+}: Hi \\"well\\""'
+    ]
+
+
+def test_a_server_that_no_longer_waits_for_its_visitor_diverges():
+    port = free_port()
+    Path("app.py").write_text(
+        f"import http.server as h\nh.HTTPServer(('127.0.0.1', {port}), h.SimpleHTTPRequestHandler).handle_request()"
+    )
+    Path("health").write_text("well")
+    with subprocess.Popen([sys.executable, "-m", "backtrail", "record", "--no-try", "--", sys.executable, "app.py"]):
+        eventually(lambda: is_up(port))
+    assert replay_program()["result"] == "same"
+    Path("app.py").write_text("import http.server")
+    assert replay_program()["divergence"]["message"] == "the program ended before 1 recorded visitor could come"
 
 
 def test_a_replay_with_its_own_network_reaches_nothing_outside_it_and_says_if_native_code_tried():
@@ -270,6 +288,64 @@ def test_a_replay_gets_no_port_and_no_fork_that_the_original_lacked():
     ):
         Path("app.py").write_text(f"import os, socket\n{attempt}")
         assert blocked in replay_program()["divergence"]["message"]
+
+
+POLLING = """
+import os, signal, sqlite3, sys, threading, time
+from asking import ask
+
+def poll():
+    with sqlite3.connect("queue.db", isolation_level=None) as queue:
+        while True:
+            for (job,) in queue.execute("DELETE FROM jobs WHERE rowid = (SELECT min(rowid) FROM jobs) RETURNING text").fetchall():
+                with open("answers.txt", "a") as answers:
+                    answers.write(ask(f"{job} {time.time_ns()} {int(time.time())}")["content"].split()[0] + os.environ["MARK"])
+                    time.sleep(0.3)
+                os.write(1, b"done\\n")
+            time.sleep(0.05)
+
+def main():
+    time.sleep(1.5)  # longer than a replay waits for quiet
+    for _ in range(2):
+        if sys.argv[1] == "threads":
+            threading.Thread(target=poll, daemon=True).start()
+        elif os.fork() == 0:
+            threading.Thread(target=poll, daemon=True).start()
+            time.sleep(2)
+            os._exit(0)
+    time.sleep(100)
+"""
+
+
+@pytest.mark.parametrize("kind", ["threads", "processes"])
+def test_workers_that_poll_one_queue_take_the_jobs_that_they_took_until_the_signal_comes(env, kind):
+    install("consumer", POLLING)
+    Path("app.py").write_text("import consumer; consumer.main()")
+    with closing(sqlite3.connect("queue.db", isolation_level=None)) as queue:
+        queue.execute("CREATE TABLE jobs AS SELECT 'one' AS text UNION SELECT 'two'")
+    command, env = [sys.executable, "app.py", kind], env | {"MARK": "."}
+    record = [sys.executable, "-m", "backtrail", "record", "--no-try", "--", *command]
+    with subprocess.Popen(record, env=os.environ | env, stdout=-1, text=True) as recording:
+        printed = [recording.stdout.readline() for _ in "12"]
+        time.sleep(2 if kind == "processes" else 0)
+        recording.terminate()
+    assert (printed, recording.returncode) == (["done\n"] * 2, 128 + signal.SIGTERM)
+    assert assert_program_replays("done", *command, env=env)["calls_served"] == 2
+    if kind == "threads":
+        report = shell("replay", "latest", "--json", "--", *command, env=env | {"MARK": "!"}).json
+        assert "[-.-]{+!+}" in report["divergence"]["diff"]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_an_interrupt_reaches_the_program_once_whether_it_is_sent_to_record_or_to_its_group(send):
+    source = (
+        "import signal, time\nsignal.signal(2, lambda *_: print('got', flush=True))\nprint(flush=True)\ntime.sleep(1)"
+    )
+    record = [sys.executable, "-m", "backtrail", "record", "--no-try", "--", sys.executable, "-c", source]
+    with subprocess.Popen(record, stdout=-1, text=True, start_new_session=True) as recording:
+        recording.stdout.readline()
+        send(recording.pid, signal.SIGINT)
+        assert recording.stdout.read() == "got\n"
 
 
 STORE = """
@@ -345,7 +421,7 @@ def test_show_folds_reads_and_gives_a_step_whole():
     for name in "abc":
         Path(name).write_text("old\n")
     record_program(source)
-    assert cli("show", "latest").out.splitlines()[3:-1] == [
+    assert cli("show", "latest").out.splitlines()[2:-1] == [
         "├─ 1-3. 3 reads a, b, c",
         "├─ 4. SIDE_EFFECT write committed a",
         *(f"│     {line}" for line in ("-old", "+line 0", "+line 1", "… 15 more", "+line 17", "+line 18", "+line 19")),

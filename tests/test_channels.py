@@ -17,6 +17,7 @@ from tests.replaying import (
     assert_program_replays,
     assert_replays_in_full,
     edit_app,
+    reasons,
     record_app,
     record_program,
     replay_app,
@@ -106,6 +107,22 @@ def test_a_replay_stops_at_once_if_it_reads_what_the_original_never_did():
     assert_replays_in_full(record_app(SHELL))
     edit_app("return ready", "return shell.stdout.readline()")
     assert replay_app("--timeout", "60")["divergence"]["message"] == "the original read no more from program sh"
+
+
+def test_what_is_written_past_the_hooks_keeps_a_replay_from_being_full():
+    record_app(SHELL.replace("return ready", 'import os; os.writev(shell.stdin.fileno(), [b"true\\n"])'))
+    report = replay_app()
+    assert report["status"] == "PARTIAL_REPLAY"
+    assert reasons(report, "not_captured") == ["something was written to program sh in a way that is not captured"]
+
+
+def test_a_replay_of_many_programs_keeps_few_descriptors_open():
+    source = """
+    import resource, subprocess
+    resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+    print(sum(len(subprocess.Popen(["cat"], stdin=-1, stdout=-1).communicate(b"ab")[0]) for _ in range(150)))
+    """
+    assert_program_replays(record_program(source))
 
 
 DRIVER = """
@@ -203,7 +220,7 @@ def test_a_command_that_only_reads_is_no_side_effect():
 
 
 @pytest.mark.parametrize(
-    "line", ["git diff HEAD -- a.py", "git -C x status", "grep -rn x . | head -5", "node --version"]
+    "line", ["git diff HEAD -- a.py", "git -C x -c color.ui=never status", "grep -rn x . | head -5", "node --version"]
 )
 def test_these_only_read(line):
     assert line_only_reads(line)

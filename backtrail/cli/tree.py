@@ -9,7 +9,7 @@ from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.reports.explain import drawn, headline, nature, preview
 from backtrail.forensics.reports.story import Story, folded, is_housekeeping
-from backtrail.schemas.bodies import RETURNED, Body, ToolAction
+from backtrail.schemas.bodies import RETURNED, Body, Handoff, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Severity
 from backtrail.stream_processors.judgement import is_reportable
@@ -40,6 +40,10 @@ class _Tree:
             if finding.events and finding.severity is not Severity.NOTICE and is_reportable(finding, verified.state):
                 self._flagged[finding.events[0]].append(styled(f"◀ {finding.code}", SEVERITY_STYLES[finding.severity]))
         shown = drawn(self._graph)
+        if self._graph.task and self._graph.task.body.entry == "command" and not is_whole:
+            # `record` itself writes the outcome, so every program's run begins by handing off to it.
+            handoff = next((event for event in shown if isinstance(event.body, Handoff)), None)
+            shown = [event for event in shown if event is not handoff or self._flagged[event.id]]
         holders = {ending.id: action for action, ending in self._graph.endings.items()}
         position = {event.id: number for number, event in enumerate(shown)}
         self._children: defaultdict[str, list[Event[Body]]] = defaultdict(list)

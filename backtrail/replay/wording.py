@@ -87,8 +87,8 @@ def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[
                 label,
                 ", ".join(paths[:3]) + more + (" (in a scratch copy)" if label == "absorbed" else " (for real)"),
             )
-    # Missing evidence has its own lines above, and what was not captured is a finding.
-    doubts = [reason.text for reason in short_of_full(report.reasons) if reason.text in report.assumptions]
+    with_lines_above = (Why.EVIDENCE_MISSING, Why.EVIDENCE_ALTERED)
+    doubts = [reason.text for reason in short_of_full(report.reasons) if reason.why not in with_lines_above]
     yield from (("doubt", text) for text in dict.fromkeys(doubts))
     yield "sandbox", report.sandbox
     if report.witness:

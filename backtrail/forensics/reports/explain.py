@@ -24,8 +24,16 @@ def drawn(graph: Lineage) -> list[Event[b.Body]]:
     for action in graph.of(b.ToolAction):
         if action.body.incidental and not action.body.effect and action.body.name != VISITOR:
             hidden |= {action.id, graph.endings.get(action.id, action).id}
+    position = {event.id: number for number, event in enumerate(graph.events)}
+
+    def place(event: Event[b.Body]) -> tuple[bool, int]:
+        """A model's call stands where it began, since a stream may be closed long after its answer was acted on."""
+        return isinstance(event.body, b.Outcome), position.get(
+            getattr(event.body, "request_event", ""), position[event.id]
+        )
+
     events = (e for e in graph.events if not isinstance(e.body, _BOOKKEEPING) and e.writer not in graph.shadowed)
-    return sorted((e for e in events if e.id not in hidden), key=lambda event: isinstance(event.body, b.Outcome))
+    return sorted((e for e in events if e.id not in hidden), key=place)
 
 
 def nature(event: Event[b.Body]) -> str:

@@ -152,6 +152,8 @@ class Story:
         """How a write changed a text file, as a unified diff without its heading. Empty if that is not known."""
         is_a_write = getattr(action.body, "role", "") == "file" and getattr(action.body, "effect", "")
         notes = self._contents.get((action.parent, self.subject(action)), ()) if is_a_write else ()
+        if any(note.writer != action.writer for note in notes):  # each worker's first write is a step of its own
+            notes = [note for note in notes if note.lane == action.lane]
         end = self._graph.endings.get(notes[0].id) if notes else None
         before = members(self._graph.value(end, "result")).get("was") if end else None
         after = before if isinstance(before, str) else ""

@@ -92,13 +92,14 @@ _GIT_ONLY_READS: Final = frozenset(
 _ACTS: Final = re.compile(
     r"--(?:output|pre|ext-diff|open-files-in-pager|hostname-bin)\b|-(?:O|delete$|exec|ok|fprint|fls)"
 )
+_A_SWITCH: Final = re.compile(r"-c [\w.]+=(?:true|false|on|off|never|always|/dev/null|\d*)")  # and so no command
 _SHELL_SYNTAX: Final = re.compile(r"[<>;&`$(){}\n]")
 
 
 def _git_only_reads(words: Sequence[str]) -> bool:
     rest = list(words)
-    while rest[:1] in (["-C"], ["--no-pager"], ["--no-optional-locks"]):
-        rest = rest[2 if rest[0] == "-C" else 1 :]
+    while rest[:1] in (["-C"], ["--no-pager"], ["--no-optional-locks"]) or _A_SWITCH.fullmatch(" ".join(rest[:2])):
+        rest = rest[2 if rest[0] in ("-C", "-c") else 1 :]
     if rest[:1] == ["config"]:
         return rest[1:2] in (["--get"], ["--get-all"], ["--list"], ["-l"]) or (len(rest) == 2 and rest[1][:1] != "-")
     return bool(rest) and (rest[0] in _GIT_ONLY_READS or rest in (["branch", "--show-current"], ["remote", "-v"]))

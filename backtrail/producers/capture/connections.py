@@ -164,7 +164,10 @@ class Connection:
             return
         from backtrail.producers.capture.websocket_client import WebSocketClient  # few programs need its libraries
 
-        self._exchange, self._follower = None, WebSocketClient(scope, request, self._far_end)
+        self._follower = client = WebSocketClient(scope, request)
+        self._exchange = None
+        if self._far_end:
+            client.answer_into(self._far_end)
 
     def _open(self, scope: Scope, request: HttpRequest) -> None:
         exchange, ticket = self._exchange, scope.gateway.http(scope, request)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 
 from backtrail.evidence.channels import SOCKET, VISITOR
 from backtrail.producers.capture.transcript import Transcript
@@ -64,6 +65,7 @@ class Visitor:
     def failed(self, error: BaseException | None) -> None:
         """The connection broke or, with no error, the server closed it, which ends a response that has no length."""
         if error is None and isinstance(self._outgoing, HttpMessages):
-            self.sending(b"")
+            with suppress(ValueError):  # a stream that the visitor left has no end
+                self.sending(b"")
         elif isinstance(error, ConnectionError) and self._channel:
             self._channel.end(SOCKET)

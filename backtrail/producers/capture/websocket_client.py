@@ -49,7 +49,7 @@ class _Turns:
 class WebSocketClient:
     """Its methods take the connection's bytes. They raise ValueError if those cannot be followed."""
 
-    def __init__(self, scope: Scope, request: HttpRequest, far_end: socket.socket | None) -> None:
+    def __init__(self, scope: Scope, request: HttpRequest) -> None:
         self._scope, self._address = scope, urlsplit(request.url)
         self._query = {
             name: value
@@ -64,14 +64,19 @@ class WebSocketClient:
         self._played: PlayedChannel | None = None
         self._turns: _Turns | None = None
         self._ticket = open_call(scope, self._call())
-        if isinstance(self._ticket, Served) and far_end and scope.gateway.replay:
-            self._ticket.skip_turn()
-            answer = handshake_answer(self._ticket.result(), dict(request.headers).get("sec-websocket-key", ""))
-            self._channel = self._played = scope.gateway.replay.play(self._ticket.event)
+        self._key = dict(request.headers).get("sec-websocket-key", "")
+
+    def answer_into(self, far_end: socket.socket) -> None:
+        """In a replay. Another thread may read the answer at once, so the connection must already know this object."""
+        replay, ticket = self._scope.gateway.replay, self._ticket
+        if replay and not isinstance(ticket, Served):
+            replay.block(f"open a WebSocket to {self._address.hostname}")
+        if replay and isinstance(ticket, Served):
+            ticket.skip_turn()
+            answer = handshake_answer(ticket.result(), self._key)
+            self._channel = self._played = replay.play(ticket.event)
             far_end.sendall(answer)
             self._played.attach(SOCKET, far_end.detach())
-        elif scope.gateway.replay:
-            scope.gateway.replay.block(f"open a WebSocket to {self._address.hostname}")
 
     def _call(self) -> ToolCall:
         path, is_housekeeping = self._address.path, origin().is_housekeeping

@@ -2,7 +2,8 @@
 
 Libraries get the real `time.time` and its kin, since a frozen clock hangs their retries. What they read from `datetime`
 and `uuid` can reach a prompt, so that is recorded by the function that read it. Where the whole process is the agent,
-so is what they read from `random`, `os.urandom` and `input`, and the time as text.
+so is what they read from `random`, `os.urandom` and `input`, and the time as text. A reading of `time.time` is then recorded
+if its digits are sent anywhere, as they are in a name or a marker.
 """
 
 import builtins
@@ -27,7 +28,7 @@ from backtrail.producers.hooking.patching import replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, rebind
 from backtrail.producers.port.boundary import outermost_scope
-from backtrail.producers.port.gateway import Scope
+from backtrail.producers.port.gateway import ROUNDED_TIME, Scope
 from backtrail.producers.port.origins import Party, callers, is_users_frame, module_of, origin, party_of
 from backtrail.producers.port.scope import current_lane, entered, named_scope, process
 
@@ -41,7 +42,8 @@ _IMPLICIT_CLOCKS: Final = ("localtime", "gmtime", "ctime", "strftime")
 # By one function, in one thread or task.
 _MAX_LIBRARY_READS: Final = 100
 _MAX_APPLICATION_READS: Final = 2000  # where the whole process is the agent
-_IDS: Final = ("uuid.", "os.urandom")  # these are stored only if they turn up in a payload, so they need no limit
+# A library's reads of these are stored only if they turn up in a payload, so they need no limit.
+_IDS: Final = ("uuid.", "os.urandom", "time.time", "time.time_ns")
 _ID_BYTES: Final = range(4, 33)
 
 
@@ -60,6 +62,8 @@ def _read_by_library(scope: Scope, frame: FrameType, name: str, read: Callable[[
     ):
         return read()
     reader = f"{module_of(frame)}:{frame.f_code.co_name}"
+    if name == "time.time" and not {"int", "round"}.isdisjoint(frame.f_code.co_names):
+        name = ROUNDED_TIME
     slot, counts = f"{reader} {name} {current_lane(scope).name}", scope.gateway.memo.counts
     counts[slot] += 1
     limit = _MAX_APPLICATION_READS if process.is_the_agent else _MAX_LIBRARY_READS
@@ -112,7 +116,7 @@ class _Read:
 def _read_for_the_user(name: str, how: Any, caller: FrameType | None, real: Any, args: Any, kwargs: Any) -> Any:
     if scope := _scope_of(caller):
         return how(partial(scope.gateway.ambient, scope), name, real, *args, **kwargs)
-    is_a_running_clock = name.removeprefix("time.") in _CLOCKS
+    is_a_running_clock = name.removeprefix("time.") in _CLOCKS and name not in _IDS
     scope = outermost_scope() if process.is_the_agent and not is_a_running_clock else None
     if scope and caller and party_of(caller) is Party.LIBRARY:
         return how(partial(_read_by_library, scope, caller), name, real, *args, **kwargs)

@@ -5,7 +5,6 @@ import signal
 from functools import partial
 from typing import Any, Final
 
-from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.patching import Function, replace, replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross
@@ -45,15 +44,9 @@ def _forking(fork: Function) -> Function:
     return captured
 
 
-def _end() -> None:
-    while process.before_the_end:
-        with contained("the end of the process"):
-            process.before_the_end.pop(0)()
-
-
 def _exiting(leave: Function) -> Function:
     def captured(*args: Any, **kwargs: Any) -> Any:
-        _end()
+        process.end()
         return leave(*args, **kwargs)
 
     return captured
@@ -65,7 +58,7 @@ def _signalling(send: Function) -> Function:
     def captured(*args: Any) -> Any:
         is_to_itself = len(args) == 1 or args[:1] == (os.getpid(),)
         if is_to_itself and args[-1] in _ENDING_SIGNALS and signal.getsignal(args[-1]) is signal.SIG_DFL:
-            _end()
+            process.end()
         return send(*args)
 
     return captured

@@ -123,6 +123,10 @@ class _Writing:
         self._start = os.fstat(descriptor).st_size if appends else None
         # Other processes may append to the same file, so what this one appends is copied as it is written.
         self._appended: bytearray | None = None
+        others = (each for each in list(target.scope.gateway.memo.at_end) if isinstance(each, _Writing))
+        self._sharers: list[_Writing] = [each for each in others if each.target.path == target.path]
+        for other in self._sharers:
+            other._sharers.append(self)
         target.scope.gateway.memo.at_end[self] = self._note_at_the_end
         raw = getattr(buffered := getattr(file, "buffer", file), "raw", buffered)
         # These hooks make a cycle with the raw file, which would keep an unbuffered file from closing when it is dropped.
@@ -179,7 +183,13 @@ class _Writing:
             return _described(self.target, None, "gains")
         appended = _described(self.target, bytes(self._appended), "gains")
         # No other process appends to a replay's copy, so there the disk shows whether anything got past the hook.
-        if self.target.scope.gateway.replay and appended != _on_disk(self.target, self._start, "gains"):
+        # What the run's other open files appended is compared when they close.
+        is_shared = bool(self._sharers) and all(each._appended is not None for each in self._sharers)
+        if (
+            self.target.scope.gateway.replay
+            and not is_shared
+            and appended != _on_disk(self.target, self._start, "gains")
+        ):
             return {"unknown": "it was also written through its descriptor, or through another file object"}
         return appended
 

@@ -31,6 +31,7 @@ T = TypeVar("T")
 Headers = Sequence[tuple[str, str]]
 NO_VALUE: Final = object()  # the outcome of a block that set none
 FILE_CHANGES: Final = ("contents", "move", "remove", "truncate", "link", "mode")
+ROUNDED_TIME: Final = "time.time/rounded"  # the name of a library's read of the clock that may become whole seconds
 RERUN: Final = "rerun "  # begins a `Scope.parent` that is no event's id
 
 

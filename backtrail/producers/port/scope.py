@@ -48,6 +48,12 @@ class _Process:
         # Counted by the audit hook, so that the recorder need not scan the environment on each call.
         self.environment_changes = 0
 
+    def end(self) -> None:
+        """The process is about to end without running its exit handlers."""
+        while self.before_the_end:
+            with contained("the end of the process"):
+                self.before_the_end.pop(0)()
+
 
 process = _Process()
 thread = _ThreadState()

@@ -8,7 +8,6 @@ import atexit
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -33,11 +32,11 @@ from backtrail.producers.recording.installation import prepare
 from backtrail.producers.recording.late_modules import note_running
 from backtrail.producers.recording.live_run import Recording
 from backtrail.producers.recording.process_recorder import Recorder
+from backtrail.producers.recording.signals import Forwarder, heed_the_warning
 from backtrail.schemas.bodies import RAISED, RETURNED
 from backtrail.schemas.keys import StreamKey
 
 SIGNALLED: Final = "signal from outside"  # the name of the call that notes one
-_MAX_SIGNALS: Final = 16
 # Python's own options. Those without a value may stand in front, as in `-um`.
 _OPTION_WITH_A_VALUE: Final = re.compile(r"-[bBdEiIOPqRsSuvx]*(?P<letter>[cmWX])(?P<value>.*)", re.DOTALL)
 
@@ -105,6 +104,7 @@ def bootstrap(folder: str) -> None:
     CURRENT.set(Scope(recording))
     if "concurrency" in process.integrations:  # which keeps Backtrail's own threads out of the run
         make_default(Scope(recording))
+    heed_the_warning()
     atexit.register(_close, recording, Path(folder, "obstacles"), os.getpid())
     process.before_the_end += [partial(_close, recording, Path(folder, "obstacles"), os.getpid()), recorder.leave]
 
@@ -137,17 +137,8 @@ def record_command(
             child = subprocess.Popen(command, env=variables, stdout=2 if to_stderr else None)
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
-        signals: list[dict[str, int]] = []
-
-        def signalled(number: int, _: object) -> None:
-            if len(signals) < _MAX_SIGNALS:
-                signals.append({"number": number, "time_us": time.time_ns() // 1000})
-            if number == signal.SIGTERM:  # the terminal sends the other to the program too
-                child.terminate()
-
-        signal.signal(signal.SIGINT, signalled)
-        signal.signal(signal.SIGTERM, signalled)
-        status = child.wait()
+        with Forwarder(child) as signals:
+            status = child.wait()
         if not Path(folder, "token").exists():
             return RecordedCommand(None, status)
         token = Token.decode(Path(folder, "token").read_text(encoding="ascii"))
@@ -158,7 +149,7 @@ def record_command(
     if token.tier < REPLAY_TIER:
         obstacles.append(f"tier {token.tier} keeps no requests or results")
     ending = recorder.recording(token.key, token.tier, token.writer)
-    for each in signals:
+    for each in signals.noted:
         ending.call(Scope(ending), ToolCall(SIGNALLED, each, role="program", incidental=True)).end(RETURNED)
     ending.finish(*exit_outcome(status))
     return RecordedCommand(token.key, status, obstacles)

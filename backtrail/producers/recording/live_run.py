@@ -17,6 +17,7 @@ from backtrail.producers.log.writer import (
 )
 from backtrail.producers.port.gateway import (
     NO_VALUE,
+    ROUNDED_TIME,
     HttpRequest,
     Lane,
     Live,
@@ -127,6 +128,9 @@ class Recording(RunWriter):
 
         if isinstance(value, UUID):
             self.drawn.append(Drawn(value.hex[:8].encode(), record))
+        elif name.startswith("time.time") and isinstance(value, int | float):
+            rounded = (int(value), int(value * 1000)) if name.startswith(ROUNDED_TIME) else ()
+            self.times_read.append(([repr(each).encode() for each in (value, *rounded)], record))
         elif name.startswith("os.urandom") and isinstance(value, bytes):
             self.drawn.append(Drawn(value.hex().encode(), record, may_be_a_key=True))
         else:

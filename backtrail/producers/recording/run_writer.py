@@ -1,6 +1,7 @@
 """Writes one process's part of a run, and goes on doing so across forks and after the run has ended."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ _MAX_DRAWN: Final = 32
 _MAX_DRAWN_BY_AN_APPLICATION: Final = 256
 _MAX_OBSTACLES: Final = 100
 _MAX_REMEMBERED_BYTES: Final = 16 * 1024**2
+_DIGITS_OF_A_TIME: Final = re.compile(rb"\d{10,19}(?:\.\d+)?")
 _HEX_TO_ONE: Final = bytes(byte in b"0123456789abcdef" for byte in range(256))
 _START_OF_AN_ID: Final = bytes([1] * 8)  # once translated
 
@@ -42,6 +44,8 @@ class RunWriter:
         self.written_inside: dict[str, str] = {}  # by the id of a call that is under way, the surest effect seen in it
         self.obstacles: dict[str, None] = {}  # what will keep a replay from being full, in words for a person
         self.drawn: deque[Drawn] = deque(maxlen=_MAX_DRAWN_BY_AN_APPLICATION if process.is_the_agent else _MAX_DRAWN)
+        # Readings of the clock by libraries, each with the ways in which it could be spelled, and what records it.
+        self.times_read: deque[tuple[list[bytes], Callable[[], object]]] = deque(maxlen=_MAX_DRAWN_BY_AN_APPLICATION)
         self.writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
         self._sink, self._redactor = sink, redactor
         self._pid = os.getpid()
@@ -81,6 +85,17 @@ class RunWriter:
             )
         if self.drawn:
             self._record_ids_in(content)
+        if self.times_read and content.name in ("request", "arguments") and getattr(body, "role", "") != "database":
+            self._record_times_in(content.data)
+
+    def _record_times_in(self, data: bytes) -> None:
+        """Not those in a database's statements, where a library keeps its deadlines."""
+        spelled = {each for found in _DIGITS_OF_A_TIME.findall(data) for each in (found, found.partition(b".")[0])}
+        for reading in tuple(self.times_read) if spelled else ():
+            if not spelled.isdisjoint(reading[0]):
+                with suppress(ValueError):  # another thread has just done so
+                    self.times_read.remove(reading)
+                    reading[1]()
 
     def _record_ids_in(self, content: Content) -> None:
         """An id cannot be in what a request shares with the one before, unless it was found there."""

@@ -49,6 +49,21 @@ def _by_path(changes: Sequence[_Change]) -> dict[bytes, list[_Change]]:
     return grouped
 
 
+def _paired(recorded: list[_Change], made: list[_Change]) -> Iterator[tuple[_Change | None, _Change | None]]:
+    """In order. But threads that all append to one file may come in any order, so theirs are paired by content first."""
+    only_appends = all("gains" in change.arguments for change in (*recorded, *made))
+    if only_appends and len({change.span.lane for change in recorded}) > 1:
+        unpaired, made = [], list(made)
+        for old in recorded:
+            if new := next((each for each in made if same(old.request.text, each.request.text)), None):
+                made.remove(new)
+                yield old, new
+            else:
+                unpaired.append(old)
+        recorded = unpaired
+    yield from zip_longest(recorded, made)
+
+
 class FileChanges:
     def __init__(self, replay: ReplayState, reruns: Reruns) -> None:
         self._replay, self._reruns = replay, reruns
@@ -92,7 +107,7 @@ class FileChanges:
             return []
         recorded, made, repeated = _by_path(list(self._recorded())), _by_path(list(self._made)), []
         for key in recorded | made:
-            for old, new in zip_longest(recorded.get(key, ()), made.get(key, ())):
+            for old, new in _paired(recorded.get(key, []), made.get(key, [])):
                 if unknown := next((each for each in (new, old) if each and "unknown" in each.arguments), None):
                     what = f"what was written to {unknown.arguments['path']} was not compared"
                     replay.note_reason(Why.EFFECT_NOT_COMPARED, f"{what}: {unknown.arguments['unknown']}")

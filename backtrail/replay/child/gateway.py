@@ -26,7 +26,7 @@ from backtrail.producers.port.gateway import (
     Unrecorded,
 )
 from backtrail.producers.port.origins import call_site
-from backtrail.producers.port.scope import adopt_lane, current_lane, process
+from backtrail.producers.port.scope import adopt_lane, current, current_lane, process
 from backtrail.producers.recording.http_calls import SAFE_METHODS
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.tool_finding.found_tools import note_asked_calls, offer_tools
@@ -165,6 +165,7 @@ class ReplayGateway(ReplayState):
                 self._stop("a worker has stopped")
 
         self.workers, self.index.claim = workers, workers.claim
+        self.outsiders.claimed_by_workers = workers.claimed
         workers.install()
         self.player.before_each_round.append(stop_with_a_worker)
         self.player.start()
@@ -236,7 +237,7 @@ class ReplayGateway(ReplayState):
     def _incidental_answer(self, request: Request) -> tuple[Served | None, bool]:
         """The answer, and whether the recorded call was made with the same values."""
         with self._mutex:
-            step, is_exact = self.incidental.take(request)
+            step, is_exact = self.incidental.take(request, current_lane(current() or Scope(self)).name)
         if step and not is_exact and request.role == "database":
             what = f"a library ran its own statements on {request.name} with other values, which were not compared"
             self.note_reason(Why.NOT_COMPARED, what)

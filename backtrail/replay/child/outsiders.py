@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Final
 
 from backtrail.evidence.channels import SOCKET, VISITOR
@@ -16,9 +17,10 @@ from backtrail.replay.child.player import Player
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.divergences import diverged
 from backtrail.schemas.loose_json import members
+from backtrail.wording import counted
 
 _GRACE_S: Final = 10.0  # for which a visitor or a signal waits for a step that the code may no longer make
-_QUIET_S: Final = 1.0  # in which a program can finish what it was doing before its signal comes
+_MIN_QUIET_S, _MAX_QUIET_S = 1.0, 5.0  # in which a program can finish what it was doing before its signal comes
 _MAX_WAIT_S: Final = 60.0  # beyond the original's own, for the server to listen
 
 
@@ -30,6 +32,10 @@ class Outsiders:
         self._signals = deque(call for call in calls if (call.role, call.name) == ("program", SIGNALLED))
         self._by_port: dict[int, PlayedChannel] = {}  # of the visitor's own end
         self._active_s, self._pid = time.monotonic(), os.getpid()
+        self.claimed_by_workers: Callable[[], set[int]] = set
+        writer = replay.graph.task.writer if replay.graph.task else ""
+        self._workers_steps = [step for step in replay.steps if step.start.writer != writer and step.role != "file"]
+        self._claims, self._unready_s = 0, self._active_s
 
     def begin(self) -> None:
         if self._visitors or self._signals:
@@ -38,6 +44,11 @@ class Outsiders:
 
     def visitor_at(self, port: int) -> PlayedChannel | None:
         return self._by_port.pop(port, None)
+
+    def finish(self) -> None:
+        if self._visitors and not self._replay.has_stopped:
+            message = f"the program ended before {counted(len(self._visitors), 'recorded visitor')} could come"
+            self._replay.observed.differences.append(diverged("never_made", message, self._visitors[0].start))
 
     def _arguments(self, call: Step) -> dict[str, int]:
         return members(self._replay.graph.value(call.start, "arguments"))
@@ -72,13 +83,34 @@ class Outsiders:
                 if not visitor.connect_ex(address):
                     channel.attach(SOCKET, visitor.detach())
 
+    def _is_ready_for(self, number: int, sent_us: int) -> bool:
+        """Whether the replay has done all that the original had by then, and is as ready for the signal as that was."""
+        graph = self._replay.graph
+        status = members(graph.value(graph.outcome, "result")).get("exit_status") if graph.outcome else None
+        is_heeded = status == -number or signal.getsignal(number) is not signal.SIG_DFL
+        is_listening = bool(own_servers.listening) or not self._replay.needs.loopback
+        claimed = self.claimed_by_workers()
+        if len(claimed) != self._claims:
+            self._claims, self._active_s = len(claimed), time.monotonic()
+        is_left = any(step.number not in claimed and step.start.time_us < sent_us for step in self._workers_steps)
+        return is_heeded and is_listening and not is_left and self._player.has_passed(sent_us)
+
+    def _quiet_before_s(self, sent_us: int) -> float:
+        """After its last step the original may have gone on working, in ways that are no steps."""
+        ends = ((step.end or step.start).time_us for step in self._replay.steps)
+        last_us = max((end for end in ends if end < sent_us), default=0)
+        return min(max((sent_us - last_us) / 1e6, _MIN_QUIET_S), _MAX_QUIET_S)
+
     def _signal(self, call: Step, idle_s: float) -> None:
-        sent_us = self._arguments(call)["time_us"]
-        is_all_done = self._player.has_passed(sent_us) and self._replay.is_ready_for_a_signal()
-        if idle_s > (_QUIET_S if is_all_done else _GRACE_S + min(self._since_the_start_s(call), _MAX_WAIT_S)):
+        number, sent_us = (self._arguments(call)[name] for name in ("number", "time_us"))
+        claims, is_ready = self._claims, self._is_ready_for(number, sent_us)
+        if not is_ready:
+            self._unready_s = time.monotonic()
+        quiet_s = min(idle_s, time.monotonic() - self._unready_s) if claims == self._claims else 0.0
+        patience_s = _GRACE_S + min(self._since_the_start_s(call), _MAX_WAIT_S)
+        if quiet_s > self._quiet_before_s(sent_us) or (claims == self._claims and idle_s > patience_s):
             self._signals.popleft()
             self._active_s = time.monotonic()
-            number = self._arguments(call)["number"]
-            if number in (signal.SIGINT, signal.SIGTERM):
+            if number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 self._replay.assume(f"the original was sent {signal.Signals(number).name}, and so was the replay")
                 os.kill(self._pid, number)

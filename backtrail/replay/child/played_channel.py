@@ -10,13 +10,13 @@ import select
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple
+from typing import Final
 
 from backtrail.evidence import channels
-from backtrail.evidence.channels import BIG_ENDIAN, CLOSE, LINES, LITTLE_ENDIAN, as_sent, as_stored, holder_of
+from backtrail.evidence.channels import BIG_ENDIAN, CLOSE, LINES, LITTLE_ENDIAN
 from backtrail.evidence.steps import Step
 from backtrail.producers.capture.framing import with_its_length
 from backtrail.producers.hooking.guard import raise_to_agent
@@ -24,6 +24,7 @@ from backtrail.producers.port.channel import Message
 from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import current, current_lane
 from backtrail.producers.values.encoding import encode_value
+from backtrail.replay.child.recorded_messages import Item, Unit, comparable, expected_units, item_of, lines_of
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.comparison import Difference, difference
 from backtrail.replay.matching.divergences import diverged
@@ -37,35 +38,8 @@ _POLL_S: Final = 0.002
 
 
 @dataclass
-class Item:
-    """One recorded message."""
-
-    step: Step
-    stream: str
-    message: Message
-    fields: dict[str, Any]
-    # For a send: how many units, which are lines or frames, its stream had carried by then, and how much of the next.
-    units: int = 0
-    part: int = 0
-    is_done: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.step.name
-
-    @property
-    def time_us(self) -> int:
-        return self.step.start.time_us - int(self.fields.get("age_us", 0))
-
-
-class _Unit(NamedTuple):
-    message: Message
-    item: Item  # the first that carried any of it
-
-
-@dataclass
 class _Stream:
-    expected: list[_Unit] = field(default_factory=list)
+    expected: list[Unit] = field(default_factory=list)
     sent: int = 0
     unfinished: bytes = b""
     far_end: int | None = None
@@ -76,97 +50,55 @@ class _Stream:
     taken_ahead: int = 0
 
 
-def _comparable(message: Message) -> Any:
-    """A driver's calls carry the time and the caller's stack as their `metadata`."""
-    tree = parse(message.data) if message.data.startswith((b"{", b"[")) else None
-    if isinstance(tree, dict) and message.frame in (LITTLE_ENDIAN, BIG_ENDIAN) and "method" in tree:
-        tree.pop("metadata", None)
-    data = as_stored(message.data, channels.TEXT) if tree is None else tree
-    return {"status": message.head.get("status"), "body": data} if message.head else data
-
-
-def _lines(data: bytes) -> Iterator[bytes]:
-    *whole, rest = data.split(b"\n")
-    yield from (line + b"\n" for line in whole)
-    yield from [rest] if rest else ()
-
-
 class PlayedChannel:
-    def __init__(self, replay: ReplayState, opening: Step, messages: Sequence[Step], wake: Callable[[], None]) -> None:
+    def __init__(
+        self, replay: ReplayState, opening: Step, messages: Sequence[Step], wake: Callable[["PlayedChannel"], None]
+    ) -> None:
         self._replay, self.opening, self._wake = replay, opening, wake
         self.is_a_visitors = opening.name == channels.VISITOR and opening.role == "socket"
         # A library's housekeeping happens when it happens, and a worker's messages have no place among the steps.
         is_own = replay.graph.task is not None and opening.start.writer == replay.graph.task.writer
         self.is_in_order = self.is_a_visitors or (opening.number > 0 and is_own)
-        self.items = deque(map(self._item, messages))  # those that are yet to pass
+        self.items = deque(item_of(replay, opening, step) for step in messages)  # those that are yet to pass
         self.repeated: list[Repeated] = []
         self._streams: defaultdict[str, _Stream] = defaultdict(_Stream)
         self._signals = [item for item in self.items if item.name == channels.SIGNAL]
         self._exit = next((item for item in self.items if item.name == channels.EXIT), None)
         self._broken = {item.stream for item in self.items if item.name == channels.BROKEN}
         self._status: int | None = None
+        self._last_request, self._has_answered_otherwise = "request", False
         self._polls, self._last_given = 0, -1.0
         self._closed_at_exit: list[int] = []
-        self._cut_where_they_passed()
-
-    def _item(self, step: Step) -> Item:
-        event, name = holder_of(step)
-        if event is None:
-            self._replay.lack(f"a message of {self.opening.title}")
-        fields = self._replay.restore(event, name, as_recorded=step.name == channels.SEND)
-        message = Message(as_sent(fields.get("data")), fields.get("frame", LINES), fields.get("head"))
-        return Item(step, fields.get("stream", ""), message, fields)
-
-    def _cut_where_they_passed(self) -> None:
-        """Plain bytes were stored in whole lines, and a part of a line may have passed earlier than the rest."""
-        plain_items: defaultdict[tuple[str, str], list[Item]] = defaultdict(list)
-        for item in (item for item in self.items if item.name in (channels.SEND, channels.RECEIVE)):
-            if item.message.frame == LINES:
-                plain_items[item.name, item.stream].append(item)
-            elif item.name == channels.SEND and item.message.frame != CLOSE:
-                self._streams[item.stream].expected.append(_Unit(item.message, item))
-                item.units = len(self._streams[item.stream].expected)
-        for (name, stream), items in plain_items.items():
-            whole, stored, start, lines, part = b"".join(item.message.data for item in items), 0, 0, 0, 0
-            carriers: list[Item] = []
-            for item in items:
-                stored += len(item.message.data)
-                end = max(start, min(stored + item.fields.get("ahead", 0), len(whole)))
-                item.message, start = Message(piece := whole[start:end]), end
-                lines += piece.count(b"\n")
-                part = len(piece) - piece.rfind(b"\n") - 1 + (0 if b"\n" in piece else part)
-                item.units, item.part = lines, part
-                carriers += [item] * (lines + bool(part) - len(carriers))
-            if name == channels.SEND and whole:
-                self._streams[stream].expected = list(map(_Unit, map(Message, _lines(whole)), carriers))
+        for stream, units in expected_units(self.items).items():
+            self._streams[stream].expected = units
 
     # What the agent does.
 
     def attach(self, stream: str, far_end: int) -> None:
         os.set_blocking(far_end, False)
         self._streams[stream].far_end = far_end
-        self._wake()
+        self._wake(self)
 
     def put(self, stream: str, data: bytes) -> None:
         with self._replay.playing:
             self._streams[stream].outbox += data
-        self._wake()
+        self._wake(self)
 
     def send(self, stream: str, message: Message) -> None:
         state = self._streams[stream]
         if message.frame == CLOSE:
             self._closed_by_the_agent(stream, message)
         elif message.frame == LINES:
-            for line in _lines(message.data):
+            for line in lines_of(message.data):
                 self._compare(stream, Message(line))
             state.unfinished = bytes(message.unfinished)
         else:
             self._compare(stream, message)
-        self._wake()
+        self._wake(self)
 
     def _difference(self, recorded: Message | None, sent: Message) -> Difference | None:
-        then = parse(encode_value(_comparable(recorded)).data) if recorded else None
-        return difference(then, parse(self._replay.encoded(_comparable(sent))))
+        then = parse(encode_value(comparable(recorded)).data) if recorded else None
+        return difference(then, parse(self._replay.encoded(comparable(sent))))
 
     def _compare(self, stream: str, message: Message) -> None:
         replay, state = self._replay, self._streams[stream]
@@ -176,7 +108,10 @@ class PlayedChannel:
             state.sent = len(state.expected)
             raise_to_agent(BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)))
         if found and self.is_a_visitors:
-            replay.note_reason(Why.EFFECT_NOT_COMPARED, "what it answered a visitor is not what the original answered")
+            if not self._has_answered_otherwise:
+                what = f"a visitor's {self._last_request} was answered otherwise: {found.marked()[:200]}"
+                replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
+            self._has_answered_otherwise = True
         elif found:
             self._miss(due, message, found)
         state.sent += 1
@@ -187,15 +122,15 @@ class PlayedChannel:
 
     def _effect(self, message: Message) -> Effect:
         return Effect(
-            name=self.opening.name, arguments={"send": plain(parse(self._replay.encoded(_comparable(message))))}
+            name=self.opening.name, arguments={"send": plain(parse(self._replay.encoded(comparable(message))))}
         )
 
-    def _note_effects(self, due: _Unit | None, sent: Message | None) -> None:
+    def _note_effects(self, due: Unit | None, sent: Message | None) -> None:
         if self.opening.effect and not self._replay.has_stopped:
             self._replay.observed.effects += [self._effect(sent)] if sent else []
             self._replay.observed.effects_left_out += [self._effect(due.message)] if due else []
 
-    def _miss(self, due: _Unit | None, sent: Message, found: Difference) -> None:
+    def _miss(self, due: Unit | None, sent: Message, found: Difference) -> None:
         self._note_effects(due, sent)
         self._replay.observed.stopped_at_effect |= bool(self.opening.effect) and not self._replay.has_stopped
         what = "changed" if due else "goes on, and the original sent no more"
@@ -230,7 +165,7 @@ class PlayedChannel:
             self._replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
             if self._exit is None:
                 self._exited(number)
-        self._wake()
+        self._wake(self)
 
     def about_to_wait(self, stream: str) -> None:
         """Another thread may well wait for ever, as it did in the original."""
@@ -242,7 +177,7 @@ class PlayedChannel:
                 self._replay.beyond(self.opening, f"the original read no more from {self.opening.title}")
 
     def exit_status(self, *, waits: bool, polls: bool = False) -> int | None:
-        self._wake()
+        self._wake(self)
         if polls and self._exit and self._polls < self._exit.fields["polls"]:
             self._polls += 1
             return None
@@ -301,6 +236,25 @@ class PlayedChannel:
         waiting.register(far_end, select.POLLHUP)
         return bool(waiting.poll(0))
 
+    def close_if_over(self) -> bool:
+        """A run may start thousands of programs, so each one's descriptors go as soon as the agent's have."""
+        for name, state in list(self._streams.items()) if not self.items else ():
+            if state.far_end is not None and self.is_closed_by_the_agent(name):
+                self._close(state)
+        return not self.items and all(state.far_end is None for state in list(self._streams.values()))
+
+    def _close(self, state: _Stream) -> None:
+        self._note_what_got_past(state)
+        os.close(int(state.far_end or 0))
+        state.far_end = None
+
+    def _note_what_got_past(self, state: _Stream) -> None:
+        """What the agent writes is compared and goes no further, so anything in the far end was not compared."""
+        with suppress(OSError):
+            if state.far_end is not None and not self.is_a_visitors and os.readv(state.far_end, [bytearray(1)]):
+                what = f"something was written to {self.opening.title} in a way that is not captured"
+                self._replay.note_reason(Why.NOT_CAPTURED, what)
+
     def has_been_sent(self, item: Item) -> bool:
         state = self._streams[item.stream]
         if item.is_done or item.name != channels.SEND or item.message.frame == CLOSE:
@@ -320,6 +274,8 @@ class PlayedChannel:
     def give(self, item: Item) -> None:
         if item.name == channels.RECEIVE:
             self._streams[item.stream].outbox += self._wire(item.message)
+            if head := item.message.head:
+                self._last_request, self._has_answered_otherwise = f"{head['method']} {head['target'][:100]}", False
             self._last_given = item.step.began_at
             self._streams[item.stream].given += len(item.message.data)
         elif item.name == channels.END:
@@ -349,12 +305,12 @@ class PlayedChannel:
                     while os.readv(far_end, [bytearray(65536)]):
                         pass
             if state.is_ending and (state.taken + state.taken_ahead >= state.given or not os.isatty(far_end)):
-                os.close(far_end)
-                state.far_end = None
+                self._close(state)
 
     def shortfall(self) -> tuple[str, Difference | None] | None:
         """What the original sent and the agent has not, or the reverse for a line that the agent left unfinished."""
         for state in list(self._streams.values()):
+            self._note_what_got_past(state)
             due = state.expected[state.sent] if state.sent < len(state.expected) else None
             sent = Message(state.unfinished) if state.unfinished else None
             found = self._difference(due and due.message, sent) if sent else None
@@ -363,7 +319,7 @@ class PlayedChannel:
                 self._note_effects(due, sent if found else None)
                 if found:
                     return f"what was sent to {self.opening.title} changed", found
-                left_out = difference(parse(encode_value(_comparable(due.message)).data), "") if due else None
+                left_out = difference(parse(encode_value(comparable(due.message)).data), "") if due else None
                 return f"the original sent more to {self.opening.title}", left_out
         return None
 

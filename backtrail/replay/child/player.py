@@ -17,7 +17,8 @@ from backtrail.evidence.channels import CLOSE, LINES, messages_of
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.port.scope import entered, outside_run
-from backtrail.replay.child.played_channel import Item, PlayedChannel
+from backtrail.replay.child.played_channel import PlayedChannel
+from backtrail.replay.child.recorded_messages import Item
 from backtrail.replay.child.state import ReplayState, ReplayStopped
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.order import Repeated
@@ -34,7 +35,8 @@ _MIN_PAUSE_S, _MAX_PAUSE_S, _MAX_PAUSES_S = 0.05, 1.0, 15.0
 class Player:
     def __init__(self, replay: ReplayState, has_been_asked: Callable[[Step], bool]) -> None:
         self._replay, self._has_been_asked = replay, has_been_asked
-        self._channels: list[PlayedChannel] = []
+        self._channels: list[PlayedChannel] = []  # those that are not over
+        self._played: list[PlayedChannel] = []
         self._steps = deque(step for step in replay.own_steps if step.role != "file")
         self._last_us: dict[PlayedChannel, int] = {}  # when its last message passed, in the original
         self._due_since_s: dict[PlayedChannel, float] = {}
@@ -84,12 +86,20 @@ class Player:
         opening = self._openings.get(event)
         if opening is None:
             self._replay.lack("the messages of a program or a WebSocket whose start was overridden")
-        channel = PlayedChannel(self._replay, opening, self._messages.get(opening.start.id, ()), self.advance)
+        channel = PlayedChannel(self._replay, opening, self._messages.get(opening.start.id, ()), self._stir)
         with self._replay.playing:
-            self._channels.append(channel)
+            self._played.append(channel)
             self._last_us[channel] = opening.start.time_us
+        self._stir(channel)
         self.start()
         return channel
+
+    def _stir(self, channel: PlayedChannel) -> None:
+        """The agent has done something with this channel."""
+        with self._replay.playing:
+            if channel not in self._channels:
+                self._channels.append(channel)
+        self.advance()
 
     def start(self) -> None:
         if self._thread is None or not self._thread.is_alive():  # as after a fork
@@ -114,6 +124,8 @@ class Player:
                 if self._replay.has_stopped:
                     for channel in self._channels:
                         channel.hang_up()
+                        channel.write_out()
+                self._channels = [channel for channel in self._channels if not channel.close_if_over()]
 
     def first_waiting(self, but: PlayedChannel | None = None) -> float:
         """The place of the earliest step that has not been asked for, or message that has not passed."""
@@ -158,7 +170,7 @@ class Player:
 
     def _gives_up_on(self, channel: PlayedChannel, item: Item, overdue_s: float) -> bool:
         if channel.is_a_visitors or item.name == channels.SIGNAL or item.message.frame == CLOSE:
-            is_last_in_line = self.first_waiting(but=channel) > item.step.began_at
+            is_last_in_line = not item.message.head and self.first_waiting(but=channel) > item.step.began_at
             return overdue_s > (_GRACE_S if is_last_in_line else _PATIENCE_S)
         is_awaited = overdue_s > _PATIENCE_S and any(later.name != channels.SEND for later in channel.items)
         is_awaited = is_awaited or (channel.is_closed_by_the_agent(item.stream) and not channel.has_been_sent(item))
@@ -178,7 +190,7 @@ class Player:
     def finish(self) -> list[Repeated]:
         """Notes what was never sent, and returns the messages that were."""
         replay = self._replay
-        for channel in (channel for channel in self._channels if channel.is_in_order and not replay.has_stopped):
+        for channel in (channel for channel in self._played if channel.is_in_order and not replay.has_stopped):
             if shortfall := channel.shortfall():
                 if channel.is_a_visitors:
                     replay.note_reason(Why.EFFECT_NOT_COMPARED, "it answered a visitor less than the original did")
@@ -189,4 +201,4 @@ class Player:
             if channel.was_left_unsignalled:
                 what = f"{channel.opening.title} was not sent a signal that the original sent"
                 replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
-        return [sent for channel in self._channels for sent in channel.repeated]
+        return [sent for channel in self._played for sent in channel.repeated]

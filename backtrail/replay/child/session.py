@@ -363,6 +363,7 @@ class Session:
         if not gateway.has_stopped:
             gateway.unseen_effects.note_left_out([*owed, *gateway.incidental.never_made()])
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
+        gateway.outsiders.finish()
         self._compare_order([*gateway.file_changes.compare(), *gateway.reruns.repeated, *gateway.player.finish()])
         unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())
         if elsewhere := len(gateway.index.waiting) - len(owed) - unread:

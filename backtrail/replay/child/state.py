@@ -16,7 +16,6 @@ from backtrail.errors import FormatError
 from backtrail.evidence.integrity import artifact_name
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
-from backtrail.producers.capture import own_servers
 from backtrail.producers.capture.file_rules import looks_like_settings, portable
 from backtrail.producers.capture.places import PLACE_CALLS
 from backtrail.producers.log.writer import value_content
@@ -106,10 +105,6 @@ class ReplayState:
                 "a network of its own, in which its server can listen. That needs Linux with user namespaces, the "
                 "sandbox, and no --live"
             )
-
-    def is_ready_for_a_signal(self) -> bool:
-        """A server that has yet to listen has yet to put its handlers in place."""
-        return bool(own_servers.listening) or not self.needs.loopback
 
     def scratch_store(self, path: str, files: Mapping[str, bytes], *, is_a_folder: bool, can_change: bool) -> str:
         if can_change:

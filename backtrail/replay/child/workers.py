@@ -52,11 +52,20 @@ class Workers:
         """In a new fork. `complete` adds to what it has observed, before that is reported."""
         self.is_one, self._complete = True, complete
         self._replay.observed, self._replay.witness.seen = Observed(), Openings()
+        process.before_the_end.append(self.report)
+        if signal.getsignal(signal.SIGTERM) in (
+            signal.SIG_DFL,
+            self._die_after_reporting,
+        ):  # which is how pools end their workers
+            signal.signal(signal.SIGTERM, self._die_after_reporting)
         with entered(None):
             (self._folder / f"{os.getpid()}.begun").write_bytes(b"")
-        process.before_the_end.append(self.report)
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # which is how pools end their workers
-            signal.signal(signal.SIGTERM, _die_after_reporting)
+
+    def _die_after_reporting(self, number: int, _: object) -> None:
+        process.end()
+        self.report()  # again, since the signal may have interrupted it
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
     def report(self) -> None:
         with entered(None):
@@ -92,11 +101,6 @@ class Workers:
                     ours.stopped, ours.stopped_at_effect = theirs.stopped, theirs.stopped_at_effect
                 ours.served += theirs.served
                 seen.add(theirs.openings)
-
-
-def _die_after_reporting(number: int, _: object) -> None:
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)  # whose hook makes the report
 
 
 def _without_a_tracker(module: Any) -> None:

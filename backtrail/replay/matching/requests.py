@@ -190,23 +190,29 @@ class CallIndex:
 
 
 class IncidentalCalls:
-    """Calls that a replay may make more often than the original did, or less. The last answer of each serves again."""
+    """Calls that a replay may make more often than the original did, or less. The last answer of each serves again.
+
+    A thread or a worker gets its own answers first, so that two which poll one queue take the jobs that they took then.
+    """
 
     def __init__(self, graph: Lineage, calls: Sequence[Step]) -> None:
-        self._by_gist: defaultdict[bytes, list[tuple[bytes, Step]]] = defaultdict(list)
-        self._last: dict[bytes, Step] = {}
+        self._by_gist: defaultdict[bytes, dict[str, list[tuple[bytes, Step]]]] = defaultdict(dict)  # and by lane
+        self._last: dict[tuple[bytes, str | None], Step] = {}
         for call in calls:
             if call.end and (request := recorded_request(graph, call)):
-                self._by_gist[request.gist].append((request.text, call))
+                self._by_gist[request.gist].setdefault(call.start.lane, []).append((request.text, call))
 
-    def take(self, request: Request) -> tuple[Step | None, bool]:
+    def take(self, request: Request, lane: str) -> tuple[Step | None, bool]:
         """The call, and whether it was made with the same values. A library's own often hold the time."""
-        waiting = self._by_gist.get(request.gist, [])
-        exact = next((at for at, (text, _) in enumerate(waiting) if same(text, request.text)), None)
-        if waiting:
-            self._last[request.text] = waiting.pop(exact or 0)[1]
-            return self._last[request.text], exact is not None
-        return self._last.get(request.text), True
+        lanes = self._by_gist.get(request.gist, {})
+        own, has_polled = lanes.get(lane, []), lane in lanes and (request.text, lane) in self._last
+        queues = [own] if has_polled else [own, *(queue for name, queue in lanes.items() if name != lane)]
+        found = ((queue, at) for queue in queues for at, (text, _) in enumerate(queue) if same(text, request.text))
+        exact = next(found, None)
+        if chosen := exact or next(((queue, 0) for queue in queues if queue), None):
+            step = self._last[request.text, lane] = self._last[request.text, None] = chosen[0].pop(chosen[1])[1]
+            return step, exact is not None
+        return self._last.get((request.text, lane)) or self._last.get((request.text, None)), True
 
     def never_made(self) -> list[Step]:
-        return [call for waiting in self._by_gist.values() for _, call in waiting]
+        return [call for lanes in self._by_gist.values() for waiting in lanes.values() for _, call in waiting]
