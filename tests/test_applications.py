@@ -333,7 +333,7 @@ def test_workers_that_poll_one_queue_take_the_jobs_that_they_took_until_the_sign
     assert assert_program_replays("done", *command, env=env)["calls_served"] == 2
     if kind == "threads":
         report = shell("replay", "latest", "--json", "--", *command, env=env | {"MARK": "!"}).json
-        assert "[-.-]{+!+}" in report["divergence"]["diff"]
+        assert (report["status"], "answers.txt" in reasons(report, "wrote_otherwise")[0]) == ("PARTIAL_REPLAY", True)
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
