@@ -28,7 +28,7 @@ import uv
 
 from infra import tools
 from infra.apps.model import serving
-from infra.frameworks.__main__ import NO_TELEMETRY, Failed
+from infra.frameworks.__main__ import NO_TELEMETRY, Failed, in_this_commits_order
 from infra.frameworks.model import ANSWER
 from infra.native import free_port
 
@@ -153,13 +153,6 @@ def try_application(driver: Path) -> str:
         except (Failed, subprocess.SubprocessError) as failure:
             return str(failure)
     return ""
-
-
-def in_this_commits_order(names: list[str]) -> list[str]:
-    """So that a run which has time for only some does not always try the same ones."""
-    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=_PROJECT, capture_output=True, text=True).stdout.strip()
-    first = int(commit or "0", 16) % len(names)
-    return names[first:] + names[:first]
 
 
 def main() -> int:

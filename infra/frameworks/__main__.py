@@ -138,6 +138,13 @@ def try_agent(agent: Path) -> str:
     return ""
 
 
+def in_this_commits_order(names: list[str]) -> list[str]:
+    """So that a run which has time for only some does not always try the same ones."""
+    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=_PROJECT, capture_output=True, text=True).stdout.strip()
+    first = int(commit or "0", 16) % len(names)
+    return names[first:] + names[:first]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m infra.frameworks")
     parser.add_argument("names", nargs="*", metavar="NAME")
@@ -146,7 +153,8 @@ def main() -> int:
     known = {path.stem.removeprefix("on_"): path for path in sorted(_AGENTS.glob("on_*.py"))}
     if unknown := set(options.names) - set(known):
         parser.error(f"no agent is on {', '.join(unknown)}; choose from {', '.join(known)}")
-    agents, failed = [known[name] for name in options.names or known], False
+    names = options.names or (list(known) if options.seconds == math.inf else in_this_commits_order(list(known)))
+    agents, failed = [known[name] for name in names], False
     deadline = time.monotonic() + options.seconds
 
     def try_in_time(agent: Path) -> str | None:
