@@ -15,6 +15,7 @@ import duckdb
 import pytest
 from websockets.sync.client import connect
 
+from backtrail.evidence.steps import steps_of
 from backtrail.replay.matching.relocation import Relocation
 from infra.native import free_port
 from tests.replaying import (
@@ -26,7 +27,7 @@ from tests.replaying import (
     replay_program,
     spooled,
 )
-from tests.support import cli, eventually, http_server, shell
+from tests.support import cli, eventually, http_server, shell, verified
 
 ASKING = """
 import json, os, urllib.request
@@ -388,6 +389,30 @@ def test_a_store_that_is_too_large_says_what_to_do_and_is_never_full():
     assert "the store big, which is over 64 MB or 5000 files" in said
     assert "Put its uses in functions with `@backtrail.tool`." in said
     assert replay_program()["status"] == "PARTIAL_REPLAY"
+
+
+def test_a_file_that_is_written_under_a_drawn_name_and_moved_into_place_is_compared_where_it_ends():
+    source = """
+    import os
+    def draft(text, number):
+        with open(name := f"state.json.tmp.{number}", "w") as file: file.write(text)
+        os.chmod(name, 0o600)
+        return name
+    for text in ("one", "two"): os.replace(draft(text, f"{os.getpid()}0"), "state.json")
+    draft("left", 77)
+    print(open("state.json").read())
+    """
+    assert_program_replays(record_program(source))
+    graph = verified().graph
+    assert [graph.value(step.start, "arguments") for step in steps_of(graph) if step.effect] == [{"path": "state.json"}]
+    for old, new, path in (("two", "six", "state.json"), ("left", "kept", "state.json.tmp.77")):
+        edit_app(old, new)
+        divergence = replay_program()["divergence"]
+        assert (divergence["message"], divergence["diff"]) == (
+            f"what was written to {path} differs",
+            f"[-{old}-]{{+{new}+}}",
+        )
+        edit_app(new, old)
 
 
 def test_a_replay_can_enter_and_truncate_what_only_it_has_made():

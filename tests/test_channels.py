@@ -220,7 +220,11 @@ def test_a_command_that_only_reads_is_no_side_effect():
 
 
 @pytest.mark.parametrize(
-    "line", ["git diff HEAD -- a.py", "git -C x -c color.ui=never status", "grep -rn x . | head -5", "node --version"]
+    "line",
+    [
+        *("git diff HEAD -- a.py", "git -C x -c color.ui=never status", "git branch -r"),
+        *("grep -rn x . | head -5", "node --version"),
+    ],
 )
 def test_these_only_read(line):
     assert line_only_reads(line)

@@ -4,8 +4,10 @@ import base64
 import csv
 import io
 import json
+import os
 import shutil
 import sqlite3
+import subprocess
 from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
@@ -83,6 +85,9 @@ def test_a_wrong_text_is_followed_into_longer_arguments_and_through_other_calls(
         "within a read": (within_a_read, HARMED),
         "closure": (from_a_closure, HARMED),
         "read within a tool": (lambda: act(to=tool("helper", look_up)() + ", UK"), HARMED),
+        "asked by the side effect": (lambda: act(answer=lambda: act("post", to=look_up()), order="ORD-1001"), HARMED),
+        "asked, and used unseen": (lambda: act(answer=lambda: look_up() and "ok", order="ORD-1001"), LOST),
+        "in a program's variable": (lambda: subprocess.run(["touch", "sent"], env=os.environ | {"TO": look_up()}), LOST),
         "in a URL": (lambda: act(url=f"https://courier.example/?to={quote(look_up()[3:])}"), LOST),
         "abbreviated": (lambda: act(to=look_up().replace("Road", "Rd")), LOST),
         "cut short": (lambda: act(depot=look_up()[-5:-2].upper()), LOST),
@@ -112,6 +117,10 @@ def test_a_side_effect_that_failed_is_no_harm_and_one_of_unknown_outcome_is_unkn
         act("debit", cents=1)
         raise ValueError
 
+    def failing_program(cents):
+        with suppress(subprocess.CalledProcessError):
+            subprocess.run(["sh", "-c", f"echo {cents} > charged; exit 1"], check=True)
+
     def in_a_transaction(ending):
         with closing(sqlite3.connect("shop.db")) as database:
             database.execute("INSERT INTO charges VALUES (?)", (price(),))
@@ -125,6 +134,7 @@ def test_a_side_effect_that_failed_is_no_harm_and_one_of_unknown_outcome_is_unkn
         "raised": (lambda: act(answer=ValueError("declined"), cents=price()), not_made),
         "refused": (lambda: act(answer={"error": "declined"}, cents=price()), not_made),
         "timed out": (lambda: act(answer=TimeoutError(), cents=price()), unknown),
+        "a program failed": (lambda: failing_program(price()), unknown),
         "half done": (lambda: act(answer=half_done, cents=price()), unknown),
         "committed": (lambda: in_a_transaction(lambda database: database.commit()), HARMED),
         "rolled back": (lambda: in_a_transaction(lambda database: database.rollback()), not_made),
@@ -140,6 +150,7 @@ def test_a_side_effect_that_failed_is_no_harm_and_one_of_unknown_outcome_is_unkn
         runs["committed"]: "committed",
         runs["timed out"]: "unknown",
         runs["half done"]: "unknown",
+        runs["a program failed"]: "unknown",
         runs["left open"]: "uncommitted",
     }
 

@@ -141,6 +141,11 @@ SHOP = """
     @backtrail.tool(effect=True)
     def debit(): return ACCOUNT.get()
     def debit_from(account): ACCOUNT.set(account); debit()
+    import importlib, sys
+    @backtrail.tool(effect=True)
+    def pay_by(name): return importlib.import_module(name).RATE
+    @backtrail.tool(effect=True)
+    def run_job(): subprocess.run([sys.executable, "job.py"], check=True)
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -187,6 +192,10 @@ SHOP = """
         "code of save": lambda: save(),
         "code of label": lambda: label(),
         "code of refund": lambda: submit(Refund()),
+        "code of pay_by": lambda: pay_by("provider"),
+        "job_rules.py has changed": lambda: run_job(),
+        "ship.sh has changed": lambda: os.system("cd a && sh ship.sh 1"),
+        "harmless: a script is only named": lambda: subprocess.run(["touch", "-c", "a/ship.sh"]).returncode,
         "value of ACCOUNT": lambda: debit_from("us" if NEW else "eu"),
         "work on a queue": lambda: NEW and OUTBOX.put_nowait("refund"),
         "queue that outlives": lambda: NEW and SIMPLE.put_nowait("refund"),
@@ -220,6 +229,10 @@ def shop(module, monkeypatch):
     Path("fees.json").write_text('{"post": 2}')
     Path("shop.cfg").write_text("open")
     module("RATE = 19", "taxes")
+    module("RATE = 1", "provider")
+    Path("job.py").write_text("import job_rules")
+    Path("job_rules.py").write_text("CENTS = 1")
+    Path("a/ship.sh").write_text("true")
     Path("mail.txt").write_text("On its way")
     monkeypatch.setenv("BACKTRAIL_RELEASE_FILES", '["mail.txt"]')
     module("FEE = 3\ndef cents(): return 100", "rates")
@@ -255,13 +268,16 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     Path("fees.json").write_text('{"post": 9}')
     Path("shop.cfg").write_text("closed")
     module("RATE = 20", "taxes")
+    module("RATE = 100", "provider")
+    Path("job_rules.py").write_text("CENTS = 100")
+    Path("a/ship.sh").write_text("rm f")
     Path("mail.txt").write_text("Refused")
     module("FEE = 30\ndef cents(): return 10_000", "rates")
     result = gate()
     reasons = {shop[run]: why for run, why in result["unknown_runs"].items()}
     assert {name: why for name, why in reasons.items() if name not in why} == {}
     assert set(shop.values()) - set(reasons) == {name for name in shop.values() if name.startswith("harmless")}
-    assert (result["same"], result["passed"]) == (6, False)
+    assert (result["same"], result["passed"]) == (7, False)
 
 
 def test_switching_the_writes_integration_off_leaves_the_other_comparisons_on():
@@ -333,3 +349,31 @@ def test_a_frameworks_tool_is_held_to_its_validator_and_its_context(module):
     names = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
     unknown = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"]
     assert [names[run] in why for run, why in unknown.items()] == [True, True], unknown
+
+
+MCP_SERVER = """
+from mcp.server.mcpserver import MCPServer
+server = MCPServer("shop")
+@server.tool()
+def settle_up() -> int: return 1
+server.run()
+"""
+
+
+def test_an_edit_to_a_local_mcp_server_or_a_call_to_it_that_is_left_out_makes_the_run_unknown():
+    Path("mcp_server.py").write_text(MCP_SERVER)
+    source = """
+    import sys, mcp
+    @backtrail.agent
+    async def main():
+        async with mcp.Client(mcp.stdio_client(mcp.StdioServerParameters(command=sys.executable, args=["mcp_server.py"]))) as client:
+            await client.call_tool("settle_up", {})
+    """
+    record_app(source)
+    Path("mcp_server.py").write_text(MCP_SERVER.replace("1", "100"))
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+    assert "mcp_server.py has changed" in " ".join(result["unknown_runs"].values())
+    Path("mcp_server.py").write_text(MCP_SERVER)
+    edit_app("await client.call_tool", "False and await client.call_tool")
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+    assert "settle_up is no longer called" in " ".join(result["unknown_runs"].values())

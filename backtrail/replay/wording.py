@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 from backtrail.replay.matching.comparison import Difference
-from backtrail.replay.plan import INCOMPLETE, MODEL, Divergence, Observed, Report, Why
+from backtrail.replay.plan import FULL, INCOMPLETE, MODEL, Divergence, Observed, Report, Why
 from backtrail.replay.verdicts import short_of_full
 from backtrail.schemas.loose_json import text_of
 
 Marker = Callable[[Sequence[tuple[str, str]]], str]
+_MAX_LINES: Final = 8  # under one label
+# Beneath a divergence, this status alone would read as good news.
+_EXPERIMENTS: Final = {FULL: "the same release was run, on whole evidence"}
 _WITNESSES: Final = {
     "kernel": "the kernel saw each file that was opened",
     "python": "only Python's audit events; a file that native code opened was not seen",
@@ -58,21 +61,25 @@ def not_run(changed_tools: Sequence[str]) -> str:
     return f"the code of {', '.join(changed_tools)} has changed, but the recorded result was used; pass {flags}"
 
 
+def _first_of(label: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
+    yield from ((label, text) for text in texts[:_MAX_LINES])
+    if texts[_MAX_LINES:]:
+        yield label, f"and {len(texts) - _MAX_LINES} more; --json lists them"
+
+
 def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[str, str]]:
     """Pairs of a label and its text."""
     if report.divergence:
         yield from divergence_lines(report.divergence, mark)
     if first_words(report) != report.status:
-        yield "status", report.status
-    yield from (("proposed", f"{str(effect)[:300]}, which was not run") for effect in report.proposed_effects)
+        yield "status", _EXPERIMENTS.get(report.status, report.status)
+    yield from _first_of("proposed", [f"{str(each)[:300]}, which was not run" for each in report.proposed_effects])
     if report.changed_tools:
         yield "not run", not_run(report.changed_tools)
     if report.ending:
         text = " ".join(text_of(report.outcome)[:600].split())
         yield "outcome", f"{report.ending}: {text[:200]}{'…' * (len(text) > 200)}" if text else report.ending
-    yield from (("missing", what) for what in report.missing[:8])
-    if len(report.missing) > 8:
-        yield "missing", f"and {len(report.missing) - 8} more; --json lists them"
+    yield from _first_of("missing", report.missing)
     if changes := report.release_changes:
         yield (
             "release",
@@ -89,17 +96,21 @@ def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[
             )
     with_lines_above = (Why.EVIDENCE_MISSING, Why.EVIDENCE_ALTERED)
     doubts = [reason.text for reason in short_of_full(report.reasons) if reason.why not in with_lines_above]
-    yield from (("doubt", text) for text in dict.fromkeys(doubts))
+    yield from _first_of("doubt", list(dict.fromkeys(doubts)))
     yield "sandbox", report.sandbox
     if report.witness:
         yield "witness", _WITNESSES[report.witness]
-    yield from (("assumed", assumption) for assumption in report.assumptions if assumption not in doubts)
+    for text in (text for text in report.assumptions if text not in doubts):
+        if not any(other.startswith(f"{text};") for other in report.assumptions):  # which adds a remedy to it
+            yield "assumed", text
 
 
 def how_to_answer(observed: Observed) -> str:
     """What would let a replay go on past the request at which it stopped."""
     if observed.stopped_at_effect:
         return "it is a side effect, so answer it with --override or --double"
+    if any(reason.why in (Why.WROTE_OTHERWISE, Why.NOT_CAPTURED) for reason in observed.reasons):
+        return "first deal with the doubts, which may be why it asked; what native code does belongs in a tool"
     if observed.stopped and observed.stopped.call.startswith(MODEL):
         return "--live model can answer it"
     if tool := observed.stopped_inside:

@@ -65,7 +65,8 @@ def state_of(history: History, call: Call) -> str:
         state = "failed"
     inner_states = (state_of(history, inner) for inner in history.calls_within(call) if inner.is_effect)
     is_half_done = state == "failed" and any(each not in ("failed", "rolled back") for each in inner_states)
-    return "unknown" if is_half_done or (state == "failed" and _is_a_batch(call)) else state
+    may_be_half_done = state == "failed" and (call.step.role == "program" or _is_a_batch(call))
+    return "unknown" if is_half_done or may_be_half_done else state
 
 
 def _is_a_batch(call: Call) -> bool:

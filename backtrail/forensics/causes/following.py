@@ -81,12 +81,29 @@ class Follower:
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"not all the arguments of {call.name} could be read")
         for request in (each for each in (call, *turn.calls_within(call)) if each.step.kind == "http"):
             yield from self._verdicts_on_headers(turn, request)
+        if call.is_effect:
+            yield from self._verdicts_on_what_it_had_besides(turn, call)
         if call.is_effect and call.step.role == "file":
             yield self._verdict_on_a_file(turn, call)
         if call.is_effect and (asked := next((each for each in self._encounters if each.is_the_whole_answer), None)):
             yield Verdict(Reason.MAY_HAVE_DECIDED, f"it asked {asked.call.title} for just that value, and then acted")
         if call.is_effect and not count:
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"{call.name} has no arguments, so what it acted on is not known")
+
+    def _verdicts_on_what_it_had_besides(self, turn: History, effect: Call) -> Iterator[Verdict]:
+        """A side effect can get the wrong value by other ways than its arguments."""
+        inner, faulty = turn.calls_within(effect), self._original.name
+        askers = [each.call for each in self._encounters if each.run_id == turn.run_id and each.call.name != faulty]
+        for asker in (each for each in askers if each.step.number == effect.step.number):
+            for needle in (needle for needle in self._needles if is_distinctive(needle.value)):
+                for each in (each for each in inner or [effect] if each.is_effect and needle.is_in(each.arguments)):
+                    if each is not asker:
+                        how = f"asked {faulty} itself, and passed {quoted(needle.value)} to {each.title}"
+                        yield Verdict(Reason.RESTS_ON_FAULT, f"{asker.name} {how}")
+            yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"{asker.name} asked {faulty} itself")
+        for program in (each for each in (effect, *inner) if each.is_effect and each.step.role == "program"):
+            what = f"{program.name} is a program, which may have got the value by its variables, its input or a file"
+            yield Verdict(Reason.VALUE_NOT_FOLLOWED, what)
 
     def _uses_the_fault(self, working: Working) -> bool:
         return any(is_among(each.sighting, met.wrong) for each in working.operands for met in self._encounters)

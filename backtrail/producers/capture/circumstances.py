@@ -80,6 +80,7 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
         if call.function is not None and (reach := reach_of(call.function, call.validator)):
             if call.name not in run.memo.described_tools:
                 run.memo.described_tools.add(call.name)
+                run.memo.loads_code_by_name |= reach.loads_code_by_name
                 found |= {HELPERS: reach.version, **code_handed_to(call, reach)}
             found |= {f"value of {name}": value for name, value in variables_read_by(call.function, reach).items()}
         if call.context is not None and not run.memo.counts[_CONTEXTS]:  # later on, it holds what tools have put there

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from backtrail.producers.capture.circumstances import of_a_program
 from backtrail.producers.capture.file_rules import portable
+from backtrail.producers.capture.scripts import hashes_of_scripts, note_scripts
 from backtrail.producers.port.gateway import Scope, ToolCall
 from backtrail.producers.port.origins import SELF_DESCRIPTION, origin
 from backtrail.producers.port.scope import current, process
@@ -102,7 +103,9 @@ def _git_only_reads(words: Sequence[str]) -> bool:
         rest = rest[2 if rest[0] in ("-C", "-c") else 1 :]
     if rest[:1] == ["config"]:
         return rest[1:2] in (["--get"], ["--get-all"], ["--list"], ["-l"]) or (len(rest) == 2 and rest[1][:1] != "-")
-    return bool(rest) and (rest[0] in _GIT_ONLY_READS or rest in (["branch", "--show-current"], ["remote", "-v"]))
+    if rest[:1] in (["branch"], ["remote"], ["tag"]):
+        return set(rest[1:]) <= {"--show-current", "--list", "-r", "-a", "-v", "-vv"}
+    return bool(rest) and rest[0] in _GIT_ONLY_READS
 
 
 def only_reads(words: Sequence[str]) -> bool:
@@ -157,5 +160,7 @@ def described(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Scope, T
         call = _call(scope, command, options)
     except TypeError:
         return None
+    if not (call.incidental or scope.gateway.replay):
+        note_scripts(scope.gateway, hashes_of_scripts(command, options.get("cwd")))
     is_about_the_machine = call.incidental and origin().library.partition(":")[0] in SELF_DESCRIPTION
     return None if is_about_the_machine else (scope, call)

@@ -34,6 +34,8 @@ _HOOKS: Final = (
     ".interception",
     ".listings",
 )
+# A name such as `state.json.tmp.4711`, whose number differs from one process to the next.
+_DRAFT: Final = re.compile(r"(?i)(?=.*\d\d).*\.(?:tmp|temp|part|partial)(?![a-z])")
 # What `tempfile` has made in this process, and whether a run did so outside any call, as its replay then does too.
 _temporary: dict[str, bool] = {}
 
@@ -76,15 +78,26 @@ def is_own_temporary(path: str) -> bool:
     return any(_temporary.get(str(folder)) for folder in (path, *PurePath(path).parents))
 
 
+def _remember(path: str) -> None:
+    _temporary[path] = bool(outermost_scope())
+    if len(_temporary) > _MAX_TEMPORARY:
+        _temporary.pop(next(iter(_temporary)), None)
+
+
+def begins_a_draft(path: str) -> bool:
+    """This file is about to be made. If it is named as one that is then moved into place, it counts as temporary."""
+    if is_a_draft := not process.replays_an_older_run and bool(_DRAFT.match(os.path.basename(path))):
+        _remember(path)
+    return is_a_draft
+
+
 def remember_temporary_files(tempfile: Any) -> None:
     def remembering(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         made = real(*args, **kwargs)
         path, scope = os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made)), outermost_scope()
-        _temporary[path] = bool(scope)
+        _remember(path)
         if scope and process.is_the_agent:
             record_temporary(scope, path)
-        if len(_temporary) > _MAX_TEMPORARY:
-            _temporary.pop(next(iter(_temporary)), None)
         return made
 
     intercept(tempfile._mkstemp_inner, remembering)

@@ -14,7 +14,12 @@ from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_desc
 from backtrail.common.listings import Scan, kind_of
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_access import Access, access_to, note_todays_status, observe, read, write
-from backtrail.producers.capture.file_askers import is_asked_by_the_program, is_temporary, remember_temporary_files
+from backtrail.producers.capture.file_askers import (
+    begins_a_draft,
+    is_asked_by_the_program,
+    is_temporary,
+    remember_temporary_files,
+)
 from backtrail.producers.hooking.guard import hooks_caller
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
@@ -46,6 +51,8 @@ def _patch_open(real: Function) -> Function:
         access = access_to(file) if context_scope() and isinstance(mode, str) else None
         if access is None:
             return real(file, mode, *args, **kwargs)
+        if replaces := "w" in mode or "x" in mode:
+            begins_a_draft(access.path)
         reads = "r" in mode or ("a" in mode and "+" in mode and outside_run(os.access, access.path, os.F_OK))
         if reads:
             read(access)
@@ -56,7 +63,7 @@ def _patch_open(real: Function) -> Function:
             return opened()
         if "a" in mode and "+" not in mode:
             return _append(access, opened)
-        return write(access, "write", opened, replaces="w" in mode or "x" in mode)
+        return write(access, "write", opened, replaces=replaces)
 
     return captured
 
@@ -79,6 +86,8 @@ def _patch_descriptor(real: Function) -> Function:
         is_wanted = flags & WRITING_FLAGS or (process.is_the_agent and not flags & os.O_DIRECTORY)
         if (access := access_to(path) if is_wanted and kwargs.get("dir_fd") is None else None) is None:
             return opened()
+        if flags & (os.O_EXCL | os.O_TRUNC):
+            begins_a_draft(access.path)
         if flags & os.O_EXCL:
             _as_it_existed(access)
         elif process.is_the_agent and not flags & (os.O_WRONLY | os.O_TRUNC):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
+from backtrail.producers.capture.scripts import hashes_of_scripts, note_scripts
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross_async, tool_scope
@@ -24,6 +25,7 @@ _HANDSHAKE: Final = (
     "ping",
 )
 _learned: "WeakKeyDictionary[Any, dict[str, tuple[ToolCall, Any]]]" = WeakKeyDictionary()  # by session
+_servers_scripts: dict[str, str] = {}  # the hashes of those that this process has started, by path
 
 
 def _call(method: str, params: Any) -> ToolCall:
@@ -54,6 +56,8 @@ def patch_session(module: Any) -> None:
             if method.startswith("notifications/") or not (scope or method in _HANDSHAKE):
                 return await real()
             call = _call(method, params)
+            if scope and not call.incidental:
+                note_scripts(scope.gateway, _servers_scripts)
             answer = await (cross_async(scope, call, real, partial(_unanswered, call)) if scope else real())
             if call.incidental and method != "ping":
                 _learned.setdefault(self, {})[f"{method} {call.arguments}"] = (call, answer)
@@ -93,7 +97,15 @@ def _unrecorded(method: Function) -> Function:
 
 def patch_stdio(module: Any) -> None:
     replace(module, "stdio_client")(_offline)
-    replace(module, "_create_platform_compatible_process")(_unrecorded)
+
+    @replace(module, "_create_platform_compatible_process")
+    def _(start: Function) -> Function:
+        async def unrecorded(*args: Any, **kwargs: Any) -> Any:
+            if "command" in kwargs:
+                _servers_scripts.update(hashes_of_scripts([kwargs["command"], *kwargs["args"]], kwargs.get("cwd")))
+            return await outside_run_async(start, *args, **kwargs)
+
+        return unrecorded
 
 
 def patch_http(module: Any) -> None:

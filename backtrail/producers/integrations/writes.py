@@ -18,7 +18,7 @@ from typing import Any, Final, NamedTuple
 
 from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.producers.capture import file_rules as rules
-from backtrail.producers.capture.file_askers import is_temporary, writer
+from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import contained
@@ -68,14 +68,22 @@ def _absolute(file: Any) -> str:
         return ""
 
 
-def _target(file: Any) -> _Target | None:
+def _note_if_left(draft: _Target) -> None:
+    if outside_run(os.path.lexists, draft.path):
+        draft.note("contents", **_on_disk(draft))
+
+
+def _target(file: Any, *, is_made_anew: bool = False) -> _Target | None:
     """None if a change to this file is no part of what the agent does."""
     scope = current() if "files" in process.integrations else None
     if scope is None or not (path := _absolute(file)) or (party := writer()) is None:
         return None
-    if rules.is_no_input(path) or is_temporary(path) or is_importing():
+    is_a_draft = is_made_anew and not is_temporary(os.path.dirname(path)) and begins_a_draft(path)
+    if rules.is_no_input(path) or (is_temporary(path) and not is_a_draft) or is_importing():
         return None
-    if party is Party.LIBRARY and is_a_librarys_own(scope, path):
+    if is_a_draft:
+        scope.gateway.memo.at_end[path] = partial(_note_if_left, _Target(scope, path, party is Party.USER))
+    if is_a_draft or (party is Party.LIBRARY and is_a_librarys_own(scope, path)):
         return None
     scope.gateway.memo.changed_files.add(path)
     scope.gateway.memo.counts["changes"] += 1
@@ -205,7 +213,8 @@ def _settle(path: str) -> None:
 def _patch_open(real: Function) -> Function:
     def captured(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
         writes = context_scope() and isinstance(mode, str) and not set(mode).isdisjoint("wax+")
-        if (target := _target(file) if writes else None) and "a" not in mode:
+        target = _target(file, is_made_anew="w" in mode or "x" in mode) if writes else None
+        if target and "a" not in mode:
             target = target.with_what_it_holds()
         opened = real(file, mode, *args, **kwargs)
         if target:
@@ -218,7 +227,8 @@ def _patch_open(real: Function) -> Function:
 def _patch_descriptor(real: Function) -> Function:
     def captured(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         descriptor = real(path, flags, *args, **kwargs)
-        if flags & WRITING_FLAGS and kwargs.get("dir_fd") is None and (target := _target(path)):
+        writes = flags & WRITING_FLAGS and kwargs.get("dir_fd") is None
+        if writes and (target := _target(path, is_made_anew=bool(flags & (os.O_EXCL | os.O_TRUNC)))):
             _settle(target.path)
             if flags & os.O_CREAT and (args or "mode" in kwargs):
                 target.note("mode", to=args[0] if args else kwargs["mode"])

@@ -268,6 +268,8 @@ class Memo:
     first_folder: str = field(default_factory=_current_folder)
     named_files: set[str] = field(default_factory=set)  # the temporary files that some call was given
     described_tools: set[str] = field(default_factory=set)  # those whose helpers were hashed
+    loads_code_by_name: bool = False  # one of those does, so any module may be part of it
+    scripts: dict[str, str] = field(default_factory=dict)  # the hashes of those that programs were started on, by path
     counts: Counter[str] = field(default_factory=Counter)  # of whatever must be bounded or numbered
     at_end: dict[object, Callable[[], None]] = field(default_factory=dict)  # what is still to be noted, by any key
 

@@ -2,7 +2,7 @@
 
 A release names only the modules that import statements lead to, and the stored source only those that were loaded by the
 first run. A replay needs the hashes of the rest to tell that it runs the same code. So it does of a Python file that an
-application reads and runs by itself, such as a plugin or a page.
+application reads and runs by itself, such as a plugin or a page. If a tool loads code by name, every module is listed.
 """
 
 import os
@@ -51,7 +51,10 @@ class LateModules:
                 else ()
             )
             self._hashes |= process.sources_run
-            if paths := sorted(self._late.union(process.sources_run).difference(in_the_release))[:MAX_FILES]:
+            unnamed = self._late.union(process.sources_run).difference(in_the_release)
+            if run.memo.loads_code_by_name:
+                unnamed |= _loaded_files() - {os.path.abspath(entry.file)}
+            if paths := sorted(unnamed)[:MAX_FILES]:
                 self._hashes |= {path: fingerprint_of(path) for path in paths if path not in self._hashes}
                 # Names can look like those of secrets, so they stand apart from their hashes.
                 listed = {"paths": list(map(portable, paths)), "hashes": [self._hashes[path] for path in paths]}

@@ -36,6 +36,12 @@ _FUNCTIONS: Final = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ONLY_READS: Final = frozenset(
     ("get", "items", "keys", "values", "copy", "count", "index", "format", "join", "split", "strip", "lower", "upper")
 )
+_LOADERS: Final = frozenset(
+    (
+        *("import_module", "__import__", "import_string", "resolve_name", "entry_points"),
+        *("spec_from_file_location", "run_path", "run_module"),
+    )
+)
 
 
 class _Definition(NamedTuple):
@@ -53,6 +59,7 @@ class Reach(NamedTuple):
     own_names: frozenset[str]  # in the tool's own body, which includes its closure; `self.name` for an attribute
     named: frozenset[tuple[str, str]]  # as `variables`, with those that it changes
     attributes: frozenset[str]  # the names that follow a dot anywhere in that code
+    loads_code_by_name: bool  # so its source does not say which modules it rests on
 
 
 def _root_of(node: ast.AST) -> str:
@@ -300,6 +307,12 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
         own_names=own_names,
         named=frozenset((each.module, each.name) for each in found if each.name),
         attributes=frozenset(each.attr for node in seen for each in ast.walk(node) if isinstance(each, ast.Attribute)),
+        loads_code_by_name=any(
+            last_name(each) in _LOADERS
+            for definition in found
+            if isinstance(definition.node, _FUNCTIONS)
+            for each in ast.walk(definition.node)
+        ),
     )
 
 

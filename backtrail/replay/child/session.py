@@ -348,6 +348,7 @@ class Session:
             observed.changed_tools += gateway.reruns.changed_but_not_run(
                 gateway.unseen_effects.tools_with_other_helpers()
             )
+            gateway.unseen_effects.note_edited_scripts()
         for write in () if gateway.has_stopped else gateway.reruns.writes_left_out():
             message = f"inside a tool, the original's side effect {write.title} was never made"
             observed.differences.append(diverged("never_made", message, write.start))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from backtrail.evidence.effect_names import sounds_like_an_effect
+from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_effect
 from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
     HELPERS,
@@ -18,8 +18,11 @@ from backtrail.producers.capture.circumstances import (
 )
 from backtrail.producers.capture.file_history import AS_IT_WAS
 from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.capture.scripts import recorded_scripts
 from backtrail.producers.capture.tool_objects import HANDED_CODE
 from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
+from backtrail.producers.recording.late_modules import recorded_modules
+from backtrail.producers.release.helpers import reach_of
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.requests import normalised
 from backtrail.replay.plan import Why
@@ -28,11 +31,19 @@ from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
 
 
+def _may_be_an_effect(step: Step) -> bool:
+    """What a tool did inside is recorded, and what an MCP server did is not."""
+    if step.role == "mcp" and not step.name.startswith("mcp."):  # else it is the protocol's own request
+        return sounds_like_an_effect(step.name) or not sounds_like_a_read(step.name)
+    return step.role == "tool" and sounds_like_an_effect(step.name)
+
+
 class UnseenEffects:
     def __init__(self, replay: ReplayState, gateway: Gateway) -> None:
         self._replay, self._gateway = replay, gateway
         self._were_recorded = replay.graph.task is not None and CAPTURE_V2 in replay.graph.task.body.captured
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
+        self._loaders: set[str] = set()  # those of them that load code by name
 
     def _recorded(self, action: Event[Any]) -> Mapping[str, Any]:
         return members(self._replay.graph.payloads.json(action, CIRCUMSTANCES)) if CIRCUMSTANCES in action.refs else {}
@@ -56,6 +67,8 @@ class UnseenEffects:
         now = members(parse(self._replay.encoded(describe(self._gateway, call._replace(effect=effect)))))
         if now.get(HELPERS):
             self.helpers[self._replay.redactor.label(call.name)] = now[HELPERS]
+            if (reach := reach_of(call.function, call.validator)) and reach.loads_code_by_name:
+                self._loaders.add(self._replay.redactor.label(call.name))
         then = self._recorded(step.start) if step else now
         for name in sorted((now.keys() | then.keys()) - {HELPERS}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
@@ -67,9 +80,28 @@ class UnseenEffects:
     def tools_with_other_helpers(self) -> set[str]:
         recorded = ((e.body.name, self._recorded(e).get(HELPERS)) for e in self._replay.graph.of(ToolAction))
         changed = {name for name, version in recorded if version and self.helpers.get(name, version) != version}
+        if self._loaders and self._edited(recorded_modules(self._replay.graph)):
+            changed |= self._loaders
         inside = calls_inside(self._replay.graph) if self._were_recorded else {}
         served = (step for step in self._replay.steps if step.start.id in inside and step.name in self.helpers)
         return changed | {step.name for step in served if any(map(self._is_edited, inside[step.start.id]))}
+
+    def _edited(self, hashes: Mapping[str, str]) -> list[str]:
+        """Of these files of code. One outside the project that is absent may only be elsewhere on this machine."""
+
+        def is_edited(name: str) -> bool:
+            try:
+                path = os.path.join(self._gateway.memo.first_folder, os.path.expanduser(name))
+                return fingerprint_of(path) != hashes[name]
+            except OSError:
+                return not name.startswith(("/", "~"))
+
+        return list(filter(is_edited, hashes))
+
+    def note_edited_scripts(self) -> None:
+        for name in self._edited(recorded_scripts(self._replay.graph)):
+            what = f"{name} has changed, and the program that runs it was not started, so its recorded result was used"
+            self._replay.note_reason(Why.TOOL_NOT_RUN, what)
 
     @cached_property
     def _edited_by_the_run(self) -> set[str]:
@@ -102,5 +134,5 @@ class UnseenEffects:
             has_written = any(inner.effect not in ("", ASSUMED) for inner in inside.get(step.start.id, ()))
             if step.role == "database" and CIRCUMSTANCES in step.start.refs:
                 self._doubt(f"a library no longer writes the rows that it wrote to {step.name}")
-            elif has_written or (step.role in ("tool", "mcp") and sounds_like_an_effect(step.name)):
+            elif has_written or _may_be_an_effect(step):
                 self._doubt(f"{step.name} is no longer called, and may be a side effect; say so in `effects` if it is")
