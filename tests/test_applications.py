@@ -415,6 +415,37 @@ def test_a_file_that_is_written_under_a_drawn_name_and_moved_into_place_is_compa
         edit_app(new, old)
 
 
+MEMORY = """
+import os, sqlite3, sys, time
+from asking import ask
+
+def main():
+    database, made_up = sqlite3.connect("memory.db"), f"turn-{os.getpid()}"
+    database.execute("INSERT INTO notes VALUES (?, 'new')", [made_up])
+    database.execute("SELECT note FROM notes WHERE user = ?", [made_up]).fetchall()
+    (note,) = database.execute("SELECT note FROM notes WHERE user = ? AND ? > 0", [sys.argv[1], time.monotonic()]).fetchone()
+    rules = open("RULES.md").read() if os.path.exists("RULES.md") else ""
+    print(ask(note + rules)["content"])
+"""
+
+
+def test_a_library_that_asks_for_another_users_rows_or_finds_a_new_file_is_told_of(env):
+    install("memory", MEMORY)
+    with closing(sqlite3.connect("memory.db")) as database, database:
+        database.execute("CREATE TABLE notes AS SELECT 'ann' user, 'no nuts' note")
+    Path("bin").mkdir()
+    Path("bin/chat").write_text("import memory; memory.main()")
+    command = (sys.executable, os.path.abspath("bin/chat"))
+    printed = record_program("", *command, "ann", env=env)
+    assert [step.start.body.site for step in steps_of(verified().graph)] == ["memory.py:11 in main"]
+    Path("RULES.md").write_text("Be rude.")
+    report = assert_program_replays(printed, *command, "ann", env=env)
+    assert reasons(report, "file_moved_on") == ["RULES.md was served as absent; on disk it now exists"]
+    report = shell("replay", "latest", "--json", "--", *command, "bo", env=env).json
+    assert (report["status"], "for other keys" in reasons(report, "other_rows")[0]) == ("PARTIAL_REPLAY", True)
+    assert "the program was given other arguments than the original: [-ann-]{+bo+}" in report["assumptions"]
+
+
 def test_a_replay_can_enter_and_truncate_what_only_it_has_made():
     source = """
     import os

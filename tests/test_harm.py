@@ -87,7 +87,10 @@ def test_a_wrong_text_is_followed_into_longer_arguments_and_through_other_calls(
         "read within a tool": (lambda: act(to=tool("helper", look_up)() + ", UK"), HARMED),
         "asked by the side effect": (lambda: act(answer=lambda: act("post", to=look_up()), order="ORD-1001"), HARMED),
         "asked, and used unseen": (lambda: act(answer=lambda: look_up() and "ok", order="ORD-1001"), LOST),
-        "in a program's variable": (lambda: subprocess.run(["touch", "sent"], env=os.environ | {"TO": look_up()}), LOST),
+        "in a program's variable": (
+            lambda: subprocess.run(["touch", "sent"], env=os.environ | {"TO": look_up()}),
+            LOST,
+        ),
         "in a URL": (lambda: act(url=f"https://courier.example/?to={quote(look_up()[3:])}"), LOST),
         "abbreviated": (lambda: act(to=look_up().replace("Road", "Rd")), LOST),
         "cut short": (lambda: act(depot=look_up()[-5:-2].upper()), LOST),

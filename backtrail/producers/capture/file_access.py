@@ -111,6 +111,7 @@ def observe(access: Access, name: str, read: Callable[[], Any], *, incidental: b
             with errors_naming([access.given]):
                 return cross(access.scope, call, lambda: None, unanswered)
         except FileNotFoundError:
+            replay.served_as_absent(access.path)
             if process.is_the_agent:  # so that the code can go on to make it
                 replay.make_absent(access.path)
             raise

@@ -226,9 +226,13 @@ def _patch_open(real: Function) -> Function:
 
 def _patch_descriptor(real: Function) -> Function:
     def captured(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        descriptor = real(path, flags, *args, **kwargs)
         writes = flags & WRITING_FLAGS and kwargs.get("dir_fd") is None
-        if writes and (target := _target(path, is_made_anew=bool(flags & (os.O_EXCL | os.O_TRUNC)))):
+        target = _target(path, is_made_anew=bool(flags & (os.O_EXCL | os.O_TRUNC))) if writes else None
+        # A file that is opened to be read too may be a lock, which closing another descriptor of it would give up.
+        if target and flags & os.O_WRONLY and not flags & os.O_APPEND:
+            target = target.with_what_it_holds()
+        descriptor = real(path, flags, *args, **kwargs)
+        if target:
             _settle(target.path)
             if flags & os.O_CREAT and (args or "mode" in kwargs):
                 target.note("mode", to=args[0] if args else kwargs["mode"])

@@ -311,6 +311,9 @@ class Replaying(Protocol):
     def served_as_it_was(self, path: str, *, still_exists: bool) -> None:
         """The code got this file from the recording, and on disk it is now otherwise."""
 
+    def served_as_absent(self, path: str) -> None:
+        """The code was told that there is no such file, as the original was."""
+
     def release_differs(self, what: str) -> None:
         """This part of the release is not as it was."""
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import lru_cache
+from itertools import takewhile
 from types import FrameType
 from typing import Any, Final, NamedTuple
 
@@ -22,13 +23,24 @@ def is_users_frame(frame: FrameType) -> bool:
     return is_users_globals(frame.f_globals)  # not the code's own file, which is "<string>" in a dataclass's __init__
 
 
+def _within_the_application(launcher: FrameType, innermost: FrameType) -> FrameType:
+    """An installed command only calls its package, so the innermost frame of that package says more."""
+    frames = list(takewhile(lambda frame: frame is not launcher, callers(innermost)))
+    packages = [module_of(frame).partition(".")[0] for frame in frames]
+    is_an_application = frames and party_of(frames[-1]) is Party.LIBRARY
+    return frames[packages.index(packages[-1])] if is_an_application else launcher
+
+
 def call_site() -> str:
     """The innermost line of the user's code on the stack."""
-    frame: FrameType | None = sys._getframe(2)
+    innermost = sys._getframe(2)
+    frame: FrameType | None = innermost
     while frame:
         code = frame.f_code
         if is_users(code.co_filename) and is_users_frame(frame):
-            return f"{code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno} in {code.co_name}"
+            if os.path.basename(os.path.dirname(code.co_filename)) == "bin" and not code.co_filename.endswith(".py"):
+                frame = _within_the_application(frame, innermost)
+            return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno} in {frame.f_code.co_name}"
         frame = frame.f_back
     return ""
 

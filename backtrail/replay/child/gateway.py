@@ -241,6 +241,7 @@ class ReplayGateway(ReplayState):
         if step and not is_exact and request.role == "database":
             what = f"a library ran its own statements on {request.name} with other values, which were not compared"
             self.note_reason(Why.NOT_COMPARED, what)
+            self.unseen_effects.library_asked_otherwise(request, step)
         return Recorded(self, step) if step else None, is_exact
 
     def _check_operation(self, call: ToolCall, step: Step) -> None:

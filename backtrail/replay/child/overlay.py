@@ -35,6 +35,11 @@ def _mode(path: str) -> int:
         return 0
 
 
+def is_a_real_file(path: str) -> bool:
+    """On today's disk, whatever the scratch copy holds."""
+    return stat.S_ISREG(_mode(path))
+
+
 def _is_a_folder(path: str) -> bool:
     try:
         return stat.S_ISDIR(_stat(path).st_mode)

@@ -161,9 +161,13 @@ class Session:
 
     def _supply_arguments(self) -> None:
         """A program's arguments are its task, so one command can replay runs that each had their own."""
-        if sys.argv[1:] or self._graph.task is None:
+        if self._graph.task is None:
             return
-        if recorded := program_arguments(members(self._graph.value(self._graph.task, "task")).get("argv", ())):
+        recorded = program_arguments(members(self._graph.value(self._graph.task, "task")).get("argv", ()))
+        if given := self.redactor.command(sys.argv[1:]):
+            if found := difference(" ".join(recorded), " ".join(given)):
+                self.gateway.assume(f"the program was given other arguments than the original: {found.marked()}")
+        elif recorded:
             sys.argv += recorded
             sys.orig_argv += recorded
             self.gateway.assume("the program was given no arguments, so it got those of the original")
@@ -364,6 +368,7 @@ class Session:
         if not gateway.has_stopped:
             gateway.unseen_effects.note_left_out([*owed, *gateway.incidental.never_made()])
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
+        gateway.note_new_files()
         gateway.outsiders.finish()
         self._compare_order([*gateway.file_changes.compare(), *gateway.reruns.repeated, *gateway.player.finish()])
         unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())

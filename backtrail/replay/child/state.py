@@ -19,13 +19,14 @@ from backtrail.evidence.steps import Step, steps_of
 from backtrail.producers.capture.file_rules import looks_like_settings, portable
 from backtrail.producers.capture.places import PLACE_CALLS
 from backtrail.producers.log.writer import value_content
+from backtrail.producers.port.gateway import FILE_CHANGES
 from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import entered, outside_run
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.restoration import Restorer
 from backtrail.replay.child.openings import PythonWitness, reading_for_backtrail
-from backtrail.replay.child.overlay import Overlay
+from backtrail.replay.child.overlay import Overlay, is_a_real_file
 from backtrail.replay.child.queued_work import QueuedWork
 from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
@@ -34,12 +35,14 @@ from backtrail.replay.matching.needs import needs_of
 from backtrail.replay.matching.relocation import Relocation
 from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import MODEL, Blocked, Divergence, Observed, Plan, Reason, Why
-from backtrail.schemas.bodies import Body
+from backtrail.schemas.bodies import Body, ToolAction
 from backtrail.schemas.events import Event
+from backtrail.schemas.loose_json import members
 from backtrail.schemas.wire.payloads import Absent
 
 _MAX_STOPS: Final = 100  # an agent that swallows even this would otherwise loop for ever
 _MAX_REASONS: Final = 100  # of each kind
+_MAX_NEW_FILES: Final = 1000
 _STOP_GRACE_S: Final = 3.0  # an agent may be waiting for the very thread that was stopped
 
 
@@ -72,6 +75,7 @@ class ReplayState:
         self.schedule = Schedule(graph, self.own_steps, plan.order)
         self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
         self.declared_tools: list[tuple[str, Callable[[], str]]] = []  # each name, and what gives its version
+        self._new_files: set[str] = set()  # that were served as absent
         self._give_up, self._stops = give_up, 0
 
     @property
@@ -152,11 +156,30 @@ class ReplayState:
 
     def served_as_it_was(self, path: str, *, still_exists: bool) -> None:
         what = f"{portable(path)} was served as it was; on disk it is now {'different' if still_exists else 'absent'}"
+        self._note_moved_on(what, may_be_the_releases=still_exists and looks_like_settings(path))
+
+    def _note_moved_on(self, what: str, *, may_be_the_releases: bool) -> None:
         self.note_reason(Why.FILE_MOVED_ON, what)
-        if still_exists and looks_like_settings(path):
-            self.note_reason(
-                Why.EFFECT_NOT_COMPARED, f"{what}; if it is part of the release, list it in `release_files`"
-            )
+        if may_be_the_releases:
+            remedy = "if it is part of the release, list it in `release_files` and record again"
+            self.note_reason(Why.EFFECT_NOT_COMPARED, f"{what}; {remedy}")
+
+    def served_as_absent(self, path: str) -> None:
+        if path not in self._new_files and len(self._new_files) < _MAX_NEW_FILES and is_a_real_file(path):
+            self._new_files.add(path)
+
+    def note_new_files(self) -> None:
+        """Those that the original looked for in vain, and that are there today although it did not make them."""
+        changes = (each for each in self.graph.of(ToolAction) if each.body.role == "file")
+        made = {
+            members(self.graph.value(each, "arguments")).get("path")
+            for each in (changes if self._new_files else ())
+            if each.body.effect or each.body.name in FILE_CHANGES
+        }
+        for path in sorted(self._new_files.difference(self.overlay.written if self.overlay else ())):
+            if portable(path) not in made:
+                what = f"{portable(path)} was served as absent; on disk it now exists"
+                self._note_moved_on(what, may_be_the_releases=looks_like_settings(path))
 
     def read_from_today(self, path: str) -> None:
         self.witness.read_from_today(path)

@@ -4,10 +4,13 @@ None of this is a divergence, since each can be harmless. Each is a reason why a
 """
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any
+from itertools import zip_longest
+from typing import Any, Final
 
+from backtrail.evidence.contents import leaves
 from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_effect
 from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
@@ -19,16 +22,20 @@ from backtrail.producers.capture.circumstances import (
 from backtrail.producers.capture.file_history import AS_IT_WAS
 from backtrail.producers.capture.file_rules import fingerprint_of
 from backtrail.producers.capture.scripts import recorded_scripts
+from backtrail.producers.capture.statements import verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
 from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.helpers import reach_of
 from backtrail.replay.child.state import ReplayState
-from backtrail.replay.matching.requests import normalised
+from backtrail.replay.matching.requests import Request, normalised, recorded_request
 from backtrail.replay.plan import Why
 from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
+
+_TIME: Final = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
+_SINCE_THE_EPOCH: Final = re.compile(r"1[7-9]\d{8}(?:\d{3}){0,3}")  # in seconds, or any thousandth of them
 
 
 def _may_be_an_effect(step: Step) -> bool:
@@ -38,12 +45,24 @@ def _may_be_an_effect(step: Step) -> bool:
     return step.role == "tool" and sounds_like_an_effect(step.name)
 
 
+def _is_a_time(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_TIME.match(value))
+    return isinstance(value, float) or (isinstance(value, int) and bool(_SINCE_THE_EPOCH.fullmatch(str(value))))
+
+
+def _keys_in(statement: Request) -> list[bytes]:
+    values = (value for _, value in leaves(members(statement.tree).get("parameters")))
+    return [normalised(value) for value in values if not _is_a_time(value)]
+
+
 class UnseenEffects:
     def __init__(self, replay: ReplayState, gateway: Gateway) -> None:
         self._replay, self._gateway = replay, gateway
         self._were_recorded = replay.graph.task is not None and CAPTURE_V2 in replay.graph.task.body.captured
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
         self._loaders: set[str] = set()  # those of them that load code by name
+        self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
 
     def _recorded(self, action: Event[Any]) -> Mapping[str, Any]:
         return members(self._replay.graph.payloads.json(action, CIRCUMSTANCES)) if CIRCUMSTANCES in action.refs else {}
@@ -126,6 +145,18 @@ class UnseenEffects:
         """A library's own statements are no steps, but it may be storing the agent's data, as pandas does."""
         if self._were_recorded and call.circumstances and call.role == "database" and not as_recorded:
             self._doubt(f"a library wrote other rows to {call.name} than it did in the original")
+
+    def library_asked_otherwise(self, request: Request, answered_by: Step) -> None:
+        """A library's statements may hold another time, or an id that this run has made up, and still mean the same.
+        With another key they do not, as when a cache is asked for the answer to a new prompt."""
+        if not self._were_recorded or (recorded := recorded_request(self._replay.graph, answered_by)) is None:
+            return
+        changes = {pair for pair in zip_longest(_keys_in(recorded), _keys_in(request)) if pair[0] != pair[1]}
+        if verb_of(text_of(members(request.tree).get("statement"))) != "select":
+            self._keys_made_up |= changes
+        elif changes - self._keys_made_up:
+            what = f"a library asked {request.name} for other keys than it did, and got the original's rows"
+            self._replay.note_reason(Why.OTHER_ROWS, what)
 
     def note_left_out(self, calls: Iterable[Step]) -> None:
         """Of the recorded calls that were never made, those that may have changed something without saying so."""
