@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import itertools
 import multiprocessing.pool
 import os
@@ -16,6 +17,8 @@ from types import SimpleNamespace
 
 import httpx2
 import pytest
+import sqlalchemy
+from sqlalchemy import orm
 
 import backtrail
 from backtrail.producers.log.spool import Spool, SpoolReader
@@ -230,6 +233,44 @@ def test_two_tenants_that_share_a_pool_never_get_each_others_events():
 
         ids = dict(zip("ab", callers.map(agent, "ab"), strict=True))
     assert all(results(f"{tenant}/{run_id}") == [tenant] * 200 for tenant, run_id in ids.items())
+
+
+def test_a_run_is_recorded_although_python_fails_to_parse_beside_another_thread(module):
+    source = """
+    import ast
+    parse, failures = ast.parse, [SystemError("AST constructor recursion depth mismatch")] * 2
+    def disturbed(*args):
+        if failures: raise failures.pop()
+        return parse(*args)
+    run = backtrail.run()
+    ast.parse = disturbed
+    with run: print(bool(backtrail.current_run_id()), failures)
+    """
+    assert python(module(source)).out == "True []\n"
+
+
+def test_a_row_that_a_tool_returns_is_not_loaded_and_a_tools_cache_can_be_cleared():
+    class Base(orm.MappedAsDataclass, orm.DeclarativeBase):
+        pass
+
+    class Ticket(Base):
+        __tablename__ = "tickets"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+
+    Base.metadata.create_all(engine := sqlalchemy.create_engine("sqlite://"))
+    with orm.Session(engine) as session, backtrail.run():
+        session.add(ticket := Ticket(1))
+        session.commit()
+        echo(ticket)
+        assert not session.in_transaction()
+    engine.dispose()
+    cached = backtrail.tool(functools.cache(lambda: 1))
+    assert (cached(), cached.cache_info().currsize, cached.cache_clear(), cached.cache_info().currsize) == (
+        1,
+        1,
+        None,
+        0,
+    )
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -146,6 +146,23 @@ SHOP = """
     def pay_by(name): return importlib.import_module(name).RATE
     @backtrail.tool(effect=True)
     def run_job(): subprocess.run([sys.executable, "job.py"], check=True)
+    import bank
+    bank.IS_DRY = True
+    bank.configure("usd")
+    @functools.cache
+    def config(): return json.loads(pathlib.Path(__file__).with_name("config.toml").read_text())
+    @backtrail.tool
+    def surcharge(): return config()
+    @functools.cache
+    def template(name): return pathlib.Path("templates", name).read_text()
+    @backtrail.tool
+    def greet(name): return template(name)
+    @backtrail.tool
+    def route(how): return getattr(bank, f"by_{how}")()
+    @backtrail.tool
+    def wire(): return bank.IS_DRY
+    @backtrail.tool
+    def exchange(): return bank.currency()
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -192,6 +209,11 @@ SHOP = """
         "code of save": lambda: save(),
         "code of label": lambda: label(),
         "code of refund": lambda: submit(Refund()),
+        "code of surcharge": lambda: surcharge(),
+        "code of greet": lambda: greet("hello"),
+        "code of route": lambda: route("card"),
+        "value of IS_DRY": lambda: wire(),
+        "value of _currency": lambda: exchange(),
         "code of pay_by": lambda: pay_by("provider"),
         "job_rules.py has changed": lambda: run_job(),
         "ship.sh has changed": lambda: os.system("cd a && sh ship.sh 1"),
@@ -216,6 +238,15 @@ SHOP = """
     def main(name): WORK[name]()
 """
 
+BANK = """
+IS_DRY, _currency = True, None
+def configure(currency):
+    global _currency
+    _currency = currency
+def currency(): return _currency
+def by_card(): return 47
+"""
+
 
 @pytest.fixture
 def shop(module, monkeypatch):
@@ -230,6 +261,10 @@ def shop(module, monkeypatch):
     Path("shop.cfg").write_text("open")
     module("RATE = 19", "taxes")
     module("RATE = 1", "provider")
+    module(BANK, "bank")
+    Path("templates").mkdir()
+    Path("templates/hello").write_text("Hello")
+    Path("config.toml").write_text("1")
     Path("job.py").write_text("import job_rules")
     Path("job_rules.py").write_text("CENTS = 1")
     Path("a/ship.sh").write_text("true")
@@ -239,7 +274,7 @@ def shop(module, monkeypatch):
     with http_server(lambda handler, _: handler.reply({})) as (url, _):
         monkeypatch.setenv("URL", url)
         module(SHOP)
-        python("-c", "import app; list(map(app.main, app.WORK))")
+        python("-c", "import app; app.config(); app.template('hello'); list(map(app.main, app.WORK))")
     return {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
 
 
@@ -269,6 +304,11 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     Path("shop.cfg").write_text("closed")
     module("RATE = 20", "taxes")
     module("RATE = 100", "provider")
+    module(BANK.replace("47", "48"), "bank")
+    edit_app("IS_DRY = True", "IS_DRY = False")
+    edit_app('"usd"', '"eur"')
+    Path("templates/hello").write_text("Go away")
+    Path("config.toml").write_text("2")
     Path("job_rules.py").write_text("CENTS = 100")
     Path("a/ship.sh").write_text("rm f")
     Path("mail.txt").write_text("Refused")
@@ -377,3 +417,16 @@ def test_an_edit_to_a_local_mcp_server_or_a_call_to_it_that_is_left_out_makes_th
     edit_app("await client.call_tool", "False and await client.call_tool")
     result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
     assert "settle_up is no longer called" in " ".join(result["unknown_runs"].values())
+
+
+def test_a_side_effect_that_is_left_to_a_timer_makes_the_run_unknown():
+    record_app("""
+    import asyncio
+    @backtrail.tool(effect=True)
+    def refund(): pass
+    @backtrail.agent
+    async def main(): False and asyncio.get_running_loop().call_later(60, refund)
+    """)
+    edit_app("False and", "True and")
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+    assert "the timer for refund" in " ".join(result["unknown_runs"].values())

@@ -179,6 +179,9 @@ def choose_wrapper(function: Any, plain: Any, coroutine: Any, generator: Any, as
     if inspect.isasyncgenfunction(function):
         return functools.wraps(function)(delegating(async_generator))
     chosen = coroutine if is_async(function) else generator if inspect.isgeneratorfunction(function) else plain
+    for name in ("cache_clear", "cache_info", "cache_parameters"):  # which `wraps` does not copy from a cache
+        if hasattr(function, name):
+            setattr(chosen, name, getattr(function, name))
     return functools.wraps(function)(chosen)
 
 

@@ -17,6 +17,7 @@ from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.redaction.secret_names import is_credential_name, is_secret_name
 from backtrail.producers.release.environment import git
 from backtrail.producers.release.manifest import data_files_in_use
+from backtrail.producers.release.named_files import EDITED_BY_OWNERS
 
 MAX_STORED_BYTES: Final = 8 * 1024**2
 _MAX_HASHED_BYTES: Final = 512 * 1024**2
@@ -59,9 +60,6 @@ _APPLICATIONS_KEYS: Final = re.compile(
 _LOG_OR_CACHE: Final = re.compile(r"(?i)\.(?:log|lock)(?:\.[\w-]+)?$|(?:^|[/_.-])(?:caches?|logs|pycache)(?:[/_.-]|$)")
 _STANDARD_LIBRARY: Final = os.path.join(sysconfig.get_path("stdlib"), "")
 _SETTINGS_FILES: Final = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".json")
-_EDITED_BY_OWNERS: Final = re.compile(
-    r"(?i)\.(?:ya?ml|toml|ini|cfg|conf|j2|jinja2?|tmpl)$|config|settings|template|prompt"
-)
 _SETTING: Final = re.compile(
     r"""(?m)((?:^|[{,])[ \t-]*["']?([\w.-]{1,80})["']?[ \t]*[:=][ \t]*)("[^"\n]+"|'[^'\n]+'|[^\s"'#{\[|>][^\n]*)"""
 )
@@ -97,7 +95,7 @@ def is_never_recorded(path: str) -> bool:
 
 def looks_like_settings(path: str) -> bool:
     """Whether a file is more likely something that the agent's owner edits than data that moves on by itself."""
-    return bool(_EDITED_BY_OWNERS.search(portable(path)))
+    return bool(EDITED_BY_OWNERS.search(portable(path)))
 
 
 def portable(path: str) -> str:

@@ -1,4 +1,4 @@
-"""The values that a tool is not given, and reads all the same: from its closure, its object, or a variable that its caller set.
+"""The values that a tool is not given, and reads all the same: from its closure, its object, or a variable that was set for it.
 
 Only plain data counts, and not what differs from one machine to the next, such as addresses and keys.
 """
@@ -14,7 +14,7 @@ from typing import Any, Final
 from backtrail.common.ownership import is_users_class
 from backtrail.producers.port.origins import callers, is_users_frame
 from backtrail.producers.redaction.secret_names import is_secret_name
-from backtrail.producers.release.helpers import Reach, changed_by
+from backtrail.producers.release.helpers import Reach, changed_by, set_from_elsewhere
 
 _MAX_DEPTH: Final = 4
 _MAX_ITEMS: Final = 50  # of one container
@@ -51,6 +51,8 @@ def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=False):
         with suppress(ValueError):  # the cell is empty
             yield from [(name, cell.cell_contents)] if name in reach.own_names else ()
+    for module, name in sorted(set_from_elsewhere(reach.variables)):
+        yield name, vars(sys.modules[module]).get(name)
     # Any other variable of a module may hold what earlier runs left there, which a replay's process lacks.
     for frame in filter(is_users_frame, callers()) if reach.variables else ():
         module = frame.f_globals.get("__name__", "")

@@ -45,15 +45,15 @@ def attachments_in(module: ast.AST) -> list[tuple[list[ast.AST], ast.AST]]:
     return found
 
 
-def _value_of(members: Mapping[str, Any], node: ast.AST) -> Any:
+def value_of(members: Mapping[str, Any], node: ast.AST) -> Any:
     """Of a module's name, or of a path through modules. No object's own code is run."""
-    if isinstance(node, ast.Attribute) and inspect.ismodule(module := _value_of(members, node.value)):
+    if isinstance(node, ast.Attribute) and inspect.ismodule(module := value_of(members, node.value)):
         return vars(module).get(node.attr)
     return members.get(node.id) if isinstance(node, ast.Name) else None
 
 
 def _objects_in(members: Mapping[str, Any], tree: ast.AST) -> Iterator[Any]:
-    values = (_value_of(members, node) for node in ast.walk(tree))
+    values = (value_of(members, node) for node in ast.walk(tree))
     return (value for value in values if value is not None and not inspect.ismodule(value))
 
 

@@ -7,11 +7,9 @@ a value, so the hash is the same on every machine.
 import ast
 import inspect
 import linecache
-import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
 from hashlib import sha256
 from importlib.util import resolve_name
@@ -28,14 +26,18 @@ from backtrail.producers.release.attachments import (
     marks_of_targets,
     marks_of_use,
     runs_unnamed,
+    value_of,
 )
-from backtrail.producers.release.manifest import Entry, data_files_in_use, parsed, sources_of, users_files_imported_by
+from backtrail.producers.release.manifest import Entry, parsed, sources_of, users_files_imported_by
+from backtrail.producers.release.named_files import hashes_of_named_files
 
 _MAX_DEFINITIONS: Final = 2000
 _FUNCTIONS: Final = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ONLY_READS: Final = frozenset(
     ("get", "items", "keys", "values", "copy", "count", "index", "format", "join", "split", "strip", "lower", "upper")
 )
+_BY_ATTRIBUTE: Final = ("getattr", "methodcaller", "attrgetter")
+_BY_VARIABLE: Final = ("globals", "eval")
 _LOADERS: Final = frozenset(
     (
         *("import_module", "__import__", "import_string", "resolve_name", "entry_points"),
@@ -200,6 +202,27 @@ def _named(
                 yield found
 
 
+@lru_cache(maxsize=256)
+def _functions_in(file: str) -> frozenset[str]:
+    """An agent is left out, since no tool calls the agent that has called it."""
+    functions = (node for node in ast.walk(_tree_of(file)) if isinstance(node, _FUNCTIONS))
+    return frozenset(f.name for f in functions if f.name != "main" and "agent" not in map(last_name, f.decorator_list))
+
+
+def _names_looked_up(nodes: Sequence[ast.AST], ways: Collection[str]) -> set[str]:
+    """Those that this code may reach in one of these ways. A name that is worked out may be any function's."""
+    names, starts = set(), set()
+    for call in (node for node in nodes if isinstance(node, ast.Call) and last_name(node) in ways):
+        given = call.args[1] if last_name(call) == "getattr" and call.args[1:] else None
+        if isinstance(given, ast.Constant):
+            names.add(str(given.value))
+        else:
+            first = given.values[0] if isinstance(given, ast.JoinedStr) else getattr(given, "left", None)
+            starts.add(str(first.value).partition("%")[0] if isinstance(first, ast.Constant) else "")
+    files = filter(None, (_file_of(module.__name__) for module in users_modules())) if starts else ()
+    return names | {name for file in files for name in _functions_in(file) if name.startswith(tuple(starts))}
+
+
 def _used_by(definition: _Definition) -> Iterator[_Definition]:
     """A decorator's arguments and the parameters' types count, since a framework validates a call with those.
 
@@ -213,6 +236,8 @@ def _used_by(definition: _Definition) -> Iterator[_Definition]:
     attributes = {each.attr for each in nodes if isinstance(each, ast.Attribute)}
     own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
     read = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
+    attributes |= _names_looked_up(nodes, _BY_ATTRIBUTE)
+    read |= _names_looked_up(nodes, _BY_VARIABLE)
     for name in sorted(read - own):
         yield from _named(definition.module, name, attributes)
     if definition.owner:
@@ -257,15 +282,6 @@ def _definition_of(module: str, code: CodeType | None) -> _Definition | None:
     return None
 
 
-def _hashes_of_named_files(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """Of the release's prompts and settings whose names stand in this code."""
-    texts = (each.value for node in nodes for each in ast.walk(node) if isinstance(each, ast.Constant))
-    names = {os.path.basename(text) for text in texts if isinstance(text, str)}
-    for path in sorted(path for path in data_files_in_use if os.path.basename(path) in names):
-        with suppress(OSError):
-            yield sha256(Path(path).read_bytes()).hexdigest()
-
-
 def _hashes_of_late_imports(functions: Iterable[_Definition]) -> Iterator[str]:
     """A replay never loads a module that only a tool's body imports, so the whole of that module's source counts."""
     for function in (each for each in functions if isinstance(each.node, _FUNCTIONS)):
@@ -299,14 +315,18 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
         if followed == len(found):
             asks_for_subclasses = any(last_name(node) == "__subclasses__" for each in seen for node in ast.walk(each))
             add(_attached_to(found, with_subclasses=asks_for_subclasses))
-    texts = sorted([*map(ast.unparse, seen), *_hashes_of_named_files(seen), *_hashes_of_late_imports(found)])
+    nodes = [each for node in seen for each in ast.walk(node)]
+    files = hashes_of_named_files(nodes, {_file_of(each.module) for each in found})
+    texts = sorted([*map(ast.unparse, seen), *files, *_hashes_of_late_imports(found)])
     changed = {name for each in found if isinstance(each.node, _FUNCTIONS) for name in _changed_in(each.node)}
     return Reach(
         version=sha256("\n".join(texts).encode("utf-8", "replace")).hexdigest()[:16],
         variables=frozenset((each.module, each.name) for each in found if each.name and each.name not in changed),
         own_names=own_names,
         named=frozenset((each.module, each.name) for each in found if each.name),
-        attributes=frozenset(each.attr for node in seen for each in ast.walk(node) if isinstance(each, ast.Attribute)),
+        attributes=frozenset(each.attr for each in nodes if isinstance(each, ast.Attribute)).union(
+            _names_looked_up(nodes, _BY_ATTRIBUTE)
+        ),
         loads_code_by_name=any(
             last_name(each) in _LOADERS
             for definition in found
@@ -328,6 +348,32 @@ def reach_of_members(module: str, name: str, attributes: frozenset[str]) -> Reac
 def reach_of(function: Any, schema: Any = None) -> Reach | None:
     """None if the function is not the user's, or has no source. `schema` is a class that validates its arguments."""
     return _reach(*_module_and_code(function), (schema.__module__, schema.__name__) if schema else ("", ""))
+
+
+@lru_cache(maxsize=256)
+def _set_at_import_of(module: str) -> frozenset[tuple[str, str]]:
+    """The variables of other modules that this one sets as it is imported, by itself or through their functions."""
+    members, found = vars(sys.modules[module]), set()
+    pending = [_tree_of(_file_of(module))]
+    for node in pending:  # the list grows
+        is_for_the_main_program = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+        if not (isinstance(node, _FUNCTIONS) or is_for_the_main_program):
+            pending += ast.iter_child_nodes(node)
+        if isinstance(node, ast.Call) and isinstance(called := value_of(members, node.func), FunctionType):
+            owner, code = _module_and_code(called)
+            found |= {(owner, name) for name in (changed_by(owner, code) if code else ())}
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            found |= {
+                (other.__name__, node.attr) for other in [value_of(members, node.value)] if inspect.ismodule(other)
+            }
+    return frozenset(each for each in found if each[0] != module)
+
+
+@lru_cache(maxsize=4096)
+def set_from_elsewhere(variables: frozenset[tuple[str, str]]) -> frozenset[tuple[str, str]]:
+    """Of these variables, the ones that another module of the user's sets as it is imported."""
+    modules = filter(_file_of, (module.__name__ for module in users_modules()))
+    return variables & {each for module in modules for each in _set_at_import_of(module)}
 
 
 @lru_cache(maxsize=4096)

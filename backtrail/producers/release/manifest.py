@@ -8,6 +8,7 @@ import ast
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
@@ -27,6 +28,7 @@ MAX_FILES: Final = 5000
 
 # Of every release that this process has derived. A run that reads one of them records its hash, not its content.
 data_files_in_use: set[str] = set()
+_MAX_PARSES: Final = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,10 +170,13 @@ def _current_folder(otherwise: Path) -> Path:
 
 
 def parsed(source: bytes | str) -> ast.AST:
-    try:
+    """Before 3.11.8 and 3.12.2, Python raises `SystemError` if another thread has parsed anything meanwhile."""
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for _ in range(_MAX_PARSES - 1):
+            with suppress(SystemError):
+                return ast.parse(source)
         return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return ast.parse("")
+    return ast.Module([], [])
 
 
 def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

@@ -5,6 +5,7 @@ marked lossy. No method of an unknown object is called, not even `repr`, which o
 """
 
 import dataclasses
+import inspect
 import math
 import re
 from base64 import b64encode
@@ -89,6 +90,20 @@ def encode_value(
 
 class _TooLarge(BaseException):
     pass
+
+
+class _NotLoaded:
+    """Stands for a field that only the object's own code could give, as an ORM's row would by a query."""
+
+
+def _field_of(value: object, name: str) -> Any:
+    stored = getattr(value, "__dict__", {})
+    found = stored[name] if name in stored else inspect.getattr_static(value, name)
+    if name in stored or not hasattr(type(found), "__get__"):
+        return found
+    # A descriptor of the user's own, such as a validator, keeps its value under some other name.
+    is_harmless = inspect.ismemberdescriptor(found) or is_users_plain_class(type(found))
+    return getattr(value, name) if is_harmless else _NotLoaded()
 
 
 class _Encoder:
@@ -196,7 +211,7 @@ class _Encoder:
             private = self._optional(value.__pydantic_private__ or {}, depth)
             return form("model", self._items(fields, depth), set=sorted(value.model_fields_set), private=private)
         if dataclasses.is_dataclass(kind):
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+            fields = {field.name: _field_of(value, field.name) for field in dataclasses.fields(kind)}
             return form("dataclass", self._items(fields, depth))
         if (known := library_forms().get(type_name(kind))) and (read := known.read(value)):
             return form("library", self._items(read, depth))

@@ -1,6 +1,7 @@
 """Finds the threads and tasks that a run leaves running. In a server they would go on, and a replay ends without them."""
 
 import asyncio
+import inspect
 import sys
 import threading
 import time
@@ -44,4 +45,7 @@ def tasks_under_way() -> list[str]:
         return []
     others = (task for task in asyncio.all_tasks() - {asyncio.current_task()} if not task.cancelling())
     codes = (getattr(task.get_coro(), "cr_code", None) for task in others)
-    return sorted({f"the task {code.co_name}" for code in codes if code and is_users(code.co_filename)})
+    names = {f"the task {code.co_name}" for code in codes if code and is_users(code.co_filename)}
+    timers = (timer for timer in getattr(asyncio.get_running_loop(), "_scheduled", ()) if not timer.cancelled())
+    codes = (getattr(inspect.unwrap(getattr(t._callback, "func", t._callback)), "__code__", None) for t in timers)
+    return sorted(names | {f"the timer for {code.co_name}" for code in codes if code and is_users(code.co_filename)})

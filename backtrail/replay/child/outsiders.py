@@ -80,7 +80,8 @@ class Outsiders:
                 self._by_port[visitor.getsockname()[1]] = channel = self._player.play(opening.end.id)
                 self._visitors.popleft()
                 self._active_s = time.monotonic()
-                if not visitor.connect_ex(address):
+                # Past the hook, which would take this for a connection that the program makes to itself.
+                if not socket.SocketType.connect_ex(visitor, address):
                     channel.attach(SOCKET, visitor.detach())
 
     def _is_ready_for(self, number: int, sent_us: int) -> bool:

@@ -198,6 +198,9 @@ class Player:
                     replay.observed.differences.append(
                         diverged("never_made", shortfall[0], channel.opening, shortfall[1])
                     )
+            unheard = (item for item in channel.items if item.name == channels.RECEIVE and item.message.frame != CLOSE)
+            if channel.is_a_visitors and next(unheard, None):
+                replay.assume("it ended before all that a visitor sent had come", degrades=True)
             if channel.was_left_unsignalled:
                 what = f"{channel.opening.title} was not sent a signal that the original sent"
                 replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
