@@ -244,7 +244,8 @@ def test_a_server_replays_its_visitors_and_the_signal_that_ended_it_in_a_network
     assert reasons(assert_program_replays(printed, *command, env=env), "effect_not_compared") == []
     edit_app("Answer: ", "Reply: ")
     report = shell("replay", "latest", "--json", "--", *command, env=env).json
-    assert reasons(report, "effect_not_compared") == [
+    assert report["status"] == "COUNTERFACTUAL_REPLAY"
+    assert reasons(report, "wrote_otherwise") == [
         'a visitor\'s POST /ask was answered otherwise: "[-Answer-]{+Reply+}: Hi \\"well\\""'
     ]
 
@@ -444,6 +445,32 @@ def test_a_library_that_asks_for_another_users_rows_or_finds_a_new_file_is_told_
     report = shell("replay", "latest", "--json", "--", *command, "bo", env=env).json
     assert (report["status"], "for other keys" in reasons(report, "other_rows")[0]) == ("PARTIAL_REPLAY", True)
     assert "the program was given other arguments than the original: [-ann-]{+bo+}" in report["assumptions"]
+
+
+INDEXER = """
+import asyncio, json, os, pathlib, time, uuid
+from asking import ask
+
+async def index():
+    start, names = time.time(), sorted(path.name for path in pathlib.Path("input").rglob("*"))
+    print(ask(f"{names} {str(uuid.uuid4())[:4]}")["content"])
+    stats = json.dumps({"overall": time.time() - start + 0.1234567, "pid": os.getpid(), "mode": os.environ["MODE"]})
+    await asyncio.to_thread(pathlib.Path("stats.json").write_text, stats)
+"""
+
+
+def test_an_applications_short_ids_listings_and_timings_leave_its_replay_full_and_nothing_else_does(env):
+    install("indexer", INDEXER)
+    Path("input").mkdir()
+    Path("input/a.txt").touch()
+    printed = record_program("import asyncio, indexer; asyncio.run(indexer.index())", env=env | {"MODE": "quick"})
+    Path("input/b.txt").touch()
+    report = assert_program_replays(printed, env=env | {"MODE": "quick"})
+    assert reasons(report, "effect_not_compared") == [
+        "what a library wrote to stats.json has other times or measurements"
+    ]
+    report = replay_program(**env, MODE="slow")
+    assert (report["status"], "stats.json" in reasons(report, "wrote_otherwise")[0]) == ("PARTIAL_REPLAY", True)
 
 
 def test_a_replay_can_enter_and_truncate_what_only_it_has_made():

@@ -110,7 +110,7 @@ def how_to_answer(observed: Observed) -> str:
     if observed.stopped_at_effect:
         return "it is a side effect, so answer it with --override or --double"
     if any(reason.why in (Why.WROTE_OTHERWISE, Why.NOT_CAPTURED) for reason in observed.reasons):
-        return "first deal with the doubts, which may be why it asked; what native code does belongs in a tool"
+        return "first look at the doubts, which may be why it asked; what is not captured belongs in a tool"
     if observed.stopped and observed.stopped.call.startswith(MODEL):
         return "--live model can answer it"
     if tool := observed.stopped_inside:

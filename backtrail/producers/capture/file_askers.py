@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, Final
@@ -40,6 +41,13 @@ _DRAFT: Final = re.compile(r"(?i)(?=.*\d\d).*\.(?:tmp|temp|part|partial)(?![a-z]
 _temporary: dict[str, bool] = {}
 
 
+class _PoolThread(threading.local):
+    works_for = Party.USER  # who submitted its present work
+
+
+pool_thread: Final = _PoolThread()
+
+
 def _asker(acts_for_its_caller: Callable[[str], object]) -> Party | None:
     for frame in callers():
         module, party = module_of(frame), party_of(frame)
@@ -50,7 +58,7 @@ def _asker(acts_for_its_caller: Callable[[str], object]) -> Party | None:
                 return None
         elif party is not Party.PLUMBING or not acts_for_its_caller(module):
             return party if party in (Party.USER, Party.LIBRARY) else None
-    return Party.USER  # the function itself was handed to a thread
+    return pool_thread.works_for  # the function itself was handed to a thread
 
 
 def reader() -> Party | None:

@@ -26,7 +26,7 @@ _MACHINES: Final = tuple(
     f"/{name}/" for name in ("proc", "sys", "dev", "etc", "run", "var/run", "usr/lib", "usr/share")
 )
 _SYSTEM: Final = re.compile(
-    r"/(?:proc|sys|dev(?!/shm)|s?bin|lib\w*|usr/(?:local/)?(?:s?bin|lib\w*|include)|nix/store|System|Library)(?:/|$)"
+    r"/(?:proc|sys|dev(?!/shm)|s?bin|lib\w*|usr/(?:local/)?(?:s?bin|lib\w*|include)|usr/X11\w*|nix/store|System|Library)(?:/|$)"
     r"|/var/lib/libuuid/|/(?:usr/local/|private/)?etc/(?:\w+/)*mime\.types$"
     r"|/(?:usr/(?:local/)?share|var/cache)/(?:zoneinfo|locale|i18n|ca-certificates|fonts|fontconfig|mime|terminfo|misc|icu"
     r"|python[\w.]*|ssl|crypto-policies)(?:/|$)"

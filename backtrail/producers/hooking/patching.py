@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -60,5 +61,8 @@ def replace_builtin(module: Any, name: str, make: Callable[[Function], Function]
     for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         if original in abilities:
             abilities.add(replacement)
+    globber = getattr(sys.modules.get("glob"), "_StringGlobber", None)  # through which Python 3.13's pathlib lists
+    if getattr(globber, name, None) is original:
+        setattr(globber, name, staticmethod(replacement))
     for members in (vars(each) for each in users_modules()):
         members.update({alias: replacement for alias, value in list(members.items()) if value is original})

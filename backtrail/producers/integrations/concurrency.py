@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
+from backtrail.producers.capture.file_askers import pool_thread, reader
 from backtrail.producers.capture.uncaptured import use_uncaptured
 from backtrail.producers.hooking.guard import contained, hooks_caller
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.gateway import Lane, Scope
-from backtrail.producers.port.origins import is_users_frame, origin
+from backtrail.producers.port.origins import Party, is_users_frame, origin
 from backtrail.producers.port.scope import (
     current,
     current_replay,
@@ -89,7 +90,10 @@ def _submit(submit: Function) -> Function:
         holding: list[bool] = []
         completion: list[int] = []
 
+        submitter = (process.is_the_agent and reader()) or Party.USER
+
         def run() -> Any:
+            pool_thread.works_for = submitter
             try:
                 return _run_in(scope, lane, work, *args, **kwargs)
             finally:

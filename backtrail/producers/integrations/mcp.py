@@ -1,6 +1,7 @@
 """Captures an MCP client's requests. In a replay its transports connect to nothing, and no server is started."""
 
 import importlib
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -128,22 +129,21 @@ def patch_sse(module: Any) -> None:
         return unrecorded
 
 
-def _in_version_2(patch: Callable[[Any], None], module: Any) -> None:
-    """Version 1 is left alone. Its servers are then recorded as any program or HTTP server is."""
-    if process.replays_an_older_run or not outside_run(
-        importlib.import_module("importlib.metadata").version, "mcp"
-    ).startswith("1."):
+def _from_version_2_4(patch: Callable[[Any], None], module: Any) -> None:
+    """An earlier one is left alone. Its servers are then recorded as any program or HTTP server is."""
+    version = outside_run(importlib.import_module("importlib.metadata").version, "mcp")
+    if process.replays_an_older_run or not re.match(r"1\.|2\.[0-3](?!\d)", version):
         patch(module)
 
 
 INTEGRATION: Final = Integration(
     name="mcp",
-    versions="mcp 2",
+    versions="mcp 2.4",
     is_in_version_1=True,
     patches={
-        "mcp.client.session": partial(_in_version_2, patch_session),
-        "mcp.client.sse": partial(_in_version_2, patch_sse),
-        "mcp.client.stdio": partial(_in_version_2, patch_stdio),
-        "mcp.client.streamable_http": partial(_in_version_2, patch_http),
+        "mcp.client.session": partial(_from_version_2_4, patch_session),
+        "mcp.client.sse": partial(_from_version_2_4, patch_sse),
+        "mcp.client.stdio": partial(_from_version_2_4, patch_stdio),
+        "mcp.client.streamable_http": partial(_from_version_2_4, patch_http),
     },
 )

@@ -54,6 +54,8 @@ from backtrail.schemas.keys import StreamKey
 T = TypeVar("T")
 MAX_AMBIENT_READS: Final = 10_000  # a loop that polls the clock must not fill the disk
 MAX_LISTED: Final = 1000  # of each list in a body
+# Of each function of a whole program. An application may use only a few digits of one, which no search would find.
+_IDS_ALWAYS_KEPT: Final = 20
 _MAX_GAPS: Final = 50
 _REPORT_IT: Final = "This is a fault in Backtrail. The `backtrail` logger shows where, at the DEBUG level."
 
@@ -126,7 +128,10 @@ class Recording(RunWriter):
             if not self.closed:
                 self.emit(Ambient(name, self.redactor.label(reader)), [value_content("result", value, None)], (), place)
 
-        if isinstance(value, UUID):
+        if isinstance(value, UUID) and process.is_the_agent and self.memo.counts[reader] < _IDS_ALWAYS_KEPT:
+            self.memo.counts[reader] += 1
+            record()
+        elif isinstance(value, UUID):
             self.drawn.append(Drawn(value.hex[:8].encode(), record))
         elif name.startswith("time.time") and isinstance(value, int | float):
             rounded = (int(value), int(value * 1000)) if name.startswith(ROUNDED_TIME) else ()

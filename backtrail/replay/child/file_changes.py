@@ -11,7 +11,7 @@ from backtrail.producers.port.gateway import FILE_CHANGES, FileChange, Scope
 from backtrail.producers.port.scope import current_lane
 from backtrail.replay.child.reruns import Reruns
 from backtrail.replay.child.state import ReplayState
-from backtrail.replay.matching.comparison import difference
+from backtrail.replay.matching.comparison import differ_only_in_measurements, difference
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.order import Repeated, Span, span_of
 from backtrail.replay.matching.requests import Request, normalised, recorded_request, same, tool_request
@@ -113,6 +113,11 @@ class FileChanges:
                     replay.note_reason(Why.EFFECT_NOT_COMPARED, f"{what}: {unknown.arguments['unknown']}")
                 elif old and new and same(old.request.text, new.request.text):
                     repeated.append(Repeated(old.title, old.span, new.span, waits_its_turn=False))
+                elif (
+                    old and new and not new.is_users and differ_only_in_measurements(old.request.text, new.request.text)
+                ):
+                    what = f"what a library wrote to {new.arguments['path']} has other times or measurements"
+                    replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
                 elif new or not replay.has_stopped:
                     self._note_difference(old, new, is_new_path=key not in recorded)
         return repeated

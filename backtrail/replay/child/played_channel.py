@@ -26,7 +26,7 @@ from backtrail.producers.port.scope import current, current_lane
 from backtrail.producers.values.encoding import encode_value
 from backtrail.replay.child.recorded_messages import Item, Unit, comparable, expected_units, item_of, lines_of
 from backtrail.replay.child.state import ReplayState
-from backtrail.replay.matching.comparison import Difference, difference
+from backtrail.replay.matching.comparison import Difference, differ_only_in_measurements, difference
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.order import Repeated, Span, span_of
 from backtrail.replay.plan import Effect, Why
@@ -110,7 +110,10 @@ class PlayedChannel:
         if found and self.is_a_visitors:
             if not self._has_answered_otherwise:
                 what = f"a visitor's {self._last_request} was answered otherwise: {found.marked()[:200]}"
-                replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
+                then = due.message if due else Message(b"")
+                is_minor = not message.head or differ_only_in_measurements(then.data, message.data)
+                is_minor &= (then.head or {}).get("status") == (message.head or {}).get("status")
+                replay.note_reason(Why.EFFECT_NOT_COMPARED if is_minor else Why.WROTE_OTHERWISE, what)
             self._has_answered_otherwise = True
         elif found:
             self._miss(due, message, found)

@@ -20,6 +20,10 @@ _MAX_SEGMENTS: Final = 24
 _TOKEN: Final = re.compile(r"\w+|\s+|[^\w\s]")
 _STAMP: Final = re.compile(r"_?(?:id|run_id|conversation_id|trace_id|duration|\w*timestamp)")
 ABSENT: Final = object()
+_MEASUREMENT: Final = re.compile(
+    rb"(?i)(?<![\d.])\d{1,20}\.\d{5,20}(?:e-\d+)?|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,]?\d*"
+    rb'|(?:time|duration|elapsed|latency|memory|overhead|_[mn]s|_at|\bpid)\w{0,30}\\{0,7}": ?[\d.e-]+'
+)
 
 
 class Difference(NamedTuple):
@@ -128,3 +132,8 @@ def _common_length(a: str, b: str) -> int:
 def _clip(text: str) -> str:
     half = _MAX_SHOWN_CHARS // 2
     return text if len(text) <= _MAX_SHOWN_CHARS else f"{text[:half]}…{text[-half:]}"
+
+
+def differ_only_in_measurements(old: bytes, new: bytes) -> bool:
+    """In times, durations and the like, which a library reads from clocks that are not recorded."""
+    return _MEASUREMENT.sub(b"", old) == _MEASUREMENT.sub(b"", new)
