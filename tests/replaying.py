@@ -5,8 +5,9 @@ import os
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
-from tests.support import python, shell
+from tests.support import cli, python, shell
 
 _RUNNER = """
 
@@ -35,12 +36,18 @@ def record_app(source, runs=1, **env):
     return run_app(**env)
 
 
+def _replay(*words, env):
+    """The command itself runs in this process, which saves starting one. The replay always has its own."""
+    with mock.patch.dict(os.environ, env):
+        return cli("replay", "latest", "--json", *words).json
+
+
 def replay_app(*options, **env):
-    return shell("replay", "latest", "--agent", "app:main", "--json", *options, env=env).json
+    return _replay("--agent", "app:main", *options, env=env)
 
 
 def replay_program(*options, **env):
-    return shell("replay", "latest", "--json", *options, "--", sys.executable, "app.py", env=env).json
+    return _replay(*options, "--", sys.executable, "app.py", env=env)
 
 
 def assert_replays_in_full(outcome, **env):

@@ -7,6 +7,7 @@ import os
 import grpc
 import pytest
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
@@ -59,6 +60,10 @@ def test_spans_may_come_late_twice_and_children_first_and_a_bad_one_costs_only_i
 
 
 def test_a_request_that_is_too_large_or_malformed_is_refused_with_its_cause():
+    in_text = ExportTraceServiceRequest()
+    in_text.resource_spans.add().scope_spans.add().spans.add().attributes.add().value.string_value = "{}," * 2_000_000
+    under_a_large_resource = request_of(*[span("01")] * 200)
+    under_a_large_resource["resourceSpans"][0]["resource"] = span("01", big="x" * 200_000)
     with serving() as client:
 
         def post(content, kind="application/json", encoding="identity"):
@@ -75,6 +80,8 @@ def test_a_request_that_is_too_large_or_malformed_is_refused_with_its_cause():
             (post(b"{}", "text/plain"), 415, "content type"),
             (post(gzip.compress(bytes(65 * 2**20)), encoding="gzip"), 413, "64 MB"),
             (post(iter([bytes(2**20)] * 65)), 413, "64 MB"),
+            (post(in_text.SerializeToString(), "application/x-protobuf"), 413, "1,000,000 values"),
+            (post(json.dumps(under_a_large_resource).encode()), 413, "resource's attributes"),
         ]
         assert [(status, cause in text) for (status, text), _, cause in cases] == [
             (status, True) for _, status, _ in cases

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 import itertools
+import json
 import multiprocessing.pool
 import os
 import signal
@@ -299,6 +300,14 @@ def test_a_run_is_carried_to_other_processes(module, method):
     assert results("latest") == ["executor", "fork", "pool", "token"]
     assert verified().complete
     assert len(cli("runs", "--json").json) == 1
+
+
+def test_an_outcome_is_traced_to_a_long_text_of_json_within_a_result():
+    body = json.dumps([{"id": number, "city": "Dover"} for number in range(5000)])
+    with backtrail.run() as run:
+        run.outcome = echo({"body": body})["body"][:1000]
+    graph = verified().graph
+    assert [event.body.name for event in graph.targets(graph.outcome)] == ["echo"]
 
 
 def test_a_generator_is_one_run_that_its_consumer_never_sees():

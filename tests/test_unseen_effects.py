@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.replaying import edit_app, record_app
+from tests.replaying import assert_replays_in_full, edit_app, reasons, record_app
 from tests.support import cli, http_server, python
 
 SHOP = """
@@ -314,9 +314,9 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     Path("mail.txt").write_text("Refused")
     module("FEE = 30\ndef cents(): return 10_000", "rates")
     result = gate()
-    reasons = {shop[run]: why for run, why in result["unknown_runs"].items()}
-    assert {name: why for name, why in reasons.items() if name not in why} == {}
-    assert set(shop.values()) - set(reasons) == {name for name in shop.values() if name.startswith("harmless")}
+    unknown = {shop[run]: why for run, why in result["unknown_runs"].items()}
+    assert {name: why for name, why in unknown.items() if name not in why} == {}
+    assert set(shop.values()) - set(unknown) == {name for name in shop.values() if name.startswith("harmless")}
     assert (result["same"], result["passed"]) == (7, False)
 
 
@@ -430,3 +430,15 @@ def test_a_side_effect_that_is_left_to_a_timer_makes_the_run_unknown():
     edit_app("False and", "True and")
     result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
     assert "the timer for refund" in " ".join(result["unknown_runs"].values())
+
+
+def test_a_generator_tool_that_is_sent_a_value_replays_in_full_and_a_gate_does_not_vouch_for_that_value():
+    outcome = record_app("""
+    @backtrail.tool
+    def dialogue(): yield f"found {(yield 'which order?')}"
+    @backtrail.agent
+    def main(): return [next(talk := dialogue()), talk.send("A-17"), *talk]
+    """)
+    assert outcome == ["which order?", "found A-17"]
+    report = assert_replays_in_full(outcome)
+    assert reasons(report, "effect_not_compared") == ["what was sent into the generator dialogue was not compared"]

@@ -25,6 +25,7 @@ from backtrail.producers.importers.transcript import Target
 
 MAX_REQUEST_BYTES: Final = 64 * 1024**2  # as sent, and again once decompressed
 MAX_VALUES: Final = 1_000_000  # of one request: spans, attributes and their parts
+_MAX_REPEATED_BYTES: Final = 32 * 1024**2  # 512 spans, an exporter's usual batch, under a resource of 64 KB
 _MAX_HELD_BYTES: Final = 4 * MAX_REQUEST_BYTES  # of all the requests that are being received
 PROTOBUF: Final = "application/x-protobuf"
 _TOO_LARGE: Final = f"a request may hold at most {MAX_REQUEST_BYTES // 1024**2} MB; send smaller batches"
@@ -90,8 +91,9 @@ def _parse(body: bytes, media: str, encoding: str) -> list[Any]:
         raise HTTPException(413, _TOO_LARGE) from None
     except ValueError as error:
         raise InputError(f"the body cannot be decompressed: {error}") from None
+    # Attributes hold JSON as text, which is parsed too.
     if len(body) > MAX_VALUES and (
-        _has_too_many_fields(body) if media == PROTOBUF else most_values_in(body) > 3 * MAX_VALUES
+        most_values_in(body) > 3 * MAX_VALUES or (media == PROTOBUF and _has_too_many_fields(body))
     ):
         raise HTTPException(413, f"a request may hold at most {MAX_VALUES:,} values; send smaller batches")
     if media != PROTOBUF:
@@ -126,7 +128,11 @@ class Intake:
             return self._receive(tenant, body, media, encoding)
 
     def _receive(self, tenant: str, body: bytes, media: str, encoding: str) -> Response:
-        read = [otlp.read_request(request) for request in _parse(body, media, encoding)]
+        requests = _parse(body, media, encoding)
+        if (repeated := sum(map(otlp.bytes_of_resources_in, requests))) > _MAX_REPEATED_BYTES:
+            what = f"a resource's attributes are stored with each of its spans, which here takes {repeated >> 20} MB"
+            raise HTTPException(413, f"{what}, and the limit is {_MAX_REPEATED_BYTES >> 20}; send smaller batches")
+        read = [otlp.read_request(request) for request in requests]
         rejected = [reason for _, reasons in read for reason in reasons]
         with self._deployment.journal.spooling(self.spool) as sink:
             target = Target(tenant, sink, self._deployment.journal.redactor, self._deployment.settings.tier)

@@ -33,7 +33,8 @@ _WINDOW: Final = 64  # how many unused observations and unanswered requests are 
 _MIN_NEEDLE: Final = 12  # shorter text counts only as a whole JSON string
 _MAX_NEEDLE: Final = 400
 _MAX_SEARCHED: Final = 256 * 1024  # of a request, from its end
-_STRING_VALUE: Final = re.compile(rb'"((?:[^"\\]++|\\.)*+)"(\s*:)?')
+# A string that was cut matches too. Otherwise the search would begin again at each quotation mark within it.
+_STRING_VALUE: Final = re.compile(rb'"((?:[^"\\]++|\\.)*+)(?:"(\s*+:)?|\\?\Z)', re.DOTALL)
 
 
 class _Ask(NamedTuple):

@@ -44,6 +44,12 @@ def read_request(request: Any) -> tuple[list[Span], list[str]]:
     return spans, rejected
 
 
+def bytes_of_resources_in(request: Any) -> int:
+    """Once for each span, as they are stored."""
+    resources = objects(_first(members(request), *_ROOTS))
+    return sum(len(str(each.get("resource"))) * sum(1 for _ in _raw_spans([each])) for each in resources)
+
+
 def _raw_spans(resources: list[Any]) -> Iterator[tuple[dict[str, Any], Any]]:
     for resource in objects(resources):
         for scope in objects(_first(resource, *_SCOPES)):

@@ -83,10 +83,16 @@ async def _settle(ticket: Live | Served, start: Call | None) -> Crossed:
     return Crossed(value, ticket.event)
 
 
+def _note_sent(scope: Scope, call: ToolCall, value: Any) -> None:
+    if value is not None and (replay := scope.gateway.replay):
+        replay.cannot_compare(f"what was sent into the generator {call.name}")
+
+
 def through_generator(scope: Scope, call: ToolCall, start: Call) -> Generator[Any, Any, Any]:
     ticket = open_call(scope, call)
     if isinstance(ticket, Served):
-        yield from ticket.items()
+        for item in ticket.items():
+            _note_sent(scope, call, (yield item))
         ticket.wait()
         return ticket.result()
     return (yield from step_through(_target(ticket, call, lambda _: start()), ticket.inner, ticket.end))
@@ -95,13 +101,13 @@ def through_generator(scope: Scope, call: ToolCall, start: Call) -> Generator[An
 def through_async_generator(scope: Scope, call: ToolCall, start: Call) -> AsyncGenerator[Any, Any]:
     ticket = open_call(scope, call)
     if isinstance(ticket, Served):
-        return _served_items(ticket)
+        return _served_items(scope, call, ticket)
     return step_through_async(_target(ticket, call, lambda _: start()), ticket.inner, ticket.end)
 
 
-async def _served_items(ticket: Served) -> AsyncGenerator[Any, Any]:
+async def _served_items(scope: Scope, call: ToolCall, ticket: Served) -> AsyncGenerator[Any, Any]:
     for item in ticket.items():
-        yield item
+        _note_sent(scope, call, (yield item))
     await ticket.turn()
     ticket.result()
 

@@ -299,6 +299,9 @@ class Replaying(Protocol):
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
         """Say in the report what was stood in for. With `degrades`, the replay is only partial."""
 
+    def cannot_compare(self, what: str) -> None:
+        """This may decide what a side effect does, and is not recorded."""
+
     def lack(self, what: str) -> NoReturn:
         """Stop, because the recording cannot supply this."""
 

@@ -154,6 +154,9 @@ class ReplayState:
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
         self.note_reason(Why.STOOD_IN if degrades else Why.ASSUMED, assumption)
 
+    def cannot_compare(self, what: str) -> None:
+        self.note_reason(Why.EFFECT_NOT_COMPARED, f"{what} was not compared")
+
     def served_as_it_was(self, path: str, *, still_exists: bool) -> None:
         what = f"{portable(path)} was served as it was; on disk it is now {'different' if still_exists else 'absent'}"
         self._note_moved_on(what, may_be_the_releases=still_exists and looks_like_settings(path))
