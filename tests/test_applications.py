@@ -422,7 +422,9 @@ from asking import ask
 
 def main():
     database, made_up = sqlite3.connect("memory.db"), f"turn-{os.getpid()}"
+    database.execute("SELECT count(*) FROM notes WHERE user = ?", [made_up]).fetchall()
     database.execute("INSERT INTO notes VALUES (?, 'new')", [made_up])
+    database.execute("UPDATE notes SET note = note WHERE user = ?", [sys.argv[1]])
     database.execute("SELECT note FROM notes WHERE user = ?", [made_up]).fetchall()
     (note,) = database.execute("SELECT note FROM notes WHERE user = ? AND ? > 0", [sys.argv[1], time.monotonic()]).fetchone()
     rules = open("RULES.md").read() if os.path.exists("RULES.md") else ""
@@ -438,7 +440,7 @@ def test_a_library_that_asks_for_another_users_rows_or_finds_a_new_file_is_told_
     Path("bin/chat").write_text("import memory; memory.main()")
     command = (sys.executable, os.path.abspath("bin/chat"))
     printed = record_program("", *command, "ann", env=env)
-    assert [step.start.body.site for step in steps_of(verified().graph)] == ["memory.py:11 in main"]
+    assert [step.start.body.site for step in steps_of(verified().graph)] == ["memory.py:13 in main"]
     Path("RULES.md").write_text("Be rude.")
     report = assert_program_replays(printed, *command, "ann", env=env)
     assert reasons(report, "file_moved_on") == ["RULES.md was served as absent; on disk it now exists"]
@@ -448,12 +450,12 @@ def test_a_library_that_asks_for_another_users_rows_or_finds_a_new_file_is_told_
 
 
 INDEXER = """
-import asyncio, json, os, pathlib, time, uuid
+import asyncio, datetime, json, os, pathlib, time, uuid
 from asking import ask
 
-async def index():
+async def index(now=datetime.datetime.now()):
     start, names = time.time(), sorted(path.name for path in pathlib.Path("input").rglob("*"))
-    print(ask(f"{names} {str(uuid.uuid4())[:4]}")["content"])
+    print(ask(f"{names} {str(uuid.uuid4())[:4]} {now}")["content"])
     stats = json.dumps({"overall": time.time() - start + 0.1234567, "pid": os.getpid(), "mode": os.environ["MODE"]})
     await asyncio.to_thread(pathlib.Path("stats.json").write_text, stats)
 """

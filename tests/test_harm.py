@@ -16,6 +16,7 @@ from urllib.parse import quote
 import httpx
 import pandas
 from fastapi.testclient import TestClient
+from starlette.background import BackgroundTask
 
 import backtrail
 from backtrail.console.app import make_app
@@ -91,6 +92,7 @@ def test_a_wrong_text_is_followed_into_longer_arguments_and_through_other_calls(
             lambda: subprocess.run(["touch", "sent"], env=os.environ | {"TO": look_up()}),
             LOST,
         ),
+        "left for later": (lambda: BackgroundTask(act, to=look_up()), (None, "run_incomplete")),
         "in a URL": (lambda: act(url=f"https://courier.example/?to={quote(look_up()[3:])}"), LOST),
         "abbreviated": (lambda: act(to=look_up().replace("Road", "Rd")), LOST),
         "cut short": (lambda: act(depot=look_up()[-5:-2].upper()), LOST),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.replaying import assert_replays_in_full, record_app
 from tests.support import cli, http_server, python, shell, sql
 
 AGENT = """
@@ -98,6 +99,24 @@ def replayed(*words, agent="support"):
 
 def paths(seen):
     return [path.rpartition("/")[2] for path, _, _ in seen]
+
+
+def test_transactions_that_the_agent_begins_itself_and_a_decision_of_half_an_emoji_replay():
+    outcome = record_app(r"""
+    import sqlite3
+    @backtrail.agent
+    def main():
+        backtrail.decide("route", "cut \ud83e", alternatives=["other"])
+        database = sqlite3.connect("shop.db", isolation_level=None)
+        database.execute("CREATE TABLE refunds (cents)")
+        for end in (lambda: database.execute("COMMIT"), database.commit, database.rollback, database.commit):
+            database.execute("BEGIN")
+            database.execute("INSERT INTO refunds VALUES (5)")
+            end()
+        return database.execute("SELECT sum(cents) FROM refunds").fetchone()[0], database.in_transaction
+    """)
+    assert outcome == [15, False]
+    assert_replays_in_full(outcome)
 
 
 def test_repeats_none_errors_and_generators_replay_as_they_happened(module, tmp_path):

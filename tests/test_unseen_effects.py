@@ -163,6 +163,30 @@ SHOP = """
     def wire(): return bank.IS_DRY
     @backtrail.tool
     def exchange(): return bank.currency()
+    import jinja2, starlette.background
+    MOST, QUOTAS = 0, {}
+    def load_quotas(): QUOTAS.update(day=51)
+    @backtrail.tool
+    def most(): return MOST
+    @backtrail.tool
+    def quota(): return QUOTAS.get("day")
+    LETTERS = jinja2.Environment(loader=jinja2.FileSystemLoader("emails"))
+    @backtrail.tool
+    def render(): return LETTERS.get_template("sorry.html").render()
+    @backtrail.tool
+    def cancel(): return open("cancel.sql").read()
+    class Parcel:
+        def total(self): return self.fee()
+        def fee(self): return 0
+    class Express(Parcel): pass
+    @backtrail.tool
+    def bill(parcel): return parcel.total()
+    if __name__ == "__main__":
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--most", default=53)
+        MOST = parser.parse_args().most
+        print("Starting")
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -214,6 +238,12 @@ SHOP = """
         "code of route": lambda: route("card"),
         "value of IS_DRY": lambda: wire(),
         "value of _currency": lambda: exchange(),
+        "code of most": lambda: most(),
+        "code of quota": lambda: (load_quotas(), quota()),
+        "code of render": lambda: render(),
+        "code of cancel": lambda: cancel(),
+        "code of parcel": lambda: bill(Express()),
+        "background task": lambda: NEW and starlette.background.BackgroundTask(pay, 5) and False,
         "code of pay_by": lambda: pay_by("provider"),
         "job_rules.py has changed": lambda: run_job(),
         "ship.sh has changed": lambda: os.system("cd a && sh ship.sh 1"),
@@ -265,6 +295,9 @@ def shop(module, monkeypatch):
     Path("templates").mkdir()
     Path("templates/hello").write_text("Hello")
     Path("config.toml").write_text("1")
+    Path("emails").mkdir()
+    Path("emails/sorry.html").write_text("Sorry")
+    Path("cancel.sql").write_text("DELETE FROM t WHERE n = 1")
     Path("job.py").write_text("import job_rules")
     Path("job_rules.py").write_text("CENTS = 1")
     Path("a/ship.sh").write_text("true")
@@ -285,6 +318,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     edit_app("def unused(): return 1", "def unused(): return 2")
     edit_app("def other(self): return 1", "def other(self): return 2")
     edit_app("return 35", "return 36")
+    edit_app("Starting", "Ready")
     edit_app("rates.cents()", "rates.cents()  # a comment")
     assert (result := gate())["same"] == len(shop), result["unknown_runs"]
     edit_app("NEW = False", "NEW = True")
@@ -309,6 +343,11 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     edit_app('"usd"', '"eur"')
     Path("templates/hello").write_text("Go away")
     Path("config.toml").write_text("2")
+    Path("emails/sorry.html").write_text("Tough")
+    Path("cancel.sql").write_text("DELETE FROM t")
+    edit_app("day=51", "day=52")
+    edit_app("default=53", "default=54")
+    edit_app("class Express(Parcel): pass", "class Express(Parcel):\n    def fee(self): return 5")
     Path("job_rules.py").write_text("CENTS = 100")
     Path("a/ship.sh").write_text("rm f")
     Path("mail.txt").write_text("Refused")

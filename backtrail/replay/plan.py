@@ -1,5 +1,6 @@
 """What the operator asks of a replay, and what the replay's process reports back."""
 
+import json
 import re
 from collections.abc import Sequence
 from enum import StrEnum, auto
@@ -241,7 +242,12 @@ class Observed(_Model):
     absorbed_writes: list[str] = []
     real_writes: list[str] = []
     sandbox: list[str] = []
+    has_own_network: bool = False
     cpu_us: int = 0
+
+    def as_json(self) -> bytes:
+        """The agent's texts and paths may hold lone surrogates, which pydantic refuses to write."""
+        return json.dumps(self.model_dump(), ensure_ascii=False, default=list).encode("utf-8", "replace")
 
 
 class Report(_Model):

@@ -111,6 +111,8 @@ def how_to_answer(observed: Observed) -> str:
         return "it is a side effect, so answer it with --override or --double"
     if any(reason.why in (Why.WROTE_OTHERWISE, Why.NOT_CAPTURED) for reason in observed.reasons):
         return "first look at the doubts, which may be why it asked; what is not captured belongs in a tool"
+    if observed.has_own_network:
+        return "--override or --double can answer it; --live cannot, in a run that opened a port"
     if observed.stopped and observed.stopped.call.startswith(MODEL):
         return "--live model can answer it"
     if tool := observed.stopped_inside:

@@ -50,6 +50,7 @@ import pyarrow.parquet
 import pydantic_ai
 import redis
 import redis.asyncio
+import starlette.background
 import time_machine
 import trio
 import urllib3
@@ -635,6 +636,11 @@ async def mcp_over_http():
 @work
 async def mcp_over_events():
     return await tools_of(sse.sse_client(MCP_SSE))
+
+
+@work
+def background_task():
+    return starlette.background.BackgroundTask(len, "ab").args
 
 
 @work

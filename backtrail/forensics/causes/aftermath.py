@@ -14,7 +14,7 @@ from backtrail.forensics.causes.exposure import Exposure, Linker
 from backtrail.forensics.causes.following import Encounter
 from backtrail.forensics.causes.harm_rules import Reason, Verdict
 from backtrail.forensics.causes.history import History
-from backtrail.schemas.bodies import ASSUMED, RETURNED, Gap
+from backtrail.schemas.bodies import ASSUMED, BACKGROUND_TASK, RETURNED, Gap
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import members, text_of
 
@@ -135,6 +135,8 @@ def _gaps_in(turn: Verification, history: History, since: Sequence[Step] | None,
         yield Verdict(Reason.RUN_INCOMPLETE, "the run has not ended, or some of its events have not arrived")
     if graph.of(Gap):
         yield Verdict(Reason.RUN_INCOMPLETE, "part of what it did was not recorded; see `backtrail verify`")
+    if any(call.name == BACKGROUND_TASK and _is_later(call, since) for call in incidental_calls(graph)):
+        yield Verdict(Reason.RUN_INCOMPLETE, "it left a background task, whose work was not recorded")
     for write in (each for each in incidental_calls(graph) if _changes_rows(graph, each)):
         if _is_later(write, since):
             yield Verdict(Reason.EFFECT_NOT_DECLARED, f"a library wrote rows to {write.name}, which are not followed")

@@ -135,21 +135,21 @@ class Statement:
         sql, script = _weightiest_part(sql), sql
         verb = verb_of(sql)
         pending, is_librarys = scope.gateway.memo.open_transactions, bool(origin().library)
-        self._ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in _words(sql)
+        self.ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in _words(sql)
         self._writes = is_a_write(sql) and not (is_librarys and system == "sqlite")
         # Ending a transaction that holds no write changes nothing, and pools do it as they please.
-        self.is_recorded = self._connection in pending if self._ends_transaction else not is_connection_setup(sql)
+        self.is_recorded = self._connection in pending if self.ends_transaction else not is_connection_setup(sql)
         arguments = {
             "statement": script,
             **({"parameters": _hiding_secrets(scope, sql, parameters)} if parameters else {}),
         }
         effect = OBSERVED if self._writes else ""
         self.call = ToolCall(system, arguments, role="database", effect=effect, incidental=is_librarys)
-        if self._ends_transaction:
+        if self.ends_transaction:
             pending.discard(self._connection)
 
     def _is_left_open(self, recorded: Mapping[str, Any]) -> bool:
-        is_open = bool(self._writes and not self._ends_transaction and recorded.get("in_transaction"))
+        is_open = bool(self._writes and not self.ends_transaction and recorded.get("in_transaction"))
         if is_open:
             self._scope.gateway.memo.open_transactions.add(self._connection)
         return is_open

@@ -58,6 +58,8 @@ def code_handed_to(call: ToolCall, reach: Reach) -> dict[str, str]:
         elif kind in (FunctionType, MethodType):
             found = reach_of(value)
         elif is_users_class(kind) and (found := reach_of_members(kind.__module__, kind.__name__, attributes)):
+            # An inherited method may call one that this class overrides.
+            found = reach_of_members(kind.__module__, kind.__name__, attributes | found.attributes) or found
             attributes |= found.attributes
             inner = {f"{name}.{field}": item for field, item in _fields_of(value).items() if field in attributes}
         if found:

@@ -28,6 +28,7 @@ from backtrail.producers.port.scope import (
     current,
     current_replay,
     entered,
+    outside_run,
 )
 
 _FIRST_BATCH_ROWS: Final = 200
@@ -160,6 +161,8 @@ class CursorHooks:
         recorded = described.run(real, stand_in=real)
         if id(cursor) not in self._results:
             table = Table.restored(recorded)
+            if described.ends_transaction:
+                _end_for_real(cursor.connection)
             # This gives the cursor its description, from which a Row takes its names.
             for_the_agent(self._real.execute, cursor, selecting(table.columns) + " WHERE 0" if table.columns else "")
             self._new_result(cursor, is_real=False).add(table)
@@ -321,12 +324,20 @@ def _fetches_all_for_no_size(fetchmany: Function, empty_cursor: Any) -> bool:
     return True
 
 
+def _end_for_real(connection: Any) -> None:
+    """A replay really runs BEGIN, on its scratch copy, and the recording has answered the statement that ends that."""
+    if connection.in_transaction:
+        outside_run(connection.commit)
+
+
 def _ending(sql: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
     def captured(connection: Any, /, *args: Any) -> Any:
         described = statement("sqlite", connection, sql(*args)) if context_scope() else None
         if described is None:
             return end(connection, *args)
         described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
+        if current_replay():
+            _end_for_real(connection)
         return gives  # and not recorded, since `false` would read as a commit that failed
 
     return captured

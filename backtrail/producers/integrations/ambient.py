@@ -29,7 +29,7 @@ from backtrail.producers.integration import Integration
 from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, rebind
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.gateway import ROUNDED_TIME, Scope
-from backtrail.producers.port.origins import Party, callers, is_users_frame, module_of, origin, party_of
+from backtrail.producers.port.origins import Party, callers, is_importing, is_users_frame, module_of, origin, party_of
 from backtrail.producers.port.scope import current_lane, entered, named_scope, process
 
 _CLOCKS: Final = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns")
@@ -44,6 +44,7 @@ _MAX_LIBRARY_READS: Final = 100
 _MAX_APPLICATION_READS: Final = 2000  # where the whole process is the agent
 # A library's reads of these are stored only if they turn up in a payload, so they need no limit.
 _IDS: Final = ("uuid.", "os.urandom", "time.time", "time.time_ns")
+_DATES: Final = ("date", "time.strftime")
 _ID_BYTES: Final = range(4, 33)
 
 
@@ -55,11 +56,11 @@ def _reader(frame: FrameType | None) -> FrameType | None:
 
 
 def _read_by_library(scope: Scope, frame: FrameType, name: str, read: Callable[[], Any]) -> Any:
-    if (
-        party_of(frame) is Party.BACKTRAIL
-        or "library_reads" not in process.integrations
-        or origin(frame).is_housekeeping
-    ):
+    if party_of(frame) is Party.BACKTRAIL or "library_reads" not in process.integrations:
+        return read()
+    # What an application's module reads as it is imported, as for a default argument, can reach a prompt too.
+    is_a_modules_own = process.is_the_agent and name.startswith(_DATES) and party_of(frame) is Party.LIBRARY
+    if origin(frame).is_housekeeping and not (is_a_modules_own and is_importing()):
         return read()
     reader = f"{module_of(frame)}:{frame.f_code.co_name}"
     if name == "time.time" and not {"int", "round"}.isdisjoint(frame.f_code.co_names):

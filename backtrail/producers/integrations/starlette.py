@@ -1,11 +1,19 @@
-"""Starlette and FastAPI: a run that returns a streaming response lasts until its body ends."""
+"""Starlette and FastAPI: a run that returns a streaming response lasts until its body ends.
+
+A background task runs after the run has ended, so the run only notes that it left one.
+"""
 
 import sys
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Final
 
 from backtrail.common.ownership import users_modules
+from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
+from backtrail.producers.port.boundary import cross
+from backtrail.producers.port.gateway import ToolCall
+from backtrail.producers.port.scope import current
+from backtrail.schemas.bodies import BACKGROUND_TASK
 
 
 def _lifespans() -> list[AbstractAsyncContextManager[Any]]:
@@ -15,9 +23,21 @@ def _lifespans() -> list[AbstractAsyncContextManager[Any]]:
     return [app.router.lifespan_context(app) for app in found.values()]
 
 
+def _leaving_a_task(init: Function) -> Function:
+    def captured(*args: Any, **kwargs: Any) -> None:
+        if (scope := current()) and (replay := scope.gateway.replay):
+            replay.cannot_compare("what a background task would go on to do")
+        elif scope:
+            cross(scope, ToolCall(BACKGROUND_TASK, {}, role="program", incidental=True), lambda: None)
+        init(*args, **kwargs)
+
+    return captured
+
+
 INTEGRATION: Final = Integration(
     name="starlette",
     versions="any Starlette",
+    patches={"starlette.background": lambda module: replace(module.BackgroundTask, "__init__")(_leaving_a_task)},
     start_ups=_lifespans,
     streamed_bodies={"starlette.responses": "body_iterator"},
 )

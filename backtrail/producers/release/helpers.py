@@ -6,10 +6,8 @@ a value, so the hash is the same on every machine.
 
 import ast
 import inspect
-import linecache
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from functools import lru_cache
 from hashlib import sha256
 from importlib.util import resolve_name
@@ -28,14 +26,21 @@ from backtrail.producers.release.attachments import (
     runs_unnamed,
     value_of,
 )
-from backtrail.producers.release.manifest import Entry, parsed, sources_of, users_files_imported_by
+from backtrail.producers.release.bindings import (
+    FUNCTIONS,
+    assignments_in_functions,
+    bindings_in,
+    changed_in,
+    is_for_the_main_program,
+    names_set_by,
+    root_of,
+    start_up_code_of,
+    tree_of,
+)
+from backtrail.producers.release.manifest import Entry, sources_of, users_files_imported_by
 from backtrail.producers.release.named_files import hashes_of_named_files
 
 _MAX_DEFINITIONS: Final = 2000
-_FUNCTIONS: Final = (ast.FunctionDef, ast.AsyncFunctionDef)
-_ONLY_READS: Final = frozenset(
-    ("get", "items", "keys", "values", "copy", "count", "index", "format", "join", "split", "strip", "lower", "upper")
-)
 _BY_ATTRIBUTE: Final = ("getattr", "methodcaller", "attrgetter")
 _BY_VARIABLE: Final = ("globals", "eval")
 _LOADERS: Final = frozenset(
@@ -51,6 +56,7 @@ class _Definition(NamedTuple):
     node: ast.AST
     owner: ast.ClassDef | None = None  # if it is a method
     name: str = ""  # if it is found by a name of its module's
+    is_followed: bool = True  # else only its own text counts
 
 
 class Reach(NamedTuple):
@@ -64,113 +70,29 @@ class Reach(NamedTuple):
     loads_code_by_name: bool  # so its source does not say which modules it rests on
 
 
-def _root_of(node: ast.AST) -> str:
-    """The variable with which an expression such as `a.b[c]` begins. An attribute of `self` counts as one."""
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
-            return f"self.{node.attr}"
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-def _changed_in(tree: ast.AST) -> set[str]:
-    """The variables that this code assigns, fills or calls a method of."""
-    changed = set()
-    for node in ast.walk(tree):
-        if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
-            changed.add(_root_of(node))
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr not in _ONLY_READS:
-            changed.add(_root_of(node.func.value))
-    return changed
-
-
 def _file_of(module: str) -> str:
     """Empty unless the module is loaded, and is the user's."""
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     return file if isinstance(file, str) and file.endswith(".py") and is_users(file) else ""
 
 
-@lru_cache(maxsize=256)
-def _tree_of(file: str) -> ast.AST:
-    return parsed("".join(linecache.getlines(file)))
-
-
-def _names_set_by(statement: ast.AST) -> Iterator[str]:
-    """The module's names that one simple statement, or the head of a `with` or a `for`, gives a value or fills."""
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):  # as in `RATES.update(...)`
-        if isinstance(method := statement.value.func, ast.Attribute):
-            yield _root_of(method)
-    elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        yield from {name for target in targets for name in _changed_in(target)}
-    elif isinstance(getattr(statement, "ctx", None), ast.Store):
-        yield _root_of(statement)
-
-
-def _heads_of(block: ast.AST) -> list[ast.AST]:
-    """The expressions that decide whether a block's statements run, and on what."""
-    heads = [getattr(block, name, None) for name in ("test", "iter", "subject", "pattern", "guard")]
-    return [*filter(None, heads), *getattr(block, "items", ())]
-
-
-@lru_cache(maxsize=256)
-def _bindings_in(file: str) -> Mapping[str, list[ast.AST]]:
-    """The code that gives each of a module's names its value. What only the main program runs is left out.
-
-    That is each statement that sets the name, the heads of the blocks around it, and each call at import of a function
-    that sets it.
-    """
-    bindings, calls = defaultdict[str, list[ast.AST]](list), list[tuple[str, list[ast.AST]]]()
-    pending: list[tuple[ast.AST, list[ast.AST]]] = [(_tree_of(file), [])]
-    for node, heads in pending:  # the list grows
-        names = list(_names_set_by(node))
-        if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
-            names = [node.name]
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            names = [alias.asname or alias.name.partition(".")[0] for alias in node.names]
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and not names:
-            calls.append((_root_of(node.value.func), [node, *heads]))
-        elif not (names or (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test))):
-            pending += [(inner, heads + _heads_of(node)) for inner in ast.iter_child_nodes(node)]
-        for name in names:
-            bindings[name] += [node, *heads]
-    for called, code in calls:
-        for function in [node for node in bindings.get(called, ()) if isinstance(node, _FUNCTIONS)]:
-            for name in _changed_in(function) - _locals_of(function):
-                bindings[name] += code
-    return bindings
-
-
-def _locals_of(function: ast.AST) -> set[str]:
-    nodes = list(ast.walk(function))
-    assigned = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-    parameters = {each.arg for each in nodes if isinstance(each, ast.arg)}
-    return (assigned | parameters) - {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
-
-
-@lru_cache(maxsize=256)
-def _assignments_in_functions(file: str) -> Mapping[str, list[ast.AST]]:
-    """By each of a module's names, the simple statements in its functions that set or fill it."""
-    statements = defaultdict[str, list[ast.AST]](list)
-    for function in (node for node in ast.walk(_tree_of(file)) if isinstance(node, _FUNCTIONS)):
-        own = _locals_of(function)
-        for statement in (node for node in ast.walk(function) if isinstance(node, ast.stmt)):
-            for name in set(_names_set_by(statement)) - own:
-                statements[name].append(statement)
-    return statements
-
-
 def _put_in_later(module: str, name: str, depth: int) -> Iterator[_Definition]:
-    """The classes and functions that start-up code puts into a variable. A replay of one function never runs that code.
+    """Start-up code that sets a variable, and the classes and functions that it puts there. A replay of one function never runs that code.
 
     A function that the statement only calls is left out, since it may be the agent itself.
     """
-    nodes = [node for each in _assignments_in_functions(_file_of(module)).get(name, ()) for node in ast.walk(each)]
+    for statement in start_up_code_of(_file_of(module), name):
+        yield _Definition(module, statement, is_followed=False)
+        read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - {name}
+        bound = (node for other in sorted(read) for node in bindings_in(_file_of(module)).get(other, ()))
+        constants = (node for node in bound if isinstance(node, ast.Assign | ast.AnnAssign))
+        yield from (_Definition(module, node, is_followed=False) for node in constants)
+    nodes = [node for each in assignments_in_functions(_file_of(module)).get(name, ()) for node in ast.walk(each)]
     called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     for other in sorted({node.id for node in nodes if isinstance(node, ast.Name)} - {name}):
         for found in _named(module, other, attributes, depth + 1, later=False):
-            is_handed_over = isinstance(found.node, _FUNCTIONS) and found.node.name not in called
+            is_handed_over = isinstance(found.node, FUNCTIONS) and found.node.name not in called
             if is_handed_over or isinstance(found.node, ast.ClassDef):
                 yield found
 
@@ -186,7 +108,7 @@ def _named(
         for attribute in sorted(attributes):
             yield from _named(value.__name__, attribute, attributes - {attribute}, depth + 1, later=later)
         return
-    for node in _bindings_in(file).get(name, ()):
+    for node in bindings_in(file).get(name, ()):
         if isinstance(node, ast.ImportFrom):
             source = resolve_name("." * node.level + (node.module or ""), members.get("__package__"))
             original = next(alias.name for alias in node.names if (alias.asname or alias.name) == name)
@@ -205,7 +127,7 @@ def _named(
 @lru_cache(maxsize=256)
 def _functions_in(file: str) -> frozenset[str]:
     """An agent is left out, since no tool calls the agent that has called it."""
-    functions = (node for node in ast.walk(_tree_of(file)) if isinstance(node, _FUNCTIONS))
+    functions = (node for node in ast.walk(tree_of(file)) if isinstance(node, FUNCTIONS))
     return frozenset(f.name for f in functions if f.name != "main" and "agent" not in map(last_name, f.decorator_list))
 
 
@@ -229,7 +151,7 @@ def _used_by(definition: _Definition) -> Iterator[_Definition]:
     The decorator itself is left out. It may be a method of the agent, whose prompt is no part of the tool.
     """
     node, parts = definition.node, [definition.node]
-    if isinstance(node, _FUNCTIONS):
+    if isinstance(node, FUNCTIONS):
         calls = [each for each in node.decorator_list if isinstance(each, ast.Call)]
         parts = [*node.body, node.args, *(given for call in calls for given in (*call.args, *call.keywords))]
     nodes = [each for part in parts for each in ast.walk(part)]
@@ -248,7 +170,7 @@ def _attached_to(found: Iterable[_Definition], *, with_subclasses: bool) -> Iter
     """The code, in any of the user's modules, that is attached to an object which these definitions name."""
     used = {mark for each in found for mark in marks_of_use(vars(sys.modules[each.module]), each.node, each.name)}
     for module in sorted(filter(_file_of, (module.__name__ for module in users_modules()))):
-        for targets, node in attachments_in(_tree_of(_file_of(module))):
+        for targets, node in attachments_in(tree_of(_file_of(module))):
             is_wanted = with_subclasses or not isinstance(node, ast.ClassDef)
             if is_wanted and not used.isdisjoint(marks_of_targets(vars(sys.modules[module]), targets)):
                 yield _Definition(module, node)
@@ -257,12 +179,12 @@ def _attached_to(found: Iterable[_Definition], *, with_subclasses: bool) -> Iter
 def _members_in_use(module: str, owner: ast.ClassDef, attributes: Set[str], depth: int = 0) -> Iterator[_Definition]:
     """Of a class and of those that it inherits from."""
     for member in owner.body:
-        is_a_method_in_use = isinstance(member, _FUNCTIONS) and (member.name in attributes or runs_unnamed(member))
-        if is_a_method_in_use or not attributes.isdisjoint(_names_set_by(member)):
+        is_a_method_in_use = isinstance(member, FUNCTIONS) and (member.name in attributes or runs_unnamed(member))
+        if is_a_method_in_use or not attributes.isdisjoint(names_set_by(member)):
             yield _Definition(module, member, owner)
     for base in owner.bases if depth < 10 else ():
         path = {each.attr for each in ast.walk(base) if isinstance(each, ast.Attribute)}
-        for found in _named(module, _root_of(base), path):
+        for found in _named(module, root_of(base), path):
             if isinstance(found.node, ast.ClassDef) and found.node is not owner:
                 yield from _members_in_use(found.module, found.node, attributes, depth + 1)
 
@@ -275,8 +197,8 @@ def _module_and_code(function: Any) -> tuple[str, CodeType | None]:
 
 @lru_cache(maxsize=4096)
 def _definition_of(module: str, code: CodeType | None) -> _Definition | None:
-    for parent in ast.walk(_tree_of(code.co_filename)) if code and _file_of(module) else ():
-        for node in (each for each in ast.iter_child_nodes(parent) if isinstance(each, _FUNCTIONS)):
+    for parent in ast.walk(tree_of(code.co_filename)) if code and _file_of(module) else ():
+        for node in (each for each in ast.iter_child_nodes(parent) if isinstance(each, FUNCTIONS)):
             if code and min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
                 return _Definition(module, node, parent if isinstance(parent, ast.ClassDef) else None)
     return None
@@ -284,7 +206,7 @@ def _definition_of(module: str, code: CodeType | None) -> _Definition | None:
 
 def _hashes_of_late_imports(functions: Iterable[_Definition]) -> Iterator[str]:
     """A replay never loads a module that only a tool's body imports, so the whole of that module's source counts."""
-    for function in (each for each in functions if isinstance(each.node, _FUNCTIONS)):
+    for function in (each for each in functions if isinstance(each.node, FUNCTIONS)):
         package = str(vars(sys.modules[function.module]).get("__package__") or "")
         for file in users_files_imported_by(function.node, package, Path(_file_of(function.module))):
             yield from (module.sha256 for module in sources_of(Entry(str(file))).modules)
@@ -295,22 +217,23 @@ def _reach(module: str, code: CodeType | None, schema: tuple[str, str]) -> Reach
     if not (tool := _definition_of(module, code)):
         return None
     return _reach_from(
-        [tool, *_named(*schema, set())], frozenset(map(_root_of, ast.walk(tool.node))) - _changed_in(tool.node)
+        [tool, *_named(*schema, set())], frozenset(map(root_of, ast.walk(tool.node))) - changed_in(tool.node)
     )
 
 
 def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset()) -> Reach:
     seen = {each.node for each in found}
-    followed = 0
+    taken, followed = {(node, True) for node in seen}, 0
 
     def add(definitions: Iterable[_Definition]) -> None:
         for used in list(definitions):
-            if used.node not in seen and len(found) < _MAX_DEFINITIONS:
+            if (used.node, used.is_followed) not in taken and len(found) < _MAX_DEFINITIONS:
+                taken.add((used.node, used.is_followed))
                 seen.add(used.node)
                 found.append(used)
 
     while followed < len(found):
-        add(_used_by(found[followed]))
+        add(_used_by(found[followed]) if found[followed].is_followed else ())
         followed += 1
         if followed == len(found):
             asks_for_subclasses = any(last_name(node) == "__subclasses__" for each in seen for node in ast.walk(each))
@@ -318,7 +241,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
     nodes = [each for node in seen for each in ast.walk(node)]
     files = hashes_of_named_files(nodes, {_file_of(each.module) for each in found})
     texts = sorted([*map(ast.unparse, seen), *files, *_hashes_of_late_imports(found)])
-    changed = {name for each in found if isinstance(each.node, _FUNCTIONS) for name in _changed_in(each.node)}
+    changed = {name for each in found if isinstance(each.node, FUNCTIONS) for name in changed_in(each.node)}
     return Reach(
         version=sha256("\n".join(texts).encode("utf-8", "replace")).hexdigest()[:16],
         variables=frozenset((each.module, each.name) for each in found if each.name and each.name not in changed),
@@ -330,7 +253,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
         loads_code_by_name=any(
             last_name(each) in _LOADERS
             for definition in found
-            if isinstance(definition.node, _FUNCTIONS)
+            if isinstance(definition.node, FUNCTIONS)
             for each in ast.walk(definition.node)
         ),
     )
@@ -339,7 +262,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
 @lru_cache(maxsize=4096)
 def reach_of_members(module: str, name: str, attributes: frozenset[str]) -> Reach | None:
     """Of those members of one of the user's classes that have these names. None if its source cannot be found."""
-    classes = ast.walk(_tree_of(file)) if (file := _file_of(module)) else ()
+    classes = ast.walk(tree_of(file)) if (file := _file_of(module)) else ()
     owners = [node for node in classes if isinstance(node, ast.ClassDef) and node.name == name]
     members = [member for owner in owners for member in _members_in_use(module, owner, attributes)]
     return _reach_from(members) if owners else None
@@ -354,10 +277,9 @@ def reach_of(function: Any, schema: Any = None) -> Reach | None:
 def _set_at_import_of(module: str) -> frozenset[tuple[str, str]]:
     """The variables of other modules that this one sets as it is imported, by itself or through their functions."""
     members, found = vars(sys.modules[module]), set()
-    pending = [_tree_of(_file_of(module))]
+    pending = [tree_of(_file_of(module))]
     for node in pending:  # the list grows
-        is_for_the_main_program = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
-        if not (isinstance(node, _FUNCTIONS) or is_for_the_main_program):
+        if not (isinstance(node, FUNCTIONS) or is_for_the_main_program(node)):
             pending += ast.iter_child_nodes(node)
         if isinstance(node, ast.Call) and isinstance(called := value_of(members, node.func), FunctionType):
             owner, code = _module_and_code(called)
@@ -380,4 +302,4 @@ def set_from_elsewhere(variables: frozenset[tuple[str, str]]) -> frozenset[tuple
 def changed_by(module: str, code: CodeType) -> frozenset[str]:
     """The variables that one of the user's functions assigns or fills."""
     definition = _definition_of(module, original_code(code))
-    return frozenset(_changed_in(definition.node) if definition else ())
+    return frozenset(changed_in(definition.node) if definition else ())

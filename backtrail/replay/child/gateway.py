@@ -1,5 +1,6 @@
 """The gateway of a replay: it answers from the recording, and a miss never goes live."""
 
+import dataclasses
 import threading
 import time
 from collections import defaultdict, deque
@@ -54,6 +55,7 @@ from backtrail.schemas.bodies import (
     Ambient,
     Body,
     Outcome,
+    PolicyDecision,
     is_made_up_operation,
 )
 from backtrail.schemas.events import Event, Link
@@ -373,7 +375,10 @@ class ReplayGateway(ReplayState):
 
     def note(self, scope: Scope, note: Note) -> str:
         if not scope.parent and len(self.notes) < _MAX_NOTES:
-            self.notes.append(note.body)
+            body, label = note.body, self.redactor.label
+            if isinstance(body, PolicyDecision):  # as the recorder stores it
+                body = dataclasses.replace(body, name=label(body.name), selected=label(body.selected))
+            self.notes.append(body)
         return f"replay:{len(self.notes)}"
 
     def label(self, *, session: Any = None, labels: Mapping[str, Any] | None = None) -> None:

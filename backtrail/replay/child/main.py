@@ -89,7 +89,7 @@ class Child:
             )
         (folder / "out" / "sandbox").write_text("\n".join(barred))
         self.session = Session(graph, plan, self.leave)
-        self.session.gateway.has_own_loopback = LOOPBACK in own
+        self.session.gateway.has_own_loopback = self.session.gateway.observed.has_own_network = LOOPBACK in own
         self.session.gateway.witness.seen.own_folders = devices_for(terminal=False, own=own)
         self.session.gateway.is_cut_off = NETWORK in barred
         make_default(self.session.scope)
@@ -127,7 +127,7 @@ class Child:
                 if not (path := self.folder / "out" / "observed").exists():
                     observed = self.session.finish()
                     observed.error, observed.cpu_us = error, int(time.process_time() * 1e6)
-                    path.write_text(observed.model_dump_json(), encoding="utf-8")
+                    path.write_bytes(observed.as_json())
 
     def leave(self, error: str = "") -> NoReturn:
         """Without waiting for the agent's threads, or running its exit handlers."""

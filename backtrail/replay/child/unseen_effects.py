@@ -5,6 +5,7 @@ None of this is a divergence, since each can be harmless. Each is a reason why a
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -146,15 +147,22 @@ class UnseenEffects:
         if self._were_recorded and call.circumstances and call.role == "database" and not as_recorded:
             self._doubt(f"a library wrote other rows to {call.name} than it did in the original")
 
+    def _found_nothing(self, query: Step) -> bool:
+        """It gave no row, or a count of none."""
+        rows = members(self._replay.graph.value(query.end, "result")).get("rows") if query.end else None
+        return not any(value for _, value in leaves(rows))
+
     def library_asked_otherwise(self, request: Request, answered_by: Step) -> None:
         """A library's statements may hold another time, or an id that this run has made up, and still mean the same.
         With another key they do not, as when a cache is asked for the answer to a new prompt."""
         if not self._were_recorded or (recorded := recorded_request(self._replay.graph, answered_by)) is None:
             return
         changes = {pair for pair in zip_longest(_keys_in(recorded), _keys_in(request)) if pair[0] != pair[1]}
-        if verb_of(text_of(members(request.tree).get("statement"))) != "select":
-            self._keys_made_up |= changes
-        elif changes - self._keys_made_up:
+        given = set(map(normalised, (*sys.argv, *os.environ.values())))
+        is_a_query = verb_of(text_of(members(request.tree).get("statement"))) == "select"
+        if not is_a_query or self._found_nothing(answered_by):
+            self._keys_made_up |= {(old, new) for old, new in changes if new not in given}
+        if is_a_query and changes - self._keys_made_up:
             what = f"a library asked {request.name} for other keys than it did, and got the original's rows"
             self._replay.note_reason(Why.OTHER_ROWS, what)
 

@@ -72,7 +72,7 @@ class Workers:
             self._complete()
             self._replay.observed.openings = self._replay.witness.so_far()
             draft = self._folder / f"{os.getpid()}.draft"
-            draft.write_text(self._replay.observed.model_dump_json(), encoding="utf-8")
+            draft.write_bytes(self._replay.observed.as_json())
             draft.replace(draft.with_suffix(".report"))
             if self._replay.has_stopped:
                 (self._folder / "stopped").write_bytes(b"")
