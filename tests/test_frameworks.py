@@ -114,6 +114,27 @@ def test_a_langchain_tool_is_overridden_with_the_value_that_it_would_return():
     assert replay_app("--override", 'stock="none"')["outcome"] == "none"
 
 
+def test_what_a_tool_puts_into_its_frameworks_context_is_there_in_a_replay():
+    outcome = record_app("""
+    import dataclasses, os
+    from pydantic_ai import Agent, RunContext
+    @dataclasses.dataclass
+    class Notes:
+        cited: list
+    bot = Agent("test", deps_type=Notes)
+    @bot.tool
+    def cite(context: RunContext[Notes]) -> str:
+        context.deps.cited.append(os.getpid())
+        return "noted"
+    @backtrail.agent
+    async def main():
+        await bot.run("Cite.", deps=(notes := Notes([])))
+        return notes.cited
+    """)
+    assert len(outcome) == 1
+    assert_replays_in_full(outcome)
+
+
 def test_a_run_replays_although_its_mcp_session_was_opened_before_it():
     source = f"""
     import asyncio, os, sys

@@ -5,8 +5,9 @@ from typing import Any, Final
 
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.port.boundary import through_async, tool_scope
+from backtrail.producers.port.boundary import tool_scope
 from backtrail.producers.port.functions import framework_call
+from backtrail.producers.tool_finding.tool_state import through_with_context
 from backtrail.schemas.loose_json import parse
 
 
@@ -19,7 +20,7 @@ def patch(module: Any) -> None:
             if (scope := tool_scope()) is None:
                 return await invoke(function_tool=function_tool, context=context, arguments=arguments)
 
-            async def run(_: object) -> Any:
+            async def run() -> Any:
                 result = await invoke(function_tool=function_tool, context=context, arguments=arguments)
                 return result if result.is_sdk_generated_error else result.output
 
@@ -27,7 +28,7 @@ def patch(module: Any) -> None:
             call = framework_call(
                 function_tool.name, named, context.tool_call_id, schema=function_tool.params_json_schema
             )._replace(function=getattr(function_tool, "__wrapped__", None), context=context.context)
-            output = (await through_async(scope, call, run)).value
+            output = await through_with_context(scope, call, run)
             return output if isinstance(output, result_type) else result_type(output)
 
         return captured

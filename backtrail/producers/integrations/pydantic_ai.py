@@ -4,8 +4,9 @@ from typing import Any, Final
 
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.port.boundary import through_async, tool_scope
+from backtrail.producers.port.boundary import tool_scope
 from backtrail.producers.port.functions import framework_call
+from backtrail.producers.tool_finding.tool_state import through_with_context
 from backtrail.schemas.bodies import PAUSED
 
 
@@ -19,7 +20,7 @@ def patch(module: Any) -> None:
             call = framework_call(
                 name, tool_args, ctx.tool_call_id, function=function, schema=tool.tool_def.parameters_json_schema
             )._replace(context=ctx.deps)
-            return (await through_async(scope, call, lambda _: call_tool(self, name, tool_args, ctx, tool))).value
+            return await through_with_context(scope, call, lambda: call_tool(self, name, tool_args, ctx, tool))
 
         return captured
 

@@ -10,8 +10,8 @@ import inspect
 import logging
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -38,7 +38,7 @@ from backtrail.producers.tool_finding.asked_calls import (
     takes_any_of,
 )
 from backtrail.producers.tool_finding.tool_search import Definition, Definitions
-from backtrail.producers.tool_finding.tool_state import apply_changes, changes_since, snapshot_state
+from backtrail.producers.tool_finding.tool_state import apply_changes, watching_state
 from backtrail.producers.values.class_names import type_name
 from backtrail.producers.values.encoding import encode_value
 from backtrail.providers.base import Prompt, RequestedCall
@@ -253,23 +253,12 @@ def _enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if code.co_flags & inspect.CO_ASYNC_GENERATOR:
         return boundary.through_async_generator(scope, call, start)
 
-    @contextmanager
-    def watching(ticket: Live) -> Iterator[None]:
-        before = None
-        with contained(f"what {name} changes"):
-            before = snapshot_state(function, reachable)
-        try:
-            yield
-        finally:
-            with contained(f"what {name} changes"):
-                ticket.changes = None if before is None else changes_since(before, function, reachable)
-
     def run(ticket: Live) -> Any:
-        with watching(ticket):
+        with watching_state(ticket, call.name, function, reachable):
             return start()
 
     async def run_async(ticket: Live) -> Any:
-        with watching(ticket):
+        with watching_state(ticket, call.name, function, reachable):
             return await start()
 
     async def settled(crossing: Awaitable[boundary.Crossed]) -> Any:

@@ -6,13 +6,16 @@ followed. A tool that was declared is its author's to keep free of such changes,
 
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import ModuleType
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.ownership import is_users_class
+from backtrail.producers.hooking.guard import contained
+from backtrail.producers.port.boundary import through_async
+from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.redaction.secret_names import is_secret_name
 from backtrail.producers.values.encoding import Encoded, encode_value
 
@@ -70,3 +73,34 @@ def apply_changes(changes: Mapping[str, Any], function: Any, arguments: Mapping[
             (old.extend if isinstance(old, list | deque) else old.update)(new)
         elif assign:
             assign(new)
+
+
+@contextmanager
+def watching_state(ticket: Live, name: str, function: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Gives the ticket what the tool changes within the block."""
+    before = None
+    with contained(f"what {name} changes"):
+        before = snapshot_state(function, arguments)
+    try:
+        yield
+    finally:
+        with contained(f"what {name} changes"):
+            ticket.changes = None if before is None else changes_since(before, function, arguments)
+
+
+def _names_nothing() -> None:
+    """Stands for a framework's tool, of whose state only the context is followed."""
+
+
+async def through_with_context(scope: Scope, call: ToolCall, start: Callable[[], Awaitable[Any]]) -> Any:
+    """Call a framework's tool. What it changes in the context that the framework gives it is replayed too."""
+    reachable = {"context": call.context}
+
+    async def run(ticket: Live) -> Any:
+        with watching_state(ticket, call.name, _names_nothing, reachable):
+            return await start()
+
+    crossed = await through_async(scope, call, run)
+    with contained(f"what {call.name} changes"):
+        apply_changes(crossed.changes, _names_nothing, reachable)
+    return crossed.value
