@@ -174,7 +174,7 @@ SHOP = """
     @backtrail.tool
     def render(): return LETTERS.get_template("sorry.html").render()
     @backtrail.tool
-    def cancel(): return open("cancel.sql").read()
+    def cancel(name="cancel"): return open(f"{name}.sql").read()
     class Parcel:
         def total(self): return self.fee()
         def fee(self): return 0

@@ -7,7 +7,9 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
+from hashlib import sha256
 from itertools import zip_longest
 from typing import Any, Final
 
@@ -21,7 +23,7 @@ from backtrail.producers.capture.circumstances import (
     of_a_request,
 )
 from backtrail.producers.capture.file_history import AS_IT_WAS
-from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.capture.file_rules import fingerprint_of, looks_like_settings
 from backtrail.producers.capture.scripts import recorded_scripts
 from backtrail.producers.capture.statements import verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
@@ -36,6 +38,7 @@ from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
 
 _TIME: Final = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
+_NOT_AS_ON_DISK: Final = re.compile(r"\[REDACTED:|\A<\d+ bytes>\Z")  # of a file's recorded content
 _SINCE_THE_EPOCH: Final = re.compile(r"1[7-9]\d{8}(?:\d{3}){0,3}")  # in seconds, or any thousandth of them
 
 
@@ -134,9 +137,16 @@ class UnseenEffects:
         graph = self._replay.graph
         kept = members(graph.value(read.end, "result")) if read.role == "file" and read.end else {}
         name = text_of(members(graph.value(read.start, "arguments")).get("path")) if kept else ""
+        path, content = os.path.expanduser(name), kept.get("content")
+        if (
+            isinstance(content, str)
+            and not _NOT_AS_ON_DISK.search(content)
+            and looks_like_settings(os.path.abspath(path))
+        ):
+            with suppress(OSError):  # git did not track it, so it was kept as data
+                return fingerprint_of(path) != sha256(content.encode()).hexdigest()
         if kept.get("kept") != IN_THE_RELEASE or name in self._edited_by_the_run:
             return False
-        path = os.path.expanduser(name)
         try:
             return bool(fingerprint_of(path) != kept.get("fingerprint"))
         except OSError:
