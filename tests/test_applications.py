@@ -475,6 +475,21 @@ def test_an_applications_short_ids_listings_and_timings_leave_its_replay_full_an
     assert (report["status"], "stats.json" in reasons(report, "wrote_otherwise")[0]) == ("PARTIAL_REPLAY", True)
 
 
+def test_an_edit_inside_an_installed_package_makes_another_release_and_installing_it_anew_does_not():
+    env = install("kit", "import pathlib; print(pathlib.Path(__file__).with_name('kit.yaml').read_text())")
+    settings, record = Path("site-packages/kit.yaml"), Path("site-packages/kit-1.dist-info/RECORD")
+    settings.write_text("batch: 32")
+    record.parent.mkdir()
+    printed = record_program("import kit", env=env)
+    for each in (settings, record):
+        each.touch()
+    assert_program_replays(printed, env=env)
+    settings.write_text("batch: 1")
+    os.utime(record, (0, 0))
+    report = replay_program(**env)
+    assert (report["status"], report["release_changes"]) == ("COUNTERFACTUAL_REPLAY", ["files/site-packages/kit.yaml"])
+
+
 def test_a_replay_can_enter_and_truncate_what_only_it_has_made():
     source = """
     import os

@@ -187,6 +187,22 @@ SHOP = """
         parser.add_argument("--most", default=53)
         MOST = parser.parse_args().most
         print("Starting")
+    CEILING = 55
+    def capped(function): return functools.wraps(function)(lambda cents: function(min(cents, CEILING)))
+    @capped
+    def transfer(cents): pass
+    @backtrail.tool
+    def repay(): transfer(100)
+    class Guard:
+        def twice(self, function): return functools.wraps(function)(lambda: function() or 57)
+    GUARD = Guard()
+    @backtrail.tool
+    @GUARD.twice
+    def guarded(): pass
+    def listed(function): HANDLERS[function.__name__] = function; return function
+    @backtrail.tool
+    @listed
+    def only_listed(): pass
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -244,6 +260,9 @@ SHOP = """
         "code of cancel": lambda: cancel(),
         "code of parcel": lambda: bill(Express()),
         "background task": lambda: NEW and starlette.background.BackgroundTask(pay, 5) and False,
+        "code of repay": lambda: repay(),
+        "code of guarded": lambda: guarded(),
+        "harmless: it is in a registry with a tool that changes": lambda: only_listed(),
         "code of pay_by": lambda: pay_by("provider"),
         "job_rules.py has changed": lambda: run_job(),
         "ship.sh has changed": lambda: os.system("cd a && sh ship.sh 1"),
@@ -346,6 +365,8 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     Path("emails/sorry.html").write_text("Tough")
     Path("cancel.sql").write_text("DELETE FROM t")
     edit_app("day=51", "day=52")
+    edit_app("CEILING = 55", "CEILING = 56")
+    edit_app("or 57", "or 58")
     edit_app("default=53", "default=54")
     edit_app("class Express(Parcel): pass", "class Express(Parcel):\n    def fee(self): return 5")
     Path("job_rules.py").write_text("CENTS = 100")
@@ -356,7 +377,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     unknown = {shop[run]: why for run, why in result["unknown_runs"].items()}
     assert {name: why for name, why in unknown.items() if name not in why} == {}
     assert set(shop.values()) - set(unknown) == {name for name in shop.values() if name.startswith("harmless")}
-    assert (result["same"], result["passed"]) == (7, False)
+    assert (result["same"], result["passed"]) == (8, False)
 
 
 def test_switching_the_writes_integration_off_leaves_the_other_comparisons_on():

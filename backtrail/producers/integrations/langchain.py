@@ -9,7 +9,7 @@ from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import through, through_async, tool_scope
 from backtrail.producers.port.functions import framework_call
 from backtrail.producers.port.gateway import ToolCall
-from backtrail.producers.port.scope import current_replay
+from backtrail.producers.port.scope import current_replay, process
 
 # What LangGraph itself puts into a run's configuration, and the ids that say whose run it is.
 _NOT_A_SETTING: Final = re.compile(r"__|checkpoint_|(?:thread|run)_id$")
@@ -34,7 +34,9 @@ def patch(module: Any) -> None:
         return module._format_output(value, None, options.get("tool_call_id"), tool.name, "success")
 
     if not hasattr(module.BaseTool, "_filter_injected_args"):
-        raise AttributeError("langchain-core 1 is needed")
+        if process.replays_an_older_run:
+            raise AttributeError("langchain-core 1 is needed")
+        return  # an earlier version's tools are found as any function is, or else their own calls are recorded
 
     @replace(module.BaseTool, "run")
     def _(run: Function) -> Function:

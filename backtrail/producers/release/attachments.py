@@ -31,6 +31,17 @@ def runs_unnamed(method: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
     return is_special or not all(_PLAIN_DECORATORS.fullmatch(last_name(each)) for each in method.decorator_list)
 
 
+def wrappers_in(decorator: ast.AST) -> Iterator[ast.AST]:
+    """The inner functions that a decorator puts in the place of what it decorates, as opposed to those that take it."""
+    for node in ast.walk(decorator):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) and node is not decorator:
+            own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
+            outer = {each.arg for each in ast.walk(decorator) if isinstance(each, ast.arg)} - own
+            given = (part for call in ast.walk(node) if isinstance(call, ast.Call) for part in (call.func, *call.args))
+            if any(isinstance(part, ast.Name) and part.id in outer for part in given):
+                yield node
+
+
 @lru_cache(maxsize=256)
 def attachments_in(module: ast.AST) -> list[tuple[list[ast.AST], ast.AST]]:
     """Each comes after the expressions that say what it is attached to."""

@@ -13,7 +13,7 @@ from hashlib import sha256
 from importlib.util import resolve_name
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.ownership import is_users, users_modules
@@ -25,6 +25,7 @@ from backtrail.producers.release.attachments import (
     marks_of_use,
     runs_unnamed,
     value_of,
+    wrappers_in,
 )
 from backtrail.producers.release.bindings import (
     FUNCTIONS,
@@ -145,13 +146,28 @@ def _names_looked_up(nodes: Sequence[ast.AST], ways: Collection[str]) -> set[str
     return names | {name for file in files for name in _functions_in(file) if name.startswith(tuple(starts))}
 
 
-def _used_by(definition: _Definition) -> Iterator[_Definition]:
-    """A decorator's arguments and the parameters' types count, since a framework validates a call with those.
+def _behind_a_decorator(module: str, decorator: ast.AST) -> Iterator[_Definition]:
+    """Only its wrappers are followed. The rest may fill a registry of every tool, and the object whose method it is may
+    be the agent, whose prompt is no part of the tool."""
+    named = decorator.func if isinstance(decorator, ast.Call) else decorator
+    found = list(_named(module, root_of(named), {getattr(n, "attr", "") for n in ast.walk(named)}, later=False))
+    if isinstance(named, ast.Attribute):
+        kind = type(value_of(vars(sys.modules[module]), named.value))
+        method = inspect.getattr_static(kind, named.attr, None)
+        if kind is not ModuleType:
+            own = _definition_of(*_module_and_code(method)) if type(method) is FunctionType else None
+            found = [own] if own else []
+    for each in found:
+        yield each._replace(is_followed=not isinstance(each.node, FUNCTIONS))
+        yield from (each._replace(node=wrapper) for wrapper in wrappers_in(each.node))
 
-    The decorator itself is left out. It may be a method of the agent, whose prompt is no part of the tool.
-    """
+
+def _used_by(definition: _Definition) -> Iterator[_Definition]:
+    """A decorator's arguments and the parameters' types count, since a framework validates a call with those."""
     node, parts = definition.node, [definition.node]
     if isinstance(node, FUNCTIONS):
+        for decorator in node.decorator_list:
+            yield from _behind_a_decorator(definition.module, decorator)
         calls = [each for each in node.decorator_list if isinstance(each, ast.Call)]
         parts = [*node.body, node.args, *(given for call in calls for given in (*call.args, *call.keywords))]
     nodes = [each for part in parts for each in ast.walk(part)]

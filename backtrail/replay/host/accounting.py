@@ -4,12 +4,14 @@ A file is accounted for if it belongs to the recording, the release or the syste
 replay is not full.
 """
 
+import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Final
 
 from backtrail.common.ownership import is_backtrails
@@ -31,6 +33,7 @@ Hashes = Callable[[], Mapping[str, str]]  # gives the SHA-256 of files, by their
 _BYTECODE: Final = re.compile(r"/__pycache__/([^/.]+)\.[^/]+\.pyc$")
 _OF_AN_INSTALLATION: Final = ("lib", "lib64", "bin", "share", "ssl", "etc", "conda-meta", "pyvenv.cfg")
 _MAX_NAMED: Final = 5  # files in one reason
+_INSTALLING_S: Final = 5  # for which an installer may go on writing after a package's list of files
 _MAX_HASHED: Final = 5000  # files of one replay
 
 
@@ -99,6 +102,21 @@ def _is_a_probe(path: str) -> bool:
     return not os.path.lexists(path) and (is_for_settings or is_for_a_traceback)
 
 
+def _edited_since(time_us: int, paths: Iterable[str]) -> Iterator[str]:
+    """Of installed packages' files, which a release knows only by their version. Installing anew is no edit."""
+
+    @cache
+    def last_install_s(folder: str) -> float:
+        return max((os.path.getmtime(record) for record in Path(folder).glob("*.dist-info/RECORD")), default=math.inf)
+
+    for path in paths:
+        with suppress(OSError):
+            folder, is_installed, _ = path.rpartition("/site-packages/")
+            changed_s = os.path.getmtime(path) if is_installed and os.path.isfile(path) else 0
+            if changed_s * 1e6 > time_us and changed_s > last_install_s(folder + is_installed) + _INSTALLING_S:
+                yield path
+
+
 def account_for_reads(
     observed: Observed,
     sightings: Sightings | None,
@@ -138,6 +156,9 @@ def account_for_reads(
             observed.changed_files.append(f"files/{rules.portable(path)}")
         else:
             unaccounted.add(path)
+    if outcome := verified.graph.outcome:
+        edited = _edited_since(outcome.time_us, sorted(set(map(_source_of, opened))))
+        observed.changed_files += [f"files/{rules.portable(path)}" for path in edited if not is_backtrails(path)]
     written = {path for path in seen.written if is_the_worlds(path) and not _is_within(path, plan.allow_write)}
     is_whole = seen.is_whole and openings.is_whole
     observed.reasons += _reasons(unaccounted, written, keys, openings.variables, is_whole=is_whole)
