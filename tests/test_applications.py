@@ -490,6 +490,21 @@ def test_an_edit_inside_an_installed_package_makes_another_release_and_installin
     assert (report["status"], report["release_changes"]) == ("COUNTERFACTUAL_REPLAY", ["files/site-packages/kit.yaml"])
 
 
+def test_a_librarys_clock_runs_on_from_a_reading_that_was_recorded(env):
+    source = """
+    import time
+    from asking import ask
+    def main():
+        began = time.monotonic()
+        ask(f"Message {(sent := time.time())}")
+        print("the clocks agree:", 0 <= time.time() - sent <= time.monotonic() - began)
+    """
+    install("chat", source)
+    printed = record_program("import chat; chat.main()", env=env)
+    assert printed == "the clocks agree: True\n"
+    assert_program_replays(printed, env=env)
+
+
 def test_a_replay_can_enter_and_truncate_what_only_it_has_made():
     source = """
     import os

@@ -103,6 +103,8 @@ def _git_only_reads(words: Sequence[str]) -> bool:
         rest = rest[2 if rest[0] in ("-C", "-c") else 1 :]
     if rest[:1] == ["config"]:
         return rest[1:2] in (["--get"], ["--get-all"], ["--list"], ["-l"]) or (len(rest) == 2 and rest[1][:1] != "-")
+    if rest[:2] == ["remote", "get-url"]:
+        return True
     if rest[:1] in (["branch"], ["remote"], ["tag"]):
         return set(rest[1:]) <= {"--show-current", "--list", "-r", "-a", "-v", "-vv"}
     return bool(rest) and rest[0] in _GIT_ONLY_READS

@@ -34,6 +34,7 @@ from backtrail.producers.tool_finding.found_tools import note_asked_calls, offer
 from backtrail.providers.reading import read_answer, read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
 from backtrail.replay.child.file_changes import FileChanges
+from backtrail.replay.child.library_clock import WALL_CLOCK, LibraryClock
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.outsiders import Outsiders
 from backtrail.replay.child.played_channel import PlayedChannel
@@ -95,6 +96,7 @@ class ReplayGateway(ReplayState):
         self.on_run: Callable[[Any, RunOptions], Callable[[str, Any], None]] | None = None
         self._mutex = threading.RLock()
         self._in_order = deque(step for step in self.own_steps if not step.start.lane)
+        self._library_clock = LibraryClock(graph.of(Ambient), graph.task.time_us if graph.task else 0)
         self._reads: defaultdict[tuple[str, str | None], deque[Event[Ambient]]] = defaultdict(deque)
         self._read: set[str] = set()
         for event in graph.of(Ambient):
@@ -371,7 +373,12 @@ class ReplayGateway(ReplayState):
 
     def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
         event = self._next_read(name + reader, [current_lane(scope).name]) if self.has_begun else None
-        return cast(T, self.restore(event, "result")) if event else read()
+        value = self.restore(event, "result") if event else read()
+        if name.startswith(WALL_CLOCK) and not self.plan.live:  # a live call may be signed with the time
+            if event is None:
+                return cast(T, self._library_clock.shifted(value))
+            self._library_clock.set_to(value)
+        return cast(T, value)
 
     def note(self, scope: Scope, note: Note) -> str:
         if not scope.parent and len(self.notes) < _MAX_NOTES:
