@@ -9,9 +9,9 @@ demo: .venv/.demo
 	@echo "Those commands are in .venv: . .venv/bin/activate"
 
 # Tests that need a missing program or the public test data skip with the reason, except when CI=true.
-# Three processes keep two cores busy, since the tests of the fleet mostly wait.
+# Four processes keep two cores busy, since the tests of the fleet mostly wait.
 test: compiled
-	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 4 --dist loadgroup $(ARGS)
 
 # In about a minute: lint, and the tests of the core that start no service and few processes.
 QUICK := formats golden golden_home invariants layout store worker import retention

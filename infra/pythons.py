@@ -7,6 +7,8 @@ import argparse
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import uv
@@ -42,12 +44,13 @@ def install(version: str) -> Path:
     return venv / "bin" / "python"
 
 
-def passes(version: str, pytest_arguments: list[str]) -> bool:
-    print(f"Python {version}", flush=True)
+def passes(version: str, python: Path, pytest_arguments: list[str]) -> bool:
     # Most tests start new processes, each of which would otherwise compile all that it imports.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    command = [install(version), "-m", "pytest", "-q", *pytest_arguments]
-    return subprocess.run(command, cwd=_PROJECT, env=environment).returncode == 0
+    command = [python, "-m", "pytest", "-q", *pytest_arguments]
+    done = subprocess.run(command, cwd=_PROJECT, env=environment, stdout=subprocess.PIPE, text=True)
+    print(f"Python {version}\n{done.stdout}", flush=True)
+    return done.returncode == 0
 
 
 def main(words: list[str]) -> int:
@@ -57,7 +60,9 @@ def main(words: list[str]) -> int:
     this_version = f"{sys.version_info.major}.{sys.version_info.minor}"
     versions = parser.parse_args(own).versions or [version for version in VERSIONS if version != this_version]
     arguments = chosen or ["-n", "2", *(f"tests/test_{name}.py" for name in TESTS)]
-    failed = [version for version in versions if not passes(version, arguments)]
+    with ThreadPoolExecutor() as pool:  # side by side, since many of these tests wait
+        results = pool.map(passes, versions, list(map(install, versions)), repeat(arguments))
+        failed = [version for version, passed in zip(versions, results, strict=True) if not passed]
     if failed:
         print(f"The tests failed on Python {' and '.join(failed)}.")
     return int(bool(failed))

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import ssl
 import subprocess
 import sys
@@ -15,6 +16,9 @@ from tests.support import AGENTS, DATA, cli, program, python, shared_data
 pytest.register_assert_rewrite("tests.store_contract", "tests.search_contract", "tests.replaying", "tests.browser")
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for name in [name for name in os.environ if name.startswith("BACKTRAIL_") and name != "BACKTRAIL_TEST_DATA"]:
     del os.environ[name]

@@ -505,6 +505,13 @@ def test_a_librarys_clock_runs_on_from_a_reading_that_was_recorded(env):
     assert_program_replays(printed, env=env)
 
 
+def test_a_folder_that_is_listed_by_its_descriptor_is_todays_and_the_replay_says_so():
+    Path("inbox").mkdir()
+    record_program("import os; print(os.listdir(os.open('inbox', os.O_RDONLY)))")
+    report = replay_program()
+    assert (report["status"], reasons(report, "read_todays")[0].endswith(": inbox")) == ("PARTIAL_REPLAY", True)
+
+
 def test_a_replay_can_enter_and_truncate_what_only_it_has_made():
     source = """
     import os

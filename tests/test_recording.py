@@ -36,7 +36,7 @@ def echo(value):
 
 def results(run_id):
     graph = verified(run_id).graph
-    return sorted(graph.value(event, "result") for event in graph.of(Observation))
+    return sorted(graph.value(event, "result") for event in graph.of(Observation) if event.body.name != "scripts")
 
 
 def test_outside_a_run_everything_simply_runs(home):
@@ -265,6 +265,7 @@ def test_a_row_that_a_tool_returns_is_not_loaded_and_a_tools_cache_can_be_cleare
         echo(ticket)
         assert not session.in_transaction()
     engine.dispose()
+    assert type("Shop", (), {"price": backtrail.tool(staticmethod(lambda cents: cents))})().price(5) == 5
     cached = backtrail.tool(functools.cache(lambda: 1))
     assert (cached(), cached.cache_info().currsize, cached.cache_clear(), cached.cache_info().currsize) == (
         1,

@@ -263,6 +263,8 @@ SHOP = """
         "code of repay": lambda: repay(),
         "code of guarded": lambda: guarded(),
         "harmless: it is in a registry with a tool that changes": lambda: only_listed(),
+        "header tenant-id": lambda: post(**{"Tenant-Id": f"{int(NEW)}f2b8c1e-1111-4222-8333-444455556666"}),
+        "same header idempotency-key": lambda: post(**({} if NEW else {"Idempotency-Key": os.urandom(16).hex()})),
         "code of pay_by": lambda: pay_by("provider"),
         "job_rules.py has changed": lambda: run_job(),
         "ship.sh has changed": lambda: os.system("cd a && sh ship.sh 1"),

@@ -302,7 +302,8 @@ def terminals():
     seen = [shown, os.getpgid(pid) == os.getsid(pid), os.fstat(terminal).st_size]
     if hasattr(os, "readinto"):
         seen.append(os.readinto(terminal, bytearray()))
-    os.close(os.pidfd_open(pid))
+    if hasattr(os, "pidfd_open"):  # which conda-forge's builds lack
+        os.close(os.pidfd_open(pid))
     os.killpg(pid, 0)
     os.kill(pid, 9)
     seen += [os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status, os.waitpid(pid, 0)[1]]

@@ -228,6 +228,8 @@ def tool(  # type: ignore[misc]
     """
 
     def decorate(function: F) -> F:
+        if isinstance(function, staticmethod):
+            return cast(F, staticmethod(decorate(cast(F, function.__func__))))
         template = ToolCall(
             str(name or name_of(function)),
             {},

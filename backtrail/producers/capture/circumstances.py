@@ -33,8 +33,9 @@ _CLIENTS_HEADER: Final = re.compile(
     r"^(?:accept-|content-(?!type)|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
     r"|agent|trace|request-?id|correlation|invocation|nonce|date$|time|retry|checksum|sha256|md5|client|telemetry"
 )
-# A multipart boundary, or a key that a client drew for this one request.
-_DRAWN: Final = re.compile(r"boundary=|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+# Under any other name a UUID may well be a tenant's or an account's. So may one that is derived, as versions 3 and 5 are.
+_NAMES_ONE_REQUEST: Final = re.compile(r"idempoten|dedup|message-?id|^x-ms-")
+_DRAWN: Final = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}-[0-9a-f]{4}-[147][0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
 
 
 def _texts_in(arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -100,10 +101,15 @@ def circumstances_within_a_tool(run: Gateway, call: ToolCall) -> dict[str, Any]:
         return found
 
 
+def _is_drawn(header: str, value: str) -> bool:
+    """A multipart boundary, or a key that a client drew for this one request."""
+    return "boundary=" in value or bool(_NAMES_ONE_REQUEST.search(header) and _DRAWN.search(value))
+
+
 def of_a_request(headers: Headers) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored."""
     chosen = ((name, value) for name, value in headers if not (_CLIENTS_HEADER.search(name) or is_secret_header(name)))
-    return {f"header {name}": None if _DRAWN.search(value) else short_hash(value) for name, value in chosen}
+    return {f"header {name}": short_hash("(drawn)" if _is_drawn(name, value) else value) for name, value in chosen}
 
 
 def of_a_program(options: Mapping[str, Any]) -> dict[str, Any]:

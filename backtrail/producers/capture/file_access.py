@@ -149,7 +149,8 @@ def _restore(access: Access, recorded: Mapping[str, Any], replay: Replaying) -> 
     with entered(None), replay.comparing():
         identify = rules.stamp_of if "stamp" in recorded else rules.fingerprint_of
         now = identify(access.path) if os.path.isfile(access.path) else ""
-        if (content := recorded.get("content")) is None or now == sha256(content).hexdigest():
+        content, is_a_folder = recorded.get("content"), os.path.isdir(access.path)  # a folder may yet be listed
+        if not is_a_folder if content is None else now == sha256(content).hexdigest():
             replay.account_for(access.path)
         if content is not None:
             is_comparable = b"[REDACTED:" not in content and not replay.is_in_scratch(access.path)
@@ -161,7 +162,7 @@ def _restore(access: Access, recorded: Mapping[str, Any], replay: Replaying) -> 
                 what = f"{name} may hold a secret, so it was not recorded, and it may no longer be as it was"
                 replay.assume(what, degrades=True)
         elif "fingerprint" not in recorded:
-            if not (process.is_the_agent and os.path.isdir(access.path)):
+            if not (process.is_the_agent and is_a_folder):
                 replay.assume(f"{name} is no regular file, so today's was read", degrades=True)
         elif now != recorded["fingerprint"] and recorded["kept"] == IN_THE_RELEASE:
             replay.release_differs(f"files/{name}")

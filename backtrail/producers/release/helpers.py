@@ -196,7 +196,8 @@ def _members_in_use(module: str, owner: ast.ClassDef, attributes: Set[str], dept
     """Of a class and of those that it inherits from."""
     for member in owner.body:
         is_a_method_in_use = isinstance(member, FUNCTIONS) and (member.name in attributes or runs_unnamed(member))
-        if is_a_method_in_use or not attributes.isdisjoint(names_set_by(member)):
+        is_a_field = last_name(getattr(member, "value", None) or member) in ("Field", "ConfigDict")  # as for an alias
+        if is_a_method_in_use or is_a_field or not attributes.isdisjoint(names_set_by(member)):
             yield _Definition(module, member, owner)
     for base in owner.bases if depth < 10 else ():
         path = {each.attr for each in ast.walk(base) if isinstance(each, ast.Attribute)}

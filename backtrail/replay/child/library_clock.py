@@ -20,7 +20,7 @@ class LibraryClock:
         is_any_recorded = any(each.body.name.startswith(WALL_CLOCK) and "#" in each.body.name for each in readings)
         self._behind_s = _now() - began_us / 1e6 if is_any_recorded else 0.0
 
-    def set_to(self, recorded: float) -> None:
+    def set_to(self, recorded: Any) -> None:
         """An integer counts nanoseconds, here and below."""
         self._behind_s = _now() - (recorded / 1e9 if isinstance(recorded, int) else recorded)
 

@@ -54,7 +54,9 @@ def observe(
     variables = variables_for(verified, plan)
     needs = needs_of(verified.graph)
     server = servers.server_for(verified, plan, variables) if servers and not any(needs) else None
-    with tempfile.TemporaryDirectory(prefix="backtrail-replay-", dir=server.forks_folder if server else None) as name:
+    # A worker that has just been killed may still finish making a file there.
+    parent = server.forks_folder if server else None
+    with tempfile.TemporaryDirectory(prefix="backtrail-replay-", dir=parent, ignore_cleanup_errors=True) as name:
         folder = prepare_folder(Path(name), plan, verified.evidence.bundle())
         ended = server.replay(folder, plan.timeout_s) if server else _run_process(folder, plan, variables, needs)
         if ended is None:
