@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Final, NamedTuple
 
 from backtrail.evidence.contents import Scalar, leaves
@@ -95,11 +96,11 @@ class Follower:
         inner, faulty = turn.calls_within(effect), self._original.name
         askers = [each.call for each in self._encounters if each.run_id == turn.run_id and each.call.name != faulty]
         for asker in (each for each in askers if each.step.number == effect.step.number):
-            for needle in (needle for needle in self._needles if is_distinctive(needle.value)):
-                for each in (each for each in inner or [effect] if each.is_effect and needle.is_in(each.arguments)):
-                    if each is not asker:
-                        how = f"asked {faulty} itself, and passed {quoted(needle.value)} to {each.title}"
-                        yield Verdict(Reason.RESTS_ON_FAULT, f"{asker.name} {how}")
+            made = [each for each in inner or [effect] if each.is_effect and each is not asker]
+            for needle, call in product(self._needles, made):
+                if is_distinctive(needle.value) and needle.is_in(call.arguments):
+                    how = f"asked {faulty} itself, and passed {quoted(needle.value)} to {call.title}"
+                    yield Verdict(Reason.RESTS_ON_FAULT, f"{asker.name} {how}")
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"{asker.name} asked {faulty} itself")
         for program in (each for each in (effect, *inner) if each.is_effect and each.step.role == "program"):
             what = f"{program.name} is a program, which may have got the value by its variables, its input or a file"

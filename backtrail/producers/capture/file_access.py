@@ -149,12 +149,13 @@ def _restore(access: Access, recorded: Mapping[str, Any], replay: Replaying) -> 
     with entered(None), replay.comparing():
         identify = rules.stamp_of if "stamp" in recorded else rules.fingerprint_of
         now = identify(access.path) if os.path.isfile(access.path) else ""
-        content, is_a_folder = recorded.get("content"), os.path.isdir(access.path)  # a folder may yet be listed
-        if not is_a_folder if content is None else now == sha256(content).hexdigest():
+        content, is_a_folder = recorded.get("content"), os.path.isdir(access.path)
+        is_as_it_was = content is not None and now == sha256(content).hexdigest()
+        if is_as_it_was or (content is None and not is_a_folder):  # a folder may yet be listed
             replay.account_for(access.path)
         if content is not None:
             is_comparable = b"[REDACTED:" not in content and not replay.is_in_scratch(access.path)
-            if is_comparable and now != sha256(content).hexdigest():
+            if is_comparable and not is_as_it_was:
                 replay.served_as_it_was(access.path, still_exists=bool(now))
             replay.scratch_copy(access.path, content)
         elif "stamp" in recorded:

@@ -301,10 +301,12 @@ def _set_at_import_of(module: str) -> frozenset[tuple[str, str]]:
         if isinstance(node, ast.Call) and isinstance(called := value_of(members, node.func), FunctionType):
             owner, code = _module_and_code(called)
             found |= {(owner, name) for name in (changed_by(owner, code) if code else ())}
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            found |= {
-                (other.__name__, node.attr) for other in [value_of(members, node.value)] if inspect.ismodule(other)
-            }
+        elif (
+            isinstance(node, ast.Attribute)
+            and isinstance(node.ctx, ast.Store)
+            and inspect.ismodule(other := value_of(members, node.value))
+        ):
+            found.add((other.__name__, node.attr))
     return frozenset(each for each in found if each[0] != module)
 
 

@@ -45,7 +45,7 @@ _SINCE_THE_EPOCH: Final = re.compile(r"1[7-9]\d{8}(?:\d{3}){0,3}")  # in seconds
 def _may_be_an_effect(step: Step) -> bool:
     """What a tool did inside is recorded, and what an MCP server did is not."""
     if step.role == "mcp" and not step.name.startswith("mcp."):  # else it is the protocol's own request
-        return sounds_like_an_effect(step.name) or not sounds_like_a_read(step.name)
+        return not sounds_like_a_read(step.name)
     return step.role == "tool" and sounds_like_an_effect(step.name)
 
 
@@ -168,6 +168,8 @@ class UnseenEffects:
         if not self._were_recorded or (recorded := recorded_request(self._replay.graph, answered_by)) is None:
             return
         changes = {pair for pair in zip_longest(_keys_in(recorded), _keys_in(request)) if pair[0] != pair[1]}
+        if not changes:  # as when only a time differs, which is the usual case
+            return
         given = set(map(normalised, (*sys.argv, *os.environ.values())))
         is_a_query = verb_of(text_of(members(request.tree).get("statement"))) == "select"
         if not is_a_query or self._found_nothing(answered_by):
