@@ -203,6 +203,23 @@ SHOP = """
     @backtrail.tool
     @listed
     def only_listed(): pass
+    import decimal, filters
+    from html import escape
+    import pickle as codec
+    @backtrail.tool
+    def quote(): return escape("O'Neil")
+    @backtrail.tool
+    def pack(): return len(codec.dumps(1))
+    @backtrail.tool
+    def halve(): return str(round(decimal.Decimal("2.5")))
+    def prepare():
+        days = 59
+        bank.set_terms(days)
+        decimal.getcontext().rounding = "ROUND_UP"
+    @backtrail.tool
+    def due(): return bank.terms()
+    @backtrail.tool
+    def price_tag(): return bank.TAGS.from_string("{{ 5 | money }}").render()
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -252,14 +269,19 @@ SHOP = """
         "code of surcharge": lambda: surcharge(),
         "code of greet": lambda: greet("hello"),
         "code of route": lambda: route("card"),
-        "value of IS_DRY": lambda: wire(),
-        "value of _currency": lambda: exchange(),
+        "code of wire": lambda: wire(),
+        "code of exchange": lambda: exchange(),
         "code of most": lambda: most(),
         "code of quota": lambda: (load_quotas(), quota()),
         "code of render": lambda: render(),
         "code of cancel": lambda: cancel(),
         "code of parcel": lambda: bill(Express()),
         "background task": lambda: NEW and starlette.background.BackgroundTask(pay, 5) and False,
+        "code of quote": lambda: quote(),
+        "code of pack": lambda: pack(),
+        "code of halve": lambda: halve(),
+        "code of due": lambda: due(),
+        "code of price_tag": lambda: price_tag(),
         "code of repay": lambda: repay(),
         "code of guarded": lambda: guarded(),
         "harmless: it is in a registry with a tool that changes": lambda: only_listed(),
@@ -296,6 +318,17 @@ def configure(currency):
     _currency = currency
 def currency(): return _currency
 def by_card(): return 47
+import jinja2
+TAGS, _days = jinja2.Environment(), 0
+def set_terms(days):
+    global _days
+    _days = days
+def terms(): return _days
+"""
+FILTERS = """
+from bank import TAGS
+def money(cents): return cents / 100
+TAGS.filters["money"] = money
 """
 
 
@@ -313,6 +346,7 @@ def shop(module, monkeypatch):
     module("RATE = 19", "taxes")
     module("RATE = 1", "provider")
     module(BANK, "bank")
+    module(FILTERS, "filters")
     Path("templates").mkdir()
     Path("templates/hello").write_text("Hello")
     Path("config.toml").write_text("1")
@@ -367,6 +401,11 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     Path("emails/sorry.html").write_text("Tough")
     Path("cancel.sql").write_text("DELETE FROM t")
     edit_app("day=51", "day=52")
+    edit_app("from html import", "from xml.sax.saxutils import")
+    edit_app("import pickle as", "import marshal as")
+    edit_app("ROUND_UP", "ROUND_DOWN")
+    edit_app("days = 59", "days = 60")
+    module(FILTERS.replace("100", "10"), "filters")
     edit_app("CEILING = 55", "CEILING = 56")
     edit_app("or 57", "or 58")
     edit_app("default=53", "default=54")

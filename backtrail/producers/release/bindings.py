@@ -83,12 +83,12 @@ def bindings_in(file: str) -> Mapping[str, list[ast.AST]]:
             bindings[name] += [node, *heads]
     for called, code in calls:
         for function in [node for node in bindings.get(called, ()) if isinstance(node, FUNCTIONS)]:
-            for name in changed_in(function) - _locals_of(function):
+            for name in changed_in(function) - locals_of(function):
                 bindings[name] += code
     return bindings
 
 
-def _locals_of(function: ast.AST) -> set[str]:
+def locals_of(function: ast.AST) -> set[str]:
     nodes = list(ast.walk(function))
     assigned = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
     parameters = {each.arg for each in nodes if isinstance(each, ast.arg)}
@@ -100,7 +100,7 @@ def assignments_in_functions(file: str) -> Mapping[str, list[ast.AST]]:
     """By each of a module's names, the simple statements in its functions that set or fill it."""
     statements = defaultdict[str, list[ast.AST]](list)
     for function in (node for node in ast.walk(tree_of(file)) if isinstance(node, FUNCTIONS)):
-        own = _locals_of(function)
+        own = locals_of(function)
         for statement in (node for node in ast.walk(function) if isinstance(node, ast.stmt)):
             for name in set(names_set_by(statement)) - own:
                 statements[name].append(statement)
@@ -111,7 +111,7 @@ def is_for_the_main_program(node: ast.AST) -> bool:
     return isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
 
 
-def _with_what_leads_to(setters: list[ast.AST], scope: ast.AST) -> list[ast.AST]:
+def with_what_leads_to(setters: list[ast.AST], scope: ast.AST) -> list[ast.AST]:
     """These statements, the heads of the blocks around them, and the statements of the scope that set what they read."""
     found, blocks = list(setters), [node for node in ast.walk(scope) if node is not scope and _heads_of(node)]
     statements = [(node, set(names_set_by(node))) for node in ast.walk(scope) if isinstance(node, ast.stmt)]
@@ -129,7 +129,7 @@ def _start_up_setters(file: str) -> Mapping[str, Mapping[ast.AST, list[ast.AST]]
     for scope in ast.walk(tree_of(file)):
         is_a_helper = isinstance(scope, FUNCTIONS) and _RUN_BY_THE_RUN.isdisjoint(map(last_name, scope.decorator_list))
         if is_a_helper or is_for_the_main_program(scope):
-            own = _locals_of(scope) if is_a_helper else set()
+            own = locals_of(scope) if is_a_helper else set()
             for statement in (node for node in ast.walk(scope) if isinstance(node, ast.stmt)):
                 for name in set(names_set_by(statement)) - own:
                     setters[name].setdefault(scope, []).append(statement)
@@ -139,4 +139,4 @@ def _start_up_setters(file: str) -> Mapping[str, Mapping[ast.AST, list[ast.AST]]
 def start_up_code_of(file: str, name: str) -> Iterator[ast.AST]:
     """The code by which the main program, or a function that is neither an agent nor a tool, sets a module's variable."""
     for scope, setters in _start_up_setters(file).get(name, {}).items():
-        yield from _with_what_leads_to(setters, scope)
+        yield from with_what_leads_to(setters, scope)

@@ -37,9 +37,11 @@ from backtrail.producers.release.bindings import (
     root_of,
     start_up_code_of,
     tree_of,
+    with_what_leads_to,
 )
-from backtrail.producers.release.manifest import Entry, sources_of, users_files_imported_by
+from backtrail.producers.release.manifest import Entry, package_root, sources_of, users_files_imported_by
 from backtrail.producers.release.named_files import hashes_of_named_files
+from backtrail.producers.release.set_up import configured_by, marks_of, statements_in
 
 _MAX_DEFINITIONS: Final = 2000
 _BY_ATTRIBUTE: Final = ("getattr", "methodcaller", "attrgetter")
@@ -68,6 +70,7 @@ class Reach(NamedTuple):
     own_names: frozenset[str]  # in the tool's own body, which includes its closure; `self.name` for an attribute
     named: frozenset[tuple[str, str]]  # as `variables`, with those that it changes
     attributes: frozenset[str]  # the names that follow a dot anywhere in that code
+    marks: frozenset[object]  # of the libraries and objects that it names; see `set_up.marks_of`
     loads_code_by_name: bool  # so its source does not say which modules it rests on
 
 
@@ -98,6 +101,17 @@ def _put_in_later(module: str, name: str, depth: int) -> Iterator[_Definition]:
                 yield found
 
 
+@lru_cache(maxsize=4096)
+def _as_a_node(text: str) -> ast.AST:
+    return ast.Constant(text)
+
+
+def _from_a_library(module: str, source: str, statement: str) -> Iterator[_Definition]:
+    """Which library a name comes from is part of the code. Which of the user's modules is not, so code can be moved."""
+    if not _file_of(source):
+        yield _Definition(module, _as_a_node(statement), is_followed=False)
+
+
 def _named(
     module: str, name: str, attributes: set[str], depth: int = 0, *, later: bool = True
 ) -> Iterator[_Definition]:
@@ -106,6 +120,7 @@ def _named(
         return
     members = vars(sys.modules[module])
     if inspect.ismodule(value := members.get(name)):
+        yield from _from_a_library(module, value.__name__, f"import {value.__name__} as {name}")
         for attribute in sorted(attributes):
             yield from _named(value.__name__, attribute, attributes - {attribute}, depth + 1, later=later)
         return
@@ -113,9 +128,15 @@ def _named(
         if isinstance(node, ast.ImportFrom):
             source = resolve_name("." * node.level + (node.module or ""), members.get("__package__"))
             original = next(alias.name for alias in node.names if (alias.asname or alias.name) == name)
+            yield from _from_a_library(module, source, f"from {source} import {original} as {name}")
             yield from _named(source, original, attributes, depth + 1, later=later)
         elif not isinstance(node, ast.Import):
             yield _Definition(module, node, name=name)
+    for node in bindings_in(file).get("*", ()) if name in members and name not in bindings_in(file) else ():
+        if isinstance(node, ast.ImportFrom):
+            source = resolve_name("." * node.level + (node.module or ""), members.get("__package__"))
+            yield from _from_a_library(module, source, f"from {source} import *")
+            yield from _named(source, name, attributes, depth + 1, later=later)
     if later:
         yield from _put_in_later(module, name, depth)
     if type(value) in (dict, list, tuple):  # a registry, which decorators in any module may have filled
@@ -267,6 +288,13 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
         attributes=frozenset(each.attr for each in nodes if isinstance(each, ast.Attribute)).union(
             _names_looked_up(nodes, _BY_ATTRIBUTE)
         ),
+        marks=frozenset(
+            mark
+            for each in found
+            for node in (ast.Name(each.name), *ast.walk(each.node))
+            if not isinstance(getattr(node, "ctx", None), ast.Store)
+            for mark in marks_of(value_of(vars(sys.modules[each.module]), node))
+        ),
         loads_code_by_name=any(
             last_name(each) in _LOADERS
             for definition in found
@@ -288,6 +316,27 @@ def reach_of_members(module: str, name: str, attributes: frozenset[str]) -> Reac
 def reach_of(function: Any, schema: Any = None) -> Reach | None:
     """None if the function is not the user's, or has no source. `schema` is a class that validates its arguments."""
     return _reach(*_module_and_code(function), (schema.__module__, schema.__name__) if schema else ("", ""))
+
+
+@lru_cache(maxsize=4096)
+def _set_up_in(module: str, used: frozenset[object]) -> str:
+    """A hash of the module's statements that configure any of these things. Empty if it has none."""
+    found: list[_Definition] = []
+    for each in (each for each in statements_in(_file_of(module)) if not used.isdisjoint(configured_by(module, each))):
+        found += [_Definition(module, node, is_followed=False) for node in with_what_leads_to([each.node], each.scope)]
+        found += [_Definition(module, node) for node in each.values]
+    return _reach_from(found).version if found else ""
+
+
+def set_up_for(reach: Reach) -> dict[str, str]:
+    """By the name of each of the user's files that is loaded. A server loads more of them than a replay of its agent does."""
+    used, modules = reach.marks | reach.named, sorted(filter(_file_of, (each.__name__ for each in users_modules())))
+    return {_name_of_file(_file_of(module)): _set_up_in(module, used) for module in modules}
+
+
+@lru_cache(maxsize=4096)
+def _name_of_file(file: str) -> str:
+    return Path(file).absolute().relative_to(package_root(Path(file).absolute())).as_posix()
 
 
 @lru_cache(maxsize=256)

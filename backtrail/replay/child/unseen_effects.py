@@ -18,6 +18,7 @@ from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_e
 from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
     HELPERS,
+    SET_UP,
     circumstances_of,
     circumstances_within_a_tool,
     of_a_request,
@@ -65,7 +66,8 @@ class UnseenEffects:
         self._replay, self._gateway = replay, gateway
         self._were_recorded = replay.graph.task is not None and CAPTURE_V2 in replay.graph.task.body.captured
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
-        self._loaders: set[str] = set()  # those of them that load code by name
+        self._set_up_otherwise: set[str] = set()  # those of them that some module now configures in another way
+        self._loaders: set[str] = set()  # those that load code by name
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
 
     def _recorded(self, action: Event[Any]) -> Mapping[str, Any]:
@@ -93,7 +95,10 @@ class UnseenEffects:
             if (reach := reach_of(call.function, call.validator)) and reach.loads_code_by_name:
                 self._loaders.add(self._replay.redactor.label(call.name))
         then = self._recorded(step.start) if step else now
-        for name in sorted((now.keys() | then.keys()) - {HELPERS}):
+        was_set_up = members(then.get(SET_UP))
+        if HELPERS in then and any(was_set_up.get(file, "") != code for file, code in members(now.get(SET_UP)).items()):
+            self._set_up_otherwise.add(self._replay.redactor.label(call.name))
+        for name in sorted((now.keys() | then.keys()) - {HELPERS, SET_UP}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
             absent = None if name.startswith(HANDED_CODE) else ""
             old, new = then.get(name, absent), now.get(name, absent)
@@ -103,6 +108,7 @@ class UnseenEffects:
     def tools_with_other_helpers(self) -> set[str]:
         recorded = ((e.body.name, self._recorded(e).get(HELPERS)) for e in self._replay.graph.of(ToolAction))
         changed = {name for name, version in recorded if version and self.helpers.get(name, version) != version}
+        changed |= self._set_up_otherwise
         if self._loaders and self._edited(recorded_modules(self._replay.graph)):
             changed |= self._loaders
         inside = calls_inside(self._replay.graph) if self._were_recorded else {}
