@@ -16,6 +16,7 @@ import pytest
 from websockets.sync.client import connect
 
 from backtrail.evidence.steps import steps_of
+from backtrail.replay.matching.printing import printed_otherwise
 from backtrail.replay.matching.relocation import Relocation
 from infra.native import free_port
 from tests.replaying import (
@@ -173,13 +174,18 @@ if __name__ == "__main__":
         print(pool.map(work, "abc"))
     with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
         print(list(executor.map(work, "de")))
+    with multiprocessing.get_context("fork").Manager() as manager:
+        jobs = manager.Queue()
+        (worker := multiprocessing.get_context("fork").Process(target=lambda: jobs.put(work("managed")))).start()
+        print(jobs.get())
+        worker.join()
 """
 
 
 def test_forked_and_spawned_workers_replay_and_one_that_diverges_stops_the_replay(env):
     printed = record_program(WORKERS, env=env)
-    assert printed == "forked\nfork\nspawn\nforkserver\n['a', 'b', 'c']\n['d', 'e']\n"
-    assert assert_program_replays(printed, env=env)["calls_served"] == 9
+    assert printed == "forked\nfork\nspawn\nforkserver\n['a', 'b', 'c']\n['d', 'e']\nmanaged\n"
+    assert assert_program_replays(printed, env=env)["calls_served"] == 10
     edit_app("{name} is broken", "{name} is {'faulty' if name == 'b' else 'broken'}")
     assert "[-broken-]{+faulty+}" in replay_program("--timeout", "100", **env)["divergence"]["diff"]
 
@@ -488,6 +494,71 @@ def test_an_edit_inside_an_installed_package_makes_another_release_and_installin
     os.utime(record, (0, 0))
     report = replay_program(**env)
     assert (report["status"], report["release_changes"]) == ("COUNTERFACTUAL_REPLAY", ["files/site-packages/kit.yaml"])
+
+
+def test_a_time_that_a_library_stores_and_reads_back_is_the_same_time(env):
+    source = """
+    import sqlite3, time
+    from asking import ask
+    def main():
+        notes, key = sqlite3.connect("notes.db"), int(time.time() * 1000)
+        notes.execute("CREATE TABLE notes (key)")
+        notes.execute("INSERT INTO notes VALUES (?)", [key])
+        print(ask("It is saved" if (key,) in notes.execute("SELECT key FROM notes").fetchall() else "It is lost"))
+    """
+    install("chat", source)
+    assert_program_replays(record_program("import chat; chat.main()", env=env), env=env)
+
+
+LIBRARIAN = """
+import dataclasses, os, pydantic_ai
+from pydantic_ai.models.test import TestModel
+
+@dataclasses.dataclass
+class Notes:
+    sources: list
+
+class Desk:
+    def __init__(self):
+        self.notes = Notes([])
+
+def main():
+    desk, agent = Desk(), pydantic_ai.Agent(TestModel())
+    sources = desk.notes.sources
+
+    @agent.tool_plain
+    async def cite() -> str:
+        print("Looking it up")
+        desk.notes.sources.append("Handbook")
+        os.environ["CITED"] = "Somewhere"
+        return "cited"
+
+    agent.run_sync("Go")
+    print("Sources:", *sources, os.urandom(16).hex(), os.environ.get("CITED") if os.getenv("LOUD") else "")
+"""
+
+
+def test_what_a_tool_leaves_in_an_applications_objects_is_replayed_and_other_printed_words_are_a_doubt():
+    env = install("librarian", LIBRARIAN) | {"LOUD": "1"}
+    assert "Looking it up\nSources: Handbook" in record_program("import librarian; librarian.main()", env=env)
+    report = replay_program(**env)
+    assert report["status"] == "PARTIAL_REPLAY", json.dumps(report["reasons"])
+    assert reasons(report, "printed_otherwise") == [
+        "only the original printed the words Somewhere; only this replay printed the words None"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "replayed", "difference"),
+    [
+        ("Done in 1.2s at /srv/app, Thu run-9f3a", "Done in 40ms at /home/dev, Fri run-77be", ""),
+        ("\x1b[1mRefund\x1b[0m approved\nTotal", "Total\nRefund appro\nved", ""),
+        ("Refund approved", "Refund", "only the original printed the words approved"),
+        ("", "Ошибка: timeout", "only this replay printed the words Ошибка, timeout"),
+    ],
+)
+def test_printing_is_compared_by_its_words(recorded, replayed, difference):
+    assert printed_otherwise(recorded, replayed) == difference
 
 
 def test_a_librarys_clock_runs_on_from_a_reading_that_was_recorded(env):

@@ -251,7 +251,6 @@ def test_a_program_gets_its_piped_input_its_end_of_input_and_a_new_log_file(modu
     assert not Path("agent.log").exists()
     done = shell("replay", "latest", "--json", "--allow-write", "agent.log", *command, input="piped")
     assert (done.status, done.json["status"], done.json["real_writes"]) == (0, "FULL_REPLAY", ["agent.log"])
-    assert "what the program printed was not compared" in " ".join(done.json["assumptions"])
 
 
 WAITING = """

@@ -118,6 +118,7 @@ class Why(StrEnum):
     OTHER_ROWS = auto()  # a library asked a database for other keys, and got the rows that the original did
     READ_TODAYS = auto()  # the code read a file that is not the recording's, the release's or the system's
     WROTE_OTHERWISE = auto()  # a library or native code wrote, or a server answered, what the recording does not show
+    PRINTED_OTHERWISE = auto()  # a whole program printed words that the original did not, or left some out
     NOT_CAPTURED = auto()  # the original did something that no boundary records
     NOT_WITNESSED = auto()  # the witness missed some of what the code opened
     RELEASE_UNKNOWN = auto()

@@ -16,9 +16,12 @@ Verdict = Literal["same", "changed", "unknown"]
 _BORNE_BY_A_FULL_REPLAY: Final = frozenset(
     (Why.ASSUMED, Why.FILE_MOVED_ON, Why.NOT_COMPARED, Why.EFFECT_NOT_COMPARED, Why.TOOL_NOT_RUN, Why.UNANSWERED)
 )
-# New code may read what it likes on its way to the same side effects.
+# New code may read and print what it likes on its way to the same side effects.
 _BORNE_BY_THE_GATE: Final = frozenset(
-    (Why.ASSUMED, Why.FILE_MOVED_ON, Why.NOT_COMPARED, Why.STOOD_IN, Why.READ_TODAYS, Why.RELEASE_UNKNOWN)
+    (
+        *(Why.ASSUMED, Why.FILE_MOVED_ON, Why.NOT_COMPARED, Why.STOOD_IN),
+        *(Why.READ_TODAYS, Why.PRINTED_OTHERWISE, Why.RELEASE_UNKNOWN),
+    )
 )
 _NO_END: Final = Reason(why=Why.DID_NOT_END, text="it was imported, or did not end, so the code could not be run on it")
 

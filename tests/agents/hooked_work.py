@@ -9,6 +9,7 @@ import datetime
 import io
 import json
 import multiprocessing
+import multiprocessing.connection
 import os
 import random
 import shutil
@@ -319,7 +320,7 @@ def whole_programs():
         client.connect_ex(server.getsockname())
         with server.accept()[0] as accepted:
             accepted.sendmsg([b"a", b"b"])
-            seen = [client.recv(2), len(os.urandom(8)), sys.__stdin__.isatty()]
+            seen = [client.recv(2), len(os.urandom(8)), sys.__stdin__.isatty(), sys.__stdout__.write("")]
 
     one, other = gevent.socket.socketpair()
     with one, other:
@@ -329,6 +330,14 @@ def whole_programs():
         (await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)).close()
 
     return seen, uvloop.run(serve())
+
+
+@work
+def managers():
+    with multiprocessing.connection.Listener() as listener, multiprocessing.connection.Client(listener.address) as near:
+        near.send("hello")
+        with listener.accept() as far:
+            return far.recv()
 
 
 @work

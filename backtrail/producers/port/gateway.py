@@ -338,6 +338,9 @@ class Replaying(Protocol):
     def hash_of_code(self, name: str) -> str:
         """If the original ran this file as code, the hash that it had."""
 
+    def compare_printing(self, recorded: str, replayed: str) -> None:
+        """Each is all that a whole program printed outside its tools."""
+
     def relocate(self, places: Mapping[str, str], *, in_answers: bool = True) -> None:
         """`places` gives today's path for each of the original's. Requests and answers are respelled from now on."""
 

@@ -32,6 +32,7 @@ class _Process:
         self.began_ns = 0  # that run, by the clock that files' times come from
         self.sources_read: dict[str, str] = {}  # the paths of Python files that were read as data, by their hashes
         self.sources_run: dict[str, str] = {}  # the hashes of those that were then run, by their paths
+        self.as_the_program_begins: list[Callable[[Scope], None]] = []  # each is given the whole program's run
         self.before_the_end: list[Callable[[], None]] = []  # for an end that runs no exit handlers
         self.unsupported: dict[str, str] = {}  # by the module that a patch did not fit, the versions that it does
         self.release_files: Sequence[str] = ()  # patterns, from the setting
@@ -47,6 +48,10 @@ class _Process:
         self.run_numbers = count()
         # Counted by the audit hook, so that the recorder need not scan the environment on each call.
         self.environment_changes = 0
+
+    def begin(self, run: Scope) -> None:
+        for prepare in self.as_the_program_begins:
+            prepare(run)
 
     def end(self) -> None:
         """The process is about to end without running its exit handlers."""

@@ -101,6 +101,7 @@ def bootstrap(folder: str) -> None:
     Path(folder, "token").write_text(recording.hand_off(Scope(recording)), encoding="ascii")
     audit_listeners.update(exec=note_running, compile=note_running)
     record_places(Scope(recording))
+    process.begin(Scope(recording))
     CURRENT.set(Scope(recording))
     if "concurrency" in process.integrations:  # which keeps Backtrail's own threads out of the run
         make_default(Scope(recording))

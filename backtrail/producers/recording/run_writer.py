@@ -23,6 +23,7 @@ _MAX_DRAWN_BY_AN_APPLICATION: Final = 256
 _MAX_OBSTACLES: Final = 100
 _MAX_REMEMBERED_BYTES: Final = 16 * 1024**2
 _DIGITS_OF_A_TIME: Final = re.compile(rb"\d{10,19}(?:\.\d+)?")
+_STORES_ROWS: Final = re.compile(rb'(?i)\{"statement":"(?:\\n| ){0,200}(?:insert|update|replace)\b')
 _HEX_TO_ONE: Final = bytes(byte in b"0123456789abcdef" for byte in range(256))
 _START_OF_AN_ID: Final = bytes([1] * 8)  # once translated
 
@@ -85,11 +86,12 @@ class RunWriter:
             )
         if self.drawn:
             self._record_ids_in(content)
-        if self.times_read and content.name in ("request", "arguments") and getattr(body, "role", "") != "database":
-            self._record_times_in(content.data)
+        if self.times_read and content.name in ("request", "arguments"):
+            # A library polls a database with the time, as often as it can. A time that it stores may be read back.
+            is_a_poll = getattr(body, "role", "") == "database" and not _STORES_ROWS.match(content.data)
+            self._record_times_in(b"" if is_a_poll else content.data)
 
     def _record_times_in(self, data: bytes) -> None:
-        """Not those in a database's statements, where a library keeps its deadlines."""
         spelled = {each for found in _DIGITS_OF_A_TIME.findall(data) for each in (found, found.partition(b".")[0])}
         for reading in tuple(self.times_read) if spelled else ():
             if not spelled.isdisjoint(reading[0]):

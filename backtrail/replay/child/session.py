@@ -144,8 +144,8 @@ class Session:
             self.gateway.has_begun = True
             if process.is_the_agent:
                 record_places(self.scope)
+                process.begin(self.scope)
                 self.gateway.outsiders.begin()
-            self.gateway.note_reason(Why.NOT_COMPARED, _PRINTING_NOT_COMPARED)
             CURRENT.set(self.scope)
             return
 
@@ -345,6 +345,8 @@ class Session:
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
         observed.served += len(gateway.served_bodies)
+        if self._task.entry == "command" and not gateway.has_compared_printing:
+            gateway.note_reason(Why.NOT_COMPARED, _PRINTING_NOT_COMPARED)
         if gateway.queued_work.is_any_left:
             what = "it put work on a queue that outlives the run, and what becomes of that work was not compared"
             gateway.note_reason(Why.EFFECT_NOT_COMPARED, what)

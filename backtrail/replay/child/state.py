@@ -32,6 +32,7 @@ from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.effects import effect_of
 from backtrail.replay.matching.needs import needs_of
+from backtrail.replay.matching.printing import printed_otherwise
 from backtrail.replay.matching.relocation import Relocation
 from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import MODEL, Blocked, Divergence, Observed, Plan, Reason, Why
@@ -62,6 +63,7 @@ class ReplayState:
         self.own_steps = [step for step in self.own_steps if step.role != "file" or step.effect]
         self.is_cut_off = False  # whether the kernel bars the network
         self.has_native_copies = False  # whether native code was given a path in the scratch copy
+        self.has_compared_printing = False
         self.overlay: Overlay | None = None
         self.relocation = Relocation()
         self.playing = threading.RLock()  # held while the messages of channels are given out
@@ -135,6 +137,12 @@ class ReplayState:
 
     def relocate(self, places: Mapping[str, str], *, in_answers: bool = True) -> None:
         self.relocation.add(places, in_answers=in_answers)
+
+    def compare_printing(self, recorded: str, replayed: str) -> None:
+        self.has_compared_printing = True
+        as_recorded = self.relocation.as_here(self._redacted(replayed.encode("utf-8", "replace")))
+        if not self.has_stopped and (found := printed_otherwise(recorded, as_recorded.decode("utf-8", "replace"))):
+            self.note_reason(Why.PRINTED_OTHERWISE, found)
 
     def is_in_scratch(self, path: str) -> bool:
         return self.overlay is not None and self.overlay.holds(path)
