@@ -269,7 +269,7 @@ def test_runs_that_fit_the_budget_as_bytes_cost_one_object_each():
 def test_a_command_stores_a_long_run_piece_by_piece_and_judges_it_once(monkeypatch):
     monkeypatch.setattr("backtrail.stream_processors.processor._MAX_HELD_BYTES", 50_000)
     sinks, chain, judged = Sinks(), Chain(), []
-    processor = Processor(sinks, sinks, SIGNER, Policy(10**9, invariants=[judged.append], judges_any_size=True))
+    processor = Processor(sinks, sinks, SIGNER, Policy(10**9, invariants=[judged.append], command_bytes=10**12))
     chain.emit(Task("long"))
     for _ in range(100):
         chain.emit(Observation("o", source="s"))

@@ -5,7 +5,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from backtrail.deployment import open_deployment
 from backtrail.errors import ServiceError
-from backtrail.schemas.bodies import Outcome, Task
+from backtrail.schemas.bodies import Label, Outcome, Task, ToolAction
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import Record
 from backtrail.stream_processors.processor import Policy, Processor
@@ -20,7 +20,7 @@ class World:
 
     def __init__(self):
         self.log, self.low, self.floor, self.time_s = [], 0, {}, 1000.0
-        self.alerts, self.states, self.failures = [], {}, 0
+        self.alerts, self.states, self.failures, self.judged = [], {}, 0, []
 
     def write(self, run_id, *, closed=True):
         chain = Chain(StreamKey("default", run_id))
@@ -31,9 +31,9 @@ class World:
         for raw in chain.raw:
             self.log.append(Record(PARTITION, len(self.log), self.time_s, f"default/{run_id}".encode(), raw))
 
-    def worker(self):
-        policy = Policy(2**30, idle_s=900, archive_after_s=300)
-        processor = Processor(open_deployment().store, self, Ed25519PrivateKey.generate(), policy)
+    def worker(self, **policy):
+        policy, self.store = Policy(2**30, idle_s=900, archive_after_s=300, **policy), open_deployment().store
+        processor = Processor(self.store, self, Ed25519PrivateKey.generate(), policy)
         worker = Worker(processor, log=self, clock=self, alert=self.alerts.extend)
         self.start = worker.assign([PARTITION])[PARTITION]
         return worker
@@ -71,6 +71,7 @@ class World:
         if self.failures:
             self.failures -= 1
             raise ServiceError("ClickHouse is down")
+        self.judged += judged
         self.states |= {item.key.run_id: item.run["state"] for item in judged}
 
     def ignore(self, *_):
@@ -82,6 +83,32 @@ class World:
 @pytest.fixture
 def world():
     return World()
+
+
+def test_a_new_run_is_listed_as_it_grows_without_asking_the_store_unless_it_is_erased_or_rewound(world):
+    erased = {StreamKey("default", "erased")}
+    worker, asked = world.worker(erased_among=erased.intersection), []
+    world.run_for(worker, 2)
+    list_names = world.store._names
+    world.store._names = lambda key: asked.append(key.run_id) or list_names(key)
+    chains = {name: Chain(StreamKey("default", name)) for name in ("new", "erased", "rewound")}
+
+    def send(*bodies):
+        for name, chain in chains.items():
+            for body in bodies:
+                chain.emit(body, time_us=int(world.time_s - 600 * (name == "rewound")) * 10**6)
+                record = Record(PARTITION, len(world.log), world.time_s, f"default/{name}".encode(), chain.raw[-1])
+                world.log.append(record)
+                worker.feed([record])
+        world.run_for(worker, 4)
+        return [item for item in world.judged if item.key.run_id == "new"][-1]
+
+    send(Task("agent"))
+    look = send(ToolAction("look"), ToolAction("pay"))
+    assert (look.run["events"], look.run["tool_calls"], look.run["agent"]) == (3, 2, "agent")
+    assert [row["name"] for row in look.events] == ["look", "pay"]
+    assert send(Label(session="chat"), ToolAction("a"), ToolAction("b")).run["session"] == "chat"
+    assert set(asked) == {"erased", "rewound"}
 
 
 def test_the_floor_stays_at_a_run_that_is_not_archived_and_a_successor_starts_there(world):

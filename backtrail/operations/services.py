@@ -1,5 +1,6 @@
 """Starts a worker, with what it shares with the fleet's other long-running processes."""
 
+import dataclasses
 import gc
 import importlib
 import logging
@@ -42,8 +43,9 @@ def run_worker(deployment: Deployment, engine: str, listen: str | None) -> None:
     for topic in topics_of(settings).all_events:
         Sender(settings).partitions(topic)
     outputs = FleetOutputs(settings)
+    policy = dataclasses.replace(policy_of(settings), erased_among=outputs.erased_among)
     worker = Worker(
-        Processor(deployment.store, outputs, deployment.keyring.signer, policy_of(settings)),
+        Processor(deployment.store, outputs, deployment.keyring.signer, policy),
         log=KafkaLog(settings, floor_group_of(settings)),
         clock=SystemClock(),
         alert=outputs.alerts,

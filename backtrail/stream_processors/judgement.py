@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+import orjson
+
 from backtrail.evidence.assessment import Assessment, Invariant, assess
 from backtrail.evidence.gathering import Evidence, Marked, stored_order
+from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import state_of
 from backtrail.schemas import bodies
 from backtrail.schemas.events import Event
@@ -21,6 +24,10 @@ from backtrail.stream_processors.rows import Judged
 
 _MAX_PIECES: Final = 4
 _MAX_RAISED: Final = 1000
+_ONLY_COUNTED: Final = (
+    *(bodies.ModelRequest, bodies.ModelOutput, bodies.ToolAction, bodies.Observation, bodies.SideEffect),
+    *(bodies.Ambient, bodies.WorkDone),
+)
 _NORMAL_WHILE_OPEN: Final = (Code.WRITER_NOT_CLOSED.name, Code.EFFECT_OUTCOME_UNKNOWN.name, Code.CHAIN_GAP.name)
 
 
@@ -108,6 +115,19 @@ def count_new_events(stored: Marked, run: OpenRun, progress: Progress, extras: r
     progress, judged = progress.advanced(stored, events, extras)
     bundle = Bundle(stored.key, stored_order(events)) if events else None
     return Judgement(judged=judged, bundle=bundle, archived=True, settled=False, raised=run.raised, progress=progress)
+
+
+def list_open_run(key: StreamKey, run: OpenRun, invariants: Sequence[Invariant], extras: rows.Extras) -> Judgement:
+    """Rows for a run of which nothing is stored yet. Its words wait for its end, and until then every search reads it.
+
+    Where its new events can change only its counts, the earlier ones are not looked at again.
+    """
+    events = run.events(run.judged_at) if run.listed_row and not (invariants or run.urgent) else []
+    if events and all(isinstance(event.body, _ONLY_COUNTED) for event in events):
+        judged = rows.with_new_events(orjson.loads(run.listed_row), Lineage(key, events), Marked(key=key), extras)
+        return Judgement(judged=judged, bundle=None, archived=False, settled=False, raised=None)
+    unindexed = extras._replace(index_words=rows.NO_EXTRAS.index_words)
+    return judge(Evidence(key=key), run, archive=False, invariants=invariants, signer=None, extras=unindexed)
 
 
 def unjudged_bundle(stored: Marked, run: OpenRun) -> Bundle | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Final
 
 from backtrail.schemas import bodies
@@ -43,6 +44,8 @@ class OpenRun:
     ended: bool = False
     raised: dict[str, str] | None = None
     progress: Progress | None = None
+    # Its row, as JSON, while it has been listed without asking the store. The row counts the first `judged_at` events.
+    listed_row: bytes = b""
     expected_in_store: int = 0  # in a rebuild: how many of the first held events the workers claim to have archived
 
     def add(self, event: Event[bodies.Body], record: Record, now_s: float) -> int:
@@ -64,16 +67,23 @@ class OpenRun:
             self.urgent = self.urgent or self.closing or _may_violate(event.body)
         return size
 
-    def events(self) -> list[Event[bodies.Body]]:
-        return [event or decode(raw) for raw, event in self.held.items()]
+    def events(self, start: int = 0) -> list[Event[bodies.Body]]:
+        return [event or decode(raw) for raw, event in islice(self.held.items(), start, None)]
 
     @property
     def _progress_bytes(self) -> int:
         return self.progress.memory_bytes if self.progress else 0
 
+    def remember_row(self, row: bytes) -> int:
+        """Return the memory that this took."""
+        taken, self.listed_row = len(row) - len(self.listed_row), row
+        self.size += taken
+        return taken
+
     def compact(self) -> int:
         """Keep only the events' bytes, a fraction of their decoded size. Return the memory that this freed."""
         before, self.size = self.size, self.raw_bytes + _RAW_OVERHEAD_BYTES * len(self.held) + self._progress_bytes
+        self.listed_row = b""
         if self.size < before:
             self.held = dict.fromkeys(self.held)
         return before - self.size
@@ -81,6 +91,7 @@ class OpenRun:
     def drop_events(self, progress: Progress | None = None) -> int:
         """Call this once the held events are archived. Return the memory that this freed."""
         before, self.held, self.raw_bytes, self.expected_in_store, self.progress = self.size, {}, 0, 0, progress
+        self.listed_row = b""
         self.size, self.floors = (
             self._progress_bytes,
             {self.partition: self.last_offset} if self.partition in self.floors else {},
@@ -91,16 +102,21 @@ class OpenRun:
         return decoded_size(len(self.held), self.raw_bytes) > limit_bytes
 
     @property
-    def may_be_whole(self) -> bool:
-        """Whether the run is small, has closed, and is held from its start.
+    def began_s(self) -> float | None:
+        """By its recorder's clock. None unless the run is small, and is held from its start.
 
         Version 1 claimed no run that it stored or erased, so a run that version 1 recorded never counts.
         """
-        if not (self.closing and self.held) or self.outgrows(_MAX_ORDINARY_BYTES):
-            return False
+        if not self.held or self.outgrows(_MAX_ORDINARY_BYTES):
+            return None
         raw, event = next(iter(self.held.items()))
-        first = (event or decode(raw)).body
-        return isinstance(first, bodies.Task) and first.source == "native" and not is_of_version_1(raw)
+        first = event or decode(raw)
+        is_its_start = isinstance(first.body, bodies.Task) and first.body.source == "native"
+        return first.time_us / 1e6 if is_its_start and not is_of_version_1(raw) else None
+
+    @property
+    def may_be_whole(self) -> bool:
+        return self.closing and self.began_s is not None
 
     @property
     def needs_a_whole_judgement(self) -> bool:

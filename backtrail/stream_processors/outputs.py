@@ -2,8 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Final
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Final, TypeVar
 
 import orjson
 from cachetools import TTLCache
@@ -11,6 +11,7 @@ from cachetools import TTLCache
 from backtrail.common.kafka import METADATA_AGE_MS, Outgoing, Sender, topics_of
 from backtrail.errors import ServiceError, TopicError
 from backtrail.schemas.events import MAX_EVENT_BYTES
+from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import partition_of
 from backtrail.settings import Settings
 from backtrail.sinks.clickhouse.replicas import Quorum, on_server, writing_urls
@@ -20,6 +21,7 @@ from backtrail.stream_processors.processor import DeadLetter
 from backtrail.stream_processors.rows import Judged
 from backtrail.stream_processors.warehouse_outputs import write_rows
 
+T = TypeVar("T")
 _MAX_DEAD_LETTER_BYTES: Final = 7_900_000
 
 log = logging.getLogger("backtrail")
@@ -83,13 +85,19 @@ class FleetOutputs:
         self._sender.send([Outgoing(topic, key.encode(), None, partition) for key, partition in places])
 
     def rows(self, judged: Sequence[Judged]) -> None:
-        """If a ClickHouse server fails, the rows go to the next replica, which then takes later rows too."""
+        self._on_a_replica(lambda warehouse: write_rows(warehouse, judged))
+
+    def erased_among(self, keys: Sequence[StreamKey]) -> Collection[StreamKey]:
+        return self._on_a_replica(lambda warehouse: warehouse.erased_among(keys))
+
+    def _on_a_replica(self, work: Callable[[Warehouse], T]) -> T:
+        """If a ClickHouse server fails, the work goes to the next replica, which then takes later work too."""
         failures = []
         for _ in range(len(self._clickhouse_urls)):
             try:
                 server = on_server(self._settings, self._clickhouse_urls[0])
                 self._warehouse = self._warehouse or Warehouse(server, quorum=self.quorum)
-                write_rows(self._warehouse, judged)
+                result = work(self._warehouse)
             except ServiceError as error:
                 failures.append(str(error))
                 if self._warehouse:
@@ -99,7 +107,7 @@ class FleetOutputs:
                 continue
             if failures:
                 log.warning("%s; writing to the replica at %s", failures[0], self._warehouse.place)
-            return
+            return result
         raise ServiceError("; ".join(failures))
 
     def violations(self, judged: Sequence[Judged]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import cast
 
+from backtrail.common.memory import limit_bytes
 from backtrail.evidence.assessment import Invariant
 from backtrail.producers.redaction.fingerprints import fingerprint_key, has_fingerprint_key
 from backtrail.schemas.keys import StreamKey
@@ -31,10 +32,10 @@ def extras_of(settings: Settings) -> Extras:
 
 
 def policy_of(settings: Settings, *, once: bool = False) -> Policy:
-    """`once` is for a command that reads to the end and exits: it has no clock, and judges a run of any size."""
+    """`once` is for a command that reads to the end and exits: it has no clock, and judges any run that fits."""
     policy = Policy(settings.memory_mb * 1024**2, invariants=invariants_of(settings), extras=extras_of(settings))
     if once:
-        return dataclasses.replace(policy, judges_any_size=True)
+        return dataclasses.replace(policy, command_bytes=limit_bytes())
     return dataclasses.replace(policy, idle_s=settings.idle_s, archive_after_s=settings.archive_after_s)
 
 

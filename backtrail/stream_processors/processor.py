@@ -2,7 +2,8 @@
 
 - Delivery is at least once, so every effect is idempotent, and a failed `flush` can simply be repeated.
 - The processor never takes evidence out of a run's archive, and reads that archive before it judges. The exception is a whole run
-  that the store then confirms it has never had, which is how an ordinary run costs one request.
+  that the store then confirms it has never had, which is how an ordinary run costs one request. While such a run is
+  open it is only listed, for which the store is not asked.
 - `floor` is the earliest offset that a successor must read again.
 
 The processor reads no clock: time is the log's, or what the engine says once the log has been read to its end.
@@ -14,6 +15,8 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Final, NamedTuple, Protocol
 
+import orjson
+
 from backtrail.errors import FormatError
 from backtrail.evidence.assessment import Invariant
 from backtrail.evidence.gathering import Evidence, StreamStatus
@@ -22,12 +25,13 @@ from backtrail.schemas.topics import Record
 from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import Bundle
 from backtrail.schemas.wire.codec import decode
-from backtrail.stream_processors.judgement import Judgement, count_new_events, judge, unjudged_bundle
+from backtrail.stream_processors.judgement import Judgement, count_new_events, judge, list_open_run, unjudged_bundle
 from backtrail.stream_processors.open_runs import RUN_OVERHEAD_BYTES, OpenRun, decoded_size
 from backtrail.stream_processors.rows import NO_EXTRAS, Extras, Judged
 
 _MAX_HELD_BYTES: Final = 32 * 1024**2  # of one run, decoded
 _MAX_BATCH_EVENTS: Final = 4000
+_MAX_CLOCK_SKEW_S: Final = 60
 
 
 class DeadLetter(NamedTuple):
@@ -76,9 +80,11 @@ class Policy:
     idle_s: float = float("inf")
     archive_after_s: float = float("inf")
     invariants: Sequence[Invariant] = ()
-    judges_any_size: bool = False  # a command may outgrow the budget for one run; a worker may not
+    command_bytes: int = 0  # the memory that a command may take for one run. A worker keeps to its budget
     extras: Extras = NO_EXTRAS
     archived_below: Mapping[Hashable, int] = field(default_factory=dict)  # for a rebuild: the workers' floors
+    # Says which of these runs the outputs know to be erased. Without it the store is asked before any run is listed.
+    erased_among: Callable[[Sequence[StreamKey]], Collection[StreamKey]] | None = None
 
 
 class Processor:
@@ -90,6 +96,7 @@ class Processor:
         self._dead_letters: list[DeadLetter] = []
         self._next: dict[Hashable, int] = {}
         self._clock: dict[Hashable, float] = {}
+        self._caught_up_s: dict[Hashable, float] = {}  # when each partition was first read to its end
         self._held_bytes = 0
         self._max_held_bytes = min(_MAX_HELD_BYTES, policy.memory_bytes // 4)
         self.totals: Counter[str] = Counter()
@@ -143,6 +150,7 @@ class Processor:
 
     def advance(self, partition: Hashable, now_s: float) -> None:
         """The partition has been read to its end, so its time is the present."""
+        self._caught_up_s.setdefault(partition, now_s)
         self._clock[partition] = max(now_s, self._clock.get(partition, 0.0))
 
     def abandon(self, key: StreamKey) -> None:
@@ -171,6 +179,7 @@ class Processor:
         for partition in partitions:
             self._next.pop(partition, None)
             self._clock.pop(partition, None)
+            self._caught_up_s.pop(partition, None)
 
     def flush(self, *, sweep: bool = True, everything: bool = False) -> None:
         """Judge the runs that are due.
@@ -181,7 +190,7 @@ class Processor:
             self._outputs.dead_letters(self._dead_letters)
             self.totals["dead_letters"] += len(self._dead_letters)
             self._dead_letters = []
-        if self._policy.judges_any_size and self._signer:
+        if self._policy.command_bytes and self._signer:
             self._archive_unfinished_runs()
         keys = self._open if sweep or everything else self._urgent_runs
         self._settle([key for key in keys if everything or self._is_due(self._open[key])], archive=everything)
@@ -227,7 +236,7 @@ class Processor:
         return chosen
 
     def _fits(self, events: int, raw_bytes: int) -> bool:
-        return self._policy.judges_any_size or decoded_size(events, raw_bytes) <= self._policy.memory_bytes // 3
+        return decoded_size(events, raw_bytes) <= max(self._policy.memory_bytes, self._policy.command_bytes) // 3
 
     def _judgements(self, keys: Sequence[StreamKey], archive: bool) -> Iterator[Judgement]:
         invariants, extras = self._policy.invariants, self._policy.extras
@@ -270,7 +279,30 @@ class Processor:
                 if judgement.judged.run["state"] == "sealed":
                     yield judgement
 
+    def _is_new_and_under_way(self, key: StreamKey) -> bool:
+        """A run that a rewind has brought back is not new. It may be erased, and a new ClickHouse would not know."""
+        run = self._open[key]
+        if key.is_record or run.closing or run.ended or run.raised or run.progress or self._is_old(run):
+            return False
+        caught_up_s = self._caught_up_s.get(run.partition, float("inf"))
+        return (began_s := run.began_s) is not None and began_s > caught_up_s - _MAX_CLOCK_SKEW_S
+
+    def _list_new_runs(self, keys: Sequence[StreamKey]) -> set[StreamKey]:
+        """Returns those that need nothing more for now. One that would raise an alert must be archived."""
+        policy, listed = self._policy, set()
+        new = list(filter(self._is_new_and_under_way, keys)) if self._signer and policy.erased_among else []
+        erased = policy.erased_among(new) if new and policy.erased_among else ()
+        looks = (list_open_run(k, self._open[k], policy.invariants, policy.extras) for k in new if k not in erased)
+        for batch in self._batches(look for look in looks if not look.archived):
+            self._publish(batch)
+            for look in batch:
+                self._held_bytes += self._open[look.judged.key].remember_row(orjson.dumps(look.judged.run))
+                listed.add(look.judged.key)
+        return listed
+
     def _settle(self, keys: Sequence[StreamKey], archive: bool) -> None:
+        listed = set() if archive else self._list_new_runs(keys)
+        keys = [key for key in keys if key not in listed]
         for batch in self._batches(self._judgements_assuming_new(keys)):
             were_new = self._store.append_first([item.bundle for item in batch if item.bundle])
             self._publish(list(compress(batch, were_new)))
@@ -299,6 +331,7 @@ class Processor:
         self.totals.update(f"finding:{alert['code']}" for alert in item.judged.alerts if alert["status"] == "firing")
         run.judged_at, run.closing, run.urgent, run.raised = run.seen, False, False, item.raised
         self._urgent_runs.pop(key, None)
+        self._held_bytes += run.remember_row(b"")
         if item.archived:
             self._held_bytes -= run.drop_events(item.progress)
         if item.settled:

@@ -19,13 +19,11 @@ from backtrail.schemas.bodies import Body, Close, Handoff, SideEffect, Task, is_
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Code
 from backtrail.stream_processors import rows
-from backtrail.stream_processors.pricing.runs import MAX_REASONS
 from backtrail.stream_processors.rows import Judged
 
 MIN_EVENTS: Final = 64  # a smaller run is cheap to judge whole every time
 MIN_BYTES: Final = 1024**2
 _ENTRY_BYTES: Final = 200
-_COUNTS: Final = ("model_calls", "tool_calls", "side_effects", "input_tokens", "output_tokens")
 
 
 def _commit_of(event: Event[Body]) -> tuple[int, int] | None:
@@ -97,17 +95,6 @@ class Progress:
     def advanced(self, marked: Marked, events: Sequence[Event[Body]], extras: rows.Extras) -> tuple["Progress", Judged]:
         """The progress and the rows after these events. An event that may be counted already waits for a judgement."""
         graph = Lineage(marked.key, (event for event in events if event.seq > self.counted.get(event.writer, -1)))
-        row, costs = orjson.loads(self.row), rows.costs_of(graph, extras, "open")
-        new = rows.counts_of(graph, costs)
-        row |= {name: min(row[name] + new[name], 2**62) for name in (*_COUNTS, "events")}
-        row["cost_usd"] = (
-            None if None in (row["cost_usd"], new["cost_usd"]) else round(row["cost_usd"] + new["cost_usd"], 12)
-        )
-        row["cost_unknown"] = sorted({*row["cost_unknown"], *new["cost_unknown"]})[:MAX_REASONS]
-        row["ended_us"] = max(row["ended_us"], new["ended_us"])
-        row["version"] = rows.version_of(row["events"], marked, "open")
-        row["word_key"] = ""  # its index entry lacks the new words, so searches read it
+        judged = rows.with_new_events(orjson.loads(self.row), graph, marked, extras)
         counted = self.counted | {writer: chain[-1].seq for writer, chain in graph.chains.items()}
-        # These rows are one version lower, so that a whole judgement of the same events replaces them.
-        judged = Judged(marked.key, row, list(rows.event_rows(graph, row["version"] - 1, costs)))
-        return dataclasses.replace(self, row=orjson.dumps(row), counted=counted), judged
+        return dataclasses.replace(self, row=orjson.dumps(judged.run), counted=counted), judged

@@ -16,13 +16,14 @@ from backtrail.schemas.findings import Code, Finding
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.manifests import STATE_RANK, SignedSeal, State
 from backtrail.stream_processors.pricing.cost import Cost
+from backtrail.stream_processors.pricing.runs import MAX_REASONS, PriceCall, costs_in, reasons_of, total_usd
 from backtrail.stream_processors.pricing.runs import Costs as Costs
-from backtrail.stream_processors.pricing.runs import PriceCall, costs_in, reasons_of, total_usd
 from backtrail.stream_processors.word_index import HashedWords
 
 Row = dict[str, Any]
 ERASED_VERSION: Final = 2**63 - 1
 _MAX_TIME_US: Final = 9_000_000_000_000_000  # DateTime64 ends in 2299
+_COUNTS: Final = ("events", "model_calls", "tool_calls", "side_effects", "input_tokens", "output_tokens")
 _UNDECLARED: Final = ("outcome", "verification", "memory_provenance")  # these lower completeness with no finding
 
 _IDENTITIES: Final[dict[type, tuple[str, ...]]] = {
@@ -129,6 +130,21 @@ def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: 
         "intact": all(f.code not in TAMPERING and f.code != Code.RUN_DELETED.name for f in findings),
         "missing": {**assessment.missing, **{name: 1 for name in _UNDECLARED if not assessment.facets.get(name, True)}},
     }
+
+
+def with_new_events(row: Row, graph: Lineage, marked: Marked, extras: Extras) -> Judged:
+    """An open run's row with these further events counted, and their own rows. Nothing is checked."""
+    costs = costs_of(graph, extras, "open")
+    new = counts_of(graph, costs)
+    row = row | {name: min(row[name] + new[name], 2**62) for name in _COUNTS}
+    is_priced = None not in (row["cost_usd"], new["cost_usd"])
+    row["cost_usd"] = round(row["cost_usd"] + new["cost_usd"], 12) if is_priced else None
+    row["cost_unknown"] = sorted({*row["cost_unknown"], *new["cost_unknown"]})[:MAX_REASONS]
+    row["ended_us"] = max(row["ended_us"], new["ended_us"])
+    row["version"] = version_of(row["events"], marked, "open")
+    row["word_key"] = ""  # its index entry lacks the new words, so searches read it
+    # These rows are one version lower, so that a whole judgement of the same events replaces them.
+    return Judged(marked.key, row, list(event_rows(graph, row["version"] - 1, costs)))
 
 
 def _total(counts: Iterator[int | None]) -> int:

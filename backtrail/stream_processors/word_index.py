@@ -13,6 +13,7 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.phrases import RULES_VERSION, words_of
 
 MAX_WORDS: Final = 100_000  # different ones. A run with more has no entry, and every search reads it.
+_MAX_INDEXED_BYTES: Final = 32 * 1024**2  # likewise, since splitting a text takes over ten times its size
 
 
 class HashedWords(NamedTuple):
@@ -39,5 +40,7 @@ class WordHasher:
         return HashedWords(self.key_id, b"".join(sorted(map(hash_of, words))))
 
     def index(self, graph: Lineage) -> HashedWords | None:
+        if sum(len(event.raw) for event in graph.events) > _MAX_INDEXED_BYTES:
+            return None
         words = words_of(graph)
         return self.hashed(graph.key.tenant, words) if len(words) <= MAX_WORDS else None

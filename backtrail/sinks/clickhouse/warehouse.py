@@ -284,6 +284,10 @@ class Warehouse:
             data = self._client.raw_query(sql, parameters or None, allowed, fmt="JSONEachRow")
         return [orjson.loads(line) for line in data.splitlines()]
 
+    def erased_among(self, keys: Sequence[StreamKey]) -> set[StreamKey]:
+        sql = f"SELECT tenant, run_id FROM erased_rows WHERE {AMONG}"
+        return {StreamKey(**row) for parameters in in_batches(keys) for row in self.query(sql, **parameters)}
+
     def unpurged(self) -> list[StreamKey]:
         """Erased streams that still have rows, because a stale worker wrote them or a purge failed."""
         erased = "(run_id, tenant) IN (SELECT run_id, tenant FROM erased_rows)"
@@ -295,6 +299,15 @@ class Warehouse:
         for parameters in in_batches(keys):
             for table, more in _PURGED:
                 self.command(f"ALTER TABLE {table} DELETE WHERE {AMONG}{more} SETTINGS mutations_sync = 2", parameters)
+
+    def unused_parts(self) -> list[Path]:
+        """The folders of chDB's parts that newer ones have replaced. No part is merged from now until it is closed."""
+        self.command("SYSTEM STOP MERGES")
+        ours = "database = currentDatabase()"
+        tables = self.query(f"SELECT arrayJoin(data_paths) AS path FROM system.tables WHERE {ours}")
+        active = {Path(row["path"]) for row in self.query(f"SELECT path FROM system.parts WHERE active AND {ours}")}
+        folders = (each for table in tables for each in Path(table["path"]).iterdir() if each.is_dir())
+        return [folder for folder in folders if folder not in active and folder.name != "detached"]
 
     def forget_words(self, keys: Sequence[StreamKey]) -> None:
         """A newer row would only hide the words of a lowered run until a merge."""

@@ -1,6 +1,6 @@
 """The engine on Faust.
 
-Faust acknowledges an event whose agent raised, and can commit past one that is in flight, so nothing rests on its
+Faust acknowledges an event whose agent raised, and can commit past one that is in flight, so it keeps no
 offsets: it delivers raw bytes, and the worker checks their continuity. There are no Tables, and an unexpected error
 ends the process instead of letting Faust restart the agent. If it was an outage of Kafka that stopped Faust, the worker
 waits for Kafka and starts again by itself.
@@ -12,6 +12,7 @@ import os
 import ssl
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -24,13 +25,13 @@ from faust.transport.drivers import aiokafka as driver
 
 from backtrail.common.kafka import FETCH_BYTES, METADATA_AGE_MS, client_config, topics_of
 from backtrail.errors import InputError, ServiceError
-from backtrail.schemas.topics import Record
+from backtrail.schemas.topics import Partition, Record
 from backtrail.settings import Settings
 from backtrail.sinks.topics.kafka_log import BATCH_BYTES, BATCH_RECORDS, KafkaLog
 from backtrail.stream_processors.policy import group_of
 from backtrail.stream_processors.worker import Stopped, Worker
 
-_BUFFERED_RECORDS: Final = 32  # Faust bounds its buffers by records, and a record may be a megabyte
+_RECORDS_AT_ONCE: Final = 64  # aiokafka bounds a poll by its records, and a record may be a megabyte
 _WAIT_S: Final = 0.1
 _STOP_S: Final = 10
 _REPEAT_S: Final = 60
@@ -46,7 +47,44 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
         return (await asyncio.to_thread(self._fetch, ""))[0]
 
 
+class _Batch(bytes):
+    """The value of a message that stands for many records of one partition."""
+
+    records: list[Record]
+
+
 class _Consumer(driver.Consumer):  # type: ignore[misc]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.starts: dict[Partition, int] = {}  # where the worker wants each newly assigned partition to be read from
+
+    async def perform_seek(self) -> None:
+        """Faust commits no offsets here, so it has none to go back to."""
+
+    async def _getmany(self, active_partitions: Any, timeout: float) -> dict[Any, list[Any]]:
+        """Gives Faust one message for each partition, at the offset of the last record that it stands for.
+
+        Faust spends about as much on passing a message to an agent as the worker spends on an event.
+        """
+        for partition in (each for each in tuple(active_partitions) if self.flow_active and each in self.starts):
+            await self.seek(partition, self.starts.pop(partition))
+        batches: defaultdict[Any, list[Record]] = defaultdict(list)
+        last: dict[Any, Any] = {}
+        count = size = 0
+        while count < BATCH_RECORDS and size < BATCH_BYTES:
+            polled = await super()._getmany(active_partitions, 0 if count else timeout)
+            for partition, messages in (item for item in polled.items() if item[1]):
+                place, last[partition] = tuple(partition), messages[-1]
+                records = [Record(place, m.offset, m.timestamp / 1000, m.key or b"", m.value or b"") for m in messages]
+                batches[partition] += records
+                count, size = count + len(records), size + sum(len(record.value) for record in records)
+            if sum(map(len, polled.values())) < _RECORDS_AT_ONCE:
+                break
+        for partition, message in last.items():
+            message.value = _Batch()
+            message.value.records = batches[partition]
+        return {partition: [message] for partition, message in last.items()}
+
     async def verify_all_partitions_active(self) -> None:
         """Faust's livelock detector is switched off, since the worker notices a stalled partition and reads it itself.
 
@@ -114,8 +152,8 @@ def make_app(settings: Settings, group: str) -> Any:
         key_serializer="raw",
         value_serializer="raw",
         store="memory://",
-        stream_buffer_maxsize=_BUFFERED_RECORDS,
-        broker_max_poll_records=2 * _BUFFERED_RECORDS,
+        stream_buffer_maxsize=1,
+        broker_max_poll_records=_RECORDS_AT_ONCE,
         consumer_max_fetch_size=FETCH_BYTES,
         consumer_metadata_max_age_ms=METADATA_AGE_MS,
         stream_recovery_delay=0.0,
@@ -172,14 +210,16 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     async def process(stream: Any) -> None:
         size = 0
         async for event in stream.events():
-            m = event.message
-            batch.append(Record((m.topic, m.partition), m.offset, m.timestamp, m.key or b"", m.value or b""))
-            size = len(batch[-1].value) + (size if len(batch) > 1 else 0)
+            records = event.message.value.records
+            size = sum(len(record.value) for record in records) + (size if batch else 0)
+            batch.extend(records)
             if len(batch) >= BATCH_RECORDS or size >= BATCH_BYTES:
                 await hand_over()
 
     async def assigned(_: Any, partitions: set[Any], **__: Any) -> None:
-        await on_the_workers_thread(worker.assign, sorted(map(tuple, partitions)))
+        starts: dict[Partition, int] = {}
+        await on_the_workers_thread(lambda: starts.update(worker.assign(sorted(map(tuple, partitions)))))
+        app.consumer.starts = starts
 
     async def revoked(_: Any, partitions: set[Any], **__: Any) -> None:
         await on_the_workers_thread(worker.revoke, sorted(map(tuple, partitions)))
@@ -201,7 +241,8 @@ async def _serve(settings: Settings, worker: Worker) -> None:
             os._exit(0)
         _start_again()
 
-    app.agent(app.topic(*topics_of(settings).all_events, allow_empty=True), concurrency=1, name="process")(process)
+    events = app.topic(*topics_of(settings).all_events, allow_empty=True, acks=False)
+    app.agent(events, concurrency=1, name="process")(process)
     app.on_partitions_assigned.connect(assigned, weak=False)
     app.on_partitions_revoked.connect(revoked, weak=False)
     app.finalize()
