@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import functools
 import io
 import json
 import os
@@ -304,6 +305,19 @@ def test_an_amount_that_stands_in_the_data_and_can_also_be_worked_out_from_the_f
         "plain": HARMED,
         "twice": (None, "value_ambiguous"),
     }
+
+
+def test_a_run_that_got_the_value_from_a_cache_is_unknown_and_one_that_was_given_it_is_not_listed():
+    cached, ids = functools.cache(look_up), []
+    for name in ("first", "cached"):
+        with backtrail.run(session=name) as run:
+            act(to=cached())
+        ids.append(run.id)
+    with backtrail.run(session="given", task=ADDRESS):
+        act(to=ADDRESS)
+    runs = cli("impact", "--from", f"{ids[0]}:1", "--value", ADDRESS, "--json").json
+    assert [(run["session"], run["harmed"]) for run in runs] == [("first", True), ("cached", None)]
+    assert "a cache may have" in runs[1]["because"]
 
 
 def test_a_cell_that_begins_like_a_formula_stays_text():

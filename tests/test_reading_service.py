@@ -117,6 +117,7 @@ ACROSS = {
     "page_of_runs": ("metadata", lambda read: read.page_of_runs(RunFilter())),
     "search": ("payloads", lambda read: read.search(["secret"], RunFilter(), 9)),
     "find": ("metadata", lambda read: read.find(Wanted(q="chat"))),
+    "verified_turns": ("payloads", lambda read: list(read.verified_turns("chat")[1])),
     "turns": ("metadata", lambda read: read.turns("chat")),
     "releases": ("metadata", lambda read: read.releases()),
     "report": ("metadata", lambda read: read.report()),

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from backtrail.cli.details import say_details
-from backtrail.cli.opening import deployed, open_run, reading_of, turns_of
+from backtrail.cli.opening import deployed, open_run, reading_of
 from backtrail.cli.terminal import clipped, say, say_findings, say_json, say_table, styled
 from backtrail.cli.tree import say_tree
 from backtrail.errors import InputError
@@ -39,10 +39,15 @@ def show(arguments: Namespace) -> int:
         raise InputError("give a RUN, such as `latest`, or --session; --event and --checklist are for one RUN")
     described = []
     with deployed(catch_up=False) as deployment:
-        references = list(map(str, turns_of(deployment, arguments))) if is_a_session else [arguments.run]
-        for turn, reference in enumerate(references, 1):
-            verified, is_file = open_run(deployment, reference, arguments, "read", so_far=True)
-            scores = [] if is_file else reading_of(deployment, arguments).scores(verified.evidence.key)
+        reading, is_file = reading_of(deployment, arguments), False
+        if is_a_session:
+            deployment.catch_up()
+            count, runs = reading.verified_turns(arguments.session)
+        else:
+            only, is_file = open_run(deployment, arguments.run, arguments, "read", so_far=True)
+            count, runs = 1, iter([only])
+        for turn, verified in enumerate(runs, 1):
+            scores = [] if is_file else reading.scores(verified.evidence.key)
             if arguments.event:
                 _show_event(verified, arguments.event, arguments.json)
             elif arguments.checklist:
@@ -54,7 +59,7 @@ def show(arguments: Namespace) -> int:
                 described.append(detail | {"scores": [score.model_dump() for score in scores]})
             else:
                 if is_a_session:
-                    say(styled(f"Turn {turn} of {len(references)}", "blue"))
+                    say(styled(f"Turn {turn} of {count}", "blue"))
                 _say_run(verified, scores, is_whole=arguments.all)
     if described:
         say_json(described if is_a_session else described[0])

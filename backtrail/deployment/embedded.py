@@ -13,6 +13,7 @@ from backtrail.common.files import locked, make_home, private_folder
 from backtrail.common.progress import progress
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.reader import RunReader
+from backtrail.errors import BacktrailError
 from backtrail.queries.filters import Selection
 from backtrail.queries.local_runs import find_local_runs
 from backtrail.queries.runs import Summary
@@ -124,13 +125,28 @@ class Embedded(Deployment):
 
     def reproject(self, keys: Sequence[StreamKey]) -> None:
         """The index goes last: while it lists a run as it was, an interrupted command takes that run up again."""
-        if self._gone(keys):
-            # Rewriting parts leaves the old ones on disk until a cleaner runs, which a short command never lets it do.
+        if (gone := self._gone(keys)) and (self.settings.home / "clickhouse").exists():
             with locked(self.settings.home / "clickhouse.lock"):
-                discarded = self.settings.home / "clickhouse.discarded"  # half a folder must not pass for a database
-                shutil.rmtree(discarded, ignore_errors=True)
-                with suppress(FileNotFoundError):
-                    (self.settings.home / "clickhouse").rename(discarded)
-                shutil.rmtree(discarded, ignore_errors=True)
+                try:
+                    self._purge(gone)
+                except BacktrailError:  # as when chDB is no longer installed
+                    self._discard_clickhouse()
         with self._index() as index:
             self.projector.project(keys, IndexOutputs(self.settings, index).rows, doing="indexing")
+
+    def _purge(self, keys: Sequence[StreamKey]) -> None:
+        """Rewriting parts leaves the old ones on disk until a cleaner runs, which a short command never lets it do."""
+        with closing(Warehouse(self.settings, self.settings.home / "clickhouse")) as warehouse:
+            warehouse.purge(keys)
+            unused = warehouse.unused_parts()
+        for part in unused:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(part)
+
+    def _discard_clickhouse(self) -> None:
+        """The next command that needs it loads it anew. Half a folder must not pass for a database."""
+        discarded = self.settings.home / "clickhouse.discarded"
+        shutil.rmtree(discarded, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            (self.settings.home / "clickhouse").rename(discarded)
+        shutil.rmtree(discarded, ignore_errors=True)

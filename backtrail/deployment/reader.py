@@ -1,8 +1,8 @@
 """Finds, fetches and verifies the streams that the settings allow to be seen."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from itertools import islice
 
@@ -91,6 +91,9 @@ class RunReader:
 
     def fetch(self, key: StreamKey, *, so_far: bool = False) -> Evidence:
         """A run's evidence, with its release and its environment. With `so_far`, also what is not yet archived."""
+        return self._fetch(key, self.document, so_far=so_far)
+
+    def _fetch(self, key: StreamKey, document: Callable[..., bytes | None], *, so_far: bool) -> Evidence:
         if not (key.is_valid and self.is_visible(key)):
             raise InputError(f"no run matches {str(key)!r}")
         evidence = self.load_so_far(key) if so_far else self._load(key)
@@ -103,10 +106,15 @@ class RunReader:
             raise EvidenceMissingError(f"REPLAY_INCOMPLETE: the bundle of run {key.run_id} is not in the store{hint}")
         task = next((event.body for event in evidence.events if isinstance(event.body, Task)), Task())
         named = ((StreamKind.RELEASE, task.release), (StreamKind.ENVIRONMENT, task.environment))
-        found = filter(None, (self.document(key.tenant, kind, digest) for kind, digest in named))
+        found = filter(None, (document(key.tenant, kind, digest) for kind, digest in named))
         return dataclasses.replace(evidence, documents={sha256(data).hexdigest(): data for data in found})
 
     def verify(self, key: StreamKey, *, so_far: bool = False) -> Verification:
+        return next(self.verify_each([key], so_far=so_far))
+
+    def verify_each(self, keys: Iterable[StreamKey], *, so_far: bool = False) -> Iterator[Verification]:
         """A reader with no key at all cannot say who signed, which is reported but is no violation."""
-        trust = self._keyring.trust()
-        return verify(self.fetch(key, so_far=so_far), trust, require_trust=bool(trust), invariants=self.invariants)
+        trust, document = self._keyring.trust(), lru_cache(maxsize=16)(self.document)
+        for key in keys:
+            evidence = self._fetch(key, document, so_far=so_far)
+            yield verify(evidence, trust, require_trust=bool(trust), invariants=self.invariants)

@@ -46,9 +46,14 @@ class Phrase(WholeWords):
     def __init__(self, given: str) -> None:
         text = folded(without_code_points(given)).strip()
         self.words = words_in(text)
-        if not self.words or len(text) > MAX_PHRASE_CHARS:
+        if not is_searchable(given):
             raise InputError(f"a search term needs a letter or a digit, and at most {MAX_PHRASE_CHARS} characters")
         super().__init__(text)
+
+
+def is_searchable(term: str) -> bool:
+    text = folded(without_code_points(term)).strip()
+    return bool(words_in(text)) and len(text) <= MAX_PHRASE_CHARS
 
 
 def phrases_of(terms: Sequence[str]) -> list[Phrase]:

@@ -19,6 +19,7 @@ class Step(NamedTuple):
     kind: str  # model, http or tool
     start: Event[Body]
     end: Event[Body] | None  # None if the call never ended, or its ending is lost
+    part: int | None = None  # in a replay, which of the reads that the step holds is meant
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -120,6 +120,13 @@ class Reading:
         else:
             verified = verify(reader.fetch(key), trust, invariants=reader.invariants)
         return verified if self.asker.may_read_payloads else without_payloads(verified)
+
+    def verified_turns(self, session: str) -> tuple[int, Iterator[Verification]]:
+        """How many runs a session has, and each in turn, as far as it has come. They share one record in the log."""
+        self.asker.require("payloads")
+        keys = self.turns(session)
+        self._deployment.journal.log_listing(keys, "read", self.purpose, self.asker.name)
+        return len(keys), self._deployment.reader.verify_each(keys, so_far=True)
 
     def runs(self, wanted: RunFilter, limit: int) -> list[Row]:
         """Newest first."""

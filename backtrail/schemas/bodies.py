@@ -26,6 +26,7 @@ ASSUMED: Final = "assumed"  # a program, or an HTTP method that may change state
 BOUNDARY_ROLES: Final = frozenset(("http", "program", "database", "file", "socket", "checkpoint", "message"))
 MESSAGE: Final = "message"  # the role of what passes on a channel; see `evidence/channels.py`
 
+SHARED_READS: Final = "reads"  # in the arguments and the result of a database's step that holds many queries
 PLACES: Final = "places of the run"  # the name of the incidental call that notes a whole program's folders
 # The names of incidental calls which show that a replay's sandbox must give it something of its own.
 NEEDS_A_TERMINAL: Final = "open a terminal"

@@ -11,9 +11,12 @@ from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.calls import Call, is_kept
 from backtrail.forensics.causes.exposure import Exposure, Linker
-from backtrail.forensics.causes.following import Encounter
+from backtrail.forensics.causes.following import Encounter, Encounters
 from backtrail.forensics.causes.harm_rules import Reason, Verdict
 from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.matching import Needle
+from backtrail.forensics.causes.origins import origins_of_value
+from backtrail.forensics.causes.wording import quoted
 from backtrail.schemas.bodies import ASSUMED, BACKGROUND_TASK, RETURNED, Gap
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import members, text_of
@@ -37,6 +40,7 @@ class Aftermath(NamedTuple):
     met_it: bool | None  # in this very turn; None if the call that would say so cannot be read
     effects: Sequence[LaterEffect]
     gaps: Sequence[Verdict]
+    through: str = ""  # how it may have met the fault, if that was by no call
 
 
 def _state_of_a_transaction(history: History, write: Call) -> str:
@@ -162,7 +166,7 @@ def aftermath_of(
 ) -> Iterator[Aftermath]:
     """Of each turn from the first that met the fault, or may have. `candidates` are those whose rows say that they may."""
     history: History | None = None
-    encounters: list[Encounter] = []
+    encounters, lacks_an_answer = Encounters(), False
     unread_turn: list[Verdict] = []
     for turn in turns:
         key = turn.evidence.key
@@ -174,7 +178,10 @@ def aftermath_of(
         history, was_exposed = History(turn.graph, history), bool(encounters)
         seen, unreadable = exposure.encounters_in(history), _unreadable_calls(history, exposure.tool)
         here = [*seen, *(each for each in unreadable if all(each.call is not other.call for other in seen))]
-        encounters += sorted(here, key=lambda each: each.call.step.number)
+        for encounter in sorted(here, key=lambda each: each.call.step.number):
+            encounters.add(encounter)
+            lacks_an_answer |= not is_kept(history.graph, encounter.call)
+        encounters.is_any_seen |= bool(seen)
         task = turn.graph.task
         ran_the_release = not exposure.tool and task is not None and task.body.release == exposure.release
         if not (encounters or ran_the_release):
@@ -188,6 +195,17 @@ def aftermath_of(
         gaps = list(_gaps_in(turn, history, since, link_to)) + (unread_turn if effects else [])
         if unreadable and not seen:
             gaps.insert(0, Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {exposure.tool} answered is not kept"))
-        elif effects and any(not is_kept(history.turn_named(e.run_id).graph, e.call) for e in encounters):
+        elif effects and lacks_an_answer:
             gaps.append(Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {exposure.tool} answered earlier is not kept"))
         yield Aftermath(key, True if seen or ran_the_release else None if unreadable else False, effects, gaps)
+
+
+def aftermath_without_a_call(exposure: Exposure, history: History) -> Aftermath | None:
+    """Of a run that was not seen to meet the fault. A cache, or an earlier run, may still have given it the value."""
+    effects = []
+    for effect in (each for call in history.calls for each in _side_effects(history, call)):
+        origins = (o for value in exposure.telling_values for o in origins_of_value(history, effect, Needle(value)))
+        if unsourced := next((origin for origin in origins if origin.cause in ("code", "model")), None):
+            because = f"it used {quoted(unsourced.value)}, which nothing in the run gave it; a cache may have"
+            effects.append(_later_effect(history, effect, Verdict(Reason.VALUE_AMBIGUOUS, because)))
+    return Aftermath(history.graph.key, None, effects, [], "the same value, from no known source") if effects else None

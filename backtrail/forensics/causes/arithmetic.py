@@ -3,28 +3,15 @@
 With enough numbers some sum always fits, so an explanation counts only if few others would come as near by chance.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations, product
 from typing import Final, NamedTuple
 
-from backtrail.forensics.causes.history import Sighting
-from backtrail.forensics.causes.matching import number_of, numbers_in
+from backtrail.forensics.causes.knowledge import Known
+from backtrail.forensics.causes.sightings import Operand
 
 _MAX_OPERANDS: Final = 150  # the latest
-_PERCENT_KEY: Final = re.compile(r"(?i)percent|pct|rate\b|share|ratio|fraction|discount")
-_PERCENT_SIGN: Final = re.compile(r"(?i)\s?(?:%|per ?cent)")
 _UNITS: Final = (1, 100, 0.01)  # the same, cents for dollars, and dollars for cents
-
-
-class Operand(NamedTuple):
-    number: float
-    is_percentage: bool
-    sighting: Sighting
-    span: tuple[int, int] | None = None  # if it stands within a text
-
-    def __str__(self) -> str:
-        return f"{self.number:.12g}{'%' * self.is_percentage}"
 
 
 class Working(NamedTuple):
@@ -34,24 +21,6 @@ class Working(NamedTuple):
 
     def __str__(self) -> str:
         return self.template.format(*self.operands)
-
-
-def operands_in(sightings: Sequence[Sighting]) -> list[Operand]:
-    """Each number once, where it first stood."""
-    found: dict[tuple[float, bool], Operand] = {}
-    for sighting in (s for s in sightings if s.cause in ("input", "data", "release") and not s.is_a_name):
-        text = str(sighting.value)
-        if (number := number_of(sighting.value)) is not None:
-            is_percentage = text.endswith("%") or bool(_PERCENT_KEY.search(sighting.key) and 0 < number <= 100)
-            scaled = number * 100 if is_percentage and number <= 1 and not text.endswith("%") else number
-            each = [Operand(scaled, is_percentage, sighting)]
-        else:
-            each = [
-                Operand(n, bool(_PERCENT_SIGN.match(text, span[1])), sighting, span) for n, span in numbers_in(text)
-            ]
-        for operand in (operand for operand in each if operand.number > 0):
-            found.setdefault(operand[:2], operand)
-    return list(found.values())[-_MAX_OPERANDS:]
 
 
 def _percentages(operands: Sequence[Operand]) -> Iterator[Working]:
@@ -86,10 +55,10 @@ def _sums(operands: Sequence[Operand]) -> Iterator[Working]:
                 yield Working(one.number * other.number, "{0} times {1}", (one, other))
 
 
-def working_of(amount: float, sightings: Sequence[Sighting]) -> Working | None:
+def working_of(amount: float, known: Known) -> Working | None:
     if amount <= 0:
         return None
-    operands, grain = operands_in(sightings), 1 if amount.is_integer() else 0.01
+    operands, grain = known.latest_operands(_MAX_OPERANDS), 1 if amount.is_integer() else 0.01
     for workings, max_chance in ((_percentages, 0.5), (_conversions, 0.1), (_sums, 0.25)):
         near = [working for working in workings(operands) if amount / 2 < working.result < amount * 1.5]
         rounding = grain * 0.99 if workings is _percentages and amount >= 100 * grain else 0.0051

@@ -11,9 +11,10 @@ from backtrail.evidence.steps import step_numbers
 from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value
 from backtrail.forensics.causes.calls import Call, failure_of
 from backtrail.forensics.causes.failures import failed_calls, suspect_failure
-from backtrail.forensics.causes.history import Cause, History
+from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import is_distinctive
 from backtrail.forensics.causes.origins import Origin, origins_of, origins_of_the_outcome
+from backtrail.forensics.causes.sightings import Cause
 from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
 from backtrail.forensics.causes.wording import quoted
 from backtrail.schemas.bodies import RAISED

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Final
 
 from backtrail.evidence.contents import Scalar, leaves
-from backtrail.forensics.causes.arithmetic import Operand, Working, operands_in, working_of
+from backtrail.forensics.causes.arithmetic import Working, working_of
 from backtrail.forensics.causes.calls import Call, Failure
 from backtrail.forensics.causes.failures import failed_calls, failure_inside, suspect_failure, was_hidden
-from backtrail.forensics.causes.history import History, Sighting, key_of
+from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.knowledge import Known
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, numbers_in, shape_of
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of
+from backtrail.forensics.causes.sightings import Operand, Sighting, key_of, operands_in
 from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
 from backtrail.forensics.causes.wording import context_of, place_of, quoted
 
@@ -129,7 +131,7 @@ def _tool_behind(history: History, sighting: Sighting) -> str:
 def _rivals_of(history: History, origin: Origin, operand: Operand) -> list[Operand]:
     """The same number in other tools' results. The value may as well have been worked out from one of those."""
     results = (s for s in history.turn_of(origin.first).before(origin.first.event) if s.source == "result")
-    same = (each for sighting in results for each in operands_in([sighting]) if each[:2] == operand[:2])
+    same = (each for sighting in results for each in operands_in(sighting) if each[:2] == operand[:2])
     by_tool = {_tool_behind(history, each.sighting): each for each in same}
     return [each for tool, each in by_tool.items() if tool != _tool_behind(history, operand.sighting)]
 
@@ -160,7 +162,8 @@ def _other_working(history: History, origin: Origin, call: Call | None) -> Worki
     if number is None or call is None:
         return None
     known = history.before(call.step.start)
-    working = working_of(number, [s for s in known if s.event is not origin.first.event and not needle.equals(s.value)])
+    others = Known.of(s for s in known if s.event is not origin.first.event and not needle.equals(s.value))
+    working = working_of(number, others)
     return working if working and any(operand.sighting.cause == "data" for operand in working.operands) else None
 
 

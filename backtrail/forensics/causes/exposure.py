@@ -10,11 +10,12 @@ from backtrail.evidence.steps import Step
 from backtrail.forensics.causes.by_values import suspects_for_value
 from backtrail.forensics.causes.calls import Call, has_unreadable_arguments
 from backtrail.forensics.causes.failures import failed_calls, failure_inside
-from backtrail.forensics.causes.following import Encounter, Follower, is_among, sources_of
+from backtrail.forensics.causes.following import Encounter, Encounters, Follower, is_among, sources_of
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict, gravest
-from backtrail.forensics.causes.history import History, Sighting, key_of
+from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, sentence_at
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, origins_of_value
+from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import ranked
 from backtrail.forensics.causes.wording import origin_in_words, place_of, quoted
 
@@ -35,10 +36,14 @@ class Exposure(Protocol):
     @property
     def release(self) -> str: ...
 
+    @property
+    def telling_values(self) -> Sequence[Scalar]:
+        """The wrong values that would seldom turn up by chance, so that a run which holds one may have got it from there."""
+
     def encounters_in(self, history: History) -> list[Encounter]:
         """The calls in which this turn is seen to have met the fault."""
 
-    def linker(self, history: History, encounters: Sequence[Encounter]) -> Linker:
+    def linker(self, history: History, encounters: Encounters) -> Linker:
         """For the later calls of this turn. `encounters` include the earlier turns', and those that cannot be read."""
 
 
@@ -88,6 +93,10 @@ class WrongResult:
     def _wrong_values(self) -> Sequence[Scalar]:
         return self.named or [part.sentence or part.sighting.value for part in self.parts]
 
+    @property
+    def telling_values(self) -> Sequence[Scalar]:
+        return list(filter(is_distinctive, self._wrong_values))
+
     def _is_wrong(self, call: Call, path: Path, value: Scalar) -> bool:
         """Whether this value, in the result of another call of the tool, is the same fault."""
 
@@ -119,7 +128,7 @@ class WrongResult:
                 encounters.append(Encounter(history.run_id, call, passed_on))
         return encounters
 
-    def linker(self, history: History, encounters: Sequence[Encounter]) -> Linker:
+    def linker(self, history: History, encounters: Encounters) -> Linker:
         follower = Follower(history, encounters, original=self.call, wrong=self._wrong_values, named=bool(self.named))
         return follower.link_to
 
@@ -131,6 +140,7 @@ class ToolFailure:
     name: str
     tool: str
     release: str = ""
+    telling_values: Sequence[Scalar] = ()
 
     @property
     def title(self) -> str:
@@ -147,9 +157,8 @@ class ToolFailure:
 
         return [Encounter(history.run_id, call) for call in history.calls if met_it(call)]
 
-    def linker(self, history: History, encounters: Sequence[Encounter]) -> Linker:
-        seen_to_fail = any(self.encounters_in(turn) for turn in reversed(history.turns()))
-        if seen_to_fail:
+    def linker(self, history: History, encounters: Encounters) -> Linker:
+        if encounters.is_any_seen:
             return lambda _: Verdict(Reason.RESTS_ON_FAULT, f"it was made after {self.name} had failed")
         return lambda _: Verdict(Reason.PAYLOAD_NOT_KEPT, f"whether {self.name} had failed is not known")
 
@@ -162,6 +171,7 @@ class SuppliedArgument:
     name: str  # of the side effect
     origin: Origin
     tool: str = ""
+    telling_values: Sequence[Scalar] = ()
 
     @property
     def title(self) -> str:
@@ -172,7 +182,7 @@ class SuppliedArgument:
         """There is no such call: the fault is in the run from its start."""
         return []
 
-    def linker(self, history: History, encounters: Sequence[Encounter]) -> Linker:
+    def linker(self, history: History, encounters: Encounters) -> Linker:
         return lambda call: gravest(list(self._verdicts_on(history, call))) or OTHER_SOURCES
 
     def _verdicts_on(self, history: History, call: Call) -> Iterator[Verdict]:
@@ -251,7 +261,7 @@ def exposure_at(history: History, step: Step, value: str | None) -> Exposure:
     for effect in effects:
         for origin in origins_of_value(history, effect, Needle(value)):
             best = ranked(suspects_for_value(history, origin, effect))[0]
-            turn = next(turn for turn in history.turns() if turn.run_id == best.run_id)
+            turn = history.turn_named(best.run_id)
             if best.cause in ("data", "tool") and (source := turn.call_at.get(best.step or 0)):
                 return _of_a_result(turn, source, value if best.cause == "data" else None, [origin])
             if origin.cause in ("input", "data"):

@@ -1,6 +1,7 @@
 """Follows a wrong result forwards: says whether a later call's arguments rest on it, and by which way."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Final, NamedTuple
@@ -9,11 +10,12 @@ from backtrail.evidence.contents import Scalar, leaves
 from backtrail.forensics.causes.arithmetic import Working, working_of
 from backtrail.forensics.causes.calls import Call, has_unreadable_arguments
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict, gravest, may_be_derived
-from backtrail.forensics.causes.history import History, Sighting, key_of
+from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, numbers_in
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, is_a_copy, origins_of, origins_of_value, values_of
+from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.wording import place_of, quoted
-from backtrail.schemas.bodies import CIRCUMSTANCES
+from backtrail.schemas.bodies import CIRCUMSTANCES, SHARED_READS
 from backtrail.schemas.keys import short_hash
 from backtrail.schemas.loose_json import members, text_of
 
@@ -29,6 +31,28 @@ class Encounter(NamedTuple):
     wrong: Sequence[Sighting] = ()  # the parts of the call's result that are wrong
     is_rest_sound: bool = False  # whether the other parts of the result are known not to be affected
     is_the_whole_answer: bool = False  # the run asked for just this amount or flag, so it must have had a use for it
+
+
+class Encounters:
+    """Those of one session so far, in order. A long session has many, so each question has its own index."""
+
+    def __init__(self) -> None:
+        self.first: Encounter | None = None
+        self.first_for_a_whole_answer: Encounter | None = None
+        self.is_any_seen = False  # else they are only calls that cannot be read
+        self._by_run: defaultdict[str, list[Encounter]] = defaultdict(list)
+
+    def __bool__(self) -> bool:
+        return self.first is not None
+
+    def add(self, encounter: Encounter) -> None:
+        self.first = self.first or encounter
+        if encounter.is_the_whole_answer and self.first_for_a_whole_answer is None:
+            self.first_for_a_whole_answer = encounter
+        self._by_run[encounter.run_id].append(encounter)
+
+    def in_run(self, run_id: str) -> Sequence[Encounter]:
+        return self._by_run.get(run_id, ())
 
 
 def is_among(sighting: Sighting, others: Sequence[Sighting]) -> bool:
@@ -50,7 +74,7 @@ class Follower:
     """Follows one fault through one turn."""
 
     def __init__(
-        self, history: History, encounters: Sequence[Encounter], *, original: Call, wrong: Sequence[Scalar], named: bool
+        self, history: History, encounters: Encounters, *, original: Call, wrong: Sequence[Scalar], named: bool
     ) -> None:
         """`original` is the call that was complained of. With `named`, only these very values are wrong, and not the
         rest of the texts that they stand in."""
@@ -86,7 +110,7 @@ class Follower:
             yield from self._verdicts_on_what_it_had_besides(turn, call)
         if call.is_effect and call.step.role == "file":
             yield self._verdict_on_a_file(turn, call)
-        if call.is_effect and (asked := next((each for each in self._encounters if each.is_the_whole_answer), None)):
+        if call.is_effect and (asked := self._encounters.first_for_a_whole_answer):
             yield Verdict(Reason.MAY_HAVE_DECIDED, f"it asked {asked.call.title} for just that value, and then acted")
         if call.is_effect and not count:
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"{call.name} has no arguments, so what it acted on is not known")
@@ -94,7 +118,7 @@ class Follower:
     def _verdicts_on_what_it_had_besides(self, turn: History, effect: Call) -> Iterator[Verdict]:
         """A side effect can get the wrong value by other ways than its arguments."""
         inner, faulty = turn.calls_within(effect), self._original.name
-        askers = [each.call for each in self._encounters if each.run_id == turn.run_id and each.call.name != faulty]
+        askers = [each.call for each in self._encounters.in_run(turn.run_id) if each.call.name != faulty]
         for asker in (each for each in askers if each.step.number == effect.step.number):
             made = [each for each in inner or [effect] if each.is_effect and each is not asker]
             for needle, call in product(self._needles, made):
@@ -107,7 +131,8 @@ class Follower:
             yield Verdict(Reason.VALUE_NOT_FOLLOWED, what)
 
     def _uses_the_fault(self, working: Working) -> bool:
-        return any(is_among(each.sighting, met.wrong) for each in working.operands for met in self._encounters)
+        used = (operand.sighting for operand in working.operands)
+        return any(is_among(each, met.wrong) for each in used for met in self._encounters.in_run(each.run_id))
 
     def _verdicts_on_headers(self, turn: History, request: Call) -> Iterator[Verdict]:
         """Only a hash of each header is stored, so a value is seen there only if it is the whole of one."""
@@ -150,7 +175,7 @@ class Follower:
     def _verdict_on_source(self, origin: Origin, sighting: Sighting, value: Scalar, hops: int) -> Verdict | None:
         """None if this place does not account for the value: the model or the code made it, or it matches by chance."""
         is_sure = bool(origin.working) or is_a_copy(origin)
-        for encounter in self._encounters:
+        for encounter in self._encounters.in_run(sighting.run_id):
             if sighting.event is encounter.call.step.end and (
                 found := self._from_the_fault(origin, encounter, sighting, value)
             ):
@@ -191,14 +216,15 @@ class Follower:
         link = self.link_to(source, turn, hops + 1)
         if link.harmed is False:
             return OTHER_SOURCES
-        reason = link.reason if is_sure else Reason.VALUE_AMBIGUOUS
+        is_one_of_many = source.step.role == "database" and SHARED_READS in members(source.arguments)
+        reason = link.reason if is_sure and not is_one_of_many else Reason.VALUE_AMBIGUOUS
         return Verdict(reason, f"{_named(origin)} came from {source.title}, where {link.because}")
 
     def _came_before_the_fault(self, sighting: Sighting) -> bool:
-        first = self._encounters[0]
+        if (first := self._encounters.first) is None:
+            return True
         if sighting.run_id != first.run_id:
-            turns = [turn.run_id for turn in self._history.turns()]
-            return turns.index(sighting.run_id) < turns.index(first.run_id)
+            return self._history.turn_of(sighting).number < self._history.turn_named(first.run_id).number
         start = first.call.step.start
         return sighting.event.writer == start.writer and sighting.event.seq <= start.seq
 

@@ -1,22 +1,24 @@
 """Every value that a run met, in order, with who it came from. Earlier turns of its session come first."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Final, Literal, NamedTuple, Optional
+from itertools import islice
+from typing import Any, Final, Optional
 
-from backtrail.evidence.contents import Passage, Path, Scalar, Source, leaves, passages
+from backtrail.evidence.contents import Passage, Source, leaves, passages
 from backtrail.evidence.integrity import REPLAY_TIER
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import calls_inside, step_numbers, steps_of
 from backtrail.forensics.causes.calls import Call, calls_of
+from backtrail.forensics.causes.knowledge import Known, Ledger
 from backtrail.forensics.causes.matching import is_distinctive
+from backtrail.forensics.causes.sightings import Cause, Sighting, key_of
 from backtrail.providers.reading import content_text
 from backtrail.schemas.bodies import Ambient, Body, Gap, Observation, Piece, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members
-
-Cause = Literal["input", "data", "tool", "model", "code", "release"]
 
 _BY_SOURCE: Final[dict[Source, Cause]] = {
     "task": "input",
@@ -29,48 +31,33 @@ _BY_ROLE: Final[dict[str, Cause]] = {"assistant": "model", "tool": "data", "syst
 _FRAMING: Final = frozenset(("role", "type", "tool_call_id", "tool_use_id", "call_id"))  # of a message
 
 
-class Sighting(NamedTuple):
-    run_id: str
-    event: Event[Body]
-    step: int | None
-    cause: Cause
-    source: Source
-    path: Path  # within the event's payload
-    value: Scalar
-    is_a_name: bool = False  # the value is the name of an object's member, where ids often stand
-
-    @property
-    def key(self) -> str:
-        return key_of(self.path)
-
-
-def key_of(path: Path) -> str:
-    """The name that a value stands under."""
-    return next((part for part in reversed(path) if isinstance(part, str)), "")
-
-
 class History:
     def __init__(self, graph: Lineage, earlier: Optional["History"] = None, *, omits_turns: bool = False) -> None:
-        """With `omits_turns`, the session has or may have earlier turns that `earlier` does not hold."""
-        self.graph, self.run_id, self.earlier, self._omits_turns = graph, graph.key.run_id, earlier, omits_turns
+        """With `omits_turns`, the session has or may have earlier turns that `earlier` does not hold.
+
+        A history can be the `earlier` of only one other, since they share what the session has met.
+        """
+        self.graph, self.run_id, self._omits_turns = graph, graph.key.run_id, omits_turns
         self.steps = steps_of(graph)
         self.calls = calls_of(graph, self.steps)
         self.call_at = {call.step.number: call for call in self.calls}
         self._positions = {event.id: position for position, event in enumerate(graph.events)}
-        self._own = sorted(self._read(), key=lambda sighting: self._positions[sighting.event.id])
+        self._own = sorted(self._read(), key=self._order_of)
+        self._ledger: Ledger = earlier._ledger if earlier else Ledger()
+        self._turns: dict[str, History] = earlier._turns if earlier else {}
+        self.number, self._start = len(self._turns), len(self._ledger.sightings)  # among the turns, and their sightings
+        self._turns[self.run_id] = self
+        self._ledger.sightings += self._own
 
     def turns(self) -> list["History"]:
         """The session's turns, oldest first, ending with this one."""
-        turns = [self]
-        while turns[-1].earlier:
-            turns.append(turns[-1].earlier)
-        return turns[::-1]
+        return list(islice(self._turns.values(), self.number + 1))
 
     def turn_of(self, sighting: Sighting) -> "History":
         return self.turn_named(sighting.run_id)
 
     def turn_named(self, run_id: str) -> "History":
-        return next(turn for turn in self.turns() if turn.run_id == run_id)
+        return self._turns[run_id]
 
     @cached_property
     def lacks_payloads(self) -> bool:
@@ -107,18 +94,20 @@ class History:
         """The calls made inside a step, at any depth. Each has that step's number, and none within it."""
         return () if call.step.start.parent else self._inner_calls.get(call.step.number, ())
 
-    def before(self, event: Event[Body] | None = None) -> list[Sighting]:
+    def before(self, event: Event[Body] | None = None) -> Known:
         """All that was known when the event happened, which for a model call includes its request."""
         limit = self._positions[event.id] if event else len(self._positions)
-        own = (
-            s
-            for s in self._own
-            if (self._positions[s.event.id], s.source not in ("message", "instructions")) <= (limit, False)
-        )
-        return [*(sighting for turn in self.turns()[:-1] for sighting in turn._own), *own]
+        return Known(self._ledger, self._start + bisect_right(self._own, (limit, False), key=self._order_of))
+
+    def _order_of(self, sighting: Sighting) -> tuple[int, bool]:
+        return self._positions[sighting.event.id], sighting.source not in ("message", "instructions")
 
     def at(self, event: Event[Body] | None) -> list[Sighting]:
-        return [sighting for sighting in self._own if sighting.event is event]
+        if event is None or (position := self._positions.get(event.id)) is None:
+            return []
+        start = bisect_left(self._own, (position, False), key=self._order_of)
+        end = bisect_right(self._own, (position, True), key=self._order_of)
+        return [sighting for sighting in self._own[start:end] if sighting.event is event]
 
     def _read(self) -> Iterator[Sighting]:
         graph, numbers = self.graph, step_numbers(self.graph)

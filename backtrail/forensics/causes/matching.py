@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, Final
 
 from backtrail.evidence.contents import Scalar, leaves
-from backtrail.evidence.words import WholeWords, folded
+from backtrail.evidence.words import WholeWords, folded, words_in
 
 _NUMBER: Final = re.compile(r"(?<![\w.,/:-])-?(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})(?:\.\d{1,12})?(?![\w/]|[.,:-]\d)")
 _DATE: Final = re.compile(r"(\d{4})-(0[1-9]|1[0-2])-(\d\d)")
 _MONTHS: Final = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+MAY_BE_A_DATE: Final = re.compile(rf"\d{{4}}-\d\d-\d\d|{'|'.join(_MONTHS)}")  # of folded text
 _TOKEN: Final = re.compile(r"[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+|\w(?:[\w-]|[.,](?=\d))*")
 _MAX_NEEDLE_CHARS: Final = 2000
 
@@ -74,6 +75,17 @@ class Needle:
         text = self._text[:_MAX_NEEDLE_CHARS]
         text = text if "@" in text else text.replace("_", " ")  # `gift_card` is also written `gift card`
         return WholeWords(text, gap=r"[\s_]+", spellings=spellings, is_cut=len(self._text) > _MAX_NEEDLE_CHARS)
+
+    @property
+    def is_a_date(self) -> bool:
+        """Then it is also found in other words."""
+        return bool(_DATE.fullmatch(self._text))
+
+    @property
+    def whole_words(self) -> set[bytes]:
+        """Each of these is in any text that holds the value, unless that is a date or a number."""
+        is_cut = len(self._text) > _MAX_NEEDLE_CHARS
+        return words_in(self._text[:_MAX_NEEDLE_CHARS].rpartition(" ")[0] if is_cut else self._text)
 
     def equals(self, other: Scalar) -> bool:
         if self.number is not None:

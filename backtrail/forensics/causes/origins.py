@@ -11,8 +11,10 @@ from backtrail.evidence.steps import Step
 from backtrail.evidence.words import folded
 from backtrail.forensics.causes.arithmetic import Working, working_of
 from backtrail.forensics.causes.calls import Call
-from backtrail.forensics.causes.history import Cause, History, Sighting
+from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.knowledge import Known
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, tokens_in
+from backtrail.forensics.causes.sightings import Cause, Sighting
 
 MAX_VALUES: Final = 500  # of one step
 _MAX_PARTS: Final = 20  # of one text
@@ -96,12 +98,13 @@ def _likeliest(matches: Sequence[Sighting], needle: Needle, key: str) -> Sightin
     return max(matches, key=merit)
 
 
-def trace(known: Sequence[Sighting], here: Sighting, call: Call | None = None) -> Origin:
+def trace(known: Known, here: Sighting, call: Call | None = None) -> Origin:
     """`here` is the value where it is being asked about, and `known` all that came before."""
     needle = Needle(here.value)
     if (asked := _asked_instead(call, here.path, needle)) is not None:
         return Origin(here.path, here.value, here, instead_of=asked)
-    places = [at for at, sighting in enumerate(known) if needle.span_in(sighting.value)]
+    only_the_first_counts = is_distinctive(here.value) and needle.number is None
+    places = list(islice(known.places_of(needle), 1 if only_the_first_counts else None))
     first, is_sure = known[places[0]] if places else here, is_distinctive(here.value) or not places
     if not is_sure:
         first = _likeliest([known[at] for at in places], needle, here.key)
@@ -111,8 +114,8 @@ def trace(known: Sequence[Sighting], here: Sighting, call: Call | None = None) -
     if needle.number is None or is_given:
         return Origin(here.path, here.value, first, is_sure)
     made_at = next((at for at in places if known[at].cause in ("model", "code")), len(known))
-    if working := working_of(needle.number, known[:made_at]):
-        return Origin(here.path, here.value, known[made_at] if known[made_at:] else here, working=working)
+    if working := working_of(needle.number, known.until(made_at)):
+        return Origin(here.path, here.value, known[made_at] if made_at < len(known) else here, working=working)
     return Origin(here.path, here.value, first, is_sure)
 
 
@@ -147,9 +150,9 @@ def values_of(history: History, step: Step, call: Call | None = None) -> list[Si
     return list(_with_their_parts(found))
 
 
-def _quotations_in(text: str, known: Sequence[Sighting]) -> list[str]:
+def _quotations_in(text: str, known: Known) -> list[str]:
     """The texts that the user or a tool gave, and that stand whole within this longer one. The longest come first."""
-    given = dict.fromkeys(s.value for s in known if s.cause in ("input", "data") and isinstance(s.value, str))
+    given = known.given_texts_near(text)
     simple, found = folded(text), list[str]()
     for part in sorted((part for part in given if _MIN_PART_CHARS <= len(part) < len(text)), key=len, reverse=True):
         # An id often begins with the name of its kind, which says nothing of where the id came from.
@@ -160,7 +163,7 @@ def _quotations_in(text: str, known: Sequence[Sighting]) -> list[str]:
     return found
 
 
-def _with_parts(whole: Origin, others: Sequence[Origin], known: Sequence[Sighting]) -> Origin:
+def _with_parts(whole: Origin, others: Sequence[Origin], known: Known) -> Origin:
     """A text that appears nowhere before may still be built around values that do. `others` hold its ids and amounts."""
     if not isinstance(whole.value, str) or whole.cause not in ("model", "code"):
         return whole

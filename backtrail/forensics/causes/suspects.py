@@ -10,7 +10,8 @@ from enum import IntEnum
 from typing import Any
 
 from backtrail.forensics.causes.calls import Call
-from backtrail.forensics.causes.history import Cause, History, Sighting
+from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.sightings import Cause, Sighting
 
 
 class Weight(IntEnum):

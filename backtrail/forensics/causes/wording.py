@@ -3,9 +3,10 @@
 from typing import Final
 
 from backtrail.evidence.contents import spelled
-from backtrail.forensics.causes.history import History, Sighting
+from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, sentence_at
 from backtrail.forensics.causes.origins import Origin
+from backtrail.forensics.causes.sightings import Sighting
 
 _MAX_QUOTED_CHARS: Final = 110
 

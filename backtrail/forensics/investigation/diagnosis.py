@@ -12,6 +12,7 @@ from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_v
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.contrast import Profile, contrast
 from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.knowledge import Known
 from backtrail.forensics.causes.matching import Needle
 from backtrail.forensics.causes.origins import Origin, origins_of, origins_of_value, trace, values_of
 from backtrail.forensics.causes.suspects import Suspect, Weight, ranked
@@ -85,7 +86,7 @@ def locate(history: History, step: Step | None, value: str) -> tuple[Call | None
             f"step {step.number} does not hold {value!r}; `backtrail why --step {step.number}` lists its values"
         )
     here = here._replace(value=here.value if needle.equals(here.value) else value)
-    known = history.before(here.event) if step else []
+    known = history.before(here.event) if step else Known.of([])
     return history.call_at.get(step.number) if step else None, [trace(known, here)]
 
 

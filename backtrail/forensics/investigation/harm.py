@@ -1,21 +1,24 @@
 """`impact --from`: the runs that were exposed to the same fault as one step, and those among them that acted on it."""
 
 import csv
+import dataclasses
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from itertools import islice
 from typing import Final
 
 from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.phrases import is_searchable
 from backtrail.evidence.verification import Verification, verify
-from backtrail.forensics.causes.aftermath import Aftermath, aftermath_of
+from backtrail.forensics.causes.aftermath import Aftermath, aftermath_of, aftermath_without_a_call
 from backtrail.forensics.causes.exposure import Exposure
 from backtrail.forensics.causes.harm_rules import Reason, Verdict, effect_verdict, run_verdict
-from backtrail.forensics.search.finder import Finder
+from backtrail.forensics.causes.history import History
+from backtrail.forensics.search.finder import Finder, key_of
 from backtrail.queries.impact import projected_runs, runs_that_may_share
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import text_of
@@ -35,6 +38,7 @@ CSV_COLUMNS: Final = (
     "arguments",
 )
 _BEGINS_A_FORMULA: Final = re.compile(r"\s*[=+@＝＋－＠-]|[\t\r]")
+_MAX_SEARCHES: Final = 20
 _ORDER: Final = {True: 0, None: 1, False: 2}
 
 
@@ -70,10 +74,22 @@ def _row_of(turn: Aftermath, session: str, exposure: Exposure, fault_is_traceabl
         **turn.key._asdict(),
         "session": session,
         "hops": int(turn.met_it is False),
-        "through": through,
+        "through": turn.through or through,
         "effects": [each.described | _described(verdict) for each, verdict in zip(turn.effects, verdicts, strict=True)],
         **_described(run_verdict(verdicts, turn.gaps)),
     }
+
+
+def _with_the_value_alone(
+    finder: Finder, tenant: str, exposure: Exposure, judged: Set[StreamKey]
+) -> Iterator[tuple[str, Aftermath]]:
+    """The other runs whose side effects hold a wrong value, each after its session."""
+    terms = [text for value in exposure.telling_values[:_MAX_SEARCHES] if is_searchable(text := str(value))]
+    holders = (row for term in terms for row in dataclasses.replace(finder, tenant=tenant).candidates([term]))
+    rows = list({row["run_id"]: row for row in holders if key_of(row) not in judged}.values())
+    for row, run in zip(rows, _read(finder, tenant, rows), strict=True):
+        if turn := aftermath_without_a_call(exposure, History(run.graph)):
+            yield row["session"], turn
 
 
 def exposed_runs(finder: Finder, exposure: Exposure, origin: Lineage) -> list[Row]:
@@ -93,6 +109,7 @@ def exposed_runs(finder: Finder, exposure: Exposure, origin: Lineage) -> list[Ro
         for (session, _), turns in sessions.items()
         for turn in aftermath_of(exposure, islice(read, len(turns)), candidates)
     ]
+    found += _with_the_value_alone(finder, tenant, exposure, {turn.key for _, turn in found})
     is_traceable = any(effect.link.harmed for _, turn in found for effect in turn.effects)
     judged = (_row_of(turn, session, exposure, is_traceable) for session, turn in found)
     listed = (row for row in judged if row["hops"] == 0 or row["harmed"] is not False)

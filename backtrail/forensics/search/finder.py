@@ -122,6 +122,10 @@ class Finder:
         each = (selection._replace(tenant=tenant, words=hasher.hashed(tenant, words)) for tenant in sorted(tenants))
         return heapq.merge(*map(self._all, each), key=lambda row: row["started"], reverse=True)
 
+    def candidates(self, terms: Sequence[str]) -> Iterator[Row]:
+        """The runs that may hold every term. None of them is read."""
+        return self._candidates(phrases_of(terms), self.selection(RunFilter()))
+
     def search(self, terms: Sequence[str], wanted: RunFilter, limit: int) -> Searched:
         """The newest runs that hold every term, each with the place of the first.
 
