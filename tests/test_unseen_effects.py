@@ -220,6 +220,24 @@ SHOP = """
     def due(): return bank.terms()
     @backtrail.tool
     def price_tag(): return bank.TAGS.from_string("{{ 5 | money }}").render()
+    import collections, types
+    BUS = collections.defaultdict(list)
+    def when(topic): return lambda listener: BUS[topic].append(listener)
+    @when("paid")
+    def thank(): return 61
+    @backtrail.tool
+    def announce(): return [listener() for listener in BUS["paid"]]
+    TERMS = None
+    def read_terms(): return 63
+    def boot():
+        global TERMS
+        TERMS = read_terms()
+    @backtrail.tool
+    def small_print(): return TERMS
+    def with_settings(settings):
+        @backtrail.tool
+        def levy(): return settings.fee
+        return levy
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -262,7 +280,7 @@ SHOP = """
         "code of mail": lambda: Mailer().mail(),
         "code of self.client": lambda: Checkout(Payments()).settle(),
         "code of balance": lambda: balance(),
-        "code of handed": lambda: with_rule(rule),
+        "code of handed": lambda: functools.partial(with_rule, rule)(),
         "code of save": lambda: save(),
         "code of label": lambda: label(),
         "code of refund": lambda: submit(Refund()),
@@ -282,6 +300,9 @@ SHOP = """
         "code of halve": lambda: halve(),
         "code of due": lambda: due(),
         "code of price_tag": lambda: price_tag(),
+        "code of announce": lambda: announce(),
+        "code of small_print": lambda: small_print(),
+        "code of levy": lambda: with_settings(types.SimpleNamespace(fee=65))(),
         "code of repay": lambda: repay(),
         "code of guarded": lambda: guarded(),
         "harmless: it is in a registry with a tool that changes": lambda: only_listed(),
@@ -296,9 +317,9 @@ SHOP = """
         "queue that outlives": lambda: NEW and SIMPLE.put_nowait("refund"),
         "harmless: it takes what it queued": lambda: (OUTBOX.put(1), OUTBOX.get(), queue.Queue().put(1)),
         "shop.cfg was served as it was": lambda: len(open("shop.cfg").read()),
-        "value of self.branch": lambda: Desk("b" if NEW else "a").close_day(),
+        "value of self.branch": lambda: functools.partial(Desk, "b" if NEW else "a")().close_day(),
         "value of CART": lambda: buy(9 if NEW else 1),
-        "value of customer": lambda: refund_to("bo" if NEW else "ann"),
+        "value of customer": lambda: functools.partial(refund_to, "bo" if NEW else "ann")(),
         "header idempotency-key": lambda: post(**{"Idempotency-Key": "refund" if NEW else "refund-7"}),
         "harmless: a tool keeps its own records": lambda: (buy(1), buy(1), refund_to("cy")),
         "harmless: a key drawn for one request": lambda: post(**{"Idempotency-Key": os.urandom(16).hex()}),
@@ -386,7 +407,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
         ("= 23", "= 24"),
         ("= 25", "= 26"),
         ("27", "28"),
-        *((f"return {number}", f"return {number + 1}") for number in (31, 33, 37, 39, 41, 43, 45)),
+        *((f"return {number}", f"return {number + 1}") for number in (31, 33, 37, 39, 41, 43, 45, 61, 63)),
     ):
         edit_app(old, new)
     Path("fees.json").write_text('{"post": 9}')
@@ -401,6 +422,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     Path("emails/sorry.html").write_text("Tough")
     Path("cancel.sql").write_text("DELETE FROM t")
     edit_app("day=51", "day=52")
+    edit_app("fee=65", "fee=66")
     edit_app("from html import", "from xml.sax.saxutils import")
     edit_app("import pickle as", "import marshal as")
     edit_app("ROUND_UP", "ROUND_DOWN")

@@ -21,10 +21,12 @@ from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
 from backtrail.producers.redaction.secret_names import is_secret_header, is_secret_variable
 from backtrail.producers.release.helpers import reach_of, set_up_for
+from backtrail.producers.release.within_reach import code_within
 from backtrail.schemas.keys import short_hash
 
 HELPERS: Final = "helpers"
 SET_UP: Final = "set-up"
+WITHIN_REACH: Final = "code within reach"
 _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
@@ -84,6 +86,7 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
                 run.memo.described_tools.add(call.name)
                 run.memo.loads_code_by_name |= reach.loads_code_by_name
                 found |= {HELPERS: reach.version, **code_handed_to(call, reach)}
+                found |= {WITHIN_REACH: within} if (within := code_within(reach)) else {}
                 # A replay lists every file, so that a statement which was removed is missed.
                 if set_up := {file: code for file, code in set_up_for(reach).items() if code or run.replay}:
                     found[SET_UP] = set_up

@@ -13,6 +13,7 @@ from typing import Any, Final
 
 from backtrail.common.ownership import is_users_class
 from backtrail.producers.port.origins import callers, is_users_frame
+from backtrail.producers.port.scope import process
 from backtrail.producers.redaction.secret_names import is_secret_name
 from backtrail.producers.release.helpers import Reach, changed_by, set_from_elsewhere
 
@@ -32,7 +33,7 @@ def plain_data_in(value: Any, depth: int = 0, *, with_fields: bool = False) -> A
         return None if "://" in value or value.startswith("/") else value[:_MAX_CHARS]
     if kind in (int, float, bool):
         return value
-    if with_fields and is_users_class(kind):
+    if with_fields and (is_users_class(kind) or kind.__name__ in ("Namespace", "SimpleNamespace")):
         value, kind = getattr(value, "__dict__", None), dict
     if value is None or depth == _MAX_DEPTH or kind not in (dict, list, tuple) or len(value) > _MAX_ITEMS:
         return None
@@ -64,5 +65,7 @@ def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
 def variables_read_by(function: Any, reach: Reach) -> dict[str, Any]:
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return {}
-    plain = ((name, plain_data_in(value)) for name, value in _variables(function, reach) if not is_secret_name(name))
+    # In a service an object's fields may hold what earlier runs left there.
+    named = ((name, value) for name, value in _variables(function, reach) if not is_secret_name(name))
+    plain = ((name, plain_data_in(value, with_fields=process.is_the_agent)) for name, value in named)
     return {name: value for name, value in plain if value is not None}

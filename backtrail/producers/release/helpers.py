@@ -41,7 +41,7 @@ from backtrail.producers.release.bindings import (
 )
 from backtrail.producers.release.manifest import Entry, package_root, sources_of, users_files_imported_by
 from backtrail.producers.release.named_files import hashes_of_named_files
-from backtrail.producers.release.set_up import configured_by, marks_of, statements_in
+from backtrail.producers.release.set_up import calls_in, configured_by, marks_of, statements_in
 
 _MAX_DEFINITIONS: Final = 2000
 _BY_ATTRIBUTE: Final = ("getattr", "methodcaller", "attrgetter")
@@ -72,6 +72,7 @@ class Reach(NamedTuple):
     attributes: frozenset[str]  # the names that follow a dot anywhere in that code
     marks: frozenset[object]  # of the libraries and objects that it names; see `set_up.marks_of`
     loads_code_by_name: bool  # so its source does not say which modules it rests on
+    makers: frozenset[str] = frozenset()  # the names of the class or the functions that the tool is defined in
 
 
 def _file_of(module: str) -> str:
@@ -81,16 +82,8 @@ def _file_of(module: str) -> str:
 
 
 def _put_in_later(module: str, name: str, depth: int) -> Iterator[_Definition]:
-    """Start-up code that sets a variable, and the classes and functions that it puts there. A replay of one function never runs that code.
-
-    A function that the statement only calls is left out, since it may be the agent itself.
-    """
-    for statement in start_up_code_of(_file_of(module), name):
-        yield _Definition(module, statement, is_followed=False)
-        read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - {name}
-        bound = (node for other in sorted(read) for node in bindings_in(_file_of(module)).get(other, ()))
-        constants = (node for node in bound if isinstance(node, ast.Assign | ast.AnnAssign))
-        yield from (_Definition(module, node, is_followed=False) for node in constants)
+    """Start-up code that sets a variable, which a replay of one function never runs; and what a run's code puts there."""
+    yield from (_Definition(module, statement) for statement in start_up_code_of(_file_of(module), name))
     nodes = [node for each in assignments_in_functions(_file_of(module)).get(name, ()) for node in ast.walk(each)]
     called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -148,9 +141,18 @@ def _named(
 
 @lru_cache(maxsize=256)
 def _functions_in(file: str) -> frozenset[str]:
-    """An agent is left out, since no tool calls the agent that has called it."""
     functions = (node for node in ast.walk(tree_of(file)) if isinstance(node, FUNCTIONS))
-    return frozenset(f.name for f in functions if f.name != "main" and "agent" not in map(last_name, f.decorator_list))
+    return frozenset(function.name for function in functions if not _defines_an_agent(function))
+
+
+def _defines_an_agent(node: ast.AST) -> bool:
+    """No tool calls the agent that has called it, so that is no part of the tool's code."""
+    return isinstance(node, FUNCTIONS) and (node.name == "main" or "agent" in map(last_name, node.decorator_list))
+
+
+def is_an_agent(function: FunctionType) -> bool:
+    definition = _definition_of(*_module_and_code(function))
+    return definition is not None and _defines_an_agent(definition.node)
 
 
 def _names_looked_up(nodes: Sequence[ast.AST], ways: Collection[str]) -> set[str]:
@@ -254,9 +256,10 @@ def _hashes_of_late_imports(functions: Iterable[_Definition]) -> Iterator[str]:
 def _reach(module: str, code: CodeType | None, schema: tuple[str, str]) -> Reach | None:
     if not (tool := _definition_of(module, code)):
         return None
-    return _reach_from(
-        [tool, *_named(*schema, set())], frozenset(map(root_of, ast.walk(tool.node))) - changed_in(tool.node)
-    )
+    own_names = frozenset(map(root_of, ast.walk(tool.node))) - changed_in(tool.node)
+    around = set(code.co_qualname.split(".")[:-1]) if code else set()
+    makers = around & (_functions_in(_file_of(module)) | ({tool.owner.name} if tool.owner else set()))
+    return _reach_from([tool, *_named(*schema, set())], own_names)._replace(makers=frozenset(makers))
 
 
 def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset()) -> Reach:
@@ -319,19 +322,26 @@ def reach_of(function: Any, schema: Any = None) -> Reach | None:
 
 
 @lru_cache(maxsize=4096)
-def _set_up_in(module: str, used: frozenset[object]) -> str:
-    """A hash of the module's statements that configure any of these things. Empty if it has none."""
+def _set_up_in(module: str, marks: frozenset[object], makers: frozenset[str]) -> str:
+    """A hash of the module's statements that configure any of these things, or call one of the makers. Empty if it has none."""
     found: list[_Definition] = []
-    for each in (each for each in statements_in(_file_of(module)) if not used.isdisjoint(configured_by(module, each))):
+    for call, scope in calls_in(_file_of(module), makers) if makers else ():
+        given: list[ast.AST] = [*call.args, *call.keywords]
+        for node in with_what_leads_to(given, scope):
+            # Of an object, only the members that the tool uses count. Those are found from the object itself.
+            used = (each for each in _used_by(_Definition(module, node)) if not isinstance(each.node, ast.ClassDef))
+            found += [_Definition(module, node, is_followed=False), *used]
+    for each in (each for each in statements_in(_file_of(module)) if not marks.isdisjoint(configured_by(module, each))):
+        found += [_Definition(module, each.node, is_followed=False)]
+        found += [_Definition(module, node) for node in with_what_leads_to(each.values, each.scope)]
         found += [_Definition(module, node, is_followed=False) for node in with_what_leads_to([each.node], each.scope)]
-        found += [_Definition(module, node) for node in each.values]
     return _reach_from(found).version if found else ""
 
 
 def set_up_for(reach: Reach) -> dict[str, str]:
     """By the name of each of the user's files that is loaded. A server loads more of them than a replay of its agent does."""
     used, modules = reach.marks | reach.named, sorted(filter(_file_of, (each.__name__ for each in users_modules())))
-    return {_name_of_file(_file_of(module)): _set_up_in(module, used) for module in modules}
+    return {_name_of_file(_file_of(module)): _set_up_in(module, used, reach.makers) for module in modules}
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from types import FunctionType
 from typing import Any, Final, NamedTuple
@@ -63,6 +63,15 @@ def statements_in(file: str) -> list[Statement]:
             names = (node.id for node in ast.walk(_start_of(statement.subject)) if isinstance(node, ast.Name))
             found += [statement] if own.isdisjoint(names) else []
     return found
+
+
+def calls_in(file: str, names: Collection[str]) -> Iterator[tuple[ast.Call, ast.AST]]:
+    """Each call of a function or a class with one of these names, with the function or the module that it stands in."""
+    pending: list[tuple[ast.AST, ast.AST]] = [(tree_of(file), tree_of(file))]
+    for node, scope in pending:  # the list grows
+        if isinstance(node, ast.Call) and last_name(node) in names:
+            yield node, scope
+        pending += [(inner, node if isinstance(node, FUNCTIONS) else scope) for inner in ast.iter_child_nodes(node)]
 
 
 def marks_of(value: Any) -> Iterator[object]:

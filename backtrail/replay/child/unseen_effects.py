@@ -19,6 +19,7 @@ from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
     HELPERS,
     SET_UP,
+    WITHIN_REACH,
     circumstances_of,
     circumstances_within_a_tool,
     of_a_request,
@@ -95,15 +96,26 @@ class UnseenEffects:
             if (reach := reach_of(call.function, call.validator)) and reach.loads_code_by_name:
                 self._loaders.add(self._replay.redactor.label(call.name))
         then = self._recorded(step.start) if step else now
-        was_set_up = members(then.get(SET_UP))
-        if HELPERS in then and any(was_set_up.get(file, "") != code for file, code in members(now.get(SET_UP)).items()):
+        if HELPERS in then and self._is_set_up_otherwise(then, now):
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
-        for name in sorted((now.keys() | then.keys()) - {HELPERS, SET_UP}):
+        for name in sorted((now.keys() | then.keys()) - {HELPERS, SET_UP, WITHIN_REACH}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
             absent = None if name.startswith(HANDED_CODE) else ""
             old, new = then.get(name, absent), now.get(name, absent)
             if step and None not in (old, new) and normalised(old) != normalised(new):
                 self._doubt(f"{step.title} has the same arguments, but not the same {name}")
+
+    def _is_set_up_otherwise(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+        """Only the files that this replay has loaded can be compared."""
+        was, files = members(then.get(SET_UP)), members(now.get(SET_UP))
+        if any(was.get(file, "") != code for file, code in files.items()):
+            return True
+        old, new = (members(each.get(WITHIN_REACH)) for each in (then, now))
+        loaded, task = set(map(os.path.basename, files)), self._replay.graph.task
+        # A process that had been running for a while may have held objects which a new one has yet to make.
+        is_the_same_release = task is not None and self._replay.observed.release == task.body.release
+        gone = [name for name in old.keys() - new.keys() if name.partition(":")[0] in loaded]
+        return any(old.get(name) != code for name, code in new.items()) or bool(gone and not is_the_same_release)
 
     def tools_with_other_helpers(self) -> set[str]:
         recorded = ((e.body.name, self._recorded(e).get(HELPERS)) for e in self._replay.graph.of(ToolAction))
