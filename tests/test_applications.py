@@ -510,6 +510,32 @@ def test_a_time_that_a_library_stores_and_reads_back_is_the_same_time(env):
     assert_program_replays(record_program("import chat; chat.main()", env=env), env=env)
 
 
+def test_a_statement_that_a_model_asked_for_is_a_step_and_an_archives_times_and_a_copys_path_stay_unseen():
+    source = """
+    import json, os, sqlite3, time, urllib.request, zipfile
+    def main():
+        body = json.dumps({"model": "m", "messages": []}).encode()
+        reply = json.load(urllib.request.urlopen(os.environ["URL"] + "/v1/chat/completions", body))
+        with sqlite3.connect("shop.db") as shop:
+            shop.execute("CREATE TABLE orders (state)")
+            shop.execute(json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])["sql"])
+        with zipfile.ZipFile("report.docx", "w") as report:
+            report.writestr(zipfile.ZipInfo("docProps/core.xml", (2000 + os.getpid() % 30, 1, 1, 0, 0, 0)), "")
+            report.writestr("text", os.environ["TEXT"])
+        with open("report.docx", "rb") as report:
+            print(os.readlink(f"/proc/self/fd/{report.fileno()}") == os.path.abspath("report.docx"))
+    """
+    call = {"id": "1", "function": {"name": "run", "arguments": json.dumps({"sql": "UPDATE orders SET state = 1;"})}}
+    with http_server(lambda handler, _: handler.reply({"choices": [{"message": {"tool_calls": [call]}}]})) as (url, _):
+        env = install("analyst", source) | {"URL": url, "TEXT": "Paid"}
+        assert record_program("import analyst; analyst.main()", env=env) == "True\n"
+    graph = verified().graph
+    statements = [graph.value(s.start, "arguments")["statement"] for s in steps_of(graph) if s.role == "database"]
+    assert statements == ["UPDATE orders SET state = 1;", "COMMIT"]
+    assert_program_replays("True\n", env=env)
+    assert reasons(replay_program(**env | {"TEXT": "Owed"}), "wrote_otherwise")
+
+
 LIBRARIAN = """
 import dataclasses, os, pydantic_ai
 from pydantic_ai.models.test import TestModel

@@ -333,6 +333,12 @@ def whole_programs():
 
 
 @work
+def query_loops():
+    with closing(sqlite3.connect(":memory:")) as database:
+        return [database.execute("SELECT ? + 1", (number,)).fetchone() for number in range(24)]
+
+
+@work
 def managers():
     with multiprocessing.connection.Listener() as listener, multiprocessing.connection.Client(listener.address) as near:
         near.send("hello")

@@ -20,6 +20,7 @@ SHELLS: Final = ("sh", "bash", "zsh", "dash", "fish", "ksh")
 _ONLY_READ: Final = frozenset(
     [
         "cat",
+        "pkg-config",
         "head",
         "tail",
         "wc",
@@ -115,6 +116,8 @@ def only_reads(words: Sequence[str]) -> bool:
     program = os.path.basename(words[0]) if words else ""
     if program in SHELLS and len(words) == 3 and words[1] == "-c":
         return line_only_reads(words[2])
+    if list(words[1:]) == ["--version"] and program.startswith("python"):  # wherever it is installed
+        return True
     if not words or any(map(_ACTS.match, words[1:])) or os.path.dirname(words[0]) not in ("", "/bin", "/usr/bin"):
         return False
     if program == "git" and list(words[1:]) != ["--version"]:

@@ -29,9 +29,11 @@ _SYSTEM: Final = re.compile(
     r"/(?:proc|sys|dev(?!/shm)|s?bin|lib\w*|usr/(?:local/)?(?:s?bin|lib\w*|include)|usr/X11\w*|nix/store|System|Library)(?:/|$)"
     r"|/var/lib/libuuid/|/(?:usr/local/|private/)?etc/(?:\w+/)*mime\.types$"
     r"|/(?:usr/(?:local/)?share|var/cache)/(?:zoneinfo|locale|i18n|ca-certificates|fonts|fontconfig|mime|terminfo|misc|icu"
-    r"|python[\w.]*|ssl|crypto-policies)(?:/|$)"
+    r"|python[\w.]*|ssl|crypto-policies|file|dict|xml|X11|alsa|poppler|ghostscript|tesseract-ocr|tessdata|ImageMagick[\w-]*"
+    r"|hunspell|enchant[\w-]*|git-core|glib-2\.0|publicsuffix|tabset|tcltk|vulkan|glvnd|drirc\.d)(?:/|$)"
     r"|/(?:private/)?etc/(?:ld\.so\.[\w.]+|localtime|timezone|ssl|pki|ca-certificates|crypto-policies|gnutls|fonts|terminfo"
     r"|inputrc|passwd|group|shells|hosts|hostname|machine-id|services|protocols|locale\.\w+|python[\w.]*"
+    r"|magic(?:\.\w+)?|mailcap|papersize|xml|X11|alsa|pulse|OpenCL|vulkan|ImageMagick[\w-]*|alternatives|mtab|gss|networks"
     r"|(?:nsswitch|resolv|host|gai|krb5)\.conf|[\w-]+[-_](?:release|version))(?:/|$)"
 )
 _INSTALLED: Final = re.compile(

@@ -134,7 +134,14 @@ class Statement:
         self._scope, self._connection, self._sql = scope, id(connection), sql
         sql, script = _weightiest_part(sql), sql
         verb = verb_of(sql)
-        pending, is_librarys = scope.gateway.memo.open_transactions, bool(origin().library)
+        pending, is_asked_for = (
+            scope.gateway.memo.open_transactions,
+            script.strip("; \n") in scope.gateway.memo.asked_statements,
+        )
+        # What a model asked for is the agent's, whoever runs it, and so is the commit that follows.
+        ends_its_write = self._connection in pending and system == "sqlite" and verb in ("commit", "rollback")
+        is_the_agents = (is_asked_for or ends_its_write) and not process.replays_an_older_run
+        is_librarys = bool(origin().library) and not is_the_agents
         self.ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in _words(sql)
         self._writes = is_a_write(sql) and not (is_librarys and system == "sqlite")
         # Ending a transaction that holds no write changes nothing, and pools do it as they please.

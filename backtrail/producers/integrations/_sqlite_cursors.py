@@ -10,11 +10,13 @@ from contextlib import suppress
 from functools import partial, wraps
 from itertools import islice
 from operator import index
+from time import monotonic
 from types import SimpleNamespace
 from typing import Any, Final
 
 from backtrail.common.interruptions import pass_on_interruption
-from backtrail.producers.capture.statements import Table, is_a_write, statement, verb_of
+from backtrail.producers.capture.shared_reads import QUICK_S, SharedReads, count_quick_read, reads_to_join
+from backtrail.producers.capture.statements import Statement, Table, is_a_write, statement, verb_of
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import Hook, as_it_is_now, contained, for_the_agent, raise_to_agent, read_ahead
 from backtrail.producers.hooking.interpreter import make_mutable
@@ -24,6 +26,7 @@ from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.port.origins import origin
 from backtrail.producers.port.scope import (
+    CURRENT,
     context_scope,
     current,
     current_replay,
@@ -47,6 +50,7 @@ class _Result:
         self.is_closed = False
         self.is_being_read = False  # so a use of the cursor comes from a converter, and is SQLite's to refuse
         self.reads_ahead = True
+        self.was_quick = False  # and only a query
         self.query: tuple[Any, ...] | None = None  # the arguments of `execute`, while the statement may be run again
         self.taken: tuple[int, Any] = (0, None)  # how many rows the agent has had, and the last of them
         self.is_in_step = False  # the real cursor stands where the agent does, and `rows` are only what was recorded
@@ -77,13 +81,24 @@ class CursorHooks:
         self._results[key] = _Result(weakref.ref(cursor, lambda _: self._results.pop(key, None)), is_real=is_real)
         return self._results[key]
 
-    def _read_rows(self, cursor: Any, count: int) -> Iterator[Any]:
-        """As plain tuples."""
-        factory, cursor.row_factory = cursor.row_factory, None
+    def _read_rows(self, cursor: Any, count: int, rows: list[Any]) -> list[Any]:
+        """Adds them to `rows` as plain tuples, so that an error loses none that came before it."""
+        factory, cursor.row_factory, next_row = cursor.row_factory, None, self._real.__next__
         try:
-            yield from islice(_until_stopped(partial(self._real.__next__, cursor)), count)
+            for _ in range(count):
+                rows.append(next_row(cursor))
+        except StopIteration:
+            pass
         finally:
             cursor.row_factory = factory
+        return rows
+
+    def _skip_rows(self, cursor: Any, count: int) -> list[Any]:
+        """Returns the last of them, if there was any."""
+        last: list[Any] = []
+        for start in range(0, count, _MAX_BATCH_ROWS):
+            last = self._read_rows(cursor, min(count - start, _MAX_BATCH_ROWS), [])[-1:] or last
+        return last
 
     def _read_batch(self, cursor: Any, result: _Result) -> Table:
         """An error in a later row is kept for the moment at which the agent would have met it."""
@@ -91,7 +106,7 @@ class CursorHooks:
         facts: dict[str, Any] = {}
         try:
             result.is_being_read = True
-            rows.extend(self._read_rows(cursor, result.batch_rows))
+            self._read_rows(cursor, result.batch_rows, rows)
         except Exception as error:
             pass_on_interruption(error)
             facts["error"] = error
@@ -99,7 +114,8 @@ class CursorHooks:
             result.is_being_read = False
         if len(rows) == result.batch_rows:
             facts["more"] = True
-        facts |= {name: getattr(self._real, name).__get__(cursor) for name in ("rowcount", "lastrowid")}
+        facts["rowcount"] = self._real.rowcount.__get__(cursor)
+        facts["lastrowid"] = self._real.lastrowid.__get__(cursor)
         facts["in_transaction"] = cursor.connection.in_transaction
         result.add(batch := Table([column[0] for column in cursor.description or ()], rows, facts))
         return batch
@@ -116,10 +132,10 @@ class CursorHooks:
             query, result.query, (count, last) = result.query, None, result.taken
             with entered(None):
                 self._real.execute(cursor, *query)
-                result.is_in_step = list(deque(self._read_rows(cursor, count), maxlen=1)) == [last][:count]
+                result.is_in_step = self._skip_rows(cursor, count) == [last][:count]
                 if not result.is_in_step:
                     # Another connection has changed the rows, so those that were read ahead are the right ones.
-                    deque(self._read_rows(cursor, len(result.rows)), maxlen=0)
+                    self._skip_rows(cursor, len(result.rows))
 
     def _executing(self, name: str) -> Function:
         real, hook = getattr(self._real, name), Hook(f"sqlite3.Cursor.{name}", self._record_statement)
@@ -137,6 +153,9 @@ class CursorHooks:
         cursor, sql, *rest = args
         parameters = rest[0] if rest else None
         run: Callable[[], Any] = partial(execute, cursor, sql, *rest)
+        shared = reads_to_join("sqlite", sql) if execute.__name__ == "execute" else None
+        if shared and cursor.connection.text_factory is str:
+            return self._record_in_a_loop(shared, run, args)
         if self._results and is_a_write(sql):
             self._stop_reading_ahead(cursor.connection)
         if execute.__name__ == "executemany" and isinstance(parameters, Iterator):
@@ -150,15 +169,20 @@ class CursorHooks:
             return run()
 
         def real() -> dict[str, Any]:
+            began_s = monotonic()
             run()
             result = self._new_result(cursor, is_real=True)
             if cursor.description and cursor.connection.text_factory is not str and not origin().library:
                 result.reads_ahead, result.batch_rows = False, 0  # the factory may be another by the time of each fetch
             elif _can_be_run_again(execute.__name__, sql):
                 result.query = (sql, *map(as_it_is_now, rest))
-            return self._read_batch(cursor, result).recorded()
+            table = self._read_batch(cursor, result)
+            result.was_quick = result.query is not None and monotonic() - began_s < QUICK_S
+            return table.recorded()
 
         recorded = described.run(real, stand_in=real)
+        if id(cursor) in self._results and self._results[id(cursor)].was_quick and not described.call.incidental:
+            count_quick_read(sql)
         if id(cursor) not in self._results:
             table = Table.restored(recorded)
             if described.ends_transaction:
@@ -166,6 +190,25 @@ class CursorHooks:
             # This gives the cursor its description, from which a Row takes its names.
             for_the_agent(self._real.execute, cursor, selecting(table.columns) + " WHERE 0" if table.columns else "")
             self._new_result(cursor, is_real=False).add(table)
+        return cursor
+
+    def _record_in_a_loop(self, shared: SharedReads, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+        """The query runs first. If it turns out not to be small and plain, it is then recorded as a step of its own."""
+        cursor, sql, *rest = args
+        parameters, table = rest[0] if rest else None, None
+        CURRENT.set(None)
+        try:
+            failure = _error_of(run)
+            if failure is None:
+                result = self._new_result(cursor, is_real=True)
+                result.query = (sql, *map(as_it_is_now, rest))
+                table = self._read_batch(cursor, result)
+        finally:
+            CURRENT.set(shared.scope)
+        is_whole = table is not None and "more" not in table.facts and "error" not in table.facts
+        if not (table and is_whole and shared.add(sql, parameters, *table)):
+            ended = table.recorded if table else partial(raise_to_agent, failure or RuntimeError())
+            Statement(shared.scope, "sqlite", cursor.connection, sql=sql, parameters=parameters).run(ended, ended)
         return cursor
 
     def _record_more_rows(self, read: Function, args: tuple[Any, _Result], _: object) -> None:
@@ -206,7 +249,7 @@ class CursorHooks:
 
     def _keep_in_step(self, cursor: Any, result: _Result) -> None:
         """Reads the next row for real. If that is not the recorded one, the agent gets it, and the run says so."""
-        real = list(self._read_rows(cursor, 1))
+        real = self._read_rows(cursor, 1, [])
         if real != list(islice(result.rows, 1)):
             result.rows = deque(real)
             result.facts.pop("more", None)
@@ -225,12 +268,16 @@ class CursorHooks:
             if name == "__next__":
                 return self._next_row(cursor, result)
             real(empty, *args, **kwargs)
-            wanted = 1 if name == "fetchone" else None
+            if name == "fetchone":
+                try:
+                    return self._next_row(cursor, result)
+                except StopIteration:
+                    return None
+            wanted = None
             if name == "fetchmany":
                 size = index(next(iter((*args, *kwargs.values())), cursor.arraysize))
                 wanted = None if size <= 0 and _fetches_all_for_no_size(real, empty) else size
-            rows = list(islice(_until_stopped(partial(self._next_row, cursor, result, wanted)), wanted))
-            return next(iter(rows), None) if name == "fetchone" else rows
+            return list(islice(_until_stopped(partial(self._next_row, cursor, result, wanted)), wanted))
 
         return fetch
 
@@ -279,6 +326,14 @@ class CursorHooks:
         replace(connection, "__exit__")(
             partial(_ending, lambda kind, *_: "ROLLBACK" if kind else "COMMIT", gives=False)
         )
+
+
+def _error_of(run: Callable[[], Any]) -> Exception | None:
+    try:
+        run()
+    except Exception as error:
+        return error
+    return None
 
 
 def _can_be_run_again(method: str, sql: str) -> bool:

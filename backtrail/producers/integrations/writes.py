@@ -20,6 +20,7 @@ from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_desc
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
+from backtrail.producers.capture.stamped_files import without_stamps
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.interception import intercept
@@ -103,7 +104,9 @@ def _described(target: _Target, content: bytes | None, name: str) -> dict[str, A
         cleaned = rules.without_secret_settings(target.path, content, target.scope.gateway.redactor)
         if (text := cleaned.decode("utf-8", "replace")).encode() == cleaned:
             return {name: text}
-    return {name: {"bytes": len(content), "sha256": sha256(content).hexdigest()}}
+    lasting = without_stamps(content)
+    size = {"bytes": len(content)} if lasting is content else {}
+    return {name: {**size, "sha256": sha256(lasting).hexdigest()}}
 
 
 def _on_disk(target: _Target, start: int = 0, name: str = "holds") -> dict[str, Any]:

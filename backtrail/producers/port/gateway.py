@@ -70,6 +70,7 @@ class Lane:
     def __init__(self, gateway: "Gateway", name: str = "") -> None:
         self.gateway, self.name = gateway, name
         self.last_call = ""
+        self.shared_reads: Any = None  # see `capture/shared_reads.py`
         self.finishing = threading.Lock()
         self.thread_id = threading.get_ident()
         self._children: defaultdict[str, Iterator[int]] = defaultdict(count)
@@ -115,6 +116,7 @@ class ToolCall(NamedTuple):
     holder: Any = None  # the object, if that function is a method
     validator: type | None = None  # the class with which a framework checks and fills in the arguments
     context: Any = None  # what a framework gives the tool beside the model's arguments
+    lane: Lane | None = None  # that made the call, if it is recorded later and perhaps by another
     circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`
 
 
@@ -258,6 +260,7 @@ class Memo:
     asked_calls: deque[tuple[str, dict[str, Any]]] = field(
         default_factory=lambda: deque(maxlen=100)
     )  # and not yet made
+    asked_statements: deque[str] = field(default_factory=lambda: deque(maxlen=100))  # texts among their arguments
     maybe_tools: set[str] = field(default_factory=set)  # the functions that could take an asked call's arguments
     stores: dict[str, str] = field(default_factory=dict)  # by the path of each native one, where it is really open
     written_files: set[str] = field(default_factory=set)
@@ -265,6 +268,7 @@ class Memo:
     own_files: set[str] = field(default_factory=set)
     changed_files: set[str] = field(default_factory=set)  # by anyone in this process, inside a tool too
     open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
+    quick_reads: dict[str, int] = field(default_factory=dict)  # how often each query was recorded alone
     first_folder: str = field(default_factory=_current_folder)
     named_files: set[str] = field(default_factory=set)  # the temporary files that some call was given
     described_tools: set[str] = field(default_factory=set)  # those whose helpers were hashed
@@ -281,6 +285,7 @@ class Memo:
             write()
 
     def end(self) -> None:
+        self.catch_up()
         while self.at_end:
             self.at_end.pop(next(iter(self.at_end)), lambda: None)()
 

@@ -54,7 +54,7 @@ class RecordedCall(Live):
     def __init__(self, recording: RunWriter, scope: Scope, call: ToolCall) -> None:
         self._recording, self._scope, self._call, self._effect = recording, scope, call, call.effect
         self.gateway = scope.gateway
-        self._lane = current_lane(scope)
+        self._lane = call.lane or current_lane(scope)
         self._place = recording.place(scope, self._lane)
         self._site = recording.redactor.label(call_site())
         self._tier = 3 if scope.parent and not call.is_for_a_replay else 1

@@ -150,6 +150,7 @@ def note_asked_calls(scope: Scope, calls: Sequence[RequestedCall]) -> None:
         with contained("the tools that a model asked for"):
             asked = members(parse(call.arguments.encode("utf-8", "replace")))
             memo.asked_calls.append((call.name, asked))
+            memo.asked_statements.extend(v.strip("; \n") for v in asked.values() if type(v) is str and " " in v)
             memo.tool_parameters.setdefault(call.name, set()).update(asked)
             if not _has_a_function_for(memo, call.name):
                 _take_over_whatever_could_take(memo, asked)

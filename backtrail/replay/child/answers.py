@@ -17,6 +17,7 @@ from backtrail.producers.port.gateway import HttpReply, Live, Scope, Served
 from backtrail.producers.port.scope import process
 from backtrail.replay.child.schedule import sleep
 from backtrail.replay.child.state import ReplayState
+from backtrail.replay.matching.shared_reads import result_of_part
 from backtrail.schemas.bodies import CANCELLED, PAUSED, RAISED, RETURNED
 from backtrail.schemas.loose_json import members
 
@@ -66,6 +67,8 @@ class Recorded(Served):
         self._replay.schedule.finish(self._step.number)
 
     def result(self) -> Any:
+        if self._step.part is not None:
+            return result_of_part(*self._replay.shared_reads(self._step.start.id, self._end.id), self._step.part)
         if self.ending == RETURNED:
             return (
                 self._replay.restore(self._end, "result", renamed=self._renamed) if self._step.kind == "tool" else None

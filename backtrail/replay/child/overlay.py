@@ -216,8 +216,9 @@ class Overlay:
         replace_builtin(
             os, "listdir", partial(self._listing, lambda folder, kinds: [e.name for e in Scan(folder, kinds)])
         )
-        for name in ("stat", "lstat", "access", "readlink"):
+        for name in ("stat", "lstat", "access"):
             replace_builtin(os, name, partial(self._mapping, [self.to_read]))
+        replace_builtin(os, "readlink", self._reading_a_link)
         replace_builtin(os, "mkdir", partial(self._mapping, [self.to_write]))
         for name in ("chmod", "utime"):
             replace_builtin(os, name, partial(self._mapping, [self._to_describe_anew]))
@@ -248,6 +249,16 @@ class Overlay:
             if removes and args:
                 self._forget(args[0])
             return result
+
+        return mapped
+
+    def _reading_a_link(self, real: Function) -> Function:
+        """Libraries ask `/proc/self/fd` which file they have opened, and must not learn of its copy."""
+
+        def mapped(*args: Any, **kwargs: Any) -> Any:
+            target = self._mapping([self.to_read], real)(*args, **kwargs)
+            root = os.fsencode(self._root) if isinstance(target, bytes) else self._root
+            return target.removeprefix(root)
 
         return mapped
 

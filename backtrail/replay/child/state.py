@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Final, Literal, NoReturn
 
 import orjson
@@ -77,6 +77,7 @@ class ReplayState:
         self.schedule = Schedule(graph, self.own_steps, plan.order)
         self.restorer = Restorer(lambda name: self.lack(f"a value of type {name}, which could not be restored"))
         self.declared_tools: list[tuple[str, Callable[[], str]]] = []  # each name, and what gives its version
+        self.shared_reads = lru_cache(maxsize=16)(self._shared_reads)
         self._new_files: set[str] = set()  # that were served as absent
         self._give_up, self._stops = give_up, 0
 
@@ -262,6 +263,10 @@ class ReplayState:
         if event.refs[name]["lossy"]:
             self.assume(f"part of the {name} of {event.body.name or event.id} was not recorded", degrades=True)
         return value
+
+    def _shared_reads(self, start: str, end: str) -> tuple[Any, Any]:
+        """The arguments and the result of a step that holds many reads."""
+        return self.restore(self.graph.by_id[start], "arguments"), self.restore(self.graph.by_id[end], "result")
 
     def encoded(self, value: Any) -> bytes:
         return self._redacted(value_content("", value, self.redactor).data)

@@ -38,7 +38,7 @@ def describe_miss(
 ) -> Divergence:
     """Compare with the call that was due in this lane, if it is of the same kind; in another lane, with the nearest."""
     due = next((step for step in waiting if step.start.lane == lane), None)
-    candidates = [step for step in alike if step is due or due is None or lane]
+    candidates = [step for step in alike if due is None or step.number == due.number or lane]
     recorded = [(step, found) for step in candidates if (found := recorded_request(graph, step))]
     if recorded:
         step, nearest = min(recorded, key=lambda pair: _distance(pair[1].text, request.text))

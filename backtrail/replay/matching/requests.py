@@ -5,7 +5,7 @@ The key is derived at replay time and is no part of the evidence, so the rules c
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
@@ -17,6 +17,7 @@ import orjson
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, title_of
 from backtrail.providers.reading import recognise, unmatched_fields
+from backtrail.replay.matching.shared_reads import queries_in
 from backtrail.schemas.bodies import BOUNDARY_ROLES
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import members, parse
@@ -121,6 +122,8 @@ def recorded_request(graph: Lineage, step: Step) -> Request | None:
     with suppress(TypeError, KeyError, AttributeError):
         if step.kind == "tool":
             arguments = graph.payloads.get(step.start, "arguments")
+            if arguments and step.part is not None:
+                arguments = orjson.dumps(queries_in(step, parse(arguments))[step.part])
             return None if arguments is None else tool_request(step.name, arguments, step.role)
         # A body that was copied as it was sent is with the call's ending.
         holder = step.start if "request" in step.start.refs or step.end is None else step.end
@@ -142,34 +145,56 @@ class CallIndex:
         self._targets: dict[
             int, tuple[str, str]
         ] = {}  # by today's rules, which know more model APIs than some runs did
-        self._queues: defaultdict[tuple[bytes, str | None], deque[int]] = defaultdict(deque)
+        # Each entry is a step's number and, if the step holds many reads, which of them.
+        self._queues: defaultdict[tuple[bytes, str | None], deque[tuple[int, int | None]]] = defaultdict(deque)
+        self.parts_left: dict[int, set[int]] = {}  # of each such step, which waits until none is left
         for step in steps:
-            if request := recorded_request(graph, step):
-                self._targets[step.number] = (request.kind, request.name)
-                for lane in (step.start.lane, None):
-                    self._queues[request.key, lane].append(step.number)
-            else:
+            if (request := recorded_request(graph, step)) is None:
                 self.unreadable.add(step.number)
+                continue
+            self._targets[step.number] = (request.kind, request.name)
+            queries = [tool_request(step.name, orjson.dumps(q), step.role) for q in queries_in(step, request.tree)]
+            if queries:
+                self.parts_left[step.number] = set(range(len(queries)))
+            parts: Iterable[tuple[int | None, Request]] = enumerate(queries) if queries else [(None, request)]
+            for part, asked in parts:
+                for lane in (step.start.lane, None):
+                    self._queues[asked.key, lane].append((step.number, part))
+
+    def _is_waiting(self, number: int, part: int | None) -> bool:
+        return number in self.waiting and (part is None or part in self.parts_left[number])
+
+    def _give_out(self, number: int, part: int | None) -> Step | None:
+        if part is None:
+            step = self.waiting.pop(number)
+            return step if self.claim(number) else None
+        self.parts_left[number].remove(part)
+        if self.parts_left[number]:
+            return self.waiting[number]._replace(part=part)
+        self.claim(number)
+        return self.waiting.pop(number)._replace(part=part)
 
     def take(self, request: Request, lane: str) -> Step | None:
         key = request.key
         for queue in (self._queues.get((key, lane)), self._queues.get((key, None))):
             while queue:
-                if (step := self.waiting.pop(queue.popleft(), None)) and self.claim(step.number):
+                if self._is_waiting(*(entry := queue.popleft())) and (step := self._give_out(*entry)):
                     return step
         while step := self._with_other_secrets(request):
-            if self.waiting.pop(step.number) and self.claim(step.number):
+            if self._give_out(step.number, step.part):
                 break
         return step
 
     def holds(self, request: Request) -> bool:
         """Whether `take` would find it."""
-        queue = self._queues.get((request.key, None), ())
-        return any(number in self.waiting for number in queue) or self._with_other_secrets(request) is not None
+        queue = self._queues.get((request.key, None), deque())
+        while queue and not self._is_waiting(*queue[0]):
+            queue.popleft()
+        return bool(queue) or self._with_other_secrets(request) is not None
 
     def holds_withheld(self, request: Request) -> bool:
         """Whether such a request waits whose body version 1 could not record."""
-        steps = (self.waiting.get(number) for number in self._queues.get((request.key, None), ()))
+        steps = (self.waiting.get(number) for number, _ in self._queues.get((request.key, None), ()))
         return any(step and "request" in step.start.refs and step.start.refs["request"]["withheld"] for step in steps)
 
     def _with_other_secrets(self, request: Request) -> Step | None:
@@ -186,7 +211,8 @@ class CallIndex:
             kind, name = self._targets.get(step.number, (step.kind, step.name))
             return kind == request.kind and (kind == "model" or name == request.name)
 
-        return islice(filter(is_alike, self.waiting.values()), _MAX_NEAR_MISSES)
+        near = islice(filter(is_alike, self.waiting.values()), _MAX_NEAR_MISSES)
+        return (step._replace(part=min(self.parts_left.get(step.number, ()), default=None)) for step in near)
 
 
 class IncidentalCalls:
