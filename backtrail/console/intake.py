@@ -16,6 +16,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 )
 
 from backtrail.common.compression import inflate
+from backtrail.console.protobuf_spans import as_document
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.producers.importers import otlp
@@ -99,7 +100,7 @@ def _parse(body: bytes, media: str, encoding: str) -> list[Any]:
     if media != PROTOBUF:
         return parse_documents(body, "the body") or [None]
     try:
-        return [json_format.MessageToDict(ExportTraceServiceRequest.FromString(body), use_integers_for_enums=True)]
+        return [as_document(ExportTraceServiceRequest.FromString(body))]
     except (DecodeError, json_format.Error):
         raise InputError("the body is not a protobuf ExportTraceServiceRequest") from None
 

@@ -1,8 +1,11 @@
 """Maps a span to events, under the GenAI conventions (old and new names), OpenInference and OpenLLMetry."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
-from backtrail.producers.importers.transcript import Target, Transcript, chat_response, content_id, parsed
+from backtrail.producers.importers.transcript import Target, Transcript, chat_response, content_id_of_json, parsed
 from backtrail.producers.log.writer import Place
 from backtrail.providers.messages import as_chat, read_turns
 from backtrail.providers.traced_usage import read_traced_usage, span_totals, traced_error_type, traced_host
@@ -34,6 +37,10 @@ _USERS: Final = ("user.id", "user.email", "enduser.id", "langfuse.user.id")
 _PROPERTIES: Final = "traceloop.association.properties."
 _LABEL_PREFIXES: Final = ("backtrail.label.", "langfuse.trace.metadata.", _PROPERTIES)
 _MAX_PATH: Final = 12
+_MAX_REMEMBERED_CHARS: Final = 32_000
+_INPUT_LISTS: Final = ("gen_ai.prompt", "llm.input_messages")
+
+_Item = tuple[tuple[str, Any], ...]
 
 
 class Span(NamedTuple):
@@ -50,24 +57,27 @@ class Span(NamedTuple):
     has_remote_parent: bool = False  # its parent is in another service, which may export its spans elsewhere
 
     def get(self, *names: str) -> Any:
-        return next((self.attributes[name] for name in names if self.attributes.get(name) not in (None, "")), None)
+        for name in names:
+            if (value := self.attributes.get(name)) not in (None, ""):
+                return value
+        return None
 
     def text(self, *names: str) -> str:
         return text_of(self.get(*names))
 
+    def items_under(self, *prefixes: str) -> list[_Item]:
+        """Attributes such as `prefix.0.role`, in the order of their numbers. Each item has the rest of their names."""
+        items: defaultdict[str, list[tuple[str, Any]]] = defaultdict(list)
+        for start in (f"{prefix}." for prefix in prefixes):
+            for name in [name for name in self.attributes if name.startswith(start)]:
+                number, _, rest = name.removeprefix(start).partition(".")
+                items[number].append((rest, self.attributes[name]))
+        numbers = sorted((number for number in items if number.isdecimal() and len(number) < 9), key=int)
+        return [tuple(items[number]) for number in numbers]
+
     def indexed(self, *prefixes: str) -> list[Any]:
-        """Attributes such as `prefix.0.role`, folded back into a list of objects."""
-        tree: dict[str, Any] = {}
-        for name, value in self.attributes.items():
-            for prefix in prefixes:
-                if name.startswith(f"{prefix}.") and name[len(prefix) + 1 :][:1].isdecimal():
-                    *path, leaf = name[len(prefix) + 1 :].split(".", _MAX_PATH)
-                    node = tree
-                    for part in path:
-                        node[part] = members(node.get(part))
-                        node = node[part]
-                    node[leaf] = value
-        return list(_listed(tree)) if tree else []
+        """Those attributes, folded back into a list of objects."""
+        return list(map(_folded, self.items_under(*prefixes)))
 
     @property
     def role(self) -> str:
@@ -75,6 +85,42 @@ class Span(NamedTuple):
         unnamed = "model" if not kinds and self.get("gen_ai.request.model") else ""
         unnamed = "retriever" if self.get("gen_ai.retrieval.query.text", "gen_ai.retrieval.documents") else unnamed
         return next((_ROLES[kind] for kind in kinds if kind in _ROLES), unnamed)
+
+
+class _Said(NamedTuple):
+    """The messages that a span lists one attribute at a time."""
+
+    given: Sequence[_Item]
+    output: list[Any]
+
+
+def _folded(item: _Item) -> Any:
+    tree: dict[str, Any] = {}
+    for name, value in item:
+        *path, leaf = ("", *name.split(".", _MAX_PATH - 1)) if name else ("",)
+        node = tree
+        for part in path:
+            node[part] = members(node.get(part))
+            node = node[part]
+        node[leaf] = value
+    return _listed(tree[""])
+
+
+def _as_messages(item: _Item) -> list[dict[str, Any]]:
+    return list(map(as_chat, read_turns(_folded(item), depth=1)))
+
+
+_as_known_messages: Final = lru_cache(maxsize=1024)(_as_messages)
+
+
+def _messages_in(items: Sequence[_Item]) -> list[dict[str, Any]]:
+    """Each span of a conversation repeats all its earlier messages, so those that are small enough are remembered."""
+    messages = []
+    for item in items:
+        values = [value for _, value in item]
+        is_small = set(map(type, values)) == {str} and sum(map(len, values)) <= _MAX_REMEMBERED_CHARS
+        messages += _as_known_messages(item) if is_small else _as_messages(item)
+    return messages
 
 
 def _listed(node: Any) -> Any:
@@ -88,7 +134,7 @@ def _listed(node: Any) -> Any:
 
 
 def write_span(span: Span, target: Target, *, is_root: bool) -> None:
-    place, seed = Place(trace_id=span.trace_id, span_id=span.span_id), content_id(span)
+    place, seed = Place(trace_id=span.trace_id, span_id=span.span_id), content_id_of_json(list(span))
     if is_root:
         whole = Transcript(target, span.trace_id, f"root {seed}", place)
         agent = span.text("gen_ai.agent.name") or text_of(span.resource.get("service.name")) or span.name
@@ -102,15 +148,16 @@ def write_span(span: Span, target: Target, *, is_root: bool) -> None:
         whole.end(span.error or parsed(_own(span.get(*_OUTPUTS))), span.end_us, failed=bool(span.error))
     transcript, role, name = Transcript(target, span.trace_id, seed, place), span.role, ""
     latency_us = max(span.end_us - span.start_us, 0)
+    said = _Said(span.items_under(*_INPUT_LISTS), _output_messages(span))
     if role == "model":
-        _write_model_call(span, transcript, target, latency_us)
+        _write_model_call(span, said, transcript, target, latency_us)
     elif role in ("tool", "retriever"):
         name = span.text("gen_ai.tool.name", "tool.name", "traceloop.entity.name", "gen_ai.data_source.id") or span.name
         call_id = span.text("gen_ai.tool.call.id", "tool.id", "tool_call.id")
         action = transcript.action(name, _own(span.get(*_INPUTS)), call_id, span.start_us, role)
         result = span.error or span.indexed("retrieval.documents") or _own(span.get(*_OUTPUTS))
         transcript.result(action, name, result, span.end_us, latency_us, failed=bool(span.error))
-    if role in ("model", "tool") and not span.error and (lacking := _what_is_lacking(span)):
+    if role in ("model", "tool") and not span.error and (lacking := _what_is_lacking(span, said)):
         transcript.emit(bodies.Gap(f"{role} {lacking}", "source"), {}, span.end_us)
     _write_labels(span, transcript)
     kept = {"name": span.name, "attributes": span.attributes, "events": span.events, "resource": span.resource}
@@ -127,9 +174,9 @@ def _own(value: Any) -> Any:
     return next((fields[name] for name in names if fields.get(name) is not None), value)
 
 
-def _what_is_lacking(span: Span) -> str:
-    has_input = span.get(*_INPUTS) is not None or bool(_input_messages(span))
-    has_output = span.get(*_OUTPUTS) is not None or bool(_output_messages(span))
+def _what_is_lacking(span: Span, said: _Said) -> str:
+    has_input = bool(said.given) or span.get(*_INPUTS) is not None or bool(_from_events(span, ".message", ".prompt"))
+    has_output = span.get(*_OUTPUTS) is not None or bool(said.output)
     return {(False, False): "content", (False, True): "input", (True, False): "output"}.get((has_input, has_output), "")
 
 
@@ -138,10 +185,10 @@ def _write_labels(span: Span, transcript: Transcript) -> None:
     given = span._replace(attributes=span.resource | span.attributes)
     sessions, users = (*_SESSIONS, f"{_PROPERTIES}session_id"), (*_USERS, f"{_PROPERTIES}user_id")
     labels = {"environment": given.get("deployment.environment.name", "deployment.environment")}
-    for name, value in given.attributes.items():
+    for name in [name for name in given.attributes if name.startswith(_LABEL_PREFIXES)]:
         for prefix in _LABEL_PREFIXES if name not in (*sessions, *users) else ():
             if name.startswith(prefix):
-                labels[name.removeprefix(prefix)] = text_of(value)
+                labels[name.removeprefix(prefix)] = text_of(given.attributes[name])
     subjects = [given.text(name) for name in users if given.text(name)]
     transcript.label(span.end_us, session=given.text(*sessions), labels=labels, subjects=subjects)
 
@@ -160,24 +207,20 @@ def _from_events(span: Span, *suffixes: str) -> list[Any]:
     return found
 
 
-def _input_messages(span: Span) -> list[Any]:
-    return span.indexed("gen_ai.prompt", "llm.input_messages") or _from_events(span, ".message", ".prompt")
-
-
 def _output_messages(span: Span) -> list[Any]:
     return span.indexed("gen_ai.completion", "llm.output_messages") or _from_events(span, ".choice", ".completion")
 
 
-def _answer_in(span: Span) -> tuple[str, list[tuple[str, str, Any]]]:
+def _answer_in(span: Span, said: _Said) -> tuple[str, list[tuple[str, str, Any]]]:
     """The text, and the tool calls. JSON that is no message is the text itself: a model was asked to answer in it."""
-    turns = read_turns(_output_messages(span) or parsed(span.get(*_OUTPUTS)), "assistant")
+    turns = read_turns(said.output or parsed(span.get(*_OUTPUTS)), "assistant")
     parts = [part for turn in turns for part in turn.parts]
     text = "\n".join(text_of(part.value) for part in parts if part.kind in ("text", "other"))
     return text, [(part.call_id, part.name, part.value) for part in parts if part.kind == "call"]
 
 
-def _write_model_call(span: Span, transcript: Transcript, target: Target, latency_us: int) -> None:
-    given = _input_messages(span) or parsed(span.get(*_INPUTS))
+def _write_model_call(span: Span, said: _Said, transcript: Transcript, target: Target, latency_us: int) -> None:
+    given = _from_events(span, ".message", ".prompt") or parsed(span.get(*_INPUTS))
     request = members(parsed(span.get(*_INPUTS)))
     system = parsed(span.get("gen_ai.system_instructions")) or members(request.get("config")).get("system_instruction")
     asked = {
@@ -190,7 +233,7 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
         "model": span.text("gen_ai.request.model", "llm.model_name", "embedding.model_name", "gen_ai.response.model"),
         "system": "\n".join(text_of(p.value) for turn in read_turns(system) for p in turn.parts) or None,
         "tools": parsed(span.get("gen_ai.tool.definitions")) or span.indexed("llm.request.functions", "llm.tools"),
-        "messages": list(map(as_chat, read_turns(given))),
+        "messages": _messages_in(said.given) if said.given else list(map(as_chat, read_turns(given))),
     }
     billed = read_traced_usage(span.attributes)
     usage = {
@@ -198,7 +241,7 @@ def _write_model_call(span: Span, transcript: Transcript, target: Target, latenc
         "completion_tokens": billed.output_tokens,
         "cache_read_input_tokens": billed.cached_tokens,
     }
-    response = chat_response(*_answer_in(span), span.text("gen_ai.response.model", "llm.model_name"), usage)
+    response = chat_response(*_answer_in(span, said), span.text("gen_ai.response.model", "llm.model_name"), usage)
     reasons = span.get("gen_ai.response.finish_reasons")
     response["choices"][0]["finish_reason"] = reasons[0] if isinstance(reasons, list) and reasons else None
     transcript.model(

@@ -22,6 +22,10 @@ _KNOWS_IF_REMOTE: Final = 0x100
 _IS_REMOTE: Final = 0x200
 
 
+class ReadAttributes(dict[str, Any]):
+    """A span's attributes that came in protobuf, by their names. Such text and numbers can always be stored."""
+
+
 def is_otlp(item: Any) -> bool:
     return any(name in members(item) for name in _ROOTS)
 
@@ -109,16 +113,18 @@ def _micros(nanos: Any) -> int:
 
 
 def _attributes(owner: dict[str, Any], name: str = "attributes") -> dict[str, Any]:
+    if type(read := owner.get(name)) is ReadAttributes:
+        return dict(read)
     found: dict[str, Any] = storable(
-        {str(item.get("key")): _value(item.get("value")) for item in objects(owner.get(name))}
+        {str(item.get("key")): attribute_value(item.get("value")) for item in objects(owner.get(name))}
     )
     return found
 
 
-def _value(tagged: Any) -> Any:
+def attribute_value(tagged: Any) -> Any:
     for kind, value in members(tagged).items():
         if kind.startswith("array"):
-            return [_value(item) for item in objects(members(value).get("values"))]
+            return [attribute_value(item) for item in objects(members(value).get("values"))]
         if kind.startswith("kvlist"):
             return _attributes(members(value), "values")
         return int(value) if kind.startswith("int") else value

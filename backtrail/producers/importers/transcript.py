@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
+import orjson
+
 from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.model_outputs import describe_model_call
 from backtrail.producers.log.scores import checked_score
@@ -42,6 +44,11 @@ class Importable(NamedTuple):
 
 def content_id(value: Any) -> str:
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def content_id_of_json(value: Any) -> str:
+    """Faster, for a value that is `storable`. A run's own id stays with `content_id`, so that it is never imported twice."""
+    return sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
 
 
 def parsed(value: Any) -> Any:

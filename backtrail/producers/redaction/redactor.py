@@ -16,6 +16,7 @@ from urllib.parse import quote, quote_plus
 
 import orjson
 
+from backtrail.producers.redaction.clean_pieces import CleanPieces
 from backtrail.producers.redaction.rules import SECRET_FIELDS, Rules
 from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.providers.deltas import Cut, is_a_stream, replace_across_deltas, with_cuts
@@ -56,6 +57,7 @@ class Redactor:
         self._literals: tuple[tuple[bytes, str], ...] = ()
         self._margin = 0
         self._cache: dict[tuple[str, str], str] = {}
+        self._clean_pieces = CleanPieces(self._is_suspect)
         self.read_environment(environ)
 
     def read_environment(self, environ: Mapping[str, str]) -> None:
@@ -156,8 +158,18 @@ class Redactor:
         end = data.find(b" ", end + self._margin) % (len(data) + 1)
         return not self._spans(data, start, end) and not self._has_secret_field(data, start, end)
 
+    def _is_suspect(self, data: bytes) -> bool:
+        return self._has_secret_field(data, 0, len(data)) or any(self._rules.secrets_in_text(data, 0, len(data)))
+
+    def _is_known_to_be_clean(self, data: bytes) -> bool:
+        if self._hook or not self._clean_pieces.cover(data):
+            return False
+        return not any(text in data for text, _ in self._literals)
+
     def redact(self, data: bytes) -> bytes:
         """Raises whatever the user's hook raises; the caller then withholds the payload."""
+        if self._is_known_to_be_clean(data):
+            return data
         if is_a_stream(data):
             data = replace_across_deltas(data, self._secrets_in)
         if self._hook or self._has_secret_field(data, 0, len(data)):

@@ -44,6 +44,7 @@ FACTORIES: Final[dict[Any, str]] = {
 }
 
 VALIDATION_ERROR: Final = "pydantic_core._pydantic_core:ValidationError"
+_ONLY_TEXT: Final = frozenset([str])
 _SURROGATE: Final = re.compile("([\ud800-\udfff])")
 
 
@@ -88,6 +89,10 @@ def encode_value(
     return Encoded(data, encoder.lossy)
 
 
+def _is_well_formed(text: str) -> bool:
+    return text.isascii() or not _SURROGATE.search(text)
+
+
 class _TooLarge(BaseException):
     pass
 
@@ -120,7 +125,7 @@ class _Encoder:
     def tree(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is str:
-            if value.isascii() or not _SURROGATE.search(value):
+            if _is_well_formed(value):
                 return value
             return {"$": "str", "v": [ord(s) if i % 2 else s for i, s in enumerate(_SURROGATE.split(value))]}
         if value is None or kind is bool:
@@ -177,8 +182,9 @@ class _Encoder:
 
     def _items(self, mapping: Any, depth: int) -> Any:
         items = list(mapping.items())
-        if all(type(key) is str and key != "$" and (key.isascii() or not _SURROGATE.search(key)) for key, _ in items):
-            return {key: self.tree(item, depth) for key, item in items}
+        keys = [key for key, _ in items]
+        if _ONLY_TEXT.issuperset(map(type, keys)) and "$" not in keys and _is_well_formed("".join(keys)):
+            return {k: item if type(item) is str and item.isascii() else self.tree(item, depth) for k, item in items}
         return [[self.tree(key, depth), self.tree(item, depth)] for key, item in items]
 
     def _scalar(self, value: Any, kind: type, depth: int) -> dict[str, Any] | None:
