@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, Va
 
 from backtrail.errors import InputError, LoadError
 from backtrail.schemas.keys import NAME_PATTERN
+from backtrail.setting_sources import DEFAULT_HOME, DEFAULT_MAX_SPOOL_MB, config_file
 
 
 def _well_formed(url: str) -> str:
@@ -90,7 +91,7 @@ class Token(_Section):
 
 
 class Settings(_Section):
-    home: Path = Path(".backtrail")
+    home: Path = DEFAULT_HOME
     tenant: Name | None = None
     actor: str | None = None
 
@@ -102,7 +103,7 @@ class Settings(_Section):
     tools: tuple[str, ...] = ()
     release_files: tuple[str, ...] = ()
     effects: tuple[str, ...] = ()
-    max_spool_mb: int = Field(8192, gt=0)
+    max_spool_mb: int = Field(DEFAULT_MAX_SPOOL_MB, gt=0)
     flush_s: float = Field(3.0, ge=0)
     redact_fields: tuple[str, ...] = ()
     redact_env: tuple[str, ...] = ()
@@ -173,10 +174,10 @@ class Settings(_Section):
 
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     """Read the settings. Relative paths are fixed now, so a later `chdir` cannot move the data."""
-    path = Path(environ.get("BACKTRAIL_CONFIG") or "backtrail.toml")
+    path = config_file(environ)
     given: dict[str, Any] = {}
     try:
-        if environ.get("BACKTRAIL_CONFIG") or path.exists():
+        if path:
             given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the settings in {path}: {error}") from None
@@ -187,7 +188,7 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         settings = Settings(**given)
     except ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        raise InputError(f"bad setting in {path} or a BACKTRAIL_* variable: {problems}") from None
+        raise InputError(f"bad setting in {path or 'backtrail.toml'} or a BACKTRAIL_* variable: {problems}") from None
     paths = {name: value.expanduser().absolute() for name, value in settings if isinstance(value, Path)}
     return settings.model_copy(update=paths)
 

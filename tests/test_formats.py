@@ -397,3 +397,7 @@ def test_dsse_vectors(data):
     )
     certificate.public_key().verify(envelope.signatures[0][1], dsse.pae(*envelope[:2]), scheme)
     assert len(dsse.read_statement(envelope, json.loads(envelope.payload)["predicateType"])[1]) == 64
+
+
+def test_each_schemas_header_is_its_fingerprint():
+    assert {name: codec.header_of(codec.schema_text(name)) for name in codec.SCHEMA_FILES} == codec.HEADERS

@@ -149,7 +149,7 @@ def _recording(commands: _Commands) -> None:
         action=argparse.BooleanOptionalAction,
         help="replay it once in the sandbox, to see whether it can be; the default on a terminal",
     )
-    flag = commands.add("import", "recording:import_files", "turn chat logs, ATIF files or OTLP traces into runs")
+    flag = commands.add("import", "importing:import_files", "turn chat logs, ATIF files or OTLP traces into runs")
     flag("files", metavar="FILE", nargs="+", type=Path, help="JSON or JSON Lines, gzipped or not")
     flag("--tenant", help=_TENANT)
 

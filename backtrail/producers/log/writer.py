@@ -6,13 +6,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from time import time_ns
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 import orjson
 
 from backtrail.common.interruptions import is_interruption, pass_on_interruption
 from backtrail.producers.log.spool import SyncError
-from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.encoding import encode_value
 from backtrail.schemas.bodies import Body, Close, Gap, Piece
 from backtrail.schemas.events import (
@@ -29,6 +28,9 @@ from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.values import ENCODING
 from backtrail.schemas.wire import codec
 from backtrail.schemas.wire.difference import MAX_DEPTH, MIN_SHARED_BYTES, copy, literal, payload_digest, shared_ends
+
+if TYPE_CHECKING:  # its patterns are slow to compile, and not every writer has one
+    from backtrail.producers.redaction.redactor import Redactor
 
 _DIFFERENCED: Final = ("request", "arguments", "state")
 _BASES: Final = 4  # conversations that one writer may interleave and still difference
@@ -80,7 +82,7 @@ class _Prepared(NamedTuple):
     source: _Base | None = None  # that the parts copy from: the base, or its anchor
 
 
-def value_content(name: str, value: object, redactor: Redactor | None, tier: int = 1) -> Content:
+def value_content(name: str, value: object, redactor: "Redactor | None", tier: int = 1) -> Content:
     encoded = encode_value(value, redactor.scrub) if redactor else encode_value(value)
     return Content(name=name, data=encoded.data, encoding=ENCODING, tier=tier, lossy=encoded.lossy)
 
@@ -99,7 +101,7 @@ class Writer:
         self,
         key: StreamKey,
         sink: Sink,
-        redactor: Redactor | None,
+        redactor: "Redactor | None",
         *,
         tier: int = 3,
         writer_id: str = "",

@@ -5,11 +5,10 @@ import re
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, Self
-
-from backtrail.producers.port.scope import process
 
 _PASSED_ON: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_NOTED: Final = 16
@@ -19,12 +18,12 @@ _CLOSING_S: Final = 3.0
 _WARNING: Final[int | None] = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else None
 
 
-def heed_the_warning() -> None:
+def heed_the_warning(end: Callable[[], None]) -> None:
     """In the program: end the recording, and then die as it would have."""
 
     def warned(*_: object) -> None:
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            process.end()
+            end()
         os.kill(os.getpid(), signal.SIGTERM)
 
     if _WARNING:

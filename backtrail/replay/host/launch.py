@@ -14,7 +14,7 @@ from pathlib import Path
 from backtrail.common.ownership import is_users
 from backtrail.errors import InputError, LoadError
 from backtrail.evidence.verification import Verification
-from backtrail.producers.recording.command import bootstrap_environment, exit_outcome
+from backtrail.producers.recording.launching import bootstrap_environment, exit_outcome
 from backtrail.replay.child import sandbox
 from backtrail.replay.host.accounting import Hashes, account_for_reads
 from backtrail.replay.host.forks import ForkServers

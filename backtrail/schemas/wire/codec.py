@@ -8,12 +8,9 @@ import json
 from collections.abc import Callable, Sequence
 from functools import cache
 from hashlib import sha256
-from importlib.resources import files
 from io import BytesIO
+from pathlib import Path
 from typing import Any, Final, NamedTuple
-
-from fastavro import parse_schema, schemaless_reader, schemaless_writer
-from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from backtrail.errors import FormatError
 from backtrail.schemas.bodies import BODIES, Body
@@ -22,7 +19,14 @@ from backtrail.schemas.keys import StreamKey, is_name
 from backtrail.schemas.wire.decoding import UNUSUAL, decode_usual
 from backtrail.schemas.wire.encoding import encode_head, encode_payloads
 
-SCHEMA_FILES: Final = ("event.v1.avsc", "event.v2.avsc", "event.v3.avsc")  # every writer schema, oldest first
+# Every writer schema, oldest first, with what `header_of` gives for it. fastavro is loaded only for what is unusual.
+HEADERS: Final = {
+    "event.v1.avsc": bytes.fromhex("c301565b7aa2b569d70c"),
+    "event.v2.avsc": bytes.fromhex("c3019d18d60bb87ee081"),
+    "event.v3.avsc": bytes.fromhex("c301ef21e4eb1749b213"),
+}
+SCHEMA_FILES: Final = tuple(HEADERS)
+_CURRENT_HEADER: Final = HEADERS[SCHEMA_FILES[-1]]
 _MAGIC: Final = b"\xc3\x01"
 _CLASSES: Final = {f"backtrail.{body.__name__}": body for body in BODIES}
 
@@ -34,50 +38,48 @@ class _Version(NamedTuple):
 
 
 def schema_text(name: str = SCHEMA_FILES[-1]) -> str:
-    return files("backtrail.schemas").joinpath(name).read_text(encoding="utf-8")
+    return Path(__file__).parents[1].joinpath(name).read_text(encoding="utf-8")
 
 
 def header_of(schema: str) -> bytes:
     """What an event that was written with this schema begins with."""
+    from fastavro.schema import fingerprint, to_parsing_canonical_form
+
     return _MAGIC + bytes.fromhex(fingerprint(to_parsing_canonical_form(json.loads(schema)), "CRC-64-AVRO"))
 
 
 @cache
 def _versions() -> dict[bytes, _Version]:
+    from fastavro import parse_schema
+
     versions = {}
-    for name in SCHEMA_FILES:
+    for name, header in HEADERS.items():
         schema = json.loads(schema_text(name))
-        header = header_of(schema_text(name))
         *head, payloads = schema["fields"]
         halves = (parse_schema({**schema, "fields": fields}) for fields in (head, [payloads]))
         versions[header] = _Version(header, *halves)
     return versions
 
 
-@cache
-def _current() -> _Version:
-    return list(_versions().values())[-1]
-
-
 def encode(head: Head, payloads: Sequence[StoredPayload]) -> tuple[bytes, bytes]:
     """Return the event's bytes and its hash."""
-    hashed = _current().header + encode_head(head)
+    hashed = _CURRENT_HEADER + encode_head(head)
     return b"".join((hashed, *encode_payloads(payloads))), sha256(hashed).digest()
 
 
 def is_of_version_1(raw: bytes) -> bool:
-    return raw.startswith(next(iter(_versions())))
+    return raw.startswith(HEADERS[SCHEMA_FILES[0]])
 
 
 def schema_version(raw: bytes) -> int:
     """The number of the schema that wrote a decodable event, from 1."""
-    return list(_versions()).index(raw[:10]) + 1
+    return list(HEADERS.values()).index(raw[:10]) + 1
 
 
 def decode(raw: bytes) -> Event[Body]:
     if len(raw) > MAX_EVENT_BYTES:
         raise FormatError(f"oversized event: {len(raw)} bytes, and the limit is {MAX_EVENT_BYTES}")
-    if raw.startswith(_current().header):
+    if raw.startswith(_CURRENT_HEADER):
         try:
             return decode_usual(raw)
         except UNUSUAL:
@@ -87,6 +89,8 @@ def decode(raw: bytes) -> Event[Body]:
 
 def decode_any(raw: bytes) -> Event[Body]:
     """Any version, in any form that Avro allows."""
+    from fastavro import schemaless_reader
+
     version = _versions().get(raw[:10])
     if version is None:
         if raw[:2] == _MAGIC and len(raw) >= 10:
@@ -132,6 +136,8 @@ def decode_any(raw: bytes) -> Event[Body]:
 
 def keep_payloads(event: Event[Body], keep: Callable[[PayloadRef], bool]) -> bytes:
     """The same event, with the same hash, holding only some of its payloads."""
+    from fastavro import schemaless_writer
+
     kept = [payload for name, payload in event.payloads.items() if name in event.refs and keep(event.refs[name])]
     out = BytesIO()
     out.write(event.raw[: event.head_size])

@@ -3,19 +3,20 @@
 import base64
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
-from typing import Any, Final, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol
 
 import orjson
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from backtrail.errors import FormatError
+
+if TYPE_CHECKING:  # it is slow to load, and a recorder neither signs nor checks
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 PAYLOAD_TYPE: Final = "application/vnd.in-toto+json"
 STATEMENT_TYPE: Final = "https://in-toto.io/Statement/v1"
 _MAX_SIGNATURES: Final = 16
 
-Trust = Mapping[str, Ed25519PublicKey]
+Trust = Mapping[str, "Ed25519PublicKey"]
 Standing = Literal["trusted", "untrusted", "invalid", "unsigned"]
 
 
@@ -23,7 +24,7 @@ class Signer(Protocol):
     """The port for a KMS: anything that makes Ed25519 signatures. `Ed25519PrivateKey` fits as it is."""
 
     def sign(self, data: bytes) -> bytes: ...
-    def public_key(self) -> Ed25519PublicKey: ...
+    def public_key(self) -> "Ed25519PublicKey": ...
 
 
 class Envelope(NamedTuple):
@@ -32,11 +33,11 @@ class Envelope(NamedTuple):
     signatures: tuple[tuple[str, bytes], ...]  # key id, signature
 
 
-def key_id(key: Ed25519PublicKey) -> str:
+def key_id(key: "Ed25519PublicKey") -> str:
     return sha256(key.public_bytes_raw()).hexdigest()[:16]
 
 
-def trusting(keys: Iterable[Ed25519PublicKey]) -> Trust:
+def trusting(keys: Iterable["Ed25519PublicKey"]) -> Trust:
     return {key_id(key): key for key in keys}
 
 
@@ -92,6 +93,8 @@ def read_statement(envelope: Envelope, kind: str) -> tuple[str, str, Any]:
 
 def standing(envelope: Envelope, trust: Trust) -> Standing:
     """Key ids are only hints: every trusted key is tried, and an id decides only how a failure is named."""
+    from cryptography.exceptions import InvalidSignature
+
     message = pae(envelope.payload_type, envelope.payload)
     for hint, signature in envelope.signatures:
         for name in sorted(trust, key=hint.__ne__):
