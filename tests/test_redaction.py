@@ -367,3 +367,17 @@ def test_a_password_is_hidden_in_forms_xml_tables_and_reprs_and_where_it_recurs(
     stored = everything_stored(home)
     assert re.findall(rb"in1the1\w+1(?:of1it|file)|in1the11of1it|in;a;table1", stored) == []
     assert all(kept in stored for kept in (b"kept1as1it1is", b"<Key>ORD-1007<", b"ann;[REDACTED:"))
+
+
+def test_text_that_was_clean_in_one_payload_never_hides_a_secret_beside_it_in_another():
+    chance, password = random.Random(1), "Zq81kfoP02mdnq7Lx"
+    words = ["Hello there. " * 30, "api_token", "password", password, f"key={password}", "sk-" + "a1B2" * 8, "Bearer"]
+    warm = Redactor(b"k", {})
+    for _ in range(300):
+        pairs = [[chance.choice(words), chance.choice(words)] for _ in range(2)]
+        data = json.dumps([words[0], dict(pairs[:1]), {"$": "dict", "v": pairs[1:]}], separators=(",", ":")).encode()
+        cold = Redactor(b"k", {})
+        cold._clean_pieces.cover = lambda _: False
+        warm._learned.clear()
+        warm._index()
+        assert warm.redact(data) == cold.redact(data)

@@ -12,9 +12,10 @@ from urllib.parse import parse_qsl, unquote_plus
 
 import orjson
 
+from backtrail.evidence.event_set import answer_of
 from backtrail.evidence.lineage import Lineage
 from backtrail.providers.base import json_frames
-from backtrail.providers.reading import content_text, read_answer, read_prompt
+from backtrail.providers.reading import content_text, read_prompt
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, objects, parse, text_of
@@ -165,7 +166,7 @@ class _Conversations:
     def answered(self, event: Event[b.Body], call: b.ModelOutput) -> Iterator[Passage]:
         if call.status >= 400 or "error" in event.refs:
             yield Passage(event, "error", self._graph.value(event, "error" if "error" in event.refs else "response"))
-        answer = read_answer(call.api, self._graph.payloads.get(event, "response") or b"")
+        answer = answer_of(self._graph, event)
         calls = [{"name": each.name, "arguments": each.arguments} for each in answer.tool_calls]
         yield Passage(event, "answer", {"text": answer.text, "tool_calls": calls})
 

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 from backtrail.evidence.spans import shadowed_writers
+from backtrail.providers.base import Answer
+from backtrail.providers.reading import read_answer
 from backtrail.schemas.bodies import Body, ModelOutput, Outcome, Span, Task
 from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.wire.payloads import PayloadReader
 
 B = TypeVar("B", bound=Body)
+_MAX_KEPT_ANSWERS: Final = 100
 
 
 def _began_us(chain: Sequence[Event[Body]]) -> int:
@@ -43,6 +46,7 @@ class EventSet:
         self.by_id: Mapping[str, Event[Body]] = {event.id: event for event in reversed(self.events)}
         self.payloads = PayloadReader(self.by_id)
         self.shadowed = shadowed_writers(self.chains)
+        self.answers_read: dict[bytes, Answer] = {}
         self._by_type: dict[type, list[Event[Body]]] = defaultdict(list)
         for event in self.events:
             if event.writer not in self.shadowed:
@@ -59,3 +63,12 @@ class EventSet:
     @property
     def outcome(self) -> Event[Outcome] | None:
         return next(iter(self.of(Outcome)), None)
+
+
+def answer_of(graph: EventSet, call: Event[Any]) -> Answer:
+    """What the model answered. The edges and the search index both need it, so a short run's are kept."""
+    if (answer := graph.answers_read.get(call.hash)) is None:
+        answer = read_answer(call.body.api, graph.payloads.get(call, "response") or b"")
+        if len(graph.answers_read) < _MAX_KEPT_ANSWERS:
+            graph.answers_read[call.hash] = answer
+    return answer

@@ -8,9 +8,8 @@ from typing import Any, Final, NamedTuple
 
 import orjson
 
-from backtrail.evidence.event_set import EventSet
+from backtrail.evidence.event_set import EventSet, answer_of
 from backtrail.evidence.spans import ancestors, spans_of
-from backtrail.providers.reading import read_answer
 from backtrail.schemas.bodies import (
     Attempt,
     Body,
@@ -68,9 +67,7 @@ def _conversation(graph: EventSet, chain: Sequence[Event[Body]]) -> Iterator[Inf
                 yield event.id, EdgeKind.DERIVED_FROM, found[0]
             asks.extend(_Ask(event.id, *call) for call in zip(body.tool_calls, body.tool_call_ids, strict=False))
             needles = [call_id.encode() for call_id in body.tool_call_ids[:1] if call_id]
-            needles = needles or _needles(
-                orjson.dumps(read_answer(body.api, graph.payloads.get(event, "response") or b"").text)
-            )
+            needles = needles or _needles(orjson.dumps(answer_of(graph, event).text))
             unsent.append((event.id, needles))
             said.append((event.id, needles))
         elif isinstance(body, ToolAction):

@@ -1,6 +1,7 @@
 """The texts of a run that search looks at: their words for the index, and the place where a phrase stands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import filterfalse
 from typing import Any, Final, NamedTuple
 
@@ -19,6 +20,7 @@ from backtrail.schemas.events import Event
 RULES_VERSION: Final = 2
 MAX_PHRASES: Final = 20
 MAX_PHRASE_CHARS: Final = 500
+_CHARS_OF_A_PROMPT: Final = range(2000, 64_000)
 _CHARS_BEFORE: Final = 20
 _CHARS_AFTER: Final = 80
 
@@ -33,11 +35,22 @@ def _values_of(graph: Lineage) -> Iterator[tuple[Event[Body], Any]]:
         yield graph.task, [about.session, *about.labels.values()]
 
 
-def words_of(graph: Lineage) -> set[bytes]:
-    stored = texts_in(value for _, value in _values_of(graph))
+def _words_of_texts(stored: Iterable[str]) -> set[bytes]:
     texts = [reading for text in stored for reading in readings_of(text)]
     plain = words_in(" ".join(filter(str.isascii, texts)).lower())
     return plain | words_in(folded(" ".join(filterfalse(str.isascii, texts))))
+
+
+@lru_cache(maxsize=32)
+def _words_of_a_prompt(text: str) -> frozenset[bytes]:
+    return frozenset(_words_of_texts([text]))
+
+
+def words_of(graph: Lineage) -> set[bytes]:
+    """A long text is most often a prompt, which every run of its agent repeats."""
+    texts = texts_in(value for _, value in _values_of(graph))
+    prompts = {text for text in texts if len(text) in _CHARS_OF_A_PROMPT}
+    return _words_of_texts(texts - prompts).union(*map(_words_of_a_prompt, prompts))
 
 
 class Phrase(WholeWords):

@@ -9,7 +9,7 @@ from typing import Final
 _BETWEEN_STRINGS: Final = b'","'
 # A name at the end of a piece may be followed by its value, so each piece is scanned before text that passes for a secret.
 _WITH_A_VALUE_BETWEEN: Final = b'","' + b"a1" * 10 + b'","'
-_MIN_BYTES: Final = 1024  # a smaller payload is scanned faster than it is split
+_MIN_BYTES: Final = 256  # a smaller payload is scanned faster than it is split
 _MAX_BYTES: Final = 1024**2
 _MAX_KEPT_BYTES: Final = 8 * 1024**2
 _BYTES_A_PIECE: Final = 100  # in memory, beyond its own

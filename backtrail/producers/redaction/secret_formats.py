@@ -58,6 +58,7 @@ _BASE64_CONTEXT: Final = 64
 _ADDRESS_OR_UUID: Final = re.compile(r"0x[0-9a-fA-F]+|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 # The closing quote of a JSON name that ends as a secret's name does, however deeply it is escaped.
 _FIELD_ENDING: Final = re.compile(rb'["\\](?<=(?i:word|sswd|rase|cret|oken|.key|.jwt|_pwd).)\\*+"?(?:\s*:|\}?,)')
+_ENDINGS: Final = (b"word", b"sswd", b"rase", b"cret", b'oken"', b"oken\\", b"key", b"jwt", b"_pwd")
 _FIELD_BEFORE: Final = re.compile(rb'"([\w.-]{1,80})$')
 # What local servers and examples come with. They are no secret, and they are ordinary words.
 _WELL_KNOWN: Final = frozenset(
@@ -161,6 +162,9 @@ def _is_within_base64(data: bytes, start: int, end: int) -> bool:
 
 
 def _may_have_secret_field(data: bytes, start: int, end: int) -> bool:
+    # The pattern stops at every quotation mark, and most text holds none of the endings.
+    if not any(map(data[max(start - 4, 0) : end].lower().__contains__, _ENDINGS)):
+        return False
     for ending in _FIELD_ENDING.finditer(data, start, end):
         named = _FIELD_BEFORE.search(data[max(ending.start() - 81, 0) : ending.start()])
         if named and _is_secret_field(named[1].decode(), _text_after(data, ending.end())):

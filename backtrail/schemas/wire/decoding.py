@@ -24,6 +24,9 @@ _LEAN_FROM_SEQ: Final = 10_000  # the later small events of so long a run trade 
 _MAX_LEAN_BYTES: Final = 4096
 _DOUBLE: Final = struct.Struct("<d")
 _BOOLEANS: Final = (False, True)
+_NO_ZERO: Final = object()
+_NO_PLACE: Final = bytes(5)  # an empty lane, branch, parent, trace and span
+_NO_BASE: Final = b"\1\0\0\0"  # how a part begins that copies nothing
 
 
 def _long(raw: bytes, at: int) -> tuple[int, int]:
@@ -38,6 +41,8 @@ def _long(raw: bytes, at: int) -> tuple[int, int]:
 
 
 def _count(raw: bytes, at: int) -> tuple[int, int]:
+    if not (first := raw[at]) & 0x81:
+        return first >> 1, at + 1
     count, at = _long(raw, at)
     if count < 0:
         raise ValueError("a length or a count is negative")
@@ -109,8 +114,14 @@ def _decoder_of(hint: Any) -> Decoder:
     return optional if origin is UnionType else table if origin is Mapping else partial(_items, inner)
 
 
+def _zero_of(hint: Any) -> Any:
+    """What a single zero byte stands for, or `_NO_ZERO` if the field must be read in full."""
+    return None if get_origin(hint) is UnionType else {str: "", int: 0, bool: False}.get(hint, _NO_ZERO)
+
+
 _BODIES: Final = [
-    (body, [(field.name, _decoder_of(field.type)) for field in dataclasses.fields(body)]) for body in BODIES
+    (body, [(field.name, _zero_of(field.type), _decoder_of(field.type)) for field in dataclasses.fields(body)])
+    for body in BODIES
 ]
 
 
@@ -119,8 +130,12 @@ def _body(raw: bytes, at: int) -> tuple[Body, int]:
     cls, readers = _BODIES[branch]
     body = object.__new__(cls)  # a frozen dataclass's __init__ costs as much as reading its Avro
     fields = body.__dict__
-    for name, read in readers:
-        fields[name], at = read(raw, at)
+    for name, zero, read in readers:
+        if raw[at] or zero is _NO_ZERO:
+            fields[name], at = read(raw, at)
+        else:
+            fields[name] = zero
+            at += 1
     return body, at
 
 
@@ -130,10 +145,23 @@ def _link(raw: bytes, at: int) -> tuple[Link, int]:
     return {"kind": kind, "target": target}, at
 
 
-def _ref(raw: bytes, at: int) -> tuple[PayloadRef, int]:
+def _kind_of_ref(raw: bytes, at: int) -> tuple[tuple[str, str, int], int]:
     name, at = _name(raw, at)
     encoding, at = _name(raw, at)
     tier, at = _long(raw, at)
+    return (name, encoding, tier), at
+
+
+_short_kind_of_ref: Final = lru_cache(maxsize=1024)(partial(_kind_of_ref, at=0))
+
+
+def _ref(raw: bytes, at: int) -> tuple[PayloadRef, int]:
+    """Few kinds of payload exist, and in each the two lengths and the tier take one byte apiece."""
+    encoding_at = at + 1 + (raw[at] >> 1)
+    if raw[at] & 0x81 or raw[encoding_at] & 0x81 or raw[tier_at := encoding_at + 1 + (raw[encoding_at] >> 1)] & 0x80:
+        (name, encoding, tier), at = _kind_of_ref(raw, at)
+    else:
+        (name, encoding, tier), at = _short_kind_of_ref(raw[at : tier_at + 1])[0], tier_at + 1
     size, at = _long(raw, at)
     digest, at = _bytes(raw, at)
     withheld, at = _name(raw, at)
@@ -150,6 +178,9 @@ def _ref(raw: bytes, at: int) -> tuple[PayloadRef, int]:
 
 
 def _part(raw: bytes, at: int) -> tuple[Part, int]:
+    if raw.startswith(_NO_BASE, at):
+        literal, at = _bytes(raw, at + len(_NO_BASE))
+        return {"base_seq": -1, "base_name": "", "offset": 0, "length": 0, "literal": literal}, at
     base_seq, at = _long(raw, at)
     base_name, at = _name(raw, at)
     offset, at = _long(raw, at)
@@ -208,16 +239,20 @@ def _identity(start: bytes) -> tuple[StreamKey, str]:
 def decode_usual(raw: bytes) -> Event[Body]:
     at = _HEADER_BYTES
     for _ in ("tenant", "run_id", "writer"):
-        at = _bytes(raw, at)[1]
+        at = _bytes(raw, at)[1] if raw[at] & 0x81 else at + 1 + (raw[at] >> 1)
     key, writer = _identity(raw[_HEADER_BYTES:at])
     seq, at = _count(raw, at)
     prev, at = _bytes(raw, at)
     time_us, at = _long(raw, at)
-    lane, at = _name(raw, at)
-    branch, at = _name(raw, at)
-    parent, at = _name(raw, at)
-    trace_id, at = _name(raw, at)
-    span_id, at = _name(raw, at)
+    if raw.startswith(_NO_PLACE, at):
+        lane = branch = parent = trace_id = span_id = ""
+        at += len(_NO_PLACE)
+    else:
+        lane, at = _name(raw, at)
+        branch, at = _name(raw, at)
+        parent, at = _name(raw, at)
+        trace_id, at = _name(raw, at)
+        span_id, at = _name(raw, at)
     links, refs_at = _items(_link, raw, at)
     refs, at = _items(_ref, raw, refs_at)
     body, head_size = _body(raw, at)
