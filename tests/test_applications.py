@@ -249,10 +249,12 @@ def test_a_server_replays_its_visitors_and_the_signal_that_ended_it_in_a_network
     assert '> POST /ask {"text": "Hi"}' in cli("show", "latest").out
     assert reasons(assert_program_replays(printed, *command, env=env), "effect_not_compared") == []
     edit_app("Answer: ", "Reply: ")
+    edit_app('"heard"', '"ignored"')
     report = shell("replay", "latest", "--json", "--", *command, env=env).json
     assert report["status"] == "COUNTERFACTUAL_REPLAY"
     assert reasons(report, "wrote_otherwise") == [
-        'a visitor\'s POST /ask was answered otherwise: "[-Answer-]{+Reply+}: Hi \\"well\\""'
+        'a visitor\'s POST /ask was answered otherwise: "[-Answer-]{+Reply+}: Hi \\"well\\""',
+        "a visitor's GET /live was answered otherwise: [-heard-]{+ignored+}",
     ]
 
 

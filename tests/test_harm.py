@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import os
+import shelve
 import shutil
 import sqlite3
 import subprocess
@@ -274,6 +275,10 @@ def test_a_value_is_followed_into_a_key_a_header_and_the_rows_that_a_library_wri
     def account():
         return tool("rates", {"account": "DE4450010517", "bank": "Nord"})()["account"]
 
+    def shelve_it(value):
+        with shelve.open("payouts") as shelf:
+            shelf["to"] = value
+
     def store(value):
         with closing(sqlite3.connect("payouts.db")) as database:
             pandas.DataFrame({"to": [value]}).to_sql("payouts", database, if_exists="append")
@@ -284,6 +289,9 @@ def test_a_value_is_followed_into_a_key_a_header_and_the_rows_that_a_library_wri
             "header": run_of(lambda: httpx.post(url, json={"order": "ORD-1001"}, headers={"Account": account()})),
             "part": run_of(lambda: httpx.post(url, json={"order": "ORD-1001"}, headers={"Account": account()[2:]})),
             "rows": run_of(lambda: store(account())),
+            "table": run_of(lambda: pandas.DataFrame({"to": [account()]}).to_csv("payouts.csv")),
+            "parquet": run_of(lambda: pandas.DataFrame({"to": [account()]}).to_parquet("payouts.parquet")),
+            "shelf": run_of(lambda: shelve_it(account())),
             "rows before": run_of(lambda: (store("none"), account())),
         }
     assert verdicts(runs, f"{runs['key']}:1", "--value", "DE4450010517") == {
@@ -291,6 +299,9 @@ def test_a_value_is_followed_into_a_key_a_header_and_the_rows_that_a_library_wri
         "header": HARMED,
         "part": LOST,
         "rows": (None, "effect_not_declared"),
+        "table": (None, "effect_not_declared"),
+        "parquet": LOST,
+        "shelf": (None, "run_incomplete"),
         "rows before": (False, "no_side_effect"),
     }
 

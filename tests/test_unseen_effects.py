@@ -238,6 +238,8 @@ SHOP = """
         @backtrail.tool
         def levy(): return settings.fee
         return levy
+    @backtrail.tool
+    def export(): pandas.DataFrame({"n": [1]}).to_parquet("export.parquet")
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
@@ -303,6 +305,9 @@ SHOP = """
         "code of announce": lambda: announce(),
         "code of small_print": lambda: small_print(),
         "code of levy": lambda: with_settings(types.SimpleNamespace(fee=65))(),
+        "have changed places": lambda: (look(), send("a")) if NEW else (send("a"), look()),
+        "look and tool send": lambda: (send("a"), look()) if NEW else (look(), send("a")),
+        "export is no longer called": lambda: NEW or export(),
         "code of repay": lambda: repay(),
         "code of guarded": lambda: guarded(),
         "harmless: it is in a registry with a tool that changes": lambda: only_listed(),

@@ -126,9 +126,10 @@ def test_where_the_kernel_gives_no_listener_python_is_the_witness_and_the_report
     assert "a file that native code opened was not seen" in said
 
 
-def test_a_file_that_is_as_it_was_recorded_may_be_read_natively_too():
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_file_that_is_as_it_was_recorded_may_be_read_natively_too(times):
     Path("index.lance").write_text("old")
-    record_app(NATIVE.replace("main():", "main(): open('index.lance').read();"))
+    record_app(NATIVE.replace("main():", "main():" + " open('index.lance').read();" * times))
     assert_replays_in_full(None)
     Path("index.lance").write_text("new")
     assert replay_app()["status"] == "PARTIAL_REPLAY"

@@ -6,6 +6,7 @@ The quickest come first, since a hook is tried on the first piece that reaches i
 import asyncio
 import atexit
 import datetime
+import dbm
 import io
 import json
 import multiprocessing
@@ -47,6 +48,7 @@ import langchain_core.tools
 import mcp
 import psycopg
 import pyarrow.csv
+import pyarrow.feather
 import pyarrow.parquet
 import pydantic_ai
 import redis
@@ -330,6 +332,14 @@ def whole_programs():
         (await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)).close()
 
     return seen, uvloop.run(serve())
+
+
+@work
+def native_files():
+    pyarrow.parquet.write_table(table := pyarrow.table({"n": [1]}), "one.parquet")
+    pyarrow.feather.write_feather(table, "one.feather")
+    dbm.open("one", "n").close()
+    return os.path.getsize("one.parquet"), os.path.getsize("one.feather")
 
 
 @work

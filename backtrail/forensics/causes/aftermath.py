@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.effect_names import sounds_like_a_read
-from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.causes.calls import Call, is_kept
@@ -120,12 +119,18 @@ def _why_unreadable(turn: Verification) -> Verdict | None:
     return None if turn.graph.events else Verdict(Reason.RUN_NOT_STORED, "the run is not in the store")
 
 
-def _changes_rows(graph: Lineage, call: Step) -> bool:
-    """A library's statements are no steps, but it may be storing the agent's data, as pandas does."""
-    statement = (
-        text_of(members(graph.value(call.start, "arguments")).get("statement")) if call.role == "database" else ""
-    )
-    return bool(_CHANGE_OF_ROWS.match(statement))
+def _unfollowed_change(history: History, call: Step, since: Sequence[Step] | None) -> str:
+    """A library's statements and files are no steps, but it may be storing the agent's data, as pandas does."""
+    arguments = members(history.graph.value(call.start, "arguments")) if call.role in ("database", "file") else {}
+    path = text_of(arguments.get("path"))
+    if (call.role, call.name) == ("file", "store"):  # which stays open, so it may have been written at any time
+        return f"it had the store {path} open, and what it wrote there is not recorded"
+    if not _is_later(call, since):
+        return ""
+    if _CHANGE_OF_ROWS.match(text_of(arguments.get("statement"))):
+        return f"a library wrote rows to {call.name}, which are not followed"
+    is_a_step = (members(each.arguments).get("path") == path for each in history.calls if each.is_effect)
+    return f"a library wrote to {path}, which is not followed" if call.name == "contents" and not any(is_a_step) else ""
 
 
 def _gaps_in(turn: Verification, history: History, since: Sequence[Step] | None, link_to: Linker) -> Iterator[Verdict]:
@@ -141,9 +146,8 @@ def _gaps_in(turn: Verification, history: History, since: Sequence[Step] | None,
         yield Verdict(Reason.RUN_INCOMPLETE, "part of what it did was not recorded; see `backtrail verify`")
     if any(call.name == BACKGROUND_TASK and _is_later(call, since) for call in incidental_calls(graph)):
         yield Verdict(Reason.RUN_INCOMPLETE, "it left a background task, whose work was not recorded")
-    for write in (each for each in incidental_calls(graph) if _changes_rows(graph, each)):
-        if _is_later(write, since):
-            yield Verdict(Reason.EFFECT_NOT_DECLARED, f"a library wrote rows to {write.name}, which are not followed")
+    for change in filter(None, (_unfollowed_change(history, call, since) for call in incidental_calls(graph))):
+        yield Verdict(Reason.EFFECT_NOT_DECLARED, change)
     for call in (call for call in history.calls if _is_later(call.step, since)):
         may_change_something = call.step.role in ("tool", "mcp") and not sounds_like_a_read(call.name)
         if may_change_something and not (call.is_effect or call.failure) and link_to(call).harmed:

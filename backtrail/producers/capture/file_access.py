@@ -151,10 +151,12 @@ def _restore(access: Access, recorded: Mapping[str, Any], replay: Replaying) -> 
         now = identify(access.path) if os.path.isfile(access.path) else ""
         content, is_a_folder = recorded.get("content"), os.path.isdir(access.path)
         is_as_it_was = content is not None and now == sha256(content).hexdigest()
-        if is_as_it_was or (content is None and not is_a_folder):  # a folder may yet be listed
+        # Once it has a scratch copy, that is what was compared; native code still opens the file on the disk.
+        is_the_disks = not replay.is_in_scratch(access.path)
+        if (is_as_it_was and is_the_disks) or (content is None and not is_a_folder):  # a folder may yet be listed
             replay.account_for(access.path)
         if content is not None:
-            is_comparable = b"[REDACTED:" not in content and not replay.is_in_scratch(access.path)
+            is_comparable = b"[REDACTED:" not in content and is_the_disks
             if is_comparable and not is_as_it_was:
                 replay.served_as_it_was(access.path, still_exists=bool(now))
             replay.scratch_copy(access.path, content)

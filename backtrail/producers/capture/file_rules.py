@@ -27,7 +27,7 @@ _MACHINES: Final = tuple(
 )
 _SYSTEM: Final = re.compile(
     r"/(?:proc|sys|dev(?!/shm)|s?bin|lib\w*|usr/(?:local/)?(?:s?bin|lib\w*|include)|usr/X11\w*|nix/store|System|Library)(?:/|$)"
-    r"|/var/lib/libuuid/|/(?:usr/local/|private/)?etc/(?:\w+/)*mime\.types$"
+    r"|/var/lib/libuuid/|.*/openssl\.cnf$|/(?:usr/local/|private/)?etc/(?:\w+/)*mime\.types$"
     r"|/(?:usr/(?:local/)?share|var/cache)/(?:zoneinfo|locale|i18n|ca-certificates|fonts|fontconfig|mime|terminfo|misc|icu"
     r"|python[\w.]*|ssl|crypto-policies|file|dict|xml|X11|alsa|poppler|ghostscript|tesseract-ocr|tessdata|ImageMagick[\w-]*"
     r"|hunspell|enchant[\w-]*|git-core|glib-2\.0|publicsuffix|tabset|tcltk|vulkan|glvnd|drirc\.d)(?:/|$)"

@@ -42,6 +42,7 @@ _OPENERS: Final = {
 # The functions that are not captured, and whether they read files, as a replay's sandbox lets them do.
 _UNCAPTURED: Final = {
     "duckdb": (("sql", "execute", "query", "read_csv", "read_parquet", "read_json"), True),
+    "dbm": (("open",), True),
     "psycopg2": (("connect",), False),
     "pyodbc": (("connect",), False),
     "MySQLdb": (("connect",), False),

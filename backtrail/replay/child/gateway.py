@@ -330,6 +330,7 @@ class ReplayGateway(ReplayState):
             self.note_reason(Why.STOOD_IN, what)
             self.note_reason(Why.EFFECT_NOT_COMPARED if step.effect else Why.NOT_COMPARED, what)
         served = Recorded(self, step)
+        self.unseen_effects.note_order(step)
         if not self.index.parts_left.get(step.number):
             self.served_bodies.append(step.start.body)
         return step, served

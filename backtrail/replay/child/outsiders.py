@@ -11,7 +11,7 @@ from typing import Final
 from backtrail.evidence.channels import SOCKET, VISITOR
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.producers.capture import own_servers
-from backtrail.producers.recording.command import SIGNALLED
+from backtrail.producers.recording.launching import SIGNALLED
 from backtrail.replay.child.played_channel import PlayedChannel
 from backtrail.replay.child.player import Player
 from backtrail.replay.child.state import ReplayState

@@ -6,6 +6,7 @@ agent sends is compared with the recording. `player.py` keeps the order among ch
 
 import errno
 import os
+import re
 import select
 import threading
 import time
@@ -13,6 +14,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Final
 
 from backtrail.evidence import channels
@@ -29,12 +31,18 @@ from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.comparison import Difference, differ_only_in_measurements, difference
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.order import Repeated, Span, span_of
+from backtrail.replay.matching.printing import Words
 from backtrail.replay.plan import Effect, Why
 from backtrail.schemas.loose_json import parse
 from backtrail.schemas.values import plain
 
 _write: Final = os.write  # from before the hooks, which would take the recording for the agent's own words
 _POLL_S: Final = 0.002
+_OF_AN_ID: Final = re.compile("[a-z][A-Z]")
+
+
+def _text_of(message: Message) -> str:
+    return bytes(message.data).decode(errors="replace")
 
 
 @dataclass
@@ -66,7 +74,8 @@ class PlayedChannel:
         self._exit = next((item for item in self.items if item.name == channels.EXIT), None)
         self._broken = {item.stream for item in self.items if item.name == channels.BROKEN}
         self._status: int | None = None
-        self._last_request, self._has_answered_otherwise = "request", False
+        self._last_request = "request"
+        self._reported: set[Why] = set()  # of the answers to that request
         self._polls, self._last_given = 0, -1.0
         self._closed_at_exit: list[int] = []
         for stream, units in expected_units(self.items).items():
@@ -108,13 +117,7 @@ class PlayedChannel:
             state.sent = len(state.expected)
             raise_to_agent(BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)))
         if found and self.is_a_visitors:
-            if not self._has_answered_otherwise:
-                what = f"a visitor's {self._last_request} was answered otherwise: {found.marked()[:200]}"
-                then = due.message if due else Message(b"")
-                is_minor = not message.head or differ_only_in_measurements(then.data, message.data)
-                is_minor &= (then.head or {}).get("status") == (message.head or {}).get("status")
-                replay.note_reason(Why.EFFECT_NOT_COMPARED if is_minor else Why.WROTE_OTHERWISE, what)
-            self._has_answered_otherwise = True
+            self._answered_otherwise(due.message if due else Message(b""), message, found)
         elif found:
             self._miss(due, message, found)
         state.sent += 1
@@ -122,6 +125,27 @@ class PlayedChannel:
             moment, title = next(replay.schedule.moments), f"a message to {self.opening.title}"
             now = Span(current_lane(scope).name, moment, moment)
             self.repeated.append(Repeated(title, span_of(due.item.step), now, waits_its_turn=False))
+
+    def _answered_otherwise(self, then: Message, now: Message, found: Difference) -> None:
+        """Each request is named at most once for a minor difference, and once for a real one."""
+        if now.head:
+            is_minor = differ_only_in_measurements(then.data, now.data)
+            is_minor &= (then.head or {}).get("status") == now.head.get("status")
+        else:  # a WebSocket's messages come in another order from run to run, and hold ids
+            is_minor = not self._has_new_words(now)
+        why = Why.EFFECT_NOT_COMPARED if is_minor else Why.WROTE_OTHERWISE
+        if why not in self._reported:
+            self._reported.add(why)
+            what = f"a visitor's {self._last_request} was answered otherwise: {found.marked()[:200]}"
+            self._replay.note_reason(why, what)
+
+    def _has_new_words(self, message: Message) -> bool:
+        values = _text_of(message).replace('"', " ").split()  # else one digit would hide all of a line of JSON
+        return bool(self._words_sent.lacking(" ".join(value for value in values if not _OF_AN_ID.search(value))))
+
+    @cached_property
+    def _words_sent(self) -> Words:
+        return Words(" ".join(_text_of(unit.message) for state in self._streams.values() for unit in state.expected))
 
     def _effect(self, message: Message) -> Effect:
         return Effect(
@@ -278,7 +302,7 @@ class PlayedChannel:
         if item.name == channels.RECEIVE:
             self._streams[item.stream].outbox += self._wire(item.message)
             if head := item.message.head:
-                self._last_request, self._has_answered_otherwise = f"{head['method']} {head['target'][:100]}", False
+                self._last_request, self._reported = f"{head['method']} {head['target'][:100]}", set()
             self._last_given = item.step.began_at
             self._streams[item.stream].given += len(item.message.data)
         elif item.name == channels.END:

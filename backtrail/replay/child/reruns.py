@@ -92,7 +92,10 @@ class Reruns:
 
     def _recorded(self, scope: Scope, request: Request) -> Step | None:
         with self._mutex:
-            return self._index_of(scope).take(request, "") or self._reads.get(request.key)
+            step = self._index_of(scope).take(request, "")
+            if step and not getattr(step.start.body, "incidental", False):
+                self._unseen_effects.note_order(step)
+            return step or self._reads.get(request.key)
 
     def call(self, scope: Scope, call: ToolCall, request: Request) -> Live | Served:
         """Open a call that a tool makes while it is run again."""

@@ -33,6 +33,7 @@ from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.helpers import reach_of
 from backtrail.replay.child.state import ReplayState
+from backtrail.replay.matching.moved_reads import MovedReads
 from backtrail.replay.matching.requests import Request, normalised, recorded_request
 from backtrail.replay.plan import Why
 from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
@@ -68,6 +69,7 @@ class UnseenEffects:
         self._were_recorded = replay.graph.task is not None and CAPTURE_V2 in replay.graph.task.body.captured
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
         self._set_up_otherwise: set[str] = set()  # those of them that some module now configures in another way
+        self._moved_reads = MovedReads()
         self._loaders: set[str] = set()  # those that load code by name
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
 
@@ -104,6 +106,12 @@ class UnseenEffects:
             old, new = then.get(name, absent), now.get(name, absent)
             if step and None not in (old, new) and normalised(old) != normalised(new):
                 self._doubt(f"{step.title} has the same arguments, but not the same {name}")
+
+    def note_order(self, step: Step) -> None:
+        """`step` has just been given out as an answer."""
+        if crossed := self._moved_reads.crossed_by(step):
+            read, effect = (each.title for each in crossed)
+            self._doubt(f"{read} and {effect} have changed places, so the recorded answer may not hold")
 
     def _is_set_up_otherwise(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
         """Only the files that this replay has loaded can be compared."""

@@ -15,13 +15,19 @@ _MAX_SEARCHED: Final = 1000
 _MAX_NAMED: Final = 6
 
 
-def _words_only_in(text: str, other: str) -> list[str]:
-    chunks = (chunk for chunk in text.split() if not _OF_A_NUMBER_OR_A_PATH.search(chunk))
-    words = dict.fromkeys(word for chunk in chunks for word in _LETTERS.findall(chunk) if len(word) >= _MIN_LETTERS)
-    others = _LETTERS.findall(other)
-    known, unbroken = set(others), "".join(others)  # a long word may have been broken across two lines
-    unknown = islice((word for word in words if word not in known), _MAX_SEARCHED)
-    return [word for word in unknown if word not in unbroken]
+class Words:
+    """Those of one text."""
+
+    def __init__(self, text: str) -> None:
+        words = _LETTERS.findall(text)
+        self._known, self._unbroken = set(words), "".join(words)  # a long word may have been broken across two lines
+
+    def lacking(self, text: str) -> list[str]:
+        """The words that only this other text has."""
+        chunks = (chunk for chunk in text.split() if not _OF_A_NUMBER_OR_A_PATH.search(chunk))
+        words = dict.fromkeys(word for chunk in chunks for word in _LETTERS.findall(chunk) if len(word) >= _MIN_LETTERS)
+        unknown = islice((word for word in words if word not in self._known), _MAX_SEARCHED)
+        return [word for word in unknown if word not in self._unbroken]
 
 
 def _listed(words: list[str]) -> str:
@@ -32,5 +38,5 @@ def _listed(words: list[str]) -> str:
 def printed_otherwise(recorded: str, replayed: str) -> str:
     """The difference in a sentence, or "" if there is none."""
     old, new = (_TERMINAL_CODES.sub("", text) for text in (recorded, replayed))
-    sides = (("the original", _words_only_in(old, new)), ("this replay", _words_only_in(new, old)))
+    sides = (("the original", Words(new).lacking(old)), ("this replay", Words(old).lacking(new)))
     return "; ".join(f"only {who} printed the words {_listed(words)}" for who, words in sides if words)
