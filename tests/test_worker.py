@@ -1,10 +1,13 @@
 """A worker's offsets, with a log and a clock that the test controls. `tests/fleet` has the same against Kafka."""
 
+import random
+
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from backtrail.deployment import open_deployment
 from backtrail.errors import ServiceError
+from backtrail.producers.log.writer import Content
 from backtrail.schemas.bodies import Label, Outcome, Task, ToolAction
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import Record
@@ -22,9 +25,9 @@ class World:
         self.log, self.low, self.floor, self.time_s = [], 0, {}, 1000.0
         self.alerts, self.states, self.failures, self.judged = [], {}, 0, []
 
-    def write(self, run_id, *, closed=True):
+    def write(self, run_id, *, closed=True, task=b""):
         chain = Chain(StreamKey("default", run_id))
-        chain.emit(Task("agent"))
+        chain.emit(Task("agent"), [Content("task", task)] if task else [])
         if closed:
             chain.emit(Outcome())
             chain.close()
@@ -169,3 +172,20 @@ def test_offsets_that_the_broker_gave_to_newer_records_are_read_again(world):
     world.run_for(world.worker(), 10)
     assert (world.start, world.states["newer"]) == (3, "sealed")
     assert [alert["detail"] for alert in world.alerts] == ["offsets 3 to 5 of events[0] were lost by the broker"]
+
+
+def test_costly_runs_take_turns_after_the_ordinary_ones_and_hold_the_floor_until_they_are_stored(world):
+    worker = world.worker()
+    for name in ("big1", "big2", "big3"):
+        world.write(name, task=random.Random(name).randbytes(9 * 1024**2))
+    world.write("small1")
+    worker.feed(world.log)
+    world.time_s += 2
+    worker.tick()
+    assert [item.key.run_id for item in world.judged] == ["small1", "big1"]
+    assert world.floor[PARTITION][0] == next(record.offset for record in world.log if record.key == b"default/big2")
+    world.write("small2")
+    worker.feed(world.log)
+    world.run_for(worker, 4)
+    assert [item.key.run_id for item in world.judged] == ["small1", "big1", "small2", "big2", "big3"]
+    assert (set(world.states.values()), world.floor[PARTITION][0]) == ({"sealed"}, len(world.log))

@@ -102,6 +102,15 @@ class OpenRun:
         return decoded_size(len(self.held), self.raw_bytes) > limit_bytes
 
     @property
+    def extra_cost(self) -> int:
+        """The decoded size of what the next look must read, or 0 if that is no more than an ordinary run's."""
+        is_read_whole = self.progress and self.needs_a_whole_judgement
+        size = decoded_size(
+            *self.progress.size if self.progress and is_read_whole else (len(self.held), self.raw_bytes)
+        )
+        return size if size > _MAX_ORDINARY_BYTES else 0
+
+    @property
     def began_s(self) -> float | None:
         """By its recorder's clock. None unless the run is small, and is held from its start.
 

@@ -9,10 +9,11 @@
 The processor reads no clock: time is the log's, or what the engine says once the log has been read to its end.
 """
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Final, NamedTuple, Protocol
 
 import orjson
@@ -181,10 +182,11 @@ class Processor:
             self._clock.pop(partition, None)
             self._caught_up_s.pop(partition, None)
 
-    def flush(self, *, sweep: bool = True, everything: bool = False) -> None:
-        """Judge the runs that are due.
+    def flush(self, *, sweep: bool = True, everything: bool = False, in_turns: bool = False) -> None:
+        """Judge the runs that are due, the ordinary ones first.
 
-        With `sweep`, look at every open run's age; with `everything`, archive them all.
+        With `sweep`, look at every open run's age; with `everything`, archive them all. With `in_turns`, only some of the
+        costly runs are judged, and the others wait for the next flush, so that the caller can read on meanwhile.
         """
         if self._dead_letters:
             self._outputs.dead_letters(self._dead_letters)
@@ -193,11 +195,19 @@ class Processor:
         if self._policy.command_bytes and self._signer:
             self._archive_unfinished_runs()
         keys = self._open if sweep or everything else self._urgent_runs
-        self._settle([key for key in keys if everything or self._is_due(self._open[key])], archive=everything)
-        self._urgent_runs = {}
+        costs = {key: self._open[key].extra_cost for key in keys if everything or self._is_due(self._open[key])}
+        costly = [key for key, cost in costs.items() if cost]
+        turn = self._one_turn(costly, costs) if in_turns and not everything else len(costly)
+        self._settle([key for key, cost in costs.items() if not cost], archive=everything)
+        self._settle(costly[:turn], archive=everything)
+        self._urgent_runs = dict.fromkeys(costly[turn:])
         if self.is_full:
             self._held_bytes -= sum(run.compact() for run in self._open.values())
             self._settle(self._evictions(), archive=True)
+
+    def _one_turn(self, costly: Sequence[StreamKey], costs: Mapping[StreamKey, int]) -> int:
+        """How many of these runs to judge now. A turn is about a second's work, or one run that takes longer."""
+        return bisect(list(accumulate(costs[key] for key in costly)), self._max_held_bytes) or 1
 
     def _archive_unfinished_runs(self) -> None:
         """A command raises no alerts, so it can store a long run piece by piece and judge the run once, at its end."""

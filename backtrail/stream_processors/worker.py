@@ -208,7 +208,7 @@ class Worker:
 
     def _flush(self, *, sweep: bool, everything: bool = False) -> None:
         self._flushed_s = self._clock.monotonic_s()
-        self._retried(lambda: self.processor.flush(sweep=sweep, everything=everything))
+        self._retried(lambda: self.processor.flush(sweep=sweep, everything=everything, in_turns=True))
         if sweep:
             # Offsets go last: a crash here repeats work, which the sinks absorb. The other order loses it.
             held = self.processor.floor()
