@@ -6,8 +6,19 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import console, diagnosis, last_release, pipeline, reading, recording, searching, sessions
-from benchmarks.harness import Bench
+from benchmarks import (
+    comparing,
+    console,
+    diagnosis,
+    growth,
+    patterns,
+    pipeline,
+    reading,
+    recording,
+    searching,
+    sessions,
+)
+from benchmarks.harness import LAST_RELEASE, Bench
 from infra.stack import temporary_stack
 
 BENCHMARKS = {
@@ -15,11 +26,17 @@ BENCHMARKS = {
     "shipping": recording.beside_spans,
     "outage": recording.while_kafka_is_down,
     "startup": recording.startup,
+    "sqlite": recording.sqlite_reads,
     "bytes": pipeline.bytes_stored_and_sent,
-    "processor": last_release.worker,
+    "processor": comparing.worker,
+    "pace": pipeline.real_pace,
+    "intake": comparing.intake,
+    "agent": comparing.agent,
     "requests": pipeline.store_requests,
     "two-workers": pipeline.two_workers,
-    "commands": last_release.commands,
+    "commands": comparing.commands,
+    "growth": growth.commands,
+    "patterns": patterns.growth,
     "console": console.long_run_pages,
     "alerts": pipeline.alert_latency,
     "fetch": reading.fetch_and_replay,
@@ -32,6 +49,7 @@ BENCHMARKS = {
     "session": sessions.long_session,
     "soak": pipeline.soak,
 }
+QUICK = ("agent", "commands", "intake", "processor")  # those that compare with a commit
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default: all")
@@ -39,6 +57,8 @@ parser.add_argument(
     "--trajectories", type=Path, help="a JSON list of runs with `traj` or `messages`; default: generated"
 )
 parser.add_argument("--soak-minutes", type=float, default=20)
+parser.add_argument("--against", default=LAST_RELEASE, metavar="COMMIT", help="to compare with; default: 2.0.0")
+parser.add_argument("--quick", action="store_true", help=f"one round of {', '.join(QUICK)}, in five minutes")
 options = parser.parse_args()
 if unknown := set(options.names) - BENCHMARKS.keys():
     parser.error(f"no benchmark is named {unknown.pop()}")
@@ -46,9 +66,10 @@ print(f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python
 print(f"trajectories: {options.trajectories.name if options.trajectories else 'generated'}")
 with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
     stack = cache(lambda: cleanup.enter_context(temporary_stack(Path(folder, "services"))))
-    for name in options.names or BENCHMARKS:
+    trajectories = options.trajectories and options.trajectories.absolute()
+    for name in options.names or (QUICK if options.quick else BENCHMARKS):
         print(f"\n{name}", flush=True)
         (own := Path(folder, name)).mkdir()
         BENCHMARKS[name](
-            Bench(own, options.trajectories and options.trajectories.absolute(), stack, options.soak_minutes)
+            Bench(own, trajectories, stack, options.soak_minutes, options.against, 1 if options.quick else 3)
         )

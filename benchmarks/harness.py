@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -19,6 +19,8 @@ from backtrail.settings import load_settings
 from infra.stack import Stack
 
 ROOT = Path(__file__).parents[1]
+LAST_RELEASE = "4ba1cf4"  # 2.0.0
+BACKTRAIL = (sys.executable, "-m", "backtrail")
 
 
 class Bench(NamedTuple):
@@ -26,6 +28,8 @@ class Bench(NamedTuple):
     trajectories: Path | None
     stack: Callable[[], Stack]
     soak_minutes: float
+    against: str = LAST_RELEASE  # the commit to compare with
+    rounds: int = 3
 
     def command(self, module: str, *arguments: object) -> list[str]:
         return [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
@@ -63,6 +67,30 @@ def say(what: str, value: str, ratio: float | None = None, against: str = "") ->
 
 def cpu_s(pid: int) -> float:
     return float(sum(psutil.Process(pid).cpu_times()[:2]))
+
+
+# A process's peak memory starts at its parent's, so a small parent stands between.
+_MEASURE = """
+import os, sys
+quiet = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+_, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(os.waitstatus_to_exitcode(status), used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
+"""
+
+
+class Usage(NamedTuple):
+    cpu_s: float
+    peak_mb: float
+
+
+def usage_of(command: Sequence[str], folder: Path, environment: Mapping[str, str], status: int = 0) -> Usage:
+    """Of a command and the processes that it waits for. Raises unless it exits with `status`."""
+    measuring = [sys.executable, "-S", "-c", _MEASURE, *command]
+    done = subprocess.run(measuring, cwd=folder, env=environment, capture_output=True, text=True, check=True)
+    exited, *used = done.stdout.split()
+    if int(exited) != status:
+        raise RuntimeError(f"{' '.join(command)} exited with {exited}: {done.stderr}")
+    return Usage(*map(float, used))
 
 
 def wait_for(condition: Callable[[], object], timeout_s: float = 600, every_s: float = 0.25) -> None:

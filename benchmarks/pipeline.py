@@ -102,6 +102,26 @@ def two_workers(bench: Bench) -> None:
     say("events a CPU-second", f"{len(frames) / sum(used):,.0f}")
 
 
+def real_pace(bench: Bench, runs: int = 400) -> None:
+    """A worker's CPU while agents record, with no wait, and with a second for each model call. Idling counts too."""
+    for engine in ("confluent", "faust"):
+        with TestFleet(bench.stack(), bench.folder / engine, SESSION_TIMEOUT_S="60") as fleet:
+            worker = fleet.worker(engine, "--listen", str(port := free_port()))
+
+            def cost(count: int, wait_s: int, pid: int = worker.pid, port: int = port) -> tuple[float, float]:
+                wait_for(lambda: metric(port, "runs_total") >= 0)
+                before = cpu_s(pid), metric(port, "runs_total"), metric(port, "events_total")
+                bench.subject("record_at_a_pace", count, wait_s, **fleet.environment)
+                wait_for(lambda: metric(port, "runs_total") >= before[1] + count, every_s=1)
+                return cpu_s(pid) - before[0], metric(port, "events_total") - before[2]
+
+            cost(2, 0)
+            (quick_s, _), (paced_s, events) = cost(runs, 0), cost(runs, 1)
+        say(f"{engine}: CPU a run, with no wait", f"{quick_s / runs * 1000:.1f} ms")
+        say(f"{engine}: at a real pace", f"{paced_s / runs * 1000:.1f} ms", paced_s / quick_s, "no wait")
+        say(f"{engine}: events a CPU-second, at a real pace", f"{events / paced_s:,.0f}")
+
+
 def store_requests(bench: Bench) -> None:
     """Every HTTP request that a processor makes of MinIO, once it has stored its release and a first run."""
     bench.subject("record_all", 2)

@@ -1,16 +1,13 @@
 """What recording costs the agent."""
 
-import resource
 import shutil
-import subprocess
 import sys
 from statistics import median
 
-from benchmarks.harness import Bench, say, size_of
+from benchmarks.harness import Bench, say, size_of, usage_of
+from benchmarks.subjects import READS
 from infra.fleet import TestFleet
 from infra.native import free_port
-
-ROUNDS = 5
 
 
 def beside_other_recorders(bench: Bench) -> None:
@@ -23,7 +20,7 @@ def beside_other_recorders(bench: Bench) -> None:
 
     names = ("vcrpy", "reeltime", "backtrail", "with-tools")
     with bench.server() as url:
-        rounds = [play(url) for _ in range(3)]
+        rounds = [play(url) for _ in range(bench.rounds)]
     say("the bare client, CPU a model call", f"{median(each['bare'] for each in rounds) * 1e6:,.0f} µs")
     for name in names:
         added = [each[name] - each["bare"] for each in rounds]
@@ -65,19 +62,34 @@ def while_kafka_is_down(bench: Bench) -> None:
 
 
 def startup(bench: Bench) -> None:
-    def cpu_s(*words: str) -> float:
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        subprocess.run([sys.executable, *words], check=True, capture_output=True, cwd=bench.folder)
-        return float(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
-
+    (bench.folder / "empty.py").touch()
     commands = {
         "import openai": ("-c", "import openai"),
         "import backtrail": ("-c", "import backtrail"),
         "from backtrail import agent, tool": ("-c", "from backtrail import agent, tool"),
         "the same, and defining an agent": ("-c", "from backtrail import agent, tool; agent(print)"),
         "backtrail --help": ("-m", "backtrail", "--help"),
+        "backtrail record, of an empty program": ("-m", "backtrail", "record", "--", sys.executable, "empty.py"),
     }
-    rounds = [{name: cpu_s(*words) for name, words in commands.items()} for _ in range(2 * ROUNDS)]
-    medians = {name: median(each[name] for each in rounds) for name in commands}
+    rounds = [
+        {
+            name: usage_of([sys.executable, *words], bench.folder, bench.environment())
+            for name, words in commands.items()
+        }
+        for _ in range(3 * bench.rounds)
+    ]
+    medians = {name: median(each[name].cpu_s for each in rounds) for name in commands}
     for name, cost in medians.items():
         say(name, f"{cost * 1000:,.0f} ms", cost / medians["import openai"], "import openai")
+
+
+def sqlite_reads(bench: Bench) -> None:
+    def one_round(number: int) -> tuple[float, float, float]:
+        home = bench.folder / f"home-{number}"
+        recorded_s = bench.subject("read_rows", "recorded", BACKTRAIL_HOME=str(home))
+        return bench.subject("read_rows", "bare"), recorded_s, size_of(home / "spool") / READS
+
+    bare_s, recorded_s, size = map(median, zip(*map(one_round, range(2 * bench.rounds - 1)), strict=True))
+    say("CPU a bare read of one row, by its key", f"{bare_s * 1e6:.1f} µs")
+    say("the same, recorded", f"{recorded_s * 1e6:.1f} µs", recorded_s / bare_s, "bare")
+    say("spooled for each read", f"{size:.0f} bytes")

@@ -7,16 +7,19 @@ import io
 import json
 import os
 import random
+import sqlite3
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, nullcontext, redirect_stdout
 from typing import Any
 
 import backtrail
 from benchmarks.workload import answer, completion, content_of, conversations, converse, prose
 
 Around = Callable[[int], AbstractContextManager[Any]]
+READS = 20_000
 
 
 def in_memory_client(respond: Callable[[bytes], bytes]) -> Callable[[Any], Any]:
@@ -74,6 +77,40 @@ def record_all(times: str, url: str = "") -> int:
             converse(index, ask, tool)
     assert backtrail.flush(60)
     return len(conversations()) * int(times)
+
+
+def record_at_a_pace(runs: str, wait_s: str) -> int:
+    """With a wait, all the runs are open at once, and each model call takes that long."""
+
+    def answer_slowly(request: bytes) -> bytes:
+        time.sleep(float(wait_s))
+        return answer(request)
+
+    def record(number: int) -> None:
+        index = number % len(conversations())
+        with backtrail.run(task={"index": index, "policy": conversations()[index][0]["content"]}):
+            converse(index, ask, tool)
+
+    ask, tool, _ = in_memory_client(answer_slowly), backtrail.tool(content_of), conversations()
+    with ThreadPoolExecutor(int(runs) if float(wait_s) else 1) as threads:
+        list(threads.map(record, range(int(runs))))
+    assert backtrail.flush(60)
+    return int(runs)
+
+
+def read_rows(how: str) -> float:
+    """CPU seconds a read, in a loop over a table in a file."""
+    if how == "recorded":
+        backtrail.agent(print)  # this loads the recorder, which must see the connection opened
+    with closing(sqlite3.connect("shop.db")) as shop:
+        shop.execute("CREATE TABLE IF NOT EXISTS items (id INTEGER PRIMARY KEY, name TEXT, cents INTEGER)")
+        shop.executemany("REPLACE INTO items VALUES (?, ?, ?)", [(n, f"item {n}", 7 * n) for n in range(READS)])
+        shop.commit()
+        with backtrail.run() if how == "recorded" else nullcontext():
+            started = time.process_time()
+            for number in range(READS):
+                shop.execute("SELECT name, cents FROM items WHERE id = ?", (number,)).fetchone()
+            return (time.process_time() - started) / READS
 
 
 def _tracer(name: str, url: str) -> tuple[Callable[..., Any], Callable[[], object]]:

@@ -53,13 +53,17 @@ def _generated(chance: random.Random, policy: str) -> list[Message]:
     return messages
 
 
-@cache
-def conversations() -> list[list[Message]]:
-    if path := os.environ.get("TRAJECTORIES"):
-        return [run.get("traj") or run["messages"] for run in json.loads(Path(path).read_bytes())]
+def conversations_in(file: str | Path | None) -> list[list[Message]]:
+    if file:
+        return [run.get("traj") or run["messages"] for run in json.loads(Path(file).read_bytes())]
     chance = random.Random(1)
     policy = prose(chance, 6000)
     return [_generated(chance, policy) for _ in range(200)]
+
+
+@cache
+def conversations() -> list[list[Message]]:
+    return conversations_in(os.environ.get("TRAJECTORIES"))
 
 
 def completion(message: Message) -> bytes:
