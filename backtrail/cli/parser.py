@@ -60,7 +60,7 @@ def _count(text: str) -> int:
 
 
 def _share(text: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%?)", text.strip())
+    found = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) ?(%?)", text.strip())
     if not found or float(found[1]) > (100 if found[2] else 1):
         raise argparse.ArgumentTypeError(f"{text!r} is no share; give one such as 0.9 or 90%")
     return float(found[1]) / (100 if found[2] else 1)

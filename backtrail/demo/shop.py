@@ -24,7 +24,7 @@ def script(messages: list[Message]) -> Message:
     if len(results) < 2:
         return asking_for("find_policy", topic="refunds") if results else asking_for("get_order", order_id=order_id)
     order, policy = results[:2]
-    cents = order["cents"] * (int(re.findall(r"(\d+)%", policy)[0]) if order["opened"] else 100) // 100
+    cents = order["cents"] * (int(re.findall(r"(\d{1,3})%", policy)[0]) if order["opened"] else 100) // 100
     if len(results) == 2:
         return asking_for("refund", order_id=order_id, cents=cents)
     return {"role": "assistant", "content": f"I have refunded ${cents / 100:.2f}."}

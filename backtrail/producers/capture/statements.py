@@ -15,7 +15,7 @@ from backtrail.producers.redaction.rules import SECRET_FIELDS
 from backtrail.schemas.bodies import OBSERVED
 
 MAX_ROWS: Final = 100_000  # of one statement, for a driver that holds them all at once
-_COMMENTS_AND_TEXT: Final = re.compile(r"(?s)--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'")
+_COMMENTS_AND_TEXT: Final = re.compile(r"(?s)--[^\n]*|/\*.*?(?:\*/|\Z)|'(?:[^']|'')*'")
 _READS: Final = ("select", "with", "values", "table", "show", "explain", "pragma", "describe", "fetch", "declare", "")
 _CHANGES: Final = re.compile(r"\b(?:insert|(?<!for )(?<!key )update|delete|merge|replace into|nextval|setval)\b")
 # These set up or tidy a connection, so whether they are run depends on whether a pool had one ready.

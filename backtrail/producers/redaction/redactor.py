@@ -30,7 +30,7 @@ _MIN_LEARNED_CHARS: Final = 12
 _BASE64: Final = "base64"
 _BASE64_ALPHABET: Final = frozenset((string.ascii_letters + string.digits + "+/-_=").encode())
 _MAX_BASE64_MARGIN: Final = 1024
-_COOKIE: Final = re.compile(r"\s*([\w.-]{1,80})=([^;]*)")
+_COOKIE: Final = re.compile(r"([\w.-]{1,80})=([^;]*)")
 _COOKIE_SCOPE: Final = re.compile(r"(?i);\s*(?:path|domain)=[\w./-]{1,200}")
 
 _MAPPING_FORMS: Final = ("dict", "ordered", "defaultdict", "counter")
@@ -97,7 +97,8 @@ class Redactor:
         """A credential is also remembered, since servers echo it in their errors and agents send it back in forms."""
         if not self._rules.is_secret_header(name):
             return value
-        if name == "set-cookie" and (cookie := _COOKIE.match(value)):  # a replay's client must still find it by name
+        if name == "set-cookie" and (cookie := _COOKIE.match(value.lstrip())):
+            # A replay's client must still find the cookie by its name.
             if self._rules.is_credential(name, cookie[1], cookie[2].strip('"')):
                 self._learn(cookie[2].strip('"'))
             scoping = "".join(match[0] for match in _COOKIE_SCOPE.finditer(value))

@@ -48,11 +48,11 @@ _NAMED_VALUES: Final = tuple(
 )
 _NAME_BEFORE: Final = re.compile(rb"(?:([?&]|--)|(?<![\w.\\])|(?<=\\n))([A-Za-z][\w.-]{0,127})'? ?\Z")
 _RANDOM_LOOKING: Final = re.compile(rb"(?=.*\d)(?=.*[A-Za-z])[\w+/%~=.-]{16,}")
-_PATH_OR_ATTRIBUTE: Final = re.compile(rb"[a-z_]+\d{0,2}(?:\.[a-z_]+\d{0,2})+|.*\.[a-z]{2,5}|(?:[a-z_-]+/)+[a-z\d/_-]*")
+_PATH_OR_ATTRIBUTE: Final = re.compile(rb"[a-z_]+\d{0,2}(?:\.[a-z_]+\d{0,2})+|.*\.[a-z]{2,5}|[a-z_-]+/[a-z\d/_-]*")
 _SWITCH: Final = re.compile(rb"(?i)true|false|yes|no|on|off|none|null|auto|basic|bearer|\d{1,5}")
 _SLUG: Final = re.compile(rb"sk(?:-(?:[a-z]{1,16}|\d{1,10}|[a-z]\d)){3,}")
 _WORD_BEFORE: Final = re.compile(rb"(?<!\\)[A-Za-z0-9]\Z")
-_LINE_BREAKS: Final = re.compile(rb"\\+[rn]|[\r\n]|\\+(?=/)")
+_LINE_BREAKS: Final = re.compile(rb"(?<!\\)\\++(?:[rn]|(?=/))|[\r\n]")
 _BASE64: Final = re.compile(rb"[A-Za-z0-9+/]*|[\w-]*")
 _BASE64_CONTEXT: Final = 64
 _ADDRESS_OR_UUID: Final = re.compile(r"0x[0-9a-fA-F]+|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
