@@ -9,10 +9,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import lru_cache
+from types import CodeType
 from typing import Any, Final
 
 from backtrail.common.ownership import is_users_class
-from backtrail.producers.port.origins import callers, is_users_frame
+from backtrail.producers.port.origins import callers, is_users_frame, module_of
 from backtrail.producers.port.scope import process
 from backtrail.producers.redaction.secret_names import is_secret_name
 from backtrail.producers.release.helpers import Reach, changed_by, set_from_elsewhere
@@ -55,11 +57,17 @@ def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
     for module, name in sorted(set_from_elsewhere(reach.variables)):
         yield name, vars(sys.modules[module]).get(name)
     # Any other variable of a module may hold what earlier runs left there, which a replay's process lacks.
-    for frame in filter(is_users_frame, callers()) if reach.variables else ():
-        module = frame.f_globals.get("__name__", "")
-        for name in changed_by(module, frame.f_code) - {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}:
-            if (module, name) in reach.variables:
-                yield name, vars(sys.modules[module]).get(name)
+    modules = {module for module, _ in reach.variables}
+    for frame in callers() if modules else ():
+        if (module := module_of(frame)) in modules and is_users_frame(frame):
+            for name in _assigned_by(module, frame.f_code):
+                if (module, name) in reach.variables:
+                    yield name, vars(sys.modules[module]).get(name)
+
+
+@lru_cache(maxsize=4096)
+def _assigned_by(module: str, code: CodeType) -> frozenset[str]:
+    return changed_by(module, code) - {*code.co_varnames, *code.co_cellvars}
 
 
 def variables_read_by(function: Any, reach: Reach) -> dict[str, Any]:

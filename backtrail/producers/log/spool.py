@@ -29,6 +29,7 @@ _MARKER: Final = b"\xb7\x1a\xe5\x9f"
 _FRAME: Final = struct.Struct(">4sII")
 _MAX_BODY: Final = MAX_EVENT_BYTES + 1024
 _READ_BYTES: Final = 4 * 1024**2
+_write = os.write  # as it is before the recorder hooks it
 
 log = logging.getLogger("backtrail")
 
@@ -64,7 +65,7 @@ class Spool:
         frame = _FRAME.pack(_MARKER, len(body), zlib.crc32(body)) + body
         with self._mutex:
             file = self._file if self._file is not None and self._size < SEGMENT_BYTES else self._rotate()
-            if (written := os.write(file, frame)) < len(frame):
+            if (written := _write(file, frame)) < len(frame):
                 os.ftruncate(file, os.fstat(file).st_size - written)
                 raise OSError(errno.ENOSPC, "the disk is full")
             self._size += len(frame)

@@ -178,7 +178,7 @@ class Writer:
         if len(data) > MAX_PAYLOAD_BYTES:
             data, withheld = b"", "size"
         base, prefix, suffix = self._closest(content, data)
-        if self._redactor and not (base and self._redactor.is_clean(data, prefix, len(data) - suffix)):
+        if self._redactor and not (base and self._redactor.is_clean(data, prefix, len(data) - suffix, base.data)):
             try:
                 redacted = self._redactor.redact(data)
             except Exception as error:

@@ -36,11 +36,11 @@ def call_site() -> str:
     innermost = sys._getframe(2)
     frame: FrameType | None = innermost
     while frame:
-        code = frame.f_code
-        if is_users(code.co_filename) and is_users_frame(frame):
-            if os.path.basename(os.path.dirname(code.co_filename)) == "bin" and not code.co_filename.endswith(".py"):
+        if is_users_frame(frame) and is_users((code := frame.f_code).co_filename):  # `f_code` runs every audit hook
+            if not code.co_filename.endswith(".py") and os.path.basename(os.path.dirname(code.co_filename)) == "bin":
                 frame = _within_the_application(frame, innermost)
-            return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno} in {frame.f_code.co_name}"
+                code = frame.f_code
+            return f"{code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno} in {code.co_name}"
         frame = frame.f_back
     return ""
 

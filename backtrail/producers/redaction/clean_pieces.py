@@ -9,7 +9,6 @@ from typing import Final
 _BETWEEN_STRINGS: Final = b'","'
 # A name at the end of a piece may be followed by its value, so each piece is scanned before text that passes for a secret.
 _WITH_A_VALUE_BETWEEN: Final = b'","' + b"a1" * 10 + b'","'
-_MIN_BYTES: Final = 256  # a smaller payload is scanned faster than it is split
 _MAX_BYTES: Final = 1024**2
 _MAX_KEPT_BYTES: Final = 8 * 1024**2
 _BYTES_A_PIECE: Final = 100  # in memory, beyond its own
@@ -23,7 +22,7 @@ class CleanPieces:
 
     def cover(self, data: bytes) -> bool:
         """Whether the rules are known to find nothing in it. False says nothing."""
-        if not (_MIN_BYTES < len(data) < _MAX_BYTES and data.startswith((b"{", b"["))):
+        if not (len(data) < _MAX_BYTES and data.startswith((b"{", b"["))):
             return False
         new = set(data.split(_BETWEEN_STRINGS)) - self._known
         scanned = _WITH_A_VALUE_BETWEEN.join((b"", *new, b""))

@@ -150,10 +150,12 @@ class Redactor:
     def _has_secret_field(self, data: bytes, start: int, end: int) -> bool:
         return bool(self._field_name.search(data, start, end)) or self._rules.may_have_secret_field(data, start, end)
 
-    def is_clean(self, data: bytes, start: int, end: int) -> bool:
+    def is_clean(self, data: bytes, start: int, end: int, earlier: bytes = b"") -> bool:
         """Whether `data` needs no redaction, given that all but `data[start:end]` was copied from redacted bytes."""
         if self._hook:
             return False
+        if data == earlier:
+            return True
         # The scan is widened by a margin and then to a space, so no secret can straddle the new text's edges unseen.
         start = data.rfind(b" ", 0, max(start - self._margin, 0)) + 1
         end = data.find(b" ", end + self._margin) % (len(data) + 1)

@@ -165,7 +165,8 @@ def _has_a_function_for(memo: Memo, name: str) -> bool:
 
 def _take_over_whatever_could_take(memo: Memo, asked: Mapping[str, Any]) -> None:
     found = _finder.tools(f"taking {sorted(asked)}", lambda known: {"": known.fitting(lambda c: could_take(c, asked))})
-    memo.maybe_tools |= found.keys() - {_identity(frame.f_code) for frame in callers()}
+    if new := found.keys() - memo.maybe_tools:
+        memo.maybe_tools |= new - {_identity(frame.f_code) for frame in callers()}
 
 
 def _claim(memo: Memo, is_its_call: Callable[[str, dict[str, Any]], bool]) -> str | None:
