@@ -227,7 +227,7 @@ FUNCTIONS_THAT_READ = {
     *("find_release", "load_release", "releases", "promotions", "runs_where", "find_runs", "fleet_report"),
 }
 # These write or operate, and look only at their own work: the demo's runs, an import's earlier spans, keys and seals.
-OPERATING = {"cli/demo.py", "cli/recording.py", "cli/keys.py", "cli/operating.py"}
+OPERATING = {"cli/demo.py", "cli/importing.py", "cli/keys.py", "cli/operating.py"}
 
 
 def reads_in(source):

@@ -74,6 +74,7 @@ def test_only_these_kinds_of_reason_leave_a_replay_full_or_a_run_the_same():
         Why.NOT_COMPARED,
         Why.STOOD_IN,
         Why.READ_TODAYS,
+        Why.PRINTED_OTHERWISE,
         Why.RELEASE_UNKNOWN,
     }
     assert all(ended[why] == ("unknown", False, *because(why)) for why in set(Why) - same)

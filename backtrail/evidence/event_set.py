@@ -46,7 +46,7 @@ class EventSet:
         self.by_id: Mapping[str, Event[Body]] = {event.id: event for event in reversed(self.events)}
         self.payloads = PayloadReader(self.by_id)
         self.shadowed = shadowed_writers(self.chains)
-        self.answers_read: dict[bytes, Answer] = {}
+        self._answers_read: dict[bytes, Answer] = {}
         self._by_type: dict[type, list[Event[Body]]] = defaultdict(list)
         for event in self.events:
             if event.writer not in self.shadowed:
@@ -67,8 +67,8 @@ class EventSet:
 
 def answer_of(graph: EventSet, call: Event[Any]) -> Answer:
     """What the model answered. The edges and the search index both need it, so a short run's are kept."""
-    if (answer := graph.answers_read.get(call.hash)) is None:
+    if (answer := graph._answers_read.get(call.hash)) is None:
         answer = read_answer(call.body.api, graph.payloads.get(call, "response") or b"")
-        if len(graph.answers_read) < _MAX_KEPT_ANSWERS:
-            graph.answers_read[call.hash] = answer
+        if len(graph._answers_read) < _MAX_KEPT_ANSWERS:
+            graph._answers_read[call.hash] = answer
     return answer

@@ -46,6 +46,7 @@ import httpx
 import httpx2
 import langchain_core.tools
 import mcp
+import pandas
 import psycopg
 import pyarrow.csv
 import pyarrow.feather
@@ -338,6 +339,8 @@ def whole_programs():
 def native_files():
     pyarrow.parquet.write_table(table := pyarrow.table({"n": [1]}), "one.parquet")
     pyarrow.feather.write_feather(table, "one.feather")
+    for form in ("parquet", "feather", "orc"):
+        getattr(pandas.DataFrame({"n": [1]}), f"to_{form}")(f"two.{form}")
     dbm.open("one", "n").close()
     return os.path.getsize("one.parquet"), os.path.getsize("one.feather")
 

@@ -10,6 +10,7 @@ import fcntl
 import gc
 import importlib
 import os
+import posix
 import select
 import shutil
 import socket
@@ -41,7 +42,7 @@ def _open_descriptors() -> dict[int, str]:
     found = {}
     for name in os.listdir(_DESCRIPTORS):
         with suppress(OSError):  # the listing's own is closed by now
-            found[int(name)] = os.readlink(f"{_DESCRIPTORS}/{name}")
+            found[int(name)] = posix.readlink(f"{_DESCRIPTORS}/{name}")  # `os.readlink` hides the overlay
     return found
 
 

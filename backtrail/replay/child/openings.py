@@ -5,6 +5,7 @@ cannot be the witness, these notes stand in for it, and what native code opens i
 """
 
 import os
+import posix
 import sys
 import threading
 from collections.abc import Iterator
@@ -93,7 +94,7 @@ class PythonWitness:
         if event == "open" and (isinstance(given, int) or arguments[2] & _WRITING):
             return
         with suppress(OSError, TypeError, ValueError):  # the call itself is about to raise
-            named = os.readlink(f"/proc/self/fd/{given}") if isinstance(given, int) else os.fsdecode(given)
+            named = posix.readlink(f"/proc/self/fd/{given}") if isinstance(given, int) else os.fsdecode(given)
             path = os.path.abspath(named)
             is_harmless = _is_finding_modules() if event in _LISTINGS else os.path.isdir(path)
             if _thread.is_reading_for_backtrail or is_harmless:
