@@ -65,6 +65,7 @@ def test_a_rebuild_corrects_what_an_earlier_release_priced():
         ({"terms": {"service_tier": "scale"}}, "unpriced_terms"),
         ({"input_tokens": None, "output_tokens": None}, "no_usage"),
         ({"output_tokens": None}, "no_usage"),
+        ({"input_tokens": 0, "output_tokens": 0}, "no_usage"),
         ({"cached_tokens": 2001}, "unclear_usage"),
         ({"ending": "cancelled", "finish_reason": ""}, "unfinished"),
         ({"other_usage": {"cost": -1.0}}, "unclear_usage"),
@@ -95,7 +96,8 @@ def test_the_users_own_prices_hold_only_for_what_they_name():
 
 @given(
     st.sampled_from([("anthropic", "claude-sonnet-4-5"), ("openai", "gpt-5"), ("google", "gemini-2.5-pro")]),
-    *[st.integers(0, 150_000)] * 4,
+    st.integers(1, 150_000),  # a usage of all zeros is none
+    *[st.integers(0, 150_000)] * 3,
 )
 def test_our_quick_sum_agrees_with_genai_prices(model, fresh, cached, written, output):
     seller, name = model

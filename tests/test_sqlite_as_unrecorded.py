@@ -43,6 +43,14 @@ REPLAYABLE = {
         fill(range(203))
         return loop(backtrail.tool(lambda n: db.execute("UPDATE t SET done = 1 WHERE n = ?", [n]).rowcount, name="mark"))
     """,
+    "a loop over a function of the program's, which is called only for the rows that are read": """
+        fill(range(30))
+        calls = []
+        db.create_function("classify", 1, backtrail.tool(lambda n: calls.append(n) or len(calls), name="classify"))
+        for n, kind in db.execute("SELECT n, Classify (n) FROM t"):
+            if db.execute("UPDATE t SET done = ? WHERE n = ?", [kind, n]) and n == 5: break
+        return db.execute("SELECT classify(0)").fetchone()[0]
+    """,
 }
 CHANGING_THEIR_OWN_ROWS = {
     "a loop that marks later rows": """

@@ -519,6 +519,67 @@ def test_a_frameworks_tool_is_held_to_its_validator_and_its_context(module):
     assert [names[run] in why for run, why in unknown.items()] == [True, True], unknown
 
 
+BY_NAME = """
+    import dataclasses, flask, httpx, pydantic_ai
+    from pydantic_ai.models.test import TestModel
+    class Billing:
+        def send(self): return 1
+        def refund_order(self): return 3
+        def get(self): return 5
+    class Config:
+        LIMIT = 7
+    def create_app():
+        app = flask.Flask("shop")
+        app.config.from_object(Config)
+        app.config["FEE"] = 9
+        app.config.update(CURRENCY="usd", THEME="dark")
+        app.extensions["billing"] = Billing()
+        return app
+    @backtrail.tool
+    def send(): return flask.current_app.extensions["billing"].send()
+    @backtrail.tool
+    def refund(): return vars(flask.globals.app_ctx.app)["extensions"]["billing"].refund_order()
+    @backtrail.tool
+    def limit(): return flask.current_app.config["LIMIT"]
+    @backtrail.tool
+    def fee(): return flask.current_app.config.get("FEE")
+    @backtrail.tool
+    def currency(): return flask.current_app.config["CURRENCY"]
+    @backtrail.tool
+    def harmless(): return {}.get("FEE")
+    @dataclasses.dataclass
+    class Deps:
+        client: httpx.Client
+    def post(context: pydantic_ai.RunContext[Deps]): return context.deps.client.headers["account"]
+    def ask():
+        with httpx.Client(headers={"account": "eu"}) as client:
+            pydantic_ai.Agent(TestModel(), deps_type=Deps, tools=[post]).run_sync("Go", deps=Deps(client))
+    WORK = {each.__name__: each for each in (send, refund, limit, fee, currency, harmless)} | {"post": ask}
+    @backtrail.agent(session=lambda name: name)
+    def main(name):
+        with create_app().app_context(): WORK[name]()
+"""
+
+
+def test_what_a_tool_reaches_through_a_stand_in_or_its_context_is_its_code(module):
+    def unknown():
+        runs = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"]
+        assert all(f"the code of {names[run]} has changed" in why for run, why in runs.items()), runs
+        return {names[run] for run in runs}
+
+    module(BY_NAME)
+    python("-c", "import app; list(map(app.main, app.WORK))")
+    names = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
+    assert unknown() == set()
+    for old, new in (("= 7", "= 8"), ("= 9", "= 0"), ('"usd"', '"jpy"'), ('"eu"', '"us"')):
+        edit_app(old, new)
+    assert unknown() - {"send"} == {"limit", "fee", "currency", "post"}  # its object is put into the same `app`
+    module(BY_NAME)
+    for number in (1, 3, 5):
+        edit_app(f"return {number}", "return 0")
+    assert unknown() == {"send", "refund", "fee"}  # `get` may be anyone's, but counts only beside a stand-in
+
+
 MCP_SERVER = """
 from mcp.server.mcpserver import MCPServer
 server = MCPServer("shop")

@@ -88,7 +88,9 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
                 found |= {HELPERS: reach.version, **code_handed_to(call, reach)}
                 found |= {WITHIN_REACH: within} if (within := code_within(reach)) else {}
                 # A replay lists every file, so that a statement which was removed is missed.
-                if set_up := {file: code for file, code in set_up_for(reach).items() if code or run.replay}:
+                if set_up := {
+                    file: code for file, code in set_up_for(reach, call.context).items() if code or run.replay
+                }:
                     found[SET_UP] = set_up
             found |= {f"value of {name}": value for name, value in variables_read_by(call.function, reach).items()}
         if call.context is not None and not run.memo.counts[_CONTEXTS]:  # later on, it holds what tools have put there

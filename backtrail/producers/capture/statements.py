@@ -66,16 +66,16 @@ class Table(NamedTuple):
         return cls(recorded["columns"], list(map(values, recorded["rows"])), facts)
 
 
-def _words(sql: str) -> str:
+def words_of(sql: str) -> str:
     return " ".join(_COMMENTS_AND_TEXT.sub(" ", sql).lower().replace(";", " ; ").split()).lstrip("( ")
 
 
 def verb_of(sql: str) -> str:
-    return re.split(r"\W", _words(sql), maxsplit=1)[0]
+    return re.split(r"\W", words_of(sql), maxsplit=1)[0]
 
 
 def holds_several_statements(sql: str) -> bool:
-    return ";" in sql and ";" in _words(sql).strip("; ")
+    return ";" in sql and ";" in words_of(sql).strip("; ")
 
 
 def changes_rows(sql: str) -> bool:
@@ -85,7 +85,9 @@ def changes_rows(sql: str) -> bool:
 def is_a_write(sql: str) -> bool:
     verb = verb_of(sql)
     return (
-        bool(_CHANGES.search(_words(sql))) if verb in _READS else verb not in (*_CONNECTION_SETUP, "rollback", "abort")
+        bool(_CHANGES.search(words_of(sql)))
+        if verb in _READS
+        else verb not in (*_CONNECTION_SETUP, "rollback", "abort")
     )
 
 
@@ -107,7 +109,7 @@ def _weightiest_part(sql: str) -> str:
         return sql
     if is_a_write(sql) and verb_of(sql) != "pragma":
         return sql
-    parts = [part for part in _words(sql).split(";") if part.strip()]
+    parts = [part for part in words_of(sql).split(";") if part.strip()]
     writes = (part for part in parts if is_a_write(part) and verb_of(part) not in ("commit", "end", "pragma"))
     queries = (part for part in parts if verb_of(part) in ("select", "with", "values", "table"))
     return next(writes, None) or next(queries, sql)
@@ -142,7 +144,7 @@ class Statement:
         ends_its_write = self._connection in pending and system == "sqlite" and verb in ("commit", "rollback")
         is_the_agents = (is_asked_for or ends_its_write) and not process.replays_an_older_run
         is_librarys = bool(origin().library) and not is_the_agents
-        self.ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in _words(sql)
+        self.ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in words_of(sql)
         self._writes = is_a_write(sql) and not (is_librarys and system == "sqlite")
         # Ending a transaction that holds no write changes nothing, and pools do it as they please.
         self.is_recorded = self._connection in pending if self.ends_transaction else not is_connection_setup(sql)

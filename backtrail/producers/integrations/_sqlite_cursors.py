@@ -22,6 +22,7 @@ from backtrail.producers.hooking.guard import Hook, as_it_is_now, contained, for
 from backtrail.producers.hooking.interpreter import make_mutable
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integrations._sqlite_connections import circumstances_of_a_write
+from backtrail.producers.integrations._sqlite_functions import Functions
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.port.origins import origin
@@ -73,6 +74,7 @@ class CursorHooks:
             **{name: getattr(module.Cursor, name) for name in dir(module.Cursor) if name != "__class__"}
         )
         self._new_cursor = module.Connection.cursor
+        self._functions = Functions(module)
         self._results: dict[int, _Result] = {}  # by the id of the cursor, whose class may have no hash
         self._more_rows = Hook("more of SQLite's rows", self._record_more_rows)
 
@@ -172,9 +174,12 @@ class CursorHooks:
             began_s = monotonic()
             run()
             result = self._new_result(cursor, is_real=True)
-            if cursor.description and cursor.connection.text_factory is not str and not origin().library:
-                result.reads_ahead, result.batch_rows = False, 0  # the factory may be another by the time of each fetch
-            elif _can_be_run_again(execute.__name__, sql):
+            # A text factory may be another by the time of each fetch, and a function may do anything.
+            calls_python = bool(cursor.description) and self._functions.may_call_python(sql)
+            is_watched = calls_python or (cursor.description and cursor.connection.text_factory is not str)
+            if is_watched and not origin().library:
+                result.reads_ahead, result.batch_rows = False, 0
+            elif _can_be_run_again(execute.__name__, sql) and not calls_python:
                 result.query = (sql, *map(as_it_is_now, rest))
             table = self._read_batch(cursor, result)
             result.was_quick = result.query is not None and monotonic() - began_s < QUICK_S

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
-from backtrail.common.ownership import is_users, users_modules
+from backtrail.common.ownership import is_users, is_users_class, users_modules
 from backtrail.producers.hooking.interception import original_code, unwrapped
 from backtrail.producers.release.attachments import (
     attachments_in,
@@ -39,6 +39,7 @@ from backtrail.producers.release.bindings import (
     tree_of,
     with_what_leads_to,
 )
+from backtrail.producers.release.by_name import Sought, methods_in, settings_in, sought_by
 from backtrail.producers.release.manifest import Entry, package_root, sources_of, users_files_imported_by
 from backtrail.producers.release.named_files import hashes_of_named_files
 from backtrail.producers.release.set_up import calls_in, configured_by, marks_of, statements_in
@@ -72,6 +73,7 @@ class Reach(NamedTuple):
     attributes: frozenset[str]  # the names that follow a dot anywhere in that code
     marks: frozenset[object]  # of the libraries and objects that it names; see `set_up.marks_of`
     loads_code_by_name: bool  # so its source does not say which modules it rests on
+    sought: Sought  # what it uses on objects that its source does not lead to
     makers: frozenset[str] = frozenset()  # the names of the class or the functions that the tool is defined in
 
 
@@ -298,6 +300,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
             if not isinstance(getattr(node, "ctx", None), ast.Store)
             for mark in marks_of(value_of(vars(sys.modules[each.module]), node))
         ),
+        sought=sought_by({each.node: each.module for each in found if each.is_followed}),
         loads_code_by_name=any(
             last_name(each) in _LOADERS
             for definition in found
@@ -322,26 +325,32 @@ def reach_of(function: Any, schema: Any = None) -> Reach | None:
 
 
 @lru_cache(maxsize=4096)
-def _set_up_in(module: str, marks: frozenset[object], makers: frozenset[str]) -> str:
-    """A hash of the module's statements that configure any of these things, or call one of the makers. Empty if it has none."""
-    found: list[_Definition] = []
+def _set_up_in(module: str, marks: frozenset[object], makers: frozenset[str], sought: Sought) -> str:
+    """A hash of the module's code that configures any of these things, calls a maker, or is sought. Empty if it has none."""
+    methods = methods_in(_file_of(module), sought)
+    found = [_Definition(module, method, owner) for method, owner in methods if not _defines_an_agent(method)]
     for call, scope in calls_in(_file_of(module), makers) if makers else ():
         given: list[ast.AST] = [*call.args, *call.keywords]
         for node in with_what_leads_to(given, scope):
             # Of an object, only the members that the tool uses count. Those are found from the object itself.
             used = (each for each in _used_by(_Definition(module, node)) if not isinstance(each.node, ast.ClassDef))
             found += [_Definition(module, node, is_followed=False), *used]
-    for each in (each for each in statements_in(_file_of(module)) if not marks.isdisjoint(configured_by(module, each))):
+    configuring = [each for each in statements_in(_file_of(module)) if marks & set(configured_by(module, each))]
+    for each in (*configuring, *settings_in(_file_of(module), sought)):
         found += [_Definition(module, each.node, is_followed=False)]
         found += [_Definition(module, node) for node in with_what_leads_to(each.values, each.scope)]
         found += [_Definition(module, node, is_followed=False) for node in with_what_leads_to([each.node], each.scope)]
     return _reach_from(found).version if found else ""
 
 
-def set_up_for(reach: Reach) -> dict[str, str]:
-    """By the name of each of the user's files that is loaded. A server loads more of them than a replay of its agent does."""
+def set_up_for(reach: Reach, context: Any = None) -> dict[str, str]:
+    """By the name of each of the user's files that is loaded. A server loads more of them than a replay of its agent does.
+
+    `context` is the object that a framework hands to the tool.
+    """
     used, modules = reach.marks | reach.named, sorted(filter(_file_of, (each.__name__ for each in users_modules())))
-    return {_name_of_file(_file_of(module)): _set_up_in(module, used, reach.makers) for module in modules}
+    makers = reach.makers | ({type(context).__name__} if is_users_class(type(context)) else set())
+    return {_name_of_file(_file_of(module)): _set_up_in(module, used, makers, reach.sought) for module in modules}
 
 
 @lru_cache(maxsize=4096)

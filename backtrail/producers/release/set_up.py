@@ -41,7 +41,7 @@ def _start_of(node: ast.AST) -> ast.AST:
     return start
 
 
-def _statements_of(scope: ast.AST) -> Iterator[Statement]:
+def statements_of(scope: ast.AST) -> Iterator[Statement]:
     pending = list(ast.iter_child_nodes(scope))
     for node in pending:  # the list grows
         if isinstance(node, ast.Expr) and isinstance(call := getattr(node.value, "value", node.value), ast.Call):
@@ -59,7 +59,7 @@ def statements_in(file: str) -> list[Statement]:
     found = []
     for scope in (node for node in ast.walk(tree_of(file)) if isinstance(node, (*FUNCTIONS, ast.Module))):
         own = locals_of(scope) if isinstance(scope, FUNCTIONS) else set()
-        for statement in _statements_of(scope):
+        for statement in statements_of(scope):
             names = (node.id for node in ast.walk(_start_of(statement.subject)) if isinstance(node, ast.Name))
             found += [statement] if own.isdisjoint(names) else []
     return found

@@ -355,9 +355,9 @@ class Session:
                 gateway.unseen_effects.tools_with_other_helpers()
             )
             gateway.unseen_effects.note_edited_scripts()
-        for write in () if gateway.has_stopped else gateway.reruns.writes_left_out():
+        for write in gateway.reruns.writes_left_out():
             message = f"inside a tool, the original's side effect {write.title} was never made"
-            observed.differences.append(diverged("never_made", message, write.start))
+            observed.differences += [] if gateway.has_stopped else [diverged("never_made", message, write.start)]
             observed.effects_left_out.append(recorded_effect(self._graph, write))
         observed.differences[:0] = decision_differences(self._graph, gateway.notes, unmade=False)
         owed = [step for step in gateway.own_steps if step.number in gateway.index.waiting]

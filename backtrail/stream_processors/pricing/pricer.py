@@ -106,7 +106,8 @@ def _check_is_final(call: ModelOutput) -> None:
     was_interrupted = call.ending != RETURNED and not call.finish_reason and _gives_a_finish_reason(call)
     if usage.CUT_SHORT in call.terms or was_interrupted:
         raise Unpriced(Reason.UNFINISHED, f"the call of {call.name} ended before its final usage")
-    if call.input_tokens is None:
+    is_filled_with_zeros = call.input_tokens == 0 and not (call.output_tokens or call.other_usage)
+    if call.input_tokens is None or is_filled_with_zeros:
         reason = Reason.NO_USAGE if call.ending == RETURNED else Reason.UNFINISHED
         raise Unpriced(reason, f"{call.name or 'the model'} reported no tokens")
 
