@@ -341,6 +341,8 @@ def native_files():
     pyarrow.feather.write_feather(table, "one.feather")
     for form in ("parquet", "feather", "orc"):
         getattr(pandas.DataFrame({"n": [1]}), f"to_{form}")(f"two.{form}")
+    pyarrow.memory_map("one.feather").close()
+    pyarrow.feather.read_table("one.feather")
     dbm.open("one", "n").close()
     return os.path.getsize("one.parquet"), os.path.getsize("one.feather")
 

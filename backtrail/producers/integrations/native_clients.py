@@ -17,7 +17,7 @@ from backtrail.producers.port.scope import current, outside_run, process
 
 
 class _Opener(NamedTuple):
-    """A function whose first argument is the path of a file or a folder."""
+    """A function or a method whose first argument is the path of a file or a folder."""
 
     name: str
     parameter: str
@@ -35,7 +35,10 @@ _OPENERS: Final = {
     "lancedb": (_Opener("connect", "uri", True), _Opener("connect_async", "uri", True)),
     "duckdb": (_Opener("connect", "database", True),),
     "faiss": _readers("fname", "read_index"),
+    "hnswlib": _readers("path_to_index", "Index.load_index"),
     "polars": _readers("source", "read_csv", "read_parquet", "read_json", "scan_csv", "scan_parquet"),
+    "pyarrow": _readers("path", "memory_map"),
+    "pyarrow.feather": _readers("source", "read_table"),
     "pyarrow.parquet": _readers("source", "read_table"),
     "pyarrow.csv": _readers("input_file", "read_csv"),
 }
@@ -71,7 +74,8 @@ def _at(place: str, given: Any) -> Any:
 
 def _opening(library: str, opener: _Opener, real: Function) -> Function:
     def captured(*args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else kwargs.get(opener.parameter, opener.default)
+        at = int("." in opener.name)  # a method's comes after `self`
+        given = args[at] if args[at:] else kwargs.get(opener.parameter, opener.default)
         path, scope = _local_path(given), outermost_scope()
         place = opened_store(scope, path, can_change=opener.can_change) if scope and path else None
         if path and not place:
@@ -80,12 +84,10 @@ def _opening(library: str, opener: _Opener, real: Function) -> Function:
             use_uncaptured(library, stops_a_replay=False)
         if place is None:
             return real(*args, **kwargs)
-        if place != path:
-            args, kwargs = (
-                ((_at(place, given), *args[1:]), kwargs)
-                if args
-                else (args, kwargs | {opener.parameter: _at(place, given)})
-            )
+        if place != path and args[at:]:
+            args = (*args[:at], _at(place, given), *args[at + 1 :])
+        elif place != path:
+            kwargs = kwargs | {opener.parameter: _at(place, given)}
         return outside_run(real, *args, **kwargs)
 
     return captured
@@ -100,16 +102,21 @@ def _reading_chroma(read: Function) -> Function:
     return captured
 
 
+def _holder_and_name(module: Any, path: str) -> tuple[Any, str]:
+    owner, _, function = path.rpartition(".")
+    return getattr(module, owner, None) if owner else module, function
+
+
 def _patch(name: str, module: Any) -> None:
     library = name.partition(".")[0]
-    for opener in (opener for opener in _OPENERS.get(name, ()) if hasattr(module, opener.name)):
-        if not process.replays_an_older_run:
-            replace(module, opener.name)(partial(_opening, library, opener))
-        elif library not in ("chromadb", "lancedb"):
-            report_use(module, opener.name, library, stops_a_replay=False)
+    for opener in _OPENERS.get(name, ()):
+        holder, function = _holder_and_name(module, opener.name)
+        if hasattr(holder, function) and not process.replays_an_older_run:
+            replace(holder, function)(partial(_opening, library, opener))
+        elif hasattr(holder, function) and library not in ("chromadb", "lancedb"):
+            report_use(holder, function, library, stops_a_replay=False)
     paths, reads_files = _UNCAPTURED.get(name, ((), False))
-    for owner, _, function in (path.rpartition(".") for path in paths):
-        holder = getattr(module, owner, None) if owner else module
+    for holder, function in (_holder_and_name(module, path) for path in paths):
         if hasattr(holder, function):
             report_use(holder, function, library, stops_a_replay=not reads_files)
     for function in ("query", "get") if name == _CHROMAS_READS else ():

@@ -28,6 +28,7 @@ _WRITERS: Final = {
     "pyarrow.feather": [_Writer("write_feather", 1, "dest")],
     "polars": [_Writer(f"DataFrame.write_{form}", 1, "file") for form in ("parquet", "csv", "json", "ndjson", "ipc")],
     "faiss": [_Writer("write_index", 1, "")],
+    "hnswlib": [_Writer("Index.save_index", 1, "path_to_index")],
     "cv2": [_Writer("imwrite", 0, "filename")],
 }
 

@@ -16,7 +16,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
-from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
+from backtrail.common.file_arguments import WRITING_FLAGS, has_an_opener, is_relative_to_a_descriptor
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
@@ -205,12 +205,15 @@ class _Writing:
         return appended
 
 
+def _descriptors_writing(path: str) -> list[_Writing]:
+    waiting = list(scope.gateway.memo.at_end) if (scope := current()) else []
+    return [each for each in waiting if isinstance(each, _Writing) and each.target.path == path and not each.has_a_file]
+
+
 def _settle(path: str) -> None:
     """Note what was written to this path while it can still be read there."""
-    scope = current()
-    for writing in list(scope.gateway.memo.at_end) if scope else ():
-        if isinstance(writing, _Writing) and writing.target.path == path and not writing.has_a_file:
-            writing.note()
+    for writing in _descriptors_writing(path):
+        writing.note()
 
 
 def _patch_open(real: Function) -> Function:
@@ -221,6 +224,8 @@ def _patch_open(real: Function) -> Function:
             target = target.with_what_it_holds()
         opened = real(file, mode, *args, **kwargs)
         if target:
+            for by_the_opener in _descriptors_writing(target.path) if has_an_opener(args, kwargs) else ():
+                target.scope.gateway.memo.at_end.pop(by_the_opener, None)
             _Writing(target, opened.fileno(), appends="a" in mode, file=opened)
         return opened
 
