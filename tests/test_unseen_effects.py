@@ -631,3 +631,23 @@ def test_a_generator_tool_that_is_sent_a_value_replays_in_full_and_a_gate_does_n
     assert outcome == ["which order?", "found A-17"]
     report = assert_replays_in_full(outcome)
     assert reasons(report, "effect_not_compared") == ["what was sent into the generator dialogue was not compared"]
+
+
+def test_a_file_with_an_opener_replays_in_full_and_its_mode_and_contents_are_compared():
+    source = """
+    import os, pyarrow
+    @backtrail.agent
+    def main():
+        os.mkdir("out")
+        with open("out/a", "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file: file.write("hi")
+        return os.statvfs("out").f_namemax, pyarrow.memory_map("out/a").read().decode()
+    """
+    outcome = record_app(source)
+    Path("out/a").unlink()
+    Path("out").rmdir()
+    assert_replays_in_full(outcome)
+    for old, new in (("0o600", "0o644"), ('"hi"', '"ho"')):
+        edit_app(old, new)
+        (change,) = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["changes"]
+        assert change["after"][-1]["arguments"].get("to", "ho") in (0o644, "ho")
+        edit_app(new, old)

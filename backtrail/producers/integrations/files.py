@@ -24,8 +24,9 @@ from backtrail.producers.hooking.guard import hooks_caller
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import outermost_scope
+from backtrail.producers.port.gateway import Scope
 from backtrail.producers.port.origins import is_importing, is_users_frame, origin
-from backtrail.producers.port.scope import context_scope, current, current_replay, outside_run, process
+from backtrail.producers.port.scope import context_scope, current, current_replay, entered, outside_run, process
 
 _MAX_ENTRIES: Final = 100_000
 
@@ -46,6 +47,12 @@ def _length_of(path: str) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
+def _beside_the_step(scope: Scope, opener: Function, path: Any, flags: int) -> Any:
+    """A replay opens the file after the step, not within it, so that is where the opener's own calls are noted."""
+    with entered(scope):
+        return opener(path, flags)
+
+
 def _patch_open(real: Function) -> Function:
     def captured(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
         access = access_to(file) if context_scope() and isinstance(mode, str) else None
@@ -58,6 +65,8 @@ def _patch_open(real: Function) -> Function:
             read(access)
         elif "x" in mode:
             _as_it_existed(access)
+        if kwargs.get("opener") and not process.replays_an_older_run:
+            kwargs["opener"] = partial(_beside_the_step, access.scope, kwargs["opener"])
         opened = partial(real, file, mode, *args, **kwargs)
         if not set(mode) & set("wax+"):
             return opened()

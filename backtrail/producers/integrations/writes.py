@@ -16,7 +16,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
-from backtrail.common.file_arguments import WRITING_FLAGS, has_an_opener, is_relative_to_a_descriptor
+from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
@@ -224,7 +224,7 @@ def _patch_open(real: Function) -> Function:
             target = target.with_what_it_holds()
         opened = real(file, mode, *args, **kwargs)
         if target:
-            for by_the_opener in _descriptors_writing(target.path) if has_an_opener(args, kwargs) else ():
+            for by_the_opener in _descriptors_writing(target.path) if kwargs.get("opener") else ():
                 target.scope.gateway.memo.at_end.pop(by_the_opener, None)
             _Writing(target, opened.fileno(), appends="a" in mode, file=opened)
         return opened

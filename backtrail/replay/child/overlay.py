@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from backtrail.common.file_arguments import WRITING_FLAGS, has_an_opener, is_relative_to_a_descriptor
+from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.common.listings import Scan, errors_naming, kind_of
 from backtrail.producers.hooking.guard import for_the_agent, raise_to_agent
 from backtrail.producers.hooking.patching import Function, replace_builtin
@@ -287,10 +287,9 @@ class Overlay:
     def _opening(self, real: Function) -> Function:
         def mapped(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
             writes = isinstance(mode, str) and bool(set(mode) & set("wax+"))
-            if has_an_opener(args, kwargs):  # its own call of `os.open` is mapped
-                path = file
-            else:
-                path = self.to_write(file, keeps_content="w" not in mode) if writes else self.to_read(file)
+            path = self.to_write(file, keeps_content="w" not in mode) if writes else self.to_read(file)
+            if (opener := kwargs.get("opener")) and path is not file:  # its own call of `os.open` is mapped
+                kwargs["opener"] = lambda _, flags: opener(os.fspath(file), flags)
             with errors_naming([file]):
                 opened = real(path, mode, *args, **kwargs)
             if opened.readable():
