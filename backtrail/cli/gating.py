@@ -39,6 +39,7 @@ def gate_command(arguments: Namespace) -> int:
             min_coverage=arguments.min_coverage,
             ignores_outcome=arguments.ignore_outcome,
             expected_errors=arguments.expect_error,
+            trusts_tools=arguments.trust_tools,
         )
         gate = run_gate(deployment, keys, plan, terms, jobs=jobs_of(arguments))
         records = keep_gate(deployment, gate)
@@ -54,7 +55,8 @@ def gate_command(arguments: Namespace) -> int:
         write_output(arguments.junit, as_junit(gate))
     if signer and (gate.releases or not gate.exit_status):
         asked = ("where", "expect", "expect_error", "min_coverage", "ignore_outcome", "rerun", "live", "double")
-        write_output(arguments.output, as_evidence(gate, {name: getattr(arguments, name) for name in asked}, signer))
+        given = {name: getattr(arguments, name) for name in (*asked, "trust_tools")}
+        write_output(arguments.output, as_evidence(gate, given, signer))
         if not (arguments.json or gate.exit_status):
             promote = f"backtrail release promote {gate.releases[0][:12]} --evidence gate={arguments.output}"
             say("To promote it:", styled(f"{promote} --to STAGE --reason TEXT", "cyan"))

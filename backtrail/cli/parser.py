@@ -319,6 +319,7 @@ def _gating(commands: _Commands) -> None:
         default=0.9,
         help="fail if fewer runs can be judged; default: 90%%",
     )
+    flag("--trust-tools", action="store_true", help="do not check unedited tools by running them in the sandbox")
     flag(
         "--ignore-outcome", action="store_true", help="compare only side effects, as when a live model words the answer"
     )

@@ -228,6 +228,8 @@ class Observed(_Model):
     # The original's side effects that are no steps, and that the code did not repeat: those inside a tool that was run
     # again, and what was written into files.
     effects_left_out: list[Effect] = []
+    tools_that_failed: list[int] = []  # the steps whose tools were run again, and raised where the original had not
+    other_circumstances: dict[str, str] = {}  # of calls inside a tool: what differs, in words, and a hash of its value
     reordered: tuple[str, str] | None = None  # two side effects in their recorded order, which the code did not keep
     passed: bool | None = None  # what the plan's check said
     check_error: str = ""

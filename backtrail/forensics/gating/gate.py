@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 from backtrail.deployment.base import Deployment
+from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe
 from backtrail.producers.log.documents import write_document
 from backtrail.queries.impact import tools_with_side_effects
 from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
@@ -83,6 +84,7 @@ class Terms(NamedTuple):
     min_coverage: float = 0.9
     ignores_outcome: bool = False
     expected_errors: Collection[str] = ()  # the classes of exception in which those runs may now end
+    trusts_tools: bool = False  # so none is probed
 
 
 def _error_of(observed: Observed) -> str:
@@ -189,17 +191,22 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         plan = plan.model_copy(
             update={"known_effects": tools_with_side_effects(warehouse, {key.tenant for key in keys})}
         )
-    comparisons, documents, changed_tools = [], set[tuple[str, str]](), set[str]()
+    comparisons: dict[StreamKey, Comparison] = {}
+    documents, changed_tools, to_probe = set[tuple[str, str]](), set[str](), {}
     for result in replay_each(deployment, keys, lambda _: plan, jobs=jobs):
         if isinstance(result, Unreplayed):
-            comparisons.append(Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant))
+            comparisons[result.key] = Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant)
             continue
         key, observed = result.verified.graph.key, result.experiment.observed
-        comparisons.append(compare(result, terms))
+        comparisons[key] = compare(result, terms)
+        if comparisons[key].verdict == "same" and not terms.trusts_tools and (tools := tools_to_probe(result, plan)):
+            to_probe[key] = tools
         changed_tools.update(observed.changed_tools)
         documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
+    for key, why in doubts_from_probes(deployment, to_probe, plan, jobs=jobs).items():
+        comparisons[key] = Comparison(key.run_id, "unknown", why, tenant=key.tenant)
     with deployment.journal.spooling() as sink:
         releases = {
             write_document(tenant, StreamKind.RELEASE, document.encode(), sink) for tenant, document in documents
         }
-    return Gate(comparisons, terms.min_coverage, sorted(releases), sorted(changed_tools))
+    return Gate(list(comparisons.values()), terms.min_coverage, sorted(releases), sorted(changed_tools))

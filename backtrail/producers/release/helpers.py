@@ -41,7 +41,7 @@ from backtrail.producers.release.bindings import (
 )
 from backtrail.producers.release.by_name import Sought, methods_in, settings_in, sought_by
 from backtrail.producers.release.manifest import Entry, package_root, sources_of, users_files_imported_by
-from backtrail.producers.release.named_files import hashes_of_named_files
+from backtrail.producers.release.named_files import hashes_of_named_files, names_of_files
 from backtrail.producers.release.set_up import calls_in, configured_by, marks_of, statements_in
 
 _MAX_DEFINITIONS: Final = 2000
@@ -73,6 +73,7 @@ class Reach(NamedTuple):
     attributes: frozenset[str]  # the names that follow a dot anywhere in that code
     marks: frozenset[object]  # of the libraries and objects that it names; see `set_up.marks_of`
     loads_code_by_name: bool  # so its source does not say which modules it rests on
+    file_names: frozenset[str]  # the last part of each path that it may name
     sought: Sought  # what it uses on objects that its source does not lead to
     makers: frozenset[str] = frozenset()  # the names of the class or the functions that the tool is defined in
 
@@ -300,6 +301,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
             if not isinstance(getattr(node, "ctx", None), ast.Store)
             for mark in marks_of(value_of(vars(sys.modules[each.module]), node))
         ),
+        file_names=names_of_files(nodes),
         sought=sought_by({each.node: each.module for each in found if each.is_followed}),
         loads_code_by_name=any(
             last_name(each) in _LOADERS

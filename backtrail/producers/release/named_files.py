@@ -30,6 +30,10 @@ def _texts_in(code: Iterable[ast.AST]) -> set[str]:
     return {node.value for node in code if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 
 
+def names_of_files(code: Iterable[ast.AST]) -> frozenset[str]:
+    return frozenset(map(os.path.basename, _texts_in(code)))
+
+
 def _files_named(texts: Iterable[str], modules: Iterable[str]) -> Iterator[str]:
     """Those in the current folder, beside the code, and one folder up from it."""
     names = sorted({text for text in texts if _RELATIVE_PATH.fullmatch(text)})
@@ -46,7 +50,7 @@ def hashes_of_named_files(code: Sequence[ast.AST], modules: Iterable[str]) -> se
     """`code` has every node of that code, and `modules` the files that it stands in."""
     texts, loaders = _texts_in(code), (node for node in code if _LOADS_TEMPLATES.fullmatch(last_name(node)))
     wanted = set(filter(EDITED_BY_OWNERS.search, texts)) | _texts_in(n for each in loaders for n in ast.walk(each))
-    names, hashes = set(map(os.path.basename, texts)), set()
+    names, hashes = names_of_files(code), set()
     of_the_release = [path for path in data_files_in_use if os.path.basename(path) in names]
     for path in (*of_the_release, *_files_named(wanted, modules)):
         with suppress(OSError), open(path, "rb") as file:

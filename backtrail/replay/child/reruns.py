@@ -23,7 +23,7 @@ from backtrail.replay.matching.divergences import describe_miss, diverged
 from backtrail.replay.matching.order import Repeated, Span, span_of
 from backtrail.replay.matching.requests import CallIndex, Request, recorded_request
 from backtrail.replay.plan import MODEL
-from backtrail.schemas.bodies import ASSUMED, RETURNED, ToolAction
+from backtrail.schemas.bodies import ASSUMED, RAISED, RETURNED, ToolAction
 from backtrail.schemas.loose_json import parse
 from backtrail.schemas.values import plain
 
@@ -37,6 +37,7 @@ class Rerun(Live):
         replay, step = self._replay, self._step
         if step is None or step.end is None or step.number < 0 or replay.has_stopped:
             return
+        replay.observed.tools_that_failed += [step.number] if ending == RAISED != step.ending else []
         name = "items" if items is not None else "result" if step.ending == RETURNED else "error"
         old, new = replay.graph.value(step.end, name), plain(parse(replay.encoded(value if items is None else items)))
         if found := difference(old, new):

@@ -31,7 +31,7 @@ from backtrail.producers.capture.statements import verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
 from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.producers.recording.late_modules import recorded_modules
-from backtrail.producers.release.helpers import reach_of
+from backtrail.producers.release.helpers import Reach, reach_of
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.moved_reads import MovedReads
 from backtrail.replay.matching.requests import Request, normalised, recorded_request
@@ -70,7 +70,7 @@ class UnseenEffects:
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
         self._set_up_otherwise: set[str] = set()  # those of them that some module now configures in another way
         self._moved_reads = MovedReads()
-        self._loaders: set[str] = set()  # those that load code by name
+        self._reaches: dict[str, Reach] = {}  # by the name of the tool
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
 
     def _recorded(self, action: Event[Any]) -> Mapping[str, Any]:
@@ -95,8 +95,8 @@ class UnseenEffects:
         now = members(parse(self._replay.encoded(describe(self._gateway, call._replace(effect=effect)))))
         if now.get(HELPERS):
             self.helpers[self._replay.redactor.label(call.name)] = now[HELPERS]
-            if (reach := reach_of(call.function, call.validator)) and reach.loads_code_by_name:
-                self._loaders.add(self._replay.redactor.label(call.name))
+            if reach := reach_of(call.function, call.validator):
+                self._reaches[self._replay.redactor.label(call.name)] = reach
         then = self._recorded(step.start) if step else now
         if HELPERS in then and self._is_set_up_otherwise(then, now):
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
@@ -105,7 +105,9 @@ class UnseenEffects:
             absent = None if name.startswith(HANDED_CODE) else ""
             old, new = then.get(name, absent), now.get(name, absent)
             if step and None not in (old, new) and normalised(old) != normalised(new):
-                self._doubt(f"{step.title} has the same arguments, but not the same {name}")
+                self._doubt(what := f"{step.title} has the same arguments, but not the same {name}")
+                if step.start.parent:
+                    self._replay.observed.other_circumstances[what] = sha256(normalised(new)).hexdigest()
 
     def note_order(self, step: Step) -> None:
         """`step` has just been given out as an answer."""
@@ -129,8 +131,13 @@ class UnseenEffects:
         recorded = ((e.body.name, self._recorded(e).get(HELPERS)) for e in self._replay.graph.of(ToolAction))
         changed = {name for name, version in recorded if version and self.helpers.get(name, version) != version}
         changed |= self._set_up_otherwise
-        if self._loaders and self._edited(recorded_modules(self._replay.graph)):
-            changed |= self._loaders
+        loaders = {name for name, reach in self._reaches.items() if reach.loads_code_by_name}
+        if loaders and self._edited(recorded_modules(self._replay.graph)):
+            changed |= loaders
+        edited = set(
+            map(os.path.basename, self._replay.observed.changed_files)
+        )  # such as a table that is read at import
+        changed |= {name for name, reach in self._reaches.items() if reach.file_names & edited}
         inside = calls_inside(self._replay.graph) if self._were_recorded else {}
         served = (step for step in self._replay.steps if step.start.id in inside and step.name in self.helpers)
         return changed | {step.name for step in served if any(map(self._is_edited, inside[step.start.id]))}

@@ -108,7 +108,12 @@ def turns_taken_by(deployment: Deployment, turns: Sequence[StreamKey], function:
 
 
 def replay_each(
-    deployment: Deployment, keys: Sequence[StreamKey], plan_for: Callable[[Verification], Plan], *, jobs: int
+    deployment: Deployment,
+    keys: Sequence[StreamKey],
+    plan_for: Callable[[Verification], Plan],
+    *,
+    jobs: int,
+    keeps: bool = True,
 ) -> Iterator[Replayed | Unreplayed]:
     """In the order of `keys`. Evidence is fetched in this thread, only a few runs ahead of the replays."""
     running: deque[Future[Replayed | Unreplayed]] = deque()
@@ -117,7 +122,7 @@ def replay_each(
         if isinstance(verified, EvidenceMissingError):
             return Unreplayed(key, str(verified))
         try:
-            return Replayed(verified, replay_stored(deployment, verified, plan_for(verified), servers))
+            return Replayed(verified, replay_stored(deployment, verified, plan_for(verified), servers, keeps=keeps))
         except LoadError:
             raise  # it would be the same for every run
         except (InputError, EvidenceMissingError) as error:

@@ -332,7 +332,15 @@ def _assumptions(graph: Lineage, plan: Plan, ran_code: bool) -> Iterator[str]:
 
 
 def replay_stored(
-    deployment: Deployment, verified: Verification, plan: Plan, servers: ForkServers | None = None
+    deployment: Deployment,
+    verified: Verification,
+    plan: Plan,
+    servers: ForkServers | None = None,
+    *,
+    keeps: bool = True,
 ) -> Experiment:
+    """Replays a stored run and, with `keeps`, stores the replay too."""
     experiment = replay(verified, plan, deployment.settings, servers, stored_hashes_of(deployment, verified))
-    return experiment if verified.evidence.erased else experiment._replace(report=store(deployment, experiment))
+    if verified.evidence.erased or not keeps:
+        return experiment
+    return experiment._replace(report=store(deployment, experiment))

@@ -1,0 +1,112 @@
+"""Runs a run's tools in the sandbox, to check one that would otherwise be called the same.
+
+A tool can change through state that its source does not lead to: a table, a client that it is handed, a context. A probe
+can only take a verdict away. One that cannot run a tool proves nothing, and leaves the verdict as it was.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Final
+
+from backtrail.deployment.base import Deployment
+from backtrail.evidence.contents import leaves, spelled
+from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.steps import Step, calls_inside, steps_of
+from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
+from backtrail.replay.host.cohorts import Replayed, replay_each
+from backtrail.replay.plan import Effect, Observed, Plan
+from backtrail.schemas.keys import StreamKey
+
+# A tool that is run again reads today's clock, so it sends other dates and times.
+_TIME: Final = re.compile(
+    r"(?<!\d)(?:20\d\d[-/]?[01]\d[-/]?[0-3]\d(?:[T _-]?\d\d:?\d\d(?::?\d\d(?:[.,]\d{1,9})?)?)?|1\d{9}(?:\d{3}){0,3}(?:\.\d{1,9})?"
+    r"|\d\d?[/.]\d\d?[/.]20\d\d|\d\d?:\d\d(?::\d\d)?)(?!\d)"
+    r"|\b(?:\d\d? )?(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}(?: \d\d?\b)?|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6}\b"
+)
+
+Finding = tuple[str, str]  # what differs, in words; and the value that it now has
+
+
+def _began_afresh(graph: Lineage) -> bool:
+    """A whole program did. In a service, what a tool returns may depend on what earlier runs left in the process."""
+    return graph.task is not None and graph.task.body.entry == "command"
+
+
+def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
+    """Empty if the release is the recorded one, or if the kernel would not hold a tool back."""
+    graph, experiment = replayed.verified.graph, replayed.experiment
+    if not (experiment.report.release_changes and {NETWORK, PROGRAMS, WRITES} <= set(experiment.observed.sandbox)):
+        return []
+    inside = calls_inside(graph)
+
+    def calls_within(step: Step) -> list[Step]:
+        return [each for inner in inside.get(step.start.id, ()) for each in (inner, *calls_within(inner))]
+
+    def is_worth_running(tool: Step) -> bool:
+        """A program inside it would end the probe."""
+        calls = calls_within(tool)
+        return (_began_afresh(graph) or any(c.effect for c in calls)) and all(c.role != "program" for c in calls)
+
+    tools = [step for step in steps_of(graph) if step.role == "tool"]
+    names = {tool.name for tool in tools if is_worth_running(tool)}
+    return sorted(names - {*plan.rerun, *plan.doubles, *plan.live, *plan.overrides})
+
+
+def _values_of(effect: Effect | None) -> dict[str, str]:
+    found = leaves(effect.arguments) if effect else ()
+    return {spelled(path): _TIME.sub("", str(value)) for path, value in found}
+
+
+def _other_results(observed: Observed) -> Iterator[Finding]:
+    """A tool that now raises more likely lacks something that production has."""
+    for found in observed.differences:
+        then, now = (_TIME.sub("", "".join(t for c, t in found.words if c != other)) for other in ("added", "removed"))
+        if found.kind == "observation" and then != now and found.step not in observed.tools_that_failed:
+            yield found.message, now
+
+
+def _findings(graph: Lineage, observed: Observed) -> Iterator[Finding]:
+    yield from observed.other_circumstances.items()
+    yield from _other_results(observed) if _began_afresh(graph) else ()
+    gone = list(observed.effects_left_out)
+    for new in (effect for effect in observed.effects if effect.proposed):
+        if old := next((effect for effect in gone if effect.name == new.name), None):
+            gone.remove(old)
+        then, now = _values_of(old), _values_of(new)
+        for path in (path for path in then | now if then.get(path) != now.get(path)):
+            what = f"{new.name} is sent another {path}" if old else f"there is a new side effect, {new.name}"
+            yield what, now.get(path, "")
+    has_ended_alike = graph.outcome is not None and observed.ending == graph.outcome.body.ending
+    if has_ended_alike and not (observed.stopped or observed.missing or observed.blocked):
+        yield from ((f"the side effect {old.name} is left out", "") for old in gone)
+
+
+def _probe(
+    deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, jobs: int
+) -> dict[StreamKey, list[Finding]]:
+    harmless = {"live": [], "allow_exec": False, "allow_write": []}
+    results = replay_each(
+        deployment,
+        list(tools),
+        lambda verified: plan.model_copy(update={**harmless, "rerun": [*plan.rerun, *tools[verified.graph.key]]}),
+        jobs=jobs,
+        keeps=False,
+    )
+    graphs = ((each.verified.graph, each.experiment.observed) for each in results if isinstance(each, Replayed))
+    return {graph.key: list(_findings(graph, observed)) for graph, observed in graphs}
+
+
+def doubts_from_probes(
+    deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, *, jobs: int
+) -> dict[StreamKey, str]:
+    """A difference counts only if a second probe finds the very same, since a tool may draw ids."""
+    if not tools or not (
+        first := {key: found for key, found in _probe(deployment, tools, plan, jobs).items() if found}
+    ):
+        return {}
+    doubts = {}
+    for key, second in _probe(deployment, {key: tools[key] for key in first}, plan, jobs).items():
+        if what := next((finding[0] for finding in second if finding in first[key]), ""):
+            flags = " ".join(f"--rerun {name}" for name in tools[key])
+            doubts[key] = f"when its tools are run, {what}; pass {flags} to see it, or --trust-tools"
+    return doubts

@@ -1,0 +1,103 @@
+"""The gate runs a tool in the sandbox, and so sees a change that the tool's source does not lead to."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.replaying import edit_app
+from tests.support import cli, http_server, python, shell, sql
+
+SHOP = """
+    import datetime, decimal, os, time, types, uuid, requests
+    state = types.SimpleNamespace()
+    def post(**body): requests.post(os.environ["URL"], json=body, headers=vars(state).get("headers"))
+    def given(name): return vars(state).get(name)
+    @backtrail.tool
+    def refund(): post(cents=5240 - given("fee"), key=str(uuid.uuid4()))
+    @backtrail.tool
+    def split(): post(cents=str((decimal.Decimal(5) / 2).quantize(1)))
+    @backtrail.tool
+    def ship(): given("is_dry") or post(order=1)
+    @backtrail.tool
+    def stamp(): post(key=str(uuid.uuid4()), at=int(time.time()), note=f"sent {datetime.datetime.now():%Y-%m-%d %H:%M:%S}")
+    def with_state(tool, **values):
+        vars(state).clear()
+        vars(state).update(values)
+        tool()
+    def rounded():
+        with decimal.localcontext(rounding=decimal.ROUND_UP): with_state(split)
+    @backtrail.agent(session=lambda name: name)
+    def main(name):
+        if name == "another $.body.cents": with_state(refund, **TERMS["refund"])
+        if name == "is sent another": rounded()
+        if name == "left out": with_state(ship, **TERMS["ship"])
+        if name == "header account": with_state(ship, **TERMS["account"])
+        if name == "harmless": with_state(stamp)
+    TERMS = {"refund": {"fee": 100}, "ship": {"is_dry": False}, "account": {"headers": {"Account": "eu"}}}
+    NAMES = ["another $.body.cents", "is sent another", "left out", "header account", "harmless"]
+"""
+
+
+@pytest.fixture
+def received(module, monkeypatch):
+    with http_server(lambda handler, _: handler.reply({})) as (url, requests):
+        monkeypatch.setenv("URL", url)
+        module(SHOP)
+        python("-c", "import app; list(map(app.main, app.NAMES))")
+        yield requests
+
+
+def unknown(*words):
+    names = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--json", *words).json
+    assert result["changed"] == 0
+    return {names[run]: why for run, why in result["unknown_runs"].items()}
+
+
+def test_a_tool_that_now_makes_another_side_effect_leaves_the_run_unknown_and_nothing_is_sent(received):
+    Path("app.py").write_text(Path("app.py").read_text() + "\nUNUSED = 1\n")
+    assert unknown() == {}
+    for old, new in (('"fee": 100', '"fee": 900'), ("ROUND_UP", "ROUND_DOWN"), ("False", "True"), ('"eu"', '"us"')):
+        edit_app(old, new)
+    doubts = unknown()
+    assert set(doubts) == {"another $.body.cents", "is sent another", "left out", "header account"}
+    assert {name: why for name, why in doubts.items() if name not in why or "--rerun" not in why} == {}
+    assert unknown("--trust-tools") == unknown("--no-sandbox") == {}
+    assert (len(received), sql("SELECT count() AS n FROM replays")) == (5, [{"n": 20}])
+
+
+PROGRAM = """
+import csv, sys, time, backtrail
+FEES = dict(csv.reader(open("fees.csv")))
+SEEN = []
+@backtrail.tool
+def fee(): return FEES["post"]
+@backtrail.tool
+def rate(): return vars(sys.modules["__main__"])["terms"]["rate"]
+@backtrail.tool
+def count(): return SEEN.append(1) or [len(SEEN), time.time()]
+terms = {"rate": 3}
+print(fee(), rate(), count(), count())
+"""
+
+
+def test_a_programs_tool_that_gives_another_result_or_names_an_edited_table_leaves_the_run_unknown():
+    def doubts(*words):
+        return list(
+            cli("gate", "--where", "true", "--json", *words, "--", sys.executable, "app.py")
+            .json["unknown_runs"]
+            .values()
+        )
+
+    Path("app.py").write_text(PROGRAM)
+    Path("fees.csv").write_text("post,1")
+    subprocess.run("git init -q && git add fees.csv", shell=True, check=True)
+    shell("record", "--no-try", "--", sys.executable, "app.py")
+    edit_app("print(", "print(1, ")
+    assert doubts() == []
+    edit_app('"rate": 3', '"rate": 4')
+    assert "tool rate now gives another result" in doubts()[0]
+    Path("fees.csv").write_text("post,2")
+    assert "the code of fee has changed" in doubts("--trust-tools")[0]
