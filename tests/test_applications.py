@@ -21,9 +21,11 @@ from backtrail.replay.matching.relocation import Relocation
 from infra.native import free_port
 from tests.replaying import (
     assert_program_replays,
+    assert_replays_in_full,
     edit_app,
     install,
     reasons,
+    record_app,
     record_program,
     replay_program,
     spooled,
@@ -652,3 +654,17 @@ def test_show_folds_reads_and_gives_a_step_whole():
     ]
     whole = cli("show", "latest", "--all").out
     assert ('2. TOOL_ACTION read {"path":"b"}' in whole, "+line 9\n" in whole) == (True, True)
+
+
+def test_a_run_that_searches_its_folder_does_not_find_backtrails(monkeypatch):
+    monkeypatch.setenv("BACKTRAIL_HOME", ".backtrail")
+    source = """
+    import os, pathlib
+    @backtrail.tool
+    def search(): return sorted(str(path) for path in pathlib.Path().rglob("*") if "pycache" not in str(path))
+    @backtrail.agent
+    def main(): return [[name for name in found if "backtrail" in name or "app" in name] for found in (search(), os.listdir())]
+    """
+    assert record_app(source) == [["app.py"], ["app.py"]]
+    assert Path(".backtrail").is_dir()
+    assert_replays_in_full([["app.py"], ["app.py"]])

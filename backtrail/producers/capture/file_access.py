@@ -85,6 +85,8 @@ def _call(access: Access, name: str, *, incidental: bool = False, effect: str = 
 def note_todays_status(replay: Replaying, path: str) -> None:
     """That a folder exists says little, and resolving any path asks about each folder on the way."""
     with entered(None):
+        if rules.portable(path) == os.environ.get("TZ"):  # which a replay sets, and libraries try as a path
+            return
         if not (rules.is_no_input(path) or is_temporary(path) or replay.is_in_scratch(path) or os.path.isdir(path)):
             replay.read_from_today(path)
 

@@ -29,6 +29,7 @@ from backtrail.producers.port.origins import is_importing, is_users_frame, origi
 from backtrail.producers.port.scope import context_scope, current, current_replay, entered, outside_run, process
 
 _MAX_ENTRIES: Final = 100_000
+_OUR_FOLDER: Final = ".backtrail"
 
 
 def _append(access: Access, opening: Callable[[], Any]) -> Any:
@@ -138,7 +139,16 @@ def _patch_folder(real: Function) -> Function:
 def _kinds_in(path: str) -> dict[str, str] | None:
     with os.scandir(path) as entries:
         kinds = {entry.name: kind_of(entry) for entry in islice(entries, _MAX_ENTRIES + 1)}
+    if not process.replays_an_older_run:
+        kinds.pop(_OUR_FOLDER, None)
     return kinds if len(kinds) <= _MAX_ENTRIES else None
+
+
+def _holds_our_folder(folder: Any) -> bool:
+    """An agent that searches its project would otherwise find its own recording, and the keys, and tell its model."""
+    if process.replays_an_older_run or not (current() and isinstance(folder, str | bytes | os.PathLike)):
+        return False
+    return bool(outside_run(os.path.isdir, os.path.join(os.fsdecode(folder), _OUR_FOLDER)))
 
 
 def _patch_listing(form: Callable[[Any, Mapping[str, str]], Any], real: Function) -> Function:
@@ -147,6 +157,8 @@ def _patch_listing(form: Callable[[Any, Mapping[str, str]], Any], real: Function
         access = access_to(folder)
         # Names can look like those of secrets, so they stand apart from their kinds, out of reach of the field rules.
         listed = access and observe(access, "list", partial(_listing, access.path))
+        if not listed and _holds_our_folder(folder):
+            listed = outside_run(_listing, os.fsdecode(folder))
         return form(folder, dict(zip(listed["names"], listed["kinds"], strict=True))) if listed else real(path)
 
     return captured

@@ -21,6 +21,7 @@ from backtrail.wording import counted
 
 _GRACE_S: Final = 10.0  # for which a visitor or a signal waits for a step that the code may no longer make
 _MIN_QUIET_S, _MAX_QUIET_S = 1.0, 5.0  # in which a program can finish what it was doing before its signal comes
+_MAX_PAUSE_S, _MAX_PAUSES_S = 2.0, 20.0  # between two visitors, and in all
 _MAX_WAIT_S: Final = 60.0  # beyond the original's own, for the server to listen
 
 
@@ -36,6 +37,7 @@ class Outsiders:
         writer = replay.graph.task.writer if replay.graph.task else ""
         self._workers_steps = [step for step in replay.steps if step.start.writer != writer and step.role != "file"]
         self._claims, self._unready_s = 0, self._active_s
+        self._paused_s: float | None = None  # in all; None until the first visitor has come
 
     def begin(self) -> None:
         if self._visitors or self._signals:
@@ -66,6 +68,13 @@ class Outsiders:
         task = self._replay.graph.task
         return max(call.start.time_us - task.time_us, 0) / 1e6 if task else 0.0
 
+    def _pause_before_s(self, opening: Step) -> float:
+        """A visitor who waited may have been waiting for work that is no step, such as the end of a background job."""
+        before = self._replay.graph.by_id.get(f"{opening.start.writer}:{opening.start.seq - 1}")
+        if before is None or self._paused_s is None:
+            return 0.0
+        return min((opening.start.time_us - before.time_us) / 1e6, _MAX_PAUSE_S, _MAX_PAUSES_S - self._paused_s)
+
     def _visit(self, opening: Step, idle_s: float) -> None:
         port = self._arguments(opening)["port"]
         if (address := own_servers.listening.get(port)) is None:
@@ -73,13 +82,15 @@ class Outsiders:
                 self._replay.miss(
                     diverged("never_made", f"the original served a visitor on port {port}; this run does not")
                 )
+        elif idle_s < (pause_s := self._pause_before_s(opening)):
+            return
         elif opening.end and (self._player.first_waiting() > opening.began_at or idle_s > _GRACE_S):
             is_version_6 = ":" in address[0]
             with socket.socket(socket.AF_INET6 if is_version_6 else socket.AF_INET) as visitor:
                 visitor.bind(("::1" if is_version_6 else "127.0.0.1", 0))
                 self._by_port[visitor.getsockname()[1]] = channel = self._player.play(opening.end.id)
                 self._visitors.popleft()
-                self._active_s = time.monotonic()
+                self._active_s, self._paused_s = time.monotonic(), (self._paused_s or 0.0) + pause_s
                 # Past the hook, which would take this for a connection that the program makes to itself.
                 if not socket.SocketType.connect_ex(visitor, address):
                     channel.attach(SOCKET, visitor.detach())
