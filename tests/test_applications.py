@@ -668,3 +668,17 @@ def test_a_run_that_searches_its_folder_does_not_find_backtrails(monkeypatch):
     assert record_app(source) == [["app.py"], ["app.py"]]
     assert Path(".backtrail").is_dir()
     assert_replays_in_full([["app.py"], ["app.py"]])
+
+
+def test_a_program_that_waits_for_every_thread_does_not_see_backtrails(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    source = """
+    import subprocess, sys
+    from threading import active_count, enumerate as threads
+    @backtrail.agent
+    def main():
+        subprocess.run([sys.executable, "-c", ""])
+        return [active_count(), [thread.name for thread in threads()]]
+    """
+    assert record_app(source) == [1, ["MainThread"]]
+    assert_replays_in_full([1, ["MainThread"]])

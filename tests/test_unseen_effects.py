@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.replaying import assert_replays_in_full, edit_app, reasons, record_app
-from tests.support import cli, http_server, python
+from tests.support import cli, http_server, python, sql
 
 SHOP = """
     import json, os, pathlib, queue, sqlite3, subprocess, tempfile, urllib.request
@@ -651,3 +651,26 @@ def test_a_file_with_an_opener_replays_in_full_and_its_mode_and_contents_are_com
         (change,) = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["changes"]
         assert change["after"][-1]["arguments"].get("to", "ho") in (0o644, "ho")
         edit_app(new, old)
+
+
+@pytest.mark.parametrize("decorator", ["", "@backtrail.tool"])
+def test_a_file_that_tempfile_names_and_that_stays_is_a_side_effect(decorator):
+    source = f"""
+    import pathlib, tempfile
+    {decorator}
+    def queue_refund(cents):
+        with tempfile.NamedTemporaryFile("w", dir="outbox", prefix="refund-", suffix="_eu.json", delete=False) as file:
+            file.write(str(cents))
+        pathlib.Path(tempfile.mkdtemp(dir="outbox"), "report").write_text("sent")
+        tempfile.NamedTemporaryFile(dir="outbox").close()
+    @backtrail.agent
+    def main(): queue_refund(5240)
+    """
+    Path("outbox").mkdir()
+    assert_replays_in_full(record_app(source))
+    assert sql("SELECT count() AS n FROM side_effects WHERE name = 'write'") == [{"n": 2}]
+    edit_app("str(cents)", "str(cents * 100)")
+    rerun = ["--rerun", "queue_refund"] if decorator else []
+    (change,) = cli("gate", "--where", "true", "--agent", "app:main", "--json", *rerun).json["changes"]
+    proposed = [effect["arguments"] for effect in change["after"] if effect["step"] is None]
+    assert proposed == [{"path": "outbox/refund-(drawn)_eu.json", "holds": "524000"}]

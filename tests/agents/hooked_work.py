@@ -258,6 +258,7 @@ def threads():
     thread = threading.Thread(target=charge, args=(1,))
     thread.start()
     thread.join()
+    assert threading.active_count()
     with ThreadPoolExecutor(1) as pool:
         return sorted(future.result() for future in as_completed([pool.submit(charge, n) for n in (2, 3)]))
 

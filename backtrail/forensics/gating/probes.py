@@ -14,7 +14,7 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, calls_inside, steps_of
 from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed, replay_each
-from backtrail.replay.plan import Effect, Observed, Plan
+from backtrail.replay.plan import Effect, Observed, Plan, Why
 from backtrail.schemas.keys import StreamKey
 
 # A tool that is run again reads today's clock, so it sends other dates and times.
@@ -33,9 +33,10 @@ def _began_afresh(graph: Lineage) -> bool:
 
 
 def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
-    """Empty if the release is the recorded one, or if the kernel would not hold a tool back."""
+    """Empty if the code and the files that it read are the recorded ones, or if the kernel would not hold a tool back."""
     graph, experiment = replayed.verified.graph, replayed.experiment
-    if not (experiment.report.release_changes and {NETWORK, PROGRAMS, WRITES} <= set(experiment.observed.sandbox)):
+    may_differ = experiment.report.release_changes or any(r.why is Why.READ_TODAYS for r in experiment.report.reasons)
+    if not (may_differ and {NETWORK, PROGRAMS, WRITES} <= set(experiment.observed.sandbox)):
         return []
     inside = calls_inside(graph)
 

@@ -177,7 +177,10 @@ class Connection:
         else:
             exchange.ticket, work = ticket, partial(self._relay, bytes(exchange.raw_request))
         if self._far_end:
-            outside_run(threading.Thread(target=outside_run, args=(work, self._far_end), daemon=True).start)
+            thread = threading.Thread(
+                target=outside_run, args=(work, self._far_end), name="backtrail-socket", daemon=True
+            )
+            outside_run(thread.start)
 
     def _serve(self, method: str, served: Served, reply: HttpReply, far_end: socket.socket) -> None:
         from backtrail.producers.capture import wire_http

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import PurePath
 from typing import Any, Final
 
@@ -15,6 +16,7 @@ from backtrail.producers.port.origins import Party, callers, module_of, party_of
 from backtrail.producers.port.scope import process
 
 _MAX_TEMPORARY: Final = 10_000
+_DRAWN_CHARS: Final = 8  # in a name that `tempfile` makes
 # The standard library opens many files for itself. These modules open only what their caller names.
 _READS_FOR_ITS_CALLER: Final = re.compile(
     r"(?:os|posixpath|genericpath|pathlib|glob|shutil|codecs|gzip|bz2|lzma|zipfile|tarfile|configparser|fileinput"
@@ -39,6 +41,8 @@ _HOOKS: Final = (
 _DRAFT: Final = re.compile(r"(?i)(?=.*\d\d).*\.(?:tmp|temp|part|partial)(?![a-z])")
 # What `tempfile` has made in this process, and whether a run did so outside any call, as its replay then does too.
 _temporary: dict[str, bool] = {}
+# Each is given the path, and the same without the characters that were drawn.
+told_of_temporaries: Final[list[Callable[[str, str], None]]] = []
 
 
 class _PoolThread(threading.local):
@@ -100,13 +104,16 @@ def begins_a_draft(path: str) -> bool:
 
 
 def remember_temporary_files(tempfile: Any) -> None:
-    def remembering(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def remembering(suffix_at: int, real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         made = real(*args, **kwargs)
         path, scope = os.path.abspath(os.fsdecode(made[1] if isinstance(made, tuple) else made)), outermost_scope()
         _remember(path)
+        suffix = os.fsdecode((args[suffix_at] if args[suffix_at:] else kwargs.get("suffix")) or "")
+        for listener in told_of_temporaries:
+            listener(path, f"{path.removesuffix(suffix)[:-_DRAWN_CHARS]}(drawn){suffix}")
         if scope and process.is_the_agent:
             record_temporary(scope, path)
         return made
 
-    intercept(tempfile._mkstemp_inner, remembering)
-    intercept(tempfile.mkdtemp, remembering)
+    intercept(tempfile._mkstemp_inner, partial(remembering, 2))
+    intercept(tempfile.mkdtemp, partial(remembering, 0))

@@ -7,12 +7,14 @@ import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from types import FunctionType
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
 from backtrail.producers.capture.file_askers import pool_thread, reader
 from backtrail.producers.capture.uncaptured import use_uncaptured
 from backtrail.producers.hooking.guard import contained, hooks_caller
+from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.gateway import Lane, Scope
@@ -132,7 +134,19 @@ def _create_task(create_task: Function) -> Function:
 
 
 def _patch_threads(module: Any) -> None:
+    """A program may wait for every thread that it can see, and Backtrail's own never end."""
+
+    def without_ours(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return [thread for thread in real(*args, **kwargs) if not thread.name.startswith("backtrail-")]
+
+    def counted(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        real(*args, **kwargs)
+        return len(module.enumerate())
+
     replace(module.Thread, "start")(_start_thread)
+    if type(module.enumerate) is type(module.active_count) is FunctionType:
+        intercept(module.enumerate, without_ours)
+        intercept(module.active_count, counted)
 
 
 def _patch_thread_executor(module: Any) -> None:

@@ -8,17 +8,19 @@ import builtins
 import io
 import os
 import stat
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from hashlib import sha256
+from itertools import islice
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.producers.capture import file_rules as rules
-from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, writer
+from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, told_of_temporaries, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
 from backtrail.producers.capture.stamped_files import without_stamps
 from backtrail.producers.capture.uncaptured import notice
@@ -26,10 +28,11 @@ from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
+from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import FileChange, Live, Scope, ToolCall
-from backtrail.producers.port.origins import Party, is_importing
+from backtrail.producers.port.origins import Party, is_importing, origin
 from backtrail.producers.port.scope import context_scope, current, entered, outside_run, process
-from backtrail.schemas.bodies import RETURNED
+from backtrail.schemas.bodies import OBSERVED, RETURNED
 
 _MAX_CHANGES: Final = 5000  # of one run
 _MAX_TEXT_BYTES: Final = 256 * 1024  # larger contents are noted by their hash
@@ -72,6 +75,28 @@ def _absolute(file: Any) -> str:
 def _note_if_left(draft: _Target) -> None:
     if outside_run(os.path.lexists, draft.path):
         draft.note("contents", **_on_disk(draft))
+
+
+def _note_if_kept(scope: Scope, path: str, lasting: str) -> None:
+    with entered(None):
+        inner = (os.path.join(parent, each) for parent, _, names in os.walk(path) for each in names)
+        files = [path] if os.path.isfile(path) else sorted(islice(inner, _MAX_CHANGES))
+    for file in files:
+        named = _Target(scope, lasting + file.removeprefix(path), is_users=True, was="")
+        cross(
+            scope, ToolCall("write", {"path": rules.portable(named.path)}, role="file", effect=OBSERVED), lambda: None
+        )
+        named.note("contents", **_on_disk(named._replace(path=file)))
+
+
+def _saw_temporary(path: str, lasting: str) -> None:
+    """`tempfile` is also how a file that is to stay gets a name of its own, as in an outbox."""
+    scope, folder = current(), os.path.dirname(path)
+    if scope is None or process.replays_an_older_run or is_importing() or origin().library:
+        return
+    is_the_systems = folder == os.path.abspath(outside_run(sys.modules["tempfile"].gettempdir))
+    if not (is_the_systems or is_temporary(folder) or rules.is_no_input(path)):
+        scope.gateway.memo.at_end[path] = partial(_note_if_kept, scope, path, lasting)
 
 
 def _target(file: Any, *, is_made_anew: bool = False) -> _Target | None:
@@ -294,6 +319,7 @@ def _number(_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
 
 
 def _patch(_: Any) -> None:
+    told_of_temporaries.append(_saw_temporary)
     replace_builtin(io, "open", _patch_open)
     vars(builtins)["open"] = vars(io)["open"]
     replace_builtin(os, "open", _patch_descriptor)

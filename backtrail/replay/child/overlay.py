@@ -5,10 +5,12 @@ It works beneath Python's file functions, so native code does not see it. The ke
 
 import builtins
 import errno
+import inspect
 import io
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -235,6 +237,10 @@ class Overlay:
         replace_builtin(os, "rmdir", partial(self._mapping, [self._to_remove_folder], removes=True))
         for name in ("rename", "replace"):
             replace_builtin(os, name, partial(self._mapping, [self._to_move, self._to_move], removes=True))
+        # A temporary file's closer took `os.unlink` for a default, as `tempfile` was imported.
+        for method in filter(inspect.isfunction, vars(vars(tempfile)["_TemporaryFileCloser"]).values()):
+            defaults = (os.unlink if getattr(d, "__name__", "") == "unlink" else d for d in method.__defaults__ or ())
+            method.__defaults__ = tuple(defaults)
         # Its other way of removing a tree works by descriptors, which lead to the real folders.
         vars(shutil).update(_use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
 

@@ -103,7 +103,9 @@ class Player:
 
     def start(self) -> None:
         if self._thread is None or not self._thread.is_alive():  # as after a fork
-            self._thread = threading.Thread(target=outside_run, args=(self._keep_playing,), daemon=True)
+            self._thread = threading.Thread(
+                target=outside_run, args=(self._keep_playing,), name="backtrail-player", daemon=True
+            )
             outside_run(self._thread.start)
 
     def _keep_playing(self) -> None:

@@ -187,9 +187,15 @@ class Session:
         self._observed.release = sha256(document).hexdigest() if document else name if is_sha256(name) else ""
         self._observed.release_document = (document or b"").decode()
 
+    def _note_what_is_left(self) -> None:
+        """A file that the run leaves behind is a side effect, which the original may not have made."""
+        with suppress(ReplayStopped):
+            self.gateway.memo.end()
+
     def _ended(self, ending: str, value: Any) -> None:
         if not self.gateway.has_stopped:
-            self.gateway.memo.end()
+            self._note_what_is_left()
+        if not self.gateway.has_stopped:
             self._outcome = None if value is NO_VALUE else value
             self._observed.ending, self._observed.has_outcome = ending, value is not NO_VALUE
             self._observed.outcome = None if value is NO_VALUE else orjson.loads(self.gateway.encoded(value))
@@ -333,7 +339,7 @@ class Session:
         for name in sorted(gateway.restorer.substituted):
             gateway.assume(f"{name} is not loaded, so a look-alike stood in for it", degrades=True)
         if self._plan.mode == "logical":
-            gateway.memo.end()
+            self._note_what_is_left()
             with reading_for_backtrail():  # the source of tools
                 self._compare_with_the_recording()
         if gateway.overlay:
