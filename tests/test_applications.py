@@ -204,7 +204,8 @@ def health():
     return "well"
 
 @app.post("/ask")
-def answer(question: dict):
+def answer(question: dict, request: fastapi.Request):
+    assert request.headers["x-api-key"] == "Bearer " + __import__("os").environ["SHOP_API_KEY"]
     own = urllib.request.urlopen(f"http://127.0.0.1:{port}/health").read().decode()
     print(said := ask(f"{question['text']} {own}")["content"], flush=True)
     return "Answer: " + said
@@ -233,10 +234,12 @@ def test_a_server_replays_its_visitors_and_the_signal_that_ended_it_in_a_network
     port = free_port()
     command = [sys.executable, "app.py", str(port), loop]
     record = [sys.executable, "-m", "backtrail", "record", "--no-try", "--", *command]
-    with subprocess.Popen(record, env=os.environ | env, stdout=-1, text=True, start_new_session=True) as server:
+    keyed = os.environ | env | {"SHOP_API_KEY": "the-servers-own-key"}
+    with subprocess.Popen(record, env=keyed, stdout=-1, text=True, start_new_session=True) as server:
         try:
             eventually(lambda: is_up(port))
             headers = {"content-type": "application/json", "authorization": "Bearer a-visitors-own-token"}
+            headers["x-api-key"] = "Bearer the-servers-own-key"
             urllib.request.urlopen(
                 urllib.request.Request(f"http://127.0.0.1:{port}/ask", b'{"text": "Hi"}', headers)
             ).read()
@@ -247,7 +250,7 @@ def test_a_server_replays_its_visitors_and_the_signal_that_ended_it_in_a_network
             os.killpg(server.pid, ending) if ending == signal.SIGINT else server.terminate()
         printed = server.communicate()[0]
     assert printed == 'Hi "well"\nover a WebSocket\n'
-    assert b"a-visitors-own-token" not in spooled()
+    assert [key for key in (b"a-visitors-own-token", b"the-servers-own-key") if key in spooled()] == []
     assert '> POST /ask {"text": "Hi"}' in cli("show", "latest").out
     assert reasons(assert_program_replays(printed, *command, env=env), "effect_not_compared") == []
     edit_app("Answer: ", "Reply: ")

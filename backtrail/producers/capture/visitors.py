@@ -1,8 +1,11 @@
 """A connection from outside to a whole program's own server. What the visitor sends is an input of the run."""
 
+import os
+import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Final
 
 from backtrail.evidence.channels import SOCKET, VISITOR
 from backtrail.producers.capture.transcript import Transcript
@@ -10,7 +13,25 @@ from backtrail.producers.capture.wire_messages import PING, PONG, Frames, HttpMe
 from backtrail.producers.port.boundary import open_call
 from backtrail.producers.port.channel import Channel, Message, PlayedChannel
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
+from backtrail.producers.redaction.secret_names import is_secret_variable
 from backtrail.schemas.bodies import RETURNED
+
+_VARIABLE: Final = re.compile(r"\[REDACTED:(\w{1,80}):[0-9a-f]{12}\]$")
+
+
+def _with_headers(message: Message, value_of: Callable[[str, str], str]) -> Message:
+    if not message.head:
+        return message
+    return message._replace(head={**message.head, "headers": [(n, value_of(n, v)) for n, v in message.head["headers"]]})
+
+
+def with_todays_keys(message: Message) -> Message:
+    """A variable that is now unset has a stand-in, which the server holds too."""
+
+    def key(found: re.Match[str]) -> str:
+        return os.environ.get(found[1], found[0]) if is_secret_variable(found[1]) else found[0]
+
+    return _with_headers(message, lambda _, value: _VARIABLE.sub(key, value))
 
 
 class Visitor:
@@ -32,11 +53,16 @@ class Visitor:
                 self._channel = Transcript(ticket.inner, changes_nothing=True)
         return self._channel
 
+    def _hidden(self, name: str, value: str) -> str:
+        """A server's own key goes by the variable that holds it, so that a replay's visitor can bring today's."""
+        redactor, (scheme, space, key) = self._scope.gateway.redactor, value.rpartition(" ")
+        if (hidden := redactor.header(name, value)) != value and scheme.lower() in ("", "bearer", "token"):
+            for variable in (each for each, held in os.environ.items() if held == key and is_secret_variable(each)):
+                return scheme + space + redactor.placeholder(key, variable)
+        return hidden
+
     def _without_secrets(self, message: Message) -> Message:
-        if not message.head:
-            return message
-        hide = self._scope.gateway.redactor.header
-        return message._replace(head={**message.head, "headers": [(n, hide(n, v)) for n, v in message.head["headers"]]})
+        return _with_headers(message, self._hidden)
 
     def received(self, data: bytes) -> None:
         for message in self._incoming.feed(data) if data else ():

@@ -294,9 +294,10 @@ class PlayedChannel:
     def _wire(self, message: Message) -> bytes:
         if message.frame in (LINES, LITTLE_ENDIAN, BIG_ENDIAN):
             return with_its_length(message.data, message.frame) if message.frame else message.data
-        from backtrail.producers.capture.wire_messages import wire_form  # few runs need its libraries
+        from backtrail.producers.capture.visitors import with_todays_keys  # few runs need their libraries
+        from backtrail.producers.capture.wire_messages import wire_form
 
-        return wire_form(message, is_from_a_client=self.is_a_visitors)
+        return wire_form(with_todays_keys(message), is_from_a_client=self.is_a_visitors)
 
     def give(self, item: Item) -> None:
         if item.name == channels.RECEIVE:
