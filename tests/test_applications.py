@@ -664,7 +664,9 @@ def test_a_run_that_searches_its_folder_does_not_find_backtrails(monkeypatch):
     source = """
     import os, pathlib
     @backtrail.tool
-    def search(): return sorted(str(path) for path in pathlib.Path().rglob("*") if "pycache" not in str(path))
+    def search():
+        assert all(isinstance(entry, os.DirEntry) for entry in os.scandir())
+        return sorted(str(path) for path in pathlib.Path().rglob("*") if "pycache" not in str(path))
     @backtrail.agent
     def main(): return [[name for name in found if "backtrail" in name or "app" in name] for found in (search(), os.listdir())]
     """

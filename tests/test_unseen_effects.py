@@ -506,6 +506,9 @@ def test_a_frameworks_tool_is_held_to_its_validator_and_its_context(module):
     WORK = {
         "code of pay": lambda: StructuredTool.from_function(pay, args_schema=Refund).invoke({}),
         "context": lambda: StructuredTool.from_function(ship).invoke({}, {"configurable": {"dry_run": DRY_RUN}}),
+        "same context": lambda: [
+            StructuredTool.from_function(ship).invoke({}, {"configurable": {"dry_run": each}}) for each in (0, DRY_RUN)
+        ],
     }
     @backtrail.agent(session=lambda name: name)
     def main(name): WORK[name]()
@@ -516,7 +519,7 @@ def test_a_frameworks_tool_is_held_to_its_validator_and_its_context(module):
     edit_app("DRY_RUN = True", "DRY_RUN = False")
     names = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
     unknown = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"]
-    assert [names[run] in why for run, why in unknown.items()] == [True, True], unknown
+    assert [names[run] in why for run, why in unknown.items()] == [True, True, True], unknown
 
 
 BY_NAME = """

@@ -51,6 +51,13 @@ class Scan:
     def __init__(self, folder: Any, kinds: Mapping[str, str]) -> None:
         self._entries = iter([Entry(os.fspath(folder), name, kind) for name, kind in kinds.items()])
 
+    @classmethod
+    def of(cls, entries: Sequence[Any]) -> Self:
+        """These very entries."""
+        scan = cls("", {})
+        scan._entries = iter(entries)
+        return scan
+
     def __iter__(self) -> Self:
         return self
 

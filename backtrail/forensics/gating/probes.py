@@ -46,7 +46,8 @@ def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
     def is_worth_running(tool: Step) -> bool:
         """A program inside it would end the probe."""
         calls = calls_within(tool)
-        return (_began_afresh(graph) or any(c.effect for c in calls)) and all(c.role != "program" for c in calls)
+        is_an_effect = tool.name in plan.known_effects or any(call.effect for call in (tool, *calls))
+        return (is_an_effect or _began_afresh(graph)) and all(call.role != "program" for call in calls)
 
     tools = [step for step in steps_of(graph) if step.role == "tool"]
     names = {tool.name for tool in tools if is_worth_running(tool)}

@@ -96,6 +96,8 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
         if call.context is not None and not run.memo.counts[_CONTEXTS]:  # later on, it holds what tools have put there
             run.memo.counts[_CONTEXTS] += 1
             found["context"] = plain_data_in(call.context, with_fields=True)
+        elif call.context_is_its_own:
+            found["context"] = plain_data_in({n: v for n, v in call.context.items() if type(v) not in (dict, list)})
         if call.role in ("tool", "program") and (files := _temporary_files(run, call)):
             found["temporary files"] = files
         return found | circumstances_within_a_tool(run, call)

@@ -157,9 +157,12 @@ def _patch_listing(form: Callable[[Any, Mapping[str, str]], Any], real: Function
         access = access_to(folder)
         # Names can look like those of secrets, so they stand apart from their kinds, out of reach of the field rules.
         listed = access and observe(access, "list", partial(_listing, access.path))
-        if not listed and _holds_our_folder(folder):
-            listed = outside_run(_listing, os.fsdecode(folder))
-        return form(folder, dict(zip(listed["names"], listed["kinds"], strict=True))) if listed else real(path)
+        if listed:
+            return form(folder, dict(zip(listed["names"], listed["kinds"], strict=True)))
+        if not _holds_our_folder(folder):
+            return real(path)
+        entries = [each for each in real(path) if os.fsdecode(getattr(each, "name", each)) != _OUR_FOLDER]
+        return Scan.of(entries) if form is Scan else entries
 
     return captured
 

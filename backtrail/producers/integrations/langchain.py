@@ -25,7 +25,8 @@ def patch(module: Any) -> None:
         function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
         call = framework_call(tool.name, arguments, options.get("tool_call_id"), function=function)
         validator = tool.args_schema if isinstance(tool.args_schema, type) else None
-        return call._replace(holder=tool, validator=validator, context=_configured(options.get("config") or {}))
+        context = _configured(options.get("config") or {})
+        return call._replace(holder=tool, validator=validator, context=context, context_is_its_own=bool(context))
 
     def as_output(tool: Any, value: Any, options: dict[str, Any]) -> Any:
         """An override or a double gives what the tool's function would, and the framework expects a message."""

@@ -16,12 +16,12 @@ def patch(module: Any) -> None:
     result_type = tools._FunctionToolInvocationResult
 
     def wrap(invoke: Function) -> Function:
-        async def captured(*, function_tool: Any, context: Any, arguments: str) -> Any:
+        async def captured(*, function_tool: Any, context: Any, arguments: str, **more: Any) -> Any:
             if (scope := tool_scope()) is None:
-                return await invoke(function_tool=function_tool, context=context, arguments=arguments)
+                return await invoke(function_tool=function_tool, context=context, arguments=arguments, **more)
 
             async def run() -> Any:
-                result = await invoke(function_tool=function_tool, context=context, arguments=arguments)
+                result = await invoke(function_tool=function_tool, context=context, arguments=arguments, **more)
                 return result if result.is_sdk_generated_error else result.output
 
             named = parse(arguments.encode("utf-8", "replace")) or arguments or {}
@@ -39,7 +39,7 @@ def patch(module: Any) -> None:
 
 INTEGRATION: Final = Integration(
     name="openai_agents",
-    versions="openai-agents 0.28",
+    versions="openai-agents 0.28 to 0.30",
     is_in_version_1=True,
     patches={"agents.run_internal.tool_execution": patch},
     stamped_types=["agents."],
