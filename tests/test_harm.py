@@ -3,6 +3,7 @@
 import base64
 import csv
 import functools
+import gzip
 import io
 import json
 import os
@@ -288,6 +289,7 @@ def test_a_value_is_followed_into_a_key_a_header_and_the_rows_that_a_library_wri
             "key": run_of(lambda: act("pay", split={account(): "all"})),
             "header": run_of(lambda: httpx.post(url, json={"order": "ORD-1001"}, headers={"Account": account()})),
             "part": run_of(lambda: httpx.post(url, json={"order": "ORD-1001"}, headers={"Account": account()[2:]})),
+            "gzip": run_of(lambda: httpx.post(url, content=gzip.compress(account().encode(), mtime=0))),
             "rows": run_of(lambda: store(account())),
             "table": run_of(lambda: pandas.DataFrame({"to": [account()]}).to_csv("payouts.csv")),
             "parquet": run_of(lambda: pandas.DataFrame({"to": [account()]}).to_parquet("payouts.parquet")),
@@ -298,6 +300,7 @@ def test_a_value_is_followed_into_a_key_a_header_and_the_rows_that_a_library_wri
         "key": HARMED,
         "header": HARMED,
         "part": LOST,
+        "gzip": LOST,
         "rows": (None, "effect_not_declared"),
         "table": (None, "effect_not_declared"),
         "parquet": LOST,

@@ -24,6 +24,8 @@ SHOP = """
     def stamp(): post(key=str(uuid.uuid4()), at=int(time.time()), note=f"sent {datetime.datetime.now():%Y-%m-%d %H:%M:%S}")
     @backtrail.tool(effect=True)
     def pay(): given("is_live") and post(order=2)
+    @backtrail.tool(effect=True)
+    def credit(): requests.get(f"{os.environ['URL']}/{given('headers')['Account']}"); post(order=3)
     def with_state(tool, **values):
         vars(state).clear()
         vars(state).update(values)
@@ -37,9 +39,10 @@ SHOP = """
         if name == "left out": with_state(ship, **TERMS["ship"])
         if name == "header account": with_state(ship, **TERMS["account"])
         if name == "new side effect": with_state(pay, is_live=TERMS["ship"]["is_dry"])
+        if name == "inside a tool": with_state(credit, **TERMS["account"])
         if name == "harmless": with_state(stamp)
     TERMS = {"refund": {"fee": 100}, "ship": {"is_dry": False}, "account": {"headers": {"Account": "eu"}}}
-    NAMES = ["another $.body.cents", "is sent another", "left out", "header account", "new side effect", "harmless"]
+    NAMES = ["another $.body.cents", "is sent another", "left out", "header account", "new side effect", "inside a tool", "harmless"]
 """
 
 
@@ -65,10 +68,17 @@ def test_a_tool_that_now_makes_another_side_effect_leaves_the_run_unknown_and_no
     for old, new in (('"fee": 100', '"fee": 900'), ("ROUND_UP", "ROUND_DOWN"), ("False", "True"), ('"eu"', '"us"')):
         edit_app(old, new)
     doubts = unknown()
-    assert set(doubts) == {"another $.body.cents", "is sent another", "left out", "header account", "new side effect"}
+    assert set(doubts) == {
+        "another $.body.cents",
+        "is sent another",
+        "left out",
+        "header account",
+        "new side effect",
+        "inside a tool",
+    }
     assert {name: why for name, why in doubts.items() if name not in why or "--rerun" not in why} == {}
     assert unknown("--trust-tools") == unknown("--no-sandbox") == {}
-    assert (len(received), sql("SELECT count() AS n FROM replays")) == (5, [{"n": 24}])
+    assert (len(received), sql("SELECT count() AS n FROM replays")) == (7, [{"n": 28}])
 
 
 PROGRAM = """

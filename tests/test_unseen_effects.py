@@ -502,8 +502,15 @@ def test_a_frameworks_tool_is_held_to_its_validator_and_its_context(module):
         currency: str = "usd"
     def pay(currency): "Pay."
     def ship(): "Ship."
+    from typing import Annotated
+    from langchain_core.tools import InjectedToolArg
+    def credit(account: Annotated[dict, InjectedToolArg]):
+        "Credit."
+        return account["id"]
     DRY_RUN = True
     WORK = {
+        "injected account": lambda: StructuredTool.from_function(credit).invoke({"account": {"id": DRY_RUN}}),
+        "harmless": lambda: StructuredTool.from_function(credit).invoke({"account": {"id": 1, "other": DRY_RUN}}),
         "code of pay": lambda: StructuredTool.from_function(pay, args_schema=Refund).invoke({}),
         "context": lambda: StructuredTool.from_function(ship).invoke({}, {"configurable": {"dry_run": DRY_RUN}}),
         "same context": lambda: [
@@ -519,7 +526,7 @@ def test_a_frameworks_tool_is_held_to_its_validator_and_its_context(module):
     edit_app("DRY_RUN = True", "DRY_RUN = False")
     names = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
     unknown = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"]
-    assert [names[run] in why for run, why in unknown.items()] == [True, True, True], unknown
+    assert [names[run] in why for run, why in unknown.items()] == [True] * 4, unknown
 
 
 BY_NAME = """

@@ -22,6 +22,7 @@ _DATE: Final = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{2,4}")
 _PART_OF_A_DATE: Final = re.compile(
     r"(?i)\d|day\b|tomorrow|week|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)"
 )
+_NO_TEXT: Final = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]")  # as in a compressed body, which may hold anything
 _LOOKS_ENCODED: Final = re.compile(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}")
 
 
@@ -127,7 +128,7 @@ def may_be_derived(value: Scalar, wrong: Sequence[Scalar], *, is_from_a_model: b
 
     It is false only for a small number or a short plain text that has nothing in common with the wrong values.
     """
-    if isinstance(value, bool) or _shares_a_word(value, wrong):
+    if isinstance(value, bool) or _NO_TEXT.search(str(value)) or _shares_a_word(value, wrong):
         return True
     number, wrong_is_an_amount = number_of(value), any(number_of(each) is not None for each in wrong)
     if number is not None:

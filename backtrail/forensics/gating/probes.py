@@ -10,11 +10,12 @@ from typing import Final
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.contents import leaves, spelled
+from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, calls_inside, steps_of
 from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed, replay_each
-from backtrail.replay.plan import Effect, Observed, Plan, Why
+from backtrail.replay.plan import Divergence, Effect, Observed, Plan, Why
 from backtrail.schemas.keys import StreamKey
 
 # A tool that is run again reads today's clock, so it sends other dates and times.
@@ -46,7 +47,8 @@ def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
     def is_worth_running(tool: Step) -> bool:
         """A program inside it would end the probe."""
         calls = calls_within(tool)
-        is_an_effect = tool.name in plan.known_effects or any(call.effect for call in (tool, *calls))
+        may_be_one = tool.name in plan.known_effects or sounds_like_an_effect(tool.name)
+        is_an_effect = may_be_one or any(call.effect for call in (tool, *calls))
         return (is_an_effect or _began_afresh(graph)) and all(call.role != "program" for call in calls)
 
     tools = [step for step in steps_of(graph) if step.role == "tool"]
@@ -59,17 +61,21 @@ def _values_of(effect: Effect | None) -> dict[str, str]:
     return {spelled(path): _TIME.sub("", str(value)) for path, value in found}
 
 
-def _other_results(observed: Observed) -> Iterator[Finding]:
-    """A tool that now raises more likely lacks something that production has."""
-    for found in observed.differences:
-        then, now = (_TIME.sub("", "".join(t for c, t in found.words if c != other)) for other in ("added", "removed"))
-        if found.kind == "observation" and then != now and found.step not in observed.tools_that_failed:
-            yield found.message, now
+def _beyond_times(found: Divergence) -> Iterator[Finding]:
+    then, now = (_TIME.sub("", "".join(t for c, t in found.words if c != other)) for other in ("added", "removed"))
+    yield from [(found.message, now)] if then != now else ()
 
 
 def _findings(graph: Lineage, observed: Observed) -> Iterator[Finding]:
     yield from observed.other_circumstances.items()
-    yield from _other_results(observed) if _began_afresh(graph) else ()
+    for found in observed.differences if _began_afresh(graph) else ():
+        # A tool that now raises more likely lacks something that production has.
+        if found.kind == "observation" and found.step not in observed.tools_that_failed:
+            yield from _beyond_times(found)
+    # A read that the original never made may only be filling a cache. One that it made otherwise is a change.
+    is_stopped_at_a_read = observed.stopped_inside and not observed.stopped_at_effect
+    if is_stopped_at_a_read and observed.stopped and observed.stopped.kind == "changed":
+        yield from _beyond_times(observed.stopped)
     gone = list(observed.effects_left_out)
     for new in (effect for effect in observed.effects if effect.proposed):
         if old := next((effect for effect in gone if effect.name == new.name), None):

@@ -20,7 +20,7 @@ from backtrail.producers.capture.tool_variables import plain_data_in, variables_
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
 from backtrail.producers.redaction.secret_names import is_secret_header, is_secret_variable
-from backtrail.producers.release.helpers import reach_of, set_up_for
+from backtrail.producers.release.helpers import Reach, reach_of, set_up_for
 from backtrail.producers.release.within_reach import code_within
 from backtrail.schemas.keys import short_hash
 
@@ -77,6 +77,12 @@ def _folder(run: Gateway) -> str:
     return ""
 
 
+def _as_far_as_named(value: Any, reach: Reach) -> Any:
+    """Of a whole state, only the members that the tool's code names."""
+    data, names = plain_data_in(value, with_fields=True), reach.texts | reach.attributes
+    return {name: item for name, item in data.items() if name in names} if isinstance(data, dict) else data
+
+
 def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
     """Of a call that the agent makes outside any other. A value of None is not known, and is not compared."""
     found: dict[str, Any] = {}
@@ -93,6 +99,7 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
                 }:
                     found[SET_UP] = set_up
             found |= {f"value of {name}": value for name, value in variables_read_by(call.function, reach).items()}
+            found |= {f"injected {name}": _as_far_as_named(value, reach) for name, value in call.injected.items()}
         if call.context is not None and not run.memo.counts[_CONTEXTS]:  # later on, it holds what tools have put there
             run.memo.counts[_CONTEXTS] += 1
             found["context"] = plain_data_in(call.context, with_fields=True)

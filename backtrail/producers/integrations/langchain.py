@@ -10,6 +10,7 @@ from backtrail.producers.port.boundary import through, through_async, tool_scope
 from backtrail.producers.port.functions import framework_call
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.port.scope import current_replay, process
+from backtrail.producers.redaction.secret_names import is_secret_name
 
 # What LangGraph itself puts into a run's configuration, and the ids that say whose run it is.
 _NOT_A_SETTING: Final = re.compile(r"__|checkpoint_|(?:thread|run)_id$")
@@ -19,6 +20,15 @@ def _configured(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.get("configurable", {}).items() if not _NOT_A_SETTING.match(name)}
 
 
+def _injected(given: Any, asked: Any) -> dict[str, Any]:
+    """A `ToolRuntime` stands for the state and the context that it holds."""
+    found: dict[str, Any] = {}
+    for name in given.keys() - asked.keys() if isinstance(given, dict) else ():
+        is_a_runtime = type(value := given[name]).__name__ == "ToolRuntime"
+        found |= {"state": value.state, "context": value.context} if is_a_runtime else {name: value}
+    return {name: found[name] for name in sorted(found) if not (is_secret_name(name) or name.endswith("call_id"))}
+
+
 def patch(module: Any) -> None:
     def describe(tool: Any, given: Any, options: dict[str, Any]) -> ToolCall:
         arguments = tool._filter_injected_args(given) if isinstance(given, dict) else given
@@ -26,7 +36,8 @@ def patch(module: Any) -> None:
         call = framework_call(tool.name, arguments, options.get("tool_call_id"), function=function)
         validator = tool.args_schema if isinstance(tool.args_schema, type) else None
         context = _configured(options.get("config") or {})
-        return call._replace(holder=tool, validator=validator, context=context, context_is_its_own=bool(context))
+        call = call._replace(holder=tool, validator=validator, injected=_injected(given, arguments))
+        return call._replace(context=context, context_is_its_own=bool(context))
 
     def as_output(tool: Any, value: Any, options: dict[str, Any]) -> Any:
         """An override or a double gives what the tool's function would, and the framework expects a message."""

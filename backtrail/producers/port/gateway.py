@@ -116,6 +116,7 @@ class ToolCall(NamedTuple):
     holder: Any = None  # the object, if that function is a method
     validator: type | None = None  # the class with which a framework checks and fills in the arguments
     context: Any = None  # what a framework gives the tool beside the model's arguments
+    injected: Mapping[str, Any] = {}  # by name, the arguments that a framework adds to those that the model asked for
     context_is_its_own: bool = False  # it is a dictionary that was made for this one call
     lane: Lane | None = None  # that made the call, if it is recorded later and perhaps by another
     circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`

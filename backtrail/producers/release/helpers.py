@@ -73,7 +73,7 @@ class Reach(NamedTuple):
     attributes: frozenset[str]  # the names that follow a dot anywhere in that code
     marks: frozenset[object]  # of the libraries and objects that it names; see `set_up.marks_of`
     loads_code_by_name: bool  # so its source does not say which modules it rests on
-    file_names: frozenset[str]  # the last part of each path that it may name
+    texts: frozenset[str]  # that stand in it, each from its last slash, so that a path gives a file's name
     sought: Sought  # what it uses on objects that its source does not lead to
     makers: frozenset[str] = frozenset()  # the names of the class or the functions that the tool is defined in
 
@@ -301,7 +301,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
             if not isinstance(getattr(node, "ctx", None), ast.Store)
             for mark in marks_of(value_of(vars(sys.modules[each.module]), node))
         ),
-        file_names=names_of_files(nodes),
+        texts=names_of_files(nodes),
         sought=sought_by({each.node: each.module for each in found if each.is_followed}),
         loads_code_by_name=any(
             last_name(each) in _LOADERS

@@ -137,7 +137,7 @@ class UnseenEffects:
         edited = set(
             map(os.path.basename, self._replay.observed.changed_files)
         )  # such as a table that is read at import
-        changed |= {name for name, reach in self._reaches.items() if reach.file_names & edited}
+        changed |= {name for name, reach in self._reaches.items() if reach.texts & edited}
         inside = calls_inside(self._replay.graph) if self._were_recorded else {}
         served = (step for step in self._replay.steps if step.start.id in inside and step.name in self.helpers)
         return changed | {step.name for step in served if any(map(self._is_edited, inside[step.start.id]))}
