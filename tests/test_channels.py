@@ -185,7 +185,8 @@ CHILD = """
 import json, os, sys, urllib.request
 body = json.dumps({"model": "gpt-4o", "messages": [{"role": "user", "content": sys.argv[1]}]}).encode()
 headers = {"authorization": "Bearer " + os.environ["CREDENTIAL"]}
-print(urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)).status)
+response = urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers))
+print(response.read() and response.status)
 """
 PARENT = """
 import subprocess, sys

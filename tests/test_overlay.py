@@ -6,6 +6,7 @@ import io
 import os
 import random
 import shutil
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,8 +29,13 @@ def lay_out(folder):
 @contextmanager
 def overlaid(scratch, passed_through=()):
     """Yields the overlay, and the real files whose contents it said were read."""
-    todays = []
-    overlay = Overlay(str(scratch), [str(path) for path in passed_through], todays.append)
+    todays, own_thread = [], threading.get_ident()
+
+    def report(path):
+        if threading.get_ident() == own_thread:  # an earlier test's shipper may still be at work
+            todays.append(path)
+
+    overlay = Overlay(str(scratch), [str(path) for path in passed_through], report)
     before = [(module, dict(vars(module))) for module in (builtins, io, os, shutil)]
     try:
         overlay.install()

@@ -137,7 +137,8 @@ def recorders_functions():
 
 def failing_in(code):
     def see(frame, *_):
-        if frame.f_code is code and not faults:
+        # A thread that an earlier trial started keeps that trial's tracer, and must not use up this one's fault.
+        if frame.f_code is code and not faults and threading.gettrace() is see:
             raise_fault()
 
     return on_each_call(see)

@@ -56,6 +56,10 @@ def _make_folders(path: str) -> None:
             _mkdir(path)
 
 
+def _unlink(path: str) -> None:
+    os.unlink(path)
+
+
 class Overlay:
     def __init__(self, root: str, passed_through: Sequence[str], read_from_today: Callable[[str], None]) -> None:
         """`read_from_today` is told when the agent opens a copy that holds what the real file holds now."""
@@ -239,7 +243,7 @@ class Overlay:
             replace_builtin(os, name, partial(self._mapping, [self._to_move, self._to_move], removes=True))
         # A temporary file's closer took `os.unlink` for a default, as `tempfile` was imported.
         for method in filter(inspect.isfunction, vars(vars(tempfile)["_TemporaryFileCloser"]).values()):
-            defaults = (os.unlink if getattr(d, "__name__", "") == "unlink" else d for d in method.__defaults__ or ())
+            defaults = (_unlink if getattr(d, "__name__", "") == "unlink" else d for d in method.__defaults__ or ())
             method.__defaults__ = tuple(defaults)
         # Its other way of removing a tree works by descriptors, which lead to the real folders.
         vars(shutil).update(_use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
