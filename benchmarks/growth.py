@@ -54,7 +54,9 @@ _NOISE: Final = Usage(cpu_s=0.15, peak_mb=10)  # less than this, added to the sm
 
 def _usage_at(bench: Bench, size: Size) -> dict[str, Usage]:
     (folder := bench.folder / "-".join(map(str, size))).mkdir()
-    environment = bench.environment(BACKTRAIL_HOME=str(folder / "home"))
+    environment = bench.environment(
+        BACKTRAIL_HOME=str(folder / "home"), BACKTRAIL_RETENTION='[{"after_days": 30, "tier": 0}]'
+    )
     used = {"(recording)": usage_of(bench.command("refund_agent", *size), folder, environment)}
     runs: dict[str, str] = {}
     for command in _COMMANDS:
