@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from backtrail.forensics.gating.times import Clock
 from tests.replaying import edit_app
 from tests.support import cli, http_server, python, shell, sql
 
@@ -114,3 +115,23 @@ def test_a_programs_tool_that_gives_another_result_or_names_an_edited_table_leav
     assert "tool rate now gives another result" in doubts()[0]
     Path("fees.csv").write_text("post,2")
     assert "the code of fee has changed" in doubts("--trust-tools")[0]
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "is_explained"),
+    [
+        ("due 2027-02-14", "due 2027-02-24", True),
+        ("due 2027-02-14", "due 2027-03-26", False),
+        ("born 1980-01-01, seen 2027-01-15T08:00:01.25", "born 1980-01-01, seen 2027-01-25T08:00:09.5", True),
+        ("1800000000123", "1800864002456", True),
+        ("expires 1800003600", "expires 1800950400", False),
+        ("account 1000000001", "account 1000864001", False),
+        ("Friday, January 15, 2027 at 8:00", "Monday, January 25, 2027 at 9:12", True),
+        ("Declined", "Decided", False),
+        ("Market", "Money", False),
+        ("order 20271301", "order 20271302", False),
+    ],
+)
+def test_only_a_time_that_has_moved_with_the_clock_is_no_change(then, now, is_explained):
+    ten_days_later = Clock(began_s=1_800_000_000, lasted_s=5, now_s=1_800_864_000)
+    assert ten_days_later.explains(then, now) is is_explained

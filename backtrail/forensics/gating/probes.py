@@ -4,26 +4,19 @@ A tool can change through state that its source does not lead to: a table, a cli
 can only take a verdict away. One that cannot run a tool proves nothing, and leaves the verdict as it was.
 """
 
-import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Final
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.contents import leaves, spelled
 from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, calls_inside, steps_of
+from backtrail.forensics.gating.times import Clock, without_times
 from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed, replay_each
 from backtrail.replay.plan import Divergence, Effect, Observed, Plan, Why
 from backtrail.schemas.keys import StreamKey
-
-# A tool that is run again reads today's clock, so it sends other dates and times.
-_TIME: Final = re.compile(
-    r"(?<!\d)(?:20\d\d[-/]?[01]\d[-/]?[0-3]\d(?:[T _-]?\d\d:?\d\d(?::?\d\d(?:[.,]\d{1,9})?)?)?|1\d{9}(?:\d{3}){0,3}(?:\.\d{1,9})?"
-    r"|\d\d?[/.]\d\d?[/.]20\d\d|\d\d?:\d\d(?::\d\d)?)(?!\d)"
-    r"|\b(?:\d\d? )?(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}(?: \d\d?\b)?|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6}\b"
-)
 
 Finding = tuple[str, str]  # what differs, in words; and the value that it now has
 
@@ -58,32 +51,36 @@ def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
 
 def _values_of(effect: Effect | None) -> dict[str, str]:
     found = leaves(effect.arguments) if effect else ()
-    return {spelled(path): _TIME.sub("", str(value)) for path, value in found}
+    return {spelled(path): str(value) for path, value in found}
 
 
-def _beyond_times(found: Divergence) -> Iterator[Finding]:
-    then, now = (_TIME.sub("", "".join(t for c, t in found.words if c != other)) for other in ("added", "removed"))
-    yield from [(found.message, now)] if then != now else ()
+def _beyond_times(found: Divergence, clock: Clock) -> Iterator[Finding]:
+    then, now = ("".join(text for change, text in found.words if change != other) for other in ("added", "removed"))
+    if not clock.explains(then, now):
+        yield found.message, without_times(now)
 
 
 def _findings(graph: Lineage, observed: Observed) -> Iterator[Finding]:
+    times_s = [event.time_us / 1e6 for event in graph.events]
+    clock = Clock(min(times_s), max(times_s) - min(times_s), time.time())
     yield from observed.other_circumstances.items()
     for found in observed.differences if _began_afresh(graph) else ():
         # A tool that now raises more likely lacks something that production has.
         if found.kind == "observation" and found.step not in observed.tools_that_failed:
-            yield from _beyond_times(found)
+            yield from _beyond_times(found, clock)
     # A read that the original never made may only be filling a cache. One that it made otherwise is a change.
     is_stopped_at_a_read = observed.stopped_inside and not observed.stopped_at_effect
     if is_stopped_at_a_read and observed.stopped and observed.stopped.kind == "changed":
-        yield from _beyond_times(observed.stopped)
+        yield from _beyond_times(observed.stopped, clock)
     gone = list(observed.effects_left_out)
     for new in (effect for effect in observed.effects if effect.proposed):
         if old := next((effect for effect in gone if effect.name == new.name), None):
             gone.remove(old)
         then, now = _values_of(old), _values_of(new)
-        for path in (path for path in then | now if then.get(path) != now.get(path)):
-            what = f"{new.name} is sent another {path}" if old else f"there is a new side effect, {new.name}"
-            yield what, now.get(path, "")
+        for path in then | now:
+            if not (path in then and path in now and clock.explains(then[path], now[path])):
+                what = f"{new.name} is sent another {path}" if old else f"there is a new side effect, {new.name}"
+                yield what, without_times(now.get(path, ""))
     has_ended_alike = graph.outcome is not None and observed.ending == graph.outcome.body.ending
     if has_ended_alike and not (observed.stopped or observed.missing or observed.blocked):
         yield from ((f"the side effect {old.name} is left out", "") for old in gone)
