@@ -684,3 +684,46 @@ def test_a_file_that_tempfile_names_and_that_stays_is_a_side_effect(decorator):
     (change,) = cli("gate", "--where", "true", "--agent", "app:main", "--json", *rerun).json["changes"]
     proposed = [effect["arguments"] for effect in change["after"] if effect["step"] is None]
     assert proposed == [{"path": "outbox/refund-(drawn)_eu.json", "holds": "524000"}]
+
+
+ASKING = """
+    import datetime, os, random, subprocess, urllib.request
+    @backtrail.tool(effect=True)
+    def send(what): pass
+    def run(**options): return subprocess.run(["sh", "-c", "echo a; echo b >&2; exit 1"], **options).stdout
+    def get(**headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return urllib.request.urlopen(urllib.request.Request(os.environ["URL"], headers=headers)).read()
+    WAYS = {
+        "option stderr": lambda: run(stdout=subprocess.PIPE, stderr=subprocess.DEVNULL),
+        "option check": lambda: run(capture_output=True, check=False),
+        "option text": lambda: run(capture_output=True, text=False),
+        "respelled": lambda: run(capture_output=True, timeout=random.Random().uniform(50, 60)),
+        "header x-client-id": lambda: get(X_Client_Id="north"),
+        "header accept-language": lambda: get(Accept_Language="de"),
+        "traced": lambda: get(X_Request_Id=os.urandom(4).hex()),
+        "random.choices": lambda: random.choices("ab", [1, 0]),
+        "random.sample": lambda: random.sample("abcd", 2),
+        "zone": lambda: f"{datetime.datetime.now(datetime.timezone(datetime.timedelta(hours=1))):%H}",
+        "random.seed": lambda: random.seed("spring") or random.random(),
+    }
+    @backtrail.agent(session=lambda way: way)
+    def main(way): send(WAYS[way]())
+"""
+
+
+def test_a_recorded_answer_is_not_vouched_for_when_it_is_asked_for_in_another_way(module, monkeypatch):
+    with http_server(lambda handler, _: handler.reply({})) as (url, _):
+        monkeypatch.setenv("URL", url)
+        module(ASKING)
+        python("-c", "import app; list(map(app.main, app.WAYS))")
+    edits = [("DEVNULL", "STDOUT"), ("check=False", "check=True"), ("text=False", "text=True"), ("north", "south")]
+    edits += [('"de"', '"fr"'), ("[1, 0]", "[0, 1]"), ('"abcd", 2', '"abcd", 3'), ("spring", "autumn")]
+    edits += [("hours=1", "hours=9"), ("capture_output=True, timeout", "stdout=-1, stderr=-1, timeout")]
+    for old, new in edits:
+        edit_app(old, new)
+    ways = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--json", "--trust-tools").json
+    doubts = {ways[run]: why for run, why in result["unknown_runs"].items()}
+    assert {way for way, why in doubts.items() if way in why} == set(ways.values()) - {"respelled", "traced", "zone"}
+    assert ([ways[change["run_id"]] for change in result["changes"]], result["same"]) == (["zone"], 2)

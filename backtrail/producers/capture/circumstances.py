@@ -1,7 +1,7 @@
-"""What decides a side effect's consequences, and is not among its arguments: its folder, its headers, the files it is given.
+"""What decides a call's consequences or its answer, and is not among its arguments: its folder, headers, options and files.
 
 A recording stores these beside the call, and a replay works them out again. They play no part in matching, since they
-can differ harmlessly from one machine to the next. But a gate does not call a side effect the same if they do.
+can differ harmlessly from one machine to the next. But a gate does not call a run the same if they do.
 """
 
 import os
@@ -33,12 +33,16 @@ _MAX_FILES: Final = 100  # of one temporary folder
 _ABSOLUTE_PATH: Final = re.compile(r"/[^\s'\";|&<>]+")
 # Clients fill these in by themselves, and most of them anew for each request.
 _CLIENTS_HEADER: Final = re.compile(
-    r"^(?:accept-|content-(?!type)|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
-    r"|agent|trace|request-?id|correlation|invocation|nonce|date$|time|retry|checksum|sha256|md5|client|telemetry"
+    r"^(?:accept-encoding|content-(?!type)|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
+    r"|user-agent|trace|request-?id|correlation|invocation|nonce|date$|time(?:stamp|out|$)|retry|checksum|sha256|md5"
+    r"|client(?:$|-(?:info|name|version|os|language|ver$))|telemetry"
 )
 # Under any other name a UUID may well be a tenant's or an account's. So may one that is derived, as versions 3 and 5 are.
 _NAMES_ONE_REQUEST: Final = re.compile(r"idempoten|dedup|message-?id|^x-ms-")
 _DRAWN: Final = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}-[0-9a-f]{4}-[147][0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
+# Of `subprocess.run`'s options, those that are among a call's arguments, or are compared in another way, or only name descriptors.
+_OTHERWISE_COMPARED: Final = ("args", "input", "cwd", "env", "pass_fds")
+_STREAMS: Final = ("stdin", "stdout", "stderr")
 
 
 def _texts_in(arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -130,9 +134,26 @@ def of_a_request(headers: Headers) -> dict[str, Any]:
     return {f"header {name}": short_hash("(drawn)" if _is_drawn(name, value) else value) for name, value in chosen}
 
 
+def _setting_of(option: str, value: Any) -> str:
+    """A descriptor's number, a path and the seconds that are left of a deadline all differ from one run to the next."""
+    if option in _STREAMS and not (type(value) is int and value < 0):
+        return "(given)"
+    return os.path.basename(str(value)) if type(value) in (bool, int, str) else "(given)"
+
+
+def _options_of(options: Mapping[str, Any]) -> dict[str, str]:
+    """Every option that is set, so that one which nobody thought of is compared too."""
+    chosen = {name: value for name, value in options.items() if value is not None and value is not False}
+    if chosen.pop("capture_output", None):
+        chosen |= {"stdout": -1, "stderr": -1}  # `subprocess.PIPE`
+    if chosen.pop("universal_newlines", None):
+        chosen["text"] = True
+    return {f"option {name}": _setting_of(name, v) for name, v in chosen.items() if name not in _OTHERWISE_COMPARED}
+
+
 def of_a_program(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` are those of `subprocess.Popen`."""
-    found: dict[str, Any] = {}
+    """`options` are those of `subprocess.Popen` or `subprocess.run`."""
+    found: dict[str, Any] = _options_of(options)
     given = options.get("env") or {}
     own = sorted(f"{name}={value}" for name, value in given.items() if os.environ.get(os.fsdecode(name)) != value)
     # Secrets and paths differ from one machine to the next.

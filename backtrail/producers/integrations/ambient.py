@@ -27,10 +27,11 @@ from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, rebind
+from backtrail.producers.integrations._draw_terms import note_terms, noting_the_seed
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.gateway import ROUNDED_TIME, Scope
 from backtrail.producers.port.origins import Party, callers, is_importing, is_users_frame, module_of, origin, party_of
-from backtrail.producers.port.scope import current_lane, entered, named_scope, process
+from backtrail.producers.port.scope import current_lane, current_replay, entered, named_scope, process
 
 _CLOCKS: Final = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns")
 _DRAWS: Final = (
@@ -116,6 +117,8 @@ class _Read:
 
 def _read_for_the_user(name: str, how: Any, caller: FrameType | None, real: Any, args: Any, kwargs: Any) -> Any:
     if scope := _scope_of(caller):
+        if name.startswith("random."):
+            note_terms(scope, name, args, kwargs)
         return how(partial(scope.gateway.ambient, scope), name, real, *args, **kwargs)
     is_a_running_clock = name.removeprefix("time.") in _CLOCKS and name not in _IDS
     scope = outermost_scope() if process.is_the_agent and not is_a_running_clock else None
@@ -196,7 +199,18 @@ def _shuffle(through: Through, name: str, real: Callable[..., Any], /, x: Mutabl
 
 
 def _read_by_class(label: str, caller: FrameType | None, real: Any, args: Any, kwargs: Any) -> Any:
-    return _read_for_anyone(caller, label, lambda: real(*args, **kwargs))
+    value = _read_for_anyone(caller, label, lambda: real(*args, **kwargs))
+    if label == "datetime.now" and current_replay():
+        return _in_the_zone(value, args[1] if args[1:] else kwargs.get("tz"))
+    return value
+
+
+def _in_the_zone(moment: datetime.datetime, zone: datetime.tzinfo | None) -> datetime.datetime:
+    """The recorded moment, as it is asked for now. New code may ask in another time zone than the original did."""
+    if zone is None:
+        return moment if moment.tzinfo is None else moment.astimezone().replace(tzinfo=None)
+    asked: datetime.datetime = for_the_agent(moment.astimezone, zone)
+    return moment if asked.utcoffset() == moment.utcoffset() else asked
 
 
 def _class_method_swap(cls: type, name: str) -> Swap:
@@ -230,6 +244,7 @@ def _patch_random_sources(_: Any) -> None:
     for swap in swaps:
         swap.exchange(swap.real, swap.hook)
     rebind(users_modules(), ((swap.real, swap.hook) for swap in swaps))
+    replace_builtin(random, "seed", noting_the_seed)
     if process.is_the_agent:
         replace_builtin(os, "urandom", _drawing_bytes)
         vars(random)["_urandom"] = os.urandom  # which `secrets` draws from

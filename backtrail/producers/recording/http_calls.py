@@ -86,7 +86,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
             incidental=incidental,
             billed_as="" if self._api else billed_as(request.method, request.url, request.body),
         )
-        if call.effect:
+        if not (self._api or incidental):
             call = call._replace(circumstances=partial(of_a_request, request.headers))
         super().__init__(recording, scope, call)
         self._target = {"method": request.method, "url": request.url, "request_headers": headers}

@@ -80,7 +80,7 @@ class UnseenEffects:
         self._replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
 
     def compare_request(self, request: HttpRequest, step: Step) -> None:
-        if step.effect:
+        if step.kind != "model" and not getattr(step.start.body, "incidental", False):
             self.compare(
                 ToolCall(step.name, {}, role="http", circumstances=partial(of_a_request, request.headers)), step
             )
