@@ -19,6 +19,7 @@ from backtrail.providers.reading import content_text, read_prompt
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, objects, parse, text_of
+from backtrail.schemas.wire.growing_json import GrowingJson
 
 Path = tuple[str | int, ...]
 Scalar = str | int | float | bool
@@ -142,6 +143,7 @@ class _Conversations:
         self._graph = graph
         self._previous: Sequence[Any] = ()
         self._seen: set[bytes] = set()
+        self._requests = GrowingJson()
 
     def _is_new(self, value: Any) -> bool:
         known = len(self._seen)
@@ -149,10 +151,10 @@ class _Conversations:
         return bool(value) and len(self._seen) > known
 
     def asked(self, event: Event[b.Body], api: str) -> Iterator[Passage]:
-        request = members(parse(self._graph.payloads.get(event, "request") or b""))
+        request = members(self._requests.parse(self._graph.payloads.get(event, "request") or b""))
         prompt = read_prompt(api, request)
         for name, value in (("system", prompt.system), ("tools", prompt.tools)):
-            if self._is_new(value):
+            if value and self._is_new(value):
                 yield Passage(event, "instructions", value, (name,))
         known = len(self._previous) if prompt.turns[: len(self._previous)] == self._previous else 0
         self._previous = prompt.turns

@@ -62,10 +62,12 @@ def read_answer(response: bytes) -> Answer:
         output = [] if is_compaction else objects(whole.get("output"))
         if usage := members(whole.get("usage") or members(whole.get("x_groq")).get("usage")):
             _read_usage(answer, usage)
-            _count_server_tools(answer, whole, output)
+            if output or "tool_usage" in whole or "svg_usage" in whole:
+                _count_server_tools(answer, whole, output)
         if output:
             _read_output(answer, output)
-        if "b64_json" in whole or any("b64_json" in item or "url" in item for item in objects(whole.get("data"))):
+        images = "data" in whole and any("b64_json" in item or "url" in item for item in objects(whole["data"]))
+        if images or "b64_json" in whole:
             answer.text = "[image]"
         for choice in objects(whole.get("choices")):
             if not choice.get("index"):
@@ -93,7 +95,8 @@ def _read_usage(answer: Answer, usage: Json) -> None:
 
 def _largest(*counts: Any) -> int | None:
     """Of several names for one count, a gateway may fill one and leave another at zero."""
-    return max((count for count in counts if integer(count) is not None), default=None)
+    known = [count for count in counts if count is not None and integer(count) is not None]
+    return max(known) if known else None
 
 
 def _count_server_tools(answer: Answer, whole: Json, output: list[Json]) -> None:

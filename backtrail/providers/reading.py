@@ -71,14 +71,17 @@ def redact_inside(api: str, response: bytes, redact: Callable[[bytes], bytes]) -
 
 def read_prompt(api: str, request: Any) -> Prompt:
     """`request` is parsed JSON."""
-    prompts = [provider.read_prompt(members(request)) for provider in _readers_of(api)]
-    return max(prompts, key=lambda prompt: sum(map(bool, prompt))) if prompts[1:] else prompts[0]
+    if len(readers := _readers_of(api)) == 1:
+        return readers[0].read_prompt(members(request))
+    return max((each.read_prompt(members(request)) for each in readers), key=lambda prompt: sum(map(bool, prompt)))
 
 
 def read_answer(api: str, response: bytes) -> Answer:
     """Read a whole or cut response, plain or streamed."""
-    answers = [provider.read_answer(response) for provider in _readers_of(api)]
-    return max(answers, key=lambda answer: sum(map(bool, vars(answer).values()))) if answers[1:] else answers[0]
+    if len(readers := _readers_of(api)) == 1:
+        return readers[0].read_answer(response)
+    answers = (each.read_answer(response) for each in readers)
+    return max(answers, key=lambda answer: sum(map(bool, vars(answer).values())))
 
 
 def read_conversation(api: str, request: Any) -> list[Message]:

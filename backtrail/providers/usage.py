@@ -80,7 +80,12 @@ def other_counts(usage: Json, counted: Collection[str]) -> dict[str, float]:
     A zero is left out, unless it is a cost: that says that the call was free.
     """
     found: dict[str, float] = {}
-    for path, value in _leaves(usage, "", 0):
+    rest = {
+        name: value
+        for name, value in usage.items()
+        if not (name in counted and type(value) is int and 0 <= value < 2**63)
+    }
+    for path, value in _leaves(rest, "", 0) if rest else ():
         if path in counted and (integer(value) or -1) > 0:
             continue
         amount = 1.0 if value is True else amount_in(value)
@@ -102,8 +107,8 @@ def add_count(answer: Answer, name: str, count: float = 1) -> None:
 
 def terms_in(holder: Mapping[str, Any]) -> dict[str, str]:
     """The members of a request, a response or its usage that choose among a model's prices."""
-    found = {}
-    for name, term in _TERM_NAMES.items():
+    found: dict[str, str] = {}
+    for name, term in () if _TERM_NAMES.keys().isdisjoint(holder) else _TERM_NAMES.items():
         if value := holder.get(name):
             found[term] = _plain(text_of(value.get("type") if isinstance(value, dict) else value).lower())
     return found

@@ -5,9 +5,10 @@ Enumerations are strings, because an unknown Avro enum symbol fails an old reade
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Final
+from functools import cache
+from typing import Any, ClassVar, Final, ParamSpec, TypeVar
 
 # How a call ended. A call with no ending event at all is missing, which is none of these.
 RETURNED: Final = "returned"
@@ -53,6 +54,22 @@ FAIL: Final = "FAIL"
 class Body:
     KIND: ClassVar[str]
     name: str = ""
+
+
+P = ParamSpec("P")
+B = TypeVar("B", bound=Body)
+
+
+@cache
+def _defaults_of(kind: Any) -> dict[str, Any]:
+    return dict(vars(kind()))
+
+
+def built(kind: Callable[P, B], *_: P.args, **fields: P.kwargs) -> B:
+    """As `kind(**fields)`, for the events of every call. A frozen dataclass's own `__init__` takes as long as encoding it."""
+    body: B = object.__new__(kind)  # type: ignore[arg-type]
+    body.__dict__.update(_defaults_of(kind), **fields)
+    return body
 
 
 @dataclass(frozen=True)

@@ -111,16 +111,20 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
             found["context"] = plain_data_in({n: v for n, v in call.context.items() if type(v) not in (dict, list)})
         if call.role in ("tool", "program") and (files := _temporary_files(run, call)):
             found["temporary files"] = files
-        return found | circumstances_within_a_tool(run, call)
+        return found | _its_own(run, call)
 
 
 def circumstances_within_a_tool(run: Gateway, call: ToolCall) -> dict[str, Any]:
     """Those that do not depend on what the run has done so far, of which a replay repeats only a part."""
     with entered(None), run.replay.comparing() if run.replay else nullcontext():
-        found = dict(call.circumstances() if call.circumstances else {})
-        if call.effect and call.role != "http" and (folder := _folder(run)):
-            found["current folder"] = folder
-        return found
+        return _its_own(run, call)
+
+
+def _its_own(run: Gateway, call: ToolCall) -> dict[str, Any]:
+    found = dict(call.circumstances() if call.circumstances else {})
+    if call.effect and call.role != "http" and (folder := _folder(run)):
+        found["current folder"] = folder
+    return found
 
 
 def _is_drawn(header: str, value: str) -> bool:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Final
 
 from backtrail.common.ownership import is_users_class
 from backtrail.producers.port.origins import callers, is_users_frame, module_of
 from backtrail.producers.port.scope import process
 from backtrail.producers.redaction.secret_names import is_secret_name
-from backtrail.producers.release.helpers import Reach, changed_by, set_from_elsewhere
+from backtrail.producers.release.helpers import Reach, changed_by, modules_that_assign, set_from_elsewhere
 
 _MAX_DEPTH: Final = 4
 _MAX_ITEMS: Final = 50  # of one container
@@ -57,7 +57,7 @@ def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
     for module, name in sorted(set_from_elsewhere(reach.variables)):
         yield name, vars(sys.modules[module]).get(name)
     # Any other variable of a module may hold what earlier runs left there, which a replay's process lacks.
-    modules = {module for module, _ in reach.variables}
+    modules = modules_that_assign(reach.variables)
     for frame in callers() if modules else ():
         if (module := module_of(frame)) in modules and is_users_frame(frame):
             for name in _assigned_by(module, frame.f_code):
@@ -71,6 +71,9 @@ def _assigned_by(module: str, code: CodeType) -> frozenset[str]:
 
 
 def variables_read_by(function: Any, reach: Reach) -> dict[str, Any]:
+    is_plain = type(function) is FunctionType and not (function.__closure__ or hasattr(function, "__wrapped__"))
+    if is_plain and not (set_from_elsewhere(reach.variables) or modules_that_assign(reach.variables)):
+        return {}
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return {}
     # In a service an object's fields may hold what earlier runs left there.

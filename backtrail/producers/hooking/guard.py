@@ -292,8 +292,12 @@ def guard_methods(cls: type, names: Iterable[str], run_of: Callable[[Any], Run |
 
     def guard(method: Function) -> Function:
         def plain(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with contained("a call's result", run_of(self)):
+            try:  # as `contained`, at no cost to a call that succeeds
                 return method(self, *args, **kwargs)
+            except Exception as error:
+                if not _is_ours(error):
+                    raise
+                Failures.report("a call's result", error, run_of(self))
 
         async def coroutine(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             with contained("a call's result", run_of(self)):

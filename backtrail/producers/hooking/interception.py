@@ -52,12 +52,16 @@ class _Entry:
 
 def unwrapped(function: Any) -> Any:
     """What lies within a `partial` and its decorators."""
-    return inspect.unwrap(function.func if isinstance(function, partial) else function)
+    function = function.func if isinstance(function, partial) else function
+    return inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
 
 
 def original_code(code: CodeType) -> CodeType:
     """The code that a stub stands for. Any other code stands for itself."""
-    return next((constant.code for constant in code.co_consts if isinstance(constant, _Entry)), code)
+    for constant in code.co_consts:
+        if isinstance(constant, _Entry):
+            return constant.code
+    return code
 
 
 def _parameters(code: CodeType) -> tuple[str, str, str]:

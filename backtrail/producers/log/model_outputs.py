@@ -9,7 +9,7 @@ import orjson
 from backtrail.providers.base import Answer, Api, Prompt
 from backtrail.providers.reading import revision_of
 from backtrail.providers.usage import billing_fields
-from backtrail.schemas.bodies import ModelOutput
+from backtrail.schemas.bodies import ModelOutput, built
 from backtrail.schemas.loose_json import members
 from backtrail.schemas.wire.difference import payload_digest
 
@@ -20,15 +20,19 @@ class _Hasher:
     """Prompts and schemas recur call after call, and comparing one with the last is cheaper than hashing it."""
 
     def __init__(self) -> None:
-        self._last: tuple[Any, str] = (None, "")
+        self._last: tuple[Any, Any, str] = (None, None, "")  # the value, its text and its hash
 
     def __call__(self, value: Any) -> str:
-        if not value:
-            return ""
-        content, last = value if isinstance(value, str) else orjson.dumps(value), self._last
-        if type(content) is not type(last[0]) or content != last[0]:
-            last = self._last = content, sha256(content.encode() if isinstance(content, str) else content).hexdigest()
-        return last[1]
+        last = self._last
+        if not value or value is last[0]:
+            return last[2] if value else ""
+        content = value if isinstance(value, str) else orjson.dumps(value)
+        is_the_same = type(content) is type(last[1]) and content == last[1]
+        digest = (
+            last[2] if is_the_same else sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+        )
+        self._last = value, content, digest
+        return digest
 
 
 _system_sha256, _tools_sha256, _schema_sha256 = _Hasher(), _Hasher(), _Hasher()
@@ -50,7 +54,8 @@ def describe_model_call(
     system = prompt.system or (first.get("content") if first.get("role") in ("system", "developer") else None)
     user = next((turn for turn in reversed(prompt.turns) if members(turn).get("role") == "user"), None)
     model, calls = prompt.model or api.model, answer.tool_calls[:MAX_TOOL_CALLS]
-    return ModelOutput(
+    return built(
+        ModelOutput,
         name=label(model),
         provider=api.provider,
         api=api.name,

@@ -71,8 +71,24 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
+def _if_each_is_given_once(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """The usual call of a plain function, for which `bind` is many times as slow."""
+    parameters = signature.parameters
+    if len(args) + len(kwargs) != len(parameters) or "self" in parameters or "cls" in parameters:
+        return None
+    named = dict(zip(parameters, args, strict=False))
+    for name, parameter in parameters.items():
+        if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD or (name in named) == (name in kwargs):
+            return None
+        if name in kwargs:
+            named[name] = kwargs[name]
+    return named
+
+
 def named_arguments(signature: inspect.Signature | None, args: Any, kwargs: Any) -> dict[str, Any]:
     """Arguments by name, so that position or keyword makes no difference and redaction rules can name them."""
+    if signature and (plain := _if_each_is_given_once(signature, args, kwargs)) is not None:
+        return plain
     try:
         bound = signature.bind(*args, **kwargs).arguments if signature else None
     except TypeError:

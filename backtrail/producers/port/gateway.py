@@ -258,6 +258,7 @@ class Memo:
 
     offered_tools: dict[str, str] = field(default_factory=dict)  # by a function's identity, its name as a tool
     tool_names: set[str] = field(default_factory=set)  # those that a model was offered
+    last_opening: object = None  # the system prompt or first turn that was last searched for tools
     tool_parameters: dict[str, set[str]] = field(default_factory=dict)  # by a tool's name, as offered or asked for
     asked_calls: deque[tuple[str, dict[str, Any]]] = field(
         default_factory=lambda: deque(maxlen=100)

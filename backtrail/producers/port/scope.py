@@ -2,8 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from itertools import count
@@ -130,15 +129,20 @@ def current_lane(scope: Scope) -> Lane:
     return root if root.thread_id == threading.get_ident() else Lane(scope.gateway, "pool")
 
 
-@contextmanager
-def entered(scope: Scope | None) -> Iterator[None]:
+class entered:
     """Sets the old value back instead of resetting a token, which fails if a block ends in another context."""
-    previous = CURRENT.get(_default)
-    CURRENT.set(scope)
-    try:
-        yield
-    finally:
-        CURRENT.set(previous)
+
+    __slots__ = ("_previous", "_scope")
+
+    def __init__(self, scope: Scope | None) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._previous = CURRENT.get(_default)
+        CURRENT.set(self._scope)
+
+    def __exit__(self, *_: object) -> None:
+        CURRENT.set(self._previous)
 
 
 def outside_run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

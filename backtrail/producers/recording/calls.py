@@ -30,6 +30,7 @@ from backtrail.schemas.bodies import (
     Observation,
     SideEffect,
     ToolAction,
+    built,
     made_up_operation,
 )
 from backtrail.schemas.events import EdgeKind, link
@@ -74,7 +75,8 @@ class RecordedCall(Live):
                 self._operation, self._attempt = lease.operation_id, lease.attempt_id
             else:
                 self._operation = made_up_operation(self._attempt)
-        action = ToolAction(
+        action = built(
+            ToolAction,
             name=label(call.name),
             role=call.role,
             version=label(call.version),
@@ -126,8 +128,17 @@ class RecordedCall(Live):
                 postcondition=self.postcondition,
             )
         else:
-            described = (call.source or call.name, call.snapshot, call.freshness, call.authority, call.scope)
-            body = Observation(label(call.name), ending, self._latency_us(), *map(label, described))
+            body = built(
+                Observation,
+                name=label(call.name),
+                ending=ending,
+                latency_us=self._latency_us(),
+                source=label(call.source or call.name),
+                snapshot=label(call.snapshot),
+                freshness=label(call.freshness),
+                authority=label(call.authority),
+                scope=label(call.scope),
+            )
         links = link(EdgeKind.CAUSED if self._effect else EdgeKind.OBSERVED_BY, self._action)
         self._ended_as(self._recording.emit(body, contents, links, self._place))
 

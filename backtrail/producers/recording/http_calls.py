@@ -96,7 +96,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
         self._reply: dict[str, Any] = {}
         self._encoding = ""
         if self._api:
-            self._prompt = read_prompt(self._api.name, parse(request.body or b""))
+            self._prompt = read_prompt(self._api.name, recording.requests.parse(request.body or b""))
             offer_tools(scope, self._prompt)
             model = recording.redactor.label(self._prompt.model or self._api.model)
             asking = ModelRequest(name=model, api=self._api.name, site=self._site)

@@ -50,6 +50,7 @@ from backtrail.schemas.bodies import (
 )
 from backtrail.schemas.events import EdgeKind, Link, link
 from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.wire.growing_json import GrowingJson
 
 T = TypeVar("T")
 MAX_AMBIENT_READS: Final = 10_000  # a loop that polls the clock must not fill the disk
@@ -246,7 +247,7 @@ class Recording(RunWriter):
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._settle()
-            self.closed = True
+            self.closed, self.requests = True, GrowingJson()
             self.writer.close()
 
     def _settle(self) -> None:

@@ -17,6 +17,7 @@ from backtrail.schemas.bodies import ASSUMED, OBSERVED, Body
 from backtrail.schemas.events import Link
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.wire.difference import shared_ends
+from backtrail.schemas.wire.growing_json import GrowingJson
 
 _MAX_DRAWN: Final = 32
 _MAX_DRAWN_BY_AN_APPLICATION: Final = 256
@@ -48,6 +49,7 @@ class RunWriter:
         # Readings of the clock by libraries, each with the ways in which it could be spelled, and what records it.
         self.times_read: deque[tuple[list[bytes], Callable[[], object]]] = deque(maxlen=_MAX_DRAWN_BY_AN_APPLICATION)
         self.writer = Writer(key, sink, redactor(), tier=tier, writer_id=writer_id)
+        self.requests = GrowingJson()  # to models
         self._sink, self._redactor = sink, redactor
         self._pid = os.getpid()
         self._last_request = b""

@@ -46,6 +46,15 @@ _NAMED_VALUES: Final = tuple(
         (b"': '", rb"'([\w.-]{1,80})': '([^'\s\\]{1,4096})'"),
     )
 )
+# Every match of the patterns above holds one of these. Each begins at a rare character, so that text without any is passed
+# over several times as fast. A new format needs its sign here.
+_ANY_SIGN: Final = re.compile(
+    rb"=|B(?:earer |asic |EGIN )|A(?:[KS]IA|Iza)|J(?<=eyJ)|/bot|</|;(?<=form-data;)|w(?<=assw)|W(?<=ASSW)"
+    rb"|_(?:(?<=[sr]k_|hf_|r8_)|(?<=sec_|pat_|gh._|npm_|sv2_))"
+    rb"|-(?:(?<=sk-)|(?<=pat-|ox.-|app-|xai-|ypi-|plx-|vly-))"
+    rb"|\.(?:(?<=SG\.)|(?<=ya29\.|ooks\.))"
+    rb"|:(?://|(?<=':)|(?<=(?i:key|ken|ret):))"
+)
 _NAME_BEFORE: Final = re.compile(rb"(?:([?&]|--)|(?<![\w.\\])|(?<=\\n))([A-Za-z][\w.-]{0,127})'? ?\Z")
 _RANDOM_LOOKING: Final = re.compile(rb"(?=.*\d)(?=.*[A-Za-z])[\w+/%~=.-]{16,}")
 _PATH_OR_ATTRIBUTE: Final = re.compile(rb"[a-z_]+\d{0,2}(?:\.[a-z_]+\d{0,2})+|.*\.[a-z]{2,5}|[a-z_-]+/[a-z\d/_-]*")
@@ -83,6 +92,8 @@ def _looks_random(value: bytes) -> bool:
 
 
 def _secrets_in_text(data: bytes, start: int, end: int) -> Iterator[Stretch]:
+    if not _ANY_SIGN.search(data, start, end):
+        return
     yield from scan(_FORMATS, _secret_in, data, start, end)
     for pattern in _PASSWORDS:
         for match in pattern.finditer(data, start, end):

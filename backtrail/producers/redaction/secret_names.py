@@ -61,6 +61,7 @@ def is_credential_header(name: str) -> bool:
     return bool(_CREDENTIAL_HEADER.search(name)) and not _HARMLESS.search(_words(name))
 
 
+@lru_cache(maxsize=1024)
 def is_secret_header(name: str) -> bool:
     """A session's id may or may not be a credential, so its header is hidden too."""
     return is_credential_header(name) or "session" in name

@@ -392,3 +392,15 @@ def changed_by(module: str, code: CodeType) -> frozenset[str]:
     """The variables that one of the user's functions assigns or fills."""
     definition = _definition_of(module, original_code(code))
     return frozenset(changed_in(definition.node) if definition else ())
+
+
+@lru_cache(maxsize=4096)
+def modules_that_assign(variables: frozenset[tuple[str, str]]) -> frozenset[str]:
+    """The modules in which some function assigns or fills one of these variables of theirs."""
+
+    def assigned_in(module: str) -> set[str]:
+        nodes = ast.walk(tree_of(_file_of(module)))
+        return {name for node in nodes if isinstance(node, FUNCTIONS) for name in changed_in(node)}
+
+    assigned = {module: assigned_in(module) for module in {module for module, _ in variables}}
+    return frozenset(module for module, name in variables if name in assigned[module])

@@ -125,7 +125,9 @@ def offer_tools(scope: Scope, prompt: Prompt) -> None:
         return
     memo = scope.gateway.memo
     names = [name for name in prompt.tool_names if name and name not in memo.tool_names]
-    text = "" if prompt.tool_names else _opening_text(prompt)
+    opening = prompt.system or next(iter(prompt.turns), None)
+    text = "" if prompt.tool_names or opening is memo.last_opening else _opening_text(prompt)
+    memo.last_opening = opening if text else memo.last_opening
     question = f"named {names}" if names else f"described in {hash(text)}" if text else ""
     if not question or question in memo.tool_names:
         return

@@ -8,6 +8,7 @@ import dataclasses
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from operator import call
 from types import UnionType
 from typing import Any, Final, get_args, get_origin
 
@@ -33,18 +34,40 @@ def _varint(number: int) -> bytes:
 _long: Final = lru_cache(maxsize=16384)(_varint)
 
 
+def _time(us: int) -> bytes:
+    """All but the first three bytes stay the same for a second."""
+    if not 2**21 <= us < 2**63:
+        return _varint(us)
+    rest = us >> 20
+    return bytes((us << 1 & 0x7F | 0x80, us >> 6 & 0x7F | 0x80, us >> 13 & 0x7F | 0x80)) + _long(
+        rest >> 1 ^ -(rest & 1)
+    )
+
+
 @lru_cache(maxsize=4096)
 def _string(text: str) -> bytes:
     data = text.encode()
     return _long(len(data)) + data
 
 
+@lru_cache(maxsize=2)
 def _boolean(value: bool) -> bytes:
     return b"\x01" if value else b"\x00"
 
 
 def _block(items: list[bytes]) -> bytes:
     return b"".join((_long(len(items)), *items, _END)) if items else _END
+
+
+class _Optional(dict[Any, bytes]):
+    """Most optional fields are None, which is then found without running any Python."""
+
+    def __init__(self, inner: Encoder) -> None:
+        super().__init__({None: b"\x00"})
+        self._inner = inner
+
+    def __missing__(self, value: Any) -> bytes:
+        return b"\x02" + self._inner(value)
 
 
 def _encoder_of(hint: Any) -> Encoder:
@@ -54,7 +77,7 @@ def _encoder_of(hint: Any) -> Encoder:
         return primitives[hint]
     inner = _encoder_of(arguments[origin is Mapping])
     if origin is UnionType:
-        return lambda value: b"\x00" if value is None else b"\x02" + inner(value)
+        return _Optional(inner).__getitem__
     if origin is Mapping:
         return lambda table: _block([_string(name) + inner(value) for name, value in table.items()])
     return lambda items: _block(list(map(inner, items))) if items else _END
@@ -68,7 +91,7 @@ _BODIES: Final = {
 
 def _body(body: Body) -> bytes:
     branch, encoders = _BODIES[type(body)]
-    return branch + b"".join([encode(value) for encode, value in zip(encoders, vars(body).values(), strict=True)])
+    return branch + b"".join(map(call, encoders, body.__dict__.values()))
 
 
 def encode_head(head: Head) -> bytes:
@@ -95,7 +118,7 @@ def encode_head(head: Head) -> bytes:
             _long(head["seq"]),
             _long(len(head["prev"])),
             head["prev"],
-            _varint(head["time_us"]),
+            _time(head["time_us"]),
             _string(head["lane"]),
             _string(head["branch"]),
             _string(head["parent"]),

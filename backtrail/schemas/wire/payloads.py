@@ -30,6 +30,10 @@ def _weight(data: bytes) -> int:
     return min(max(len(data), _CACHE_BYTES // _MAX_CACHED), _CACHE_BYTES // 2)
 
 
+def _proof(event: Event[Body], name: str) -> tuple[bytes, bytes]:
+    return event.payloads[name]["salt"], event.refs[name]["digest"]
+
+
 class PayloadReader:
     def __init__(self, events: Mapping[str, Event[Body]]) -> None:
         self._events = events
@@ -80,7 +84,7 @@ class PayloadReader:
         size, parts = ref["size"], stored["parts"]
         if self._over_limit or size > MAX_PAYLOAD_BYTES or len(parts) > _MAX_PARTS or nesting > MAX_DEPTH + 1:
             return Absent("limit")
-        chunks, depth, built = [], 0, 0
+        chunks, depth, built, is_checked = [], 0, 0, False
         for part in parts:
             offset, length = part["offset"], part["length"]
             built += length + len(part["literal"])
@@ -95,12 +99,18 @@ class PayloadReader:
                     return Absent("limit" if base.reason == "limit" else "lost")
                 depth = max(depth, self._depth.get((source.hash, part["base_name"]), 0) + 1)
                 chunks.append(base[offset : offset + length])
+                # A model call's second event repeats its request, which has been held against this very digest.
+                is_checked = (
+                    len(base) == length == size
+                    and not offset
+                    and _proof(source, part["base_name"]) == _proof(event, name)
+                )
             chunks.append(part["literal"])
         self._work_left -= size
         if depth > MAX_DEPTH + 1 or self._work_left < 0:
             return Absent("limit")
         data = b"".join(chunks)
-        if len(data) != size or payload_digest(stored["salt"], data) != ref["digest"]:
+        if len(data) != size or not (is_checked or payload_digest(stored["salt"], data) == ref["digest"]):
             return Absent("mismatch")
         if depth:
             self._depth[event.hash, name] = depth
