@@ -3,7 +3,7 @@ import os
 import platform
 import tempfile
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks import (
@@ -35,7 +35,7 @@ BENCHMARKS = {
     "requests": pipeline.store_requests,
     "two-workers": pipeline.two_workers,
     "commands": comparing.commands,
-    "growth": growth.commands,
+    **{f"growth-{respect}": partial(growth.commands, respect) for respect in growth.SIZES},
     "patterns": patterns.growth,
     "console": console.long_run_pages,
     "alerts": pipeline.alert_latency,

@@ -15,7 +15,7 @@ class Size(NamedTuple):
     kilobytes: int = 1  # of each look-up's result
 
 
-_SIZES: Final = {"runs": 100, "turns": 100, "steps": 100, "kilobytes": 1000}
+SIZES: Final = {"runs": 100, "turns": 100, "steps": 100, "kilobytes": 1000}
 _AGENT: Final = "--agent benchmarks.refund_agent:desk"
 # In order: the first `runs` drains the spool, and the first `sql` loads ClickHouse.
 _COMMANDS: Final = (
@@ -67,22 +67,22 @@ def _usage_at(bench: Bench, size: Size) -> dict[str, Usage]:
     return used
 
 
-def commands(bench: Bench) -> None:
+def commands(respect: str, bench: Bench) -> None:
     """A ratio is of what each store adds to the smallest one's cost, or start-up would hide the growth. Linear is 10."""
     least = _usage_at(bench, Size())
-    for respect, count in _SIZES.items():
-        small, large = (_usage_at(bench, Size(**{respect: times * count})) for times in (1, 10))
-        print(
-            f"  {f'{count:,} and {10 * count:,} {respect}':<44}{'CPU seconds':>16}{'ratio':>7}{'peak MB':>16}{'ratio':>7}"
+    count = SIZES[respect]
+    small, large = (_usage_at(bench, Size(**{respect: times * count})) for times in (1, 10))
+    print(
+        f"  {f'{count:,} and {10 * count:,} {respect}':<44}{'CPU seconds':>16}{'ratio':>7}{'peak MB':>16}{'ratio':>7}"
+    )
+    for command in least:
+        cpu, memory = (
+            max(ten - base, 0) / max(one - base, noise)
+            for base, one, ten, noise in zip(least[command], small[command], large[command], _NOISE, strict=True)
         )
-        for command in least:
-            cpu, memory = (
-                max(ten - base, 0) / max(one - base, noise)
-                for base, one, ten, noise in zip(least[command], small[command], large[command], _NOISE, strict=True)
-            )
-            one, ten = small[command], large[command]
-            print(
-                f"    {command.removesuffix(_AGENT):<42}{one.cpu_s:>8.2f}{ten.cpu_s:>8.2f}{cpu:>7.1f}"
-                f"{one.peak_mb:>8.0f}{ten.peak_mb:>8.0f}{memory:>7.1f}",
-                flush=True,
-            )
+        one, ten = small[command], large[command]
+        print(
+            f"    {command.removesuffix(_AGENT):<42}{one.cpu_s:>8.2f}{ten.cpu_s:>8.2f}{cpu:>7.1f}"
+            f"{one.peak_mb:>8.0f}{ten.peak_mb:>8.0f}{memory:>7.1f}",
+            flush=True,
+        )

@@ -20,7 +20,9 @@ def is_users_globals(names: Mapping[str, Any]) -> bool:
 
 
 def is_users_frame(frame: FrameType) -> bool:
-    return is_users_globals(frame.f_globals)  # not the code's own file, which is "<string>" in a dataclass's __init__
+    """As `is_users_globals`, which would be one more call for every frame of every stack."""
+    file = frame.f_globals.get("__file__")  # not the code's own file, which is "<string>" in a dataclass's __init__
+    return is_users(file) if isinstance(file, str) else frame.f_globals.get("__name__") == "__main__"
 
 
 def _within_the_application(launcher: FrameType, innermost: FrameType) -> FrameType:

@@ -64,13 +64,7 @@ class RunWriter:
 
     def place(self, scope: Scope, lane: Lane | None = None) -> Place:
         trace_id, span_id = process.trace_context() if process.trace_context else ("", "")
-        return Place(
-            lane=(lane or current_lane(scope)).name,
-            branch=scope.branch,
-            parent=scope.parent,
-            trace_id=trace_id,
-            span_id=span_id,
-        )
+        return Place((lane or current_lane(scope)).name, scope.branch, scope.parent, trace_id, span_id)
 
     def saw_write_inside(self, call: str, effect: str) -> None:
         if self.written_inside.get(call) != OBSERVED:
@@ -105,6 +99,8 @@ class RunWriter:
         """An id cannot be in what a request shares with the one before, unless it was found there."""
         data = content.data
         if content.name == "request":
+            if data is self._last_request:
+                return
             prefix, suffix = shared_ends(self._last_request, data)
             self._last_request = data if len(data) <= _MAX_REMEMBERED_BYTES else b""
             data = data[max(prefix - len(_START_OF_AN_ID), 0) : len(data) - suffix + len(_START_OF_AN_ID)]
@@ -132,7 +128,8 @@ class RunWriter:
     ) -> str:
         redactor = self._redactor()  # this also picks up secrets that the agent has put in its environment since
         for content in contents:
-            self._look_through(content, body)
+            if self.drawn or self.times_read or content.lossy or content.withheld:
+                self._look_through(content, body)
         if os.getpid() == self._pid:
             try:
                 return self.writer.emit(body, contents, links, place, sync=sync)

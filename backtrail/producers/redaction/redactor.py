@@ -55,6 +55,7 @@ class Redactor:
         self._from_environment: dict[bytes, str] = {}
         self._learned: dict[bytes, str] = {}
         self._literals: tuple[tuple[bytes, str], ...] = ()
+        self._texts: tuple[bytes, ...] = ()  # of those
         self._margin = 0
         self._cache: dict[tuple[str, str], str] = {}
         self._clean_pieces = CleanPieces(self._is_suspect)
@@ -83,7 +84,8 @@ class Redactor:
 
     def _index(self) -> None:
         self._literals = tuple((self._learned | self._from_environment).items())
-        self._margin = 80 + max(map(len, [*self._fields, *(text for text, _ in self._literals)]), default=0)
+        self._texts = tuple(text for text, _ in self._literals)
+        self._margin = 80 + max(map(len, [*self._fields, *self._texts]), default=0)
         self._cache = {}
 
     def fingerprint(self, value: bytes | str) -> str:
@@ -167,7 +169,7 @@ class Redactor:
     def _is_known_to_be_clean(self, data: bytes) -> bool:
         if self._hook or not self._clean_pieces.cover(data):
             return False
-        return not any(text in data for text, _ in self._literals)
+        return not any(map(data.__contains__, self._texts))
 
     def redact(self, data: bytes) -> bytes:
         """Raises whatever the user's hook raises; the caller then withholds the payload."""

@@ -38,7 +38,7 @@ def _time(us: int) -> bytes:
     """All but the first three bytes stay the same for a second."""
     if not 2**21 <= us < 2**63:
         return _varint(us)
-    rest = us >> 20
+    rest = us >> 20  # zigzag encoding has shifted the number left by one bit, which `_long` must not do again
     return bytes((us << 1 & 0x7F | 0x80, us >> 6 & 0x7F | 0x80, us >> 13 & 0x7F | 0x80)) + _long(
         rest >> 1 ^ -(rest & 1)
     )
@@ -48,6 +48,11 @@ def _time(us: int) -> bytes:
 def _string(text: str) -> bytes:
     data = text.encode()
     return _long(len(data)) + data
+
+
+@lru_cache(maxsize=4096)
+def _strings(*texts: str) -> bytes:
+    return b"".join(map(_string, texts))
 
 
 @lru_cache(maxsize=2)
@@ -98,8 +103,7 @@ def encode_head(head: Head) -> bytes:
     refs = [
         b"".join(
             (
-                _string(ref["name"]),
-                _string(ref["encoding"]),
+                _strings(ref["name"], ref["encoding"]),
                 _long(ref["tier"]),
                 _long(ref["size"]),
                 _long(len(ref["digest"])),
@@ -112,19 +116,15 @@ def encode_head(head: Head) -> bytes:
     ]
     return b"".join(
         (
-            _string(head["tenant"]),
-            _string(head["run_id"]),
-            _string(head["writer"]),
+            _strings(head["tenant"], head["run_id"], head["writer"]),
             _long(head["seq"]),
             _long(len(head["prev"])),
             head["prev"],
             _time(head["time_us"]),
-            _string(head["lane"]),
-            _string(head["branch"]),
-            _string(head["parent"]),
-            _string(head["trace_id"]),
-            _string(head["span_id"]),
-            _block([_string(link["kind"]) + _string(link["target"]) for link in head["edges"]]),
+            _strings(head["lane"], head["branch"], head["parent"], head["trace_id"], head["span_id"]),
+            _block([_string(link["kind"]) + _string(link["target"]) for link in edges])
+            if (edges := head["edges"])
+            else _END,
             _block(refs),
             _body(head["body"]),
         )
