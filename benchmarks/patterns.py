@@ -99,12 +99,12 @@ def _seconds(use: _Use, start: str, repeated: str, length: int, at_most_s: float
     text = start + repeated * (length // len(repeated)) + "\x00"
     given_text = text if isinstance(use.pattern.pattern, str) else text.encode()
     run: Callable[[Any], object] = use.pattern.fullmatch if use.is_anchored else use.pattern.findall
-    started = time.process_time()
+    started = time.thread_time()
     with suppress(TimeoutError):
-        signal.setitimer(signal.ITIMER_VIRTUAL, at_most_s)
+        signal.setitimer(signal.ITIMER_REAL, at_most_s)
         run(given_text)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    return time.process_time() - started
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return time.thread_time() - started
 
 
 def _steep_text(use: _Use) -> str:
@@ -117,7 +117,7 @@ def _steep_text(use: _Use) -> str:
 
 
 def growth(_: Bench) -> None:
-    signal.signal(signal.SIGVTALRM, _give_up)
+    signal.signal(signal.SIGALRM, _give_up)
     uses, steep = list({(use.pattern, use.is_anchored): use for use in _uses()}.values()), 0
     for use in uses:
         if text := _steep_text(use):
