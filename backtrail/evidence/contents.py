@@ -177,7 +177,7 @@ def role_of(turn: Any) -> str:
     """`user`, `assistant`, `tool` or `system`, whatever the provider calls it. Some send a tool's result as the user's."""
     fields = members(turn)
     kind, blocks = text_of(fields.get("type")), objects(fields.get("content") or fields.get("parts"))
-    holds_a_result = any(
+    holds_a_result = bool(blocks) and any(
         "toolResult" in block
         or "functionResponse" in block
         or block.get("type") in ("tool_result", "tool_call_response")

@@ -12,7 +12,7 @@ _HEX_BYTES: Final = re.compile(r"(?:(?<!\\)\\++x[0-9a-fA-F]{2})+")
 _CONTROL: Final = re.compile(r"""(?<!\\)\\++([nrtbf"'/])""")
 _TERMINAL_STYLE: Final = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ENTITY: Final = re.compile(r"&(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|\w{2,31});", re.ASCII)
-_MAY_BE_ESCAPED: Final = re.compile(r"[\\\x1b%&]")
+may_be_escaped: Final = re.compile(r"[\\\x1b%&]").search
 
 
 def _characters(escapes: re.Match[str]) -> str:
@@ -43,7 +43,7 @@ def _unescaped_once(text: str) -> str:
 
 def readings_of(text: str) -> list[str]:
     """The text unescaped and, if that differs, also as it stands: the `\\n` of `C:\\new` is no line end."""
-    if not _MAY_BE_ESCAPED.search(text):
+    if not may_be_escaped(text):
         return [text]
     literal = unescaped = without_code_points(text)
     for _ in range(_MAX_NESTING):

@@ -29,7 +29,7 @@ _PLACES: Final = ("index", "contentBlockIndex", "output_index", "content_index",
 
 def _frames_of(response: bytes) -> Iterator[Json]:
     """Bedrock streams binary frames, and wraps an invoked model's own JSON in base64."""
-    binary_frames = split_frames(response)[0]
+    binary_frames = [] if response.startswith((b"{", b"data:")) else split_frames(response)[0]
     if not binary_frames:
         yield from json_frames(response)
     for frame in objects([parse(each.payload) for each in binary_frames]):
@@ -41,7 +41,8 @@ def _collect(value: Any, place: tuple[Any, ...], depth: int, pieces: dict[tuple[
     if type(value) is str:
         pieces[place].append(value)
     elif type(value) is dict and depth < _MAX_DEPTH:
-        place += tuple(str(value[name]) for name in _PLACES if name in value)
+        if not value.keys().isdisjoint(_PLACES):
+            place += tuple(str(value[name]) for name in _PLACES if name in value)
         for name, member in value.items():
             if member and name not in _BOOKKEEPING:
                 _collect(member, (*place, name), depth + 1, pieces)

@@ -1,6 +1,6 @@
 """The texts of a run that search looks at: their words for the index, and the place where a phrase stands."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import filterfalse
 from typing import Any, Final, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 from backtrail.errors import InputError
 from backtrail.evidence.contents import leaves, passages, texts_in
 from backtrail.evidence.description import description_of
-from backtrail.evidence.escapes import readings_of, without_code_points
+from backtrail.evidence.escapes import may_be_escaped, readings_of, without_code_points
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.model_texts import texts_of_response
 from backtrail.evidence.words import WholeWords, folded, words_in
@@ -35,15 +35,16 @@ def _values_of(graph: Lineage) -> Iterator[tuple[Event[Body], Any]]:
         yield graph.task, [about.session, *about.labels.values()]
 
 
-def _words_of_texts(stored: Iterable[str]) -> set[bytes]:
-    texts = [reading for text in stored for reading in readings_of(text)]
+def _words_of_texts(stored: set[str]) -> set[bytes]:
+    escaped = set(filter(may_be_escaped, stored))
+    texts = [*(stored - escaped), *(reading for text in escaped for reading in readings_of(text))]
     plain = words_in(" ".join(filter(str.isascii, texts)).lower())
     return plain | words_in(folded(" ".join(filterfalse(str.isascii, texts))))
 
 
 @lru_cache(maxsize=32)
 def _words_of_a_prompt(text: str) -> frozenset[bytes]:
-    return frozenset(_words_of_texts([text]))
+    return frozenset(_words_of_texts({text}))
 
 
 def words_of(graph: Lineage) -> set[bytes]:

@@ -4,6 +4,7 @@ import re
 from hashlib import sha256
 from typing import Any, Final, Literal, NamedTuple, TypeVar
 
+import orjson
 import rfc8785
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -152,7 +153,9 @@ def _sha256_of(document: Any) -> str:
 def sign_seal(seal: Seal, signer: dsse.Signer) -> SignedSeal:
     """Only the fields that were given are signed, so a new field with a default changes no manifest's hash."""
     predicate = seal.model_dump(mode="json", exclude_unset=True)
-    name, digest = str(StreamKey(seal.manifest.tenant, seal.manifest.run_id)), _sha256_of(predicate["manifest"])
+    # With only text and small integers under ASCII names, as a manifest has, this is RFC 8785's form, and many times as fast.
+    digest = sha256(orjson.dumps(predicate["manifest"], option=orjson.OPT_SORT_KEYS)).hexdigest()
+    name = str(StreamKey(seal.manifest.tenant, seal.manifest.run_id))
     return SignedSeal(seal, digest, dsse.sign_statement(name, digest, SEAL_TYPE, predicate, signer))
 
 

@@ -105,10 +105,14 @@ class _Read:
         functools.update_wrapper(self, self._real)
         self._hook = Hook(label, partial(_read_for_the_user, label, how))
         self.__module__, self.__qualname__ = module.__name__, name
+        self._is_a_running_clock = name in _CLOCKS and label not in _IDS
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if named_scope():
-            return self._hook.run(self._real, args, kwargs, sys._getframe().f_back)
+            caller = sys._getframe().f_back
+            # An event loop reads a running clock at every turn, and no library's reading of one is recorded.
+            if not self._is_a_running_clock or (caller and is_users_frame(_reader(caller) or caller)):
+                return self._hook.run(self._real, args, kwargs, caller)
         return self._real(*args, **kwargs)
 
     def __reduce__(self) -> str:
@@ -120,8 +124,7 @@ def _read_for_the_user(name: str, how: Any, caller: FrameType | None, real: Any,
         if name.startswith("random."):
             note_terms(scope, name, args, kwargs)
         return how(partial(scope.gateway.ambient, scope), name, real, *args, **kwargs)
-    is_a_running_clock = name.removeprefix("time.") in _CLOCKS and name not in _IDS
-    scope = outermost_scope() if process.is_the_agent and not is_a_running_clock else None
+    scope = outermost_scope() if process.is_the_agent else None
     if scope and caller and party_of(caller) is Party.LIBRARY:
         return how(partial(_read_by_library, scope, caller), name, real, *args, **kwargs)
     return real(*args, **kwargs)

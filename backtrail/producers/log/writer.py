@@ -177,7 +177,7 @@ class Writer:
         name, data, withheld = content.name, content.data, content.withheld
         if len(data) > MAX_PAYLOAD_BYTES:
             data, withheld = b"", "size"
-        base, prefix, suffix = self._closest(content, data)
+        base, prefix, suffix = self._closest(content, data) if name in _DIFFERENCED else (None, 0, 0)
         if self._redactor and not (base and self._redactor.is_clean(data, prefix, len(data) - suffix, base.data)):
             try:
                 redacted = self._redactor.redact(data)
@@ -224,7 +224,8 @@ class Writer:
     def _write(
         self, body: Body, prepared: list[_Prepared], links: list[Link], place: Place, time_us: int | None, sync: bool
     ) -> str:
-        self._confess(time_us)
+        if self._lost:
+            self._confess(time_us)
         payloads: list[StoredPayload] = []
         room = PIECE_BYTES
         for item in prepared:
@@ -238,13 +239,13 @@ class Writer:
         seq = self.seq
         self._append(body, [item.ref for item in prepared], payloads, links, place, time_us, sync)
         for item in prepared:
-            if item.ref["name"] in _DIFFERENCED and not item.ref["withheld"]:
+            if MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES and item.ref["name"] in _DIFFERENCED:
                 self._remember(item, seq)
         return f"{self.id}:{seq}"
 
     def _remember(self, item: _Prepared, seq: int) -> None:
         is_a_repeat = item.parts[0]["length"] == len(item.data) and len(item.parts) == 1
-        if MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES and not is_a_repeat:
+        if not (is_a_repeat or item.ref["withheld"]):
             slot, used = (item.ref["name"], item.ref["tier"]), item.base
             shared = sum(part["length"] for part in item.parts)
             spent = used if used and (item.source is not used or _continues(used.data, shared)) else None

@@ -129,6 +129,8 @@ class Redactor:
 
     def label(self, text: str) -> str:
         """A user's name or id, made fit for an event's hashed part: valid Unicode, bounded and free of secrets."""
+        if not text:
+            return ""
         if (known := self._cache.get(("", text))) is None:
             known = self.scrub(text.encode("utf-8", "replace")).decode("utf-8", "replace")
             if len(known) > MAX_LABEL_CHARS:

@@ -26,6 +26,7 @@ _DOUBLE: Final = struct.Struct("<d")
 _BOOLEANS: Final = (False, True)
 _NO_ZERO: Final = object()
 _NO_PLACE: Final = bytes(5)  # an empty lane, branch, parent, trace and span
+_LAST_BYTES_OF_A_TIME: Final = frozenset(bytes([byte]) for byte in range(0x80))
 _NO_BASE: Final = b"\1\0\0\0"  # how a part begins that copies nothing
 
 
@@ -38,6 +39,18 @@ def _long(raw: bytes, at: int) -> tuple[int, int]:
         if (number := number | byte << shift) >> 64:
             raise ValueError("a long has 64 bits")
     return (number >> 1) ^ -(number & 1), at + 1
+
+
+_seconds: Final = lru_cache(maxsize=256)(partial(_long, at=0))
+
+
+def _time(raw: bytes, at: int) -> tuple[int, int]:
+    """A time of this century takes eight bytes, of which the last five stay the same for a second."""
+    a, b, c = raw[at : at + 3]
+    if a & 0x81 != 0x80 or not b & c & 0x80 or raw[at + 7 : at + 8] not in _LAST_BYTES_OF_A_TIME:
+        return _long(raw, at)
+    high, size = _seconds(b"\x80\x80\x80" + raw[at + 3 : at + 8])
+    return high | (a & 0x7F) >> 1 | (b & 0x7F) << 6 | (c & 0x7F) << 13, at + size
 
 
 def _count(raw: bytes, at: int) -> tuple[int, int]:
@@ -77,11 +90,12 @@ def _name(raw: bytes, at: int) -> tuple[str, int]:
 
 def _items(read: Decoder, raw: bytes, at: int) -> tuple[list[Any], int]:
     items = []
-    while raw[at]:
-        count, at = _count(raw, at)
-        for _ in range(count):
+    while first := raw[at]:
+        count, at = _count(raw, at) if first & 0x81 else (first >> 1, at + 1)
+        while count:
             item, at = read(raw, at)
             items.append(item)
+            count -= 1
     return items, at + 1
 
 
@@ -131,11 +145,13 @@ def _body(raw: bytes, at: int) -> tuple[Body, int]:
     body = object.__new__(cls)  # a frozen dataclass's __init__ costs as much as reading its Avro
     fields = body.__dict__
     for name, zero, read in readers:
-        if raw[at] or zero is _NO_ZERO:
-            fields[name], at = read(raw, at)
-        else:
+        if not (first := raw[at]) and zero is not _NO_ZERO:
             fields[name] = zero
             at += 1
+        elif read is _name and not first & 0x81:  # as `_name` would, for one call less
+            fields[name] = _decoded(raw[at + 1 : (at := at + 1 + (first >> 1))])
+        else:
+            fields[name], at = read(raw, at)
     return body, at
 
 
@@ -163,8 +179,11 @@ def _ref(raw: bytes, at: int) -> tuple[PayloadRef, int]:
     else:
         (name, encoding, tier), at = _short_kind_of_ref(raw[at : tier_at + 1])[0], tier_at + 1
     size, at = _long(raw, at)
-    digest, at = _bytes(raw, at)
-    withheld, at = _name(raw, at)
+    if raw[at] == 64 and not raw[at + 33]:  # a SHA-256, of a payload that was not withheld
+        digest, withheld, at = raw[at + 1 : at + 33], "", at + 34
+    else:
+        digest, at = _bytes(raw, at)
+        withheld, at = _name(raw, at)
     return {
         "name": name,
         "encoding": encoding,
@@ -243,7 +262,7 @@ def decode_usual(raw: bytes) -> Event[Body]:
     key, writer = _identity(raw[_HEADER_BYTES:at])
     seq, at = _count(raw, at)
     prev, at = _bytes(raw, at)
-    time_us, at = _long(raw, at)
+    time_us, at = _time(raw, at)
     if raw.startswith(_NO_PLACE, at):
         lane = branch = parent = trace_id = span_id = ""
         at += len(_NO_PLACE)
