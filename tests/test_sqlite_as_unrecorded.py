@@ -57,6 +57,12 @@ CHANGING_THEIR_OWN_ROWS = {
         fill([1, 2, 3, 1, 4])
         return loop(lambda n: db.execute("UPDATE t SET done = 1 WHERE n = ?", [n]))
     """,
+    "a loop that rolls back what it is reading": """
+        fill(range(6))
+        db.commit()
+        db.execute("UPDATE t SET n = n * 10")
+        return loop(lambda n: n == 10 and db.rollback())
+    """,
     "a loop that adds rows": """
         fill([1, 2, 3])
         return loop(lambda n: n == 1 and fill([4]))

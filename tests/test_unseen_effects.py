@@ -690,6 +690,8 @@ ASKING = """
     import datetime, os, random, subprocess, urllib.request
     @backtrail.tool(effect=True)
     def send(what): pass
+    @backtrail.tool
+    def pick(key): return max([1, 2], key=key)
     def run(**options): return subprocess.run(["sh", "-c", "echo a; echo b >&2; exit 1"], **options).stdout
     def get(**headers):
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
@@ -705,6 +707,7 @@ ASKING = """
         "random.choices": lambda: random.choices("ab", [1, 0]),
         "random.sample": lambda: random.sample("abcd", 2),
         "zone": lambda: f"{datetime.datetime.now(datetime.timezone(datetime.timedelta(hours=1))):%H}",
+        "--rerun pick": lambda: pick(lambda cents: cents),
         "random.seed": lambda: random.seed("spring") or random.random(),
     }
     @backtrail.agent(session=lambda way: way)
@@ -718,7 +721,13 @@ def test_a_recorded_answer_is_not_vouched_for_when_it_is_asked_for_in_another_wa
         module(ASKING)
         python("-c", "import app; list(map(app.main, app.WAYS))")
     edits = [("DEVNULL", "STDOUT"), ("check=False", "check=True"), ("text=False", "text=True"), ("north", "south")]
-    edits += [('"de"', '"fr"'), ("[1, 0]", "[0, 1]"), ('"abcd", 2', '"abcd", 3'), ("spring", "autumn")]
+    edits += [
+        ('"de"', '"fr"'),
+        ("[1, 0]", "[0, 1]"),
+        ('"abcd", 2', '"abcd", 3'),
+        ("spring", "autumn"),
+        (": cents)", ": -cents)"),
+    ]
     edits += [("hours=1", "hours=9"), ("capture_output=True, timeout", "stdout=-1, stderr=-1, timeout")]
     for old, new in edits:
         edit_app(old, new)

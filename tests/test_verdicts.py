@@ -72,7 +72,7 @@ def test_only_these_kinds_of_reason_leave_a_replay_full_or_a_run_the_same():
         Why.ASSUMED,
         Why.FILE_MOVED_ON,
         Why.NOT_COMPARED,
-        Why.STOOD_IN,
+        Why.SUBSTITUTED,
         Why.READ_TODAYS,
         Why.PRINTED_OTHERWISE,
         Why.RELEASE_UNKNOWN,

@@ -114,7 +114,8 @@ class Why(StrEnum):
     NOT_COMPARED = auto()  # something that is no side effect of the agent's, such as what it printed
     EFFECT_NOT_COMPARED = auto()  # a side effect, or a part of one
     TOOL_NOT_RUN = auto()  # its code has changed, and its recorded result was used
-    STOOD_IN = auto()  # the code got something other than the recorded value
+    STOOD_IN = auto()  # the code got something other than the recorded value, or what it asked for was not compared
+    SUBSTITUTED = auto()  # as that, with something that is as good for new code: today's file, or a fresh random number
     OTHER_ROWS = auto()  # a library asked a database for other keys, and got the rows that the original did
     READ_TODAYS = auto()  # the code read a file that is not the recording's, the release's or the system's
     WROTE_OTHERWISE = auto()  # a library or native code wrote, or a server answered, what the recording does not show

@@ -19,7 +19,7 @@ _BORNE_BY_A_FULL_REPLAY: Final = frozenset(
 # New code may read and print what it likes on its way to the same side effects.
 _BORNE_BY_THE_GATE: Final = frozenset(
     (
-        *(Why.ASSUMED, Why.FILE_MOVED_ON, Why.NOT_COMPARED, Why.STOOD_IN),
+        *(Why.ASSUMED, Why.FILE_MOVED_ON, Why.NOT_COMPARED, Why.SUBSTITUTED),
         *(Why.READ_TODAYS, Why.PRINTED_OTHERWISE, Why.RELEASE_UNKNOWN),
     )
 )

@@ -105,7 +105,7 @@ def observe(access: Access, name: str, read: Callable[[], Any], *, incidental: b
                 note_todays_status(replay, access.path)
         elif access.is_users and not is_importing():
             replay.account_for(access.path)
-            replay.assume(f"{rules.portable(access.path)} is not in the recording, so today's was read", degrades=True)
+            replay.substituted(f"{rules.portable(access.path)} is not in the recording, so today's was read")
 
     call = _call(access, name, incidental=incidental)
     if replay := current_replay():
@@ -165,10 +165,10 @@ def _restore(access: Access, recorded: Mapping[str, Any], replay: Replaying) -> 
         elif "stamp" in recorded:
             if now != recorded["stamp"]:
                 what = f"{name} may hold a secret, so it was not recorded, and it may no longer be as it was"
-                replay.assume(what, degrades=True)
+                replay.substituted(what)
         elif "fingerprint" not in recorded:
             if not (process.is_the_agent and is_a_folder):
-                replay.assume(f"{name} is no regular file, so today's was read", degrades=True)
+                replay.substituted(f"{name} is no regular file, so today's was read")
         elif now != recorded["fingerprint"] and recorded["kept"] == IN_THE_RELEASE:
             replay.release_differs(f"files/{name}")
         elif now != recorded["fingerprint"]:

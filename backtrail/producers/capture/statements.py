@@ -31,6 +31,7 @@ _CONNECTION_SETUP: Final = (
     "close",
     "unlisten",
 )
+_OF_THE_CATALOGUE: Final = re.compile(r"(?i)pg_catalog|information_schema|alembic_version|\Aselect 1\Z")
 _NAMES_A_SECRET: Final = re.compile(rf"(?i)\b(?:{'|'.join(SECRET_FIELDS)})\b")
 # What toolkits ask a new PostgreSQL connection. A replay makes new connections where the original had warm ones.
 _HANDSHAKE: Final = {
@@ -167,7 +168,12 @@ class Statement:
         """It was run at start-up, before the run began; or a library ran it, which in the original it had no need to."""
         if (replay := current_replay()) and verb_of(self._sql) in _READS and not origin().is_housekeeping:
             what = f"the recording has no answer to `{self._sql.strip()[:60]}`, so {self.call.name} was stood in for"
-            replay.assume(what, degrades=not (self.call.incidental and is_importing()))
+            if self.call.incidental and is_importing():
+                replay.assume(what)
+            elif self.call.incidental or self.call.name == "sqlite" or _OF_THE_CATALOGUE.search(self._sql):
+                replay.substituted(what)  # SQLite's stand-in is a copy of today's database
+            else:
+                replay.assume(what, degrades=True)
         return stand_in()
 
     def run(self, real: Callable[[], Any], stand_in: Callable[[], Any]) -> Any:

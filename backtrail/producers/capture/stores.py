@@ -52,7 +52,7 @@ def opened_store(scope: Scope, path: str, *, can_change: bool) -> str | None:
         what = f"the store {name}, which {kept.get('not kept', 'is not in the recording')}"
         scope.gateway.uncaptured(what, "Put its uses in functions with `@backtrail.tool`.")
         if replay:
-            replay.assume(f"{what}, was opened as it is today", degrades=True)
+            replay.substituted(f"{what}, was opened as it is today")
         return None
     if replay and any(b"[REDACTED:" in content for content in kept["contents"]):
         replay.lack(f"the store {name}: a secret was taken out of its files. Put its uses in tools")

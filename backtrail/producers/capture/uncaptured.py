@@ -38,7 +38,7 @@ def use_uncaptured(what: str, *, stops_a_replay: bool = True) -> None:
     if (replay := current_replay()) and (scope := current()) and not scope.parent:
         if stops_a_replay:
             replay.lack(f"{what}, which is not captured")
-        replay.assume(f"{what} is not captured, so it read today's data", degrades=True)
+        replay.substituted(f"{what} is not captured, so it read today's data")
 
 
 def report_use(owner: Any, name: str, what: str, *, stops_a_replay: bool = True) -> None:

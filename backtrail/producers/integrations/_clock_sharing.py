@@ -89,7 +89,7 @@ class SharedClock:
     def _hand_over(self, library: str) -> None:
         self._step_aside(library)
         if replay := current_replay():
-            replay.assume(f"{library} set the clock, so reads of it were not replayed", degrades=True)
+            replay.substituted(f"{library} set the clock, so reads of it were not replayed")
 
     def _take_back(self, library: str) -> None:
         with self._mutex:

@@ -123,7 +123,7 @@ class CursorHooks:
         return batch
 
     def _stop_reading_ahead(self, connection: Any) -> None:
-        """A write shows in the rows that its connection has yet to read, so those must not have been read before it.
+        """A write or a rollback shows in the rows that its connection has yet to read, so those must not have been read before it.
 
         Each unfinished query is run again, on data that is still as it was, as far as the agent has read it.
         """
@@ -158,7 +158,7 @@ class CursorHooks:
         shared = reads_to_join("sqlite", sql) if execute.__name__ == "execute" else None
         if shared and cursor.connection.text_factory is str:
             return self._record_in_a_loop(shared, run, args)
-        if self._results and is_a_write(sql):
+        if self._results and (is_a_write(sql) or (verb_of(sql) == "rollback" and cursor.connection.in_transaction)):
             self._stop_reading_ahead(cursor.connection)
         if execute.__name__ == "executemany" and isinstance(parameters, Iterator):
             if current_replay():
@@ -191,7 +191,7 @@ class CursorHooks:
         if id(cursor) not in self._results:
             table = Table.restored(recorded)
             if described.ends_transaction:
-                _end_for_real(cursor.connection)
+                _end_for_real(cursor.connection, sql)
             # This gives the cursor its description, from which a Row takes its names.
             for_the_agent(self._real.execute, cursor, selecting(table.columns) + " WHERE 0" if table.columns else "")
             self._new_result(cursor, is_real=False).add(table)
@@ -312,6 +312,21 @@ class CursorHooks:
 
         return execute
 
+    def _ending(self, spell: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
+        def captured(connection: Any, /, *args: Any) -> Any:
+            sql = spell(*args)
+            if sql == "ROLLBACK" and self._results and for_the_agent(getattr, connection, "in_transaction"):
+                self._stop_reading_ahead(connection)
+            described = statement("sqlite", connection, sql) if context_scope() else None
+            if described is None:
+                return end(connection, *args)
+            described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
+            if current_replay():
+                _end_for_real(connection, sql)
+            return gives  # and not recorded, since `false` would read as a commit that failed
+
+        return captured
+
     def install(self) -> None:
         cursor, connection = self._cursor, self._connection
         make_mutable(cursor)
@@ -326,10 +341,10 @@ class CursorHooks:
             self._fact("rowcount"),
             self._fact("lastrowid"),
         )
-        replace(connection, "commit")(partial(_ending, lambda: "COMMIT"))
-        replace(connection, "rollback")(partial(_ending, lambda: "ROLLBACK"))
+        replace(connection, "commit")(partial(self._ending, lambda: "COMMIT"))
+        replace(connection, "rollback")(partial(self._ending, lambda: "ROLLBACK"))
         replace(connection, "__exit__")(
-            partial(_ending, lambda kind, *_: "ROLLBACK" if kind else "COMMIT", gives=False)
+            partial(self._ending, lambda kind, *_: "ROLLBACK" if kind else "COMMIT", gives=False)
         )
 
 
@@ -384,23 +399,10 @@ def _fetches_all_for_no_size(fetchmany: Function, empty_cursor: Any) -> bool:
     return True
 
 
-def _end_for_real(connection: Any) -> None:
+def _end_for_real(connection: Any, sql: str) -> None:
     """A replay really runs BEGIN, on its scratch copy, and the recording has answered the statement that ends that."""
     if connection.in_transaction:
-        outside_run(connection.commit)
-
-
-def _ending(sql: Callable[..., str], end: Function, gives: bool | None = None) -> Function:
-    def captured(connection: Any, /, *args: Any) -> Any:
-        described = statement("sqlite", connection, sql(*args)) if context_scope() else None
-        if described is None:
-            return end(connection, *args)
-        described.run(lambda: {"result": end(connection, *args) or None}, lambda: {"result": None})
-        if current_replay():
-            _end_for_real(connection)
-        return gives  # and not recorded, since `false` would read as a commit that failed
-
-    return captured
+        outside_run(connection.rollback if verb_of(sql) == "rollback" else connection.commit)
 
 
 def selecting(columns: Sequence[str]) -> str:

@@ -48,7 +48,8 @@ def _stand_in(call: ToolCall, *, is_pipeline: bool) -> Any:
     """For a command at start-up, or one of a library's that the original had no need of."""
     names = call.arguments["statement"]
     if (replay := current_replay()) and not call.effect and names != "PING":
-        replay.assume(f"the recording has no answer to {names[:60]}, so Redis was stood in for", degrades=True)
+        report = replay.substituted if call.incidental else partial(replay.assume, degrades=True)
+        report(f"the recording has no answer to {names[:60]}, so Redis was stood in for")
     one = True if call.effect or names == "PING" else None
     return [one] * len(call.arguments["parameters"]) if is_pipeline else one
 

@@ -305,7 +305,10 @@ class Replaying(Protocol):
         """Whether a tool was opted into, which may need real connections."""
 
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
-        """Say in the report what was stood in for. With `degrades`, the replay is only partial."""
+        """Say in the report what was stood in for. With `degrades`, the replay is partial and a gate's verdict unknown."""
+
+    def substituted(self, what: str) -> None:
+        """The replay is only partial. But new code could as well have got this in production, so a gate can judge it."""
 
     def cannot_compare(self, what: str) -> None:
         """This may decide what a side effect does, and is not recorded."""

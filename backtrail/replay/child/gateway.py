@@ -215,7 +215,7 @@ class ReplayGateway(ReplayState):
             if served:
                 return served
         if call.role == "program" and self.plan.allow_exec and not call.incidental:
-            self.assume(f"{request.title} is not in the recording, and was really run", degrades=True)
+            self.substituted(f"{request.title} is not in the recording, and was really run")
             return Unanswered(None, must_stand_in=False)
         if call.role == "file" and call.effect and self.has_begun and not call.incidental:
             if not self.may_write(call.arguments["path"]):
@@ -326,9 +326,10 @@ class ReplayGateway(ReplayState):
             return step, None
         asked = step.start.refs.get("arguments") or step.start.refs.get("request")
         if asked and (asked["lossy"] or asked["withheld"]):
-            what = f"part of the request to {step.title} was not recorded, so it was not compared"
-            self.note_reason(Why.STOOD_IN, what)
-            self.note_reason(Why.EFFECT_NOT_COMPARED if step.effect else Why.NOT_COMPARED, what)
+            remedy = f"; pass --rerun {step.name} to run it" if step.role == "tool" else ""
+            self.assume(
+                f"part of the request to {step.title} was not recorded, so it was not compared{remedy}", degrades=True
+            )
         served = Recorded(self, step)
         self.unseen_effects.note_order(step)
         if not self.index.parts_left.get(step.number):
@@ -370,7 +371,7 @@ class ReplayGateway(ReplayState):
             return read()
         if event := self._next_read(name, [current_lane(scope).name, None]):
             return cast(T, self.restore(event, "result"))
-        self.assume(f"{name} was read more often than in the original, and gave fresh values", degrades=True)
+        self.substituted(f"{name} was read more often than in the original, and gave fresh values")
         return read()
 
     def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:

@@ -104,11 +104,11 @@ class Reruns:
         if call.role == "program":
             if not plan.allow_exec:
                 replay.lack(f"what {request.title} gave inside a tool; pass --allow-exec to run it in the sandbox")
-            replay.assume(f"{request.title} was really run, inside a tool", degrades=True)
+            replay.substituted(f"{request.title} was really run, inside a tool")
             return Unanswered(None, must_stand_in=False)
         step = self._recorded(scope, request)
         if step is None and call.role == "file" and not (call.effect or call.incidental):
-            replay.assume(f"{call.arguments['path']} is not in the recording, so today's was read", degrades=True)
+            replay.substituted(f"{call.arguments['path']} is not in the recording, so today's was read")
         if step is None and call.incidental:
             self._unseen_effects.library_wrote(call, as_recorded=False)
         if step is None and (call.incidental or (call.role == "file" and not call.effect)):

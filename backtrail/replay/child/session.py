@@ -337,7 +337,7 @@ class Session:
             for number in gateway.workers.claimed():
                 gateway.index.waiting.pop(number, None)
         for name in sorted(gateway.restorer.substituted):
-            gateway.assume(f"{name} is not loaded, so a look-alike stood in for it", degrades=True)
+            gateway.substituted(f"{name} is not loaded, so a look-alike stood in for it")
         if self._plan.mode == "logical":
             self._note_what_is_left()
             with reading_for_backtrail():  # the source of tools
@@ -381,9 +381,7 @@ class Session:
         self._compare_order([*gateway.file_changes.compare(), *gateway.reruns.repeated, *gateway.player.finish()])
         unread = sum(step.role == "file" and not step.effect for step in gateway.index.waiting.values())
         if elsewhere := len(gateway.index.waiting) - len(owed) - unread:
-            gateway.assume(
-                f"{elsewhere} calls that other processes or late work made were not exercised", degrades=True
-            )
+            gateway.substituted(f"{elsewhere} calls that other processes or late work made were not exercised")
         own = {step.number for step in gateway.own_steps}
         if any(step.effect and step.number not in own for step in gateway.index.waiting.values()):
             what = "side effects that other processes or late work made were not compared"

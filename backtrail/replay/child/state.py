@@ -163,6 +163,9 @@ class ReplayState:
     def assume(self, assumption: str, *, degrades: bool = False) -> None:
         self.note_reason(Why.STOOD_IN if degrades else Why.ASSUMED, assumption)
 
+    def substituted(self, what: str) -> None:
+        self.note_reason(Why.SUBSTITUTED, what)
+
     def cannot_compare(self, what: str) -> None:
         self.note_reason(Why.EFFECT_NOT_COMPARED, f"{what} was not compared")
 
@@ -261,7 +264,7 @@ class ReplayState:
         except (FormatError, orjson.JSONDecodeError):
             self.lack(f"{artifact_name(event, name)} ({event.id}), which does not decode")
         if event.refs[name]["lossy"]:
-            self.assume(f"part of the {name} of {event.body.name or event.id} was not recorded", degrades=True)
+            self.substituted(f"part of the {name} of {event.body.name or event.id} was not recorded")
         return value
 
     def _shared_reads(self, start: str, end: str) -> tuple[Any, Any]:

@@ -38,7 +38,10 @@ from backtrail.schemas.wire.payloads import Absent
 from backtrail.settings import Settings
 
 _NOT_LOST_EVIDENCE: Final = (Code.EFFECT_OUTCOME_UNKNOWN.name,)  # a recorded timeout replays as it happened
-_WEAKER_EVIDENCE: Final = {Code.UNCAPTURED_INPUT.name: Why.NOT_CAPTURED, Code.VALUE_NOT_RESTORABLE.name: Why.STOOD_IN}
+_WEAKER_EVIDENCE: Final = {
+    Code.UNCAPTURED_INPUT.name: Why.NOT_CAPTURED,
+    Code.VALUE_NOT_RESTORABLE.name: Why.SUBSTITUTED,
+}
 _REMEDIES: Final = {  # by the kind of what was blocked
     "write": "The original did not write there. If the write is harmless, as a log's is, pass `--allow-write PATH`.",
     "side effect": "A side effect never runs in a replay. Give it a stand-in with `--double` or `--override`.",
