@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import textwrap
 import time
 import urllib.request
 from contextlib import closing
@@ -687,3 +688,54 @@ def test_a_program_that_waits_for_every_thread_does_not_see_backtrails(monkeypat
     """
     assert record_app(source) == [1, ["MainThread"]]
     assert_replays_in_full([1, ["MainThread"]])
+
+
+def test_an_installed_application_tells_the_model_the_same_durations_and_copies_a_file_that_is_gone(env):
+    source = """
+import asyncio, shutil, subprocess, time
+from asking import ask
+async def within_a_deadline():
+    async with asyncio.timeout_at(time.monotonic() + 5): await asyncio.sleep(0.01)
+for clock in (time.time, time.monotonic, time.perf_counter):
+    began = clock()
+    subprocess.run(["sleep", "0.2"])
+    print(ask(f"took {clock() - began:.4f}")["content"])
+asyncio.run(within_a_deadline())
+print(open(shutil.copy2("notes.txt", "copy.txt")).read())
+"""
+    install("timer", source)
+    Path("notes.txt").write_text("kept")
+    command = ["--", sys.executable, "-m", "timer"]
+    printed = shell("record", "--no-try", *command, env=env).out
+    Path("notes.txt").unlink()
+    Path("copy.txt").unlink()
+    replayed = shell("replay", "latest", "--json", *command, env=env)
+    assert (replayed.json["status"], replayed.json["result"]) == ("FULL_REPLAY", "same")
+    assert (printed.count("took "), printed.strip() in replayed.err) == (3, True)
+
+
+def test_a_prompt_that_waits_on_its_terminal_gets_each_line_in_its_turn(env):
+    source = """
+    import asyncio, os, termios
+    from asking import ask
+    async def main():
+        lines = asyncio.Queue()
+        assert termios.tcgetattr(0)
+        asyncio.get_running_loop().add_reader(0, lambda: lines.put_nowait(os.read(0, 99).decode().strip()))
+        while (line := await lines.get()) != "bye":
+            await asyncio.sleep(0.05)
+            assert lines.empty()
+            print(ask(line)["content"], flush=True)
+    asyncio.run(main())
+    """
+    Path("app.py").write_text(textwrap.dedent(source))
+    keys, terminal = os.openpty()
+    command = [sys.executable, "-m", "backtrail", "record", "--no-try", "--", sys.executable, "app.py"]
+    with subprocess.Popen(command, env=os.environ | env, stdin=terminal, stdout=subprocess.PIPE) as program:
+        for line in (b"one\n", b"two\n"):
+            os.write(keys, line)
+            assert program.stdout.readline() == line
+        os.write(keys, b"bye\n")
+    os.close(keys)
+    os.close(terminal)
+    assert_program_replays("one\ntwo\n", env=env, stdin=subprocess.DEVNULL)

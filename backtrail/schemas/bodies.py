@@ -33,6 +33,7 @@ PLACES: Final = "places of the run"  # the name of the incidental call that note
 NEEDS_A_TERMINAL: Final = "open a terminal"
 NEEDS_LOOPBACK: Final = "bind"
 NEEDS_WORKERS: Final = "start a worker"
+STANDARD_INPUT: Final = "standard input"  # the incidental calls that read it, and ask whether it is a terminal
 BACKGROUND_TASK: Final = "background task"  # the call that notes work which begins only after the run
 
 IN_THE_RELEASE: Final = "in the release"  # how a file that was read is `kept`, if only its hash is

@@ -28,6 +28,7 @@ from backtrail.producers.hooking.patching import replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.integrations._clock_sharing import SharedClock, Swap, rebind
 from backtrail.producers.integrations._draw_terms import note_terms, noting_the_seed
+from backtrail.producers.integrations._stopwatches import as_it_ran, is_the_applications
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.gateway import ROUNDED_TIME, Scope
 from backtrail.producers.port.origins import Party, callers, is_importing, is_users_frame, module_of, origin, party_of
@@ -97,6 +98,10 @@ def _draw_id(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs:
     return _read_for_anyone(caller, name, lambda: real(*args, **kwargs))
 
 
+def _may_be_recorded(caller: FrameType) -> bool:
+    return is_users_frame(_reader(caller) or caller) or (process.is_the_agent and is_the_applications(caller))
+
+
 class _Read:
     """An object, not a function: as a class attribute (`timer = time.time`) it must not become a method."""
 
@@ -110,8 +115,8 @@ class _Read:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if named_scope():
             caller = sys._getframe().f_back
-            # An event loop reads a running clock at every turn, and no library's reading of one is recorded.
-            if not self._is_a_running_clock or (caller and is_users_frame(_reader(caller) or caller)):
+            # An event loop reads a running clock at every turn, and few readings of one are recorded.
+            if not self._is_a_running_clock or (caller and _may_be_recorded(caller)):
                 return self._hook.run(self._real, args, kwargs, caller)
         return self._real(*args, **kwargs)
 
@@ -125,9 +130,23 @@ def _read_for_the_user(name: str, how: Any, caller: FrameType | None, real: Any,
             note_terms(scope, name, args, kwargs)
         return how(partial(scope.gateway.ambient, scope), name, real, *args, **kwargs)
     scope = outermost_scope() if process.is_the_agent else None
-    if scope and caller and party_of(caller) is Party.LIBRARY:
-        return how(partial(_read_by_library, scope, caller), name, real, *args, **kwargs)
-    return real(*args, **kwargs)
+    if not (scope and caller and party_of(caller) is Party.LIBRARY):
+        return real(*args, **kwargs)
+    through = partial(_read_by_library, scope, caller)
+    if not (
+        name.removeprefix("time.") in _CLOCKS
+        and is_the_applications(caller)
+        and "library_reads" in process.integrations
+    ):
+        return how(through, name, real, *args, **kwargs)
+    fresh: list[Any] = []
+
+    def read() -> Any:
+        fresh.append(real(*args, **kwargs))
+        return fresh[0]
+
+    reading = through(name, read) if name in _IDS else read()
+    return as_it_ran(scope, caller, name, reading, is_recorded=not fresh)
 
 
 def _drawing_bytes(real: Callable[..., Any]) -> Callable[..., Any]:

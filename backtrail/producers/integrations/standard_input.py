@@ -10,11 +10,12 @@ from typing import Any, Final
 from backtrail.producers.hooking.guard import Hook
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
+from backtrail.producers.integrations._program_streams import ask_for_a_terminal
 from backtrail.producers.port.boundary import cross, outermost_scope
 from backtrail.producers.port.gateway import ToolCall
-from backtrail.producers.port.scope import outside_run, process
+from backtrail.producers.port.scope import current_replay, outside_run, process
+from backtrail.schemas.bodies import STANDARD_INPUT
 
-_NAME: Final = "standard input"
 _reads = count(1)
 
 
@@ -23,7 +24,7 @@ def _cross(arguments: dict[str, Any], real: Function) -> Any:
     if (scope := outermost_scope()) is None:
         return real()
     unanswered = []
-    call = ToolCall(_NAME, arguments, role="file", incidental=True)
+    call = ToolCall(STANDARD_INPUT, arguments, role="file", incidental=True)
     answer = cross(scope, call, partial(outside_run, real), lambda: unanswered.append(True))
     if scope.gateway.replay and answer and not unanswered and "read" in arguments:
         scope.gateway.replay.assume("the standard input was served as it was")
@@ -34,6 +35,10 @@ def _read(real: Function, args: tuple[Any, ...], _: object) -> Any:
     if real.__name__ == "isatty":
         return _cross({"is": "a terminal"}, real)
     number = next(_reads) if outermost_scope() else 0
+    if number and (replay := current_replay()):
+        replay.took_input(number)
+    elif number == 1 and _cross({"is": "a terminal"}, partial(os.isatty, 0)):
+        ask_for_a_terminal()
     if real.__name__ != "readinto":
         return _cross({"read": number}, partial(real, *args))
     buffer = memoryview(args[-1]).cast("B")

@@ -258,6 +258,7 @@ class Memo:
 
     offered_tools: dict[str, str] = field(default_factory=dict)  # by a function's identity, its name as a tool
     tool_names: set[str] = field(default_factory=set)  # those that a model was offered
+    prompts_sent: int = 0  # outside any call
     last_opening: object = None  # the system prompt or first turn that was last searched for tools
     tool_parameters: dict[str, set[str]] = field(default_factory=dict)  # by a tool's name, as offered or asked for
     asked_calls: deque[tuple[str, dict[str, Any]]] = field(
@@ -372,6 +373,9 @@ class Replaying(Protocol):
 
     def visitor_at(self, port: int) -> "PlayedChannel | None":
         """The recorded visitor whose own end of a connection has this port."""
+
+    def took_input(self, number: int) -> None:
+        """The program is making this read of its standard input, counted from 1."""
 
     def need_loopback(self) -> None:
         """The code is about to bind a port. The replay stops unless it has a network of its own."""

@@ -121,6 +121,7 @@ def _opening_text(prompt: Prompt) -> str:
 
 def offer_tools(scope: Scope, prompt: Prompt) -> None:
     """A model is being sent this prompt."""
+    scope.gateway.memo.prompts_sent += not scope.parent
     if scope.parent or "tools" not in process.integrations:
         return
     memo = scope.gateway.memo

@@ -163,6 +163,10 @@ class ReplayGateway(ReplayState):
     def visitor_at(self, port: int) -> PlayedChannel | None:
         return self.outsiders.visitor_at(port)
 
+    def took_input(self, number: int) -> None:
+        if self.outsiders.keyboard:
+            self.outsiders.keyboard.took(number)
+
     def let_workers_fork(self, workers: Workers) -> None:
         def stop_with_a_worker() -> None:
             if not self.has_stopped and workers.has_any_stopped():

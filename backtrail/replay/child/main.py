@@ -21,6 +21,7 @@ from backtrail.producers.recording.command import main_file
 from backtrail.producers.recording.installation import install
 from backtrail.producers.tool_finding.found_tools import declare_tools
 from backtrail.replay.child.guard import Guard
+from backtrail.replay.child.keyboard import Keyboard
 from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.sandbox import (
     LOOPBACK,
@@ -78,7 +79,7 @@ class Child:
         bundle = unpack((folder / "bundle").read_bytes())
         graph = Lineage(bundle.key, gather(bundle.key, [bundle]).events)
         needs, own = needs_of(graph), os.environ.pop(OWN_VARIABLE, "").split()
-        barred = []
+        keyboard, barred = Keyboard(graph) if plan.command else None, []
         if plan.sandbox:
             barred = confine(
                 [*self._writable, *devices_for(terminal=needs.terminal, own=own)],
@@ -91,6 +92,7 @@ class Child:
         self.session = Session(graph, plan, self.leave)
         self.session.gateway.has_own_loopback = self.session.gateway.observed.has_own_network = LOOPBACK in own
         self.session.gateway.witness.seen.own_folders = devices_for(terminal=False, own=own)
+        self.session.gateway.outsiders.keyboard = keyboard
         self.session.gateway.is_cut_off = NETWORK in barred
         make_default(self.session.scope)
         return plan

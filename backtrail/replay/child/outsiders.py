@@ -1,4 +1,4 @@
-"""Repeats what came to a whole program from outside: the visitors to its server, and the signal that ended it."""
+"""Repeats what came to a whole program from outside: its input, the visitors to its server, and the signal that ended it."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from backtrail.evidence.channels import SOCKET, VISITOR
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.producers.capture import own_servers
 from backtrail.producers.recording.launching import SIGNALLED
+from backtrail.replay.child.keyboard import Keyboard
 from backtrail.replay.child.played_channel import PlayedChannel
 from backtrail.replay.child.player import Player
 from backtrail.replay.child.state import ReplayState
@@ -37,9 +38,13 @@ class Outsiders:
         writer = replay.graph.task.writer if replay.graph.task else ""
         self._workers_steps = [step for step in replay.steps if step.start.writer != writer and step.role != "file"]
         self._claims, self._unready_s = 0, self._active_s
+        self.keyboard: Keyboard | None = None
         self._paused_s: float | None = None  # in all; None until the first visitor has come
 
     def begin(self) -> None:
+        if (keyboard := self.keyboard) and keyboard.is_attached:
+            self._player.before_each_round.append(lambda: keyboard.press(self._player, self._replay.last_asked_s))
+            self._player.start()
         if self._visitors or self._signals:
             self._player.before_each_round.append(self._come)
             self._player.start()

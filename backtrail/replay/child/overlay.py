@@ -224,6 +224,8 @@ class Overlay:
         )
         for name in ("stat", "lstat", "access", "statvfs", "pathconf"):
             replace_builtin(os, name, partial(self._mapping, [self.to_read]))
+        for name in filter(partial(hasattr, os), ("listxattr", "getxattr")):  # which `shutil.copy2` calls, on Linux
+            replace_builtin(os, name, partial(self._mapping, [self.to_read]))
         replace_builtin(os, "readlink", self._reading_a_link)
         replace_builtin(os, "mkdir", partial(self._mapping, [self.to_write]))
         for name in ("chmod", "utime"):

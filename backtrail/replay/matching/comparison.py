@@ -22,7 +22,7 @@ _STAMP: Final = re.compile(r"_?(?:id|run_id|conversation_id|trace_id|duration|\w
 ABSENT: Final = object()
 _MEASUREMENT: Final = re.compile(
     rb"(?i)(?<![\d.])\d{1,20}\.\d{5,20}(?:e-\d+)?|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,]?\d*"
-    rb'|(?:time|duration|elapsed|latency|memory|overhead|_[mn]s|_at|\bpid)\w{0,30}\\{0,7}": ?[\d.e-]+'
+    rb'|(?:time|duration|elapsed|latency|memory|overhead|_[mn]s|_at|\bpid)\w{0,30}\\{0,7}": ?(?:\\{0,7}")?[\d.e-]+'
 )
 
 
