@@ -736,3 +736,30 @@ def test_a_recorded_answer_is_not_vouched_for_when_it_is_asked_for_in_another_wa
     doubts = {ways[run]: why for run, why in result["unknown_runs"].items()}
     assert {way for way, why in doubts.items() if way in why} == set(ways.values()) - {"respelled", "traced", "zone"}
     assert ([ways[change["run_id"]] for change in result["changes"]], result["same"]) == (["zone"], 2)
+
+
+def test_a_table_that_a_tool_had_read_before_the_run_counts_as_its_code(module):
+    module("""
+    import functools, pathlib
+    RATES = open("rates.csv").read()
+    @functools.cache
+    def fees(): return (pathlib.Path("tables") / "fees.tsv").read_text()
+    @backtrail.tool
+    def rate(): return RATES
+    @backtrail.tool
+    def fee(): return fees()
+    @backtrail.tool
+    def orders(): return open("orders.csv").read()
+    @backtrail.agent
+    def main(): return rate(), fee(), orders()
+    """)
+    Path("tables").mkdir()
+    files = [Path(name) for name in ("rates.csv", "tables/fees.tsv", "orders.csv")]
+    for file in files:
+        file.write_text("1")
+    python("-c", "import app; app.fees(); app.main()")
+    changed = []
+    for file in reversed(files):
+        file.write_text("2")
+        changed.append(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["changed_tools"])
+    assert changed == [[], ["fee"], ["fee", "rate"]]

@@ -6,7 +6,7 @@ It compares side effects and outcomes, and not requests: code may read other thi
 import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import Any, Final, NamedTuple, get_args
 
 from backtrail.deployment.base import Deployment
 from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe
@@ -21,6 +21,10 @@ from backtrail.schemas.bodies import RAISED
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import text_of
 from backtrail.schemas.values import plain
+
+_DIFFERS_UNSEEN: Final = (
+    "with a difference that this text does not show, as in a type or a time zone; `replay` names it"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Comparison:
     def rows(self) -> list[tuple[str, str]]:
         """Before and after, as text."""
         rows = [(str(old or "nothing"), str(new or "nothing")) for old, new in self.differing()]
+        rows = [(old, new if new != old else f"{new}, {_DIFFERS_UNSEEN}") for old, new in rows]
         if self.reordered:
             earlier, later = self.reordered
             rows.append((f"{earlier}, then {later}", f"{later} does not wait for {earlier}"))

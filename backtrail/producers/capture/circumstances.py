@@ -27,6 +27,7 @@ from backtrail.schemas.keys import short_hash
 HELPERS: Final = "helpers"
 SET_UP: Final = "set-up"
 WITHIN_REACH: Final = "code within reach"
+NAMED_FILES: Final = "named files"
 _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
@@ -97,6 +98,7 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
                 run.memo.loads_code_by_name |= reach.loads_code_by_name
                 found |= {HELPERS: reach.version, **code_handed_to(call, reach)}
                 found |= {WITHIN_REACH: within} if (within := code_within(reach)) else {}
+                found |= {NAMED_FILES: list(reach.files)} if reach.files else {}
                 # A replay lists every file, so that a statement which was removed is missed.
                 if set_up := {
                     file: code for file, code in set_up_for(reach, call.context).items() if code or run.replay

@@ -53,7 +53,7 @@ class Mentions:
         nodes = list(ast.walk(tree))
         constants = _constants(tree)
         self.anywhere |= _names_in([tree])
-        self.written |= _names_behind(filter(None, map(_path_written_by, nodes)), constants)
+        self.written |= _names_behind(filter(None, map(path_written_by, nodes)), constants)
         self.as_prompts |= _names_in(filter(None, map(_value_named_for_a_prompt, nodes)))
         if is_imported:
             self.read_at_import |= _names_behind(_reads_at_import(tree), constants)
@@ -71,7 +71,7 @@ def _name_of(node: ast.AST) -> str:
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
-def _path_written_by(node: ast.AST) -> ast.AST | None:
+def path_written_by(node: ast.AST) -> ast.AST | None:
     """The expression that names the file, if `node` is a call that writes one."""
     if not isinstance(node, ast.Call):
         return None

@@ -41,7 +41,7 @@ from backtrail.producers.release.bindings import (
 )
 from backtrail.producers.release.by_name import Sought, methods_in, settings_in, sought_by
 from backtrail.producers.release.manifest import Entry, package_root, sources_of, users_files_imported_by
-from backtrail.producers.release.named_files import hashes_of_named_files, names_of_files
+from backtrail.producers.release.named_files import hashes_of_named_files, hashes_of_other_files, names_of_files
 from backtrail.producers.release.set_up import calls_in, configured_by, marks_of, statements_in
 
 _MAX_DEFINITIONS: Final = 2000
@@ -76,6 +76,7 @@ class Reach(NamedTuple):
     texts: frozenset[str]  # that stand in it, each from its last slash, so that a path gives a file's name
     sought: Sought  # what it uses on objects that its source does not lead to
     makers: frozenset[str] = frozenset()  # the names of the class or the functions that the tool is defined in
+    files: tuple[tuple[str, str], ...] = ()  # the name and the hash of each file of data that it names
 
 
 def _file_of(module: str) -> str:
@@ -302,6 +303,7 @@ def _reach_from(found: list[_Definition], own_names: frozenset[str] = frozenset(
             for mark in marks_of(value_of(vars(sys.modules[each.module]), node))
         ),
         texts=names_of_files(nodes),
+        files=hashes_of_other_files(nodes, {_file_of(each.module) for each in found}),
         sought=sought_by({each.node: each.module for each in found if each.is_followed}),
         loads_code_by_name=any(
             last_name(each) in _LOADERS

@@ -1,4 +1,4 @@
-"""Hashes the prompts, templates and settings that some code names.
+"""Hashes the prompts, templates, settings and tables that some code names.
 
 A process may have read them long before a run, into a cache, so the run's own reads do not show that it rests on them.
 """
@@ -13,6 +13,7 @@ from itertools import islice, product
 from typing import Final
 
 from backtrail.producers.release.attachments import last_name
+from backtrail.producers.release.data_files import path_written_by
 from backtrail.producers.release.manifest import data_files_in_use
 
 EDITED_BY_OWNERS: Final = re.compile(
@@ -21,6 +22,8 @@ EDITED_BY_OWNERS: Final = re.compile(
 _RELATIVE_PATH: Final = re.compile(r"(?:\.{1,2}/)*\w[\w./-]{0,200}")
 _LOADS_TEMPLATES: Final = re.compile(r"(?:FileSystem|Package)Loader|\w*Templates|TemplateLookup")
 _NO_SETTINGS: Final = re.compile(r"\.(?:pyc?|log|jsonl|db|sqlite3?)$")
+_NAME_OF_A_FILE: Final = re.compile(r"[\w./-]{1,200}\.[A-Za-z]\w{0,7}")
+_MAX_TABLE_BYTES: Final = 32 * 1024**2  # a larger one is known by its size
 _MAX_NAMES: Final = 200
 _MAX_FILES: Final = 200  # in one folder
 _MAX_BYTES: Final = 1024**2  # of one file
@@ -34,11 +37,15 @@ def names_of_files(code: Iterable[ast.AST]) -> frozenset[str]:
     return frozenset(map(os.path.basename, _texts_in(code)))
 
 
-def _files_named(texts: Iterable[str], modules: Iterable[str]) -> Iterator[str]:
-    """Those in the current folder, beside the code, and one folder up from it."""
-    names = sorted({text for text in texts if _RELATIVE_PATH.fullmatch(text)})
+def _folders_of(modules: Iterable[str]) -> set[str]:
+    """The current folder, those of the code, and one up from them."""
     beside = {os.path.dirname(module) for module in modules if module}
-    for folder, name in product({os.curdir, *beside, *map(os.path.dirname, beside)}, names[:_MAX_NAMES]):
+    return {os.curdir, *beside, *map(os.path.dirname, beside)}
+
+
+def _files_named(texts: Iterable[str], modules: Iterable[str]) -> Iterator[str]:
+    names = sorted({text for text in texts if _RELATIVE_PATH.fullmatch(text)})
+    for folder, name in product(_folders_of(modules), names[:_MAX_NAMES]):
         path = os.path.join(folder, name)
         within = (os.path.join(parent, each) for parent, _, inner in os.walk(path) for each in sorted(inner))
         for file in (path, *islice(within, _MAX_FILES)):
@@ -56,3 +63,27 @@ def hashes_of_named_files(code: Sequence[ast.AST], modules: Iterable[str]) -> se
         with suppress(OSError), open(path, "rb") as file:
             hashes.add(file_digest(file, "sha256").hexdigest())
     return hashes
+
+
+def _identity_of(path: str) -> str:
+    with suppress(OSError), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        return file_digest(file, "sha256").hexdigest()[:16] if size <= _MAX_TABLE_BYTES else str(size)
+    return ""
+
+
+def hashes_of_other_files(code: Sequence[ast.AST], modules: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """By its name, each file of any kind that the code names and does not write, such as a table of prices.
+
+    These may as well be data that each run reads anew, so they are no part of the code's own hash.
+    """
+    written = _texts_in(node for path in filter(None, map(path_written_by, code)) for node in ast.walk(path))
+    paths = sorted(filter(_RELATIVE_PATH.fullmatch, _texts_in(code) - written))[:_MAX_NAMES]
+    names = [name for name in paths if _NAME_OF_A_FILE.fullmatch(name) and not _NO_SETTINGS.search(name)]
+    places = product(_folders_of(modules), ("", *paths)) if names else ()
+    folders = filter(os.path.isdir, (os.path.join(*place) for place in places))
+    files = {os.path.realpath(os.path.join(folder, name)) for folder, name in product(folders, names)}
+    found: dict[str, list[str]] = {}
+    for file in filter(os.path.isfile, files):
+        found.setdefault(os.path.basename(file), []).append(_identity_of(file))
+    return tuple((name, " ".join(sorted(hashes))) for name, hashes in sorted(found.items()))

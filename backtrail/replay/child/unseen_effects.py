@@ -18,6 +18,7 @@ from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_e
 from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
     HELPERS,
+    NAMED_FILES,
     SET_UP,
     WITHIN_REACH,
     circumstances_of,
@@ -39,6 +40,7 @@ from backtrail.replay.plan import Why
 from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
+from backtrail.schemas.values import plain
 
 _TIME: Final = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 _NOT_AS_ON_DISK: Final = re.compile(r"\[REDACTED:|\A<\d+ bytes>\Z")  # of a file's recorded content
@@ -68,7 +70,9 @@ class UnseenEffects:
         self._replay, self._gateway = replay, gateway
         self._were_recorded = replay.graph.task is not None and CAPTURE_V2 in replay.graph.task.body.captured
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
-        self._set_up_otherwise: set[str] = set()  # those of them that some module now configures in another way
+        self._set_up_otherwise: set[str] = (
+            set()
+        )  # those of them that some module or some file now configures in another way
         self._moved_reads = MovedReads()
         self._reaches: dict[str, Reach] = {}  # by the name of the tool
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
@@ -98,9 +102,9 @@ class UnseenEffects:
             if reach := reach_of(call.function, call.validator):
                 self._reaches[self._replay.redactor.label(call.name)] = reach
         then = self._recorded(step.start) if step else now
-        if HELPERS in then and self._is_set_up_otherwise(then, now):
+        if HELPERS in then and (self._is_set_up_otherwise(then, now) or self._rests_on_other_files(then, now)):
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
-        for name in sorted((now.keys() | then.keys()) - {HELPERS, SET_UP, WITHIN_REACH}):
+        for name in sorted((now.keys() | then.keys()) - {HELPERS, NAMED_FILES, SET_UP, WITHIN_REACH}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
             absent = None if name.startswith(HANDED_CODE) else ""
             old, new = then.get(name, absent), now.get(name, absent)
@@ -127,6 +131,17 @@ class UnseenEffects:
         gone = [name for name in old.keys() - new.keys() if name.partition(":")[0] in loaded]
         return any(old.get(name) != code for name, code in new.items()) or bool(gone and not is_the_same_release)
 
+    def _rests_on_other_files(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+        """A file that the run itself used is its data. One that it did not was read at import, or into a cache."""
+        old, new = (dict(plain(each.get(NAMED_FILES)) or ()) for each in (then, now))
+        edited = {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
+        graph = self._replay.graph
+        uses = (
+            call for call in graph.of(ToolAction) if call.body.role == "file" and call.body.name in ("read", "write")
+        )
+        paths = (text_of(members(graph.value(call, "arguments")).get("path")) for call in uses)
+        return HELPERS in now and bool(edited) and bool(edited.difference(map(os.path.basename, paths)))
+
     def tools_with_other_helpers(self) -> set[str]:
         recorded = ((e.body.name, self._recorded(e).get(HELPERS)) for e in self._replay.graph.of(ToolAction))
         changed = {name for name, version in recorded if version and self.helpers.get(name, version) != version}
@@ -134,9 +149,7 @@ class UnseenEffects:
         loaders = {name for name, reach in self._reaches.items() if reach.loads_code_by_name}
         if loaders and self._edited(recorded_modules(self._replay.graph)):
             changed |= loaders
-        edited = set(
-            map(os.path.basename, self._replay.observed.changed_files)
-        )  # such as a table that is read at import
+        edited = set(map(os.path.basename, self._replay.observed.changed_files))
         changed |= {name for name, reach in self._reaches.items() if reach.texts & edited}
         inside = calls_inside(self._replay.graph) if self._were_recorded else {}
         served = (step for step in self._replay.steps if step.start.id in inside and step.name in self.helpers)
