@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 import backtrail
+from backtrail.replay.matching.requests import http_request
 from backtrail.schemas.bodies import ModelOutput
 from infra.native import free_port
 from tests.agents import http_agents
@@ -152,3 +153,12 @@ def test_the_three_providers_sdks_stream_retry_and_replay(data):
         13,
         8,
     )
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "is_the_same"),
+    [("a=1&b=2&a=3", "b=2&a=1&a=3", True), ("stop=b&stop=a", "stop=a&stop=b", False), ("a=x%26b=y", "a=x&b=y", False)],
+)
+def test_a_querys_names_may_come_in_any_order_and_the_values_of_one_may_not(then, now, is_the_same):
+    old, new = (http_request("POST", f"https://shop.example/route?{query}", b"") for query in (then, now))
+    assert (old.key == new.key) is is_the_same

@@ -1,5 +1,7 @@
 """Programs whose statements and rows depend on each other get from SQLite what they would get unrecorded."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.replaying import assert_replays_in_full, record_app, replay_app
@@ -79,3 +81,23 @@ def test_it_goes_as_it_does_unrecorded(name):
         assert_replays_in_full(unrecorded)
     else:
         assert any("rows that changed while" in reason["text"] for reason in replay_app()["reasons"])
+
+
+def test_a_database_that_backtrail_reads_keeps_the_agents_lock():
+    Path("write.py").write_text("import sqlite3; sqlite3.connect('shop.data', timeout=0).execute('BEGIN IMMEDIATE')")
+    outcome = record_app("""
+    import os, sqlite3, subprocess, sys
+    @backtrail.tool
+    def name(): return "shop.data"
+    @backtrail.agent
+    def main():
+        db = sqlite3.connect("shop.data", isolation_level=None)
+        db.execute("CREATE TABLE t (n)")
+        db.execute("BEGIN IMMEDIATE")
+        for _ in range(3):
+            subprocess.run(["sh", "-n", name()], capture_output=True)
+        other = subprocess.run([sys.executable, "write.py"], capture_output=True, text=True)
+        links = (os.path.realpath(f"/proc/self/fd/{n}") for n in range(99))
+        return other.stderr.splitlines()[-1:], sum(link.endswith("shop.data") for link in links)
+    """)
+    assert outcome == [["sqlite3.OperationalError: database is locked"], 2]

@@ -9,11 +9,11 @@ import stat
 from collections.abc import Callable, Mapping
 from functools import partial
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.common.listings import errors_naming
+from backtrail.common.peeking import content_of
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import is_temporary, reader
 from backtrail.producers.capture.file_history import as_it_was, is_a_librarys_own, is_the_runs_own, keep_until_the_end
@@ -136,7 +136,7 @@ def _describe(access: Access) -> dict[str, Any]:
         return {"kept": IN_THE_RELEASE, "fingerprint": keep_until_the_end(run, access.path)}
     if status.st_size > rules.MAX_STORED_BYTES:
         return {"kept": "by its hash", "fingerprint": rules.fingerprint_of(access.path)}
-    content = Path(access.path).read_bytes()
+    content = content_of(access.path)
     if process.is_the_agent and access.path.endswith(".py"):
         process.sources_read[sha256(content).hexdigest()] = access.path
     return {"content": rules.without_secret_settings(access.path, content, run.redactor)}

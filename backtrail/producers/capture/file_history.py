@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, Final
 
+from backtrail.common.peeking import content_of
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import Gateway, Scope, ToolCall
@@ -50,7 +50,7 @@ def keep_until_the_end(run: Gateway, path: str) -> str:
     size = os.path.getsize(path)
     if size > rules.MAX_STORED_BYTES or run.memo.counts["kept bytes"] + size > _MAX_KEPT_BYTES:
         return rules.fingerprint_of(path)
-    content = Path(path).read_bytes()
+    content = content_of(path)
     if (AS_IT_WAS, path) not in run.memo.at_end:
         run.memo.counts["kept bytes"] += size
         run.memo.at_end[AS_IT_WAS, path] = partial(_record_if_changed, run, path, rules.portable(path), content)

@@ -11,6 +11,7 @@ from hashlib import file_digest
 from pathlib import Path
 from typing import Final
 
+from backtrail.common.peeking import peeking
 from backtrail.producers.port.origins import is_importing, origin
 from backtrail.producers.port.scope import process
 from backtrail.producers.redaction.redactor import Redactor
@@ -168,7 +169,7 @@ def fingerprint_of(path: str) -> str:
     status = os.stat(path)
     if status.st_size > _MAX_HASHED_BYTES:
         return f"{status.st_size} bytes, changed at {status.st_mtime_ns}"
-    with open(path, "rb") as file:
+    with peeking(path) as file:
         return file_digest(file, "sha256").hexdigest()
 
 

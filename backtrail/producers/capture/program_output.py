@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from backtrail.common.peeking import peeking
 from backtrail.producers.capture.file_rules import MAX_STORED_BYTES
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.port.boundary import cross
@@ -27,7 +28,7 @@ def _files_in(options: Mapping[str, Any]) -> dict[int, int]:
 
 def _gained(descriptor: int, start: int) -> bytes | None:
     """None if it is too much, or cannot be read. The descriptor itself may be open only for writing."""
-    with entered(None), suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb") as file:
+    with entered(None), suppress(OSError), peeking(f"/proc/self/fd/{descriptor}") as file:
         file.seek(start)
         gained = file.read(MAX_STORED_BYTES + 1)
         return gained if len(gained) <= MAX_STORED_BYTES else None

@@ -60,6 +60,8 @@ def _scripts_of_words(words: Sequence[str], folder: str) -> Iterator[str]:
                 candidates += [word.replace(".", os.sep) + end for end in (".py", "/__main__.py")]
             elif re.fullmatch(r"-\w*c", before) and names[at].endswith("sh"):
                 yield from _scripts_of_line(word, folder)
+            elif before == "-c" and names[at].startswith("python"):  # what follows the code is only given to it
+                pass
             elif os.path.isfile(os.path.join(folder, word)) and not _RUNS_A_FILE.fullmatch(os.path.basename(word)):
                 candidates.append(word)
             else:

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any, Final
 
+from backtrail.common.peeking import content_of
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import Memo, Scope, ToolCall
@@ -30,7 +30,7 @@ def _copy_of(path: str) -> dict[str, Any]:
     if any(map(rules.may_hold_secrets, files)):
         return {"not kept": "may hold secrets"}
     names = [file.removeprefix(path) for file in files]
-    return {"is_a_folder": os.path.isdir(path), "names": names, "contents": [Path(file).read_bytes() for file in files]}
+    return {"is_a_folder": os.path.isdir(path), "names": names, "contents": [content_of(file) for file in files]}
 
 
 def opened_store(scope: Scope, path: str, *, can_change: bool) -> str | None:

@@ -32,7 +32,7 @@ def _injected(given: Any, asked: Any) -> dict[str, Any]:
 def patch(module: Any) -> None:
     def describe(tool: Any, given: Any, options: dict[str, Any]) -> ToolCall:
         arguments = tool._filter_injected_args(given) if isinstance(given, dict) else given
-        function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
+        function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
         call = framework_call(tool.name, arguments, options.get("tool_call_id"), function=function)
         validator = tool.args_schema if isinstance(tool.args_schema, type) else None
         context = _configured(options.get("config") or {})

@@ -19,6 +19,7 @@ from itertools import islice
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
+from backtrail.common.peeking import peeking
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, told_of_temporaries, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
@@ -143,7 +144,7 @@ def _on_disk(target: _Target, start: int = 0, name: str = "holds") -> dict[str, 
                 return {"unknown": "it is no regular file"}
             if status.st_size - start > _MAX_HASHED_BYTES:
                 return _described(target, None, name)
-            with open(target.path, "rb") as file:
+            with peeking(target.path) as file:
                 file.seek(start)
                 return _described(target, file.read(_MAX_HASHED_BYTES), name)
     except OSError:

@@ -12,6 +12,7 @@ from hashlib import file_digest
 from itertools import islice, product
 from typing import Final
 
+from backtrail.common.peeking import peeking
 from backtrail.producers.release.attachments import last_name
 from backtrail.producers.release.data_files import path_written_by
 from backtrail.producers.release.manifest import data_files_in_use
@@ -60,13 +61,13 @@ def hashes_of_named_files(code: Sequence[ast.AST], modules: Iterable[str]) -> se
     names, hashes = names_of_files(code), set()
     of_the_release = [path for path in data_files_in_use if os.path.basename(path) in names]
     for path in (*of_the_release, *_files_named(wanted, modules)):
-        with suppress(OSError), open(path, "rb") as file:
+        with suppress(OSError), peeking(path) as file:
             hashes.add(file_digest(file, "sha256").hexdigest())
     return hashes
 
 
 def _identity_of(path: str) -> str:
-    with suppress(OSError), open(path, "rb") as file:
+    with suppress(OSError), peeking(path) as file:
         size = os.fstat(file.fileno()).st_size
         return file_digest(file, "sha256").hexdigest()[:16] if size <= _MAX_TABLE_BYTES else str(size)
     return ""

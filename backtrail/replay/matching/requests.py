@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
@@ -23,8 +24,8 @@ from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import members, parse
 
 RULES: Final = (
-    "matching rules v2: headers, the order of JSON keys, secrets, multipart boundaries, loopback ports, temporary "
-    "files' names, a signed URL's times, and a model call's host and prompt_cache_key are ignored"
+    "matching rules v2: headers, the order of JSON keys and of parameters' names, secrets, multipart boundaries, "
+    "loopback ports, temporary files' names, a signed URL's times, and a model call's host and prompt_cache_key are ignored"
 )
 _SECRET: Final = b"[REDACTED]"
 _MODULE: Final = re.compile(rb'("type":")[\w.]+:')  # a script's classes are in __main__ only until it is imported
@@ -103,12 +104,12 @@ def http_request(method: str, url: str, body: bytes) -> Request:
     if any(_SIGNATURE.fullmatch(name) for name, _ in query):
         query = [(name, value) for name, value in query if not _OF_A_SIGNATURE.fullmatch(name)]
     kept = [
-        f"{n}={v}"
-        for n, v in query
+        f"{n}={v.replace('&', '%26')}"
+        for n, v in sorted(query, key=itemgetter(0))  # the values of one name are a list, whose order counts
         if n.lower() not in _CREDENTIAL_PARAMETERS or (n == "key" and not api and v and "[REDACTED" not in v)
     ]
     origin = "" if api else "localhost" if host in ("127.0.0.1", "::1", "localhost") else address.netloc
-    target = f"{method} {origin}{address.path}" + "?" * bool(kept) + "&".join(sorted(kept))
+    target = f"{method} {origin}{address.path}" + "?" * bool(kept) + "&".join(kept)
     if api and isinstance(tree, dict):
         ignored = unmatched_fields(api.name)
         request = {name: value for name, value in tree.items() if name not in ignored} | {"(url)": target}
