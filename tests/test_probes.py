@@ -123,6 +123,8 @@ def test_a_programs_tool_that_gives_another_result_or_names_an_edited_table_leav
         ("due 2027-02-14", "due 2027-02-24", True),
         ("due 2027-02-14", "due 2027-03-26", False),
         ("born 1980-01-01, seen 2027-01-15T08:00:01.25", "born 1980-01-01, seen 2027-01-25T08:00:09.5", True),
+        ("2027-01-16T09:00", "2027-01-26T09:00", True),
+        ("2027-01-15T12:00", "2027-01-25T14:00", False),
         ("1800000000123", "1800864002456", True),
         ("expires 1800003600", "expires 1800950400", False),
         ("account 1000000001", "account 1000864001", False),

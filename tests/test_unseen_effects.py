@@ -703,6 +703,7 @@ ASKING = """
         "respelled": lambda: run(capture_output=True, timeout=random.Random().uniform(50, 60)),
         "header x-client-id": lambda: get(X_Client_Id="north"),
         "header accept-language": lambda: get(Accept_Language="de"),
+        "header idempotency-key": lambda: [get(Idempotency_Key=key) for key in [os.urandom(16).hex()] * 2],
         "traced": lambda: get(X_Request_Id=os.urandom(4).hex()),
         "random.choices": lambda: random.choices("ab", [1, 0]),
         "random.sample": lambda: random.sample("abcd", 2),
@@ -729,6 +730,7 @@ def test_a_recorded_answer_is_not_vouched_for_when_it_is_asked_for_in_another_wa
         (": cents)", ": -cents)"),
     ]
     edits += [("hours=1", "hours=9"), ("capture_output=True, timeout", "stdout=-1, stderr=-1, timeout")]
+    edits += [("[os.urandom(16).hex()] * 2", "[os.urandom(16).hex(), os.urandom(16).hex()]")]
     for old, new in edits:
         edit_app(old, new)
     ways = {row["run_id"]: row["session"] for row in cli("runs", "--json").json}

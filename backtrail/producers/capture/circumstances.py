@@ -38,8 +38,9 @@ _CLIENTS_HEADER: Final = re.compile(
     r"|user-agent|trace|request-?id|correlation|invocation|nonce|date$|time(?:stamp|out|$)|retry|checksum|sha256|md5"
     r"|client(?:$|-(?:info|name|version|os|language|ver$))|telemetry"
 )
+_IS_AN_IDEMPOTENCY_KEY: Final = re.compile(r"idempoten|(?:paypal|repeatability)-request-id")
 # Under any other name a UUID may well be a tenant's or an account's. So may one that is derived, as versions 3 and 5 are.
-_NAMES_ONE_REQUEST: Final = re.compile(r"idempoten|dedup|message-?id|^x-ms-")
+_NAMES_ONE_REQUEST: Final = re.compile(rf"{_IS_AN_IDEMPOTENCY_KEY.pattern}|dedup|message-?id|^x-ms-")
 _DRAWN: Final = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}-[0-9a-f]{4}-[147][0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
 # Of `subprocess.run`'s options, those that are among a call's arguments, or are compared in another way, or only name descriptors.
 _OTHERWISE_COMPARED: Final = ("args", "input", "cwd", "env", "pass_fds")
@@ -129,15 +130,23 @@ def _its_own(run: Gateway, call: ToolCall) -> dict[str, Any]:
     return found
 
 
-def _is_drawn(header: str, value: str) -> bool:
-    """A multipart boundary, or a key that a client drew for this one request."""
-    return "boundary=" in value or bool(_NAMES_ONE_REQUEST.search(header) and _DRAWN.search(value))
+def _as_compared(run: Gateway, header: str, value: str) -> str:
+    """A drawn key is another in each run. But which requests share one decides how often the server acts."""
+    if _NAMES_ONE_REQUEST.search(header) and _DRAWN.search(value):
+        run.memo.counts[slot := f"key {short_hash(value)}"] += 1
+        return f"(drawn, and sent {run.memo.counts[slot]} times)"
+    return "(drawn)" if "boundary=" in value else value
 
 
-def of_a_request(headers: Headers) -> dict[str, Any]:
+def _is_chosen(header: str) -> bool:
+    return not (
+        is_secret_header(header) or (_CLIENTS_HEADER.search(header) and not _IS_AN_IDEMPOTENCY_KEY.search(header))
+    )
+
+
+def of_a_request(run: Gateway, headers: Headers) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored."""
-    chosen = ((name, value) for name, value in headers if not (_CLIENTS_HEADER.search(name) or is_secret_header(name)))
-    return {f"header {name}": short_hash("(drawn)" if _is_drawn(name, value) else value) for name, value in chosen}
+    return {f"header {name}": short_hash(_as_compared(run, name, value)) for name, value in headers if _is_chosen(name)}
 
 
 def _setting_of(option: str, value: Any) -> str:

@@ -110,6 +110,7 @@ class _Read:
         functools.update_wrapper(self, self._real)
         self._hook = Hook(label, partial(_read_for_the_user, label, how))
         self.__module__, self.__qualname__ = module.__name__, name
+        self.__self__ = getattr(self._real, "__self__", module)
         self._is_a_running_clock = name in _CLOCKS and label not in _IDS
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

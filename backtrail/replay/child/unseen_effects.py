@@ -86,7 +86,10 @@ class UnseenEffects:
     def compare_request(self, request: HttpRequest, step: Step) -> None:
         if step.kind != "model" and not getattr(step.start.body, "incidental", False):
             self.compare(
-                ToolCall(step.name, {}, role="http", circumstances=partial(of_a_request, request.headers)), step
+                ToolCall(
+                    step.name, {}, role="http", circumstances=partial(of_a_request, self._gateway, request.headers)
+                ),
+                step,
             )
 
     def compare(self, call: ToolCall, step: Step | None) -> None:
