@@ -1,7 +1,7 @@
 """Gives a whole program a standard input that it can wait on, as a prompt's event loop does.
 
-The hooks serve the recorded bytes. This only makes the descriptor ready when the next of them are due, and makes it a
-terminal if the original's was one.
+The hooks serve the recorded bytes, and an event loop cannot wait on /dev/null. So input that was piped in gets a pipe, which
+is always ready. A terminal gets a terminal, which is ready only when the next recorded keys are due.
 """
 
 import os
@@ -23,7 +23,7 @@ from backtrail.schemas.loose_json import members
 
 _GRACE_S: Final = 10.0  # for which input waits for a step that the code may no longer make, and after which it ends
 _MAX_PAUSE_S, _MAX_PAUSES_S = 0.5, 20.0  # in which the program can finish showing an answer: each, and in all
-_read, _write = os.read, os.write  # from before the hooks
+_write: Final = os.write  # from before the hooks
 
 
 class Keyboard:
@@ -35,23 +35,23 @@ class Keyboard:
         self._far_end: int | None = None
         self._mutex, self._pid = threading.Lock(), os.getpid()
         self._read_s, self._paused_s = time.monotonic(), 0.0
-        self._is_a_terminal = any(call.end and graph.value(call.end, "result") is True for call in calls)
+        is_a_terminal = any(call.end and graph.value(call.end, "result") is True for call in calls)
         with suppress(OSError):  # there is no standard input, or no terminal to be had
             if self._due and stat.S_ISCHR(os.fstat(0).st_mode):
-                self._attach()
+                self._attach(is_a_terminal=is_a_terminal)
 
-    def _attach(self) -> None:
+    def _attach(self, *, is_a_terminal: bool) -> None:
         self._nothing = os.dup(0)
-        if self._is_a_terminal:
-            self._far_end, near_end = os.openpty()
-            tty.setcbreak(near_end)
+        if is_a_terminal:
+            self._far_end, self._near_end = os.openpty()
+            tty.setcbreak(self._near_end)
         else:
-            near_end, self._far_end = os.pipe()
-        os.dup2(near_end, 0)
-        self._near_end = near_end
+            self._near_end, far_end = os.pipe()
+            os.close(far_end)
+        os.dup2(self._near_end, 0)
 
     @property
-    def is_attached(self) -> bool:
+    def is_a_terminal(self) -> bool:
         return self._far_end is not None
 
     def _is_ready(self) -> bool:
@@ -69,10 +69,7 @@ class Keyboard:
             while self._due and self._due[0][0] <= number:
                 self._due.popleft()
             self._read_s = time.monotonic()
-            if self._is_a_terminal:
-                termios.tcflush(self._near_end, termios.TCIFLUSH)
-            elif self._is_ready():
-                _read(self._near_end, 1)
+            termios.tcflush(self._near_end, termios.TCIFLUSH)
 
     def _hang_up(self) -> None:
         if self._far_end is not None:
@@ -86,12 +83,9 @@ class Keyboard:
             active_s = max(last_asked_s, player.last_active_s)
             idle_s = time.monotonic() - max(active_s, self._read_s)
             pause_s = _MAX_PAUSE_S if active_s > self._read_s and self._paused_s < _MAX_PAUSES_S else 0.0
-            if not self._due:
-                if idle_s > _GRACE_S:
-                    self._hang_up()
-            elif (
-                idle_s > (pause_s if player.first_waiting() > self._due[0][1].began_at else _GRACE_S)
-                and not self._is_ready()
-            ):
+            is_due = bool(self._due) and player.first_waiting() > self._due[0][1].began_at
+            if not self._due and idle_s > _GRACE_S:
+                self._hang_up()
+            elif self._due and idle_s > (pause_s if is_due else _GRACE_S) and not self._is_ready():
                 self._paused_s += pause_s
                 _write(self._far_end, b"\n")

@@ -42,7 +42,7 @@ class Outsiders:
         self._paused_s: float | None = None  # in all; None until the first visitor has come
 
     def begin(self) -> None:
-        if (keyboard := self.keyboard) and keyboard.is_attached:
+        if (keyboard := self.keyboard) and keyboard.is_a_terminal:
             self._player.before_each_round.append(lambda: keyboard.press(self._player, self._replay.last_asked_s))
             self._player.start()
         if self._visitors or self._signals:
