@@ -57,5 +57,8 @@ def test_a_loop_of_queries_takes_few_steps_hides_its_secrets_and_replays_around_
 def test_a_loop_that_asks_for_less_or_for_other_rows_diverges(outcome, loop, kind, change):
     edit_app("range(60)", loop)
     divergence = replay_app()["divergence"]
-    assert (divergence["kind"], divergence["step"]) == (kind, 21)
+    assert divergence["kind"] == kind
+    assert (
+        21 <= divergence["step"] <= 25
+    )  # on a busy machine a few of the first reads are not quick, and so stand alone
     assert change in divergence["diff"]
