@@ -18,7 +18,7 @@ from backtrail.producers.release.packages import loaded_packages
 from backtrail.schemas.sources import MAX_SOURCE_BYTES, SourceFile, SourceFiles
 
 _LOOKS_RANDOM: Final = re.compile(r"(?=.*\d)\S{8,}")
-_NAMED_TEXT: Final = re.compile(r"""(\w+)["']?\s*(?::\s*\w+\s*)?[:=]\s*[rb]?(["'])([^"'\\\n{}]+)\2""")
+_NAMED_TEXT: Final = re.compile(r"""\b(\w++)["']?\s*(?::\s*\w+\s*)?[:=]\s*[rb]?(["'])([^"'\\\n{}]+)\2""")
 _TEXT: Final = re.compile(r"""(?s)(?:#[^\n]*|"{3}.*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')""")
 
 
