@@ -11,6 +11,8 @@ from tests.support import verified
 
 LOOP = """
     import sqlite3
+    from backtrail.producers.integrations import _sqlite_cursors
+    _sqlite_cursors.QUICK_S = 60  # so that a busy machine makes no read a slow one
     shop = sqlite3.connect("shop.db")
     def price(number):
         try: return shop.execute("SELECT name, cents, password FROM items WHERE id = ?", (number,)).fetchone()[:2]
@@ -57,8 +59,5 @@ def test_a_loop_of_queries_takes_few_steps_hides_its_secrets_and_replays_around_
 def test_a_loop_that_asks_for_less_or_for_other_rows_diverges(outcome, loop, kind, change):
     edit_app("range(60)", loop)
     divergence = replay_app()["divergence"]
-    assert divergence["kind"] == kind
-    assert (
-        21 <= divergence["step"] <= 25
-    )  # on a busy machine a few of the first reads are not quick, and so stand alone
+    assert (divergence["kind"], divergence["step"]) == (kind, 21)
     assert change in divergence["diff"]

@@ -176,7 +176,7 @@ def event_rows(graph: Lineage, version: int, costs: Costs) -> Iterator[Row]:
             "shadowed": event.writer in graph.shadowed,
             "body": orjson.dumps(fields).decode(),
             **(_cost_columns(event, costs[event.id]) if event.id in costs else {}),
-            "identities": _identities(event.body) if type(event.body) in _IDENTITIES else [],
+            "identities": _identities(event.body),
             "edges": [edge[1:] for edge in edges.get(event.id, ())],
         }
 

@@ -224,8 +224,7 @@ class Writer:
     def _write(
         self, body: Body, prepared: list[_Prepared], links: list[Link], place: Place, time_us: int | None, sync: bool
     ) -> str:
-        if self._lost:
-            self._confess(time_us)
+        self._confess(time_us)
         payloads: list[StoredPayload] = []
         room = PIECE_BYTES
         for item in prepared:

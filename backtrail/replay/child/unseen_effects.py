@@ -70,9 +70,7 @@ class UnseenEffects:
         self._replay, self._gateway = replay, gateway
         self._were_recorded = replay.graph.task is not None and CAPTURE_V2 in replay.graph.task.body.captured
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
-        self._set_up_otherwise: set[str] = (
-            set()
-        )  # those of them that some module or some file now configures in another way
+        self._set_up_otherwise: set[str] = set()  # those of them that a module or a file now configures otherwise
         self._moved_reads = MovedReads()
         self._reaches: dict[str, Reach] = {}  # by the name of the tool
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now

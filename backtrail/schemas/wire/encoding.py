@@ -8,6 +8,7 @@ import dataclasses
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import starmap
 from operator import call
 from types import UnionType
 from typing import Any, Final, get_args, get_origin
@@ -96,7 +97,7 @@ _BODIES: Final = {
 
 def _body(body: Body) -> bytes:
     branch, encoders = _BODIES[type(body)]
-    return branch + b"".join(map(call, encoders, body.__dict__.values()))
+    return branch + b"".join(starmap(call, zip(encoders, vars(body).values(), strict=True)))
 
 
 def encode_head(head: Head) -> bytes:
