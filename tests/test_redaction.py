@@ -13,13 +13,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.producers.log.writer import Content
-from backtrail.producers.redaction import rules
+from backtrail.producers.redaction import rules, secret_formats
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.restoration import Restorer
@@ -111,6 +111,25 @@ def test_skipping_ahead_finds_all_that_a_full_scan_does(pieces):
         scanned_in_full = Redactor(b"key", {}).scrub(text)
     with patch.object(rules, "_SHORT_BYTES", 0):
         assert Redactor(b"key", {}).scrub(text) == scanned_in_full
+
+
+def _branches_of(pattern):
+    """The alternatives at a pattern's top level."""
+    found, depth = [b""], 0
+    for piece in re.findall(rb"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern):
+        depth += (piece == b"(") - (piece == b")")
+        found[-1:] = [found[-1], b""] if piece == b"|" and not depth else [found[-1] + piece]
+    return found
+
+
+@pytest.mark.parametrize("branch", _branches_of(secret_formats._FORMATS.pattern))
+@settings(max_examples=15, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_every_format_of_secret_holds_a_sign_for_which_text_is_scanned(branch, data):
+    without_context = re.sub(rb"\(\?:\(\?<=.*?':\)\)|\(\?<?[=!](?:[^()]|\([^()]*\))*\)", b"", branch)
+    drawn = data.draw(st.from_regex(re.sub(rb"(?<=[*}])\+", b"", without_context), fullmatch=True))
+    text = next(each for each in (b" " + drawn, b"key" + drawn, b"key " + drawn) if re.search(branch, each))
+    assert secret_formats._ANY_SIGN.search(text)
 
 
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes])

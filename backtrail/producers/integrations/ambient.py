@@ -99,7 +99,8 @@ def _draw_id(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs:
 
 
 def _may_be_recorded(caller: FrameType) -> bool:
-    return is_users_frame(_reader(caller) or caller) or (process.is_the_agent and is_the_applications(caller))
+    """Runs outside the guard, and so does no I/O. Whether a library is the launched application is asked in the hook."""
+    return is_users_frame(_reader(caller) or caller) or (process.is_the_agent and party_of(caller) is Party.LIBRARY)
 
 
 class _Read:
