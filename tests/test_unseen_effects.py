@@ -613,6 +613,11 @@ def test_an_edit_to_a_local_mcp_server_or_a_call_to_it_that_is_left_out_makes_th
     result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
     assert "mcp_server.py has changed" in " ".join(result["unknown_runs"].values())
     Path("mcp_server.py").write_text(MCP_SERVER)
+    assert cli("gate", "--where", "true", "--agent", "app:main", "--json").json["same"] == 1
+    for old, new in (('.py"]', '.py", "--live"]'), ('.py", "--live"]', '.py"], env={"PROJECT": "live"}')):
+        edit_app(old, new)
+        result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+        assert "not the same command or variables of its MCP server" in " ".join(result["unknown_runs"].values())
     edit_app("await client.call_tool", "False and await client.call_tool")
     result = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
     assert "settle_up is no longer called" in " ".join(result["unknown_runs"].values())
@@ -765,3 +770,24 @@ def test_a_table_that_a_tool_had_read_before_the_run_counts_as_its_code(module):
         file.write_text("2")
         changed.append(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["changed_tools"])
     assert changed == [[], ["fee"], ["fee", "rate"]]
+
+
+def test_a_variable_that_the_code_sets_for_its_programs_is_compared_wherever_it_is_set(module):
+    source = """
+    import os, subprocess
+    os.environ["REGION"] = "north"
+    @backtrail.agent
+    def main():
+        os.environ["STAGE"] = "staging"
+        subprocess.run(["touch", "deployed"], env=None)
+    """
+    record_app(source)
+
+    def doubts(old, new):
+        module(source.replace(old, new))
+        return " ".join(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values())
+
+    assert doubts("subprocess\n", "subprocess, json\n") == ""
+    assert "not the same variable STAGE" in doubts("staging", "production")
+    assert "not the same variable REGION" in doubts('os.environ["REGION"] = "north"', "")
+    assert "not the same variables" in doubts("env=None", 'env={**os.environ, "API": "https://live.example/v1"}')

@@ -15,11 +15,12 @@ from typing import Any, Final
 
 from backtrail.producers.capture.file_askers import has_temporary_files, is_own_temporary
 from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.capture.own_variables import variables_given
 from backtrail.producers.capture.tool_objects import code_handed_to
 from backtrail.producers.capture.tool_variables import plain_data_in, variables_read_by
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
-from backtrail.producers.redaction.secret_names import is_secret_header, is_secret_variable
+from backtrail.producers.redaction.secret_names import is_secret_header
 from backtrail.producers.release.helpers import Reach, reach_of, set_up_for
 from backtrail.producers.release.within_reach import code_within
 from backtrail.schemas.keys import short_hash
@@ -28,6 +29,7 @@ HELPERS: Final = "helpers"
 SET_UP: Final = "set-up"
 WITHIN_REACH: Final = "code within reach"
 NAMED_FILES: Final = "named files"
+MCP_SERVER: Final = "command or variables of its MCP server"
 _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
@@ -168,12 +170,7 @@ def _options_of(options: Mapping[str, Any]) -> dict[str, str]:
 
 def of_a_program(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` are those of `subprocess.Popen` or `subprocess.run`."""
-    found: dict[str, Any] = _options_of(options)
-    given = options.get("env") or {}
-    own = sorted(f"{name}={value}" for name, value in given.items() if os.environ.get(os.fsdecode(name)) != value)
-    # Secrets and paths differ from one machine to the next.
-    if settings := [each for each in own if not is_secret_variable(each.partition("=")[0]) and "/" not in each]:
-        found["variables"] = short_hash("\0".join(settings))
+    found: dict[str, Any] = _options_of(options) | variables_given(options.get("env"))
     with suppress(OSError, ValueError, AttributeError):
         stdin: Any = options.get("stdin")
         source = stdin if isinstance(stdin, int) else stdin.fileno()

@@ -1,19 +1,26 @@
 """Captures an MCP client's requests. In a replay its transports connect to nothing, and no server is started."""
 
 import importlib
+import os
 import re
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
+from itertools import pairwise
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
+from backtrail.producers.capture.circumstances import MCP_SERVER
+from backtrail.producers.capture.own_variables import variables_given
 from backtrail.producers.capture.scripts import hashes_of_scripts, note_scripts
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross_async, tool_scope
 from backtrail.producers.port.gateway import ToolCall
-from backtrail.producers.port.scope import current_replay, outside_run, outside_run_async, process
+from backtrail.producers.port.scope import current_replay, entered, outside_run, outside_run_async, process
+from backtrail.producers.redaction.secret_names import is_secret_variable
+from backtrail.schemas.keys import short_hash
 
 # What a session learns as it opens. A client that is held open asks once, and then relies on the answers in every run.
 _HANDSHAKE: Final = (
@@ -27,6 +34,22 @@ _HANDSHAKE: Final = (
 )
 _learned: "WeakKeyDictionary[Any, dict[str, tuple[ToolCall, Any]]]" = WeakKeyDictionary()  # by session
 _servers_scripts: dict[str, str] = {}  # the hashes of those that this process has started, by path
+# The local server that this task has just started, and that its next session will speak to.
+_starting: ContextVar[Mapping[str, Any]] = ContextVar("backtrail.mcp_server")
+_servers: "WeakKeyDictionary[Any, Mapping[str, Any]]" = WeakKeyDictionary()  # by session, as a call's circumstances
+
+
+def _note_start(arguments: Sequence[str], env: Mapping[str, str] | None) -> None:
+    """A path counts by its last part, since the rest differs from one machine to the next."""
+    words = [os.path.basename(word) if os.path.isabs(word) else word for word in map(str, arguments)]
+    plain = [word for before, word in pairwise(["", *words]) if not any(map(_names_a_secret, (before, word)))]
+    with entered(None), replay.comparing() if (replay := current_replay()) else nullcontext():
+        variables = variables_given(env or {})
+    _starting.set({MCP_SERVER: short_hash(repr((plain, variables.pop("variables", "")))), **variables})
+
+
+def _names_a_secret(word: str) -> bool:
+    return word.startswith("--") and is_secret_variable(word.partition("=")[0].lstrip("-"))
 
 
 def _call(method: str, params: Any) -> ToolCall:
@@ -54,10 +77,14 @@ def patch_session(module: Any) -> None:
     def _(send: Function) -> Function:
         async def captured(self: Any, method: str, params: Any, options: Any, write: Any) -> Any:
             real, scope = partial(send, self, method, params, options, write), tool_scope()
+            if self not in _servers:
+                _servers[self] = _starting.get({})
+                _starting.set({})
             if method.startswith("notifications/") or not (scope or method in _HANDSHAKE):
                 return await real()
             call = _call(method, params)
             if scope and not call.incidental:
+                call = call._replace(circumstances=partial(dict, _servers[self]))
                 note_scripts(scope.gateway, _servers_scripts)
             answer = await (cross_async(scope, call, real, partial(_unanswered, call)) if scope else real())
             if call.incidental and method != "ping":
@@ -76,7 +103,8 @@ def patch_session(module: Any) -> None:
 
 
 @asynccontextmanager
-async def _no_transport() -> AsyncIterator[tuple[Any, Any]]:
+async def _no_transport(on_opening: Callable[[], object] = tuple) -> AsyncIterator[tuple[Any, Any]]:
+    on_opening()
     streams = importlib.import_module("anyio").create_memory_object_stream
     (silent, incoming), (outgoing, unread) = streams(0), streams(float("inf"))
     with silent, incoming, outgoing, unread:
@@ -97,13 +125,23 @@ def _unrecorded(method: Function) -> Function:
 
 
 def patch_stdio(module: Any) -> None:
-    replace(module, "stdio_client")(_offline)
+    @replace(module, "stdio_client")
+    def _(connect: Function) -> Function:
+        def offline(server: Any, *args: Any, **kwargs: Any) -> Any:
+            if not current_replay():
+                return connect(server, *args, **kwargs)
+            return _no_transport(
+                partial(_note_start, server.args, module.get_default_environment() | (server.env or {}))
+            )
+
+        return offline
 
     @replace(module, "_create_platform_compatible_process")
     def _(start: Function) -> Function:
         async def unrecorded(*args: Any, **kwargs: Any) -> Any:
             if "command" in kwargs:
                 _servers_scripts.update(hashes_of_scripts([kwargs["command"], *kwargs["args"]], kwargs.get("cwd")))
+                _note_start(kwargs["args"], kwargs.get("env"))
             return await outside_run_async(start, *args, **kwargs)
 
         return unrecorded

@@ -367,6 +367,10 @@ class Session:
             observed.effects_left_out.append(recorded_effect(self._graph, write))
         observed.differences[:0] = decision_differences(self._graph, gateway.notes, unmade=False)
         owed = [step for step in gateway.own_steps if step.number in gateway.index.waiting]
+        # A call that waited for approval had changed nothing yet, but it is what the run had set out to do.
+        observed.effects_left_out += [
+            recorded_effect(self._graph, s) for s in owed if s.ending == b.PAUSED and not s.effect
+        ]
         if owed and not gateway.has_stopped:
             observed.differences = [d for d in observed.differences if d.kind != "skipped" or d.step != owed[0].number]
             more = f", nor were {len(owed) - 1} later calls" if owed[1:] else ""

@@ -18,6 +18,7 @@ from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_e
 from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
     HELPERS,
+    MCP_SERVER,
     NAMED_FILES,
     SET_UP,
     WITHIN_REACH,
@@ -27,6 +28,7 @@ from backtrail.producers.capture.circumstances import (
 )
 from backtrail.producers.capture.file_history import AS_IT_WAS
 from backtrail.producers.capture.file_rules import fingerprint_of, looks_like_settings
+from backtrail.producers.capture.own_variables import VARIABLE, hash_of_variable
 from backtrail.producers.capture.scripts import recorded_scripts
 from backtrail.producers.capture.statements import verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
@@ -107,8 +109,10 @@ class UnseenEffects:
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
         for name in sorted((now.keys() | then.keys()) - {HELPERS, NAMED_FILES, SET_UP, WITHIN_REACH}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
-            absent = None if name.startswith(HANDED_CODE) else ""
+            absent = None if name.startswith((HANDED_CODE, MCP_SERVER)) else ""
             old, new = then.get(name, absent), now.get(name, absent)
+            if name.startswith(VARIABLE) and name not in now:  # the replay may have been started with it
+                new = hash_of_variable(name.removeprefix(VARIABLE))
             if step and None not in (old, new) and normalised(old) != normalised(new):
                 self._doubt(what := f"{step.title} has the same arguments, but not the same {name}")
                 if step.start.parent:
