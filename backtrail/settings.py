@@ -103,6 +103,7 @@ class Settings(_Section):
     tools: tuple[str, ...] = ()
     release_files: tuple[str, ...] = ()
     effects: tuple[str, ...] = ()
+    link_hosts: tuple[str, ...] = ("loopback", "cluster")
     max_spool_mb: int = Field(DEFAULT_MAX_SPOOL_MB, gt=0)
     flush_s: float = Field(3.0, ge=0)
     redact_fields: tuple[str, ...] = ()

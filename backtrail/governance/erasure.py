@@ -6,9 +6,11 @@ from typing import Final, NamedTuple
 
 from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
+from backtrail.deployment.linked_runs import runs_called_by
 from backtrail.errors import InputError
 from backtrail.evidence.description import description_of
 from backtrail.evidence.event_set import EventSet
+from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.retention_rules import Erasure, erasure_of, names_subject
 from backtrail.governance.retention import Change, apply, erasures, records_about, streams_of_tenant, sweep
 from backtrail.governance.subjects import fingerprints_of_subject
@@ -16,6 +18,7 @@ from backtrail.queries.filters import RunFilter, Selection, checked_filter
 from backtrail.schemas.keys import StreamKey, is_name
 
 _PAGE: Final = 1000
+_IDS_A_QUERY: Final = 500
 _MAX_PASSES: Final = 3  # an agent that is still serving the subject could keep an erasure going for ever
 
 
@@ -51,9 +54,10 @@ def _listed(deployment: Deployment, request: ErasureRequest) -> list[StreamKey]:
     return [key for key in keys if request.run in (None, key)]
 
 
-def _unlisted_runs_of_subject(deployment: Deployment, selection: Selection) -> Iterator[StreamKey]:
+def _unlisted_runs_of_subject(
+    deployment: Deployment, selection: Selection, described: Collection[StreamKey]
+) -> Iterator[StreamKey]:
     """The archive has the last word: a run with no row, a bare row or an open run's row is read from the store."""
-    described = {run.key for run in deployment.summaries() if run.ended_us and run.state != "open"}
     others = [key for key in deployment.reader.keys(tenant=selection.tenant) if key not in described]
     for key in tracked(others, "reading runs that have no row"):
         run = description_of(EventSet(key, deployment.store.load(key).events))
@@ -61,13 +65,51 @@ def _unlisted_runs_of_subject(deployment: Deployment, selection: Selection) -> I
             yield key
 
 
+def _callers_among(deployment: Deployment, keys: Sequence[StreamKey]) -> dict[StreamKey, StreamKey]:
+    callers = {}
+    for start in range(0, len(keys), _IDS_A_QUERY):
+        among = (
+            "has({ids:Array(String)}, run_id)",
+            {"ids": [key.run_id for key in keys[start : start + _IDS_A_QUERY]]},
+        )
+        for row in deployment.runs(Selection(deployment.settings.tenant, RunFilter(), also=[among]), _PAGE):
+            callers[StreamKey(row["tenant"], row["run_id"])] = StreamKey(row["tenant"], row["caller_run"])
+    return callers
+
+
+def _with_the_runs_that_they_called(
+    deployment: Deployment, keys: Sequence[StreamKey], *, follow: Sequence[StreamKey]
+) -> list[Change]:
+    """`follow` are those of the runs whose called runs are not among `keys` already.
+
+    A called run is found only through its caller, so it is erased first, and it is kept while its caller is held.
+    """
+    graphs = (Lineage(key, deployment.reader.load_so_far(key).events) for key in follow)
+    called = [
+        StreamKey(row["tenant"], row["run_id"]) for graph in graphs for row in runs_called_by(deployment, [graph])
+    ]
+    changes = {change.key: change for change in erasures(deployment, list(dict.fromkeys([*called, *keys])))}
+    callers = _callers_among(deployment, list(changes)) if len(changes) > 1 else {}
+
+    def above(key: StreamKey) -> list[StreamKey]:
+        found = [key]
+        while (caller := callers.get(found[-1])) in changes and caller not in found:
+            found += [caller] if caller else []
+        return found
+
+    in_order = sorted(changes, key=lambda key: -len(above(key)))
+    return [changes[key]._replace(held=any(changes[each].held for each in above(key))) for key in in_order]
+
+
 def planned_erasures(deployment: Deployment, request: ErasureRequest) -> list[Change]:
     if request.run:
-        return erasures(deployment, [request.run])
+        return _with_the_runs_that_they_called(deployment, [request.run], follow=[request.run])
     keys = _listed(deployment, request)
     if request.subject is not None:
-        keys += _unlisted_runs_of_subject(deployment, _selection(deployment, request))
-    elif request.tenant:
+        described = {run.key for run in deployment.summaries() if run.ended_us and run.state != "open"}
+        keys += _unlisted_runs_of_subject(deployment, _selection(deployment, request), described)
+        return _with_the_runs_that_they_called(deployment, keys, follow=[key for key in keys if key not in described])
+    if request.tenant:
         keys = streams_of_tenant(deployment, request.tenant, keys)
     return erasures(deployment, list(dict.fromkeys(keys)))
 
@@ -101,6 +143,7 @@ def _outcomes(
 def erase(deployment: Deployment, request: ErasureRequest, purpose: str) -> dict[StreamKey, Erasure]:
     """What became of each run, including any that the filter has come to list while this ran."""
     changes, tried = planned_erasures(deployment, request), list[StreamKey]()
+    held = {change.key for change in changes if change.held}
     for _ in range(_MAX_PASSES):
         apply(deployment, changes, purpose)
         tried += [change.key for change in changes if not change.key.is_record]
@@ -110,4 +153,5 @@ def erase(deployment: Deployment, request: ErasureRequest, purpose: str) -> dict
             break
     if request.subject is not None:
         _finish_earlier_erasures(deployment)
-    return _outcomes(deployment, [*tried, *(change.key for change in changes)], listed)
+    outcomes = _outcomes(deployment, [*tried, *(change.key for change in changes)], listed)
+    return {key: Erasure.HELD if key in held and each is Erasure.LEFT else each for key, each in outcomes.items()}

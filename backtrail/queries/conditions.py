@@ -25,6 +25,16 @@ def among(view: str, condition: str) -> str:
     return f"(tenant, run_id) IN (SELECT tenant, run_id FROM {view} WHERE {condition})"
 
 
+def _its_own_or_a_callers(condition: str) -> str:
+    """A called run counts under its callers' session, labels and subjects."""
+    return f"{condition} OR {among('_callers', condition)}"
+
+
+def with_a_link(view: str, links: Sequence[str]) -> Condition:
+    """`view` is `_links_sent` or `_links_received`."""
+    return among(view, "has({links:Array(String)}, link)"), {"links": list(links)}
+
+
 def _same_text(column: str, parameter: str) -> str:
     return f"lowerUTF8({column}) = lowerUTF8({{{parameter}:String}})"
 
@@ -32,7 +42,7 @@ def _same_text(column: str, parameter: str) -> str:
 def _has_subject(parameter: str) -> str:
     """Runs that were recorded by 1.0.0 have only `subjects`."""
     prints = f"{{{parameter}:Array(String)}}"
-    return f"hasAny(subjects, {prints}) OR hasAny(folded_subjects, {prints})"
+    return _its_own_or_a_callers(f"hasAny(subjects, {prints}) OR hasAny(folded_subjects, {prints})")
 
 
 def _conditions(selection: Selection, any_label: str) -> Iterator[Condition]:
@@ -42,9 +52,11 @@ def _conditions(selection: Selection, any_label: str) -> Iterator[Condition]:
     yield "(started_us, run_id) < ({started:Int64}, {run_id:String})", {"started": started, "run_id": run_id}
     if selection.tenant:
         yield "tenant = {tenant:String}", {"tenant": selection.tenant}
-    for column in ("agent", "state", "session"):
+    for column in ("agent", "state"):
         if given := getattr(wanted, column):
             yield _same_text(column, column), {column: given}
+    if wanted.session:
+        yield _its_own_or_a_callers(_same_text("session", "session")), {"session": wanted.session}
     if wanted.q:
         yield _BY_ID_OR_AGENT, {"q": wanted.q}
     if wanted.release:
@@ -58,7 +70,7 @@ def _conditions(selection: Selection, any_label: str) -> Iterator[Condition]:
         is_the_label = _same_text("key", f"label{at}")
         if value is not None:
             is_the_label += " AND " + _same_text("value", f"value{at}")
-        yield any_label % is_the_label, {f"label{at}": name, f"value{at}": value or ""}
+        yield _its_own_or_a_callers(any_label % is_the_label), {f"label{at}": name, f"value{at}": value or ""}
     for at, test in enumerate(selection.scores):
         passes = f"{_same_text('name', f'score{at}')} AND value {test.operator} {{bound{at}:Float64}}"
         yield among("scores", passes), {f"score{at}": test.name, f"bound{at}": repr(test.value)}
@@ -84,7 +96,7 @@ def matching_anything(text: str, subject_prints: Sequence[str], holders: Sequenc
     """
     either = (
         _BY_ID_OR_AGENT,
-        _same_text("session", "q"),
+        _its_own_or_a_callers(_same_text("session", "q")),
         _has_subject("q_prints"),
         "concat(tenant, '/', run_id) IN {holders:Array(String)}",
     )

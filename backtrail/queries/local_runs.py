@@ -41,6 +41,13 @@ _VIEWS: Final = {
                coalesce((SELECT key_id FROM words WHERE words.run_id = streams.run_id AND words.tenant = streams.tenant), '')
                    AS word_key
         FROM streams WHERE is_run = 1""",
+    "_callers": """
+        SELECT received.tenant, received.run_id, depth, sent.run_id AS caller_run, step AS caller_step,
+               session, labels, subjects, folded_subjects
+        FROM _links_received AS received
+        CROSS JOIN _links_sent AS sent ON sent.link = received.link AND sent.tenant = received.tenant
+        CROSS JOIN run_rows AS caller ON caller.run_id = sent.run_id AND caller.tenant = sent.tenant
+        WHERE received.run_id != sent.run_id""",
     "word_rows": "SELECT run_id, hashes AS words FROM words",
     "scores": f"""
         SELECT tenant, run_id, name, value, {_LATEST} FROM main.scores AS record WHERE {_OF_A_RUN_NOT_ERASED}
@@ -60,6 +67,11 @@ def _as_hashes(numbers: str) -> Sequence[bytes]:
     return [struct.pack("<I", number) for number in orjson.loads(numbers)]
 
 
+@lru_cache(maxsize=4)
+def _as_a_set(texts: str) -> frozenset[str]:
+    return frozenset(orjson.loads(texts))
+
+
 def _has_all_words(hashes: bytes, numbers: str) -> bool:
     """A match that straddles two hashes only adds a candidate, which the search then reads and rejects."""
     return all(each in hashes for each in _as_hashes(numbers))
@@ -70,6 +82,7 @@ _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     "lowerUTF8": str.lower,
     "startsWith": str.startswith,
     "position": lambda text, part: text.find(part) + 1,
+    "has": lambda asked, own: own in _as_a_set(asked),
     "hasAny": lambda own, asked: not set(orjson.loads(own)).isdisjoint(orjson.loads(asked)),
     "hasAll": _has_all_words,
 }
@@ -98,7 +111,18 @@ def find_local_runs(index: sqlite3.Connection, selection: Selection, limit: int)
     audited: dict[tuple[str, str], list[Row]] = {}
     for tenant, run_id, findings in index.execute("SELECT tenant, run_id, findings FROM _audits"):
         audited.setdefault((tenant, run_id), []).extend(orjson.loads(findings))
+    rows = [_under_its_callers(index, row) if row.get("called_by") else row for row in rows]
     return [_listed(row, audited.get((row["tenant"], row["run_id"]), ())) for row in rows]
+
+
+def _under_its_callers(index: sqlite3.Connection, row: Row) -> Row:
+    """As the `runs` view has it: the farthest caller's session, and of each label the nearest value."""
+    sql = """SELECT caller_run, caller_step, session, labels FROM _callers
+             WHERE run_id = :run_id AND tenant = :tenant ORDER BY depth, caller_run"""
+    for run_id, step, session, labels in index.execute(sql, {name: row[name] for name in ("run_id", "tenant")}):
+        inherited = {"session": session or row["session"], "labels": orjson.loads(labels) | row["labels"]}
+        row = {"caller_run": run_id, "caller_step": step or None} | row | inherited
+    return row
 
 
 def _listed(row: Row, found_by_audits: Sequence[Row]) -> Row:
@@ -112,5 +136,5 @@ def _listed(row: Row, found_by_audits: Sequence[Row]) -> Row:
         "violations": len({finding["id"] for finding in findings if finding["severity"] == "violation"}),
         "codes": sorted({finding["code"] for finding in findings}),
     }
-    known = {"erased": False, "events": 0, "labels": {}, "cost_usd": None, **row, **derived}
+    known = {"erased": False, "events": 0, "labels": {}, "cost_usd": None, "caller_step": None, **row, **derived}
     return {name: known.get(name, "") for name in LISTED}

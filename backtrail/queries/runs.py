@@ -10,7 +10,7 @@ from backtrail.sinks.clickhouse.warehouse import AMONG, Row, Warehouse, in_batch
 
 LISTED: Final = (
     "tenant", "run_id", "state", "erased", "agent", "release", "release_name", "started", "events", "ending", "verdict",
-    "violations", "codes", "session", "labels", "cost_usd", "ended",
+    "violations", "codes", "session", "labels", "cost_usd", "ended", "caller_run", "caller_step",
 )  # fmt: skip
 
 

@@ -93,6 +93,7 @@ class Task(Body):
     labels: Mapping[str, str] = field(default_factory=dict)
     source_files: str = ""  # the SHA-256 of the document that holds the release's source
     function: str = ""  # the agent as MODULE:FUNCTION, for people to read; nothing is ever run by this name
+    called_by: Sequence[str] = ()  # the links in the request that it served, the nearest caller's first
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class ToolAction(Body):
     operation_id: str = ""
     incidental: bool = False  # whether it is made depends on caches and connections, so a replay does not insist on it
     billed_as: str = ""  # for a request that a model's provider charges for, its kind, such as audio or batch
+    links: Sequence[str] = ()  # the ids in a request's headers by which the run that it started knows this call
 
 
 @dataclass(frozen=True)

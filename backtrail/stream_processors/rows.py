@@ -9,6 +9,7 @@ from backtrail.evidence.assessment import Assessment
 from backtrail.evidence.description import description_of
 from backtrail.evidence.gathering import Evidence, Marked
 from backtrail.evidence.lineage import Lineage
+from backtrail.evidence.links import called_by, steps_by_link
 from backtrail.evidence.verification import TAMPERING
 from backtrail.schemas import bodies
 from backtrail.schemas.events import Event
@@ -119,6 +120,8 @@ def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: 
         "folded_subjects": about.folded_subjects,
         "session": about.session,
         "labels": about.labels,
+        "called_by": called_by(graph),
+        "links": steps_by_link(graph),
         "trace_id": graph.task.trace_id if graph.task else "",
         "started_us": (_time(graph.task) if graph.task else 0)
         or min(filter(None, map(_time, graph.events)), default=0),

@@ -54,6 +54,7 @@ import pyarrow.parquet
 import pydantic_ai
 import redis
 import redis.asyncio
+import starlette.applications
 import starlette.background
 import time_machine
 import trio
@@ -668,6 +669,16 @@ async def mcp_over_http():
 @work
 async def mcp_over_events():
     return await tools_of(sse.sse_client(MCP_SSE))
+
+
+@work
+async def served_request():
+    async def handler(request):
+        return starlette.responses.PlainTextResponse("served")
+
+    app = starlette.applications.Starlette(routes=[starlette.routing.Route("/", handler)])
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        return (await client.get("http://app.invalid/")).text
 
 
 @work

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Final, NamedTuple
 
+from backtrail.producers.capture.links import with_link
 from backtrail.producers.hooking.guard import Hook, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
@@ -152,18 +153,24 @@ async def _send(session: _Session, handler: Function, args: tuple[Any, ...], _: 
     if "upgrade" in outgoing.headers:
         return await handler(outgoing)  # a WebSocket, which `websockets.py` follows
     headers = [(name.lower(), value) for name, value in outgoing.headers.items()]
-    described = HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing))
+    described, link = with_link(scope, HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing)))
     ticket = scope.gateway.http(scope, described)
     if isinstance(ticket, Served):
         return await _replay(session.module, ticket, outgoing, handler, session.buffer_bytes)
     if described.body is None:
         _copy_upload(outgoing.body, ticket)
+    replaced = [(name, value) for name, value in outgoing.headers.items() if name.lower() in dict(link)]
+    outgoing.headers.update(link)
     try:
         with entered(None):
             response = await handler(outgoing)
     except BaseException as error:
         ticket.fail(error)
         raise
+    finally:
+        for name, _ in link:
+            outgoing.headers.popall(name, None)
+        outgoing.headers.extend(replaced)
     _follow(session.module, response, ticket, decoded=session.is_decoded, limit=session.buffer_bytes)
     return response
 

@@ -6,10 +6,11 @@ Patching `Client.send` instead would change how the OpenAI SDK buffers. Chunks p
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Final, Self
 
+from backtrail.producers.capture.links import with_link
 from backtrail.producers.hooking.guard import Hook, contained, for_the_agent, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.port.gateway import HttpRequest, LiveHttp, Scope, Served, copied_as_sent
+from backtrail.producers.port.gateway import Headers, HttpRequest, LiveHttp, Scope, Served, copied_as_sent
 from backtrail.producers.port.scope import CURRENT, current, outside_run, outside_run_async
 from backtrail.producers.values.http_messages import read_request, read_response
 from backtrail.schemas.bodies import ABANDONED, RETURNED
@@ -30,6 +31,22 @@ def _needs_reading(request: Any) -> bool:
         return False
     length = request.headers.get("content-length", "" if "transfer-encoding" in request.headers else "0")
     return length.isdecimal() and int(length) <= MAX_PAYLOAD_BYTES
+
+
+class _also_sending:
+    """The agent gets its request back as it was, and so a redirect takes no link to another host."""
+
+    def __init__(self, request: Any, headers: Headers) -> None:
+        self._request, self._added, self._own = request, headers, request.headers
+
+    def __enter__(self) -> None:
+        if self._added:
+            self._request.headers = self._own.copy()
+            self._request.headers.update(self._added)
+
+    def __exit__(self, *_: object) -> None:
+        if self._added:
+            self._request.headers = self._own
 
 
 class _Upload:
@@ -146,7 +163,8 @@ class _Transport:
         (request,) = args
         if _needs_reading(request) or self._scope.gateway.replay:
             outside_run(for_the_agent, request.read)
-        ticket = self._scope.gateway.http(self._scope, _describe(request))
+        described, link = with_link(self._scope, _describe(request))
+        ticket = self._scope.gateway.http(self._scope, described)
         if isinstance(ticket, Served):
             if not ticket.reply().status:
                 ticket.wait()
@@ -154,7 +172,9 @@ class _Transport:
             return self._replay(ticket)
         CURRENT.set(None)  # the transport's own use of sockets is part of this call
         try:
-            return self._follow(send(self._copying(request, ticket)), ticket)
+            with _also_sending(request, link):
+                response = send(self._copying(request, ticket))
+            return self._follow(response, ticket)
         except BaseException as error:
             ticket.fail(error)
             raise
@@ -165,7 +185,8 @@ class _Transport:
         (request,) = args
         if _needs_reading(request) or self._scope.gateway.replay:
             await outside_run_async(for_the_agent_async, request.aread)
-        ticket = self._scope.gateway.http(self._scope, _describe(request))
+        described, link = with_link(self._scope, _describe(request))
+        ticket = self._scope.gateway.http(self._scope, described)
         if isinstance(ticket, Served):
             if not ticket.reply().status:
                 await ticket.turn()
@@ -173,7 +194,9 @@ class _Transport:
             return self._replay(ticket)
         CURRENT.set(None)
         try:
-            return self._follow(await send(self._copying(request, ticket)), ticket)
+            with _also_sending(request, link):
+                response = await send(self._copying(request, ticket))
+            return self._follow(response, ticket)
         except BaseException as error:
             ticket.fail(error)
             raise

@@ -11,12 +11,13 @@ from typing import Any, Final
 
 from backtrail.producers.capture import own_servers
 from backtrail.producers.capture.connections import Connection, by_socket, socket_call
+from backtrail.producers.capture.links import with_link
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross, cross_async, outermost_scope
-from backtrail.producers.port.gateway import Scope
+from backtrail.producers.port.gateway import HttpRequest, Scope
 from backtrail.producers.port.origins import origin
 from backtrail.producers.port.scope import (
     context_scope,
@@ -328,12 +329,31 @@ def _patch_streams(module: Any) -> None:
         return lambda self, lines: self.write(b"".join(lines)) if self in by_socket else writelines(self, lines)
 
 
+def _ending_the_headers(end_headers: Function) -> Function:
+    """A socket's bytes are never changed, so `http.client` is given the link before it sends its head."""
+
+    def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        lines = self._buffer
+        if (scope := current()) and lines and isinstance(self.sock, socket.socket | None):
+            (method, target, _), body = lines[0].decode("latin-1").split(" "), args[0] if args else None
+            headers = [line.decode("latin-1").partition(": ")[::2] for line in lines[1:]]
+            headers = [(name.lower(), value) for name, value in headers]
+            url = f"http://{dict(headers).get('host', '')}{target}" if target.startswith("/") else target
+            _, link = with_link(scope, HttpRequest(method, url, headers, body if isinstance(body, bytes) else None))
+            kept = [line for line, (name, _) in zip(lines[1:], headers, strict=True) if name not in dict(link)]
+            lines[1:] = [*kept, *(f"{name}: {value}".encode("latin-1") for name, value in link)]
+        return end_headers(self, *args, **kwargs)
+
+    return captured
+
+
 INTEGRATION: Final = Integration(
     name="sockets",
     versions="the standard library",
     patches={
         "socket": _patch_socket,
         "ssl": _patch_tls,
+        "http.client": lambda module: replace(module.HTTPConnection, "endheaders")(_ending_the_headers),
         "asyncio.streams": _patch_streams,
         "gevent.socket": _patch_socket,
         "gevent.ssl": _patch_tls,

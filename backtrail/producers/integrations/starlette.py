@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Final
 
 from backtrail.common.ownership import users_modules
+from backtrail.producers.capture.served_requests import serving
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross
@@ -34,10 +35,23 @@ def _leaving_a_task(init: Function) -> Function:
     return captured
 
 
+def _serving(call: Function) -> Function:
+    """A plain handler runs on another thread, whose stack does not hold the request."""
+
+    async def captured(self: Any, scope: Any, *args: Any, **kwargs: Any) -> Any:
+        with serving(scope):
+            return await call(self, scope, *args, **kwargs)
+
+    return captured
+
+
 INTEGRATION: Final = Integration(
     name="starlette",
     versions="any Starlette",
-    patches={"starlette.background": lambda module: replace(module.BackgroundTask, "__init__")(_leaving_a_task)},
+    patches={
+        "starlette.background": lambda module: replace(module.BackgroundTask, "__init__")(_leaving_a_task),
+        "starlette.middleware.errors": lambda module: replace(module.ServerErrorMiddleware, "__call__")(_serving),
+    },
     start_ups=_lifespans,
     streamed_bodies={"starlette.responses": "body_iterator"},
 )

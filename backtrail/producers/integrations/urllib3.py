@@ -7,11 +7,20 @@ from functools import partial
 from typing import Any, Final
 
 from backtrail.producers.capture.connections import socket_call
+from backtrail.producers.capture.links import with_link
 from backtrail.producers.hooking.guard import contained, for_the_agent
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross, outermost_scope
-from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Served, as_it_came, copied_as_sent
+from backtrail.producers.port.gateway import (
+    Headers,
+    HttpReply,
+    HttpRequest,
+    LiveHttp,
+    Served,
+    as_it_came,
+    copied_as_sent,
+)
 from backtrail.producers.port.scope import current, current_replay, entered, outside_run
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
@@ -51,6 +60,15 @@ def _drained(body: Any) -> bytes:
 
 def _text(value: Any) -> str:
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
+def _with_headers(own: Any, added: Headers) -> Any:
+    """A copy, since a retry or a redirect is sent with the agent's own."""
+    headers = own.copy() if hasattr(own, "copy") else dict(own)
+    for name in [name for name in headers if _text(name).lower() in dict(added)]:
+        del headers[name]
+    headers.update(added)
+    return headers
 
 
 def _follow(response: Any, ticket: LiveHttp) -> None:
@@ -188,12 +206,15 @@ def patch(module: Any) -> None:
             body = _body(options.get("body"))
             if body is None and scope.gateway.replay:
                 body = options["body"] = for_the_agent(_drained, options["body"])
-            ticket = scope.gateway.http(scope, HttpRequest(method, address, headers, body))
+            described, link = with_link(scope, HttpRequest(method, address, headers, body))
+            ticket = scope.gateway.http(scope, described)
             if isinstance(ticket, Served):
                 kept = {"pool": self, "connection": options.get("response_conn"), "retries": options.get("retries")}
                 kept["decode_content"] = options.get("decode_content", True)
                 response = _replay(module, ticket, method, url, kept)
             else:
+                if link:
+                    options["headers"] = _with_headers(options.get("headers") or {}, link)
                 if body is None:
                     options["body"] = copied_as_sent(_chunks(options["body"]), ticket)
                 try:

@@ -112,6 +112,7 @@ class ToolCall(NamedTuple):
     incidental: bool = False  # see `ToolAction`
     is_for_a_replay: bool = False  # although it is inside another call, so every tier that replays must keep it
     billed_as: str = ""  # see `ToolAction`
+    links: Sequence[str] = ()  # see `ToolAction`
     function: Any = None  # the tool's own, if it has one
     holder: Any = None  # the object, if that function is a method
     validator: type | None = None  # the class with which a framework checks and fills in the arguments
@@ -408,6 +409,9 @@ class Gateway(Protocol):
 
     def http(self, scope: Scope, request: HttpRequest) -> LiveHttp | Served:
         """Open one HTTP exchange. Each retry and each redirect is one."""
+
+    def link_headers(self, request: HttpRequest) -> Headers:
+        """Those that link a request to the run that it may start in another service. A replay adds none."""
 
     def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
         """The value of a clock or a random source: what `read` gives now, or what it gave in the original."""

@@ -86,6 +86,7 @@ class RecordedCall(Live):
             operation_id=self._operation,
             incidental=call.incidental,
             billed_as=call.billed_as,
+            links=call.links,
         )
         with contained(f"the circumstances of {call.name}", self.gateway):
             describe = circumstances_within_a_tool if self._scope.parent else circumstances_of

@@ -71,7 +71,7 @@ def host_of(url: str) -> str:
 class RecordedHttp(RecordedCall, LiveHttp):
     """A model call has a small event at its start, and a whole one at its end. Any other exchange is recorded like a tool."""
 
-    def __init__(self, recording: RunWriter, scope: Scope, request: HttpRequest) -> None:
+    def __init__(self, recording: RunWriter, scope: Scope, request: HttpRequest, links: Sequence[str]) -> None:
         self._api = recognise(request.method, request.url, request.body)
         hide = recording.redactor.header
         headers = {n: hide(n, v) for n, v in request.headers if n in _KEPT_HEADERS or is_secret_header(n)}
@@ -84,6 +84,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
             effect="" if self._api or incidental or request.method in SAFE_METHODS else ASSUMED,
             idempotency_key=headers.get("idempotency-key", ""),
             incidental=incidental,
+            links=links,
             billed_as="" if self._api else billed_as(request.method, request.url, request.body),
         )
         if not (self._api or incidental):

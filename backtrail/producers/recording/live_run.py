@@ -7,6 +7,7 @@ from typing import Any, Final, TypeVar
 from uuid import UUID
 
 from backtrail.evidence.integrity import describe_gap
+from backtrail.producers.capture.links import Links
 from backtrail.producers.capture.own_servers import is_to_itself
 from backtrail.producers.hooking.guard import contained
 from backtrail.producers.log.labels import Labeller
@@ -18,6 +19,7 @@ from backtrail.producers.log.writer import (
 from backtrail.producers.port.gateway import (
     NO_VALUE,
     ROUNDED_TIME,
+    Headers,
     HttpRequest,
     Lane,
     Live,
@@ -73,6 +75,7 @@ class Recording(RunWriter):
         tier: int = 3,
         strict: bool = False,
         effects: Sequence[str] = (),
+        link_hosts: Sequence[str] = (),
         writer_id: str = "",
     ) -> None:
         super().__init__(key, sink, redactor, tier=tier, strict=strict, writer_id=writer_id)
@@ -81,6 +84,7 @@ class Recording(RunWriter):
         self.closed = False
         self.candidates: dict[str, str] = {}
         self.labeller = Labeller(key.tenant, redactor())
+        self.links = Links(link_hosts)
         self._effects = effects
         self._ambient_reads = 0
         self._number = next(process.run_numbers)
@@ -98,8 +102,11 @@ class Recording(RunWriter):
         with contained("an HTTP request", self):
             if is_to_itself(request):
                 return Unrecorded(scope)
-            return RecordedHttp(self, scope, request)
+            return RecordedHttp(self, scope, request, self.links.sent_with(request))
         return refuse(host_of(request.url)) if self.strict and request.method not in SAFE_METHODS else Unrecorded(scope)
+
+    def link_headers(self, request: HttpRequest) -> Headers:
+        return self.links.headers_for(request)
 
     def ambient(self, scope: Scope, name: str, read: Callable[[], T]) -> T:
         value = read()

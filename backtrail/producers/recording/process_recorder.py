@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, Final
 from backtrail.common.interruptions import pass_on_interruption
 from backtrail.errors import InputError
 from backtrail.producers.capture.file_rules import is_never_recorded, without_secret_settings
+from backtrail.producers.capture.links import callers_in
+from backtrail.producers.capture.served_requests import served_headers
+from backtrail.producers.hooking.guard import contained
 from backtrail.producers.integration import added_since_version_1
 from backtrail.producers.log.documents import write_document
 from backtrail.producers.log.spool import Spool, SyncError
@@ -114,9 +117,15 @@ class Recorder:
         self._shipper, self._mutex = None, threading.RLock()
 
     def recording(self, key: StreamKey, tier: int, writer_id: str = "") -> Recording:
-        strict, effects = self.settings.strict, self.settings.effects
         recording = Recording(
-            key, self.append, self.redactor, tier=tier, strict=strict, effects=effects, writer_id=writer_id
+            key,
+            self.append,
+            self.redactor,
+            tier=tier,
+            strict=self.settings.strict,
+            effects=self.settings.effects,
+            link_hosts=self.settings.link_hosts,
+            writer_id=writer_id,
         )
         self._heartbeats.watch(recording)
         self.recent_runs.add(recording)
@@ -141,6 +150,8 @@ class Recorder:
         if about.subjects and self._key_is_private:
             self._key_is_private = False
             log.warning("`fingerprint_key` is not set, so `backtrail erase --subject` may not find this host's runs")
+        with contained("the link to the run's caller", recording):
+            recording.links.called_by = callers_in(served_headers())
         body = Task(
             name=redactor.label(options.name),
             entry=options.entry,
@@ -150,6 +161,7 @@ class Recorder:
             environment=environment,
             source_files=source_files,
             function=redactor.label(options.function),
+            called_by=recording.links.called_by,
             tier=tier,
             subjects=about.subjects,
             folded_subjects=about.folded_subjects,

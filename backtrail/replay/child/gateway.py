@@ -14,6 +14,7 @@ from backtrail.producers.capture.housekeeping import is_for_credentials, is_hous
 from backtrail.producers.capture.own_servers import is_to_itself
 from backtrail.producers.port.gateway import (
     FileChange,
+    Headers,
     HttpRequest,
     Lane,
     Live,
@@ -411,6 +412,9 @@ class ReplayGateway(ReplayState):
 
     def uncaptured(self, what: str, remedy: str) -> None:
         """The guard decides what may be touched."""
+
+    def link_headers(self, request: HttpRequest) -> Headers:
+        return ()
 
     def hand_off(self, scope: Scope, *, declared: bool = True) -> str:
         return ""

@@ -38,7 +38,9 @@ CREATE TABLE IF NOT EXISTS run_rows (
     folded_subjects Array(String),
     cost_usd Nullable(Float64),
     word_key LowCardinality(String),
-    cost_unknown Array(String)
+    cost_unknown Array(String),
+    called_by Array(String),
+    links Map(String, UInt32)
 ) ENGINE = ReplacingMergeTree(version) ORDER BY (run_id, tenant);
 
 CREATE TABLE IF NOT EXISTS event_rows (

@@ -33,13 +33,16 @@ CREATE INDEX IF NOT EXISTS unsettled ON streams (state) WHERE state = 'open';
 CREATE INDEX IF NOT EXISTS unprojected ON streams (stale) WHERE stale;
 CREATE TABLE IF NOT EXISTS writers (run_id TEXT, tenant TEXT, owner TEXT, PRIMARY KEY (run_id, tenant, owner));
 CREATE TABLE IF NOT EXISTS words (run_id TEXT, tenant TEXT, key_id TEXT, hashes BLOB, PRIMARY KEY (run_id, tenant));
+CREATE TABLE IF NOT EXISTS _links_received (run_id TEXT, tenant TEXT, link TEXT, depth INTEGER, PRIMARY KEY (run_id, tenant, link));
+CREATE TABLE IF NOT EXISTS _links_sent (run_id TEXT, tenant TEXT, link TEXT, step INTEGER, PRIMARY KEY (run_id, tenant, link));
+CREATE INDEX IF NOT EXISTS by_link ON _links_sent (link);
 CREATE TABLE IF NOT EXISTS scores (
     record_id TEXT, tenant TEXT, run_id TEXT, name TEXT, value REAL, author TEXT, step INTEGER, time_us INTEGER,
     PRIMARY KEY (record_id, tenant));
 CREATE TABLE IF NOT EXISTS audits (
     record_id TEXT, tenant TEXT, run_id TEXT, scope TEXT, findings TEXT, time_us INTEGER, PRIMARY KEY (record_id, tenant));
 """
-INDEX_VERSION: Final = 3  # an index of another version is made anew
+INDEX_VERSION: Final = 4  # an index of another version is made anew
 
 log = logging.getLogger("backtrail")
 
@@ -66,6 +69,8 @@ class IndexOutputs:
                 times = (run.get("started_us", 0), run.get("ended_us", 0))
                 stream = (*key, not item.key.is_record, run["state"], *times, orjson.dumps(run))
                 self._index.execute("REPLACE INTO streams VALUES (?, ?, ?, ?, ?, ?, 1, ?)", stream)
+                if not item.key.is_record:
+                    self._write_links(item)
                 if item.key.kind is StreamKind.SCORE:
                     self._write_score(item)
                 elif item.key.kind is StreamKind.AUDIT:
@@ -74,6 +79,15 @@ class IndexOutputs:
                     self._index.execute("DELETE FROM words WHERE run_id = ? AND tenant = ?", key)
                 elif not item.key.is_record:
                     self._index.execute("REPLACE INTO words VALUES (?, ?, ?, ?)", (*key, *(item.words or ("", b""))))
+
+    def _write_links(self, item: Judged) -> None:
+        key = (item.key.run_id, item.key.tenant)
+        received = {link: depth for depth, link in enumerate(item.run.get("called_by", ()), 1)}
+        for table, links in (("_links_received", received), ("_links_sent", item.run.get("links", {}))):
+            self._index.execute(f"DELETE FROM {table} WHERE run_id = ? AND tenant = ?", key)
+            self._index.executemany(
+                f"INSERT INTO {table} VALUES (?, ?, ?, ?)", [(*key, *each) for each in links.items()]
+            )
 
     def _write_score(self, item: Judged) -> None:
         key = (item.key.run_id, item.key.tenant)
