@@ -125,14 +125,15 @@ class Client:
     def _read(self, key: StreamKey) -> RecordedRun:
         verified = self._reading.verified(key, so_far=True)
         graph, run = verified.graph, summarise(verified)
+        counted_under = self._reading.linked(graph).own or {"session": run.session, "labels": run.labels}
         return RecordedRun(
             id=run.run_id,
             tenant=run.tenant,
             agent=run.agent,
             state="erased" if run.erased else run.state,
             release=run.release,
-            session=run.session,
-            labels=run.labels,
+            session=counted_under["session"],
+            labels=counted_under["labels"],
             task=_first_value(graph, graph.task, "task"),
             outcome=result_of(graph, graph.outcome),
             steps=[_described(graph, step) for step in steps_of(graph)],

@@ -18,8 +18,8 @@ import backtrail
 from backtrail.deployment import open_deployment
 from backtrail.evidence.contents import leaves
 from backtrail.evidence.lineage import Lineage
-from backtrail.forensics.causes.contrast import Profile
 from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.usual import Profile
 from backtrail.forensics.investigation.diagnosis import diagnose
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import text_of
@@ -132,8 +132,13 @@ def _histories(run_ids: Sequence[str]) -> list[History]:
     return [History(Lineage(key, deployment.store.load(key).events)) for key in keys]
 
 
-def planted_faults(conversations: Sequence[Any], seed: int = 0) -> dict[str, list[int | None]]:
-    """By cause, the rank that each fault was given: its event and its cause must both be right."""
+def planted_faults(
+    conversations: Sequence[Any], seed: int = 0, shown: list[bool] | None = None
+) -> dict[str, list[int | None]]:
+    """By cause, the rank that each fault was given: its event and its cause must both be right.
+
+    `shown` gains, for each suspect that was shown, whether it was right.
+    """
     chance, ranks = random.Random(seed), {}
     for cause in CAUSES:
         passing = (each["traj"] for each in conversations if each["reward"] == 1)
@@ -147,10 +152,12 @@ def planted_faults(conversations: Sequence[Any], seed: int = 0) -> dict[str, lis
             suspects = diagnose(history, step=effect, value=str(fault.wrong)).suspects
             found = (rank for rank, s in enumerate(suspects, 1) if event and (s.event, s.cause) == (event.id, cause))
             ranks[cause].append(next(found, None))
+            if shown is not None and event:
+                shown += [(s.event, s.cause) == (event.id, cause) for s in suspects if s.shown]
     return ranks
 
 
-def real_failures(conversations: Sequence[Any]) -> dict[str, list[int | None]]:
+def real_failures(conversations: Sequence[Any], shown: list[bool] | None = None) -> dict[str, list[int | None]]:
     """By method, the rank given to the first change that the task did not call for, or to the answer that asked for it."""
     histories = _histories([play(each["traj"]) for each in conversations])
     good = [Profile.of(history) for each, history in zip(conversations, histories, strict=True) if each["reward"] == 1]
@@ -164,7 +171,10 @@ def real_failures(conversations: Sequence[Any]) -> dict[str, list[int | None]]:
             ranks["side effects in order"].append(1 + [at for at, *_ in effects].index(wrong))
             ranks["the same, less those refused"].append(1 + [at for at, *_ in made].index(wrong))
             for method, runs in (("diagnose", []), ("diagnose --good", good)):
-                steps = (suspect.step for suspect in diagnose(history, good=runs).suspects)
+                suspects = diagnose(history, good=runs).suspects
+                if shown is not None:
+                    shown += [suspect.step in (wrong, wrong + 1) for suspect in suspects if suspect.shown]
+                steps = (suspect.step for suspect in suspects)
                 ranks[method].append(next((n for n, step in enumerate(steps, 1) if step in (wrong, wrong + 1)), None))
     return dict(ranks)
 
@@ -179,7 +189,11 @@ def accuracy(bench: Bench) -> None:
         say("skipped: it needs τ-bench trajectories", "")
         return
     with patch.dict(os.environ, bench.environment(), clear=True):
-        planted, real = planted_faults(conversations), real_failures(conversations)
+        shown: dict[str, list[bool]] = {"planted": [], "real": []}
+        planted = planted_faults(conversations, shown=shown["planted"])
+        real = real_failures(conversations, shown["real"])
+    for title, are_right in shown.items():
+        say(f"{title}: suspects that were shown", f"{len(are_right)}, of which {are_right.count(False)} wrong")
     planted["all"] = [rank for ranks in planted.values() for rank in ranks]
     for title, ranks in {**{f"planted: {cause}": each for cause, each in planted.items()}, **real}.items():
         say(f"{title}, of {len(ranks)}", f"first {within(ranks, 1)}, first three {within(ranks, 3)}")

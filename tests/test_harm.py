@@ -194,7 +194,7 @@ def test_a_run_that_cannot_be_read_is_listed_as_unknown_everywhere(home):
     assert said.startswith("10 runs met, or may have met, ")
     for words in ("At least 1 acted on it", "For 6 runs it is not known", "cleared: 3 runs"):
         assert words in said, said
-    assert f"{runs['lost'][:12]}  run_not_stored" in said
+    assert f"{runs['lost'][:12]} run_not_stored" in " ".join(said.split())
     with TestClient(make_app(open_deployment()), base_url="http://localhost") as console:
         page = console.get(f"/runs/default/{runs['full']}/harmed?step=1&value=73519").text
     assert "1 run harmed and 6 not known, of 10 exposed" in page

@@ -2,17 +2,21 @@
 
 import shlex
 from argparse import Namespace
+from collections.abc import Collection
 from functools import partial
 from typing import Final
 
-from backtrail.cli.opening import deployed, open_run, reading_of
+from backtrail.cli.opening import Opened, deployed, open_run, reading_of
 from backtrail.cli.reading import say_heading
 from backtrail.cli.steering import steered
 from backtrail.cli.terminal import say, say_json, say_wrapped, styled
 from backtrail.cli.why import history_for
+from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
-from backtrail.evidence.steps import step_named
-from backtrail.forensics.investigation.context import good_runs
+from backtrail.forensics.causes.exposure import names_a_fault
+from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.suspects import Link, Suspect
+from backtrail.forensics.investigation.complaint import Complaint, diagnose_stored
 from backtrail.forensics.investigation.diagnosis import Diagnosis, diagnose, with_trial
 from backtrail.forensics.investigation.experiment import run_trial
 from backtrail.replay.host.runner import replay, replay_stored
@@ -31,20 +35,31 @@ def _trial_plan(arguments: Namespace) -> Plan | None:
     return steered(arguments, mode="logical", function=arguments.agent, check=arguments.check, quiet=True)
 
 
+def complaint_in(arguments: Namespace) -> Complaint:
+    return Complaint(arguments.step, arguments.value, arguments.good)
+
+
+def diagnosis_for(deployment: Deployment, opened: Opened, history: History, arguments: Namespace) -> Diagnosis:
+    """An exported run is read alone, unless good runs are asked for."""
+    complaint, findings = complaint_in(arguments), opened.verified.findings
+    if opened.is_file and complaint.good is None:
+        return diagnose(history, findings, step=complaint.step_in(history), value=complaint.value)
+    return diagnose_stored(
+        reading_of(deployment, arguments).finder(history.graph.key.tenant), history, findings, complaint
+    )
+
+
 def diagnose_command(arguments: Namespace) -> int:
     plan = _trial_plan(arguments)
     with deployed(catch_up=bool(arguments.good)) as deployment:
         opened = open_run(deployment, arguments.run, arguments, "replay" if plan else "read")
-        history, graph = history_for(deployment, opened, arguments), opened.verified.graph
-        step = None if arguments.step is None else step_named(graph, arguments.step)
-        reading = reading_of(deployment, arguments)
-        good = () if arguments.good is None else good_runs(reading.finder(graph.key.tenant), graph, arguments.good)
-        diagnosis = diagnose(history, opened.verified.findings, step=step, value=arguments.value, good=good)
+        history = history_for(deployment, opened, arguments)
+        diagnosis = diagnosis_for(deployment, opened, history, arguments)
         if plan:
             run = (
                 partial(replay, settings=deployment.settings) if opened.is_file else partial(replay_stored, deployment)
             )
-            diagnosis = with_trial(diagnosis, run_trial(run, opened.verified, plan, arguments.budget))
+            diagnosis = with_trial(diagnosis, history, run_trial(run, opened.verified, plan, arguments.budget))
     if arguments.json:
         say_json(diagnosis.describe())
     else:
@@ -70,10 +85,19 @@ def say_diagnosis(diagnosis: Diagnosis, shown: int = _MAX_SHOWN) -> None:
         )
     else:
         say(styled("Observed, and not tested:", "bold"))
+    already_said: set[Link] = set()
     for suspect in observed[:shown]:
         label = styled(f"{diagnosis.label_of(suspect)}:", "red" if suspect.shown else "yellow")
         say(" ", label, f"{diagnosis.place_of(suspect)}.")
-        say_wrapped(suspect.reason, "    ")
+        _say_chain(suspect, already_said)
+        already_said.update(suspect.links)
+
+
+def _say_chain(suspect: Suspect, already_said: Collection[Link]) -> None:
+    """Links that an earlier suspect had too are not repeated."""
+    for number, link in enumerate(suspect.chain, 1):
+        if link not in already_said or number == len(suspect.chain):
+            say_wrapped(f"{number}. {link.says}" if suspect.links else link.says, "    ")
 
 
 def _say_what_next(diagnosis: Diagnosis, arguments: Namespace) -> None:
@@ -81,13 +105,15 @@ def _say_what_next(diagnosis: Diagnosis, arguments: Namespace) -> None:
         peers = ", ".join(run_id[:12] for run_id in diagnosis.compared_with)
         say(styled(f"Compared with the good runs {peers}." if peers else "No good run is much like this one.", "dim"))
     first = diagnosis.suspects[0] if diagnosis.suspects else None
-    if first and first.step and first.cause in ("data", "tool") and not diagnosis.is_inconclusive:
-        value = f" --value {shlex.quote(arguments.value)}" if arguments.value and first.cause == "data" else ""
-        start = f"{first.run_id[:12]}:{first.step}"
-        if value and first.run_id != diagnosis.run_id and first.effect_step:
-            start = f"{diagnosis.run_id[:12]}:{first.effect_step}"  # the earlier turn may not hold the value as typed
-        say("Who else was harmed:", styled(f"backtrail impact --from {start}{value}", "cyan"))
-    elif not diagnosis.trial:
+    if first and first.shown and first.source and diagnosis.takes_your_word:
+        say(styled("This is where the value came from. That it is wrong is your word; --good SCORE checks it.", "dim"))
+    if first and names_a_fault(first) and not first.tested:
+        command = ["backtrail", "impact", "--cause", diagnosis.run_id[:12], *complaint_in(arguments).as_options]
+        say(
+            "Who else was harmed:" if first.shown else "Who else met the first guess:",
+            styled(shlex.join(command), "cyan"),
+        )
+    if diagnosis.is_inconclusive and not diagnosis.trial:
         untried = ["--step and --value, to say what is wrong"] * (arguments.value is None)
         untried += ["--good SCORE, to compare with good runs"] * (arguments.good is None)
         say(styled(f"To learn more, add {'; '.join([*untried, '--agent, --check and --live model, to test'])}.", "dim"))

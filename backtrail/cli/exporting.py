@@ -5,15 +5,20 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from backtrail.cli.diagnosing import complaint_in, diagnosis_for
 from backtrail.cli.opening import Opened, deployed, open_run, reading_of, write_output
 from backtrail.cli.terminal import say, say_findings, say_json
+from backtrail.cli.why import history_for
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, MissingExtraError
+from backtrail.forensics.investigation.complaint import Complaint
 from backtrail.forensics.reports.exports import mermaid, prov_json
 from backtrail.schemas.wire.bundle import pack
 
 
 def export(arguments: Namespace) -> int:
+    if complaint_in(arguments) != Complaint() and arguments.format != "html":
+        raise InputError("--step, --value and --good go with --html")
     with deployed(catch_up=False) as deployment:
         opened = open_run(deployment, arguments.run, arguments, "export")
         verified, data = opened.verified, _exported(deployment, opened, arguments)
@@ -34,11 +39,14 @@ def _report(deployment: Deployment, opened: Opened, arguments: Namespace) -> str
     except ImportError:
         raise MissingExtraError("console", "HTML export") from None
     key, reading = opened.verified.evidence.key, reading_of(deployment, arguments)
+    is_asked = complaint_in(arguments) != Complaint()
+    history = history_for(deployment, opened, arguments) if is_asked else None
     return report_of(
         opened.verified,
         replays=[] if opened.is_file else reading.replays(key),
         scores=[] if opened.is_file else reading.scores(key),
         prices=deployment.settings.prices,
+        diagnosis=diagnosis_for(deployment, opened, history, arguments) if history else None,
     )
 
 

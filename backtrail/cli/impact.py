@@ -6,30 +6,33 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
+from backtrail.cli.diagnosing import complaint_in
 from backtrail.cli.opening import deployed, open_run, reading_of, write_output
-from backtrail.cli.terminal import clipped, say, say_json, say_table, styled
+from backtrail.cli.terminal import clipped, say, say_json, say_table, say_wrapped, styled
 from backtrail.cli.why import history_for
 from backtrail.errors import InputError
-from backtrail.evidence.steps import step_named
-from backtrail.forensics.causes.exposure import exposure_at
 from backtrail.forensics.causes.harm_rules import counts_of
+from backtrail.forensics.investigation.complaint import diagnose_stored, fault_at, fault_of
 from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs, may_need_undoing
 from backtrail.reading.results import Row
 from backtrail.replay.plan import Effect
 from backtrail.wording import counted
 
 _MAX_SHOWN: Final = 50
+_MAX_NAMED: Final = 20
 
 log = logging.getLogger("backtrail")
 
 
 def impact_command(arguments: Namespace) -> int:
-    if (arguments.thing is None) == (arguments.origin is None):
-        raise InputError("give a THING, or --from RUN:STEP")
-    if arguments.origin is not None:
-        return _from_a_step(arguments)
+    if [arguments.thing, arguments.origin, arguments.cause].count(None) != 2:
+        raise InputError("give a THING, or --from RUN:STEP, or --cause RUN")
+    if arguments.cause is None and (arguments.step is not None or arguments.good is not None):
+        raise InputError("--step and --good go with --cause RUN")
+    if arguments.thing is None:
+        return _of_a_fault(arguments)
     if arguments.value is not None or arguments.csv:
-        raise InputError("--value and --csv go with --from RUN:STEP")
+        raise InputError("--value and --csv go with --from RUN:STEP or --cause RUN")
     with deployed() as deployment:
         runs = reading_of(deployment).downstream_of(arguments.thing)
     if arguments.json:
@@ -49,17 +52,25 @@ def impact_command(arguments: Namespace) -> int:
     return 0
 
 
-def _from_a_step(arguments: Namespace) -> int:
-    reference, _, step = arguments.origin.partition(":")
-    if not (reference and step):
+def _of_a_fault(arguments: Namespace) -> int:
+    reference, _, step = (arguments.origin or "").partition(":")
+    if arguments.cause is None and not (reference and step):
         raise InputError("--from takes RUN:STEP, such as latest:3; `backtrail diagnose` names the step")
     if arguments.json and arguments.csv == "-":
         raise InputError("--json and --csv cannot both be printed; give --csv a file")
+    diagnosis = None
     with deployed() as deployment:
-        opened = open_run(deployment, reference, arguments, "read")
+        opened = open_run(deployment, reference or arguments.cause, arguments, "read")
         history = history_for(deployment, opened, arguments)
-        exposure = exposure_at(history, step_named(history.graph, step), arguments.value)
-        runs = exposed_runs(reading_of(deployment, arguments).finder(history.graph.key.tenant), exposure, history.graph)
+        finder = reading_of(deployment, arguments).finder(history.graph.key.tenant)
+        if arguments.cause is None:
+            exposure = fault_at(finder, history, step, arguments.value)
+        else:
+            diagnosis = diagnose_stored(finder, history, opened.verified.findings, complaint_in(arguments))
+            exposure = fault_of(diagnosis)
+        runs = exposed_runs(finder, exposure, history.graph)
+    if diagnosis and diagnosis.is_inconclusive:
+        log.warning("the cause is only a guess, so these runs are harmed only if it is right")
     if arguments.csv and (unknown := counts_of(run["harmed"] for run in runs).unknown):
         log.warning("the CSV may be short: for %s, harm is not known; --json says why", counted(unknown, "run"))
     if arguments.csv == "-":
@@ -70,6 +81,8 @@ def _from_a_step(arguments: Namespace) -> int:
     if arguments.json:
         say_json(runs)
         return 0
+    if diagnosis:
+        say(f"{diagnosis.label_of(diagnosis.suspects[0])}: {diagnosis.place_of(diagnosis.suspects[0])}.")
     say_harm(exposure.title, runs)
     if any(may_need_undoing(effect) for run in runs for effect in run["effects"]):
         say(styled(f"Wrote {arguments.csv}." if arguments.csv else "--csv lists the side effects to undo.", "dim"))
@@ -86,11 +99,20 @@ def _say_some(header: Sequence[str], rows: Sequence[Sequence[object]], shown: in
 def say_harm(title: str, runs: Sequence[Row], shown: int = _MAX_SHOWN) -> None:
     counts = counts_of(run["harmed"] for run in runs)
     acted = f"{counts.harmed:,} acted on it" if not counts.unknown else f"At least {counts.harmed:,} acted on it"
+    acted = acted if counts.harmed else "None is seen to have acted on it"
+    sessions = {run["session"] for run in runs if run["harmed"] and run["session"]}
+    acted += f", in {counted(len(sessions), 'session')}" if sessions else ""
+    has_sessions = any(run["session"] for run in runs)
+
+    def place(run: Row) -> list[str]:
+        return [run["run_id"][:12], *[clipped(run["session"], 24)] * has_sessions]
+
+    where = ["RUN", *["SESSION"] * has_sessions]
     met = "met, or may have met," if counts.unknown else "met"
     say(f"{counted(len(runs), 'run')} {met} {title}.", styled(acted + (":" if counts.harmed else "."), "bold"))
     harmful = [
         [
-            run["run_id"][:12],
+            *place(run),
             effect["step"],
             clipped(str(Effect(name=effect["name"], arguments=effect["arguments"])), 60),
             effect["because"],
@@ -99,9 +121,17 @@ def say_harm(title: str, runs: Sequence[Row], shown: int = _MAX_SHOWN) -> None:
         for effect in run["effects"]
         if effect["harmed"]
     ]
-    _say_some(["RUN", "STEP", "SIDE EFFECT", "BECAUSE"], harmful, shown)
+    _say_some([*where, "STEP", "SIDE EFFECT", "BECAUSE"], harmful, shown)
     if counts.unknown:
         say(styled(f"For {counted(counts.unknown, 'run')} it is not known:", "yellow"))
-        unknown = [[run["run_id"][:12], run["reason"], run["because"]] for run in runs if run["harmed"] is None]
-        _say_some(["RUN", "REASON", "BECAUSE"], unknown, shown)
-        say(f"Read and cleared: {counted(counts.cleared, 'run')}.")
+        unknown = [[*place(run), run["reason"], run["because"]] for run in runs if run["harmed"] is None]
+        _say_some([*where, "REASON", "BECAUSE"], unknown, shown)
+    if counts.cleared:
+        cleared = [run for run in runs if run["harmed"] is False]
+        names = list(dict.fromkeys(clipped(run["session"], 24) or run["run_id"][:12] for run in cleared))
+        listed = ", ".join(names[:_MAX_NAMED]) + ", and more" * (len(names) > _MAX_NAMED)
+        say_wrapped(
+            f"Read and cleared: {counted(counts.cleared, 'run')}" + ("." if counts.harmed else f", of {listed}."), ""
+        )
+        if not counts.harmed:
+            say(styled("Cleared means that no side effect rests on it. A wrong answer or refusal leaves none.", "dim"))

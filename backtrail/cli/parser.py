@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ _EXAMPLES = {
     "score": ['score latest thumbs 0 --comment "wrong amount"'],
     "why": ["why latest --step 6"],
     "diagnose": ["diagnose latest --step 6 --value 5240"],
-    "impact": ["impact --from latest:4 --csv undo.csv"],
+    "impact": ["impact --cause latest --step 6 --value 5240", "impact --from latest:4 --csv undo.csv"],
     "replay": ["replay latest -- python agent.py", "replay latest --agent shop:support --rerun find_policy"],
     "gate": ["gate --where \"agent = 'support'\" --agent shop:support --rerun find_policy"],
     "sql": ['sql "SELECT agent, count() FROM runs GROUP BY agent"'],
@@ -209,6 +210,7 @@ def _reading(commands: _Commands) -> None:
         help="default: bundle, which other commands take in place of a run",
     )
     flag("--html", dest="format", action="store_const", const="html", help="one page, for an incident report")
+    _complaint(flag, "with --html, for its diagnosis: ")
 
 
 def _replaying(commands: _Commands) -> None:
@@ -233,6 +235,14 @@ def _replaying(commands: _Commands) -> None:
     flag("--allow-builds", action="store_true", help="with --as-released: also build packages that have no wheel")
     flag("--key", **_KEY)
     flag("--jobs", metavar="N", type=_count, help="with --where: replays at once; default: one a core")
+
+
+def _complaint(flag: Callable[..., object], prefix: str = "") -> None:
+    flag("--step", help=f"{prefix}the step that is wrong: {_STEP}")
+    flag("--value", metavar="TEXT", help=f"{prefix}the value that is wrong")
+    flag(
+        "--good", metavar="SCORE", help=f"{prefix}compare with runs that have this score, such as reward or 'rating>=4'"
+    )
 
 
 def _steering(flag: Any) -> None:
@@ -274,11 +284,7 @@ def _investigating(commands: _Commands) -> None:
     flag = commands.add(
         "diagnose", "diagnosing:diagnose_command", "name the step where a run went wrong", _RUN_OR_FILE, purpose=True
     )
-    flag("--step", help=f"the step that is wrong: {_STEP}")
-    flag("--value", metavar="TEXT", help="the value that is wrong")
-    flag(
-        "--good", metavar="SCORE", help="compare with similar runs that have this score, such as reward or 'rating>=4'"
-    )
+    _complaint(flag)
     flag(
         "--agent",
         metavar=_CODE,
@@ -292,8 +298,9 @@ def _investigating(commands: _Commands) -> None:
     )
     flag("thing", metavar="THING", nargs="?", help="a SHA-256 or its start, a memory item, a tool, or TOOL@VERSION")
     flag("--from", dest="origin", metavar="RUN:STEP", help="in place of THING: the step where the fault entered")
-    flag("--value", metavar="TEXT", help="with --from: the value that is wrong")
-    flag("--csv", metavar="FILE", nargs="?", const="-", help="with --from: list the side effects to undo")
+    flag("--cause", metavar="RUN", help="in place of THING: the first suspect that `diagnose` names for this run")
+    _complaint(flag)
+    flag("--csv", metavar="FILE", nargs="?", const="-", help="with --from or --cause: list the side effects to undo")
 
 
 def _gating(commands: _Commands) -> None:

@@ -14,6 +14,7 @@ from backtrail.evidence.verification import Verification
 from backtrail.forensics.reports.checklist import checklist
 from backtrail.forensics.reports.summary import summarise
 from backtrail.forensics.scores import NOTE, ScoreModel
+from backtrail.reading.links import NOT_LINKED, Linked
 from backtrail.schemas.findings import Severity
 from backtrail.stream_processors.judgement import is_reportable
 from backtrail.wording import counted
@@ -21,8 +22,10 @@ from backtrail.wording import counted
 _ANSWER_STYLES = {"yes": "green", "partly": "yellow", "no": "red", "n/a": "dim"}
 
 
-def say_heading(verified: Verification) -> None:
+def say_heading(verified: Verification, linked: Linked = NOT_LINKED) -> None:
     run = summarise(verified)
+    if linked.own:
+        run = run.model_copy(update={name: linked.own[name] for name in ("session", "labels")})
     release = f"release {run.release_name} {run.release[:12]}".replace("  ", " ") if run.release else ""
     state = "erased" if run.erased else "open, unsigned" if run.state == "open" else run.state
     about = [
@@ -31,6 +34,9 @@ def say_heading(verified: Verification) -> None:
     ]
     facts = (state, release, counted(len(verified.graph.events), "event"), *about)
     say(styled(f"run {run.run_id}", "bold"), styled(" · ".join(filter(None, facts)), "dim"))
+    if linked.own:
+        at_step = f", at step {step}" if (step := linked.own["caller_step"]) else ""
+        say(styled(f"called by run {linked.own['caller_run'][:12]}{at_step}", "blue"))
 
 
 def show(arguments: Namespace) -> int:
@@ -48,6 +54,7 @@ def show(arguments: Namespace) -> int:
             count, runs = 1, iter([only])
         for turn, verified in enumerate(runs, 1):
             scores = [] if is_file else reading.scores(verified.evidence.key)
+            linked = NOT_LINKED if is_file or arguments.event else reading.linked(verified.graph)
             if arguments.event:
                 _show_event(verified, arguments.event, arguments.json)
             elif arguments.checklist:
@@ -56,19 +63,19 @@ def show(arguments: Namespace) -> int:
                 from backtrail.forensics.reports.event_models import describe_run  # its many models are slow to build
 
                 detail = describe_run(verified).model_dump(mode="json")
-                described.append(detail | {"scores": [score.model_dump() for score in scores]})
+                described.append(detail | {"scores": [score.model_dump() for score in scores]} | linked.describe())
             else:
                 if is_a_session:
                     say(styled(f"Turn {turn} of {count}", "blue"))
-                _say_run(verified, scores, is_whole=arguments.all)
+                _say_run(verified, scores, linked, is_whole=arguments.all)
     if described:
         say_json(described if is_a_session else described[0])
     return 0
 
 
-def _say_run(verified: Verification, scores: Sequence[ScoreModel], *, is_whole: bool) -> None:
-    say_heading(verified)
-    say_tree(verified, is_whole=is_whole)
+def _say_run(verified: Verification, scores: Sequence[ScoreModel], linked: Linked, *, is_whole: bool) -> None:
+    say_heading(verified, linked)
+    say_tree(verified, is_whole=is_whole, linked=linked)
     for score in scores:
         where = f" on step {score.step}" if score.step else ""
         comment = styled(clipped(score.comment or "", 400), "dim")

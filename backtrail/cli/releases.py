@@ -80,13 +80,19 @@ def show(arguments: Namespace) -> int:
 def diff(arguments: Namespace) -> int:
     with deployed() as deployment:
         old, new = (reading_of(deployment).find_release(reference) for reference in arguments.releases)
+        words = reading_of(deployment).changed_words(old, new)
     changes = old.manifest.changes(new.manifest)
     if arguments.json:
-        say_json(
-            {"releases": [old.id, new.id], "changes": [{"what": what, "from": a, "to": b} for what, a, b in changes]}
-        )
+        listed = [{"what": what, "from": a, "to": b} for what, a, b in changes]
+        say_json({"releases": [old.id, new.id], "changes": listed, "words": [each._asdict() for each in words]})
     elif changes:
         say_table(["WHAT", old.id[:12], new.id[:12]], ([what, _short(a), _short(b)] for what, a, b in changes))
+        for what, line, changed in words:
+            say(styled(f"{what}, line {line}" if line else what, "bold"))
+            for sign, own, style in (("-", "removed", "red"), ("+", "added", "green")):
+                text = "".join(text for change, text in changed if change in ("same", own))
+                for each in text.splitlines():
+                    say(styled(f"  {sign} {each}", style))
     else:
         say("They are the same release.")
     return 0

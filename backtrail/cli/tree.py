@@ -9,11 +9,13 @@ from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.reports.explain import drawn, headline, nature, preview
 from backtrail.forensics.reports.story import Story, folded, is_housekeeping
+from backtrail.reading.links import NOT_LINKED, Linked
+from backtrail.reading.results import Row
 from backtrail.schemas.bodies import RETURNED, Body, Handoff, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Severity
 from backtrail.stream_processors.judgement import is_reportable
-from backtrail.wording import counted
+from backtrail.wording import counted, dollars
 
 NATURE_STYLES: Final = {"observation": "cyan", "inference": "magenta", "effect": "yellow", "structure": "bold"}
 DIFF_STYLES: Final = {"+": "green", "-": "red"}
@@ -31,8 +33,16 @@ def _on_one_line(text: str) -> str:
     return " ".join(text[:2000].split())
 
 
+def _called(row: Row) -> str:
+    cost = "cost not known" if row["cost_usd"] is None else dollars(row["cost_usd"]) if row["cost_usd"] else ""
+    return " · ".join(
+        filter(None, (f"called the {row['agent']} run {row['run_id'][:12]}", row["ending"] or row["state"], cost))
+    )
+
+
 class _Tree:
-    def __init__(self, verified: Verification, *, is_whole: bool) -> None:
+    def __init__(self, verified: Verification, linked: Linked, *, is_whole: bool) -> None:
+        self._linked = linked
         self._graph, self._story, self._is_whole = verified.graph, Story(verified.graph), is_whole
         self._numbers = {step.start.id: step.number for step in steps_of(self._graph)}
         self._flagged: defaultdict[str, list[Styled]] = defaultdict(list)
@@ -99,8 +109,8 @@ class _Tree:
         ]
         if len(lines) > _MAX_DETAILS + 1 and not self._is_whole:
             half = _MAX_DETAILS // 2
-            return [*lines[:half], (f"… {len(lines) - 2 * half} more", "dim"), *lines[-half:]]
-        return lines
+            lines = [*lines[:half], (f"… {len(lines) - 2 * half} more", "dim"), *lines[-half:]]
+        return lines + [(_called(row), "blue") for row in self._linked.at(self._numbers.get(event.id, -1))]
 
     def say(self) -> None:
         pending = self._rows_within("", "")[::-1]
@@ -116,8 +126,10 @@ class _Tree:
                 for text, style in self._details(events[0]) if isinstance(events[0].body, ToolAction) else ():
                     say(styled(margin, "dim"), styled(clipped(text, columns() - len(margin) - 2), style))
                 pending += rows[::-1]
+        for row in self._linked.at(None):
+            say(styled(_called(row), "blue"))
 
 
-def say_tree(verified: Verification, *, is_whole: bool = False) -> None:
+def say_tree(verified: Verification, *, is_whole: bool = False, linked: Linked = NOT_LINKED) -> None:
     """With `is_whole`, nothing is folded or cut short."""
-    _Tree(verified, is_whole=is_whole).say()
+    _Tree(verified, linked, is_whole=is_whole).say()

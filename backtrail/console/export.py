@@ -8,7 +8,7 @@ from backtrail.console.views import RunViews
 from backtrail.errors import EvidenceMissingError
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.investigation.context import check_values_can_be_followed, history_without_earlier_turns
-from backtrail.forensics.investigation.diagnosis import diagnose
+from backtrail.forensics.investigation.diagnosis import Diagnosis, diagnose
 from backtrail.forensics.reports.replays import KeptReplay
 from backtrail.forensics.scores import ScoreModel
 from backtrail.reading.opened_runs import OpenedRun
@@ -33,9 +33,14 @@ def _that_fit(views: RunViews) -> Iterator[Event[Body]]:
 
 
 def report_of(
-    verified: Verification, *, replays: Sequence[KeptReplay], scores: Sequence[ScoreModel], prices: Sequence[Price]
+    verified: Verification,
+    *,
+    replays: Sequence[KeptReplay],
+    scores: Sequence[ScoreModel],
+    prices: Sequence[Price],
+    diagnosis: Diagnosis | None = None,
 ) -> str:
-    """Its diagnosis reads this run alone, so that the file quotes no other."""
+    """Unless it is given a diagnosis, it makes one from this run alone, so that the file quotes no other."""
     run = OpenedRun(verified, prices)
     details = list(_that_fit(RunViews(run, has_payloads=True)))
     exported = {event.id for event in details}
@@ -54,7 +59,7 @@ def report_of(
         first=lambda items: page_of(items, 1, MAX_EXPORTED_EVENTS),
         history=history,
         refusal=refusal,
-        diagnosis=history and diagnose(history, verified.findings),
+        diagnosis=diagnosis or (history and diagnose(history, verified.findings)),
         replays=replays,
         scores=scores,
     )

@@ -16,6 +16,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from backtrail.console import lineage_drawing, values
+from backtrail.forensics.causes.exposure import names_a_fault
 from backtrail.forensics.reports import explain
 from backtrail.forensics.reports.replays import MAX_REPLAYS_READ
 from backtrail.forensics.scores import NOTE
@@ -86,6 +87,7 @@ _templates.globals.update(
     DETAIL=values.DETAIL,
     WHOLE=values.WHOLE,
     NOTE=NOTE,
+    names_a_fault=names_a_fault,
     MAX_REPLAYS_READ=MAX_REPLAYS_READ,
     ROW_PX=lineage_drawing.ROW_PX,
     node_position=lineage_drawing.node_position,

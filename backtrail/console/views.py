@@ -11,9 +11,11 @@ from backtrail.console.rendering import address
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
 from backtrail.forensics.causes.wording import origin_in_words
+from backtrail.forensics.investigation.complaint import Complaint
 from backtrail.forensics.reports.checklist import Answer
 from backtrail.forensics.reports.conversation import Entry, Item, Narrator, answer_parts, request_turns
 from backtrail.providers.messages import Turn
+from backtrail.reading.links import NOT_LINKED, Linked
 from backtrail.reading.opened_runs import OpenedRun
 from backtrail.schemas.bodies import Body, ModelOutput, ModelRequest
 from backtrail.schemas.events import Event
@@ -65,9 +67,10 @@ class RunViews:
         purpose: str = "",
         audited: Sequence[Finding] = (),
         exported: Collection[str] | None = None,
+        linked: Linked = NOT_LINKED,
     ) -> None:
         self.run, self.graph, self.has_payloads = run, run.graph, has_payloads
-        self.story = run.story
+        self.story, self.linked = run.story, linked
         self.view, self.purpose = view, purpose
         self._audited, self._exported = audited, exported
 
@@ -88,7 +91,7 @@ class RunViews:
         return f"{self.address(step=self.run.reference(event), **query)}#e-{first.id}"
 
     def link_into(self, run_id: str, event_id: str) -> str:
-        """To an event of this run, or of an earlier turn."""
+        """To an event of this run, or of another."""
         if run_id != self.run.key.run_id:
             return f"{address('runs', self.run.key.tenant, run_id, step=event_id, purpose=self.purpose)}#e-{event_id}"
         return self.link(self.graph.by_id[event_id], view="conversation")
@@ -158,6 +161,11 @@ class RunViews:
     @property
     def checklist(self) -> list[Answer]:
         return self.run.checklist
+
+    def export_command(self, complaint: Complaint) -> str:
+        return shlex.join(
+            ["backtrail", "export", str(self.run.key), "--html", *complaint.as_options, "-o", "incident.html"]
+        )
 
     @property
     def replay_command(self) -> str:

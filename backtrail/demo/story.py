@@ -75,9 +75,10 @@ def work_the_incident(deployment: Deployment, run_ids: Sequence[str]) -> Story:
     diagnosis = diagnose(history, verified.findings, step=refund.step, value=cents)
     exposure = exposure_at(history, step_named(verified.graph, diagnosis.suspects[0].event), cents)
     exposed = [run for run in exposed_runs(finder, exposure, verified.graph) if run["run_id"] in run_ids]
+    tool = diagnosis.suspects[0].name
     keys = [StreamKey(tenant, run_id) for run_id in run_ids]
     deployment.journal.log_access(keys, "replay", "the demo")
-    plan = Plan(mode="logical", function=FIXED_AGENT, rerun=[exposure.tool], live=[MODEL], quiet=True)
+    plan = Plan(mode="logical", function=FIXED_AGENT, rerun=[tool], live=[MODEL], quiet=True)
     with deployment.warehouse() as warehouse:
         terms = Terms(expected=runs_where(warehouse, tenant, MAY_CHANGE))
     gate = run_gate(deployment, keys, plan, terms, jobs=2)
@@ -89,5 +90,5 @@ def work_the_incident(deployment: Deployment, run_ids: Sequence[str]) -> Story:
         exposure=exposure.title,
         exposed=exposed,
         gate=gate,
-        refunded=_as_a_test_sees_it(verified, exposure.tool),
+        refunded=_as_a_test_sees_it(verified, tool),
     )

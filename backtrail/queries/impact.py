@@ -1,6 +1,6 @@
 """Finds the events that touched something, and what their runs went on to produce."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Final
 
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
@@ -47,21 +47,42 @@ def produced_by(warehouse: Warehouse, tenant: str, run_ids: Iterable[str]) -> It
         yield from warehouse.query(_PRODUCED, tenant=tenant, runs=ids)
 
 
-def runs_that_may_share(warehouse: Warehouse, tenant: str, tool: str, release: str) -> list[Row]:
-    """The candidates for a fault, and the other turns of their sessions. Oldest first.
+_REACHED: Final = {
+    "tool": "run_id IN (SELECT run_id FROM events WHERE tenant = {tenant:String} AND name = {given:String})",
+    "release": "release = {given:String}",
+    "agent": "agent = {given:String}",
+    "run_ids": "run_id IN {given:Array(String)}",
+}
+# A turn is a run that counts under no caller's session, and that has a session of its own or no caller.
+_TURNS_AND_THEIR_CALLS: Final = """
+WITH own AS (SELECT * FROM runs WHERE tenant = {tenant:String} AND NOT erased),
+     links AS (SELECT * FROM _callers WHERE tenant = {tenant:String}),
+     met AS (SELECT run_id FROM own WHERE %s),
+     candidates AS (SELECT run_id FROM met UNION DISTINCT SELECT caller_run FROM links WHERE run_id IN met)
+SELECT run_id, session, state, started, toBool(run_id IN candidates) AS is_candidate, called
+FROM own
+LEFT JOIN (SELECT caller_run, groupUniqArray(run_id) AS called FROM links GROUP BY caller_run) AS calls
+       ON calls.caller_run = own.run_id
+WHERE run_id NOT IN (SELECT run_id FROM links WHERE session != '') AND (session != '' OR own.caller_run = '')
+  AND (is_candidate OR session IN (SELECT session FROM own WHERE session != '' AND run_id IN candidates))"""
+_IDS_A_QUERY: Final = 2000
 
-    A candidate called the tool or, with no tool, ran the release. So is a run whose rows cannot be relied on to say.
+
+def turns_that_may_share(warehouse: Warehouse, tenant: str, by: str, given: str | Collection[str]) -> list[Row]:
+    """The candidates for a fault, and the other turns of their sessions, each with the runs that it `called`. Oldest first.
+
+    `by` is `tool`, `release`, `agent` or `run_ids`. A turn is a candidate if it or a run that it called has that.
+    Unless the runs are named, so is one whose rows cannot be relied on to say.
     """
-    called = "run_id IN (SELECT run_id FROM events WHERE tenant = {tenant:String} AND name = {tool:String})"
-    met = called if tool else "release = {release:String}"
-    own, is_candidate = (
-        "tenant = {tenant:String} AND NOT erased",
-        f"({met} OR NOT intact OR has(codes, 'RUN_TOO_LARGE'))",
-    )
-    sql = f"""SELECT run_id, session, state, {is_candidate} AS is_candidate FROM runs WHERE {own}
-              AND (is_candidate OR session IN (SELECT session FROM runs WHERE {own} AND session != '' AND {is_candidate}))
-              ORDER BY started, run_id"""
-    return warehouse.query(sql, tenant=tenant, tool=tool, release=release)
+    if isinstance(given, str):
+        sql = _TURNS_AND_THEIR_CALLS % f"{_REACHED[by]} OR NOT intact OR has(codes, 'RUN_TOO_LARGE')"
+        rows = warehouse.query(sql, tenant=tenant, given=given)
+    else:
+        ids, sql = sorted(given), _TURNS_AND_THEIR_CALLS % _REACHED[by]
+        chunks = (ids[start : start + _IDS_A_QUERY] for start in range(0, len(ids), _IDS_A_QUERY))
+        rows = [row for chunk in chunks for row in warehouse.query(sql, tenant=tenant, given=chunk)]
+    distinct = {row["run_id"]: row for row in sorted(rows, key=lambda row: row["is_candidate"])}
+    return sorted(distinct.values(), key=lambda row: (row["started"], row["run_id"]))
 
 
 def projected_runs(warehouse: Warehouse, tenant: str) -> set[str]:

@@ -63,7 +63,7 @@ class Browsing(Reading):
     def history(self, run: OpenedRun) -> History:
         finder = self.finder(run.key.tenant)
         check_values_can_be_followed(run.verified)
-        if run.history is None or run.history.number:  # an earlier turn may have been erased since
+        if run.history is None or not run.history.is_alone:  # another run may have been erased since
             run.history = history_with_earlier_turns(finder, run.graph)
         return run.history
 

@@ -7,13 +7,15 @@
 """
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.reader import NoMatchError
-from backtrail.errors import InputError
+from backtrail.errors import InputError, ServiceError
+from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import Verification, verify
 from backtrail.forensics.scores import ScoreModel, add_score, scores_of
 from backtrail.forensics.search.finder import Finder, Searched, key_of
@@ -23,6 +25,7 @@ from backtrail.queries.filters import RunFilter
 from backtrail.queries.quality import fleet_report
 from backtrail.queries.runs import runs_where
 from backtrail.reading.asker import Asker, NotAllowedError
+from backtrail.reading.links import NOT_LINKED, Linked, linked_to
 from backtrail.reading.withholding import stripped, without_payloads
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.wire import dsse
@@ -30,6 +33,7 @@ from backtrail.settings import Role
 from backtrail.sinks.clickhouse.warehouse import Row
 
 if TYPE_CHECKING:
+    from backtrail.forensics.reports.release_words import ChangedWords
     from backtrail.forensics.reports.replays import KeptReplay
 
 
@@ -145,6 +149,15 @@ class Reading:
         """A session's runs, oldest first."""
         return self._finder("metadata").turns(session)
 
+    def linked(self, graph: Lineage) -> Linked:
+        """The run's caller, and the runs that it called. The evidence can be read without them if ClickHouse is down."""
+        self._require("metadata", graph.key)
+        try:
+            return linked_to(self._deployment, graph)
+        except ServiceError as error:
+            logging.getLogger("backtrail").warning("linked runs are not shown: %s", error)
+            return NOT_LINKED
+
     def finder(self, tenant: str) -> Finder:
         """For an investigation, which reads the payloads of other runs of this tenant, and logs that itself."""
         return self.within(tenant)._finder("payloads")
@@ -192,6 +205,12 @@ class Reading:
         self._require_tenant(tenant)
         is_valid = StreamKey.of(tenant, StreamKind.RELEASE, release_id).is_valid
         return load_release(self._deployment, tenant, release_id) if is_valid else None
+
+    def changed_words(self, old: Stored, new: Stored) -> "list[ChangedWords]":
+        """In two releases' source and prompts. They need the role `payloads`, and a run of each release."""
+        from backtrail.forensics.reports.release_words import words_changed_between
+
+        return words_changed_between([self.finder(old.tenant), self.finder(new.tenant)], old, new)
 
     def promotions(self, release: Stored) -> list[dict[str, Any]]:
         """Oldest first. Their reasons and evidence need the role `payloads`."""

@@ -85,8 +85,12 @@ def release_page(who: Who, read: Read, tenant: str, typed: str, against: Typed =
     if stored is None and not production["totals"]["runs"]:
         raise no_match()
     earlier = read.release(tenant, production["earlier"]) if production["earlier"] else None
+    words = None
+    with suppress(ServiceError):
+        words = read.changed_words(earlier, stored) if stored and earlier and who.may_read_payloads else None
     return render(
         "release",
+        words=words,
         who=who,
         tab="releases",
         tenant=tenant,

@@ -17,8 +17,7 @@ from backtrail.console.dependencies import Read, Who
 from backtrail.console.rendering import address, page_of, render
 from backtrail.console.views import RunViews, View
 from backtrail.errors import BacktrailError, EvidenceMissingError
-from backtrail.forensics.investigation.context import good_runs
-from backtrail.forensics.investigation.diagnosis import diagnose
+from backtrail.forensics.investigation.complaint import Complaint, diagnose_stored
 from backtrail.forensics.scores import NOTE
 from backtrail.reading.browsing import Browsing
 from backtrail.reading.opened_runs import OpenedRun
@@ -97,16 +96,15 @@ def _panel(read: Browsing, views: RunViews, place: Place) -> dict[str, Any]:
 
 def _diagnosis(read: Browsing, run: OpenedRun, place: Place) -> dict[str, Any]:
     if not read.asker.may_read_payloads:
-        return {"diagnosis": None, "refusal": "a diagnosis needs the role payloads"}
+        return {"diagnosis": None, "complaint": Complaint(), "refusal": "a diagnosis needs the role payloads"}
     selected = _selected(run, place.step)
     try:
-        history = read.history(run)
-        good = good_runs(read.finder(run.key.tenant), run.graph, place.good) if place.good else ()
         step = run.step_of.get(selected.id) if selected else None
-        diagnosis = diagnose(history, run.verified.findings, step=step, value=place.value or None, good=good)
+        complaint = Complaint(step and str(step.number), place.value or None, place.good or None)
+        diagnosis = diagnose_stored(read.finder(run.key.tenant), read.history(run), run.verified.findings, complaint)
     except BacktrailError as error:
-        return {"diagnosis": None, "refusal": str(error)}
-    return {"diagnosis": diagnosis, "refusal": ""}
+        return {"diagnosis": None, "complaint": Complaint(), "refusal": str(error)}
+    return {"diagnosis": diagnosis, "complaint": complaint, "refusal": ""}
 
 
 def _progress(run: OpenedRun) -> str:
@@ -123,7 +121,7 @@ def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
         at = _position(views(), events, _selected(run, place.step)) or 0
         page = page_of(rows, place.page or at // ROWS_A_PAGE + 1, ROWS_A_PAGE)
         audited = read.audits(key) if page.number == 1 else []
-        shown = views(audited=audited or ())
+        shown = views(audited=audited or (), linked=read.linked(run.graph))
         return render(
             "run",
             who=who,
@@ -152,7 +150,9 @@ def panel(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
     read = read.for_purpose(place.purpose)
     key, has_payloads = read.resolve_pasted(tenant, run_id), who.may_read_payloads
     with read.opened(key, payloads=has_payloads) as run:
-        views = RunViews(run, has_payloads=has_payloads, view=place.view, purpose=place.purpose)
+        views = RunViews(
+            run, has_payloads=has_payloads, view=place.view, purpose=place.purpose, linked=read.linked(run.graph)
+        )
         given = _panel(read, views, place)
         return render("panel", views=views, place=place, may_score="scores" in who.roles, **given)
 

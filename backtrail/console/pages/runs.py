@@ -46,7 +46,7 @@ def session_page(who: Who, read: Read, tenant: str, name: Typed, page: PageNumbe
     first = max(shown.start - 1, 0)  # the turn before the page is read to know what has been said
     for number, key in enumerate(keys[first : shown.start + TURNS_A_PAGE], first + 1):
         with read.for_purpose(purpose).opened(key, payloads=who.may_read_payloads) as run:
-            views = RunViews(run, has_payloads=who.may_read_payloads, purpose=purpose)
+            views = RunViews(run, has_payloads=who.may_read_payloads, purpose=purpose, linked=read.linked(run.graph))
             rows = run.outline[: ROWS_A_TURN if number > shown.start else 0]
             entries = views.told(rows, narrator=narrator)
             views.told([], before=run.outline[len(rows) :], narrator=narrator)

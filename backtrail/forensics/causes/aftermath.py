@@ -1,20 +1,20 @@
 """What the turns of one session did after a fault: their side effects, and whatever of them could not be read."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Final, NamedTuple
 
 from backtrail.evidence.effect_names import sounds_like_a_read
 from backtrail.evidence.steps import Step, incidental_calls
 from backtrail.evidence.verification import Verification
-from backtrail.forensics.causes.calls import Call, is_kept
-from backtrail.forensics.causes.exposure import Exposure, Linker
-from backtrail.forensics.causes.following import Encounter, Encounters
+from backtrail.forensics.causes.calls import Call, calls_of, is_kept
+from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker
 from backtrail.forensics.causes.harm_rules import Reason, Verdict
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle
 from backtrail.forensics.causes.origins import origins_of_value
+from backtrail.forensics.causes.stores import Write, is_bookkeeping, may_write, only_passes_on, write_of
 from backtrail.forensics.causes.wording import quoted
 from backtrail.schemas.bodies import ASSUMED, BACKGROUND_TASK, RETURNED, Gap
 from backtrail.schemas.keys import StreamKey
@@ -33,13 +33,20 @@ class LaterEffect(NamedTuple):
 
 
 class Aftermath(NamedTuple):
-    """Of one turn. It holds no events, so that many can be kept at once."""
+    """Of one run. It holds no events, so that many can be kept at once."""
 
     key: StreamKey
     met_it: bool | None  # in this very turn; None if the call that would say so cannot be read
     effects: Sequence[LaterEffect]
     gaps: Sequence[Verdict]
     through: str = ""  # how it may have met the fault, if that was by no call
+    called: Sequence["Aftermath"] = ()  # of the runs that it called, directly or not
+    writes: Sequence[Write] = ()  # of values that rest on the fault, which other sessions may read
+
+
+class Turn(NamedTuple):
+    verified: Verification
+    called: Sequence[Verification] = ()
 
 
 def _state_of_a_transaction(history: History, write: Call) -> str:
@@ -128,7 +135,8 @@ def _unfollowed_change(history: History, call: Step, since: Sequence[Step] | Non
     if not _is_later(call, since):
         return ""
     if _CHANGE_OF_ROWS.match(text_of(arguments.get("statement"))):
-        return f"a library wrote rows to {call.name}, which are not followed"
+        saves_the_chat = is_bookkeeping(history, calls_of(history.graph, [call])[0])
+        return "" if saves_the_chat else f"a library wrote rows to {call.name}, which are not followed"
     is_a_step = (members(each.arguments).get("path") == path for each in history.calls if each.is_effect)
     return f"a library wrote to {path}, which is not followed" if call.name == "contents" and not any(is_a_step) else ""
 
@@ -149,13 +157,17 @@ def _gaps_in(turn: Verification, history: History, since: Sequence[Step] | None,
     for change in filter(None, (_unfollowed_change(history, call, since) for call in incidental_calls(graph))):
         yield Verdict(Reason.EFFECT_NOT_DECLARED, change)
     for call in (call for call in history.calls if _is_later(call.step, since)):
-        may_change_something = call.step.role in ("tool", "mcp") and not sounds_like_a_read(call.name)
-        if may_change_something and not (call.is_effect or call.failure) and link_to(call).harmed:
-            because = f"{call.name} is not declared as a side effect, but {link_to(call).because}"
-            yield Verdict(Reason.EFFECT_NOT_DECLARED, because)
+        is_undeclared = call.step.role in ("tool", "mcp") or bool(history.called_by(call))
+        may_change_something = is_undeclared and not (sounds_like_a_read(call.name) or call.is_paused)
+        if not may_change_something or call.is_effect or call.failure or not (link := link_to(history, call)).harmed:
+            continue
+        if not is_bookkeeping(history, call):
+            yield Verdict(
+                Reason.EFFECT_NOT_DECLARED, f"{call.name} is not declared as a side effect, but {link.because}"
+            )
 
 
-def _unreadable_calls(history: History, tool: str) -> list[Encounter]:
+def _unreadable_calls(history: History, tool: str | None) -> list[Encounter]:
     """The steps in which the tool was called, and what it was asked or what it answered is not kept."""
 
     def is_unreadable(call: Call) -> bool:
@@ -165,43 +177,109 @@ def _unreadable_calls(history: History, tool: str) -> list[Encounter]:
     return [Encounter(history.run_id, call) for call in steps]
 
 
-def aftermath_of(
-    exposure: Exposure, turns: Iterable[Verification], candidates: Collection[StreamKey]
+class _Met(NamedTuple):
+    """How one run met the fault."""
+
+    encounters: Sequence[Encounter]  # in the order of their steps
+    is_seen: bool  # in one of those, or from its start; else they are only calls that cannot be read
+    is_throughout: bool
+
+
+def _meetings(exposure: Exposure, turn: History) -> dict[str, _Met]:
+    """By run, the turn's first. A run also meets the fault in each call to a run that does."""
+    met: dict[str, _Met] = {}
+    runs = list(turn.with_called_runs())
+    for run in reversed(runs):
+        seen, is_throughout = exposure.encounters_in(run), exposure.holds_throughout(run)
+        found, is_seen = {each.call.step.number: each for each in reversed(seen)}, bool(seen) or is_throughout
+        for each in _unreadable_calls(run, exposure.reach.tool):
+            found.setdefault(each.call.step.number, each)
+        for call in run.calls:
+            for inner in (met[child.run_id] for child in run.called_by(call)):
+                if inner.encounters or inner.is_throughout:
+                    found.setdefault(call.step.number, Encounter(run.run_id, call, is_in_the_result=False))
+                    is_seen |= inner.is_seen
+        met[run.run_id] = _Met([found[number] for number in sorted(found)], is_seen, is_throughout)
+    return {run.run_id: met[run.run_id] for run in runs}
+
+
+def _is_an_act(run: History, effect: Call, link: Verdict) -> bool:
+    """Not the saving of a chat, nor that of a file in which the wrong value merely stayed where it was."""
+    if link.harmed is False or run.asker_of(effect):
+        return True
+    stays = bool(link.carried) and all(only_passes_on(run, effect, value, within_a_file=True) for value in link.carried)
+    return not (stays or is_bookkeeping(run, effect))
+
+
+def _after(
+    run: History,
+    since: Sequence[Step] | None,
+    met: Mapping[str, _Met],
+    read: Mapping[str, Verification],
+    link_to: Linker,
 ) -> Iterator[Aftermath]:
+    """Of the run, and then of each that it called from the fault on. `since` is as for `_is_later`."""
+    later = [call for call in run.calls if _is_later(call.step, since)]
+    made = ((effect, link_to(run, effect)) for call in later for effect in _side_effects(run, call))
+    effects = [_later_effect(run, effect, link) for effect, link in made if _is_an_act(run, effect, link)]
+    stored = (call for call in later if may_write(call) and state_of(run, call) not in ("failed", "rolled back"))
+    writes = [write_of(run, call, value) for call in stored for value in link_to(run, call).carried]
+    gaps, own = list(_gaps_in(read[run.run_id], run, since, link_to)), met[run.run_id]
+    yield Aftermath(run.graph.key, own.is_seen or (None if own.encounters else False), effects, gaps, writes=writes)
+    for call in later:
+        is_the_first = since is not None and since[0].number == call.step.number
+        for child in run.called_by(call):
+            inner = met[child.run_id]
+            begins_in_it = is_the_first and inner.encounters and not inner.is_throughout
+            yield from _after(
+                child, [e.call.step for e in inner.encounters] if begins_in_it else None, met, read, link_to
+            )
+
+
+def aftermath_of(exposure: Exposure, turns: Iterable[Turn], candidates: Collection[StreamKey]) -> Iterator[Aftermath]:
     """Of each turn from the first that met the fault, or may have. `candidates` are those whose rows say that they may."""
     history: History | None = None
-    encounters, lacks_an_answer = Encounters(), False
+    encounters, lacks_an_answer, tool = Encounters(), False, exposure.reach.tool
     unread_turn: list[Verdict] = []
-    for turn in turns:
+    for turn, called in turns:
         key = turn.evidence.key
         if gap := _why_unreadable(turn):
             if key in candidates or encounters or unread_turn:
                 yield Aftermath(key, None if key in candidates else False, [], [gap])
                 unread_turn = [Verdict(gap.reason, f"an earlier turn, {key.run_id[:12]}, cannot be read")]
             continue
-        history, was_exposed = History(turn.graph, history), bool(encounters)
-        seen, unreadable = exposure.encounters_in(history), _unreadable_calls(history, exposure.tool)
-        here = [*seen, *(each for each in unreadable if all(each.call is not other.call for other in seen))]
-        for encounter in sorted(here, key=lambda each: each.call.step.number):
-            encounters.add(encounter)
-            lacks_an_answer |= not is_kept(history.graph, encounter.call)
-        encounters.is_any_seen |= bool(seen)
-        task = turn.graph.task
-        ran_the_release = not exposure.tool and task is not None and task.body.release == exposure.release
-        if not (encounters or ran_the_release):
-            if unread_turn and any(_side_effects(history, call) for call in history.calls):
+        read = {each.graph.key.run_id: each for each in (turn, *called) if not _why_unreadable(each)}
+        graphs = [each.graph for each in read.values() if each is not turn]
+        history, was_exposed = History(turn.graph, history, called=graphs), bool(encounters)
+        met = _meetings(exposure, history)
+        own, unread = met[history.run_id], list(_unread_among(called))
+        for run_id, each in met.items():
+            for encounter in each.encounters:
+                encounters.add(encounter)
+                lacks_an_answer |= not is_kept(history.turn_named(run_id).graph, encounter.call)
+        encounters.is_any_seen |= own.is_seen
+        if not (encounters or own.is_throughout):
+            if unread and key in candidates:
+                yield Aftermath(key, None, [], unread)
+                unread_turn = unread
+            elif unread_turn and any(_side_effects(*pair) for pair in history.every_call()):
                 yield Aftermath(key, False, [], unread_turn)
             continue
-        since = None if was_exposed or ran_the_release else [each.call.step for each in here]
-        later = [call for call in history.calls if _is_later(call.step, since)]
-        link_to = exposure.linker(history, encounters)
-        effects = [_later_effect(history, e, link_to(e)) for call in later for e in _side_effects(history, call)]
-        gaps = list(_gaps_in(turn, history, since, link_to)) + (unread_turn if effects else [])
-        if unreadable and not seen:
-            gaps.insert(0, Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {exposure.tool} answered is not kept"))
-        elif effects and lacks_an_answer:
-            gaps.append(Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {exposure.tool} answered earlier is not kept"))
-        yield Aftermath(key, True if seen or ran_the_release else None if unreadable else False, effects, gaps)
+        since = None if was_exposed or own.is_throughout else [each.call.step for each in own.encounters]
+        first, *others = _after(history, since, met, read, exposure.linker(encounters))
+        has_acted = any(each.effects for each in (first, *others))
+        gaps = [*first.gaps, *unread, *(unread_turn if has_acted else ())]
+        if first.met_it is None:
+            gaps.insert(0, Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {tool} answered is not kept"))
+        elif has_acted and lacks_an_answer:
+            gaps.append(Verdict(Reason.PAYLOAD_NOT_KEPT, f"what {tool or 'a call'} answered earlier is not kept"))
+        yield first._replace(gaps=gaps, called=others)
+
+
+def _unread_among(called: Sequence[Verification]) -> Iterator[Verdict]:
+    for run in called:
+        if gap := _why_unreadable(run):
+            yield Verdict(gap.reason, f"a run that it called, {run.evidence.key.run_id[:12]}, cannot be read")
 
 
 def aftermath_without_a_call(exposure: Exposure, history: History) -> Aftermath | None:

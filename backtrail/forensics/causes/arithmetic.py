@@ -1,34 +1,34 @@
-"""Explains an amount that nobody gave as one step of arithmetic on amounts that somebody did.
+"""Explains an amount that nobody gave as one or two steps of arithmetic on amounts that somebody did.
 
 With enough numbers some sum always fits, so an explanation counts only if few others would come as near by chance.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import permutations, product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations, permutations, product
 from typing import Final, NamedTuple
 
 from backtrail.forensics.causes.knowledge import Known
 from backtrail.forensics.causes.sightings import Operand
 
 _MAX_OPERANDS: Final = 150  # the latest
+_MAX_FACTORS: Final = 50
+_OPERANDS_OF_TWO_STEPS: Final = (5, 8, 11)  # each in turn, since the chance of a false fit grows fast
 _UNITS: Final = (1, 100, 0.01)  # the same, cents for dollars, and dollars for cents
+_SMALL_CHANCE: Final = 0.1
 
 
 class Working(NamedTuple):
     result: float
     template: str
     operands: tuple[Operand, ...]
+    chance: float = 0.0  # that some sum of this kind would fit an amount of this size
 
     def __str__(self) -> str:
         return self.template.format(*self.operands)
 
-
-def _percentages(operands: Sequence[Operand]) -> Iterator[Working]:
-    amounts = sorted((o for o in operands if not o.is_percentage), key=lambda operand: operand.span is not None)
-    shares = [operand for operand in operands if operand.is_percentage and operand.number != 100]
-    for unit, amount, (template, factor) in product(_UNITS, amounts, _USES_OF_A_SHARE):
-        for share in shares:
-            yield Working(amount.number * factor(share.number / 100) * unit, template, (share, amount))
+    @property
+    def is_sure(self) -> bool:
+        return self.chance <= _SMALL_CHANCE
 
 
 _USES_OF_A_SHARE: Final[Sequence[tuple[str, Callable[[float], float]]]] = (
@@ -38,14 +38,26 @@ _USES_OF_A_SHARE: Final[Sequence[tuple[str, Callable[[float], float]]]] = (
 )
 
 
+def _amounts(operands: Sequence[Operand]) -> list[Operand]:
+    return [operand for operand in operands if not operand.is_percentage]
+
+
+def _percentages(operands: Sequence[Operand]) -> Iterator[Working]:
+    amounts = sorted(_amounts(operands), key=lambda operand: operand.span is not None)
+    shares = [operand for operand in operands if operand.is_percentage and operand.number != 100]
+    for unit, amount, (template, factor) in product(_UNITS, amounts, _USES_OF_A_SHARE):
+        for share in (share for share in shares if not share.is_read_from(amount)):
+            yield Working(amount.number * factor(share.number / 100) * unit, template, (share, amount))
+
+
 def _conversions(operands: Sequence[Operand]) -> Iterator[Working]:
-    for amount in (operand for operand in operands if not operand.is_percentage and operand.number >= 5):
+    for amount in (operand for operand in _amounts(operands) if operand.number >= 5):
         yield Working(amount.number * 100, "{0} in cents", (amount,))
         yield Working(amount.number / 100, "{0} cents", (amount,))
 
 
 def _sums(operands: Sequence[Operand]) -> Iterator[Working]:
-    for one, other in permutations([operand for operand in operands if not operand.is_percentage], 2):
+    for one, other in permutations(_amounts(operands), 2):
         yield Working(one.number - other.number, "{1} less {0}", (other, one))
         if other.span and not one.span:  # a policy gives a fee in dollars, and a record gives a price in cents
             yield Working(one.number - 100 * other.number, "{1} less {0} in cents", (other, one))
@@ -55,14 +67,71 @@ def _sums(operands: Sequence[Operand]) -> Iterator[Working]:
                 yield Working(one.number * other.number, "{0} times {1}", (one, other))
 
 
-def working_of(amount: float, known: Known) -> Working | None:
+def _in_each_unit(workings: Iterable[Working]) -> Iterator[Working]:
+    for working in workings:
+        yield working
+        yield Working(working.result * 100, f"{working.template}, in cents", working.operands)
+        yield Working(working.result / 100, f"{working.template}, in hundreds", working.operands)
+
+
+def _products(operands: Sequence[Operand]) -> Iterator[Working]:
+    """With a rate, a weight or a price for each unit."""
+    factors = [operand for operand in _amounts(operands)[-_MAX_FACTORS:] if operand.number != 1]
+    for pair in combinations(factors, 2):
+        small, large = sorted(pair, key=lambda operand: operand.number)
+        yield Working(large.number * small.number, "{0} times {1}", (large, small))
+        yield Working(large.number / small.number, "{0} divided by {1}", (large, small))
+
+
+def _carried_on(working: Working, operands: Sequence[Operand]) -> Iterator[Working]:
+    """One more step, with an operand that has not been used."""
+    so_far, number = working.result, f"{{{len(working.operands)}}}"
+    said = f"{working.template}{',' * (len(working.operands) > 1)}"
+    for operand in (each for each in operands if not any(each.is_read_from(used) for used in working.operands)):
+        if operand.is_percentage:
+            share = operand.number / 100
+            ways = [("times", so_far * share), ("less", so_far * (1 - share)), ("plus", so_far * (1 + share))]
+        else:
+            ways = [("plus", so_far + operand.number), ("less", so_far - operand.number)]
+            ways += [("times", so_far * operand.number)] * (operand.number != 1)
+        for word, result in ways:
+            yield Working(result, f"{said} {word} {number}", (*working.operands, operand))
+
+
+def _two_steps(operands: Sequence[Operand]) -> Iterator[Working]:
+    for start in (Working(amount.number, "{0}", (amount,)) for amount in _amounts(operands)):
+        for halfway in (each for each in _carried_on(start, operands) if each.result > 0):
+            yield from _carried_on(halfway, operands)
+
+
+def _fitting(amount: float, workings: Iterable[Working], max_chance: float, *, may_be_cut: bool) -> Working | None:
+    """With `may_be_cut`, the amount may have been rounded either way."""
+    grain = 1 if amount.is_integer() else 0.01
+    near = [working for working in workings if amount / 2 < working.result < amount * 1.5]
+    rounding = grain * 0.99 if may_be_cut and amount >= 100 * grain else 0.0051
+    chance = len({round(working.result, 2) for working in near}) * grain / amount
+    best = min(near, key=lambda working: round(abs(working.result - amount), 6), default=None)
+    return (
+        best._replace(chance=chance) if best and abs(best.result - amount) < rounding and chance <= max_chance else None
+    )
+
+
+def working_of(amount: float, known: Known, *, in_one_step: bool = False) -> Working | None:
     if amount <= 0:
         return None
-    operands, grain = known.latest_operands(_MAX_OPERANDS), 1 if amount.is_integer() else 0.01
-    for workings, max_chance in ((_percentages, 0.5), (_conversions, 0.1), (_sums, 0.25)):
-        near = [working for working in workings(operands) if amount / 2 < working.result < amount * 1.5]
-        rounding = grain * 0.99 if workings is _percentages and amount >= 100 * grain else 0.0051
-        fitting = [working for working in near if abs(working.result - amount) < rounding]
-        if fitting and len({round(working.result, 2) for working in near}) * grain / amount <= max_chance:
-            return min(fitting, key=lambda working: round(abs(working.result - amount), 6))
-    return None
+    operands = known.latest_operands(_MAX_OPERANDS)
+    kinds = (
+        (_conversions(operands), _SMALL_CHANCE, False),
+        (_percentages(operands), 0.5, True),
+        (_sums(operands), 0.25, False),
+        (_in_each_unit(_products(operands)), _SMALL_CHANCE, True),
+    )
+    doubtful = None
+    for workings, max_chance, may_be_cut in kinds:
+        if (found := _fitting(amount, workings, max_chance, may_be_cut=may_be_cut)) and found.is_sure:
+            return found
+        doubtful = doubtful or found
+    for count in () if in_one_step else dict.fromkeys(min(each, len(operands)) for each in _OPERANDS_OF_TWO_STEPS):
+        if found := _fitting(amount, _in_each_unit(_two_steps(operands[-count:])), _SMALL_CHANCE, may_be_cut=True):
+            return found
+    return doubtful

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Final
 
 from backtrail.evidence.contents import Scalar, leaves
+from backtrail.evidence.words import folded
 from backtrail.forensics.causes.arithmetic import Working, working_of
 from backtrail.forensics.causes.calls import Call, Failure
 from backtrail.forensics.causes.failures import failed_calls, failure_inside, suspect_failure, was_hidden
@@ -15,9 +16,10 @@ from backtrail.forensics.causes.knowledge import Known
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, numbers_in, shape_of
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of
 from backtrail.forensics.causes.sightings import Operand, Sighting, key_of, operands_in
-from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
-from backtrail.forensics.causes.wording import context_of, place_of, quoted
+from backtrail.forensics.causes.suspects import Source, Suspect, Weight, decision_behind
+from backtrail.forensics.causes.wording import context_of, ending_with, place_of, quoted, run_in_words, step_in_words
 
+_MAX_REWORDED: Final = 1000  # the latest values, among which the source of a rewording is looked for
 _AN_ID: Final = re.compile(r"(?=.*[A-Za-z])(?=.*\d{3})[\w-]{4,}")
 
 
@@ -70,6 +72,11 @@ def _could_be_worked_out(history: History, origin: Origin) -> bool:
     return bool(data) and len(str(origin.value).split()) > 1
 
 
+def _place_in_a_list(sighting: Sighting) -> list[object]:
+    """Its path, without the positions and ids by which the items of a list differ."""
+    return [part if isinstance(part, str) and not is_distinctive(part) else None for part in sighting.path]
+
+
 def _passed_over(history: History, origin: Origin) -> Scalar | None:
     """Another id from the same list, which the user named and nothing was done to, while they never named this one."""
     first, known = origin.first, history.before()
@@ -77,11 +84,8 @@ def _passed_over(history: History, origin: Origin) -> Scalar | None:
     if not isinstance(origin.value, str) or Needle(origin.value).is_in(said):
         return None
 
-    def place(sighting: Sighting) -> list[object]:
-        return [part if isinstance(part, str) and not is_distinctive(part) else None for part in sighting.path]
-
     changed = [call.arguments for call in history.calls if call.is_effect]
-    for rival in (s.value for s in known if s.event is first.event and place(s) == place(first)):
+    for rival in (s.value for s in known if s.event is first.event and _place_in_a_list(s) == _place_in_a_list(first)):
         if shape_of(rival) == shape_of(origin.value) and Needle(rival).is_in(said) and not Needle(rival).is_in(changed):
             return rival
     return None
@@ -92,9 +96,7 @@ def _from_a_tool(history: History, origin: Origin, call: Call | None) -> Iterato
     source = turn.call_at.get(first.step or 0)
     if source and (inside := failure_inside(turn, source)):
         reason = f"Inside {source.title}, {inside[0].title} failed with {quoted(inside[1].text)}, and it answered {value} all the same."
-        yield Suspect(
-            turn.run_id, inside[1].event.id, first.step, "tool", reason, Weight.PLAIN_FAULT, shown=is_a_copy(origin)
-        )
+        yield Suspect(turn, inside[1].event.id, first.step, "tool", reason, Weight.PLAIN_FAULT, shown=is_a_copy(origin))
     if first.source == "message":
         for failed, failure in _failures_before(history, first)[:1]:
             sequel, is_tied = f"The model was given {value} instead.", _led_to(history, failed, first, call)
@@ -106,6 +108,20 @@ def _from_a_tool(history: History, origin: Origin, call: Call | None) -> Iterato
         yield decision_behind(history, call, reason, Weight.LIKELY, shown=True)
 
 
+def _reworded_from(history: History, origin: Origin) -> tuple[Sighting, str] | None:
+    """The sentence that somebody gave, and that holds most of the longer words of a text which nobody gave."""
+
+    def stems(text: str) -> set[str]:
+        return {word[:5] for word in re.findall(r"\w{4,}", folded(text))}
+
+    own = stems(str(origin.value)) if isinstance(origin.value, str) and " " in origin.value else set()
+    known = history.turn_of(origin.first).before(origin.first.event)[-_MAX_REWORDED:] if len(own) > 1 else ()
+    given = (each for each in known if each.cause in ("input", "data") and isinstance(each.value, str))
+    sentences = ((each, text) for each in given for text in re.split(r"(?<=[.!?])\s|\n", str(each.value)[:20_000]))
+    best = max(sentences, key=lambda pair: len(own & stems(pair[1])), default=None)
+    return best if best and len(own & stems(best[1])) >= max(2, len(own) / 2) else None
+
+
 def _made_up(history: History, origin: Origin, call: Call | None) -> Iterator[Suspect]:
     first, value, is_all_known = origin.first, quoted(origin.value), history.holds_all_that_was_known
     is_sure = is_all_known and origin.is_sure
@@ -115,12 +131,18 @@ def _made_up(history: History, origin: Origin, call: Call | None) -> Iterator[Su
         sequel = f"The {first.cause} then came up with {value}, which appears nowhere before."
         is_tied = is_sure and _led_to(history, failed, first, call) and _was_to_give(failed, origin, call)
         yield suspect_failure(history.turn_of(first), failed, failure, weight, sequel, shown=is_tied)
-    reason = f"The {first.cause} came up with {value}. Nobody said it, and no tool returned it."
+    if reworded := _reworded_from(history, origin):
+        sighting, sentence = reworded
+        reason = f"{value} may be a rewording of {quoted(sentence)}, from {place_of(history, sighting)}."
+        yield Suspect.at(history, sighting, reason, Weight.SOURCE, source=Source(sighting, sentence, is_sure=False))
+        is_sure = False
+    where = "" if history.turn_of(first).is_in_question else f", in {run_in_words(history.turn_of(first))}"
+    reason = f"The {first.cause} came up with {value}{where}. Nobody said it, and no tool returned it."
     if not is_all_known:
         reason = f"It seems that the {first.cause} came up with {value}, but part of the run or its session is missing."
     elif may_be_worked_out:
         reason += " It may have been worked out from a tool's result."
-    yield Suspect.at(first, reason, Weight.SOURCE, shown=is_sure and not may_be_worked_out)
+    yield Suspect.at(history, first, reason, Weight.SOURCE, shown=is_sure and not may_be_worked_out)
 
 
 def _tool_behind(history: History, sighting: Sighting) -> str:
@@ -136,24 +158,35 @@ def _rivals_of(history: History, origin: Origin, operand: Operand) -> list[Opera
     return [each for tool, each in by_tool.items() if tool != _tool_behind(history, operand.sighting)]
 
 
+def _was_one_of_several(history: History, sighting: Sighting) -> bool:
+    """Whether a model had a list to choose from, so that the data may be right and its choice wrong."""
+    turn, place = history.turn_of(sighting), _place_in_a_list(sighting)
+    is_chosen = sighting.source == "result" and any(step.kind == "model" for step in turn.steps)
+    alike = {each.value for each in turn.at(sighting.event) if _place_in_a_list(each) == place and not each.is_a_name}
+    return is_chosen and len(alike) > 1
+
+
 def _worked_out(history: History, origin: Origin, working: Working) -> Iterator[Suspect]:
     """A rule, such as a rate or a fee in a document, is suspected before the amount that it was applied to."""
     from_tools = [operand for operand in working.operands if operand.sighting.cause == "data"]
     leading = [operand for operand in from_tools if operand.is_percentage or operand.span] or from_tools
+    leading = leading or list(working.operands[: len(working.operands) == 1])
     for operand in sorted(working.operands, key=lambda operand: not (operand.is_percentage or operand.span)):
-        rivals = _rivals_of(history, origin, operand) if operand in leading else []
+        rivals = _rivals_of(history, origin, operand) if operand in leading and from_tools else []
         for each in (operand, *rivals):
             context, place = context_of(each.sighting, each.span), place_of(history, each.sighting)
             reason = f"{quoted(origin.value)} is {working}, and {each} {'may come' if rivals else 'comes'} from {place}"
-            weight = Weight.SOURCE if each.sighting.cause == "data" else Weight.DOUBTFUL
-            reason = f"{reason}: {context}" if context else f"{reason}."
-            is_shown = leading == [operand] and not (rivals or _converts_its_unit_wrongly(origin, working))
-            yield Suspect.at(each.sighting, reason, weight, shown=is_shown)
+            weight = Weight.SOURCE if each.sighting.cause == "data" or each in leading else Weight.DOUBTFUL
+            reason += ending_with(context)
+            is_sure = working.is_sure and not (rivals or _converts_its_unit_wrongly(origin, working))
+            is_shown = is_sure and leading == [operand] and not _was_one_of_several(history, each.sighting)
+            source = Source(each.sighting, each.as_given, is_sure)
+            yield Suspect.at(history, each.sighting, reason, weight, shown=is_shown, source=source)
     if origin.cause in ("model", "code"):
         reason = (
             f"The {origin.cause} worked out {quoted(origin.value)}, it seems as {working}, which may be the wrong sum."
         )
-        yield Suspect.at(origin.first, reason, Weight.DOUBTFUL)
+        yield Suspect.at(history, origin.first, reason, Weight.DOUBTFUL)
 
 
 def _other_working(history: History, origin: Origin, call: Call | None) -> Working | None:
@@ -163,7 +196,7 @@ def _other_working(history: History, origin: Origin, call: Call | None) -> Worki
         return None
     known = history.before(call.step.start)
     others = Known.of(s for s in known if s.event is not origin.first.event and not needle.equals(s.value))
-    working = working_of(number, others)
+    working = working_of(number, others, in_one_step=True)
     return working if working and any(operand.sighting.cause == "data" for operand in working.operands) else None
 
 
@@ -180,27 +213,27 @@ def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Susp
     if working and source and all(Needle(each.number).is_in(source.arguments) for each in working.operands):
         yield from _worked_out(history, origin, working)
         reason = f"{source.title} gave {quoted(origin.value)}, but that is only {working}, which it was given."
-        yield Suspect.at(first, reason, Weight.DOUBTFUL)
+        yield Suspect.at(history, first, reason, Weight.DOUBTFUL)
         return
     if origin.cause == "data":
         yield from _from_a_tool(history, origin, call)
     invented = _invented_ids(history.turn_of(first), source) if source and source.asker else []
     for each in invented:
         reason = f"The model asked {source and source.title} about {quoted(each.value)}, which nobody had given it."
-        yield Suspect.at(each.first, reason, Weight.LIKELY)
+        yield Suspect.at(history, each.first, reason, Weight.LIKELY)
     is_in_doubt = working is not None and first.key != key_of(origin.path)
     is_traced = origin.is_sure or _is_its_only_source(history, origin, call)
     context = context_of(first, Needle(origin.value).span_in(first.value))
-    reason = (
-        f"{quoted(origin.value)} first appears in {place_of(history, first)}{f', at {context}' if context else ''}."
-    )
+    reason = f"{quoted(origin.value)} first appears in {place_of(history, first)}{ending_with(context)}"
     if is_in_doubt or not is_traced:
         reason += f" But it is also {working}." if is_in_doubt else " Such a value can match by chance."
     yield Suspect.at(
+        history,
         first,
         reason,
         Weight.SOURCE if is_traced else Weight.DOUBTFUL,
-        shown=is_traced and not (is_in_doubt or invented),
+        shown=is_traced and not (is_in_doubt or invented or _was_one_of_several(history, first)),
+        source=Source(first, origin.value, is_sure=(is_traced or is_a_copy(origin)) and not is_in_doubt),
     )
     if working and is_in_doubt:
         for suspect in _worked_out(history, origin, working):
@@ -221,7 +254,7 @@ def _put_together(history: History, origin: Origin) -> Iterator[Suspect]:
                 shown=suspect.shown and is_from_a_tool and len(from_tools) == 1,
             )
     reason = f"{built} {quoted(origin.parts[0].value)}, and what it added may be the wrong part."
-    yield Suspect.at(origin.first, reason, Weight.DOUBTFUL if from_tools else Weight.SOURCE)
+    yield Suspect.at(history, origin.first, reason, Weight.DOUBTFUL if from_tools else Weight.SOURCE)
 
 
 def _is_its_only_source(history: History, origin: Origin, call: Call | None) -> bool:
@@ -240,8 +273,9 @@ def suspects_for_value(history: History, origin: Origin, call: Call | None) -> I
     """`call` is the call that used the value. What is `shown` here holds only if the value is indeed wrong."""
     value, first = quoted(origin.value), origin.first
     if origin.is_altered:
-        reason = f"The model asked for {quoted(origin.instead_of)}, but the code passed {value}."
-        yield Suspect.at(first, reason, Weight.PLAIN_FAULT, shown=True)
+        where = f" at {step_in_words(history, first.step)}" if first.step and not history.is_in_question else ""
+        reason = f"The model asked for {quoted(origin.instead_of)}, but the code passed {value}{where}."
+        yield Suspect.at(history, first, reason, Weight.PLAIN_FAULT, shown=True)
         return
     if origin.working:
         yield from _worked_out(history, origin, origin.working)
@@ -251,7 +285,7 @@ def suspects_for_value(history: History, origin: Origin, call: Call | None) -> I
         yield from _made_up(history, origin, call)
     else:
         yield from _given(history, origin, call)
-    if call and call.asker:
+    if call and history.asker_of(call):
         yield decision_behind(history, call, f"The model passed {value} on to {call.title}.", Weight.PASSED_ON)
 
 

@@ -12,7 +12,7 @@ from backtrail.evidence.steps import Step
 from backtrail.providers.base import RequestedCall
 from backtrail.providers.reading import read_answer
 from backtrail.replay.matching.requests import normalised, recorded_request
-from backtrail.schemas.bodies import BOUNDARY_ROLES, CANCELLED, RAISED, Body, ModelOutput
+from backtrail.schemas.bodies import BOUNDARY_ROLES, CANCELLED, PAUSED, RAISED, Body, ModelOutput
 from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.loose_json import integer, members, parse, text_of
 from backtrail.schemas.values import plain
@@ -43,6 +43,11 @@ class Call(NamedTuple):
     @property
     def meant(self) -> Any:
         return self.arguments if self.asked_arguments is None else self.asked_arguments
+
+    @property
+    def is_paused(self) -> bool:
+        """It waits for a person's approval, and is made again in a later turn."""
+        return self.step.ending == PAUSED
 
     @property
     def intent(self) -> tuple[str, bytes]:

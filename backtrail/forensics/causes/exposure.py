@@ -1,50 +1,32 @@
-"""The kinds of fault that other runs can share: where a run met one, and whether a later call rests on it."""
+"""Says which fault a step or a suspect stands for. The commonest kind is here too: a tool's wrong result."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Final, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
 from backtrail.errors import InputError
 from backtrail.evidence.contents import Path, Scalar, leaves
 from backtrail.evidence.steps import Step
-from backtrail.forensics.causes.by_values import suspects_for_value
-from backtrail.forensics.causes.calls import Call, has_unreadable_arguments
-from backtrail.forensics.causes.failures import failed_calls, failure_inside
-from backtrail.forensics.causes.following import Encounter, Encounters, Follower, is_among, sources_of
-from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict, gravest
+from backtrail.forensics.causes.calls import Call
+from backtrail.forensics.causes.chains import Tracer
+from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker, Reach, is_among
+from backtrail.forensics.causes.failures import failure_inside
+from backtrail.forensics.causes.following import Follower
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, sentence_at
-from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, origins_of_value
+from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, origins_of_value, sources_of
+from backtrail.forensics.causes.shared_faults import (
+    ChosenValue,
+    LostContext,
+    Omission,
+    SuppliedValue,
+    ToolFailure,
+    WholeRelease,
+)
 from backtrail.forensics.causes.sightings import Sighting, key_of
-from backtrail.forensics.causes.suspects import ranked
-from backtrail.forensics.causes.wording import origin_in_words, place_of, quoted
+from backtrail.forensics.causes.suspects import Suspect, ranked
+from backtrail.forensics.causes.wording import quoted
 
 _DOCUMENT_CHARS: Final = 40  # a text of this length is the same thing wherever it stands
-
-Linker = Callable[[Call], Verdict]  # says whether a call's arguments rest on the fault
-
-
-class Exposure(Protocol):
-    @property
-    def title(self) -> str:
-        """Completes "12 runs met …"."""
-
-    @property
-    def tool(self) -> str:
-        """Only runs that called this tool can have met the fault. If it is empty, every run of `release` has."""
-
-    @property
-    def release(self) -> str: ...
-
-    @property
-    def telling_values(self) -> Sequence[Scalar]:
-        """The wrong values that would seldom turn up by chance, so that a run which holds one may have got it from there."""
-
-    def encounters_in(self, history: History) -> list[Encounter]:
-        """The calls in which this turn is seen to have met the fault."""
-
-    def linker(self, history: History, encounters: Encounters) -> Linker:
-        """For the later calls of this turn. `encounters` include the earlier turns', and those that cannot be read."""
 
 
 def _record_around(call: Call, path: Path) -> list[tuple[Path, Scalar]]:
@@ -71,31 +53,17 @@ class _WrongPart(NamedTuple):
     sentence: str  # if the part is within a text
 
 
-@dataclass(frozen=True)
-class WrongResult:
+class WrongResult(Exposure):
     """A tool returned something wrong. Other runs are exposed if the tool gave them the same."""
 
-    call: Call
-    parts: Sequence[_WrongPart]
-    named: Sequence[Scalar]  # the values in those parts that are known to be wrong; none means any
-    release: str = ""
-
-    @property
-    def title(self) -> str:
-        shown = [part.sentence or f"{part.sighting.key or 'result'} = {part.sighting.value}" for part in self.parts]
-        return f"{quoted(shown[0]) if len(shown) == 1 else 'the same result'} from {self.call.title}"
-
-    @property
-    def tool(self) -> str:
-        return self.call.step.name
-
-    @property
-    def _wrong_values(self) -> Sequence[Scalar]:
-        return self.named or [part.sentence or part.sighting.value for part in self.parts]
-
-    @property
-    def telling_values(self) -> Sequence[Scalar]:
-        return list(filter(is_distinctive, self._wrong_values))
+    def __init__(self, call: Call, parts: Sequence[_WrongPart], named: Sequence[Scalar]) -> None:
+        """`named` are the values in those parts that are known to be wrong; none means any."""
+        self.call, self.parts, self.named = call, parts, named
+        shown = [part.sentence or f"{part.sighting.key or 'result'} = {part.sighting.value}" for part in parts]
+        self.title = f"{quoted(shown[0]) if len(shown) == 1 else 'the same result'} from {call.title}"
+        self.reach = Reach(tool=call.step.name)
+        self._wrong_values = named or [part.sentence or part.sighting.value for part in parts]
+        self.telling_values = list(filter(is_distinctive, self._wrong_values))
 
     def _is_wrong(self, call: Call, path: Path, value: Scalar) -> bool:
         """Whether this value, in the result of another call of the tool, is the same fault."""
@@ -128,82 +96,8 @@ class WrongResult:
                 encounters.append(Encounter(history.run_id, call, passed_on))
         return encounters
 
-    def linker(self, history: History, encounters: Encounters) -> Linker:
-        follower = Follower(history, encounters, original=self.call, wrong=self._wrong_values, named=bool(self.named))
-        return follower.link_to
-
-
-@dataclass(frozen=True)
-class ToolFailure:
-    """A tool failed and the run went on. Any side effect after that may rest on what is missing."""
-
-    name: str
-    tool: str
-    release: str = ""
-    telling_values: Sequence[Scalar] = ()
-
-    @property
-    def title(self) -> str:
-        return f"a failure of {self.name}"
-
-    def encounters_in(self, history: History) -> list[Encounter]:
-        never_made_good = {call.step.number for call, _ in failed_calls(history)}
-
-        def met_it(call: Call) -> bool:
-            if call.name == self.name:
-                return call.step.number in never_made_good or failure_inside(history, call) is not None
-            tries = [each for each in history.calls_within(call) if each.name == self.name]
-            return bool(tries and tries[-1].failure)
-
-        return [Encounter(history.run_id, call) for call in history.calls if met_it(call)]
-
-    def linker(self, history: History, encounters: Encounters) -> Linker:
-        if encounters.is_any_seen:
-            return lambda _: Verdict(Reason.RESTS_ON_FAULT, f"it was made after {self.name} had failed")
-        return lambda _: Verdict(Reason.PAYLOAD_NOT_KEPT, f"whether {self.name} had failed is not known")
-
-
-@dataclass(frozen=True)
-class SuppliedArgument:
-    """The model or the code supplied a wrong argument by itself. Every run of the same release is exposed."""
-
-    release: str
-    name: str  # of the side effect
-    origin: Origin
-    tool: str = ""
-    telling_values: Sequence[Scalar] = ()
-
-    @property
-    def title(self) -> str:
-        argument = key_of(self.origin.path) or "value"
-        return f"the same release, in which the {self.origin.cause} itself supplied the {argument} of {self.name}"
-
-    def encounters_in(self, history: History) -> list[Encounter]:
-        """There is no such call: the fault is in the run from its start."""
-        return []
-
-    def linker(self, history: History, encounters: Encounters) -> Linker:
-        return lambda call: gravest(list(self._verdicts_on(history, call))) or OTHER_SOURCES
-
-    def _verdicts_on(self, history: History, call: Call) -> Iterator[Verdict]:
-        if call.name != self.name:
-            return
-        if call.arguments is None:
-            yield Verdict(Reason.PAYLOAD_NOT_KEPT, f"the arguments of {call.name} are not kept")
-        elif has_unreadable_arguments(history.graph, call):
-            yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"not all the arguments of {call.name} could be read")
-        needle = Needle(self.origin.value)
-        for origin in (*origins_of_value(history, call, needle), *origins_of(history, call.step, call)):
-            words = f"{quoted(origin.value)}: {origin_in_words(history, origin)}"
-            is_the_argument = key_of(origin.path) == key_of(self.origin.path)
-            both_altered = origin.instead_of is not None and self.origin.instead_of is not None
-            is_supplied = origin.cause == self.origin.cause
-            if is_the_argument and is_supplied and (both_altered or needle.equals(origin.value)):
-                yield Verdict(Reason.RESTS_ON_FAULT, words)
-            elif needle.equals(origin.value) and (is_supplied or not origin.is_sure):
-                yield Verdict(Reason.VALUE_AMBIGUOUS, words)
-            elif is_the_argument and is_supplied:
-                yield Verdict(Reason.VALUE_NOT_FOLLOWED, f"the {origin.cause} supplied another value, {words}")
+    def linker(self, encounters: Encounters) -> Linker:
+        return Follower(encounters, original=self.call, wrong=self._wrong_values, named=bool(self.named)).link_to
 
 
 def _part_at(sighting: Sighting, needle: Needle | None) -> _WrongPart:
@@ -216,7 +110,7 @@ def _part_at(sighting: Sighting, needle: Needle | None) -> _WrongPart:
 def _of_a_result(history: History, call: Call, value: str | None, later: Sequence[Origin]) -> Exposure:
     """`later` holds the origins of the values that this run's side effects used."""
     if value is None and (call.failure or failure_inside(history, call)):
-        return ToolFailure(call.name, call.step.name)
+        return ToolFailure(call)
     held = [sighting for sighting in history.at(call.step.end) if not sighting.is_a_name]
     if not held:
         raise InputError(f"the result of step {call.step.number} is empty or not kept, so it has no value to follow")
@@ -244,29 +138,67 @@ def _of_a_result(history: History, call: Call, value: str | None, later: Sequenc
     return WrongResult(call, [_part_at(*each) for each in wrong], [each.value for _, each in wrong])
 
 
-def exposure_at(history: History, step: Step, value: str | None) -> Exposure:
+def _later_origins(history: History, step: int) -> list[Origin]:
+    effects = (call for call in history.calls if call.is_effect and call.step.number >= step)
+    return [origin for effect in effects for origin in origins_of(history, effect.step)]
+
+
+def exposure_of(suspect: Suspect) -> Exposure:
+    """The fault that a suspect names."""
+    turn, use, source = suspect.turn, suspect.use, suspect.source
+    call = turn.call_at.get(suspect.step or 0)
+    if suspect.cause == "context":
+        return LostContext(turn)
+    if suspect.cause == "omission" and suspect.effect:
+        return Omission(suspect.name, suspect.effect)
+    if suspect.cause == "tool" and call:
+        return ToolFailure(call)
+    if suspect.cause == "data" and call and source:
+        return WrongResult(call, [_part_at(source.sighting, Needle(source.value))], [source.value])
+    if suspect.cause == "data" and call:
+        return _of_a_result(turn, call, None, _later_origins(turn, call.step.number))
+    if use and use.call and use.origin.cause in ("input", "data"):
+        return ChosenValue(use.turn, use.call, use.origin.value)
+    if use and use.origin.cause not in ("input", "data"):
+        return SuppliedValue(*use)
+    if suspect.cause == "release":
+        return WholeRelease(turn)
+    raise InputError(
+        "the first suspect names no fault that other runs could share; say what is wrong with --step and --value"
+    )
+
+
+def names_a_fault(suspect: Suspect) -> bool:
+    """Whether other runs could share it. They cannot share a model's decision."""
+    try:
+        exposure_of(suspect)
+    except InputError:
+        return False
+    return True
+
+
+def exposure_at(history: History, step: Step, value: str | None, tracer: Tracer | None = None) -> Exposure:
     """What is wrong at this step. From a side effect or a model's answer, the value is first followed to its source."""
     if value is not None and not value.strip():
         raise InputError("the value is empty")
-    call, task = history.call_at.get(step.number), history.graph.task
-    effects = [each for each in history.calls if each.is_effect and each.step.number >= step.number]
-    if call and not call.is_effect:
-        return _of_a_result(history, call, value, [o for each in effects for o in origins_of(history, each.step)])
+    call, needle = history.call_at.get(step.number), Needle(value or "")
+    is_sent_on = (
+        value is not None and call is not None and bool(history.called_by(call)) and needle.is_in(call.arguments)
+    )
+    if call and not (call.is_effect or is_sent_on):
+        return _of_a_result(history, call, value, _later_origins(history, step.number))
     if call and call.failure and value is None:
-        return ToolFailure(call.name, step.name)
+        return ToolFailure(call)
     if value is None:
         raise InputError(
             f"say which value of step {step.number} is wrong, with --value; `backtrail why --step` lists them"
         )
-    for effect in effects:
-        for origin in origins_of_value(history, effect, Needle(value)):
-            best = ranked(suspects_for_value(history, origin, effect))[0]
-            turn = history.turn_named(best.run_id)
-            if best.cause in ("data", "tool") and (source := turn.call_at.get(best.step or 0)):
-                return _of_a_result(turn, source, value if best.cause == "data" else None, [origin])
-            if origin.cause in ("input", "data"):
-                raise InputError(f"{value!r} came from {place_of(history, origin.first)}, which other runs did not see")
-            return SuppliedArgument(task.body.release if task else "", effect.name, origin)
+    later = (each for each in history.calls if each.step.number >= step.number and (each.is_effect or each is call))
+    for effect in later:
+        if origins := origins_of_value(history, effect, needle):
+            return exposure_of(ranked((tracer or Tracer()).suspects(history, origins[:1], effect))[0])
+    if call and needle.is_in(call.result):  # a read that is sent as a POST is taken for a side effect
+        return _of_a_result(history, call, value, ())
     raise InputError(
         f"no side effect from step {step.number} on holds {value!r}; `backtrail why --step` lists a step's values"
     )

@@ -7,7 +7,7 @@ from backtrail.evidence.steps import Step, calls_inside
 from backtrail.forensics.causes.calls import Call, Failure, failure_of
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.suspects import Suspect, Weight
-from backtrail.forensics.causes.wording import quoted
+from backtrail.forensics.causes.wording import quoted, step_in_words
 from backtrail.schemas.loose_json import text_of
 
 _COMPARED_CHARS: Final = 40
@@ -51,6 +51,6 @@ def suspect_failure(
     went_on = (
         "the run went on without passing the error on" if was_hidden(history, call, failure) else "the run went on"
     )
-    reason = f"{call.title} failed with {quoted(failure.text)}, and {went_on}. {sequel}".strip()
+    reason = f"{call.title} failed with {quoted(failure.text)} at {step_in_words(history, call.step.number)}, and {went_on}. {sequel}".strip()
     effect = call.step.number if call.is_effect else None
-    return Suspect(history.run_id, failure.event.id, call.step.number, "tool", reason, weight, effect, shown=shown)
+    return Suspect(history, failure.event.id, call.step.number, "tool", reason, weight, effect, shown=shown)

@@ -53,6 +53,7 @@ _STATES_THAT_CHANGED_NOTHING: Final = ("failed", "paused", "rolled back")
 class Verdict(NamedTuple):
     reason: Reason
     because: str  # for people; nothing is decided by it
+    carried: Sequence[Scalar] = ()  # of a call that rests on the fault, the values in its arguments that do
 
     @property
     def harmed(self) -> bool | None:

@@ -9,11 +9,12 @@ from typing import Final, overload
 
 from backtrail.evidence.contents import Scalar
 from backtrail.evidence.words import folded, words_in
-from backtrail.forensics.causes.matching import MAY_BE_A_DATE, Needle, number_of, numbers_in
+from backtrail.forensics.causes.matching import MAY_BE_A_DATE, Needle, long_numbers_in, number_of, numbers_in
 from backtrail.forensics.causes.sightings import Operand, Sighting, operands_in
 
 _ANY: Final = "any value"
 _DATE: Final = "a date"
+_LONG_NUMBER: Final = "a long number"
 _HAS_A_DIGIT: Final = re.compile(r"\d")
 
 
@@ -22,6 +23,7 @@ def _terms_of(value: Scalar) -> set[Hashable]:
     terms: set[Hashable] = {_ANY, *words_in(text)}
     if _HAS_A_DIGIT.search(text):
         terms |= {number_of(value), *(number for number, _ in numbers_in(str(value)))}
+        terms |= {(_LONG_NUMBER, digits) for digits, _ in long_numbers_in(text)}
         terms |= {_DATE} if MAY_BE_A_DATE.search(text) else set()
     return terms
 
@@ -92,6 +94,8 @@ class Known(Sequence[Sighting]):
         index = self._ledger.index_up_to(self._end).places
         terms: set[Hashable] = {needle.number} if needle.number is not None else {*needle.whole_words, _ANY}
         candidates = min((index.get(term, []) for term in ({_DATE} if needle.is_a_date else terms)), key=len)
+        if needle.digits:
+            candidates = sorted({*candidates, *index.get((_LONG_NUMBER, needle.digits), ())})
         earlier = takewhile(lambda place: place < self._end, candidates)
         return (place for place in earlier if needle.span_in(self._ledger.sightings[place].value))
 

@@ -14,12 +14,13 @@ _MONTHS: Final = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep",
 MAY_BE_A_DATE: Final = re.compile(rf"\d{{4}}-\d\d-\d\d|{'|'.join(_MONTHS)}")  # of folded text
 _TOKEN: Final = re.compile(r"[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+|\w(?:[\w-]|[.,](?=\d))*")
 _MAX_NEEDLE_CHARS: Final = 2000
+_SPACED_DIGITS: Final = re.compile(r"\d(?:[ ()-]{0,2}\d){8,40}+")
 
 
 def number_of(value: Scalar) -> float | None:
     """Also of text that is only a number, with any sign of a currency or a percentage. `007` is an id."""
     if not isinstance(value, str):
-        return None if isinstance(value, bool) else float(value)
+        return None if isinstance(value, bool) or (isinstance(value, int) and abs(value) >= 10**15) else float(value)
     text = value.strip(" $€£¥%") if len(value) < 40 else ""
     is_an_id = len(text) > 15 or re.match(r"0\d", text)
     return float(text.replace(",", "")) if _NUMBER.fullmatch(text) and not is_an_id else None
@@ -30,6 +31,11 @@ def numbers_in(text: str) -> Iterator[tuple[float, tuple[int, int]]]:
     return ((float(found[0].replace(",", "")), found.span()) for found in _NUMBER.finditer(text))
 
 
+def long_numbers_in(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The digits of each account or telephone number, however they are grouped, with its place."""
+    return ((re.sub(r"\D", "", found[0]), found.span()) for found in _SPACED_DIGITS.finditer(text))
+
+
 def is_distinctive(value: Scalar) -> bool:
     """Whether it is unlikely to turn up by chance. Small numbers, round ones, years and common words do."""
     if (number := number_of(value)) is not None:
@@ -38,7 +44,7 @@ def is_distinctive(value: Scalar) -> bool:
             return size > 10 or round(size, 1) != size
         return not 1990 <= size <= 2050 if size >= 1000 else size > 100 and size % 100 != 0
     if not isinstance(value, str):
-        return False
+        return not isinstance(value, bool)  # a long id
     is_a_code = len(value) >= 4 and any(character.isdigit() or character == "@" for character in value)
     return is_a_code or len(value) >= 16 or (len(value) >= 5 and value.isupper()) or value.count(" ") >= 2
 
@@ -76,6 +82,13 @@ class Needle:
         text = text if "@" in text else text.replace("_", " ")  # `gift_card` is also written `gift card`
         return WholeWords(text, gap=r"[\s_]+", spellings=spellings, is_cut=len(self._text) > _MAX_NEEDLE_CHARS)
 
+    @cached_property
+    def digits(self) -> str:
+        """If it is little more than one long number, which others may group otherwise."""
+        found = [digits for digits, _ in long_numbers_in(self._text[:80])]
+        is_little_more = len(found) == 1 and len(re.sub(r"\W", "", self._text)) <= len(found[0]) + 8
+        return found[0] if is_little_more and not MAY_BE_A_DATE.match(self._text) and "." not in self._text else ""
+
     @property
     def is_a_date(self) -> bool:
         """Then it is also found in other words."""
@@ -90,6 +103,8 @@ class Needle:
     def equals(self, other: Scalar) -> bool:
         if self.number is not None:
             return self.number == number_of(other)
+        if isinstance(other, float) and abs(other) >= 2**63 and re.fullmatch(r"-?[0-9]{19,40}", self._text):
+            return float(self._text) == other  # a long id in a model's JSON is read as a float
         return self._text == folded(str(other)).strip()
 
     def span_in(self, other: Scalar) -> tuple[int, int] | None:
@@ -99,8 +114,13 @@ class Needle:
         if not isinstance(other, str) or isinstance(self.value, bool) or not self._text:
             return None
         if self.number is not None:
-            return next((span for number, span in numbers_in(other) if number == self.number), None)
-        return self._words.span_in(other)
+            span = next((span for number, span in numbers_in(other) if number == self.number), None)
+        else:
+            span = self._words.span_in(other)
+        if span is None and self.digits:
+            regrouped = (at for digits, at in long_numbers_in(other) if digits == self.digits)
+            return next((at for at in regrouped if other[at[0] : at[1]] not in self._text), None)
+        return span
 
     def is_in(self, value: Any) -> bool:
         return any(self.span_in(leaf) for _, leaf in leaves(value))

@@ -77,6 +77,13 @@ def is_a_copy(origin: Origin) -> bool:
     return not is_tiny and Needle(origin.value).equals(origin.first.value)
 
 
+def sources_of(origin: Origin) -> list[tuple[Sighting, Scalar]]:
+    """What a value rests on, and where that stood: the value itself, or the numbers that it was worked out from."""
+    if origin.working is None:
+        return [(origin.first, origin.value)]
+    return [(operand.sighting, operand.as_given) for operand in origin.working.operands]
+
+
 def _asked_instead(call: Call | None, path: Path, needle: Needle) -> Scalar | None:
     """What the model gave for this very argument, if that is not what the code passed on."""
     asked = {place: value for place, value in leaves(call.asked_arguments if call else None) if place}
@@ -201,6 +208,33 @@ def origins_of_value(history: History, call: Call, needle: Needle) -> list[Origi
     listed = [origin for origin in origins_of(history, call.step, call) if needle.equals(origin.value)]
     known, paths = history.before(call.step.start), {origin.path for origin in listed}
     return listed + [trace(known, here._replace(value=needle.value)) for here in holders if here.path not in paths]
+
+
+def origins_in_a_request(history: History, call: Call, needle: Needle) -> list[Origin]:
+    """As `origins_of_value`. A value that is no argument of the call may be one that the tool's own code sent or stored."""
+    for each in (call, *history.calls_within(call)):
+        if origins := origins_of_value(history, each, needle):
+            return origins
+    is_in_a_file = call.is_effect and needle.is_in(history.file_contents)
+    here = Sighting(history.run_id, call.step.start, call.step.number, "code", "arguments", (), needle.value)
+    return [trace(history.before(call.step.start), here)] if is_in_a_file else []
+
+
+def origin_in_a_called_run(history: History, call: Call, called: History, value: Scalar) -> Origin | None:
+    """Of a value in the result of `call`. None if `called` did not answer with it, and so the tool's own code made it."""
+    needle, answers = (
+        Needle(value),
+        [each.result for each in (call, *history.calls_within(call)) if each.step.role == "http"],
+    )
+    said = [each for each in called.at(called.ending) if needle.span_in(each.value)]
+    here = Sighting(called.run_id, called.ending, None, "code", "outcome", said[0].path if said else (), value)
+    origin = trace(called.before(called.ending), here)
+    is_from_a_read = origin.cause == "data" or (origin.working is not None and origin.working.is_sure)
+    return (
+        _with_parts(origin, (), called.before(called.ending))
+        if said or needle.is_in(answers) or is_from_a_read
+        else None
+    )
 
 
 def origins_of_the_outcome(history: History) -> list[Origin]:

@@ -1,16 +1,18 @@
 """Names the steps at which a run may have gone wrong, from its own values, failures and findings.
 
-A suspect is a guess unless it is `shown`: then its reason gives a chain of evidence from what is wrong to that step.
+A suspect is a guess unless it is `shown`: then a chain of evidence leads from what is wrong to that step.
 A suspect's weight only orders it among the others, and is no probability.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
+from backtrail.evidence.contents import Scalar
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.origins import Origin
 from backtrail.forensics.causes.sightings import Cause, Sighting
 
 
@@ -29,9 +31,34 @@ class Weight(IntEnum):
     CLEARED = 10  # good runs did the same
 
 
+class Link(NamedTuple):
+    """One sentence of a chain of evidence, and the event that bears it out."""
+
+    run_id: str
+    event: str
+    step: int | None
+    says: str
+
+
+class Source(NamedTuple):
+    """Where a value stood before it was used. It may be followed further from there."""
+
+    sighting: Sighting
+    value: Scalar
+    is_sure: bool  # that what was used rests on this
+
+
+class Use(NamedTuple):
+    """A wrong value, and the call that was given it. With no call, the run answered with it."""
+
+    turn: History
+    origin: Origin
+    call: Call | None
+
+
 @dataclass(frozen=True)
 class Suspect:
-    run_id: str
+    turn: History  # the run in which the fault entered
     event: str
     step: int | None
     cause: Cause
@@ -42,34 +69,55 @@ class Suspect:
     shown: bool = False
     name: str = ""  # the tool that the suspect concerns, if any
     place: str = ""  # what the event is, in words, if it belongs to no step
+    links: Sequence[Link] = ()  # that lead from what is wrong up to `reason`
+    source: Source | None = None
+    use: Use | None = None  # the one nearest to the suspect
+    effect: Call | None = None  # of an omission, the side effect that was made without the call
 
     @classmethod
-    def at(cls, sighting: Sighting, reason: str, weight: Weight, *, shown: bool = False) -> "Suspect":
-        return cls(sighting.run_id, sighting.event.id, sighting.step, sighting.cause, reason, weight, shown=shown)
+    def at(cls, history: History, sighting: Sighting, reason: str, weight: Weight, **more: Any) -> "Suspect":
+        return cls(history.turn_of(sighting), sighting.event.id, sighting.step, sighting.cause, reason, weight, **more)
+
+    @property
+    def run_id(self) -> str:
+        return self.turn.run_id
+
+    @property
+    def chain(self) -> list[Link]:
+        return [*self.links, Link(self.run_id, self.event, self.step, self.reason)]
+
+    def as_a_guess(self, at_most: Weight = Weight.TESTED) -> "Suspect":
+        return replace(self, shown=False, weight=min(self.weight, at_most))
 
     def describe(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("weight", "place")}
+        names = ("run_id", "event", "step", "cause", "effect_step", "tested", "shown", "name")
+        return {
+            **{name: getattr(self, name) for name in names},
+            "reason": " ".join(link.says for link in self.chain),
+            "chain": [link._asdict() for link in self.chain],
+        }
 
 
 def ranked(suspects: Iterable[Suspect]) -> list[Suspect]:
-    """The weightiest first, each event once. Equals stay in the order in which they were found.
+    """The weightiest first, and each event once for each cause. Equals stay in the order in which they were found.
 
     Where a guess outweighs a chain of evidence for the same event and cause, the suspect gives both.
     """
-    best: dict[tuple[str, str], Suspect] = {}
+    best: dict[tuple[str, str, str], Suspect] = {}
     for suspect in sorted(suspects, key=lambda suspect: -suspect.weight):
-        known = best.setdefault(slot := (suspect.run_id, suspect.event), suspect)
+        # What is absent has no event of its own, and is put at one that may be suspect for other reasons too.
+        absent = f"{suspect.cause} {suspect.name}" if suspect.cause in ("omission", "context", "release") else ""
+        known = best.setdefault(slot := (suspect.run_id, suspect.event, absent), suspect)
         if suspect.shown and not known.shown and suspect.cause == known.cause:
             reason = suspect.reason if known.reason in suspect.reason else f"{suspect.reason} {known.reason}"
-            best[slot] = replace(known, reason=reason, shown=True)
+            best[slot] = replace(suspect, reason=reason, weight=known.weight)
     return list(best.values())
 
 
 def decision_behind(history: History, call: Call, reason: str, weight: Weight, *, shown: bool = False) -> Suspect:
     """Suspects the model call that asked for `call` or, if none did, the code that made it."""
-    step = call.asker or call.step
-    cause: Cause = "model" if call.asker else "code"
+    asker = history.asker_of(call)
+    turn, step = asker or (history, call.step)
+    cause: Cause = "model" if asker else "code"
     effect = call.step.number if call.is_effect else None
-    return Suspect(
-        history.run_id, step.start.id, step.number, cause, reason, weight, effect, shown=shown, name=call.name
-    )
+    return Suspect(turn, step.start.id, step.number, cause, reason, weight, effect, shown=shown, name=call.name)

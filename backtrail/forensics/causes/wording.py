@@ -17,6 +17,21 @@ def quoted(value: object) -> str:
     return f'"{text}"' if " " in text or not text else text
 
 
+def run_in_words(turn: History) -> str:
+    if turn.is_an_earlier_turn:
+        return f"an earlier turn ({turn.run_id[:12]})"
+    return "this run" if turn.is_in_question else f"the {turn.agent} run {turn.run_id[:12]}"
+
+
+def _of_its_run(turn: History) -> str:
+    return "" if turn.is_in_question else f" of {run_in_words(turn)}"
+
+
+def step_in_words(turn: History, number: int) -> str:
+    """Such as `step 2 of the policy run 49e83bfe23aa`."""
+    return f"step {number}{_of_its_run(turn)}"
+
+
 def place_of(history: History, sighting: Sighting) -> str:
     """Such as `the result of get_order at step 2`."""
     turn = history.turn_of(sighting)
@@ -31,7 +46,7 @@ def place_of(history: History, sighting: Sighting) -> str:
         "code": "the code's answer" if sighting.source == "outcome" else f"the code's call of {name}",
     }[sighting.cause]
     step = f" at step {sighting.step}" if sighting.step else ""
-    return what + step + ("" if turn is history else f" of an earlier turn ({turn.run_id[:12]})")
+    return what + step + _of_its_run(turn)
 
 
 def context_of(sighting: Sighting, span: tuple[int, int] | None) -> str:
@@ -39,6 +54,11 @@ def context_of(sighting: Sighting, span: tuple[int, int] | None) -> str:
     if span and span != (0, len(str(sighting.value))):
         return quoted(sentence_at(str(sighting.value), span))
     return spelled(sighting.path) if sighting.path and sighting.cause != "code" else ""
+
+
+def ending_with(context: str) -> str:
+    """The end of a sentence that gives what `context_of` gave."""
+    return f": {context}" if context.startswith('"') else f", at {context}." if context else "."
 
 
 def origin_in_words(history: History, origin: Origin) -> str:

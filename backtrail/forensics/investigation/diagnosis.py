@@ -1,26 +1,33 @@
-"""Names the earliest wrong step of a run: by its values, by contrast with good runs, and by experiment."""
+"""Names the step at which a fault entered: by a run's values, by what it lacks beside other runs, and by experiment."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from backtrail.errors import InputError
 from backtrail.evidence.steps import Step
+from backtrail.forensics.causes.absences import edits_in, never_called, omissions, suspect_release
 from backtrail.forensics.causes.by_signs import odd_values, suspects_for_call, suspects_in_run
 from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value
 from backtrail.forensics.causes.calls import Call
-from backtrail.forensics.causes.contrast import Profile, contrast
+from backtrail.forensics.causes.chains import FindWriter, Tracer, no_writer
+from backtrail.forensics.causes.contrast import nearest, other_effects
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.knowledge import Known
+from backtrail.forensics.causes.lost_context import Prompt, suspect_unsent
 from backtrail.forensics.causes.matching import Needle
-from backtrail.forensics.causes.origins import Origin, origins_of, origins_of_value, trace, values_of
+from backtrail.forensics.causes.origins import Origin, origins_in_a_request, origins_of, trace, values_of
+from backtrail.forensics.causes.sightings import key_of
 from backtrail.forensics.causes.suspects import Suspect, Weight, ranked
+from backtrail.forensics.causes.usual import Profile, Usual, is_a_change
+from backtrail.forensics.causes.wording import run_in_words
 from backtrail.forensics.investigation.experiment import Trial
 from backtrail.forensics.reports.explain import kind_in_words
 from backtrail.schemas.findings import Finding
 
 MAX_SUSPECTS: Final = 10
+_MAX_EFFECTS: Final = 5  # the latest of a session, whose values are followed when none is said to be wrong
+_MAX_VALUES: Final = 20  # of each
 _CAUSES: Final = {
     "input": "what the user or the task said",
     "data": "the data that a tool returned",
@@ -28,6 +35,8 @@ _CAUSES: Final = {
     "model": "the model",
     "code": "the agent's code",
     "release": "the release",
+    "context": "what the model was not sent",
+    "omission": "a call that was not made",
 }
 _PLACES: Final = {"TASK": "the task", "OUTCOME": "the ending"}
 
@@ -38,6 +47,7 @@ class Diagnosis:
     suspects: Sequence[Suspect]
     compared_with: Sequence[str] = ()
     trial: Trial | None = None
+    takes_your_word: bool = False  # that a value is wrong, with no good runs to bear that out
 
     @property
     def is_inconclusive(self) -> bool:
@@ -54,7 +64,8 @@ class Diagnosis:
 
     def place_of(self, suspect: Suspect) -> str:
         """Such as `step 4, the data that a tool returned`."""
-        turn = "" if suspect.run_id == self.run_id else f" of the earlier turn {suspect.run_id[:12]}"
+        turn = "" if suspect.run_id == self.run_id else f" of {run_in_words(suspect.turn)}"
+        turn = f" of the earlier turn {suspect.run_id[:12]}" if suspect.turn.is_an_earlier_turn else turn
         place = f"step {suspect.step}" if suspect.step else suspect.place
         return f"{place}{turn}, {_CAUSES[suspect.cause]}"
 
@@ -68,15 +79,23 @@ class Diagnosis:
         }
 
 
-def locate(history: History, step: Step | None, value: str) -> tuple[Call | None, list[Origin]]:
-    """The call that used a value, and where the value came from. With no step, side effects are looked at first."""
+def locate(history: History, step: Step | None, value: str) -> tuple[History, Call | None, list[Origin]]:
+    """The call that used a value, its run, and where the value came from.
+
+    With no step, side effects are looked at first: this turn's, and then those of earlier turns.
+    """
     if not value.strip():
         raise InputError("the value is empty")
-    needle = Needle(value)
-    calls = [call for call in history.calls if (call.step.number == step.number if step else call.is_effect)]
-    for call in calls:
-        if origins := origins_of_value(history, call, needle):
-            return call, origins
+    needle, own = Needle(value), history.call_at.get(step.number) if step else None
+    if step is None:
+        calls = [pair for turn in history.latest_turns() for pair in turn.every_call() if pair[1].is_effect]
+    else:
+        inner = (pair for called in (history.called_by(own) if own else ()) for pair in called.every_call())
+        calls = [(history, own), *(pair for pair in inner if pair[1].is_effect)] if own else []
+    for turn, call in calls:
+        is_only_passed_on = call is own and not call.is_effect and not needle.is_in(call.arguments)
+        if origins := [] if is_only_passed_on else origins_in_a_request(turn, call, needle):
+            return turn, call, origins
     near = [*values_of(history, step), *history.at(step.end)] if step else history.before()
     here = next((sighting for sighting in near if needle.span_in(sighting.value)), None)
     if here is None:
@@ -86,65 +105,119 @@ def locate(history: History, step: Step | None, value: str) -> tuple[Call | None
             f"step {step.number} does not hold {value!r}; `backtrail why --step {step.number}` lists its values"
         )
     here = here._replace(value=here.value if needle.equals(here.value) else value)
-    known = history.before(here.event) if step else Known.of([])
-    return history.call_at.get(step.number) if step else None, [trace(known, here)]
+    turn = history.turn_of(here)
+    known = turn.before(here.event) if step or here.cause in ("model", "code") else Known.of([])
+    return turn, own, [trace(known, here)]
 
 
-def _observed(history: History, findings: Sequence[Finding], step: Step | None, value: str | None) -> Iterator[Suspect]:
-    if value is not None:
-        call, origins = locate(history, step, value)
-        effect = call.step.number if call and call.is_effect else None
-        found = [suspect for origin in origins for suspect in suspects_for_value(history, origin, call)]
-        hidden = list(hidden_failures(history, call))
-        if any(suspect.shown and suspect.cause in ("input", "data", "release") for suspect in found):
-            # The value has a source, so a failure that merely came before it is beside the point.
-            hidden = [dataclasses.replace(suspect, weight=Weight.DOUBTFUL, shown=False) for suspect in hidden]
-        for suspect in (*found, *hidden):
-            yield dataclasses.replace(suspect, effect_step=effect)
-    elif step and (call := history.call_at.get(step.number)):
+def _for_a_value(history: History, step: Step | None, value: str, tracer: Tracer) -> list[Suspect]:
+    turn, call, origins = locate(history, step, value)
+    found, hidden = tracer.suspects(turn, origins, call), list(hidden_failures(turn, call))
+    if any(suspect.source and suspect.source.is_sure for suspect in found):
+        # The value has a source, so a failure that merely came before it is beside the point.
+        hidden = [suspect.as_a_guess(Weight.DOUBTFUL) for suspect in hidden]
+    effect = call.step.number if call and call.is_effect and turn is history else None
+    return [replace(suspect, effect_step=effect) for suspect in (*found, *hidden)]
+
+
+def _behind_the_effects(history: History, step: Step | None, tracer: Tracer) -> Iterator[Suspect]:
+    """What speaks against the values of the session's latest side effects. Nobody said that they are wrong, so all are guesses."""
+    own = history.call_at.get(step.number) if step else None
+    effects = [pair for pair in history.calls_so_far() if is_a_change(pair[1])] if step is None else []
+    for turn, call in [(history, own)] if own else reversed(effects[-_MAX_EFFECTS:]):
+        for origin in origins_of(turn, call.step)[:_MAX_VALUES]:
+            signs = (each for each in tracer.suspects(turn, [origin], call) if each.weight >= Weight.LIKELY)
+            for sign in signs:
+                is_doubtful = sign.weight == Weight.LIKELY and not (sign.links or sign.shown)
+                yield sign.as_a_guess(Weight.UNSUPPORTED if is_doubtful else Weight.TESTED)
+
+
+def _with_no_value(history: History, findings: Sequence[Finding], step: Step | None) -> Iterator[Suspect]:
+    if step and (call := history.call_at.get(step.number)):
         yield from hidden_failures(history, call)
         yield from suspects_for_call(history, call)
         for altered in (origin for origin in origins_of(history, step) if origin.is_altered):
             yield from suspects_for_value(history, altered, call)
     elif step:
-        yield Suspect(
-            history.run_id, step.start.id, step.number, "model", "The model gave this answer.", Weight.DECISION
-        )
+        yield Suspect(history, step.start.id, step.number, "model", "The model gave this answer.", Weight.DECISION)
         yield from odd_values(history, origins_of(history, step), None)
     else:
         yield from suspects_in_run(history, findings)
+    models = ((turn, each) for turn in history.latest_turns() for each in reversed(turn.steps) if each.kind == "model")
+    last = next((pair for pair in models if not (step and pair[0] is history and pair[1].number > step.number)), None)
+    if last and (prompt := Prompt(*last)).unsent:
+        yield suspect_unsent(prompt, prompt.unsent, Weight.DOUBTFUL)
+
+
+def _names_along(suspects: Sequence[Suspect]) -> set[str]:
+    """The tools and the arguments through which a wrong value passed, and the value itself."""
+    uses = [suspect.use for suspect in suspects if suspect.use]
+    names = {name for use in uses for name in (use.call and use.call.name, key_of(use.origin.path)) if name}
+    return names | {str(use.origin.value) for use in uses if len(str(use.origin.value)) < 80}
+
+
+def _absent(
+    history: History, others: Sequence[Profile], kind: str, chain: Sequence[Suspect] | None
+) -> Iterator[Suspect]:
+    """`chain` has the suspects for a value that is known to be wrong. What is absent then counts for less than a sign there."""
+    omitted = list(omissions(history, others, kind))
+    lacked, edits = {each.suspect.name for each in omitted}, list(edits_in(history, others))
+    for suspect, is_shared in omitted:
+        words = next(filter(None, (edit.change.about([suspect.name]) for edit in edits if edit.is_since)), None)
+        suspect = replace(suspect, reason=f"{suspect.reason} In this release {words.in_words()}") if words else suspect
+        # That others made the call does not show that it mattered. That the release dropped it is the further link.
+        suspect = suspect if words else suspect.as_a_guess()
+        yield suspect if chain is None else suspect.as_a_guess(Weight.DOUBTFUL if is_shared else Weight.LIKELY)
+    along = _names_along(chain or ())
+    for edit in edits:
+        if chain is not None:
+            is_related = bool(edit.change.about(along))
+            weight = (
+                Weight.LIKELY if is_related and edit.is_new else Weight.DOUBTFUL if edit.change else Weight.DECISION
+            )
+        elif edit.change:
+            weight = Weight.CONTRAST if edit.is_new else Weight.LIKELY if edit.change.about(lacked) else Weight.DOUBTFUL
+        else:
+            weight = Weight.DOUBTFUL if edit.is_new else Weight.UNSUPPORTED
+        yield suspect_release(edit, lacked | along, weight, kind)
 
 
 def _with_contrast(
-    observed: Sequence[Suspect], compared: Sequence[Suspect], focus: Step | None, is_of_a_value: bool
-) -> list[Suspect]:
-    """Contrast can clear a decision. Where a wrong value has been named, it adds weight only to that value's sources."""
-    cleared = {suspect.event: suspect for suspect in compared if suspect.weight == Weight.CLEARED}
-    kept = [cleared.get(s.event, s) if s.weight <= Weight.DOUBTFUL and not is_of_a_value else s for s in observed]
-    sources = {suspect.event for suspect in observed if suspect.weight >= Weight.DOUBTFUL}
-    for suspect in (suspect for suspect in compared if not focus or (suspect.step or 0) <= focus.number):
-        is_beside_the_point = is_of_a_value and suspect.event not in sources
-        kept.append(
-            dataclasses.replace(suspect, weight=min(suspect.weight, Weight.DECISION))
-            if is_beside_the_point
-            else suspect
-        )
-    return kept
+    history: History, observed: Sequence[Suspect], good: Sequence[Profile], focus: Step | None, *, is_of_a_value: bool
+) -> tuple[list[Profile], list[Suspect]]:
+    """The good runs that are most like this one, and all the suspects. Where good runs did the same, a decision is cleared."""
+    peers = nearest(Profile.of(history), good)
+    compared = [*Usual(good).odd_results(history), *(other_effects(history, peers) if peers else ())]
+    compared += never_called(history, peers)
+    compared = [each for each in compared if not (focus and each.turn is history and (each.step or 0) > focus.number)]
+    absent = list(_absent(history, good, "good run", observed if is_of_a_value else None))
+    if is_of_a_value:
+        return peers, [*observed, *absent, *(each.as_a_guess(Weight.DECISION) for each in compared)]
+    cleared = {(each.run_id, each.event): each for each in compared if each.weight == Weight.CLEARED}
+    kept = [
+        cleared.get((each.run_id, each.event), each)
+        if each.weight <= Weight.DOUBTFUL and each.cause != "context"
+        else each
+        for each in observed
+    ]
+    omitted, released = ([each for each in absent if each.cause == cause] for cause in ("omission", "release"))
+    results = [each for each in compared if each.cause == "data"]
+    return peers, [*kept, *omitted, *results, *released, *compared]
 
 
 def _described(history: History, suspect: Suspect) -> Suspect:
-    """Adds the suspect's tool and place. Where part of the run cannot be read, a value may have entered there unseen."""
-    turn = history.turn_named(suspect.run_id)
+    """Adds the suspect's tool and place. Where part of a run cannot be read, a value may have entered there unseen."""
+    turn = suspect.turn
     call, event = turn.call_at.get(suspect.step or 0), turn.graph.by_id[suspect.event]
-    reason = suspect.reason
-    if suspect.shown and history.lacks_payloads:
+    reason, lacks_payloads = suspect.reason, history.lacks_payloads or turn.lacks_payloads
+    if suspect.shown and lacks_payloads:
         reason += " Part of the run is not kept, so the fault may have entered there."
-    return dataclasses.replace(
+    return replace(
         suspect,
         name=suspect.name or (call.name if call else ""),
         place=_PLACES.get(event.kind) or f"the {kind_in_words(event).lower()} {event.body.name}".strip(),
         reason=reason,
-        shown=suspect.shown and not history.lacks_payloads,
+        shown=suspect.shown and not lacks_payloads,
     )
 
 
@@ -155,27 +228,32 @@ def diagnose(
     step: Step | None = None,
     value: str | None = None,
     good: Sequence[Profile] = (),
+    others: Callable[[], Sequence[Profile]] = tuple,
+    find_writer: FindWriter = no_writer,
 ) -> Diagnosis:
-    """Diagnoses a run from observations alone, with no experiment."""
-    peers, compared = contrast(history, good) if good else ([], [])
-    suspects = _with_contrast(list(_observed(history, findings, step, value)), compared, step, value is not None)
-    described = [_described(history, suspect) for suspect in ranked(suspects)[:MAX_SUSPECTS]]
-    return Diagnosis(history.run_id, described, [peer.run_id for peer in peers])
+    """Diagnoses a run from observations alone. With no `good` runs, `others` gives runs whose worth is not known."""
+    tracer, peers = Tracer(find_writer, Usual(good) if good else None), list[Profile]()
+    if value is not None:
+        suspects = _for_a_value(history, step, value, tracer)
+    else:
+        suspects = [*_with_no_value(history, findings, step), *_behind_the_effects(history, step, tracer)]
+    if good:
+        peers, suspects = _with_contrast(history, suspects, good, step, is_of_a_value=value is not None)
+    elif not any(suspect.shown and suspect.weight > Weight.SOURCE for suspect in suspects):
+        is_traced = any(suspect.shown for suspect in suspects)
+        absent = _absent(history, others(), "earlier run", suspects if value is not None else None)
+        suspects += [each.as_a_guess(Weight.DOUBTFUL if is_traced else Weight.LIKELY) for each in list(absent)]
+    suspects = ranked(suspects)[:MAX_SUSPECTS]
+    if suspects and not suspects[0].shown:  # what outranks a mere source may be why the source was used
+        suspects = [each if each.weight > Weight.SOURCE else each.as_a_guess() for each in suspects]
+    described = [_described(history, suspect) for suspect in suspects]
+    compared_with = [peer.run_id for peer in peers]
+    return Diagnosis(history.run_id, described, compared_with, takes_your_word=value is not None and not good)
 
 
-def with_trial(diagnosis: Diagnosis, trial: Trial) -> Diagnosis:
+def with_trial(diagnosis: Diagnosis, history: History, trial: Trial) -> Diagnosis:
     suspects = list(diagnosis.suspects)
     if step := trial.step:
-        suspects.append(
-            Suspect(
-                diagnosis.run_id,
-                step.start.id,
-                step.number,
-                "model",
-                trial.summary,
-                Weight.TESTED,
-                tested=True,
-                shown=True,
-            )
-        )
-    return dataclasses.replace(diagnosis, suspects=ranked(suspects)[:MAX_SUSPECTS], trial=trial)
+        found = Suspect(history, step.start.id, step.number, "model", trial.summary, Weight.TESTED)
+        suspects.append(replace(found, tested=True, shown=True))
+    return replace(diagnosis, suspects=ranked(suspects)[:MAX_SUSPECTS], trial=trial)

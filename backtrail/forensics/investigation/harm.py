@@ -1,28 +1,34 @@
-"""`impact --from`: the runs that were exposed to the same fault as one step, and those among them that acted on it."""
+"""`impact --from` and `--cause`: the runs that were exposed to a fault, and those among them that acted on it."""
 
 import csv
 import dataclasses
 import io
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
-from itertools import islice
+from itertools import count, islice
 from typing import Final
 
 from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
+from backtrail.evidence.contents import Scalar
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.phrases import is_searchable
 from backtrail.evidence.verification import Verification, verify
-from backtrail.forensics.causes.aftermath import Aftermath, aftermath_of, aftermath_without_a_call
-from backtrail.forensics.causes.exposure import Exposure
+from backtrail.forensics.causes.aftermath import Aftermath, Turn, aftermath_of, aftermath_without_a_call
+from backtrail.forensics.causes.encounters import Exposure, Reach
 from backtrail.forensics.causes.harm_rules import Reason, Verdict, effect_verdict, run_verdict
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.search.finder import Finder, key_of
-from backtrail.queries.impact import projected_runs, runs_that_may_share
+from backtrail.forensics.causes.matching import is_distinctive
+from backtrail.forensics.causes.shared_faults import StoredValues
+from backtrail.forensics.causes.stores import Write
+from backtrail.forensics.search.finder import Finder
+from backtrail.queries.impact import projected_runs, turns_that_may_share
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import text_of
 from backtrail.sinks.clickhouse.warehouse import Row
+from backtrail.wording import counted
 
 CSV_COLUMNS: Final = (
     "tenant",
@@ -39,81 +45,153 @@ CSV_COLUMNS: Final = (
 )
 _BEGINS_A_FORMULA: Final = re.compile(r"\s*[=+@＝＋－＠-]|[\t\r]")
 _MAX_SEARCHES: Final = 20
+_MAX_STORED_VALUES: Final = 1000  # whose readers are looked for
+_MAX_HOPS: Final = 10  # sessions in a row, each of which read what the one before had stored
+_MAX_KEYS: Final = 3
 _ORDER: Final = {True: 0, None: 1, False: 2}
 
+log = logging.getLogger("backtrail")
 
-def _runs_to_read(deployment: Deployment, tenant: str, exposure: Exposure) -> list[Row]:
+
+def _turns_to_read(deployment: Deployment, tenant: str, reach: Reach) -> list[Row]:
     """The embedded ClickHouse is loaded from the bundles, so only the index still knows of a run whose bundle is lost."""
-    indexed = [] if deployment.settings.kafka else [r.key for r in deployment.summaries() if r.key.tenant == tenant]
+    may_be_any = reach.run_ids is None and not deployment.settings.kafka
+    indexed = [run.key for run in deployment.summaries() if run.key.tenant == tenant] if may_be_any else []
+    by, given = next((name, value) for name, value in reach._asdict().items() if value is not None)
     with deployment.warehouse() as warehouse:
-        rows = runs_that_may_share(warehouse, tenant, exposure.tool, exposure.release)
+        rows = turns_that_may_share(warehouse, tenant, by, given)
         projected = projected_runs(warehouse, tenant) if indexed else set()
     lost = (key.run_id for key in indexed if key.run_id not in projected)
-    return rows + [{"run_id": run_id, "session": "", "state": "", "is_candidate": True} for run_id in lost]
+    return rows + [{"run_id": each, "session": "", "state": "", "is_candidate": True, "called": []} for each in lost]
 
 
-def _read(finder: Finder, tenant: str, rows: Sequence[Row]) -> Iterator[Verification]:
+def _read(finder: Finder, tenant: str, rows: Sequence[Row]) -> Iterator[Turn]:
     """Checks that each run is whole and unaltered. Who signed it is left to `verify`. The reading is logged first."""
-    deployment, keys = finder.deployment, [StreamKey(tenant, row["run_id"]) for row in rows]
-    if keys:
+    deployment, trust = finder.deployment, finder.deployment.keyring.trust()
+    if keys := [StreamKey(tenant, each) for row in rows for each in (row["run_id"], *row.get("called", ()))]:
         deployment.journal.log_listing(keys, "read", finder.purpose, finder.actor)
-    trust = deployment.keyring.trust()
-    for key, row in zip(tracked(keys, "reading runs"), rows, strict=True):
-        load = deployment.reader.load_so_far if row["state"] == "open" else deployment.store.load
-        yield verify(load(key), trust, require_trust=False)
+
+    def read(run_id: str, *, is_open: bool = False) -> Verification:
+        load = deployment.reader.load_so_far if is_open else deployment.store.load
+        return verify(load(StreamKey(tenant, run_id)), trust, require_trust=False)
+
+    for row in tracked(rows, "reading runs"):
+        yield Turn(read(row["run_id"], is_open=row["state"] == "open"), list(map(read, sorted(row.get("called", ())))))
+
+
+def _aftermaths(finder: Finder, tenant: str, exposure: Exposure) -> list[tuple[str, Aftermath]]:
+    """Each after its session."""
+    rows = _turns_to_read(finder.deployment, tenant, exposure.reach)
+    candidates = {StreamKey(tenant, row["run_id"]) for row in rows if row["is_candidate"]}
+    sessions: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        sessions[row["session"], "" if row["session"] else row["run_id"]].append(row)
+    read = _read(finder, tenant, [row for turns in sessions.values() for row in turns])
+    return [
+        (session, turn)
+        for (session, _), turns in sessions.items()
+        for turn in aftermath_of(exposure, islice(read, len(turns)), candidates)
+    ]
 
 
 def _described(verdict: Verdict) -> Row:
     return {"harmed": verdict.harmed, "reason": verdict.reason.value, "because": verdict.because}
 
 
-def _row_of(turn: Aftermath, session: str, exposure: Exposure, fault_is_traceable: bool) -> Row:
-    verdicts = [effect_verdict(each.link, each.state, fault_is_traceable=fault_is_traceable) for each in turn.effects]
-    through = {True: exposure.title, None: "a call that cannot be read", False: "an earlier turn"}[turn.met_it]
-    return {
-        **turn.key._asdict(),
-        "session": session,
-        "hops": int(turn.met_it is False),
-        "through": turn.through or through,
-        "effects": [each.described | _described(verdict) for each, verdict in zip(turn.effects, verdicts, strict=True)],
-        **_described(run_verdict(verdicts, turn.gaps)),
-    }
+def _rows_of(turn: Aftermath, session: str, title: str, hops: int, *, is_traceable: bool) -> Iterator[Row]:
+    """A turn is as harmed as the runs that it called. One of those has its own row if a side effect of it is in doubt.
+
+    A later turn that did not meet the fault itself is left out only if it is cleared.
+    """
+    through = turn.through or {True: title, None: "a call that cannot be read", False: "an earlier turn"}[turn.met_it]
+    about = {"session": session, "hops": hops + (turn.met_it is False), "through": through}
+
+    def row(run: Aftermath, theirs: Sequence[Verdict] = ()) -> Row:
+        verdicts = [effect_verdict(each.link, each.state, fault_is_traceable=is_traceable) for each in run.effects]
+        effects = [each.described | _described(verdict) for each, verdict in zip(run.effects, verdicts, strict=True)]
+        return {
+            **run.key._asdict(),
+            **about,
+            "effects": effects,
+            **_described(run_verdict([*verdicts, *theirs], run.gaps)),
+        }
+
+    called = list(map(row, turn.called))
+    said = (f"in the run {each['run_id'][:12]} that it called, {each['because']}" for each in called)
+    theirs = [Verdict(Reason(each["reason"]), because) for each, because in zip(called, said, strict=True)]
+    own = row(turn, [verdict for verdict in theirs if verdict.reason is not Reason.NO_SIDE_EFFECT])
+    if turn.met_it is not False or own["harmed"] is not False:
+        yield own
+    yield from (each for each in called if any(e["harmed"] is not False for e in each["effects"]))
 
 
-def _with_the_value_alone(
-    finder: Finder, tenant: str, exposure: Exposure, judged: Set[StreamKey]
-) -> Iterator[tuple[str, Aftermath]]:
+def _judged(found: Sequence[tuple[str, Aftermath]], exposure: Exposure, hops: int) -> Iterator[Row]:
+    runs = (run for _, turn in found for run in (turn, *turn.called))
+    is_traceable = any(effect.link.harmed for run in runs for effect in run.effects)
+    for session, turn in found:
+        ids = [run.key.run_id for run in (turn, *turn.called)]
+        title = (exposure.through(ids) if isinstance(exposure, StoredValues) else "") or exposure.title
+        yield from _rows_of(turn, session, title, hops, is_traceable=is_traceable)
+
+
+def _with_the_value_alone(finder: Finder, exposure: Exposure, judged: Set[str]) -> Iterator[tuple[str, Aftermath]]:
     """The other runs whose side effects hold a wrong value, each after its session."""
     terms = [text for value in exposure.telling_values[:_MAX_SEARCHES] if is_searchable(text := str(value))]
-    holders = (row for term in terms for row in dataclasses.replace(finder, tenant=tenant).candidates([term]))
-    rows = list({row["run_id"]: row for row in holders if key_of(row) not in judged}.values())
-    for row, run in zip(rows, _read(finder, tenant, rows), strict=True):
+    holders = (row for term in terms for row in finder.candidates([term]))
+    rows = list({row["run_id"]: row for row in holders if row["run_id"] not in judged}.values())
+    for row, (run, _) in zip(rows, _read(finder, finder.tenant or "", rows), strict=True):
         if turn := aftermath_without_a_call(exposure, History(run.graph)):
             yield row["session"], turn
 
 
-def exposed_runs(finder: Finder, exposure: Exposure, origin: Lineage) -> list[Row]:
-    """The harmed first, then those of which it is not known, then the cleared.
+def _possible_readers(finder: Finder, session: str, write: Write) -> Iterator[str]:
+    """The runs of other sessions that hold the value. A common value is looked for beside the ids that it was stored with."""
+    ids = [] if is_distinctive(write.value) else sorted(filter(is_distinctive, write.access.keys), key=len)[:_MAX_KEYS]
+    for terms in [[str(write.value), each] for each in ids] or [[str(write.value)]]:
+        rows = finder.candidates(terms) if (terms := list(filter(is_searchable, terms))) else ()
+        yield from (
+            row["run_id"] for row in rows if row["run_id"] != write.run_id and row["session"] != (session or None)
+        )
 
-    A later turn that did not meet the fault itself is left out only if it is cleared.
-    """
+
+def _through_stores(
+    finder: Finder, tenant: str, found: Sequence[tuple[str, Aftermath]], faulty_tool: str | None
+) -> Iterator[Row]:
+    """The sessions that read what these turns stored, then those that read what they stored in turn, and so on."""
+    followed: set[tuple[str, int, Scalar]] = set()
+    for hops in count(1):
+        stored = ((session, write) for session, turn in found for run in (turn, *turn.called) for write in run.writes)
+        new = {
+            (w.run_id, w.step, w.value): (session, w)
+            for session, w in stored
+            if (w.run_id, w.step, w.value) not in followed
+        }
+        room = _MAX_STORED_VALUES - len(followed) if hops <= _MAX_HOPS else 0
+        if len(new) > room:
+            log.warning(
+                "the list may be short: readers of %s were not looked for", counted(len(new) - room, "stored value")
+            )
+        followed.update(taken := dict(islice(new.items(), room)))
+        readers = {write: set(_possible_readers(finder, session, write)) for session, write in taken.values()}
+        if not (writes := [write for write, run_ids in readers.items() if run_ids]):
+            return
+        exposure = StoredValues(writes, set().union(*readers.values()), faulty_tool)
+        found = _aftermaths(finder, tenant, exposure)
+        yield from _judged(found, exposure, hops)
+
+
+def exposed_runs(finder: Finder, exposure: Exposure, origin: Lineage) -> list[Row]:
+    """The harmed first, then those of which it is not known, then the cleared. A run that is reached twice has its worse row."""
     tenant = origin.key.tenant
-    rows = _runs_to_read(finder.deployment, tenant, exposure)
-    candidates = {StreamKey(tenant, row["run_id"]) for row in rows if row["is_candidate"]}
-    sessions: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
-    for row in rows:
-        sessions[row["session"], "" if row["session"] else row["run_id"]].append(row)
-    read = _read(finder, tenant, [row for turns in sessions.values() for row in turns])
-    found = [
-        (session, turn)
-        for (session, _), turns in sessions.items()
-        for turn in aftermath_of(exposure, islice(read, len(turns)), candidates)
-    ]
-    found += _with_the_value_alone(finder, tenant, exposure, {turn.key for _, turn in found})
-    is_traceable = any(effect.link.harmed for _, turn in found for effect in turn.effects)
-    judged = (_row_of(turn, session, exposure, is_traceable) for session, turn in found)
-    listed = (row for row in judged if row["hops"] == 0 or row["harmed"] is not False)
-    return sorted(listed, key=lambda row: _ORDER[row["harmed"]])
+    finder = dataclasses.replace(finder, tenant=tenant)
+    found = _aftermaths(finder, tenant, exposure)
+    further = list(_through_stores(finder, tenant, found, exposure.reach.tool))
+    judged = {run.key.run_id for _, turn in found for run in (turn, *turn.called)} | {row["run_id"] for row in further}
+    found += _with_the_value_alone(finder, exposure, judged)
+    worst: dict[str, Row] = {}
+    for row in sorted((*_judged(found, exposure, 0), *further), key=lambda row: _ORDER[row["harmed"]]):
+        worst.setdefault(row["run_id"], row)
+    return list(worst.values())
 
 
 def _as_text(value: object) -> str:

@@ -34,6 +34,12 @@ def key_of(row: Row) -> StreamKey:
     return StreamKey(row["tenant"], row["run_id"])
 
 
+def turns_among(rows: Sequence[Row]) -> list[Row]:
+    """Of one session's runs. A run that another of them called is part of that turn."""
+    keys = set(map(key_of, rows))
+    return [row for row in rows if (row["tenant"], row["caller_run"]) not in keys]
+
+
 class Searched(NamedTuple):
     hits: list[Row]
     # Runs that the filters leave, that are no hits, and that may have held the words in payloads which could not be read.
@@ -96,7 +102,7 @@ class Finder:
         if not (name := session.strip()):
             raise InputError("the session's name is empty")
         rows = self.runs(checked_filter(session=name), MAX_TURNS + 1)
-        rows = [row for row in rows if row["session"] == name] or rows
+        rows = turns_among([row for row in rows if row["session"] == name] or rows)
         if not rows:
             raise InputError(f"no run is in the session {name!r}; `backtrail runs` shows each run's")
         if len(rows) > MAX_TURNS:
@@ -122,9 +128,9 @@ class Finder:
         each = (selection._replace(tenant=tenant, words=hasher.hashed(tenant, words)) for tenant in sorted(tenants))
         return heapq.merge(*map(self._all, each), key=lambda row: row["started"], reverse=True)
 
-    def candidates(self, terms: Sequence[str]) -> Iterator[Row]:
-        """The runs that may hold every term. None of them is read."""
-        return self._candidates(phrases_of(terms), self.selection(RunFilter()))
+    def candidates(self, terms: Sequence[str], *, until_us: int = 2**62) -> Iterator[Row]:
+        """The runs that may hold every term, and that began no later than `until_us`. None of them is read."""
+        return self._candidates(phrases_of(terms), self.selection(RunFilter())._replace(started_us=(0, until_us)))
 
     def search(self, terms: Sequence[str], wanted: RunFilter, limit: int) -> Searched:
         """The newest runs that hold every term, each with the place of the first.

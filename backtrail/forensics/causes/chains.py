@@ -1,0 +1,133 @@
+"""Follows a wrong value back to where it entered: into the runs that were called, up to a caller, and through stores.
+
+Each link of the chain is one sentence. The last link is `shown` only if every link before it is sure.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Final
+
+from backtrail.evidence.contents import Scalar
+from backtrail.forensics.causes.by_values import suspects_for_value
+from backtrail.forensics.causes.calls import Call
+from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.lost_context import suspects_in_context
+from backtrail.forensics.causes.matching import Needle, is_distinctive
+from backtrail.forensics.causes.origins import Origin, origin_in_a_called_run, origins_in_a_request, origins_of
+from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight
+from backtrail.forensics.causes.usual import Usual
+from backtrail.forensics.causes.wording import quoted, run_in_words, step_in_words
+
+_MAX_LINKS: Final = 16
+_MAX_VALUES: Final = 300  # that one question may follow
+_MAX_ARGUMENTS: Final = 10  # of one read
+
+# Given a read and a value in its result: the side effect that stored the value, and whether that is sure.
+FindWriter = Callable[[History, Call, Scalar], tuple[History, Call, bool] | None]
+
+
+def no_writer(turn: History, read: Call, value: Scalar) -> None:
+    """For a run that is read without its store."""
+
+
+def _is_a_sign(suspect: Suspect) -> bool:
+    """Whether something speaks against the step, beyond the value's having passed through it."""
+    return suspect.weight > Weight.SOURCE
+
+
+def _after(suspect: Suspect, bridge: Sequence[Link], deeper: Iterable[Suspect], *, is_sure: bool) -> Iterator[Suspect]:
+    """The suspects that lie behind `suspect`. A mere source is shown only if `suspect` was the one way to it."""
+    for each in deeper:
+        shown = each.shown and is_sure and (_is_a_sign(each) or suspect.shown)
+        weight = each.weight if is_sure and _is_a_sign(each) else min(each.weight, suspect.weight)
+        yield replace(each, links=[*suspect.chain, *bridge, *each.links], shown=shown, weight=weight)
+
+
+class Tracer:
+    def __init__(self, find_writer: FindWriter = no_writer, usual: Usual | None = None) -> None:
+        self._find_writer, self._usual = find_writer, usual
+        self._values_left = _MAX_VALUES
+        self._under_way: set[tuple[str, str, Scalar]] = set()
+
+    def suspects(self, turn: History, origins: Sequence[Origin], call: Call | None) -> list[Suspect]:
+        """For the origins of one wrong value, which `call` used."""
+        found = [each for origin in origins for each in self._follow(turn, origin, call)]
+        has_a_sign = any(_is_a_sign(each) and (each.shown or each.cause in ("context", "model")) for each in found)
+        runs_that_gave_data = {each.run_id for each in found if each.cause == "data" and each.weight >= Weight.DOUBTFUL}
+        if has_a_sign or len(runs_that_gave_data) > 1:
+            return [each if _is_a_sign(each) else each.as_a_guess() for each in found]
+        return found
+
+    def _follow(self, turn: History, origin: Origin, call: Call | None) -> list[Suspect]:
+        slot = (turn.run_id, call.step.start.id if call else "", origin.value)
+        if slot in self._under_way or len(self._under_way) >= _MAX_LINKS or self._values_left <= 0:
+            return []
+        self._under_way.add(slot)
+        self._values_left -= 1
+        use = Use(turn, origin, call)
+        near = (*suspects_for_value(turn, origin, call), *suspects_in_context(turn, origin, call))
+        found = [each for suspect in near for each in self._with_what_lies_behind(replace(suspect, use=use))]
+        self._under_way.remove(slot)
+        return found
+
+    def _with_what_lies_behind(self, suspect: Suspect) -> Iterator[Suspect]:
+        source, turn = suspect.source, suspect.turn
+        read = turn.call_at.get(suspect.step or 0) if source and source.sighting.source == "result" else None
+        if source is None:
+            deeper = []
+        elif read and suspect.cause == "data":
+            deeper = list(self._in_called_runs(suspect, source, read)) or list(self._in_a_store(suspect, source, read))
+        else:
+            deeper = list(self._in_the_caller(suspect, source)) if suspect.cause == "input" else []
+        yield from deeper
+        if any(each.weight >= min(suspect.weight, Weight.SOURCE) for each in deeper):
+            yield suspect.as_a_guess(Weight.PASSED_ON)
+        elif source and read and suspect.cause == "data":
+            yield self._usual.checked(suspect, source, read) if self._usual else suspect
+            yield from self._in_the_question(suspect, source, read)
+        else:
+            yield suspect.as_a_guess() if self._usual and source else suspect
+
+    def _in_called_runs(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
+        for called in suspect.turn.called_by(read):
+            if origin := origin_in_a_called_run(suspect.turn, read, called, source.value):
+                says = f"{read.title} had it from {run_in_words(called)}."
+                bridge = Link(called.run_id, called.ending.id, None, says)
+                deeper = self._follow(called, origin, None)
+                yield from _after(suspect, [bridge], deeper, is_sure=source.is_sure)
+
+    def _in_the_caller(self, suspect: Suspect, source: Source) -> Iterator[Suspect]:
+        if suspect.turn.caller is None:
+            return
+        caller, call = suspect.turn.caller
+        says = f"That run was called by {call.title} at {step_in_words(caller, call.step.number)}."
+        bridge = Link(caller.run_id, call.step.start.id, call.step.number, says)
+        for origin in origins_in_a_request(caller, call, Needle(source.value))[:1]:
+            yield from _after(suspect, [bridge], self._follow(caller, origin, call), is_sure=source.is_sure)
+
+    def _in_a_store(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
+        if (found := self._find_writer(suspect.turn, read, source.value)) is None:
+            return
+        writer, write, is_sure = found
+        session = f", in the session {writer.session}" if writer.session else ""
+        where = f"{write.title} at {step_in_words(writer, write.step.number)}{session}"
+        says = f"{quoted(source.value)} {'was' if is_sure else 'may have been'} stored earlier by {where}."
+        bridge = Link(writer.run_id, write.step.start.id, write.step.number, says)
+        for origin in origins_in_a_request(writer, write, Needle(source.value))[:1]:
+            deeper = self._follow(writer, origin, write)
+            deeper = [each if is_sure else each.as_a_guess(Weight.DOUBTFUL) for each in deeper]
+            named = [replace(each, name=write.name) if each.cause == "input" else each for each in deeper]
+            yield from _after(suspect, [bridge], named, is_sure=is_sure and source.is_sure)
+
+    def _in_the_question(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
+        """A right answer to a wrong question: only what speaks against one of the read's own arguments is kept."""
+        origins = [
+            each for each in origins_of(suspect.turn, read.step) if is_distinctive(each.value) or each.is_altered
+        ]
+        for origin in origins[:_MAX_ARGUMENTS]:
+            says = f"{read.title} was asked about {quoted(origin.value)}."
+            bridge = Link(suspect.run_id, read.step.start.id, read.step.number, says)
+            signs = [each for each in self._follow(suspect.turn, origin, read) if each.weight > Weight.LIKELY]
+            # The argument is not known to be wrong, so only a value that the model lacked is more than a guess.
+            signs = [each if each.cause == "context" else each.as_a_guess(Weight.LIKELY) for each in signs]
+            yield from _after(suspect, [bridge], signs, is_sure=source.is_sure)

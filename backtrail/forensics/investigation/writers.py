@@ -1,0 +1,79 @@
+"""Finds, through the search index, the side effect of another session that stored a value which a run then read."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Final
+
+from backtrail.errors import ServiceError
+from backtrail.evidence.contents import Scalar
+from backtrail.evidence.phrases import is_searchable
+from backtrail.forensics.causes.calls import Call
+from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.matching import Needle, is_distinctive
+from backtrail.forensics.causes.stores import access_of, may_write, only_passes_on, was_read_from, write_of, written_by
+from backtrail.forensics.investigation.context import graphs_of, history_with_earlier_turns
+from backtrail.forensics.search.finder import Finder, key_of
+from backtrail.schemas.keys import StreamKey
+
+_MAX_SEARCHES: Final = 12  # for one diagnosis
+_MAX_LISTED: Final = 20_000
+_MAX_READ: Final = 60  # of the newest runs that hold the value, and again of the oldest
+_MAX_TRIED: Final = 8  # writers whose sessions are read
+_MAX_TERM_CHARS: Final = 200
+
+Found = tuple[History, Call, bool]
+
+
+class Writers:
+    """A `FindWriter` for one diagnosis."""
+
+    def __init__(self, finder: Finder) -> None:
+        self._finder = finder
+        self._found: dict[tuple[str, int, Scalar], Found | None] = {}
+
+    def __call__(self, turn: History, read: Call, value: Scalar) -> Found | None:
+        slot = (turn.run_id, read.step.number, value)
+        if slot not in self._found and len(self._found) < _MAX_SEARCHES:
+            try:
+                self._found[slot] = self._writer_of(turn, read, value)
+            except ServiceError:
+                self._found[slot] = None
+        return self._found.get(slot)
+
+    def _holders(self, turn: History, read: Call, value: Scalar) -> Sequence[StreamKey]:
+        """Newest first. Where a value is read often, its writer is among the oldest."""
+        keys = [] if is_distinctive(value) else sorted(access_of(turn, read, of_a_write=False).keys, key=len)[-2:]
+        text = str(value) if len(str(value)) <= _MAX_TERM_CHARS else str(value)[:_MAX_TERM_CHARS].rpartition(" ")[0]
+        terms = list(filter(is_searchable, (text, *keys))) if keys or is_distinctive(value) else []
+        until_us = (read.step.end or read.step.start).time_us
+        rows = islice(self._finder.candidates(terms, until_us=until_us), _MAX_LISTED) if terms else ()
+        found = [key_of(row) for row in rows if not turn.knows(row["run_id"])]
+        return found if len(found) <= 2 * _MAX_READ else found[:_MAX_READ] + found[-_MAX_READ:]
+
+    def _writes(self, turn: History, read: Call, value: Scalar) -> Iterator[Found]:
+        needle = Needle(value)
+        for graph in graphs_of(self._finder, self._holders(turn, read, value)):
+            alone = History(graph)
+            for call in (call for call in reversed(alone.calls) if may_write(call) and call.name != read.name):
+                was_read = needle.is_in(written_by(alone, call)) and was_read_from(
+                    write_of(alone, call, value), turn, read
+                )
+                if was_read is not False and not only_passes_on(alone, call, value, read):
+                    yield alone, call, bool(was_read)
+
+    def _writer_of(self, turn: History, read: Call, value: Scalar) -> Found | None:
+        """The latest that is sure and shares the most keys with the read or, failing that, the earliest that is possible."""
+        writes = list(self._writes(turn, read, value))
+        keys = access_of(turn, read, of_a_write=False).keys
+
+        def keys_shared(found: Found) -> int:
+            return len(keys & access_of(found[0], found[1], of_a_write=True).keys)
+
+        sure = sorted((each for each in writes if each[2]), key=keys_shared, reverse=True)
+        writes = sure + [each for each in reversed(writes) if not each[2]]
+        for alone, call, is_sure in writes[:_MAX_TRIED]:
+            writer = history_with_earlier_turns(self._finder, alone.graph)
+            writer.put_in_question(None)
+            if not only_passes_on(writer, write := writer.call_at[call.step.number], value, read):
+                return writer, write, is_sure
+        return None
