@@ -182,6 +182,39 @@ def test_a_value_is_followed_through_sums_and_other_spellings(given, used, words
     assert (first["step"], first["cause"], words in first["reason"]) == (1, "data", True), first
 
 
+def test_a_tool_that_calculates_leads_on_to_its_amounts_and_a_common_answer_to_another_request_is_unknown():
+    def order(account, percent, session):
+        def work():
+            discount = tool("discount", {"percent": percent})(account=account)["percent"]
+            act(cents=tool("total", {"cents": 7919 * (100 - discount) // 97 + 25})(percent=discount)["cents"])
+
+        return run_of(work, session=session)
+
+    for number in range(2):
+        backtrail.score(order("Harbour Dental", 15, f"good-{number}"), "thumbs", 1)
+    order("Harbour Books", 5, "rightly")
+    run, _ = order("Harbour Dental", 5, "wrong-1"), order("Harbour Dental", 5, "wrong-2")
+    first, second = suspects(run, "--value", 7780, *GOOD)[:2]
+    assert (brief(first), brief(second)) == (("data", "discount", True), ("data", "total", False))
+    verdicts = {row["session"]: row["harmed"] for row in impact(run, "--value", 7780, *GOOD)}
+    assert verdicts == {"wrong-1": True, "wrong-2": True, "rightly": None}
+
+
+def test_a_word_that_an_earlier_call_used_and_the_model_was_no_longer_sent_is_shown():
+    chat("Print it double-sided", ("get_price", {"sides": "double"}, "cheap"), session="s")
+    run = chat("Order it now", ("order", {"sides": "single"}, "ok"), session="s")
+    first = suspects(run, "--value", "single")[0]
+    assert (first["cause"], first["shown"], 'not sent "double"' in first["reason"]) == ("context", True, True)
+
+
+def test_a_prompt_that_changed_with_no_new_release_is_named(desk):
+    desk.prompt = desk.prompt.replace("Be brief.", "Be terse.")  # the desk names its release by the prompt's length
+    run = desk.send("terse", "cust-5", 17.4)
+    first = suspects(run, *GOOD)[0]
+    assert (first["cause"], 'no longer says "Be brief."' in first["reason"]) == ("release", True)
+    assert {row["session"]: row["harmed"] for row in impact(run, *GOOD) if row["effects"]} == {"terse": None}
+
+
 def test_a_long_number_that_a_model_passes_on_is_not_taken_for_altered():
     run = chat("Pay", ("get_id", {}, {"id": 98765432109876543210}), ("pay", {"id": 98765432109876543210}, "ok"))
     assert brief(suspects(run, "--value", "98765432109876543210")[0]) == ("data", "get_id", True)

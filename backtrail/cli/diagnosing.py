@@ -4,6 +4,7 @@ import shlex
 from argparse import Namespace
 from collections.abc import Collection
 from functools import partial
+from itertools import takewhile
 from typing import Final
 
 from backtrail.cli.opening import Opened, deployed, open_run, reading_of
@@ -90,20 +91,24 @@ def say_diagnosis(diagnosis: Diagnosis, shown: int = _MAX_SHOWN) -> None:
         label = styled(f"{diagnosis.label_of(suspect)}:", "red" if suspect.shown else "yellow")
         say(" ", label, f"{diagnosis.place_of(suspect)}.")
         _say_chain(suspect, already_said)
-        already_said.update(suspect.links)
+        already_said.update(suspect.chain)
 
 
 def _say_chain(suspect: Suspect, already_said: Collection[Link]) -> None:
     """Links that an earlier suspect had too are not repeated."""
-    for number, link in enumerate(suspect.chain, 1):
-        if link not in already_said or number == len(suspect.chain):
-            say_wrapped(f"{number}. {link.says}" if suspect.links else link.says, "    ")
+    known = len(list(takewhile(already_said.__contains__, suspect.links)))
+    if known:
+        say(styled(f"    {f'1 to {known}' if known > 1 else 1}. As above.", "dim"))
+    for number, link in enumerate(suspect.chain[known:], known + 1):
+        say_wrapped(f"{number}. {link.says}" if suspect.links else link.says, "    ")
 
 
 def _say_what_next(diagnosis: Diagnosis, arguments: Namespace) -> None:
     if arguments.good is not None:
         peers = ", ".join(run_id[:12] for run_id in diagnosis.compared_with)
-        say(styled(f"Compared with the good runs {peers}." if peers else "No good run is much like this one.", "dim"))
+        say(
+            styled(f"The most similar good runs are {peers}." if peers else "No good run is much like this one.", "dim")
+        )
     first = diagnosis.suspects[0] if diagnosis.suspects else None
     if first and first.shown and first.source and diagnosis.takes_your_word:
         say(styled("This is where the value came from. That it is wrong is your word; --good SCORE checks it.", "dim"))

@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.causes.instructions import Change, instructions_in
+from backtrail.forensics.causes.instructions import Change, Sentence, instructions_in
 from backtrail.forensics.causes.suspects import Suspect, Weight
 from backtrail.forensics.causes.usual import Made, Profile, is_a_change, made_in
 from backtrail.forensics.causes.wording import run_in_words, step_in_words
@@ -28,6 +28,16 @@ class Edit(NamedTuple):
     is_since: bool  # the other release came first
 
 
+def _with_a_sentence_that_it_lacks(
+    runs: Sequence[Profile], agent: str, own: Sequence[Sentence]
+) -> tuple[list[Profile], bool]:
+    """If most of the runs had one, those runs, and whether that is all of them."""
+    counts = Counter(sentence for each in runs for sentence in set(each.releases[agent].instructions).difference(own))
+    commonest = max(counts, key=counts.__getitem__, default=None)
+    having = [each for each in runs if commonest in each.releases[agent].instructions]
+    return having if 2 * len(having) > len(runs) else [], len(having) == len(runs)
+
+
 def edits_in(history: History, others: Sequence[Profile]) -> Iterator[Edit]:
     """A later release is compared with only if none of the others ran this one, or an earlier one.
 
@@ -44,12 +54,12 @@ def edits_in(history: History, others: Sequence[Profile]) -> Iterator[Edit]:
             (each.releases[agent].id for each in rivals if each.releases[agent].id != turn.release), turn.release
         )
         runs = [each for each in theirs if each.releases[agent].id == other]
+        if other == turn.release:
+            runs, is_new = _with_a_sentence_that_it_lacks(runs, agent, sentences)
         told = list(filter(None, (each.releases[agent].instructions for each in runs)))
         change = Change.between(told, sentences) if told and sentences else Change((), ())
         if other != turn.release or (change.removed and len(told) >= _MIN_SESSIONS):
-            yield Edit(
-                turn, change, runs[0].run_id, is_new or other == turn.release, runs[0].began_us < history.began_us
-            )
+            yield Edit(turn, change, runs[0].run_id, is_new, runs[0].began_us < history.began_us)
 
 
 def suspect_release(edit: Edit, named: Collection[str], weight: Weight, kind: str) -> Suspect:
@@ -63,7 +73,7 @@ def suspect_release(edit: Edit, named: Collection[str], weight: Weight, kind: st
         )
     else:
         reason = f"{whose} had another release than {kind}s such as {example}; see `backtrail release diff {example} {turn.run_id[:12]}`."
-    return Suspect(turn, task.id, None, "release", reason, weight)
+    return Suspect(turn, task.id, None, "release", reason, weight, change=edit.change or None)
 
 
 def _calls_before_each(made: Sequence[Made], effect: str) -> Iterator[set[str]]:

@@ -76,7 +76,7 @@ def _in_each_unit(workings: Iterable[Working]) -> Iterator[Working]:
 
 def _products(operands: Sequence[Operand]) -> Iterator[Working]:
     """With a rate, a weight or a price for each unit."""
-    factors = [operand for operand in _amounts(operands)[-_MAX_FACTORS:] if operand.number != 1]
+    factors = [operand for operand in _amounts(operands)[-_MAX_FACTORS:] if operand.number not in (1, 100)]
     for pair in combinations(factors, 2):
         small, large = sorted(pair, key=lambda operand: operand.number)
         yield Working(large.number * small.number, "{0} times {1}", (large, small))
@@ -116,22 +116,26 @@ def _fitting(amount: float, workings: Iterable[Working], max_chance: float, *, m
     )
 
 
-def working_of(amount: float, known: Known, *, in_one_step: bool = False) -> Working | None:
+def working_of(amount: float, known: Known, *, only_simple: bool = False) -> Working | None:
+    """`only_simple` is for an amount that has a source already, and leaves out products and second steps."""
     if amount <= 0:
         return None
-    operands = known.latest_operands(_MAX_OPERANDS)
+    # Round amounts are made from round amounts far more often than their size suggests.
+    operands, is_round = known.latest_operands(_MAX_OPERANDS), amount < 1000 and amount % 10 == 0
     kinds = (
         (_conversions(operands), _SMALL_CHANCE, False),
         (_percentages(operands), 0.5, True),
         (_sums(operands), 0.25, False),
-        (_in_each_unit(_products(operands)), _SMALL_CHANCE, True),
+        (() if only_simple or is_round else _in_each_unit(_products(operands)), _SMALL_CHANCE, True),
     )
     doubtful = None
     for workings, max_chance, may_be_cut in kinds:
         if (found := _fitting(amount, workings, max_chance, may_be_cut=may_be_cut)) and found.is_sure:
             return found
         doubtful = doubtful or found
-    for count in () if in_one_step else dict.fromkeys(min(each, len(operands)) for each in _OPERANDS_OF_TWO_STEPS):
+    for count in (
+        () if only_simple or is_round else dict.fromkeys(min(each, len(operands)) for each in _OPERANDS_OF_TWO_STEPS)
+    ):
         if found := _fitting(amount, _in_each_unit(_two_steps(operands[-count:])), _SMALL_CHANCE, may_be_cut=True):
             return found
     return doubtful

@@ -158,12 +158,15 @@ def _rivals_of(history: History, origin: Origin, operand: Operand) -> list[Opera
     return [each for tool, each in by_tool.items() if tool != _tool_behind(history, operand.sighting)]
 
 
-def _was_one_of_several(history: History, sighting: Sighting) -> bool:
-    """Whether a model had a list to choose from, so that the data may be right and its choice wrong."""
+def _is_open_to_a_model(history: History, sighting: Sighting) -> bool:
+    """Whether a model read the user's words, or chose from a list. The source may then be right, and the model wrong."""
     turn, place = history.turn_of(sighting), _place_in_a_list(sighting)
-    is_chosen = sighting.source == "result" and any(step.kind == "model" for step in turn.steps)
+    if not any(step.kind == "model" for each in (turn, history) for step in each.steps):
+        return False
+    if sighting.cause == "input":
+        return turn.caller is None
     alike = {each.value for each in turn.at(sighting.event) if _place_in_a_list(each) == place and not each.is_a_name}
-    return is_chosen and len(alike) > 1
+    return sighting.source == "result" and len(alike) > 1
 
 
 def _worked_out(history: History, origin: Origin, working: Working) -> Iterator[Suspect]:
@@ -179,7 +182,7 @@ def _worked_out(history: History, origin: Origin, working: Working) -> Iterator[
             weight = Weight.SOURCE if each.sighting.cause == "data" or each in leading else Weight.DOUBTFUL
             reason += ending_with(context)
             is_sure = working.is_sure and not (rivals or _converts_its_unit_wrongly(origin, working))
-            is_shown = is_sure and leading == [operand] and not _was_one_of_several(history, each.sighting)
+            is_shown = is_sure and leading == [operand] and not _is_open_to_a_model(history, each.sighting)
             source = Source(each.sighting, each.as_given, is_sure)
             yield Suspect.at(history, each.sighting, reason, weight, shown=is_shown, source=source)
     if origin.cause in ("model", "code"):
@@ -196,7 +199,7 @@ def _other_working(history: History, origin: Origin, call: Call | None) -> Worki
         return None
     known = history.before(call.step.start)
     others = Known.of(s for s in known if s.event is not origin.first.event and not needle.equals(s.value))
-    working = working_of(number, others, in_one_step=True)
+    working = working_of(number, others, only_simple=True)
     return working if working and any(operand.sighting.cause == "data" for operand in working.operands) else None
 
 
@@ -222,18 +225,21 @@ def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Susp
         reason = f"The model asked {source and source.title} about {quoted(each.value)}, which nobody had given it."
         yield Suspect.at(history, each.first, reason, Weight.LIKELY)
     is_in_doubt = working is not None and first.key != key_of(origin.path)
+    is_the_same_field = first.key == key_of(origin.path) != "" and Needle(origin.value).equals(first.value)
     is_traced = origin.is_sure or _is_its_only_source(history, origin, call)
     context = context_of(first, Needle(origin.value).span_in(first.value))
     reason = f"{quoted(origin.value)} first appears in {place_of(history, first)}{ending_with(context)}"
-    if is_in_doubt or not is_traced:
+    if is_in_doubt or not (is_traced or is_the_same_field):
         reason += f" But it is also {working}." if is_in_doubt else " Such a value can match by chance."
     yield Suspect.at(
         history,
         first,
         reason,
-        Weight.SOURCE if is_traced else Weight.DOUBTFUL,
-        shown=is_traced and not (is_in_doubt or invented or _was_one_of_several(history, first)),
-        source=Source(first, origin.value, is_sure=(is_traced or is_a_copy(origin)) and not is_in_doubt),
+        Weight.SOURCE if is_traced or is_the_same_field else Weight.DOUBTFUL,
+        shown=is_traced and not (is_in_doubt or invented or _is_open_to_a_model(history, first)),
+        source=Source(
+            first, origin.value, is_sure=(is_traced or is_the_same_field or is_a_copy(origin)) and not is_in_doubt
+        ),
     )
     if working and is_in_doubt:
         for suspect in _worked_out(history, origin, working):
@@ -286,7 +292,9 @@ def suspects_for_value(history: History, origin: Origin, call: Call | None) -> I
     else:
         yield from _given(history, origin, call)
     if call and history.asker_of(call):
-        yield decision_behind(history, call, f"The model passed {value} on to {call.title}.", Weight.PASSED_ON)
+        had_a_choice = origin.cause in ("input", "data") and _is_open_to_a_model(history, first)
+        weight = Weight.DOUBTFUL if had_a_choice else Weight.PASSED_ON
+        yield decision_behind(history, call, f"The model passed {value} on to {call.title}.", weight)
 
 
 def hidden_failures(history: History, call: Call | None) -> Iterator[Suspect]:

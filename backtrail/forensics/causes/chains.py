@@ -12,11 +12,12 @@ from backtrail.forensics.causes.by_values import suspects_for_value
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.lost_context import suspects_in_context
-from backtrail.forensics.causes.matching import Needle, is_distinctive
+from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive
 from backtrail.forensics.causes.origins import Origin, origin_in_a_called_run, origins_in_a_request, origins_of
-from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight
+from backtrail.forensics.causes.sightings import key_of
+from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight, decision_behind
 from backtrail.forensics.causes.usual import Usual
-from backtrail.forensics.causes.wording import quoted, run_in_words, step_in_words
+from backtrail.forensics.causes.wording import named, quoted, run_in_words, step_in_words
 
 _MAX_LINKS: Final = 16
 _MAX_VALUES: Final = 300  # that one question may follow
@@ -41,6 +42,16 @@ def _after(suspect: Suspect, bridge: Sequence[Link], deeper: Iterable[Suspect], 
         shown = each.shown and is_sure and (_is_a_sign(each) or suspect.shown)
         weight = each.weight if is_sure and _is_a_sign(each) else min(each.weight, suspect.weight)
         yield replace(each, links=[*suspect.chain, *bridge, *each.links], shown=shown, weight=weight)
+
+
+def _of_a_write(suspects: Sequence[Suspect], write: Call) -> Iterator[Suspect]:
+    """Words that the user gave, and that are wrong in a later session, were more likely misfiled than misspoken."""
+    said = next((each for each in suspects if each.cause == "input"), None)
+    for each in suspects if said and write.asker else ():
+        if said and each.cause == "model" and each.weight == Weight.DOUBTFUL and each.name == write.name:
+            reason = f"The model stored it with {write.title}, and may have misread what it was for."
+            yield replace(each, links=said.chain, reason=reason, weight=said.weight)
+    yield from (replace(each, name=write.name) if each.cause == "input" else each for each in suspects)
 
 
 class Tracer:
@@ -83,10 +94,47 @@ class Tracer:
         if any(each.weight >= min(suspect.weight, Weight.SOURCE) for each in deeper):
             yield suspect.as_a_guess(Weight.PASSED_ON)
         elif source and read and suspect.cause == "data":
-            yield self._usual.checked(suspect, source, read) if self._usual else suspect
-            yield from self._in_the_question(suspect, source, read)
+            yield from self._at_a_read(suspect, source, read)
         else:
-            yield suspect.as_a_guess() if self._usual and source else suspect
+            yield suspect.as_a_guess() if self._usual and self._usual.are_good and source else suspect
+
+    def _at_a_read(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
+        """A tool that is given amounts may only have worked with them, above all if it made no call of its own."""
+        origins = origins_of(suspect.turn, read.step)[:_MAX_ARGUMENTS]
+        amounts = [
+            each
+            for each in origins
+            if is_an_amount(key_of(each.path), each.value) and each.cause not in ("input", "release")
+        ]
+        checked = self._usual.checked(suspect, source, read) if self._usual else suspect
+        if amounts and is_an_amount("", source.value) and not _is_a_sign(checked):
+            says = f"{read.title} was given {', '.join(map(named, amounts))}, and may only have worked with that."
+            at_most = Weight.SOURCE if suspect.turn.calls_within(read) else Weight.DOUBTFUL
+            yield replace(checked.as_a_guess(at_most), reason=f"{checked.reason} {says}")
+            yield from self._in_the_amounts(suspect, source, read, amounts)
+        else:
+            yield checked
+        yield from self._in_the_question(suspect, source, read, origins)
+
+    def _in_the_amounts(
+        self, suspect: Suspect, source: Source, read: Call, amounts: Sequence[Origin]
+    ) -> Iterator[Suspect]:
+        for origin in amounts:
+            bridge = Link(
+                suspect.run_id, read.step.start.id, read.step.number, f"{read.title} was given {named(origin)}."
+            )
+            deeper = self._follow(suspect.turn, origin, read)
+            # Nobody said that this amount is the wrong one.
+            deeper = [
+                each
+                if each.cause in ("data", "context") and each.weight > Weight.LIKELY
+                else each.as_a_guess(Weight.LIKELY)
+                for each in deeper
+            ]
+            yield from _after(suspect.as_a_guess(), [bridge], deeper, is_sure=source.is_sure)
+        if read.asker:
+            reason = f"The model chose what to give {read.title}, at {step_in_words(suspect.turn, read.asker.number)}."
+            yield replace(decision_behind(suspect.turn, read, reason, Weight.DOUBTFUL), links=suspect.chain)
 
     def _in_called_runs(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
         for called in suspect.turn.called_by(read):
@@ -116,15 +164,18 @@ class Tracer:
         for origin in origins_in_a_request(writer, write, Needle(source.value))[:1]:
             deeper = self._follow(writer, origin, write)
             deeper = [each if is_sure else each.as_a_guess(Weight.DOUBTFUL) for each in deeper]
-            named = [replace(each, name=write.name) if each.cause == "input" else each for each in deeper]
-            yield from _after(suspect, [bridge], named, is_sure=is_sure and source.is_sure)
+            by_the_write = list(_of_a_write(deeper, write))
+            yield from _after(suspect, [bridge], by_the_write, is_sure=is_sure and source.is_sure)
 
-    def _in_the_question(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
+    def _in_the_question(
+        self, suspect: Suspect, source: Source, read: Call, origins: Sequence[Origin]
+    ) -> Iterator[Suspect]:
         """A right answer to a wrong question: only what speaks against one of the read's own arguments is kept."""
-        origins = [
-            each for each in origins_of(suspect.turn, read.step) if is_distinctive(each.value) or each.is_altered
-        ]
-        for origin in origins[:_MAX_ARGUMENTS]:
+        for origin in (
+            each
+            for each in origins
+            if each.is_altered or (each.cause != "data" and each.is_sure) or is_distinctive(each.value)
+        ):
             says = f"{read.title} was asked about {quoted(origin.value)}."
             bridge = Link(suspect.run_id, read.step.start.id, read.step.number, says)
             signs = [each for each in self._follow(suspect.turn, origin, read) if each.weight > Weight.LIKELY]

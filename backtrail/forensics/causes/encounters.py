@@ -20,6 +20,7 @@ class Encounter(NamedTuple):
     call: Call
     wrong: Sequence[Sighting] = ()  # the parts of the call's result that are wrong
     is_rest_sound: bool = False  # whether the other parts of the result are known not to be affected
+    sound: Sequence[Sighting] = ()  # or else just these are
     is_the_whole_answer: bool = False  # the run asked for just this amount or flag, so it must have had a use for it
     is_in_the_result: bool = True  # else the fault lies behind the call, as in a run that it called
 

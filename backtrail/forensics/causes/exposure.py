@@ -1,5 +1,6 @@
 """Says which fault a step or a suspect stands for. The commonest kind is here too: a tool's wrong result."""
 
+import re
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
@@ -12,7 +13,7 @@ from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposur
 from backtrail.forensics.causes.failures import failure_inside
 from backtrail.forensics.causes.following import Follower
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of, sentence_at
+from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive, number_of, sentence_at
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, origins_of_value, sources_of
 from backtrail.forensics.causes.shared_faults import (
     ChosenValue,
@@ -26,6 +27,7 @@ from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import Suspect, ranked
 from backtrail.forensics.causes.wording import quoted
 
+_IS_A_SEARCH: Final = re.compile(r"(?i)^q$|query|question|topic|search|keyword")
 _DOCUMENT_CHARS: Final = 40  # a text of this length is the same thing wherever it stands
 
 
@@ -46,6 +48,14 @@ def _is_the_whole_answer(call: Call, wrong: Sequence[Sighting], result: Sequence
     return bool(facts) and all(is_among(sighting, wrong) for sighting in facts)
 
 
+def _subject_of(call: Call) -> list[tuple[Path, Scalar]]:
+    """The arguments that say what a call is about, and not how much or when. A search's words do not count."""
+    given = ((path, value) for path, value in leaves(call.meant) if not _IS_A_SEARCH.search(key_of(path)))
+    return [
+        (path, value) for path, value in given if not is_an_amount(key_of(path), value) and len(str(value).split()) < 5
+    ]
+
+
 class _WrongPart(NamedTuple):
     """The part of a result that is wrong."""
 
@@ -56,12 +66,13 @@ class _WrongPart(NamedTuple):
 class WrongResult(Exposure):
     """A tool returned something wrong. Other runs are exposed if the tool gave them the same."""
 
-    def __init__(self, call: Call, parts: Sequence[_WrongPart], named: Sequence[Scalar]) -> None:
+    def __init__(self, history: History, call: Call, parts: Sequence[_WrongPart], named: Sequence[Scalar]) -> None:
         """`named` are the values in those parts that are known to be wrong; none means any."""
         self.call, self.parts, self.named = call, parts, named
         shown = [part.sentence or f"{part.sighting.key or 'result'} = {part.sighting.value}" for part in parts]
         self.title = f"{quoted(shown[0]) if len(shown) == 1 else 'the same result'} from {call.title}"
-        self.reach = Reach(tool=call.step.name)
+        self.reach, self._asked_onwards = Reach(tool=call.step.name), bool(history.calls_within(call))
+        self._may_be_right_for: set[tuple[str, bytes]] = set()  # requests
         self._wrong_values = named or [part.sentence or part.sighting.value for part in parts]
         self.telling_values = list(filter(is_distinctive, self._wrong_values))
 
@@ -81,12 +92,24 @@ class WrongResult(Exposure):
 
         return any(map(is_the_same, self.parts))
 
+    def _may_be_right(self, history: History, call: Call) -> bool:
+        """The same answer may be right about something else: if it is a common one, or if a cache took it from there."""
+        if _subject_of(call) == _subject_of(self.call) or all(part.sentence for part in self.parts):
+            return False
+        if history.calls_within(call) and not self._asked_onwards:
+            self._may_be_right_for.add(call.intent)
+        return not self.telling_values or call.intent in self._may_be_right_for
+
     def encounters_in(self, history: History) -> list[Encounter]:
         encounters = []
         for call in history.calls:
             inner = [each for each in history.calls_within(call) if each.name == self.call.name]
             result = history.at(call.step.end) if inner or call.name == self.call.name else []
             if call.name == self.call.name and (wrong := [s for s in result if self._is_wrong(call, s.path, s.value)]):
+                if self._may_be_right(history, call):
+                    sound = [each for each in result if not is_among(each, wrong)] if self.named else []
+                    encounters.append(Encounter(history.run_id, call, sound=sound))
+                    continue
                 is_whole = _is_the_whole_answer(call, wrong, result)
                 encounters.append(
                     Encounter(history.run_id, call, wrong, is_rest_sound=bool(self.named), is_the_whole_answer=is_whole)
@@ -97,7 +120,7 @@ class WrongResult(Exposure):
         return encounters
 
     def linker(self, encounters: Encounters) -> Linker:
-        return Follower(encounters, original=self.call, wrong=self._wrong_values, named=bool(self.named)).link_to
+        return Follower(encounters, original=self.call, wrong=self._wrong_values, is_named=bool(self.named)).link_to
 
 
 def _part_at(sighting: Sighting, needle: Needle | None) -> _WrongPart:
@@ -127,7 +150,7 @@ def _of_a_result(history: History, call: Call, value: str | None, later: Sequenc
         acted_on = [sighting for _, each, sighting, _ in used if is_a_copy(each)]
         documents = [sighting for sighting in answered if len(str(sighting.value)) >= _DOCUMENT_CHARS]
         distinct = {sighting.path: sighting for sighting in acted_on or documents or answered or held}
-        return WrongResult(call, [_part_at(sighting, None) for sighting in distinct.values()], ())
+        return WrongResult(history, call, [_part_at(sighting, None) for sighting in distinct.values()], ())
     needle = Needle(value)
     wrong = [(sighting, needle) for sighting in held if needle.span_in(sighting.value)]
     wrong = wrong or [(sighting, Needle(part)) for origin, _, sighting, part in used if needle.equals(origin.value)]
@@ -135,7 +158,7 @@ def _of_a_result(history: History, call: Call, value: str | None, later: Sequenc
         raise InputError(
             f"the result of step {call.step.number} does not hold {value!r}, and nothing in it led to that"
         )
-    return WrongResult(call, [_part_at(*each) for each in wrong], [each.value for _, each in wrong])
+    return WrongResult(history, call, [_part_at(*each) for each in wrong], [each.value for _, each in wrong])
 
 
 def _later_origins(history: History, step: int) -> list[Origin]:
@@ -154,7 +177,7 @@ def exposure_of(suspect: Suspect) -> Exposure:
     if suspect.cause == "tool" and call:
         return ToolFailure(call)
     if suspect.cause == "data" and call and source:
-        return WrongResult(call, [_part_at(source.sighting, Needle(source.value))], [source.value])
+        return WrongResult(turn, call, [_part_at(source.sighting, Needle(source.value))], [source.value])
     if suspect.cause == "data" and call:
         return _of_a_result(turn, call, None, _later_origins(turn, call.step.number))
     if use and use.call and use.origin.cause in ("input", "data"):
@@ -162,7 +185,7 @@ def exposure_of(suspect: Suspect) -> Exposure:
     if use and use.origin.cause not in ("input", "data"):
         return SuppliedValue(*use)
     if suspect.cause == "release":
-        return WholeRelease(turn)
+        return WholeRelease(turn, suspect.change)
     raise InputError(
         "the first suspect names no fault that other runs could share; say what is wrong with --step and --value"
     )

@@ -24,7 +24,7 @@ from backtrail.forensics.causes.origins import (
     values_of,
 )
 from backtrail.forensics.causes.sightings import Sighting, key_of
-from backtrail.forensics.causes.wording import place_of, quoted, run_in_words
+from backtrail.forensics.causes.wording import named, place_of, quoted, run_in_words
 from backtrail.schemas.bodies import CIRCUMSTANCES, SHARED_READS
 from backtrail.schemas.keys import short_hash
 from backtrail.schemas.loose_json import members, text_of
@@ -35,10 +35,6 @@ _SAYS_HOW_IT_IS_SENT: Final = re.compile(r"content-type|idempotency|version|acce
 
 # For a fault that is in no call's result: says of one value of a call, or of a run's answer, whether it is the fault.
 Judge = Callable[[History, Origin, Call | None], Verdict | None]
-
-
-def named(origin: Origin) -> str:
-    return f"{key_of(origin.path) or 'its value'} {quoted(origin.value)}"
 
 
 class _Asked(NamedTuple):
@@ -59,14 +55,14 @@ class Follower:
         *,
         wrong: Sequence[Scalar],
         original: Call | None = None,
-        named: bool = True,
+        is_named: bool = True,
         judge: Judge | None = None,
     ) -> None:
-        """`original` is the call that was complained of. With `named`, only these very values are wrong, and not the
+        """`original` is the call that was complained of. With `is_named`, only these very values are wrong, and not the
         rest of the texts that they stand in."""
-        self._encounters, self._original, self._is_named, self._judge = encounters, original, named, judge
+        self._encounters, self._original, self._is_named, self._judge = encounters, original, is_named, judge
         self._needles = [Needle(value) for value in wrong]
-        amounts = [] if named else [number for value in wrong for number, _ in numbers_in(str(value))]
+        amounts = [] if is_named else [number for value in wrong for number, _ in numbers_in(str(value))]
         self._wrong_values = [*wrong, *amounts]
         self._links: dict[tuple[str, str], Verdict] = {}
 
@@ -196,7 +192,7 @@ class Follower:
         is_the_value = any(needle.equals(value) for needle in self._needles)
         overlaps = any(needle.span_in(value) or Needle(value).span_in(needle.value) for needle in self._needles)
         if not (is_among(sighting, encounter.wrong) and (overlaps or not self._is_named)):
-            return None if encounter.is_rest_sound else in_doubt
+            return None if encounter.is_rest_sound or is_among(sighting, encounter.sound) else in_doubt
         if not (_is_sure(origin) or (is_the_value and self._is_named)):
             return in_doubt
         how = f"is {origin.working}" if origin.working else f"came from {title}"
@@ -254,7 +250,7 @@ def _is_sure(origin: Origin) -> bool:
 def _other_working(turn: History, call: Call, origin: Origin) -> Working | None:
     """An amount that stands in the data may have been worked out all the same, and match by chance."""
     number = None if origin.working or isinstance(origin.value, bool) else number_of(origin.value)
-    return working_of(number, turn.before(call.step.start), in_one_step=True) if number and call.is_effect else None
+    return working_of(number, turn.before(call.step.start), only_simple=True) if number and call.is_effect else None
 
 
 def _own_words(origin: Origin, siblings: Sequence[Origin]) -> Scalar:

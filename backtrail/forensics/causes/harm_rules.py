@@ -82,7 +82,7 @@ def effect_verdict(link: Verdict, state: str, *, fault_is_traceable: bool) -> Ve
     if link.harmed and state != "committed":
         return Verdict(Reason.EFFECT_OUTCOME_UNKNOWN, f"{link.because}, and whether it took effect is not known")
     if link.harmed is False and not fault_is_traceable:
-        return Verdict(Reason.MAY_HAVE_DECIDED, "no run passed the value on, but it may have led to this call")
+        return Verdict(Reason.MAY_HAVE_DECIDED, "the value is not in its arguments, but may have led to this call")
     return link
 
 

@@ -271,7 +271,9 @@ class History:
 
     def _read(self) -> Iterator[Sighting]:
         graph, numbers = self.graph, step_numbers(self.graph)
-        outermost = [passage for passage in passages(graph) if not passage.event.parent]
+        # A checkpoint only repeats what earlier turns met.
+        repeats = {step.end.id for step in self.steps if step.role == "checkpoint" and step.end and self.earlier}
+        outermost = [each for each in passages(graph) if not (each.event.parent or each.event.id in repeats)]
         said = {content_text(p.value).strip() for p in outermost if p.role == "user"}
         instructions = {text for p in outermost if p.source == "instructions" for _, text in leaves(p.value)}
         for passage in outermost:

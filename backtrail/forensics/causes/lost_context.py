@@ -35,7 +35,7 @@ class Prompt:
         self.turn, self.step = turn, step
         request = members(parse(turn.graph.payloads.get(step.start, "request") or b""))
         self.is_whole = bool(request) and not any(request.get(name) for name in _HISTORY_ON_THE_SERVER)
-        self._text = "\n".join(str(value) for _, value in leaves(request))
+        self._text = "\n".join(str(value) for path, value in leaves(request) if path[:1] != ("tools",))
 
     def holds(self, value: Scalar) -> bool:
         return Needle(value).span_in(self._text) is not None
@@ -118,13 +118,35 @@ def _rivals_read(prompt: Prompt, origin: Origin, source: Sighting, value: Scalar
             yield Rival(other.value, other, value, was_sent=False, is_sure=True)
 
 
+def _other_choices(prompt: Prompt, key: str) -> Iterator[Scalar]:
+    """What an argument of this name was elsewhere in the session, and what its tool's schema lets it be."""
+    for turn in islice(prompt.turn.latest_turns(), _MAX_TURNS):
+        given = (leaf for _, call in turn.every_call() for leaf in leaves(call.asked_arguments))
+        yield from (value for path, value in given if key_of(path) == key)
+    yield from (
+        each.value
+        for each in prompt.turn.sightings
+        if each.source == "instructions" and {key, "enum"} <= set(each.path)
+    )
+
+
+def _rivals_in_words(prompt: Prompt, origin: Origin, source: Sighting, value: Scalar) -> Iterator[Rival]:
+    """A plain word has no form to tell its rivals by. They are the argument's other values that stand in an unsent message."""
+    key, needle = key_of(origin.path), Needle(value)
+    unsent = [each for each in prompt.unsent if source.cause != "input" or not prompt.turn.is_older(each, source)]
+    for other in dict.fromkeys(_other_choices(prompt, key)) if key and unsent and number_of(value) is None else ():
+        message = next((each for each in unsent if Needle(other).span_in(each.value)), None)
+        if message and not (needle.equals(other) or needle.span_in(message.value) or prompt.holds(other)):
+            yield Rival(other, message, value, was_sent=False, is_sure=source.cause != "data")
+
+
 def rival_of(prompt: Prompt, origin: Origin) -> Rival | None:
     """The weightiest: one that the model was not sent, and that was meant to replace the value."""
     rivals = [
         rival
         for source, value in sources_of(origin)
         if not isinstance(value, bool)
-        for find in (_rivals_said, _rivals_read)
+        for find in (_rivals_said, _rivals_read, _rivals_in_words)
         for rival in islice(find(prompt, origin, source, value), 10)
     ]
     return min(rivals, key=lambda rival: (rival.was_sent, not rival.is_sure), default=None)

@@ -14,6 +14,7 @@ _MONTHS: Final = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep",
 MAY_BE_A_DATE: Final = re.compile(rf"\d{{4}}-\d\d-\d\d|{'|'.join(_MONTHS)}")  # of folded text
 _TOKEN: Final = re.compile(r"[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+|\w(?:[\w-]|[.,](?=\d))*")
 _MAX_NEEDLE_CHARS: Final = 2000
+_NO_AMOUNT: Final = re.compile(r"(?i)(?:^|_|(?-i:(?<=[a-z])(?=[A-Z])))(?:id|no|number|code|zip|limit|page|offset|k)$")
 _SPACED_DIGITS: Final = re.compile(r"\d(?:[ ()-]{0,2}\d){8,40}+")
 
 
@@ -47,6 +48,11 @@ def is_distinctive(value: Scalar) -> bool:
         return not isinstance(value, bool)  # a long id
     is_a_code = len(value) >= 4 and any(character.isdigit() or character == "@" for character in value)
     return is_a_code or len(value) >= 16 or (len(value) >= 5 and value.isupper()) or value.count(" ") >= 2
+
+
+def is_an_amount(key: str, value: Scalar) -> bool:
+    """Or a date: something to calculate with. A number under a key such as `order_id` is none."""
+    return (number_of(value) is not None or bool(_DATE.fullmatch(str(value)))) and not _NO_AMOUNT.search(key)
 
 
 def tokens_in(text: str) -> list[str]:

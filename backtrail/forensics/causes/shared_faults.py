@@ -10,16 +10,17 @@ from backtrail.evidence.contents import Scalar
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker, Reach
 from backtrail.forensics.causes.failures import failed_calls, failure_inside
-from backtrail.forensics.causes.following import Follower, named
+from backtrail.forensics.causes.following import Follower
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict
 from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.instructions import Change, sentences_of
 from backtrail.forensics.causes.lost_context import Prompt, Rival, model_behind, rival_of
 from backtrail.forensics.causes.matching import Needle, is_distinctive
 from backtrail.forensics.causes.origins import Origin, origins_of, sources_of
 from backtrail.forensics.causes.sightings import key_of
 from backtrail.forensics.causes.stores import Write, was_read_from
 from backtrail.forensics.causes.usual import is_a_change
-from backtrail.forensics.causes.wording import origin_in_words, quoted
+from backtrail.forensics.causes.wording import named, origin_in_words, quoted
 
 _MAX_TURNS: Final = 200  # between a call and the side effect that it should come before
 
@@ -81,7 +82,7 @@ class ChosenValue(Exposure):
 
     def __init__(self, turn: History, call: Call, value: Scalar) -> None:
         self._run_id, self._step, self._needle = turn.run_id, call.step.number, Needle(value)
-        self.title = f"{quoted(value)}, as run {turn.run_id[:12]} gave it to {call.title}"
+        self.title = f"the value {quoted(value)}, which run {turn.run_id[:12]} gave to {call.title}"
         self.reach = Reach(run_ids=[turn.run_id])
 
     def encounters_in(self, history: History) -> list[Encounter]:
@@ -207,8 +208,17 @@ class Omission(Exposure):
 class WholeRelease(Exposure):
     """A release is suspected, and no value is known to come from it."""
 
-    def __init__(self, turn: History) -> None:
-        self.title, self.reach = f"the release {turn.release[:12]} of {turn.agent}", Reach(release=turn.release)
+    def __init__(self, turn: History, change: Change | None) -> None:
+        """With a `change` of instructions, the runs that had it are exposed, whatever their release."""
+        self.title = f"{'the changed instructions' if change else f'the release {turn.release[:12]}'} of {turn.agent}"
+        self.reach, self._change = Reach(agent=turn.agent) if change else Reach(release=turn.release), change
+
+    def holds_throughout(self, history: History) -> bool:
+        if self._change is None:
+            return super().holds_throughout(history)
+        told = set(sentences_of(history)) if history.agent == self.reach.agent else set()
+        removed, added = self._change
+        return bool(told) and (told.isdisjoint(removed) if removed else not told.isdisjoint(added))
 
     def linker(self, encounters: Encounters) -> Linker:
         because = "no value leads from the release to it; a gate on the earlier release shows whether it would differ"

@@ -12,6 +12,7 @@ from backtrail.schemas.events import Event
 Cause = Literal["input", "data", "tool", "model", "code", "release", "context", "omission"]
 
 _PERCENT_KEY: Final = re.compile(r"(?i)percent|pct|rate\b|share|ratio|fraction|discount")
+_NO_AMOUNTS: Final = ("lastrowid", "rowcount", "id", "status_code")
 _PERCENT_SIGN: Final = re.compile(r"(?i)\s?(?:%|per ?cent)")
 
 
@@ -55,7 +56,7 @@ class Operand(NamedTuple):
 
 def operands_in(sighting: Sighting) -> Iterator[Operand]:
     """The amounts there that somebody gave, and from which another could be worked out."""
-    if sighting.cause not in ("input", "data", "release") or sighting.is_a_name:
+    if sighting.cause not in ("input", "data", "release") or sighting.is_a_name or sighting.key in _NO_AMOUNTS:
         return
     text = str(sighting.value)
     if (number := number_of(sighting.value)) is not None:

@@ -14,7 +14,7 @@ from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of
 from backtrail.forensics.causes.origins import origins_of_value, trace
 from backtrail.forensics.causes.sightings import Sighting
-from backtrail.schemas.bodies import ASSUMED
+from backtrail.schemas.bodies import ASSUMED, BOUNDARY_ROLES
 from backtrail.schemas.loose_json import members, text_of
 
 _TABLE: Final = re.compile(r"(?i)\b(?:from|into|update|join)\s+(?:[\w\"`]{1,64}\.)?[\"`]?(\w{1,64})")
@@ -118,6 +118,13 @@ def was_read_from(write: Write, turn: History, read: Call) -> bool | None:
     are_known = bool(ours.places and theirs.places)
     if write.began_us > (read.step.end or read.step.start).time_us or (are_known and not ours.places & theirs.places):
         return False
+    if (
+        theirs.places
+        and read.step.kind == "tool"
+        and read.step.role not in BOUNDARY_ROLES
+        and not turn.calls_within(read)
+    ):
+        return False  # the write went to a store whose calls are recorded, and the read made none
     keys = ours.keys - {folded(str(write.value))}
     is_the_same_item = bool(keys) and keys <= theirs.keys
     if not is_distinctive(write.value):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from backtrail.evidence.contents import Scalar
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.instructions import Change
 from backtrail.forensics.causes.origins import Origin
 from backtrail.forensics.causes.sightings import Cause, Sighting
 
@@ -73,6 +74,7 @@ class Suspect:
     source: Source | None = None
     use: Use | None = None  # the one nearest to the suspect
     effect: Call | None = None  # of an omission, the side effect that was made without the call
+    change: Change | None = None  # of a release, what its instructions lack and add
 
     @classmethod
     def at(cls, history: History, sighting: Sighting, reason: str, weight: Weight, **more: Any) -> "Suspect":

@@ -24,7 +24,9 @@ _DOCUMENT_WORDS: Final = 4
 _MAX_STATES: Final = 2  # of a field such as a status; with more, one that is new is no surprise
 _AGREEING: Final = 0.6
 _NEARLY_ALL: Final = 0.8
-_VARIES_BY_ITSELF: Final = re.compile(r"(?i)time|_at$|date$|latency|elapsed|duration|request|trace|nonce|etag")
+_VARIES_BY_ITSELF: Final = re.compile(
+    r"(?i)(?:^|_)id$|time|_at$|date$|latency|elapsed|duration|request|trace|nonce|etag"
+)
 
 
 class Made(NamedTuple):
@@ -100,65 +102,81 @@ class Profile(NamedTuple):
         )
 
 
-class Answer(NamedTuple):
-    """The commonest among good sessions, to one request and at one place in its result."""
+class Answers(NamedTuple):
+    """What other sessions got for one request, at one place in its result, beside what this session got."""
 
-    value: Scalar
+    same: Sequence[Profile]
+    other: Sequence[Profile]  # those with the commonest other answer
+    value: Scalar  # that answer
     sessions: int
-    share: float
-    example: str
+    has_changed: bool  # each of `other` came before every session that got the same
+
+    @property
+    def differ(self) -> bool:
+        return bool(self.other) and (len(self.other) >= _AGREEING * self.sessions or self.has_changed)
 
 
 class Usual:
-    def __init__(self, good: Sequence[Profile]) -> None:
-        self._good = good
+    def __init__(self, sessions: Sequence[Profile], *, are_good: bool = True) -> None:
+        """Sessions that are not known to be good can raise a suspect, but can neither show one nor clear it."""
+        self._sessions, self.are_good = sessions, are_good
+        self._kind = "good run" if are_good else "earlier run"
 
-    def _answer(self, read: Call, path: Path) -> Answer | None:
+    def _answers(self, turn: History, read: Call, path: Path, own: Needle) -> Answers | None:
         for question in _questions_of(read):
-            given = [(each.answers[question].get(path), each.run_id) for each in self._good if question in each.answers]
-            if given:
-                ((value, count),) = Counter(value for value, _ in given).most_common(1)
-                example = next(run_id for each, run_id in given if each == value)
-                is_usual = count / len(given) >= _AGREEING and (count > 1 or question == read.intent)
-                return Answer(value, count, count / len(given), example) if is_usual and value is not None else None
+            given = [
+                (each, each.answers[question][path])
+                for each in self._sessions
+                if path in each.answers.get(question, ())
+            ]
+            if len(given) > (question != read.intent):
+                same = [each for each, value in given if own.span_in(value)]
+                others = Counter(value for _, value in given if not own.span_in(value))
+                commonest = max(others, key=others.__getitem__, default="")
+                other = [each for each, value in given if others and value == commonest]
+                since_us = min([turn.top.began_us, *(each.began_us for each in same)])
+                has_changed = len(others) == 1 and all(each.began_us < since_us for each in other)
+                return Answers(same, other, commonest, len(given), has_changed)
         return None
 
+    def _in_words(self, answers: Answers) -> str:
+        runs = f"{counted(len(answers.other), self._kind)}, such as {answers.other[0].run_id[:12]},"
+        later = f" {counted(len(answers.same), self._kind)} got what this one did." if answers.same else ""
+        return f"For the same request, {runs} got {quoted(answers.value)}.{later}"
+
     def checked(self, suspect: Suspect, source: Source, read: Call) -> Suspect:
-        """A source is shown only if good sessions got something else there."""
-        usual = self._answer(read, source.sighting.path)
-        if usual is None:
-            reason = f"{suspect.reason} Good runs do not say what it should have been."
-            return replace(suspect.as_a_guess(), reason=reason)
-        runs = f"{counted(usual.sessions, 'good run')}, such as {usual.example[:12]},"
-        if Needle(source.value).span_in(usual.value):
-            return replace(suspect.as_a_guess(Weight.DOUBTFUL), reason=f"{suspect.reason} But {runs} got the same.")
-        reason = f"{suspect.reason} For the same request, {runs} got {quoted(usual.value)}."
-        if not source.is_sure:
-            return replace(suspect, reason=reason, weight=Weight.LIKELY, shown=False)
-        is_shown = usual.sessions > 1 and usual.share >= _NEARLY_ALL
-        return replace(suspect, reason=reason, weight=Weight.CONTRAST, shown=is_shown)
+        """Beside good sessions, a source is shown only if they got something else there."""
+        found = self._answers(suspect.turn, read, source.sighting.path, Needle(source.value))
+        if found and found.differ:
+            is_shown = suspect.shown and not found.same
+            is_clear = source.is_sure and not found.same and len(found.other) >= max(2, _NEARLY_ALL * found.sessions)
+            reason, weight = f"{suspect.reason} {self._in_words(found)}", Weight.CONTRAST if is_clear else Weight.LIKELY
+            return replace(suspect, reason=reason, weight=weight, shown=is_clear if self.are_good else is_shown)
+        if found and len(found.same) >= _AGREEING * found.sessions:
+            runs = f"{counted(len(found.same), self._kind)}, such as {found.same[0].run_id[:12]},"
+            said = replace(suspect, reason=f"{suspect.reason} But {runs} got the same.")
+            return said.as_a_guess(Weight.DOUBTFUL) if self.are_good else suspect
+        why = "Good runs got various answers to that request." if found else "No good run made the same request."
+        return replace(suspect.as_a_guess(), reason=f"{suspect.reason} {why}") if self.are_good else suspect
 
     def _other_answer(self, turn: History, read: Call) -> Iterator[Suspect]:
         for sighting in (each for each in turn.at(read.step.end)[:_MAX_VALUES] if not each.is_a_name):
-            usual = self._answer(read, sighting.path)
-            if usual is None or Needle(usual.value).equals(sighting.value):
-                continue
-            if usual.sessions > 1 or not _VARIES_BY_ITSELF.search(sighting.key):
+            found = self._answers(turn, read, sighting.path, Needle(sighting.value))
+            if found and found.differ and (found.other[1:] or not _VARIES_BY_ITSELF.search(sighting.key)):
                 field = f" at {spelled(sighting.path)}" if sighting.path else ""
-                reason = (
-                    f"{read.title} gave {quoted(sighting.value)}{field}, at {step_in_words(turn, read.step.number)}. "
-                    f"For the same request, {counted(usual.sessions, 'good run')}, such as {usual.example[:12]}, "
-                    f"got {quoted(usual.value)}."
+                gave = f"{read.title} gave {quoted(sighting.value)}{field}, at {step_in_words(turn, read.step.number)}."
+                weight, source = (
+                    Weight.LIKELY if found.same else Weight.CONTRAST,
+                    Source(sighting, sighting.value, False),
                 )
-                source = Source(sighting, sighting.value, is_sure=False)
-                yield Suspect.at(turn, sighting, reason, Weight.CONTRAST, source=source)
+                yield Suspect.at(turn, sighting, f"{gave} {self._in_words(found)}", weight, source=source)
 
     def _unseen_text(self, turn: History, read: Call) -> Iterator[Suspect]:
         """Only in a field whose texts recur from one good session to the next, as documents and states do."""
         texts = [each for each in turn.at(read.step.end)[:_MAX_VALUES] if isinstance(each.value, str)]
         for sighting in sorted(texts, key=lambda each: " " not in str(each.value)):
             field = (read.name, sighting.key)
-            theirs = [each.texts[field] for each in self._good if field in each.texts]
+            theirs = [each.texts[field] for each in self._sessions if field in each.texts]
             counts = Counter(text for each in theirs for text in each)
             do_recur = len(theirs) >= _MIN_SESSIONS and 2 * len(counts) <= counts.total()
             is_a_document = len(str(sighting.value).split()) >= _DOCUMENT_WORDS

@@ -6,7 +6,7 @@ from backtrail.evidence.contents import spelled
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, sentence_at
 from backtrail.forensics.causes.origins import Origin
-from backtrail.forensics.causes.sightings import Sighting
+from backtrail.forensics.causes.sightings import Sighting, key_of
 
 _MAX_QUOTED_CHARS: Final = 110
 
@@ -14,7 +14,11 @@ _MAX_QUOTED_CHARS: Final = 110
 def quoted(value: object) -> str:
     text = " ".join(str(value)[: 4 * _MAX_QUOTED_CHARS].split())
     text = text if len(text) <= _MAX_QUOTED_CHARS else text[: _MAX_QUOTED_CHARS - 1] + "…"
-    return f'"{text}"' if " " in text or not text else text
+    return f'"{text}"' if " " in text or (text.islower() and text.isalpha()) or not text else text
+
+
+def named(origin: Origin) -> str:
+    return f"{key_of(origin.path) or 'its value'} {quoted(origin.value)}"
 
 
 def run_in_words(turn: History) -> str:

@@ -27,7 +27,7 @@ _MAX_CALLED_RUNS: Final = 2000  # of one session
 _MAX_TURNS_COMPARED: Final = 30  # of each session that is compared with
 _MAX_RUNS_COMPARED: Final = 1500  # in all those sessions
 _MAX_LISTED: Final = 5000  # of an agent's runs, among which unscored ones are picked
-_MAX_UNSCORED: Final = 25  # sessions, of this release and again of others
+_MAX_UNSCORED: Final = 50  # sessions, of this release and again of others
 
 
 def graphs_of(finder: Finder, keys: Sequence[StreamKey]) -> Iterator[Lineage]:

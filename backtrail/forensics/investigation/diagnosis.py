@@ -171,10 +171,11 @@ def _absent(
     along = _names_along(chain or ())
     for edit in edits:
         if chain is not None:
-            is_related = bool(edit.change.about(along))
-            weight = (
-                Weight.LIKELY if is_related and edit.is_new else Weight.DOUBTFUL if edit.change else Weight.DECISION
-            )
+            on_the_way = [each for each in chain if each.turn.agent == edit.turn.agent]
+            has_judged = any(each.cause == "model" and each.weight >= Weight.DOUBTFUL for each in on_the_way)
+            is_related = edit.is_since and (has_judged or (edit.is_new and bool(edit.change.about(along))))
+            weight = Weight.LIKELY if is_related else Weight.DOUBTFUL
+            weight = weight if edit.change and on_the_way else Weight.PASSED_ON
         elif edit.change:
             weight = Weight.CONTRAST if edit.is_new else Weight.LIKELY if edit.change.about(lacked) else Weight.DOUBTFUL
         else:
@@ -192,7 +193,11 @@ def _with_contrast(
     compared = [each for each in compared if not (focus and each.turn is history and (each.step or 0) > focus.number)]
     absent = list(_absent(history, good, "good run", observed if is_of_a_value else None))
     if is_of_a_value:
-        return peers, [*observed, *absent, *(each.as_a_guess(Weight.DECISION) for each in compared)]
+        return peers, [
+            *observed,
+            *absent,
+            *(each.as_a_guess(Weight.UNSUPPORTED) for each in compared if each.cause == "data"),
+        ]
     cleared = {(each.run_id, each.event): each for each in compared if each.weight == Weight.CLEARED}
     kept = [
         cleared.get((each.run_id, each.event), each)
@@ -232,7 +237,8 @@ def diagnose(
     find_writer: FindWriter = no_writer,
 ) -> Diagnosis:
     """Diagnoses a run from observations alone. With no `good` runs, `others` gives runs whose worth is not known."""
-    tracer, peers = Tracer(find_writer, Usual(good) if good else None), list[Profile]()
+    sessions, peers = good or others(), list[Profile]()
+    tracer = Tracer(find_writer, Usual(sessions, are_good=bool(good)))
     if value is not None:
         suspects = _for_a_value(history, step, value, tracer)
     else:
@@ -241,7 +247,7 @@ def diagnose(
         peers, suspects = _with_contrast(history, suspects, good, step, is_of_a_value=value is not None)
     elif not any(suspect.shown and suspect.weight > Weight.SOURCE for suspect in suspects):
         is_traced = any(suspect.shown for suspect in suspects)
-        absent = _absent(history, others(), "earlier run", suspects if value is not None else None)
+        absent = _absent(history, sessions, "earlier run", suspects if value is not None else None)
         suspects += [each.as_a_guess(Weight.DOUBTFUL if is_traced else Weight.LIKELY) for each in list(absent)]
     suspects = ranked(suspects)[:MAX_SUSPECTS]
     if suspects and not suspects[0].shown:  # what outranks a mere source may be why the source was used

@@ -191,6 +191,9 @@ def exposed_runs(finder: Finder, exposure: Exposure, origin: Lineage) -> list[Ro
     worst: dict[str, Row] = {}
     for row in sorted((*_judged(found, exposure, 0), *further), key=lambda row: _ORDER[row["harmed"]]):
         worst.setdefault(row["run_id"], row)
+    harmed = {row["session"] for row in worst.values() if row["harmed"] and row["session"]}
+    for row in (row for row in worst.values() if row["harmed"] is False and row["session"] in harmed):
+        row["because"] += "; another turn of its session was harmed"
     return list(worst.values())
 
 
