@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -11,7 +12,7 @@ from fastapi.testclient import TestClient
 import backtrail
 from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
-from tests.parcel_desk import RULES, booked, harmed_sessions, parcel_desk
+from tests.parcel_desk import RULES, booked, database, harmed_sessions, parcel_desk
 from tests.replaying import record_app
 from tests.support import cli, http_server
 from tests.test_diagnosis import chat
@@ -213,6 +214,44 @@ def test_a_prompt_that_changed_with_no_new_release_is_named(desk):
     first = suspects(run, *GOOD)[0]
     assert (first["cause"], 'no longer says "Be brief."' in first["reason"]) == ("release", True)
     assert {row["session"]: row["harmed"] for row in impact(run, *GOOD) if row["effects"]} == {"terse": None}
+
+
+def test_a_cached_answer_is_stale_from_the_write_that_it_missed_and_was_right_before():
+    cache = {}
+
+    def stored_price():
+        with database() as db:
+            return db.execute("SELECT cents FROM prices WHERE item = 'kite'").fetchone()[0]
+
+    def set_price():
+        with database() as db:
+            db.execute("UPDATE prices SET cents = 5260 WHERE item = 'kite'")
+
+    def sell():
+        price = tool("get_price", lambda: {"cents": cache.get("kite") or cache.setdefault("kite", stored_price())})
+        act("charge", item="kite", cents=price(item="kite")["cents"])
+
+    with database() as db:
+        db.executescript("CREATE TABLE prices (item, cents); INSERT INTO prices VALUES ('kite', 6480)")
+    run_of(sell, session="before")
+    run_of(lambda: act("set_price", set_price, item="kite", cents=5260), session="staff")
+    _, run = run_of(sell, session="after-1"), run_of(sell, session="after-2")
+    first = suspects(run, "--value", 6480)[0]
+    assert (*brief(first), "had set it to 5260" in first["reason"]) == ("data", "get_price", True, True)
+    assert {row["session"]: row["harmed"] for row in impact(run, "--value", 6480)} == {"after-1": True, "after-2": True}
+
+
+def test_a_default_that_hid_a_failure_is_suspected_though_it_leaves_no_trace_in_the_sum():
+    def cover():
+        with suppress(TimeoutError):
+            tool("insurer", TimeoutError("down"))()
+        return {"percent": 0}
+
+    run = chat(
+        "Refill it", ("get_price", {}, {"cents": 9341}), ("get_cover", {}, cover), ("charge", {"cents": 9341}, "ok")
+    )
+    first, *others = suspects(run, "--value", 9341)
+    assert (brief(first), any(each["shown"] for each in others)) == (("tool", "get_cover", False), False)
 
 
 def test_a_long_number_that_a_model_passes_on_is_not_taken_for_altered():

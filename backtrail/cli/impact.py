@@ -71,6 +71,8 @@ def _of_a_fault(arguments: Namespace) -> int:
         runs = exposed_runs(finder, exposure, history.graph)
     if diagnosis and diagnosis.is_inconclusive:
         log.warning("the cause is only a guess, so these runs are harmed only if it is right")
+    if diagnosis:
+        runs = [run | {"cause_shown": not diagnosis.is_inconclusive} for run in runs]
     if arguments.csv and (unknown := counts_of(run["harmed"] for run in runs).unknown):
         log.warning("the CSV may be short: for %s, harm is not known; --json says why", counted(unknown, "run"))
     if arguments.csv == "-":

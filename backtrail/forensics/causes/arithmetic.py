@@ -109,6 +109,7 @@ def _fitting(amount: float, workings: Iterable[Working], max_chance: float, *, m
     grain = 1 if amount.is_integer() else 0.01
     near = [working for working in workings if amount / 2 < working.result < amount * 1.5]
     rounding = grain * 0.99 if may_be_cut and amount >= 100 * grain else 0.0051
+    near = [each for each in near if all(abs(each.result - operand.number) >= rounding for operand in each.operands)]
     chance = len({round(working.result, 2) for working in near}) * grain / amount
     best = min(near, key=lambda working: round(abs(working.result - amount), 6), default=None)
     return (

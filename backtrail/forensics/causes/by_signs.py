@@ -7,13 +7,14 @@ from typing import Final
 
 from backtrail.evidence.results import result_of
 from backtrail.evidence.steps import step_numbers
-from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value
+from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value, swallowed_failures
 from backtrail.forensics.causes.calls import Call, failure_of
 from backtrail.forensics.causes.failures import failed_calls, suspect_failure
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import is_distinctive
 from backtrail.forensics.causes.origins import Origin, origins_of, origins_of_the_outcome
 from backtrail.forensics.causes.sightings import Cause
+from backtrail.forensics.causes.stores import is_bookkeeping
 from backtrail.forensics.causes.suspects import Source, Suspect, Use, Weight, decision_behind
 from backtrail.forensics.causes.usual import is_a_read
 from backtrail.forensics.causes.wording import quoted, step_in_words
@@ -111,8 +112,9 @@ def _last_reads(history: History) -> Iterator[Suspect]:
 def suspects_in_run(history: History, findings: Sequence[Finding]) -> Iterator[Suspect]:
     for run in history.with_called_runs():
         yield from hidden_failures(run, None)
+        yield from swallowed_failures(run, Weight.CONTRAST)
     yield from _violations(history, findings)
-    effects = [(run, call) for run, call in history.every_call() if call.is_effect]
+    effects = [(run, call) for run, call in history.every_call() if call.is_effect and not is_bookkeeping(run, call)]
     for run, call in effects[:_MAX_EFFECTS]:
         yield from suspects_for_call(run, call)
     yield from () if effects else _last_reads(history)

@@ -18,6 +18,7 @@ from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of
 from backtrail.forensics.causes.sightings import Operand, Sighting, key_of, operands_in
 from backtrail.forensics.causes.suspects import Source, Suspect, Weight, decision_behind
 from backtrail.forensics.causes.wording import context_of, ending_with, place_of, quoted, run_in_words, step_in_words
+from backtrail.schemas.loose_json import members, text_of
 
 _MAX_REWORDED: Final = 1000  # the latest values, among which the source of a rewording is looked for
 _AN_ID: Final = re.compile(r"(?=.*[A-Za-z])(?=.*\d{3})[\w-]{4,}")
@@ -56,6 +57,8 @@ def _converts_its_unit_wrongly(origin: Origin, working: Working) -> bool:
     """Whether a hundredfold change may itself be the fault: only a field that is named for cents calls for one."""
     if len(working.operands) > 1:
         return False
+    if origin.first.source in ("answer", "outcome") and origin.first.path[:1] != ("tool_calls",):  # people read dollars
+        return working.result > working.operands[0].number or "cent" not in working.operands[0].sighting.key.casefold()
     source, target = ("cent" in key.casefold() for key in (working.operands[0].sighting.key, key_of(origin.path)))
     return (source, target) != ((False, True) if working.result > working.operands[0].number else (True, False))
 
@@ -186,10 +189,9 @@ def _worked_out(history: History, origin: Origin, working: Working) -> Iterator[
             source = Source(each.sighting, each.as_given, is_sure)
             yield Suspect.at(history, each.sighting, reason, weight, shown=is_shown, source=source)
     if origin.cause in ("model", "code"):
-        reason = (
-            f"The {origin.cause} worked out {quoted(origin.value)}, it seems as {working}, which may be the wrong sum."
-        )
-        yield Suspect.at(history, origin.first, reason, Weight.DOUBTFUL)
+        reason = f"The {origin.cause} seems to have worked out {quoted(origin.value)} as {working}. That may be the wrong sum to do."
+        is_only_a_unit = len(working.operands) == 1 and not _converts_its_unit_wrongly(origin, working)
+        yield Suspect.at(history, origin.first, reason, Weight.PASSED_ON if is_only_a_unit else Weight.DOUBTFUL)
 
 
 def _other_working(history: History, origin: Origin, call: Call | None) -> Working | None:
@@ -226,7 +228,8 @@ def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Susp
         yield Suspect.at(history, each.first, reason, Weight.LIKELY)
     is_in_doubt = working is not None and first.key != key_of(origin.path)
     is_the_same_field = first.key == key_of(origin.path) != "" and Needle(origin.value).equals(first.value)
-    is_traced = origin.is_sure or _is_its_only_source(history, origin, call)
+    was_sent = first.cause == "input" and history.caller is not None  # a called run is told little else
+    is_traced = origin.is_sure or was_sent or _is_its_only_source(history, origin, call)
     context = context_of(first, Needle(origin.value).span_in(first.value))
     reason = f"{quoted(origin.value)} first appears in {place_of(history, first)}{ending_with(context)}"
     if is_in_doubt or not (is_traced or is_the_same_field):
@@ -295,6 +298,17 @@ def suspects_for_value(history: History, origin: Origin, call: Call | None) -> I
         had_a_choice = origin.cause in ("input", "data") and _is_open_to_a_model(history, first)
         weight = Weight.DOUBTFUL if had_a_choice else Weight.PASSED_ON
         yield decision_behind(history, call, f"The model passed {value} on to {call.title}.", weight)
+
+
+def swallowed_failures(history: History, weight: Weight) -> Iterator[Suspect]:
+    """The tools that answered although a call inside them had failed. What they answered is then most often a default."""
+    for call in history.calls:
+        if call.step.end and (inside := failure_inside(history, call)):
+            reason = (
+                f"Inside {call.title}, at {step_in_words(history, call.step.number)}, {inside[0].title} failed with "
+                f"{quoted(inside[1].text)}. It answered {quoted(text_of(members(call.result).get('content', call.result)))} all the same."
+            )
+            yield Suspect(history, inside[1].event.id, call.step.number, "tool", reason, weight)
 
 
 def hidden_failures(history: History, call: Call | None) -> Iterator[Suspect]:

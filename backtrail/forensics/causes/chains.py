@@ -3,7 +3,7 @@
 Each link of the chain is one sentence. The last link is `shown` only if every link before it is sure.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -11,10 +11,10 @@ from backtrail.evidence.contents import Scalar
 from backtrail.forensics.causes.by_values import suspects_for_value
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.causes.lost_context import suspects_in_context
+from backtrail.forensics.causes.lost_context import no_texts, suspects_in_context
 from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive
 from backtrail.forensics.causes.origins import Origin, origin_in_a_called_run, origins_in_a_request, origins_of
-from backtrail.forensics.causes.sightings import key_of
+from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight, decision_behind
 from backtrail.forensics.causes.usual import Usual
 from backtrail.forensics.causes.wording import named, quoted, run_in_words, step_in_words
@@ -23,12 +23,20 @@ _MAX_LINKS: Final = 16
 _MAX_VALUES: Final = 300  # that one question may follow
 _MAX_ARGUMENTS: Final = 10  # of one read
 
-# Given a read and a value in its result: the side effect that stored the value, and whether that is sure.
-FindWriter = Callable[[History, Call, Scalar], tuple[History, Call, bool] | None]
+
+class Store:
+    """Finds what other sessions wrote. This one finds nothing, and is for a run that is read alone."""
+
+    def writer_of(self, turn: History, read: Call, value: Scalar) -> tuple[History, Call, bool] | None:
+        """The side effect that stored a value in the read's result, and whether that is sure."""
+        return None
+
+    def overwriter_of(self, turn: History, read: Call, field: Sighting) -> tuple[History, Call, Scalar] | None:
+        """The last side effect before the read that set this field of the same item, if it set another value."""
+        return None
 
 
-def no_writer(turn: History, read: Call, value: Scalar) -> None:
-    """For a run that is read without its store."""
+NO_STORE: Final = Store()
 
 
 def _is_a_sign(suspect: Suspect) -> bool:
@@ -55,8 +63,8 @@ def _of_a_write(suspects: Sequence[Suspect], write: Call) -> Iterator[Suspect]:
 
 
 class Tracer:
-    def __init__(self, find_writer: FindWriter = no_writer, usual: Usual | None = None) -> None:
-        self._find_writer, self._usual = find_writer, usual
+    def __init__(self, store: Store = NO_STORE, usual: Usual | None = None) -> None:
+        self._store, self._usual = store, usual
         self._values_left = _MAX_VALUES
         self._under_way: set[tuple[str, str, Scalar]] = set()
 
@@ -76,7 +84,10 @@ class Tracer:
         self._under_way.add(slot)
         self._values_left -= 1
         use = Use(turn, origin, call)
-        near = (*suspects_for_value(turn, origin, call), *suspects_in_context(turn, origin, call))
+        near = (
+            *suspects_for_value(turn, origin, call),
+            *suspects_in_context(turn, origin, call, self._usual.texts_under if self._usual else no_texts),
+        )
         found = [each for suspect in near for each in self._with_what_lies_behind(replace(suspect, use=use))]
         self._under_way.remove(slot)
         return found
@@ -87,11 +98,15 @@ class Tracer:
         if source is None:
             deeper = []
         elif read and suspect.cause == "data":
-            deeper = list(self._in_called_runs(suspect, source, read)) or list(self._in_a_store(suspect, source, read))
+            deeper = list(self._in_called_runs(suspect, source, read))
+            if stale := not deeper and self._as_stale(suspect, source, read):
+                yield stale
+                return
+            deeper = deeper or list(self._in_a_store(suspect, source, read))
         else:
             deeper = list(self._in_the_caller(suspect, source)) if suspect.cause == "input" else []
         yield from deeper
-        if any(each.weight >= min(suspect.weight, Weight.SOURCE) for each in deeper):
+        if any(each.weight > Weight.DECISION for each in deeper):
             yield suspect.as_a_guess(Weight.PASSED_ON)
         elif source and read and suspect.cause == "data":
             yield from self._at_a_read(suspect, source, read)
@@ -136,6 +151,19 @@ class Tracer:
             reason = f"The model chose what to give {read.title}, at {step_in_words(suspect.turn, read.asker.number)}."
             yield replace(decision_behind(suspect.turn, read, reason, Weight.DOUBTFUL), links=suspect.chain)
 
+    def _as_stale(self, suspect: Suspect, source: Source, read: Call) -> Suspect | None:
+        if (found := self._store.overwriter_of(suspect.turn, read, source.sighting)) is None:
+            return None
+        writer, write, value = found
+        where = f"{write.title} at {step_in_words(writer, write.step.number)}"
+        reason = f"{suspect.reason} Before that, {where} had set it to {quoted(value)}."
+        is_from_a_cache = (
+            bool(writer.calls_within(write)) and read.step.role == "tool" and not suspect.turn.calls_within(read)
+        )
+        reason += f" {read.title} asked no store, so it seems to answer from a cache." if is_from_a_cache else ""
+        since_us, shown = (write.step.end or write.step.start).time_us, is_from_a_cache and source.is_sure
+        return replace(suspect, reason=reason, weight=Weight.CONTRAST, shown=shown, since_us=since_us)
+
     def _in_called_runs(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
         for called in suspect.turn.called_by(read):
             if origin := origin_in_a_called_run(suspect.turn, read, called, source.value):
@@ -154,7 +182,7 @@ class Tracer:
             yield from _after(suspect, [bridge], self._follow(caller, origin, call), is_sure=source.is_sure)
 
     def _in_a_store(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
-        if (found := self._find_writer(suspect.turn, read, source.value)) is None:
+        if (found := self._store.writer_of(suspect.turn, read, source.value)) is None:
             return
         writer, write, is_sure = found
         session = f", in the session {writer.session}" if writer.session else ""
@@ -163,7 +191,7 @@ class Tracer:
         bridge = Link(writer.run_id, write.step.start.id, write.step.number, says)
         for origin in origins_in_a_request(writer, write, Needle(source.value))[:1]:
             deeper = self._follow(writer, origin, write)
-            deeper = [each if is_sure else each.as_a_guess(Weight.DOUBTFUL) for each in deeper]
+            deeper = [each if is_sure else each.as_a_guess(Weight.DECISION) for each in deeper]
             by_the_write = list(_of_a_write(deeper, write))
             yield from _after(suspect, [bridge], by_the_write, is_sure=is_sure and source.is_sure)
 

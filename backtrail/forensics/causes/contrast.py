@@ -8,6 +8,7 @@ from typing import Any, Final
 from backtrail.evidence.contents import Path, leaves
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import is_distinctive
+from backtrail.forensics.causes.stores import is_bookkeeping
 from backtrail.forensics.causes.suspects import Suspect, Weight, decision_behind
 from backtrail.forensics.causes.usual import Profile, is_a_change
 from backtrail.replay.matching.comparison import difference
@@ -39,7 +40,10 @@ def _gist(arguments: Any) -> list[tuple[Path, str]]:
 
 
 def other_effects(history: History, peers: Sequence[Profile]) -> Iterator[Suspect]:
-    effects, example = [call for call in history.calls if is_a_change(call)], peers[0].run_id[:12]
+    effects, example = (
+        [call for call in history.calls if is_a_change(call) and not is_bookkeeping(history, call)],
+        peers[0].run_id[:12],
+    )
     for call in effects:
         what, own = f"{call.title} at step {call.step.number}", _gist(call.meant)
         theirs = [arguments for peer in peers for name, arguments in peer.effects if name == call.name]

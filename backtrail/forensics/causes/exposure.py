@@ -66,15 +66,19 @@ class _WrongPart(NamedTuple):
 class WrongResult(Exposure):
     """A tool returned something wrong. Other runs are exposed if the tool gave them the same."""
 
-    def __init__(self, history: History, call: Call, parts: Sequence[_WrongPart], named: Sequence[Scalar]) -> None:
-        """`named` are the values in those parts that are known to be wrong; none means any."""
+    def __init__(
+        self, history: History, call: Call, parts: Sequence[_WrongPart], named: Sequence[Scalar], since_us: int = 0
+    ) -> None:
+        """`named` are the values in those parts that are known to be wrong; none means any. Before `since_us` they were right."""
+        self._since_us = since_us
         self.call, self.parts, self.named = call, parts, named
         shown = [part.sentence or f"{part.sighting.key or 'result'} = {part.sighting.value}" for part in parts]
         self.title = f"{quoted(shown[0]) if len(shown) == 1 else 'the same result'} from {call.title}"
         self.reach, self._asked_onwards = Reach(tool=call.step.name), bool(history.calls_within(call))
         self._may_be_right_for: set[tuple[str, bytes]] = set()  # requests
         self._wrong_values = named or [part.sentence or part.sighting.value for part in parts]
-        self.telling_values = list(filter(is_distinctive, self._wrong_values))
+        self._is_telling = any(map(is_distinctive, self._wrong_values))
+        self.telling_values = [] if since_us else list(filter(is_distinctive, self._wrong_values))
 
     def _is_wrong(self, call: Call, path: Path, value: Scalar) -> bool:
         """Whether this value, in the result of another call of the tool, is the same fault."""
@@ -98,11 +102,11 @@ class WrongResult(Exposure):
             return False
         if history.calls_within(call) and not self._asked_onwards:
             self._may_be_right_for.add(call.intent)
-        return not self.telling_values or call.intent in self._may_be_right_for
+        return not self._is_telling or call.intent in self._may_be_right_for
 
     def encounters_in(self, history: History) -> list[Encounter]:
         encounters = []
-        for call in history.calls:
+        for call in (call for call in history.calls if call.step.start.time_us >= self._since_us):
             inner = [each for each in history.calls_within(call) if each.name == self.call.name]
             result = history.at(call.step.end) if inner or call.name == self.call.name else []
             if call.name == self.call.name and (wrong := [s for s in result if self._is_wrong(call, s.path, s.value)]):
@@ -171,13 +175,15 @@ def exposure_of(suspect: Suspect) -> Exposure:
     turn, use, source = suspect.turn, suspect.use, suspect.source
     call = turn.call_at.get(suspect.step or 0)
     if suspect.cause == "context":
-        return LostContext(turn)
+        return LostContext(turn, suspect.choices)
     if suspect.cause == "omission" and suspect.effect:
         return Omission(suspect.name, suspect.effect)
     if suspect.cause == "tool" and call:
         return ToolFailure(call)
     if suspect.cause == "data" and call and source:
-        return WrongResult(turn, call, [_part_at(source.sighting, Needle(source.value))], [source.value])
+        return WrongResult(
+            turn, call, [_part_at(source.sighting, Needle(source.value))], [source.value], suspect.since_us
+        )
     if suspect.cause == "data" and call:
         return _of_a_result(turn, call, None, _later_origins(turn, call.step.number))
     if use and use.call and use.origin.cause in ("input", "data"):

@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Final, NamedTuple
 
+from backtrail.evidence.contents import Scalar
 from backtrail.forensics.causes.history import History
+from backtrail.forensics.causes.matching import Needle
 from backtrail.forensics.causes.sightings import Sighting
 from backtrail.forensics.causes.wording import quoted
 
@@ -63,6 +65,9 @@ class Change(NamedTuple):
     def about(self, words: Collection[str]) -> "Change":
         """The sentences that name one of these words, or that describe a tool of that name."""
         return Change(*([each for each in side if any(map(each.names, words))] for side in self))
+
+    def adds(self, value: Scalar) -> bool:
+        return any(Needle(value).span_in(each.text) for each in self.added)
 
     def in_words(self, *, is_since: bool = True) -> str:
         """`is_since` is false if what it is compared with came later."""

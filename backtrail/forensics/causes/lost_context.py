@@ -1,9 +1,9 @@
 """Compares what a session knew with what its model was sent, and finds the value that the model could not have used."""
 
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Final, NamedTuple
 
 from backtrail.evidence.contents import Scalar, leaves
@@ -22,6 +22,13 @@ from backtrail.schemas.loose_json import members, parse
 _MAX_TURNS: Final = 200  # before a model call
 _MAX_MESSAGES: Final = 400
 _HISTORY_ON_THE_SERVER: Final = ("previous_response_id", "conversation", "previous_interaction_id", "cachedContent")
+
+
+Choices = Callable[[str], Collection[str]]  # given a field's name, the words that it is known to hold in other sessions
+
+
+def no_texts(key: str) -> Collection[str]:
+    return ()
 
 
 def _plain(text: object) -> str:
@@ -122,7 +129,7 @@ def _other_choices(prompt: Prompt, key: str) -> Iterator[Scalar]:
     """What an argument of this name was elsewhere in the session, and what its tool's schema lets it be."""
     for turn in islice(prompt.turn.latest_turns(), _MAX_TURNS):
         given = (leaf for _, call in turn.every_call() for leaf in leaves(call.asked_arguments))
-        yield from (value for path, value in given if key_of(path) == key)
+        yield from (value for path, value in given if key_of(path) == key != "")
     yield from (
         each.value
         for each in prompt.turn.sightings
@@ -130,23 +137,35 @@ def _other_choices(prompt: Prompt, key: str) -> Iterator[Scalar]:
     )
 
 
-def _rivals_in_words(prompt: Prompt, origin: Origin, source: Sighting, value: Scalar) -> Iterator[Rival]:
+def _rivals_in_words(
+    choices: Choices, prompt: Prompt, origin: Origin, source: Sighting, value: Scalar
+) -> Iterator[Rival]:
     """A plain word has no form to tell its rivals by. They are the argument's other values that stand in an unsent message."""
     key, needle = key_of(origin.path), Needle(value)
     unsent = [each for each in prompt.unsent if source.cause != "input" or not prompt.turn.is_older(each, source)]
-    for other in dict.fromkeys(_other_choices(prompt, key)) if key and unsent and number_of(value) is None else ():
+    for other in (
+        dict.fromkeys(chain(_other_choices(prompt, key), sorted(choices(source.key))))
+        if unsent and number_of(value) is None
+        else ()
+    ):
         message = next((each for each in unsent if Needle(other).span_in(each.value)), None)
         if message and not (needle.equals(other) or needle.span_in(message.value) or prompt.holds(other)):
-            yield Rival(other, message, value, was_sent=False, is_sure=source.cause != "data")
+            yield Rival(
+                other,
+                message,
+                value,
+                was_sent=False,
+                is_sure=source.cause != "data" or not _was_used(prompt.turn, other),
+            )
 
 
-def rival_of(prompt: Prompt, origin: Origin) -> Rival | None:
+def rival_of(prompt: Prompt, origin: Origin, choices: Choices) -> Rival | None:
     """The weightiest: one that the model was not sent, and that was meant to replace the value."""
     rivals = [
         rival
         for source, value in sources_of(origin)
         if not isinstance(value, bool)
-        for find in (_rivals_said, _rivals_read, _rivals_in_words)
+        for find in (_rivals_said, _rivals_read, partial(_rivals_in_words, choices))
         for rival in islice(find(prompt, origin, source, value), 10)
     ]
     return min(rivals, key=lambda rival: (rival.was_sent, not rival.is_sure), default=None)
@@ -181,15 +200,24 @@ def _unsent_that_could_matter(prompt: Prompt, origin: Origin) -> Iterator[Suspec
         yield suspect_unsent(prompt, newer, Weight.DOUBTFUL if is_from_a_tool else Weight.LIKELY)
 
 
-def suspects_in_context(turn: History, origin: Origin, call: Call | None) -> Iterator[Suspect]:
+def suspects_in_context(turn: History, origin: Origin, call: Call | None, choices: Choices) -> Iterator[Suspect]:
     """For a wrong value that a model chose: it lacked a better one, or it had one and passed it over."""
     if origin.is_altered or (model := model_behind(turn, origin, call)) is None:
         return
-    rival = rival_of(prompt := Prompt(*model), origin)
+    rival = rival_of(prompt := Prompt(*model), origin, choices)
     if rival and not rival.was_sent:
         weight = Weight.CONTRAST if rival.is_sure else Weight.DOUBTFUL
         step, reason = prompt.step, rival_in_words(prompt, rival)
-        yield Suspect(prompt.turn, step.start.id, step.number, "context", reason, weight, shown=rival.is_sure)
+        yield Suspect(
+            prompt.turn,
+            step.start.id,
+            step.number,
+            "context",
+            reason,
+            weight,
+            shown=rival.is_sure,
+            choices=choices(origin.first.key),
+        )
         return
     if rival and rival.is_sure and call and rival.sighting.cause == "input":
         reason = (

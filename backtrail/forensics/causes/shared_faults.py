@@ -55,7 +55,8 @@ class SuppliedValue(Exposure):
         """`call` was given the value. With none, the run answered its caller with it."""
         self._origin, self._name, self._needle = origin, call and call.name, Needle(origin.value)
         what = f"the {key_of(origin.path) or 'value'} of {self._name or f'the answer of {turn.agent}'}"
-        self.title = f"the same release, in which the {origin.cause} itself supplied {what}"
+        supplier = "instructions" if origin.cause == "release" else f"{origin.cause} itself"
+        self.title = f"the same release, in which the {supplier} supplied {what}"
         self.reach = Reach(release=turn.release)
 
     def _judge(self, turn: History, origin: Origin, call: Call | None) -> Verdict | None:
@@ -65,6 +66,8 @@ class SuppliedValue(Exposure):
         is_the_argument, is_supplied = key_of(origin.path) == key_of(own.path), origin.cause == own.cause
         is_equal, both_altered = self._needle.equals(origin.value), None not in (origin.instead_of, own.instead_of)
         same_sum = bool(origin.working and own.working and origin.working.template == own.working.template)
+        if is_equal and origin.cause == "release" and not origin.is_sure:
+            return Verdict(Reason.VALUE_AMBIGUOUS, f"{words}, and may be right here")
         if is_the_argument and is_supplied and (both_altered or is_equal or same_sum):
             return Verdict(Reason.RESTS_ON_FAULT, words)
         if is_equal and (is_supplied or not origin.is_sure):
@@ -142,7 +145,9 @@ class StoredValues(Exposure):
 class LostContext(Exposure):
     """The agent's code does not send the model all that a session knows."""
 
-    def __init__(self, turn: History) -> None:
+    def __init__(self, turn: History, choices: Collection[str]) -> None:
+        """`choices` are the values of the word that was complained of, if it was one."""
+        self._choices = choices
         self.title = f"a model call of {turn.agent} that was not sent all that its session knew"
         self.reach, self._prompt = Reach(agent=turn.agent), lru_cache(maxsize=8)(self._prompt_at)
 
@@ -152,7 +157,8 @@ class LostContext(Exposure):
 
     def _unsent_rival(self, turn: History, origin: Origin, call: Call | None) -> Rival | None:
         model = model_behind(turn, origin, call) if turn.agent == self.reach.agent else None
-        rival = rival_of(self._prompt(model[0], model[1].number), origin) if model else None
+        choices = self._choices if origin.value in self._choices else ()
+        rival = rival_of(self._prompt(model[0], model[1].number), origin, lambda _: choices) if model else None
         return rival if rival and not rival.was_sent else None
 
     def encounters_in(self, history: History) -> list[Encounter]:

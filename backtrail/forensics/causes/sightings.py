@@ -58,6 +58,8 @@ def operands_in(sighting: Sighting) -> Iterator[Operand]:
     """The amounts there that somebody gave, and from which another could be worked out."""
     if sighting.cause not in ("input", "data", "release") or sighting.is_a_name or sighting.key in _NO_AMOUNTS:
         return
+    if "usage" in sighting.path and any(isinstance(part, int) for part in sighting.path):  # a saved message's tokens
+        return
     text = str(sighting.value)
     if (number := number_of(sighting.value)) is not None:
         is_percentage = text.endswith("%") or bool(_PERCENT_KEY.search(sighting.key) and 0 < number <= 100)

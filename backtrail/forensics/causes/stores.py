@@ -13,7 +13,7 @@ from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_distinctive, number_of
 from backtrail.forensics.causes.origins import origins_of_value, trace
-from backtrail.forensics.causes.sightings import Sighting
+from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.schemas.bodies import ASSUMED, BOUNDARY_ROLES
 from backtrail.schemas.loose_json import members, text_of
 
@@ -112,9 +112,24 @@ def _is_another_of(key: str, others: Collection[str]) -> bool:
     return is_an_id and any(kind_of(other) == kind_of(key) for other in others if " " not in other)
 
 
+def _access_that_gave(turn: History, read: Call, value: Scalar) -> Access | None:
+    """Of the calls inside a read, only those that returned the value. None if the tool's own code must have made it."""
+    inner, whole = turn.calls_within(read), access_of(turn, read, of_a_write=False)
+    if not inner or any(each.result is None or each.step.role == "file" for each in inner):
+        return whole
+    giving = [access_of(turn, each, of_a_write=False) for each in inner if Needle(value).is_in(each.result)]
+    if not giving:
+        return None
+    return Access(
+        frozenset().union(*(each.places for each in giving)), frozenset().union(*(each.keys for each in giving))
+    )
+
+
 def was_read_from(write: Write, turn: History, read: Call) -> bool | None:
     """For a read whose result holds the written value. None if it may as well have come from elsewhere."""
-    ours, theirs = access_of(turn, read, of_a_write=False), write.access
+    ours, theirs = _access_that_gave(turn, read, write.value), write.access
+    if ours is None:
+        return False
     are_known = bool(ours.places and theirs.places)
     if write.began_us > (read.step.end or read.step.start).time_us or (are_known and not ours.places & theirs.places):
         return False
@@ -134,6 +149,17 @@ def was_read_from(write: Write, turn: History, read: Call) -> bool | None:
     shares_a_key = any(len(key) > 2 for key in keys & theirs.keys)
     is_unique = number_of(write.value) is None or not keys
     return True if is_the_same_item or shares_a_key or (are_known and is_unique) else None
+
+
+def value_set_for(field: Sighting, turn: History, read: Call, writer: History, write: Call) -> Scalar | None:
+    """What a side effect gave under the name of a field in the read's result, if it was about the item that was read."""
+    about = {folded(str(value)) for _, value in leaves(read.arguments)}
+    ours, theirs = access_of(turn, read, of_a_write=False), access_of(writer, write, of_a_write=True)
+    is_the_same_item = (
+        bool(about) and about <= theirs.keys and not (ours.places and theirs.places and not ours.places & theirs.places)
+    )
+    given = [value for path, value in leaves(write.arguments) if key_of(path) == field.key != ""]
+    return given[0] if is_the_same_item and len(given) == 1 else None
 
 
 def only_passes_on(

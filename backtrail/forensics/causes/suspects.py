@@ -4,7 +4,7 @@ A suspect is a guess unless it is `shown`: then a chain of evidence leads from w
 A suspect's weight only orders it among the others, and is no probability.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -75,6 +75,10 @@ class Suspect:
     use: Use | None = None  # the one nearest to the suspect
     effect: Call | None = None  # of an omission, the side effect that was made without the call
     change: Change | None = None  # of a release, what its instructions lack and add
+    since_us: int = 0  # of stale data, when it became wrong
+    choices: Collection[
+        str
+    ] = ()  # of a word that the model used in place of one that it was not sent, its possible values
 
     @classmethod
     def at(cls, history: History, sighting: Sighting, reason: str, weight: Weight, **more: Any) -> "Suspect":

@@ -22,6 +22,7 @@ _MAX_VALUES: Final = 300  # of one result
 _MIN_SESSIONS: Final = 3  # for what is usual of a tool's answers
 _DOCUMENT_WORDS: Final = 4
 _MAX_STATES: Final = 2  # of a field such as a status; with more, one that is new is no surprise
+_MAX_CHOICES: Final = 30
 _AGREEING: Final = 0.6
 _NEARLY_ALL: Final = 0.8
 _VARIES_BY_ITSELF: Final = re.compile(
@@ -122,6 +123,17 @@ class Usual:
         self._sessions, self.are_good = sessions, are_good
         self._kind = "good run" if are_good else "earlier run"
 
+    def texts_under(self, key: str) -> set[str]:
+        """The short texts that a field of this name held in the sessions' results, if they are few enough to be choices."""
+        texts = {
+            text for each in self._sessions for (_, name), held in each.texts.items() if name == key for text in held
+        }
+        return (
+            texts
+            if len(texts) <= _MAX_CHOICES and all(len(text.split()) < _DOCUMENT_WORDS for text in texts)
+            else set()
+        )
+
     def _answers(self, turn: History, read: Call, path: Path, own: Needle) -> Answers | None:
         for question in _questions_of(read):
             given = [
@@ -155,7 +167,7 @@ class Usual:
         if found and len(found.same) >= _AGREEING * found.sessions:
             runs = f"{counted(len(found.same), self._kind)}, such as {found.same[0].run_id[:12]},"
             said = replace(suspect, reason=f"{suspect.reason} But {runs} got the same.")
-            return said.as_a_guess(Weight.DOUBTFUL) if self.are_good else suspect
+            return said.as_a_guess(Weight.DOUBTFUL) if self.are_good or not suspect.shown else suspect
         why = "Good runs got various answers to that request." if found else "No good run made the same request."
         return replace(suspect.as_a_guess(), reason=f"{suspect.reason} {why}") if self.are_good else suspect
 

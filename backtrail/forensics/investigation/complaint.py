@@ -39,7 +39,7 @@ def diagnose_stored(finder: Finder, history: History, findings: Sequence[Finding
         value=complaint.value,
         good=() if complaint.good is None else good_runs(finder, history, complaint.good),
         others=partial(other_runs, finder, history),
-        find_writer=Writers(finder),
+        store=Writers(finder),
     )
 
 

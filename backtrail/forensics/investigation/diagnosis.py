@@ -8,9 +8,9 @@ from backtrail.errors import InputError
 from backtrail.evidence.steps import Step
 from backtrail.forensics.causes.absences import edits_in, never_called, omissions, suspect_release
 from backtrail.forensics.causes.by_signs import odd_values, suspects_for_call, suspects_in_run
-from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value
+from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value, swallowed_failures
 from backtrail.forensics.causes.calls import Call
-from backtrail.forensics.causes.chains import FindWriter, Tracer, no_writer
+from backtrail.forensics.causes.chains import NO_STORE, Store, Tracer
 from backtrail.forensics.causes.contrast import nearest, other_effects
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.knowledge import Known
@@ -18,6 +18,7 @@ from backtrail.forensics.causes.lost_context import Prompt, suspect_unsent
 from backtrail.forensics.causes.matching import Needle
 from backtrail.forensics.causes.origins import Origin, origins_in_a_request, origins_of, trace, values_of
 from backtrail.forensics.causes.sightings import key_of
+from backtrail.forensics.causes.stores import is_bookkeeping
 from backtrail.forensics.causes.suspects import Suspect, Weight, ranked
 from backtrail.forensics.causes.usual import Profile, Usual, is_a_change
 from backtrail.forensics.causes.wording import run_in_words
@@ -116,6 +117,9 @@ def _for_a_value(history: History, step: Step | None, value: str, tracer: Tracer
     if any(suspect.source and suspect.source.is_sure for suspect in found):
         # The value has a source, so a failure that merely came before it is beside the point.
         hidden = [suspect.as_a_guess(Weight.DOUBTFUL) for suspect in hidden]
+    # A default such as 0 leaves no trace in a sum, so it is looked for in every run through which a model passed the value.
+    passed = {each.run_id: each.turn for each in found if any(step.kind == "model" for step in each.turn.steps)}
+    hidden += [each for run in passed.values() for each in swallowed_failures(run, Weight.LIKELY)]
     effect = call.step.number if call and call.is_effect and turn is history else None
     return [replace(suspect, effect_step=effect) for suspect in (*found, *hidden)]
 
@@ -123,7 +127,11 @@ def _for_a_value(history: History, step: Step | None, value: str, tracer: Tracer
 def _behind_the_effects(history: History, step: Step | None, tracer: Tracer) -> Iterator[Suspect]:
     """What speaks against the values of the session's latest side effects. Nobody said that they are wrong, so all are guesses."""
     own = history.call_at.get(step.number) if step else None
-    effects = [pair for pair in history.calls_so_far() if is_a_change(pair[1])] if step is None else []
+    effects = (
+        [pair for pair in history.calls_so_far() if is_a_change(pair[1]) and not is_bookkeeping(*pair)]
+        if step is None
+        else []
+    )
     for turn, call in [(history, own)] if own else reversed(effects[-_MAX_EFFECTS:]):
         for origin in origins_of(turn, call.step)[:_MAX_VALUES]:
             signs = (each for each in tracer.suspects(turn, [origin], call) if each.weight >= Weight.LIKELY)
@@ -172,8 +180,14 @@ def _absent(
     for edit in edits:
         if chain is not None:
             on_the_way = [each for each in chain if each.turn.agent == edit.turn.agent]
-            has_judged = any(each.cause == "model" and each.weight >= Weight.DOUBTFUL for each in on_the_way)
+            has_judged = any(
+                each.cause in ("model", "release") and each.weight >= Weight.DOUBTFUL for each in on_the_way
+            )
             is_related = edit.is_since and (has_judged or (edit.is_new and bool(edit.change.about(along))))
+            if any(
+                each.cause == "release" and each.source and edit.change.adds(each.source.value) for each in on_the_way
+            ):
+                is_related = False  # the chain itself ends in the new words
             weight = Weight.LIKELY if is_related else Weight.DOUBTFUL
             weight = weight if edit.change and on_the_way else Weight.PASSED_ON
         elif edit.change:
@@ -234,11 +248,11 @@ def diagnose(
     value: str | None = None,
     good: Sequence[Profile] = (),
     others: Callable[[], Sequence[Profile]] = tuple,
-    find_writer: FindWriter = no_writer,
+    store: Store = NO_STORE,
 ) -> Diagnosis:
     """Diagnoses a run from observations alone. With no `good` runs, `others` gives runs whose worth is not known."""
     sessions, peers = good or others(), list[Profile]()
-    tracer = Tracer(find_writer, Usual(sessions, are_good=bool(good)))
+    tracer = Tracer(store, Usual(sessions, are_good=bool(good)))
     if value is not None:
         suspects = _for_a_value(history, step, value, tracer)
     else:

@@ -1,16 +1,29 @@
 """Finds, through the search index, the side effect of another session that stored a value which a run then read."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Final
 
 from backtrail.errors import ServiceError
-from backtrail.evidence.contents import Scalar
+from backtrail.evidence.contents import Scalar, leaves
 from backtrail.evidence.phrases import is_searchable
 from backtrail.forensics.causes.calls import Call
+from backtrail.forensics.causes.chains import Store
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_distinctive
-from backtrail.forensics.causes.stores import access_of, may_write, only_passes_on, was_read_from, write_of, written_by
+from backtrail.forensics.causes.origins import origins_of_value
+from backtrail.forensics.causes.sightings import Sighting
+from backtrail.forensics.causes.stores import (
+    access_of,
+    may_write,
+    only_passes_on,
+    value_set_for,
+    was_read_from,
+    write_of,
+    written_by,
+)
+from backtrail.forensics.causes.usual import is_a_change
 from backtrail.forensics.investigation.context import graphs_of, history_with_earlier_turns
 from backtrail.forensics.search.finder import Finder, key_of
 from backtrail.schemas.keys import StreamKey
@@ -19,19 +32,21 @@ _MAX_SEARCHES: Final = 12  # for one diagnosis
 _MAX_LISTED: Final = 20_000
 _MAX_READ: Final = 60  # of the newest runs that hold the value, and again of the oldest
 _MAX_TRIED: Final = 8  # writers whose sessions are read
+_MAX_TERMS: Final = 5
 _MAX_TERM_CHARS: Final = 200
 
 Found = tuple[History, Call, bool]
 
 
-class Writers:
-    """A `FindWriter` for one diagnosis."""
+class Writers(Store):
+    """For one diagnosis, which may make only so many searches."""
 
     def __init__(self, finder: Finder) -> None:
         self._finder = finder
         self._found: dict[tuple[str, int, Scalar], Found | None] = {}
+        self._overwrites: dict[tuple[str, int, str], tuple[History, Call, Scalar] | None] = {}
 
-    def __call__(self, turn: History, read: Call, value: Scalar) -> Found | None:
+    def writer_of(self, turn: History, read: Call, value: Scalar) -> Found | None:
         slot = (turn.run_id, read.step.number, value)
         if slot not in self._found and len(self._found) < _MAX_SEARCHES:
             try:
@@ -39,6 +54,40 @@ class Writers:
             except ServiceError:
                 self._found[slot] = None
         return self._found.get(slot)
+
+    def overwriter_of(self, turn: History, read: Call, field: Sighting) -> tuple[History, Call, Scalar] | None:
+        slot = (turn.run_id, read.step.number, field.key)
+        if slot not in self._overwrites and len(self._overwrites) < _MAX_SEARCHES:
+            self._overwrites[slot] = None
+            with suppress(ServiceError):
+                last = next(self._sets_of(turn, read, field), None)
+                self._overwrites[slot] = last if last and not Needle(last[2]).equals(field.value) else None
+        return self._overwrites.get(slot)
+
+    def _sets_of(self, turn: History, read: Call, field: Sighting) -> Iterator[tuple[History, Call, Scalar]]:
+        """The latest first. A side effect that merely used what the same tool had answered did not set the field."""
+        about = [str(value)[:_MAX_TERM_CHARS] for _, value in islice(leaves(read.arguments), _MAX_TERMS)]
+        terms = list(filter(is_searchable, about)) if is_searchable(field.key) else []
+        rows = self._finder.candidates([*terms, field.key], until_us=read.step.start.time_us) if terms else ()
+        for graph in graphs_of(
+            self._finder, [key_of(row) for row in islice(rows, 2 * _MAX_READ) if row["run_id"] != turn.run_id]
+        ):
+            writer = History(graph)
+            writer.put_in_question(None)
+            for write in (
+                call
+                for call in reversed(writer.calls)
+                if is_a_change(call) and call.step.start.time_us < read.step.start.time_us
+            ):
+                value = value_set_for(field, turn, read, writer, write)
+                if value is not None and not self._had_it_from_a_read(writer, write, value):
+                    yield writer, write, value
+
+    def _had_it_from_a_read(self, alone: History, write: Call, value: Scalar) -> bool:
+        """Or worked it out from one: such a value is a result of the run's own work, as an order's total is."""
+        writer = history_with_earlier_turns(self._finder, alone.graph)
+        origins = origins_of_value(writer, writer.call_at[write.step.number], Needle(value))
+        return any(source.cause == "data" for origin in origins for source in origin.sources)
 
     def _holders(self, turn: History, read: Call, value: Scalar) -> Sequence[StreamKey]:
         """Newest first. Where a value is read often, its writer is among the oldest."""
