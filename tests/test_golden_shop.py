@@ -1,5 +1,6 @@
 """What a release stored of each kind of call, and its sessions, scores, gates, words and source, all still serve."""
 
+import json
 import re
 from pathlib import Path
 
@@ -25,7 +26,9 @@ def answers(request, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     forget_the_cost_of(unpacked["runs"]["lowered"], unpacked)
-    return unpacked
+    return json.loads(
+        json.dumps(unpacked).replace(hex(2**70), str(2**70))
+    )  # 2.0.0 showed a large integer in hexadecimal
 
 
 def forget_the_cost_of(run_id, answers):

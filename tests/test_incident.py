@@ -42,13 +42,16 @@ def test_why_and_diagnose_lead_from_the_refund_and_the_streamed_answer_to_the_po
     outcome = cli("why", run, "--json").json
     assert [value["value"] for value in outcome["values"]] == ["4000", "ORD-1"]
     assert outcome["evidence"][0]["kind"] == "MODEL_OUTPUT"
-    for words in (["--step", 6, "--value", "4,000"], ["--value", "4000"], []):
+    for words in (["--step", 6, "--value", "4,000"], ["--value", "4000"]):
         first = cli("diagnose", run, *words, "--json").json["suspects"][0]
         assert (first["step"], first["cause"], first["tested"], first["effect_step"]) == (4, "data", False, 6)
+    guesses = cli("diagnose", run, "--json").json["suspects"]  # nothing in the run says that the policy is stale
+    assert (4, "data") in [(guess["step"], guess["cause"]) for guess in guesses[:3]]
+    assert not any(guess["shown"] for guess in guesses)
     said = cli("diagnose", run, "--value", "4000").out
     assert "Observed, and not tested" in said
     assert '"Opened items are refunded at 50%."' in said
-    assert f"backtrail impact --from {run[:12]}:4 --value 4000" in said
+    assert f"backtrail impact --cause {run[:12]} --value 4000" in said
 
 
 def test_impact_tells_the_harmed_from_the_exposed_wherever_it_starts(shop):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Final
 
 from backtrail.evidence.contents import Path, Scalar, leaves, spelled
@@ -105,6 +105,15 @@ def _likeliest(matches: Sequence[Sighting], needle: Needle, key: str) -> Sightin
     return max(matches, key=merit)
 
 
+def _as_read_again(known: Known, first: Sighting, here: Sighting) -> Sighting:
+    """If this turn asked the same tool and got the same value, it did not need the earlier turn's answer."""
+    if first.cause != "data" or first.run_id == here.run_id:
+        return first
+    own = takewhile(lambda sighting: sighting.run_id == here.run_id, reversed(known))
+    place = (first.event.body.name, first.path, first.value)
+    return next((each for each in own if (each.event.body.name, each.path, each.value) == place), first)
+
+
 def trace(known: Known, here: Sighting, call: Call | None = None) -> Origin:
     """`here` is the value where it is being asked about, and `known` all that came before."""
     needle = Needle(here.value)
@@ -119,10 +128,17 @@ def trace(known: Known, here: Sighting, call: Call | None = None) -> Origin:
         is_sure or needle.equals(first.value) or first.cause == "input"
     )
     if needle.number is None or is_given:
-        return Origin(here.path, here.value, first, is_sure)
+        return Origin(here.path, here.value, _as_read_again(known, first, here), is_sure)
     made_at = next((at for at in places if known[at].cause in ("model", "code")), len(known))
     if working := working_of(needle.number, known.until(made_at)):
-        return Origin(here.path, here.value, known[made_at] if made_at < len(known) else here, working=working)
+        made = known[made_at] if made_at < len(known) else here
+        if made.cause == "code" or made.run_id == here.run_id:  # a model may be repeating what it said before
+            again = tuple(
+                each._replace(sighting=_as_read_again(known, each.sighting, here)) for each in working.operands
+            )
+            made = here if again != working.operands and made.run_id != here.run_id else made
+            working = working._replace(operands=again)
+        return Origin(here.path, here.value, made, working=working)
     return Origin(here.path, here.value, first, is_sure)
 
 

@@ -135,11 +135,11 @@ def _read_for_the_user(name: str, how: Any, caller: FrameType | None, real: Any,
     if not (scope and caller and party_of(caller) is Party.LIBRARY):
         return real(*args, **kwargs)
     through = partial(_read_by_library, scope, caller)
-    if not (
-        name.removeprefix("time.") in _CLOCKS
-        and is_the_applications(caller)
-        and "library_reads" in process.integrations
-    ):
+    is_a_clock = name.removeprefix("time.") in _CLOCKS
+    is_the_applications_clock = is_a_clock and is_the_applications(caller)
+    if is_a_clock and name not in _IDS and not is_the_applications_clock:
+        return real(*args, **kwargs)  # a library's running clock, whose readings a replay could not repeat in number
+    if not (is_the_applications_clock and "library_reads" in process.integrations):
         return how(through, name, real, *args, **kwargs)
     fresh: list[Any] = []
 
