@@ -8,6 +8,8 @@ from backtrail.common.relayed_variables import restore_relayed_variables as _res
 if TYPE_CHECKING:
     from backtrail.client import Client
     from backtrail.errors import BacktrailError, RecordingError
+    from backtrail.forensics.evaluating.definition import evaluator
+    from backtrail.forensics.evaluating.judges import judge
     from backtrail.producers.api.agents import agent, current_run_id, handoff, is_replaying, label, resume, run
     from backtrail.producers.api.branches import attempt, branch
     from backtrail.producers.api.knowledge import Document, MemoryItem, memory, remembered, retriever
@@ -35,13 +37,15 @@ __version__ = "3.0.0"
 __all__ = [
     "Alias", "BacktrailError", "BrowserState", "Client", "DataState", "DevOpsState", "Document", "MemoryItem",
     "RecordingError", "Ref", "Release", "agent", "attempt", "branch", "candidate", "claim", "conclude",
-    "current_run_id", "decide", "flush", "handoff", "infer", "is_replaying", "label", "memory", "observe", "policy",
-    "remembered", "resume", "retriever", "run", "score", "snapshot", "tool", "verdict", "verifier",
+    "current_run_id", "decide", "evaluator", "flush", "handoff", "infer", "is_replaying", "judge", "label", "memory",
+    "observe", "policy", "remembered", "resume", "retriever", "run", "score", "snapshot", "tool", "verdict", "verifier",
 ]  # fmt: skip
 
 _HOMES = {
     "client": "Client",
     "errors": "BacktrailError RecordingError",
+    "forensics.evaluating.definition": "evaluator",
+    "forensics.evaluating.judges": "judge",
     "producers.api.agents": "agent current_run_id handoff is_replaying label resume run",
     "producers.api.branches": "attempt branch",
     "producers.api.knowledge": "Document MemoryItem memory remembered retriever",

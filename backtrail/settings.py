@@ -4,6 +4,7 @@ import getpass
 import importlib
 import json
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Mapping
@@ -12,7 +13,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
 from backtrail.errors import InputError, LoadError
 from backtrail.schemas.keys import NAME_PATTERN
@@ -32,6 +42,7 @@ Tier = Annotated[int, Field(ge=0, le=3)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/]"), AfterValidator(_well_formed)]
 Dollars = Annotated[float, Field(ge=0, le=1e9)]
 Role = Literal["metadata", "payloads", "ingest", "scores"]
+_UNITS_OF_TIME = {1: "s|secs?|seconds?", 60: "m|mins?|minutes?", 3600: "h|hrs?|hours?", 24 * 3600: "d|days?"}
 
 
 class _Section(BaseModel):
@@ -81,6 +92,23 @@ class Price(_Section):
         if self.input is None and (has_rates or not (self.sold_by or self.free)):
             raise ValueError("a price needs `input`, unless it gives only `sold_by` or `free`")
         return self
+
+
+def _as_seconds(given: object) -> object:
+    if isinstance(given, str) and (found := re.fullmatch(r"(\d+\.?\d*) ?([a-z]+)", given.strip().lower())):
+        for seconds, spellings in _UNITS_OF_TIME.items():
+            if re.fullmatch(spellings, found[2]):
+                return float(found[1]) * seconds
+        raise ValueError('it is a number of seconds, or a time such as "30s", "5m", "1h" or "1d"')
+    return given
+
+
+class Monitor(_Section):
+    """`watch` raises an alert for each row that the query returns, and resolves it when the row goes."""
+
+    name: str = Field(min_length=1, max_length=100, pattern=r"^\S([^\x00-\x1f]*\S)?$")
+    sql: str = Field(min_length=1)
+    every: Annotated[float, BeforeValidator(_as_seconds), Field(ge=1, le=24 * 3600)] = 60
 
 
 class Token(_Section):
@@ -141,12 +169,23 @@ class Settings(_Section):
     archive_after_s: float = Field(300, gt=0)
     session_timeout_s: float = Field(30, gt=0)
 
+    evaluators: tuple[str, ...] = ()
+    built_in_evaluators: bool = True
+    monitors: tuple[Monitor, ...] = ()
+    drift_every_s: float = Field(300, ge=0)
+
     alerts: tuple[Route, ...] = ()
     alert_interval_s: float = Field(300, ge=0)
     console_url: Url | None = None
     console_hosts: tuple[str, ...] = ()
     tokens: tuple[Token, ...] = ()
     retention: tuple[RetentionRule, ...] = ()
+
+    @model_validator(mode="after")
+    def _has_distinct_monitors(self) -> "Settings":
+        if len({monitor.name for monitor in self.monitors}) < len(self.monitors):
+            raise ValueError("two monitors have the same name")
+        return self
 
     @property
     def keys_folder(self) -> Path:

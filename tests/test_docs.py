@@ -44,17 +44,16 @@ def follow(page, *, patience_s=0):
     exports = "export COLUMNS=160; "
     for command, shown in steps_of(page):
         status, deadline = int((re.findall(r"# exits (\d)", command) or [0])[0]), time.monotonic() + patience_s
+        name = command.split()[1].partition("=")[0] if command.startswith("export ") else ""
+        reported = f'; printf %s "${name}"' if name else ""
         while True:
-            done = subprocess.run(exports + command, shell=True, capture_output=True, text=True)
+            done = subprocess.run(exports + command + reported, shell=True, capture_output=True, text=True)
             if done.returncode == status or time.monotonic() > deadline:
                 break
         assert done.returncode == status, (command, done.stdout, done.stderr)
         unseen = set(without_what_varies(shown)) - set(without_what_varies(done.stdout + done.stderr))
         assert not unseen, (command, done.stdout)
-        if command.startswith("export "):
-            name = command.split()[1].partition("=")[0]
-            value = subprocess.run(f'{command}; printf %s "${name}"', shell=True, capture_output=True, text=True).stdout
-            exports += f"{name}={shlex.quote(value)}; "
+        exports += f"{name}={shlex.quote(done.stdout)}; " if name else ""
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,9 @@ def say_harm(title: str, runs: Sequence[Row], shown: int = _MAX_SHOWN) -> None:
         _say_some([*where, "REASON", "BECAUSE"], unknown, shown)
     if counts.cleared:
         cleared = [run for run in runs if run["harmed"] is False]
-        names = list(dict.fromkeys(clipped(run["session"], 24) or run["run_id"][:12] for run in cleared))
+        in_doubt = {"", *(run["session"] for run in runs if run["harmed"] is None)}
+        named = (run["run_id"][:12] if run["session"] in in_doubt else clipped(run["session"], 24) for run in cleared)
+        names = list(dict.fromkeys(named))
         listed = ", ".join(names[:_MAX_NAMED]) + ", and more" * (len(names) > _MAX_NAMED)
         say_wrapped(
             f"Read and cleared: {counted(counts.cleared, 'run')}" + ("." if counts.harmed else f", of {listed}."), ""

@@ -20,10 +20,12 @@ _KEY = {
     "type": Path,
     "help": "trust only this public key; may be repeated",
 }
+_LISTEN = {"metavar": "[HOST:]PORT", "help": "serve /metrics, /healthz and /readyz here"}
 _BY_JOB = {
     "Record": "demo record import",
     "Find a run": "runs search show score serve",
     "Investigate": "why diagnose impact diff verify export",
+    "Learn of a fault early": "drift evaluate watch",
     "Prove a fix": "replay gate release",
     "Query the fleet": "sql report",
     "Run a fleet": "init doctor process alerts ship dead-letters seal rebuild",
@@ -40,6 +42,8 @@ _EXAMPLES = {
     "impact": ["impact --cause latest --step 6 --value 5240", "impact --from latest:4 --csv undo.csv"],
     "replay": ["replay latest -- python agent.py", "replay latest --agent shop:support --rerun find_policy"],
     "gate": ["gate --where \"agent = 'support'\" --agent shop:support --rerun find_policy"],
+    "drift": ["drift --agent support --since 3d"],
+    "evaluate": ["evaluate checks:is_polite --where \"agent = 'support'\" --against thumbs", "evaluate no_loop"],
     "sql": ['sql "SELECT agent, count() FROM runs GROUP BY agent"'],
     "completion": ["completion bash >> ~/.bashrc"],
 }
@@ -119,6 +123,7 @@ def build_parser() -> argparse.ArgumentParser:
         _finding,
         _reading,
         _investigating,
+        _watching,
         _replaying,
         _gating,
         _querying,
@@ -303,6 +308,26 @@ def _investigating(commands: _Commands) -> None:
     flag("--csv", metavar="FILE", nargs="?", const="-", help="with --from or --cause: list the side effects to undo")
 
 
+def _watching(commands: _Commands) -> None:
+    flag = commands.add("drift", "watching:drift", "list what has changed in how the agents behave")
+    flag("--agent", metavar="NAME", default="", help="only the agent with this name")
+    flag("--since", metavar="TIME", help="changes that began since then, such as 3d; default: the last 14 days of runs")
+    flag = commands.add("evaluate", "evaluating:evaluate", "try an evaluator on recorded runs", purpose=True)
+    flag("evaluator", metavar=_CODE, help="a function or a judge; or no_loop, no_invented_id or no_dropped_effect")
+    flag(
+        "--where", metavar="SQL", default="", help="the runs that meet this condition on the `runs` view; default: all"
+    )
+    flag("--limit", type=_count, metavar="N", help="only the newest N runs or sessions")
+    flag("--against", metavar="SCORE", default="", help="compare with people's score, such as thumbs or 'rating>=4'")
+    flag("--save", action="store_true", help="keep the results as scores")
+    flag = commands.add("watch", "watching:watch", "score runs as they end, and alert on drift and monitors")
+    flag(
+        "--once", action="store_true", help="score what waits, make each check, and exit; with 1 if an alert is firing"
+    )
+    flag("--since", metavar="TIME", help="go back to this time; default: where it stopped, or else the last 24 hours")
+    flag("--listen", **_LISTEN)
+
+
 def _gating(commands: _Commands) -> None:
     flag = commands.add(
         "gate", "gating:gate_command", "try new code on recorded runs, and list what it changes", purpose=True
@@ -398,10 +423,9 @@ def _fleet(commands: _Commands) -> None:
     )
     flag = commands.add("process", "operating:process", "run a worker, which checks, signs and stores runs")
     flag("--engine", choices=("faust", "confluent"), default="faust", help="default: faust; confluent takes less CPU")
-    listen = {"metavar": "[HOST:]PORT", "help": "serve /metrics, /healthz and /readyz here"}
-    flag("--listen", **listen)
+    flag("--listen", **_LISTEN)
     commands.add("alerts", "operating:alerts", "send violations to Alertmanager, Slack or a webhook")(
-        "--listen", **listen
+        "--listen", **_LISTEN
     )
     flag = commands.add(
         "dead-letters", "operating:dead_letters_command", "list the Kafka records that no worker could read"

@@ -12,6 +12,7 @@ from typing import Any, Final
 _CONTROLS: Final = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _OUR_SIGNS: Final = str.maketrans(dict.fromkeys("…·│├└─", " "))  # each is one column wide
 _MIN_LAST_COLUMN: Final = 48
+_PIPED_LINE_CHARS: Final = 2000
 _CODES: Final = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 SEVERITY_STYLES: Final = {"violation": "red", "incomplete": "yellow", "notice": "dim"}
 
@@ -61,6 +62,11 @@ def width_of(text: object) -> int:
 
 def columns() -> int:
     return shutil.get_terminal_size((120, 24)).columns
+
+
+def line_width() -> int:
+    """For a line of recorded text. The reader of a pipe cannot widen a window, so there little is cut."""
+    return columns() if sys.stdout.isatty() or "COLUMNS" in os.environ else _PIPED_LINE_CHARS
 
 
 def clipped(text: str, room: int) -> str:

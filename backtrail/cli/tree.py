@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from backtrail.cli.terminal import SEVERITY_STYLES, Styled, clipped, columns, joined, say, styled, width_of
+from backtrail.cli.terminal import SEVERITY_STYLES, Styled, clipped, joined, line_width, say, styled, width_of
 from backtrail.evidence.steps import steps_of
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.reports.explain import drawn, headline, nature, preview
@@ -118,13 +118,13 @@ class _Tree:
             events, indent, is_last = pending.pop()
             start, rest = self._stretch(events) if events[1:] else self._single(events[0])
             line = joined(styled(indent + ("└─" if is_last else "├─"), "dim"), *start)
-            say(line, styled(clipped(_on_one_line(rest), columns() - width_of(line) - 2), "dim"))
+            say(line, styled(clipped(_on_one_line(rest), line_width() - width_of(line) - 2), "dim"))
             if not events[1:]:
                 inner = indent + ("   " if is_last else "│  ") if len(indent) < 3 * _MAX_INDENT else indent
                 rows = self._rows_within(events[0].id, inner, self._ending_beside(events[0]))
                 margin = inner + ("│ " if rows else "  ")
                 for text, style in self._details(events[0]) if isinstance(events[0].body, ToolAction) else ():
-                    say(styled(margin, "dim"), styled(clipped(text, columns() - len(margin) - 2), style))
+                    say(styled(margin, "dim"), styled(clipped(text, line_width() - len(margin) - 2), style))
                 pending += rows[::-1]
         for row in self._linked.at(None):
             say(styled(_called(row), "blue"))

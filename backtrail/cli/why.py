@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from backtrail.cli.opening import Opened, deployed, open_run, reading_of
 from backtrail.cli.reading import say_heading
-from backtrail.cli.terminal import clipped, columns, joined, say, say_findings, say_json, say_table, styled, width_of
+from backtrail.cli.terminal import clipped, joined, line_width, say, say_findings, say_json, say_table, styled, width_of
 from backtrail.cli.tree import NATURE_STYLES
 from backtrail.deployment.base import Deployment
 from backtrail.errors import EvidenceMissingError
@@ -112,7 +112,7 @@ def _say_supports(graph: Lineage, supports: Sequence[explain.Support]) -> None:
             styled(support.event.kind, NATURE_STYLES[explain.nature(support.event)]),
             explain.headline(support.event),
         )
-        say(line, styled(clipped(explain.preview(graph, support.event), columns() - width_of(line) - 2), "dim"))
+        say(line, styled(clipped(explain.preview(graph, support.event), line_width() - width_of(line) - 2), "dim"))
     more = f"; {len(supports) - len(shown)} more with --json" if len(supports) > len(shown) else ""
     legend = f"Numbers are steps back from the outcome; ? marks an inferred edge{more}."
     say(styled(legend if supports else "No evidence is linked to the outcome.", "dim"))
@@ -146,7 +146,7 @@ def _why_the_outcome(history: History, verified: Verification, as_json: bool) ->
     if graph.outcome is None:
         say("The run has no outcome to walk back from; `backtrail show` gives what it did.")
         return 3
-    preview = clipped(explain.preview(graph, graph.outcome), columns() - 50)
+    preview = clipped(explain.preview(graph, graph.outcome), line_width() - 50)
     say(styled("OUTCOME", "bold"), explain.headline(graph.outcome), styled(preview, "dim"))
     _say_origins(history, [origin for origin in origins if origin.is_sure][:_MAX_OUTCOME_VALUES])
     _say_supports(graph, supports)

@@ -61,8 +61,8 @@ class Deployment(ABC):
         """Make what has been recorded so far visible to this command, where that is this command's job."""
 
     @abstractmethod
-    def deliver(self) -> None:
-        """Send on the records that this command has spooled. What cannot be sent stays in the spool."""
+    def deliver(self) -> bool:
+        """Send on the records that this command has spooled. False if some could not be sent, and stay in the spool."""
 
     @abstractmethod
     def warehouse(self) -> AbstractContextManager[Warehouse]:

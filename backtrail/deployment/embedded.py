@@ -17,6 +17,7 @@ from backtrail.errors import BacktrailError
 from backtrail.queries.filters import Selection
 from backtrail.queries.local_runs import find_local_runs
 from backtrail.queries.runs import Summary
+from backtrail.queries.scoring import EndedRun
 from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 from backtrail.sinks.local_database import open_database
@@ -70,8 +71,9 @@ class Embedded(Deployment):
                 self.keyring.create_signing_key()
                 drain(self.settings, self.store, self.keyring.signer, index, advance)
 
-    def deliver(self) -> None:
+    def deliver(self) -> bool:
         """The next command drains them."""
+        return True
 
     def alert(self, alerts: Sequence[Mapping[str, Any]]) -> None:
         """There is no violations topic; findings are read with `verify` or SQL."""
@@ -92,6 +94,32 @@ class Embedded(Deployment):
             return []
         with self._index() as index:
             return find_local_runs(index, selection, limit)
+
+    def watched_up_to(self, evaluator: str, since_us: int, *, rewinds: bool) -> int:
+        """The row of the index at which an evaluator goes on. A run gets a new, later row each time that it changes."""
+        sql = """SELECT coalesce((SELECT min(rowid) FROM streams WHERE is_run = 1 AND (ended_us >= ? OR ended_us <= 0)),
+                                 (SELECT max(rowid) + 1 FROM streams), 0)"""
+        with self._index() as index, index:
+            at_since = index.execute(sql, (since_us,)).fetchone()[0]
+            index.execute("INSERT OR IGNORE INTO watched VALUES (?, ?)", (evaluator, at_since))
+            stored = index.execute("SELECT next_row FROM watched WHERE evaluator = ?", (evaluator,)).fetchone()[0]
+        return int(min(stored, at_since) if rewinds else stored)
+
+    def ended_runs_from(self, row: int, limit: int) -> tuple[list[EndedRun], int, int]:
+        """Some runs, the row that follows them, and how many more there are."""
+        ended = """FROM streams NOT INDEXED WHERE rowid >= ? AND is_run = 1 AND state != 'open'
+                   AND tenant = coalesce(?, tenant)"""
+        with self._index() as index:
+            sql = f"SELECT rowid, tenant, run_id, row {ended} ORDER BY rowid LIMIT ?"
+            rows = index.execute(sql, (row, self.settings.tenant, limit)).fetchall()
+            following = rows[-1][0] + 1 if rows else row
+            left = index.execute(f"SELECT count() {ended}", (following, self.settings.tenant)).fetchone()[0]
+        described = ((StreamKey(tenant, run_id), orjson.loads(fields)) for _, tenant, run_id, fields in rows)
+        return [EndedRun(key, run["events"]) for key, run in described if not run.get("erased")], following, left
+
+    def mark_watched(self, evaluator: str, row: int) -> None:
+        with self._index() as index, index:
+            index.execute("REPLACE INTO watched VALUES (?, ?)", (evaluator, row))
 
     def summaries(self) -> Iterator[Summary]:
         sql = "SELECT row FROM streams WHERE is_run = 1 AND tenant = coalesce(?, tenant)"

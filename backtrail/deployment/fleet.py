@@ -30,6 +30,7 @@ from backtrail.stream_processors.processor import Processor
 
 log = logging.getLogger("backtrail")
 _READING_TOPICS: Final = threading.Lock()  # a Kafka consumer serves one caller at a time, and the console has many
+_DELIVERING: Final = threading.Lock()  # or one thread would return while another was still sending its spool
 
 
 class Fleet(Deployment):
@@ -80,15 +81,22 @@ class Fleet(Deployment):
     def catch_up(self) -> None:
         """In a fleet the workers make runs visible, so a command has nothing to do."""
 
-    def deliver(self) -> None:
-        if not any(self.settings.spool_folder.glob("*.spool")):
-            return
-        try:
-            sender = Sender(self.settings, timeout_s=max(self.settings.flush_s, 1))
-            sender.partitions(topics_of(self.settings).events(self.settings.own_tenant), max(self.settings.flush_s, 1))
-            ship_orphans(self.settings, sender)
-        except ServiceError as error:
-            log.warning("this command's records stay in the spool until `backtrail ship`: %s", error)
+    @cached_property
+    def _sender(self) -> Sender:
+        return Sender(self.settings, timeout_s=max(self.settings.flush_s, 1))
+
+    def deliver(self) -> bool:
+        with _DELIVERING:
+            if not any(self.settings.spool_folder.glob("*.spool")):
+                return True
+            try:
+                topic = topics_of(self.settings).events(self.settings.own_tenant)
+                self._sender.partitions(topic, max(self.settings.flush_s, 1))
+                ship_orphans(self.settings, self._sender)
+            except ServiceError as error:
+                log.warning("this command's records stay in the spool until `backtrail ship`: %s", error)
+                return False
+        return True
 
     def alert(self, alerts: Sequence[Mapping[str, Any]]) -> None:
         self._outputs.alerts(alerts)

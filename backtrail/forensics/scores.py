@@ -14,8 +14,10 @@ from backtrail.evidence.steps import step_named
 from backtrail.producers.log.scores import write_score
 from backtrail.producers.log.spool import Spool
 from backtrail.schemas.bodies import Score
+from backtrail.schemas.events import Event
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import text_of
+from backtrail.schemas.unscored import Unscored
 
 NOTE: Final = "(note)"  # a score of this name is only its comment, and a later one does not replace it
 MAX_SCORES_READ: Final = 10_000  # of one run
@@ -27,6 +29,7 @@ class ScoreModel(BaseModel):
     author: str
     step: int | None
     time: str
+    flagged: bool  # by an evaluator
     comment: str | None  # None if there is none, it is no longer kept, or the reader may not see it
 
 
@@ -64,15 +67,26 @@ def add_score(
     return {**key._asdict(), "name": score.score, "value": score.value, "author": score.author, "step": score.step}
 
 
+def _precedence(given: tuple[Event[Score], Lineage]) -> tuple[bool, int, StreamKey]:
+    """As in the `scores` view."""
+    event, graph = given
+    return event.body.unscored == Unscored.SUPERSEDED, event.time_us, graph.key
+
+
 def scores_of(deployment: Deployment, key: StreamKey, *, with_comments: bool) -> list[ScoreModel]:
-    """Those that count: the latest of each name, author and step."""
+    """Those that count: the latest of each name, author and step, unless that has no value."""
     records = list(islice(deployment.store.keys(key.tenant, StreamKind.SCORE, key.run_id), MAX_SCORES_READ))
     graphs = [Lineage(stored.key, stored.events) for stored in deployment.store.load_each(records, lambda *_: True)]
     given = [(event, graph) for graph in graphs for event in graph.of(Score) if math.isfinite(event.body.value)]
-    latest = {}
-    for event, graph in sorted(given, key=lambda pair: (pair[0].time_us, pair[1].key)):
+    latest: dict[object, ScoreModel] = {}
+    for event, graph in sorted(given, key=_precedence):
         score, seconds = event.body, min(max(event.time_us / 1e6, 0), 9e9)
-        latest[graph.key if score.score == NOTE else (score.score.lower(), score.author, score.step)] = ScoreModel(
+        slot = graph.key if score.score == NOTE else (score.score.lower(), score.author, score.step)
+        if score.unscored:
+            latest.pop(slot, None)
+            continue
+        latest[slot] = ScoreModel(
+            flagged=score.flagged,
             name=score.score,
             value=score.value,
             author=score.author,

@@ -1,7 +1,7 @@
 """Prometheus metrics and health checks for a long-running process."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
@@ -12,6 +12,14 @@ from prometheus_client.registry import Collector
 from backtrail.errors import InputError
 
 
+class Labelled(NamedTuple):
+    name: str
+    text: str
+    label: str
+    values: Mapping[str, float]  # by the label's value
+    is_a_counter: bool = False
+
+
 class Reading(NamedTuple):
     """`problem` makes /readyz fail; `stuck` makes /healthz fail too, and asks for a restart."""
 
@@ -20,6 +28,7 @@ class Reading(NamedTuple):
     findings: dict[str, int]
     problem: str
     stuck: bool
+    labelled: Sequence[Labelled] = ()
 
 
 class _Readings(Collector):
@@ -30,10 +39,13 @@ class _Readings(Collector):
         reading = self._read()
         yield from (GaugeMetricFamily(f"backtrail_{n}", text, value) for n, (text, value) in reading.gauges.items())
         yield from (CounterMetricFamily(f"backtrail_{n}", text, value) for n, (text, value) in reading.counters.items())
-        findings = CounterMetricFamily("backtrail_findings", "Findings that paged", labels=["code"])
-        for code, count in reading.findings.items():
-            findings.add_metric([code], count)
-        yield findings
+        findings = Labelled("findings", "Findings that paged", "code", reading.findings, is_a_counter=True)
+        for each in (findings, *reading.labelled):
+            kind = CounterMetricFamily if each.is_a_counter else GaugeMetricFamily
+            family = kind(f"backtrail_{each.name}", each.text, labels=[each.label])
+            for label, value in each.values.items():
+                family.add_metric([label], value)
+            yield family
 
 
 def serve_monitoring(address: str, read: Callable[[], Reading]) -> None:

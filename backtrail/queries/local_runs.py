@@ -33,8 +33,8 @@ _FROM_THE_ROW: Final = ", ".join(
 )
 _OF_A_RUN_NOT_ERASED: Final = """NOT EXISTS (
     SELECT 1 FROM run_rows AS run WHERE run.run_id = record.run_id AND run.tenant = record.tenant AND run.erased)"""
-# Beside max(), SQLite takes a group's other columns from the row that has the maximum.
-_LATEST: Final = "max(printf('%020d', time_us) || record_id)"
+# Beside max() of this, SQLite takes a group's other columns from its latest row.
+_AGE: Final = "printf('%020d', time_us) || record_id"
 _VIEWS: Final = {
     "run_rows": f"""
         SELECT tenant, run_id, state, started_us, row, {_FROM_THE_ROW},
@@ -50,10 +50,12 @@ _VIEWS: Final = {
         WHERE received.run_id != sent.run_id""",
     "word_rows": "SELECT run_id, hashes AS words FROM words",
     "scores": f"""
-        SELECT tenant, run_id, name, value, {_LATEST} FROM main.scores AS record WHERE {_OF_A_RUN_NOT_ERASED}
-        GROUP BY tenant, run_id, lowerUTF8(name), author, step""",
+        SELECT * FROM (
+            SELECT tenant, run_id, name, value, unscored, max((unscored = 'superseded') || {_AGE})
+            FROM main.scores AS record WHERE {_OF_A_RUN_NOT_ERASED} GROUP BY tenant, run_id, lowerUTF8(name), author, step)
+        WHERE unscored = ''""",
     "_audits": f"""
-        SELECT tenant, run_id, findings, {_LATEST} FROM audits AS record WHERE {_OF_A_RUN_NOT_ERASED}
+        SELECT tenant, run_id, findings, max({_AGE}) FROM audits AS record WHERE {_OF_A_RUN_NOT_ERASED}
         GROUP BY tenant, run_id, scope""",
     "_findings": """
         SELECT tenant, run_id, json_extract(value, '$.code') AS code, json_extract(value, '$.severity') AS severity

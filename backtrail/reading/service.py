@@ -17,6 +17,7 @@ from backtrail.deployment.reader import NoMatchError
 from backtrail.errors import InputError, ServiceError
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import Verification, verify
+from backtrail.forensics.drift.finding import find_drift
 from backtrail.forensics.scores import ScoreModel, add_score, scores_of
 from backtrail.forensics.search.finder import Finder, Searched, key_of
 from backtrail.governance.releases import Stored, find_release, load_release, promotions, releases
@@ -33,6 +34,8 @@ from backtrail.settings import Role
 from backtrail.sinks.clickhouse.warehouse import Row
 
 if TYPE_CHECKING:
+    from backtrail.forensics.drift.changes import Drift
+    from backtrail.forensics.evaluating.history import Evaluation, Question
     from backtrail.forensics.reports.release_words import ChangedWords
     from backtrail.forensics.reports.replays import KeptReplay
 
@@ -226,6 +229,22 @@ class Reading:
         tenant = self._tenant_for("metadata")
         with self._deployment.warehouse() as warehouse:
             return fleet_report(warehouse, tenant, days)
+
+    def drift(self, agent: str = "", since_us: int | None = None) -> "Drift":
+        """What has changed in how the agents behave."""
+        tenant = self._tenant_for("metadata")
+        with self._deployment.warehouse() as warehouse:
+            return find_drift(warehouse, tenant, agent, since_us)
+
+    def evaluate(self, question: "Question") -> "Evaluation":
+        """Runs the asker's own code and SQL, so only an operator may ask."""
+        from backtrail.forensics.evaluating.history import evaluate_history
+        from backtrail.forensics.evaluating.views import Views
+
+        tenant = self._tenant_for_sql()
+        self.asker.require("payloads")
+        views = Views(self._deployment, self.asker.name, self.purpose)
+        return evaluate_history(self._deployment, tenant, views, question)
 
     def downstream_of(self, thing: str) -> list[Row]:
         """The runs that touched a thing, such as a tool's version or a document, and those that follow from them."""

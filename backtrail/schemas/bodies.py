@@ -471,6 +471,11 @@ class Score(Body):
     value: float = 0.0
     author: str = ""
     step: int | None = None
+    # The rest is for an evaluator's scores.
+    version: str = ""  # of the evaluator
+    flagged: bool = False
+    unscored: str = ""  # an `Unscored`, if there is no value. Such a record hides the earlier score.
+    cost_usd: float | None = None  # what a judge was paid
 
 
 @dataclass(frozen=True)
@@ -499,12 +504,28 @@ class Comparison(Body):
     expected: bool = False
 
 
+@dataclass(frozen=True)
+class Alert(Body):
+    """The alert with the id `name` is firing, or was resolved. The latest record of an id counts."""
+
+    KIND = "ALERT"
+    status: str = ""  # firing or resolved
+    source: str = ""  # the check that raised it, and that will resolve it
+    code: str = ""
+    subject: str = ""
+    release: str = ""
+    detail: str = ""
+    remedy: str = ""
+    link: str = ""  # a path in the console
+    since_us: int = 0
+
+
 # The order is the Avro union's, and so is permanent: add at the end.
 BODIES: Final[tuple[type[Body], ...]] = (
     Task, ToolAction, Observation, SideEffect, ModelOutput, Inference, PolicyDecision, Candidate, VerifierEvidence,
     Outcome, Branch, Attempt, Retrieval, Memory, Snapshot, Ambient, WorkDone, Span, Gap, Handoff, Piece, Close,
     Document, Replay, Audit, Promotion, Retention, Access, ModelRequest, Label, Score, Alive,
-    GateResult, Comparison,
+    GateResult, Comparison, Alert,
 )  # fmt: skip
 
 

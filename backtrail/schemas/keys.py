@@ -27,6 +27,7 @@ class StreamKind(StrEnum):
     SOURCE = "source"
     GATE = "gate"
     COMPARISON = "comparison"
+    ALERT = "alert"
 
 
 class Keeping(NamedTuple):
@@ -48,6 +49,7 @@ KEEPING: Final = {
     StreamKind.SCORE: Keeping(goes_with_its_run=True, goes_with_its_tenant=True),
     StreamKind.COMPARISON: Keeping(goes_with_its_run=True, goes_with_its_tenant=True),
     StreamKind.GATE: Keeping(goes_with_its_tenant=True),
+    StreamKind.ALERT: Keeping(goes_with_its_tenant=True),
     StreamKind.AUDIT: Keeping(),
     StreamKind.ACCESS: Keeping(is_checkpointed=True),
     StreamKind.RETENTION: Keeping(is_checkpointed=True),

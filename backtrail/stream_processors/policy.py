@@ -51,6 +51,11 @@ def alerter_group_of(settings: Settings) -> str:
     return f"{settings.topic_prefix}.alerter"
 
 
+def watch_group_of(settings: Settings) -> str:
+    """Each evaluator's own group begins with this. A watcher of one tenant must not take another's partitions."""
+    return f"{settings.topic_prefix}.watch" + (f".tenant.{settings.tenant}" if settings.tenant else "")
+
+
 def admission(settings: Settings) -> Callable[[Record, StreamKey], bool] | None:
     """With a topic for each tenant, Kafka's ACLs mean something only if a topic cannot speak for another tenant."""
     topics = Topics(settings.topic_prefix, settings.tenant_topics)

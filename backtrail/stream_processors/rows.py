@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 import orjson
 
 from backtrail.evidence.assessment import Assessment
+from backtrail.evidence.behaviour import behaviour_of
 from backtrail.evidence.description import description_of
 from backtrail.evidence.gathering import Evidence, Marked
 from backtrail.evidence.lineage import Lineage
@@ -122,6 +123,7 @@ def run_row(assessment: Assessment, evidence: Evidence, state: State, findings: 
         "labels": about.labels,
         "called_by": called_by(graph),
         "links": steps_by_link(graph),
+        **({} if state == "open" or graph.key.is_record else {"has_behaviour": True, **behaviour_of(graph)._asdict()}),
         "trace_id": graph.task.trace_id if graph.task else "",
         "started_us": (_time(graph.task) if graph.task else 0)
         or min(filter(None, map(_time, graph.events)), default=0),

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Final
 
+from backtrail.evidence.call_failures import failure_of
 from backtrail.evidence.results import result_of
 from backtrail.evidence.steps import step_numbers
 from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value, swallowed_failures
-from backtrail.forensics.causes.calls import Call, failure_of
+from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.failures import failed_calls, suspect_failure
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import is_distinctive

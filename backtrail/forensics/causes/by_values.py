@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final
 
+from backtrail.evidence.call_failures import Failure
 from backtrail.evidence.contents import Scalar, leaves
 from backtrail.evidence.words import folded
 from backtrail.forensics.causes.arithmetic import Working, working_of
-from backtrail.forensics.causes.calls import Call, Failure
+from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.failures import failed_calls, failure_inside, suspect_failure, was_hidden
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.knowledge import Known
@@ -294,7 +295,7 @@ def suspects_for_value(history: History, origin: Origin, call: Call | None) -> I
         yield from _made_up(history, origin, call)
     else:
         yield from _given(history, origin, call)
-    if call and history.asker_of(call):
+    if call and history.asker_of(call) and not (first.step == call.step.number and first.source == "result"):
         had_a_choice = origin.cause in ("input", "data") and _is_open_to_a_model(history, first)
         weight = Weight.DOUBTFUL if had_a_choice else Weight.PASSED_ON
         yield decision_behind(history, call, f"The model passed {value} on to {call.title}.", weight)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
+from backtrail.evidence.call_failures import Failure, failure_of
 from backtrail.evidence.contents import leaves
 from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.lineage import Lineage
@@ -12,20 +13,13 @@ from backtrail.evidence.steps import Step
 from backtrail.providers.base import RequestedCall
 from backtrail.providers.reading import read_answer
 from backtrail.replay.matching.requests import normalised, recorded_request
-from backtrail.schemas.bodies import BOUNDARY_ROLES, CANCELLED, PAUSED, RAISED, Body, ModelOutput
-from backtrail.schemas.events import EdgeKind, Event
-from backtrail.schemas.loose_json import integer, members, parse, text_of
+from backtrail.schemas.bodies import BOUNDARY_ROLES, PAUSED, ModelOutput
+from backtrail.schemas.events import EdgeKind
+from backtrail.schemas.loose_json import parse, text_of
 from backtrail.schemas.values import plain
 from backtrail.schemas.wire.payloads import Absent
 
-_SAYS_ERROR: Final = re.compile(r"(?i)\W{0,3}(?:\w{0,40}(?:error|exception)\b|traceback \(|failed\b|an error occurred)")
 _LONG_ENCODED_TEXT: Final = re.compile(r"(?<![\w+/-])[\w+/-]{1000}", re.ASCII)  # `leaves` leaves it out
-
-
-class Failure(NamedTuple):
-    event: Event[Body]
-    text: str
-    was_raised: bool  # False if the call returned a result that only reads like an error
 
 
 class Call(NamedTuple):
@@ -57,23 +51,6 @@ class Call(NamedTuple):
     @property
     def title(self) -> str:
         return self.step.title if self.step.role in BOUNDARY_ROLES else self.name
-
-
-def failure_of(graph: Lineage, step: Step) -> Failure | None:
-    if step.end is None:
-        return None
-    status = getattr(step.end.body, "status", 0) or integer(members(graph.value(step.end, "http")).get("status")) or 0
-    if status >= 400:
-        return Failure(step.end, f"HTTP {status}", was_raised=True)
-    result = None if step.kind == "model" and step.ending != RAISED else result_of(graph, step.end)
-    if step.ending in (RAISED, CANCELLED):
-        return Failure(step.end, text_of(result) or step.ending, was_raised=True)
-    fields = members(parse(result.encode("utf-8", "replace")) if isinstance(result, str) else result)
-    if fields.get("error") or fields.get("isError") or fields.get("status") in ("error", "failed"):
-        return Failure(step.end, text_of(fields.get("error") or result), was_raised=False)
-    return (
-        Failure(step.end, result, was_raised=False) if isinstance(result, str) and _SAYS_ERROR.match(result) else None
-    )
 
 
 def is_kept(graph: Lineage, call: Call) -> bool:

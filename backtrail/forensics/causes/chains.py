@@ -12,7 +12,7 @@ from backtrail.forensics.causes.by_values import suspects_for_value
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.lost_context import no_texts, suspects_in_context
-from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive
+from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive, number_of, numbers_in
 from backtrail.forensics.causes.origins import Origin, origin_in_a_called_run, origins_in_a_request, origins_of
 from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight, decision_behind
@@ -60,6 +60,16 @@ def _of_a_write(suspects: Sequence[Suspect], write: Call) -> Iterator[Suspect]:
             reason = f"The model stored it with {write.title}, and may have misread what it was for."
             yield replace(each, links=said.chain, reason=reason, weight=said.weight)
     yield from (replace(each, name=write.name) if each.cause == "input" else each for each in suspects)
+
+
+def _stored_another_number(suspect: Suspect) -> bool:
+    """Whether a model stored a number that nobody gave, and left out one that the user did give in that turn."""
+    use = suspect.use
+    if not (use and use.call and use.call.is_effect and suspect.cause == use.origin.cause == "model"):
+        return False
+    said = (number for each in use.turn.said for number, _ in numbers_in(str(each.value)))
+    is_made_up = number_of(use.origin.value) is not None and not use.origin.working and suspect.weight >= Weight.SOURCE
+    return is_made_up and any(not Needle(number).is_in(use.call.arguments) for number in said)
 
 
 class Tracer:
@@ -122,6 +132,9 @@ class Tracer:
             if is_an_amount(key_of(each.path), each.value) and each.cause not in ("input", "release")
         ]
         checked = self._usual.checked(suspect, source, read) if self._usual else suspect
+        in_the_question = list(self._in_the_question(suspect, source, read, origins))
+        if in_the_question and not _is_a_sign(checked):  # it may be the right answer to a wrong question
+            checked = checked.as_a_guess(Weight.SOURCE)
         if amounts and is_an_amount("", source.value) and not _is_a_sign(checked):
             says = f"{read.title} was given {', '.join(map(named, amounts))}, and may only have worked with that."
             at_most = Weight.SOURCE if suspect.turn.calls_within(read) else Weight.DOUBTFUL
@@ -129,7 +142,7 @@ class Tracer:
             yield from self._in_the_amounts(suspect, source, read, amounts)
         else:
             yield checked
-        yield from self._in_the_question(suspect, source, read, origins)
+        yield from in_the_question
 
     def _in_the_amounts(
         self, suspect: Suspect, source: Source, read: Call, amounts: Sequence[Origin]
@@ -199,14 +212,15 @@ class Tracer:
         self, suspect: Suspect, source: Source, read: Call, origins: Sequence[Origin]
     ) -> Iterator[Suspect]:
         """A right answer to a wrong question: only what speaks against one of the read's own arguments is kept."""
-        for origin in (
-            each
-            for each in origins
-            if each.is_altered or (each.cause != "data" and each.is_sure) or is_distinctive(each.value)
-        ):
+        for origin in origins:
             says = f"{read.title} was asked about {quoted(origin.value)}."
             bridge = Link(suspect.run_id, read.step.start.id, read.step.number, says)
-            signs = [each for each in self._follow(suspect.turn, origin, read) if each.weight > Weight.LIKELY]
+            behind = self._follow(suspect.turn, origin, read)
+            is_telling = (
+                origin.is_altered or (origin.cause != "data" and origin.is_sure) or is_distinctive(origin.value)
+            )
+            signs = [each for each in behind if each.weight > Weight.LIKELY and (is_telling or each.shown)]
+            signs += [replace(each, weight=Weight.LIKELY) for each in behind if _stored_another_number(each)]
             # The argument is not known to be wrong, so only a value that the model lacked is more than a guess.
             signs = [each if each.cause == "context" else each.as_a_guess(Weight.LIKELY) for each in signs]
             yield from _after(suspect, [bridge], signs, is_sure=source.is_sure)

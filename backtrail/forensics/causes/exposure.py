@@ -188,6 +188,8 @@ def exposure_of(suspect: Suspect) -> Exposure:
         return _of_a_result(turn, call, None, _later_origins(turn, call.step.number))
     if use and use.call and use.origin.cause in ("input", "data"):
         return ChosenValue(use.turn, use.call, use.origin.value)
+    if use and use.call and suspect.cause == "input" and source:  # a number in a sum, which is not itself at fault
+        return ChosenValue(use.turn, use.call, source.value)
     if use and use.origin.cause not in ("input", "data"):
         return SuppliedValue(*use)
     if suspect.cause == "release":

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Final
 
+from backtrail.evidence.call_failures import Failure, failure_of
 from backtrail.evidence.steps import Step, calls_inside
-from backtrail.forensics.causes.calls import Call, Failure, failure_of
+from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.suspects import Suspect, Weight
 from backtrail.forensics.causes.wording import quoted, step_in_words

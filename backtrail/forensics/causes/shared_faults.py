@@ -58,6 +58,7 @@ class SuppliedValue(Exposure):
         supplier = "instructions" if origin.cause == "release" else f"{origin.cause} itself"
         self.title = f"the same release, in which the {supplier} supplied {what}"
         self.reach = Reach(release=turn.release)
+        self._read_for: dict[bytes, str] = {}  # by request, a run that answered with the value because a tool gave it
 
     def _judge(self, turn: History, origin: Origin, call: Call | None) -> Verdict | None:
         if not self.holds_throughout(turn) or (call and call.name) != self._name:
@@ -68,6 +69,12 @@ class SuppliedValue(Exposure):
         same_sum = bool(origin.working and own.working and origin.working.template == own.working.template)
         if is_equal and origin.cause == "release" and not origin.is_sure:
             return Verdict(Reason.VALUE_AMBIGUOUS, f"{words}, and may be right here")
+        request = turn.graph.payloads.get(turn.graph.task, "task") if turn.graph.task and call is None else None
+        if is_equal and request and origin.cause == "data":
+            self._read_for[request] = turn.run_id
+        elif is_equal and request in self._read_for:  # as from a cache
+            fetched = f"run {self._read_for[request][:12]} got it from a tool for the same request"
+            return Verdict(Reason.VALUE_AMBIGUOUS, f"{quoted(origin.value)} may be right, since {fetched}")
         if is_the_argument and is_supplied and (both_altered or is_equal or same_sum):
             return Verdict(Reason.RESTS_ON_FAULT, words)
         if is_equal and (is_supplied or not origin.is_sure):
@@ -94,7 +101,7 @@ class ChosenValue(Exposure):
 
     def _judge(self, turn: History, origin: Origin, call: Call | None) -> Verdict | None:
         is_the_value = any(self._needle.equals(value) for _, value in sources_of(origin))
-        return Verdict(Reason.RESTS_ON_FAULT, f"{named(origin)} is the wrong value") if is_the_value else None
+        return Verdict(Reason.RESTS_ON_FAULT, f"{named(origin)} rests on that value") if is_the_value else None
 
     def linker(self, encounters: Encounters) -> Linker:
         return Follower(encounters, wrong=[self._needle.value], judge=self._judge).link_to

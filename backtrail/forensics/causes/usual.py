@@ -16,6 +16,8 @@ from backtrail.forensics.causes.matching import Needle, number_of
 from backtrail.forensics.causes.sightings import key_of
 from backtrail.forensics.causes.suspects import Source, Suspect, Weight
 from backtrail.forensics.causes.wording import quoted, step_in_words
+from backtrail.schemas.bodies import IN_THE_RELEASE
+from backtrail.schemas.loose_json import members
 from backtrail.wording import counted
 
 _MAX_VALUES: Final = 300  # of one result
@@ -205,6 +207,7 @@ class Usual:
     def odd_results(self, history: History) -> Iterator[Suspect]:
         """Guesses, the latest first. A called run's own reads speak for the call that started it."""
         for turn, call in reversed(history.calls_so_far()):
-            if is_a_read(turn, call) and not turn.called_by(call):
+            is_in_the_release = members(call.result).get("kept") == IN_THE_RELEASE  # so only its hash is here
+            if is_a_read(turn, call) and not (turn.called_by(call) or is_in_the_release):
                 yield from islice(self._other_answer(turn, call), 1)
                 yield from islice(self._unseen_text(turn, call), 1)

@@ -80,7 +80,7 @@ def origin_in_words(history: History, origin: Origin) -> str:
     if not origin.is_sure:
         return f"it may match by chance; perhaps {place_of(history, first)}"
     if first.cause in ("model", "code"):
-        return f"{place_of(history, first)}; it appears nowhere before"
+        return f"first seen in {place_of(history, first)}"
     return ", ".join(
         filter(None, (place_of(history, first), context_of(first, Needle(origin.value).span_in(first.value))))
     )

@@ -39,6 +39,7 @@ class Entry(NamedTuple):
     item: Item
     heard: Sequence[Turn] = ()  # what a model was sent that is new, or what an imported conversation says here
     said: Sequence[Part] = ()  # its answer, less the calls that have entries of their own
+    earlier: int = 0  # how many of the turns that it heard were said in earlier runs, or are examples
     is_a_repeat: bool = False  # a task or an outcome that only repeats the message beside it
 
 
@@ -162,10 +163,10 @@ class Narrator:
 
     def _entry(self, graph: Lineage, item: Item) -> Entry:
         event, body = item.event, item.event.body
-        if isinstance(body, b.ModelRequest):
-            return Entry(item, list(self._new(request_turns(graph, event))))
-        if isinstance(body, b.ModelOutput):
-            return Entry(item, list(self._new(request_turns(graph, event))), self._answer(graph, item))
+        if isinstance(body, b.ModelRequest | b.ModelOutput):
+            heard = list(self._new(request_turns(graph, event)))
+            said = self._answer(graph, item) if isinstance(body, b.ModelOutput) else []
+            return Entry(item, [turn for turn, _ in heard], said, earlier=sum(is_earlier for _, is_earlier in heard))
         if (
             isinstance(body, b.Observation)
             and body.name in _SPEAKERS
@@ -191,8 +192,11 @@ class Narrator:
         self._last_answer = texts[0].value.strip() if texts else self._last_answer
         return [*texts, *(call for at, call in enumerate(calls) if at in item.unmade)]
 
-    def _new(self, turns: Sequence[Turn]) -> Iterator[Turn]:
-        """A user may say the same thing twice, so after the model's last turn it is the place that counts, not the words."""
+    def _new(self, turns: Sequence[Turn]) -> Iterator[tuple[Turn, bool]]:
+        """Each turn that has not been shown, and whether a model has spoken since.
+
+        A user may say the same thing twice, so after the model's last turn it is the place that counts, not the words.
+        """
         spoke_at = max((at for at, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
         beginning = 0
         for at, turn in enumerate(turns):
@@ -203,7 +207,7 @@ class Narrator:
             is_said_now = at > spoke_at and turn.role == "user"
             pairs = () if is_resent else zip(turn.parts, marks, strict=True)
             if parts := [part for part, mark in pairs if self._is_new(turn.role, part, mark, is_said_now)]:
-                yield Turn(turn.role, parts)
+                yield Turn(turn.role, parts), at <= spoke_at
         self._awaited.clear()
 
     def _is_new(self, role: str, part: Part, mark: int, is_said_now: bool) -> bool:

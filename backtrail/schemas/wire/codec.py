@@ -23,7 +23,7 @@ from backtrail.schemas.wire.encoding import encode_head, encode_payloads
 HEADERS: Final = {
     "event.v1.avsc": bytes.fromhex("c301565b7aa2b569d70c"),
     "event.v2.avsc": bytes.fromhex("c3019d18d60bb87ee081"),
-    "event.v3.avsc": bytes.fromhex("c3013dce1172d09d98b9"),
+    "event.v3.avsc": bytes.fromhex("c301545d9b14d3b97402"),
 }
 SCHEMA_FILES: Final = tuple(HEADERS)
 _CURRENT_HEADER: Final = HEADERS[SCHEMA_FILES[-1]]

@@ -7,17 +7,17 @@ once an interval, so a bad release pages once, not ten thousand times. A route t
 import dataclasses
 import logging
 import urllib.error
-import urllib.request
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Final
-from urllib.parse import quote, urlsplit
+from typing import Final
+from urllib.parse import urlsplit
 
 from cachetools import LRUCache
 
+from backtrail.common.web_requests import post_json
 from backtrail.settings import Route
 from backtrail.sinks.alerts.formats import FIRING_FOR_S, FORMATS, GroupKey, Notice, Violation, signing_key
 
@@ -82,17 +82,18 @@ class Alerter:
     ) -> None:
         """With `was_delivered`, an earlier alerter delivered the violation, and this one only remembers it."""
         before = self._status.get(violation.id)
-        if (before or "resolved") == violation.status:  # after a restart, one cure must not close a whole group
-            return
+        is_news = (before or "resolved") != violation.status  # after a restart, one cure must not close a whole group
         self._status[violation.id] = violation.status
         for number, route in enumerate(self._routes):
             wants_code = not route.codes or violation.code in route.codes
             wants_tenant = not route.tenants or violation.tenant in route.tenants
-            if wants_code and wants_tenant:
-                key = GroupKey(number, violation.tenant, violation.code, violation.release)
+            key = GroupKey(number, violation.tenant, violation.code, violation.release, violation.subject)
+            if not is_news and violation.version > 1 and (kept_up := self._groups.get(key)):
+                kept_up.last_s, kept_up.example = now_s, violation  # `watch` repeats what is still firing
+            if is_news and wants_code and wants_tenant:
                 group = self._groups.setdefault(key, _Group())
                 if not group.firing:
-                    group.since_s, group.example = now_s, violation
+                    group.since_s, group.example = violation.since_us / 1e6 or now_s, violation
                 group.firing = max(group.firing + (1 if violation.status == "firing" else -1), 0)
                 group.last_s = now_s
                 if was_delivered:
@@ -147,13 +148,10 @@ class Alerter:
     def _send(self, key: GroupKey, group: _Group, now_s: float) -> bool:
         pending = group.sending or _Pending()
         route, first = self._routes[key.route], pending.examples[0]
-        link = (
-            f"{self._console_url.rstrip('/')}/runs/{quote(first.tenant)}/{quote(first.run_id)}#{quote(first.id)}"
-            if self._console_url
-            else ""
-        )
+        link = self._console_url.rstrip("/") + first.path if self._console_url else ""
+        identity = f"{key[1:4]} {first.id} {first.status}" + (f" {first.since_us}" if first.since_us else "")
         notice = Notice(
-            id="msg_" + sha256(f"{key[1:]} {first.id} {first.status}".encode()).hexdigest()[:24],
+            id="msg_" + sha256(identity.encode()).hexdigest()[:24],
             group=key,
             examples=pending.examples,
             new=pending.count,
@@ -163,16 +161,15 @@ class Alerter:
             link=link,
             now_s=now_s,
         )
-        url, headers, body = FORMATS[route.kind](route, notice)
-        return self._post(route, urllib.request.Request(url, body, {"Content-Type": "application/json", **headers}))
+        return self._post(route, *FORMATS[route.kind](route, notice))
 
-    def _post(self, route: Route, request: urllib.request.Request) -> bool:
+    def _post(self, route: Route, url: str, headers: dict[str, str], body: bytes) -> bool:
         """False asks for a retry. Only the host is logged: a hook's path is its secret."""
         place = f"the {route.kind} route at {urlsplit(route.url).hostname}"
         try:
-            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_S):
-                self.totals["delivered"] += 1
-                return True
+            post_json(url, body, headers, _TIMEOUT_S, max_bytes=0)
+            self.totals["delivered"] += 1
+            return True
         except urllib.error.HTTPError as error:
             permanent = error.code in _PERMANENT
             log.error("%s answered %s; the alert is %s", place, error.code, "dropped" if permanent else "kept")
@@ -181,8 +178,3 @@ class Alerter:
             log.error("%s cannot be reached (%s); the alert is kept", place, type(error).__name__)
         self.totals["dropped" if permanent else "retried"] += 1
         return permanent
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any, **kwargs: Any) -> None:
-        """A redirected POST would turn into a GET, and the alert would be lost with a 200."""

@@ -4,23 +4,24 @@ import base64
 import html
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import Final, Literal, NamedTuple
+from importlib.util import find_spec
+from typing import Any, Final, Literal, NamedTuple
+from urllib.parse import quote
 
 import orjson
 from pydantic import BaseModel, ConfigDict
-from standardwebhooks import Webhook
 
-from backtrail.errors import InputError
+from backtrail.errors import InputError, MissingExtraError
 from backtrail.settings import Route
 
 FIRING_FOR_S: Final = 24 * 3600  # a finding has no heartbeat, and Alertmanager would resolve it within minutes
 
 
 class Violation(BaseModel):
-    """A record of the violations topic."""
+    """A record of the violations topic. Version 1 is a finding in a run; version 2 is an alert that `watch` raised."""
 
     model_config = ConfigDict(frozen=True)
-    version: Literal[1]
+    version: Literal[1, 2]
     status: Literal["firing", "resolved"]
     id: str
     code: str
@@ -31,6 +32,16 @@ class Violation(BaseModel):
     detail: str = ""
     remedy: str = ""
     events: tuple[str, ...] = ()
+    subject: str = ""  # this and the rest are only in version 2
+    link: str = ""  # a path in the console
+    since_us: int = 0
+
+    @property
+    def path(self) -> str:
+        return self.link if self.version > 1 else f"/runs/{quote(self.tenant)}/{quote(self.run_id)}#{quote(self.id)}"
+
+    def describe(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"subject", "link", "since_us"} if self.version == 1 else None)
 
 
 class GroupKey(NamedTuple):
@@ -38,6 +49,7 @@ class GroupKey(NamedTuple):
     tenant: str
     code: str
     release: str
+    subject: str = ""
 
 
 class Notice(NamedTuple):
@@ -53,6 +65,13 @@ class Notice(NamedTuple):
 
     @property
     def summary(self) -> str:
+        if self.examples[0].version > 1:
+            about = "".join(
+                f", {part}"
+                for part in (self.group.subject, self.group.release and f"release {self.group.release[:12]}")
+                if part
+            )
+            return f"{self.group.code} for tenant {self.group.tenant}{about}: {'firing' if self.firing else 'resolved'}"
         state = f"{self.firing} open" if self.firing else "resolved"
         return (
             f"{self.group.code} for tenant {self.group.tenant}, release {self.group.release[:12] or 'unknown'}: {state}"
@@ -74,6 +93,7 @@ def _alertmanager(route: Route, notice: Notice) -> Request:
             "service": "backtrail",
             "tenant": group.tenant,
             "release": group.release or "unknown",
+            **({"subject": group.subject} if group.subject else {}),
         },
         "annotations": {
             "summary": notice.summary,
@@ -93,6 +113,8 @@ def _alertmanager(route: Route, notice: Notice) -> Request:
 def signing_key(route: Route) -> bytes:
     if route.kind != "webhook":
         return b""
+    if not find_spec("standardwebhooks"):
+        raise MissingExtraError("pipeline", "a webhook route")
     try:
         secret = route.secret.get_secret_value() if route.secret else ""
         if key := base64.b64decode(secret.removeprefix("whsec_"), validate=True):
@@ -103,12 +125,14 @@ def signing_key(route: Route) -> bytes:
 
 
 def _webhook(route: Route, notice: Notice) -> Request:
+    from standardwebhooks import Webhook
+
     data = {
-        **notice.group._asdict(),
+        **{name: value for name, value in notice.group._asdict().items() if name != "subject" or value},
         "open": notice.firing,
         "new": notice.new,
         "url": notice.link,
-        "findings": [violation.model_dump() for violation in notice.examples],
+        "findings": [violation.describe() for violation in notice.examples],
     }
     del data["route"]
     kind = "backtrail.finding." + ("firing" if notice.firing else "resolved")
@@ -128,7 +152,7 @@ def _slack(route: Route, notice: Notice) -> Request:
         notice.summary,
         first.detail,
         first.remedy,
-        notice.link or f"backtrail verify {first.tenant}/{first.run_id}",
+        notice.link or (f"backtrail verify {first.tenant}/{first.run_id}" if first.run_id else ""),
     )
     return (
         route.url,

@@ -254,9 +254,10 @@ class Warehouse:
     def query(self, sql: str, **parameters: Any) -> list[Row]:
         return self._query(sql, parameters, _JSON, users_sql=False)
 
-    def users_query(self, sql: str, tenant: str | None = None) -> list[Row]:
+    def users_query(self, sql: str, tenant: str | None = None, *, max_seconds: int = 0) -> list[Row]:
         """The user's SQL is wrapped as a subquery, which can only read."""
         settings: dict[str, Any] = {**_JSON, "max_result_bytes": MAX_RESULT_BYTES}
+        settings |= {"max_execution_time": max_seconds} if max_seconds else {}
         if tenant and self._is_fixed("additional_table_filters"):
             if self.query("SELECT 1 FROM run_rows WHERE tenant != {tenant:String} LIMIT 1", tenant=tenant):
                 raise InputError(

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from hashlib import sha256
+from operator import itemgetter
 from typing import Final
 
 import orjson
@@ -37,12 +38,13 @@ CREATE TABLE IF NOT EXISTS _links_received (run_id TEXT, tenant TEXT, link TEXT,
 CREATE TABLE IF NOT EXISTS _links_sent (run_id TEXT, tenant TEXT, link TEXT, step INTEGER, PRIMARY KEY (run_id, tenant, link));
 CREATE INDEX IF NOT EXISTS by_link ON _links_sent (link);
 CREATE TABLE IF NOT EXISTS scores (
-    record_id TEXT, tenant TEXT, run_id TEXT, name TEXT, value REAL, author TEXT, step INTEGER, time_us INTEGER,
-    PRIMARY KEY (record_id, tenant));
+    record_id TEXT, tenant TEXT, run_id TEXT, name TEXT, value REAL, author TEXT, step INTEGER, unscored TEXT,
+    time_us INTEGER, PRIMARY KEY (record_id, tenant));
+CREATE TABLE IF NOT EXISTS watched (evaluator TEXT PRIMARY KEY, next_row INTEGER);
 CREATE TABLE IF NOT EXISTS audits (
     record_id TEXT, tenant TEXT, run_id TEXT, scope TEXT, findings TEXT, time_us INTEGER, PRIMARY KEY (record_id, tenant));
 """
-INDEX_VERSION: Final = 4  # an index of another version is made anew
+INDEX_VERSION: Final = 5  # an index of another version is made anew
 
 log = logging.getLogger("backtrail")
 
@@ -92,11 +94,11 @@ class IndexOutputs:
     def _write_score(self, item: Judged) -> None:
         key = (item.key.run_id, item.key.tenant)
         self._index.execute("DELETE FROM scores WHERE record_id = ? AND tenant = ?", key)
-        for event in (event for event in item.events if event["kind"] == Score.KIND):
+        for event in sorted((event for event in item.events if event["kind"] == Score.KIND), key=itemgetter("time_us")):
             body = orjson.loads(event["body"])
-            fields = [body[name] for name in ("name", "score", "value", "author", "step")]
+            fields = [body[name] for name in ("name", "score", "value", "author", "step", "unscored")]
             self._index.execute(
-                "REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*key, *fields, event["time_us"])
+                "REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*key, *fields, event["time_us"])
             )
 
     def _write_audit(self, item: Judged) -> None:

@@ -1,0 +1,167 @@
+"""Finds the changes in a sample of runs, and puts each into words."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Final, Literal, NamedTuple
+from urllib.parse import urlencode
+
+from backtrail.forensics.drift.chance import false_discovery_rates
+from backtrail.forensics.drift.comparing import AgentRuns, Comparison
+from backtrail.forensics.drift.measures import Kind, series_of
+from backtrail.queries.drift import Sample, showing, where_showing
+from backtrail.sinks.clickhouse.warehouse import Row
+from backtrail.wording import dollars, duration
+
+MAX_FALSE_DISCOVERY_RATE: Final = 0.05
+_WHAT: Final = {
+    "calls": "Runs that call {}",
+    "fails": "Of the runs that call {}, those in which it fails",
+    "refused": "Of the runs that call {}, those in which it answers with an error",
+    "endings": "Runs that end as {}",
+    "model": "Runs served by {}",
+    "score": "The mean of {}",
+    "cost": "The median cost of a run",
+    "latency": "The median duration of a run",
+}
+
+Status = Literal["ongoing", "over", "recovery"]  # a recovery undoes an earlier change
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    tenant: str
+    agent: str
+    measure: str
+    name: str
+    kind: Kind
+    before: float
+    after: float
+    release: str
+    release_name: str
+    is_by_release: bool  # otherwise it came while the release was running
+    since_us: int
+    runs: int  # since then; an estimate if the runs were sampled
+    status: Status
+    rate: float  # of false discoveries, at which it would just be reported
+
+    @property
+    def since(self) -> str:
+        return f"{datetime.fromtimestamp(self.since_us // 10**6, UTC):%Y-%m-%d %H:%M:%S}"
+
+    @property
+    def shown_by(self) -> str:
+        return showing(self.measure, self.name, rose=self.after > self.before)
+
+    @property
+    def link(self) -> str:
+        """The console's list of the runs that show it."""
+        asked = {"agent": self.agent, "of_release": f"{self.tenant}/{self.release}", "showing": self.shown_by}
+        asked["since"] = self.since if self.since_us else ""
+        return "/runs?" + urlencode({name: value for name, value in asked.items() if value})
+
+    def _figure(self, value: float) -> str:
+        if self.kind == "median":
+            return dollars(value) if self.measure == "cost" else duration(value)
+        if self.measure == "score":
+            return f"{value:.3g}"
+        return f"{value:.0%}" if value in (0, 1) or 0.1 <= value <= 0.9 else f"{value:.1%}"
+
+    @property
+    def what(self) -> str:
+        verb = "rose" if self.after > self.before else "fell"
+        return f"{_WHAT[self.measure].format(self.name)} {verb} from {self._figure(self.before)} to {self._figure(self.after)}"
+
+    @property
+    def when(self) -> str:
+        release = " ".join(dict.fromkeys(filter(None, (self.release_name, self.release[:12]))))
+        cause = f"with release {release}" if self.is_by_release else f"within release {release}"
+        return ", ".join(filter(None, (f"since {self.since[:16]} UTC", release and cause)))
+
+    def describe(self) -> dict[str, Any]:
+        names = ("agent", "measure", "name", "before", "after", "release", "since", "runs", "tenant", "status")
+        return {
+            **{name: getattr(self, name) for name in names},
+            "compared_with": "the release before" if self.is_by_release else "earlier runs",
+            "where": where_showing(self.shown_by, self.agent, self.release, self.since),
+        }
+
+
+class Drift(NamedTuple):
+    changes: Sequence[Change]  # those that go on come first, and then the newest
+    compared: Sequence[str]  # the agents that had enough runs for any test
+    too_few: Sequence[str]  # the others
+    undescribed: int
+
+
+def _by_agent(sample: Sample) -> Iterator[tuple[AgentRuns, list[Comparison]]]:
+    runs: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+    scores: defaultdict[str, defaultdict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for run in sorted(sample.runs, key=lambda run: (run["started_us"], run["run_id"])):
+        runs[run["tenant"], run["agent"]].append(run)
+    for score in sample.scores:
+        scores[score["tenant"]][score["run_id"]].append(score)
+    for (tenant, _), own in runs.items():
+        agent = AgentRuns(own)
+        yield agent, list(agent.comparisons(list(series_of(own, scores[tenant])), sample.since_us))
+
+
+def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> Iterator[Change]:
+    """Oldest first. A change is told once, though it may show in several comparisons."""
+    latest: dict[tuple[str, str], tuple[Comparison, Change]] = {}
+    for each, rate in sorted(found, key=lambda pair: pair[0].after[0]):
+        if each.is_by_release and _came_later(agent, each, [other for other, _ in found]):
+            continue
+        series, first = each.series, agent.runs[each.after[0]]
+        before, after = (series.figure(side, agent.weights) for side in (each.before, each.after))
+        status: Status = "ongoing" if agent.goes_on(each) else "over"
+        if told := latest.get((series.measure, series.name)):
+            last = told[1]
+            if (after > before) == (last.after > last.before):
+                if not series.matters(last.after, after):
+                    continue
+            elif last.status != "recovery" and not series.matters(last.before, after):
+                status = "recovery"
+        change = Change(
+            tenant=first["tenant"],
+            agent=first["agent"],
+            measure=series.measure,
+            name=series.name,
+            kind=series.kind,
+            before=before,
+            after=after,
+            release=each.release,
+            release_name=first["release_name"],
+            is_by_release=each.is_by_release,
+            since_us=max(first["started_us"], 0),
+            runs=round(agent.weights[each.after].sum()),
+            status=status,
+            rate=rate,
+        )
+        latest[series.measure, series.name] = each, change
+        yield change
+
+
+def _came_later(agent: AgentRuns, by_release: Comparison, others: Sequence[Comparison]) -> bool:
+    """A release is not to blame if its own first runs were like those before it."""
+    series = by_release.series
+    within = (each for each in others if each.series is series and each.release == by_release.release)
+    return any(
+        not series.matters(series.figure(by_release.before, agent.weights), series.figure(each.before, agent.weights))
+        for each in within
+        if not each.is_by_release
+    )
+
+
+def drift_in(sample: Sample) -> Drift:
+    """One rate of false discoveries holds over all agents and measures together."""
+    agents, changes = list(_by_agent(sample)), list[Change]()
+    rates = iter(false_discovery_rates([each.chance for _, comparisons in agents for each in comparisons]))
+    for agent, comparisons in agents:
+        found = [(each, rate) for each in comparisons if (rate := next(rates)) <= MAX_FALSE_DISCOVERY_RATE]
+        changes += (change for change in _changes_of(agent, found) if change.since_us >= sample.since_us)
+    changes.sort(key=lambda change: (change.status != "ongoing", -change.since_us, change.rate))
+    compared = {agent.runs[0]["agent"] for agent, _ in agents if agent.can_be_compared}
+    too_few = {agent.runs[0]["agent"] for agent, _ in agents if not agent.can_be_compared}
+    return Drift(changes, sorted(compared), sorted(too_few), sample.undescribed)

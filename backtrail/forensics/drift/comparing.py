@@ -1,0 +1,134 @@
+"""Compares one agent's runs: each release with those before it, and a release's recent runs with its earlier ones."""
+
+from collections.abc import Iterator, Sequence
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from backtrail.forensics.drift.chance import Integers, Side, chance_of
+from backtrail.forensics.drift.measures import Series
+from backtrail.sinks.clickhouse.warehouse import Row
+
+LEAST_SESSIONS: Final = 3  # on each side
+_LEAST_EVENTS: Final = 4  # with fewer, no test could show anything, and it would only dilute the others
+_ENOUGH_TO_COMPARE_WITH: Final = 30  # sessions; earlier releases are added until there are as many
+_MAX_BASELINE: Final = 2000
+_SHORTEST_STRETCH: Final = 15  # runs
+_MISSED_TO_HAVE_STOPPED: Final = 10  # runs
+
+
+class Comparison(NamedTuple):
+    series: Series
+    release: str
+    before: Integers  # the places of runs, oldest first
+    after: Integers
+    chance: float
+    is_by_release: bool
+
+
+class AgentRuns:
+    def __init__(self, runs: Sequence[Row]) -> None:
+        """They are one agent's, oldest first."""
+        self.runs, self.weights = runs, np.array([float(run["weight"]) for run in runs])
+        self._sessions = np.unique([run["cluster"] for run in runs], return_inverse=True)[1]
+        named = np.array([run["release"] for run in runs])
+        self.releases: dict[str, Integers] = {
+            release: np.flatnonzero(named == release) for release in dict.fromkeys(run["release"] for run in runs)
+        }
+
+    def count_sessions(self, runs: Integers) -> int:
+        return int(np.count_nonzero(np.bincount(self._sessions[runs])))
+
+    @property
+    def can_be_compared(self) -> bool:
+        """Whether even a change in every run could be told from chance."""
+        sizes = sorted(map(self.count_sessions, self.releases.values()))
+        return len(self.runs) >= 2 * _SHORTEST_STRETCH or (len(sizes) > 1 and sizes[-2] >= 2 * LEAST_SESSIONS)
+
+    def _is_running(self, release: str) -> bool:
+        """It has stopped if, at its share of the traffic, it would have had several runs since its last."""
+        own = self.releases[release]
+        share = self.weights[own].sum() / self.weights[own[0] : own[-1] + 1].sum()
+        return bool(share * (len(self.runs) - 1 - own[-1]) < _MISSED_TO_HAVE_STOPPED)
+
+    def baseline_of(self, release: str) -> Integers:
+        """The latest runs of the release that ran just before it. A short-lived one is joined by those before that."""
+        first, taken = self.releases[release][0], np.array([], dtype=np.intp)
+        earlier = [own for own in self.releases.values() if own[0] < first]
+        for own in sorted(earlier, key=lambda own: -own[own < first][-1]):
+            taken = np.union1d(taken, own)
+            if self.count_sessions(taken) >= _ENOUGH_TO_COMPARE_WITH:
+                break
+        return np.sort(taken[np.argsort(np.abs(taken - first), kind="stable")[:_MAX_BASELINE]])
+
+    def _chance(self, series: Series, before: Integers, after: Integers, *, is_by_release: bool) -> float | None:
+        """None if there is too little to test. A number is tested by whether it lies above the median of both sides."""
+        values = series.values[np.concatenate((before, after))]
+        if min(len(before), len(after)) < LEAST_SESSIONS:
+            return None
+        has_it = values > 0
+        if series.kind != "share":
+            middle = np.median(values)
+            has_it = min((values > middle, values >= middle), key=lambda above: abs(above.mean() - 0.5))
+        if min(count := int(has_it.sum()), len(values) - count) < _LEAST_EVENTS:
+            return None
+        if not series.matters(series.figure(before, self.weights), series.figure(after, self.weights)):
+            return 1.0
+        old, new = (
+            Side.of(has_it[: len(before)], self._sessions[before]),
+            Side.of(has_it[len(before) :], self._sessions[after]),
+        )
+        if min(len(old.runs), len(new.runs)) < LEAST_SESSIONS:
+            return None
+        return chance_of(old, new, has_whole_sessions=is_by_release and series.kind == "share")
+
+    def _turning_point(self, series: Series, runs: Integers) -> int:
+        """Where the runs part best into an earlier and a later kind."""
+        values = series.values[runs]
+        ranks = values if series.kind == "share" else np.searchsorted(np.sort(values), values).astype(float)
+        counts = np.arange(1, len(runs))
+        parting = np.cumsum(ranks - ranks.mean())[:-1] ** 2 / (counts * (len(runs) - counts))
+        return int(np.argmax(parting[LEAST_SESSIONS - 1 : 1 - LEAST_SESSIONS])) + LEAST_SESSIONS
+
+    def _over_time(self, series: Series, release: str, runs: Integers) -> Comparison | None:
+        """The latest 15, 30, 60 … runs are each tested against the rest, and the chance allows for that many tries."""
+        cuts = [len(runs) - (_SHORTEST_STRETCH << n) for n in range((len(runs) // _SHORTEST_STRETCH).bit_length())]
+        tried = {
+            cut: self._chance(series, runs[:cut], runs[cut:], is_by_release=False)
+            for cut in cuts
+            if cut >= _SHORTEST_STRETCH
+        }
+        if not (chances := {cut: chance for cut, chance in tried.items() if chance is not None}):
+            return None
+        cut = min(chances, key=chances.__getitem__)
+        chance = min(chances[cut] * len(chances), 1.0)
+        if chance < 1:
+            turn = self._turning_point(series, runs)
+            is_as_clear = (self._chance(series, runs[:turn], runs[turn:], is_by_release=False) or 0) <= chances[cut]
+            figures = (series.figure(side, self.weights) for side in (runs[:turn], runs[turn:]))
+            cut = turn if is_as_clear and series.matters(*figures) else cut
+        return Comparison(series, release, runs[:cut], runs[cut:], chance, is_by_release=False)
+
+    def comparisons(self, all_series: Sequence[Series], since_us: int) -> Iterator[Comparison]:
+        for release, own in self.releases.items():
+            is_new = self.runs[own[0]]["started_us"] >= since_us
+            baseline, is_running = self.baseline_of(release) if is_new else own[:0], self._is_running(release)
+            for series in all_series:
+                before, after = (runs[~np.isnan(series.values[runs])] for runs in (baseline, own))
+                if (chance := self._chance(series, before, after, is_by_release=True)) is not None:
+                    yield Comparison(series, release, before, after, chance, is_by_release=True)
+                if is_running and (found := self._over_time(series, release, after)):
+                    yield found
+
+    def goes_on(self, found: Comparison) -> bool:
+        """Whether the latest runs, of its release or of a later one that still runs, are more like after than before."""
+        series, first = found.series, self.releases[found.release][0]
+        before, after = (series.figure(side, self.weights) for side in (found.before, found.after))
+        for release, own in self.releases.items():
+            if own[0] >= first and self._is_running(release):
+                runs = own[(own >= found.after[0]) & ~np.isnan(series.values[own])]
+                if len(latest := runs[-max(len(runs) // 4, 2 * _SHORTEST_STRETCH) :]):
+                    now = series.figure(latest, self.weights)
+                    if abs(now - after) < abs(now - before):
+                        return True
+        return False

@@ -1,0 +1,1 @@
+"""Evaluators and judges: how they are defined and run, and how their results become scores."""

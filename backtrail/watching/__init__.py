@@ -1,0 +1,1 @@
+"""`backtrail watch`: scores runs as they end, and raises alerts on drift and on monitors."""
