@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 .PHONY: demo check test pythons mutants agents apps lint up down chaos bench compiled constraints
 
 demo: .venv/.demo
-	@$(BIN)/backtrail demo
+	@$(BIN)/backtrail demo --week
 	@echo "Those commands are in .venv: . .venv/bin/activate"
 
 # Tests that need a missing program or the public test data skip with the reason, except when CI=true.

@@ -109,6 +109,11 @@ services:
     <<: *service
     command: alerts --listen 0.0.0.0:9464
 
+  # For evaluators of your own, mount their code, and set PYTHONPATH and BACKTRAIL_EVALUATORS.
+  watcher:
+    <<: *service
+    command: watch --listen 0.0.0.0:9464
+
   # It has no health check, not even a disabled one, on which `up --wait` fails in some versions of Compose.
   auditor:
     <<: *backtrail

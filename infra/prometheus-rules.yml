@@ -11,7 +11,7 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: A worker or the alerter is waiting for Kafka, the object store or ClickHouse. Its /readyz says which.
+          summary: A worker, a watcher or the alerter is waiting for Kafka, the object store or ClickHouse. Its /readyz says which.
       - alert: BacktrailNoWorker
         expr: absent(backtrail_lag_events)
         for: 5m
@@ -36,6 +36,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: A restart would read more than an hour of events again.
+      - alert: BacktrailEvaluatorFallingBehind
+        expr: sum by (evaluator) (backtrail_watch_lag_runs) > 100 and sum by (evaluator) (delta(backtrail_watch_lag_runs[15m])) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: An evaluator cannot keep up. Lower its `sample`, or add watchers.
       - alert: BacktrailDeadLetters
         expr: increase(backtrail_dead_letters_total[15m]) > 0
         labels: {severity: ticket}

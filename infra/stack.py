@@ -73,6 +73,7 @@ def _up_natively() -> dict[str, str]:
         subprocess.run([*backtrail, "init"], env=os.environ | environment, check=True)
         stack.spawn("processor", [*backtrail, "process", "--listen", "9464"], environment)
         stack.spawn("alerter", [*backtrail, "alerts", "--listen", "9465"], environment)
+        stack.spawn("watcher", [*backtrail, "watch", "--listen", "9466"], environment)
         stack.spawn("auditor", [*backtrail, "audit", "--across-runs", "--every", "300"], environment)
     except BaseException:
         stack.stop()

@@ -76,6 +76,7 @@ def test_the_api_server_takes_every_object_and_each_command_is_one_of_ours(api):
         for name in (
             "worker Deployment",
             "alerter Deployment",
+            "watcher Deployment",
             "auditor Deployment",
             "console Deployment",
             "console Service",

@@ -41,6 +41,8 @@ def follow(page, *, patience_s=0):
     """With patience, a command is repeated until it gives what the page shows."""
     for source in [blocks(FIRST_GUIDE, "python")[-1], *blocks(page, "python")]:
         Path(source.split()[1]).write_text(source)
+    for source in (block for block in blocks(page, "toml") if block.startswith("# backtrail.toml\n")):
+        Path("backtrail.toml").write_text(source)
     exports = "export COLUMNS=160; "
     for command, shown in steps_of(page):
         status, deadline = int((re.findall(r"# exits (\d)", command) or [0])[0]), time.monotonic() + patience_s

@@ -3,12 +3,14 @@
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from backtrail.cli.diagnosing import say_diagnosis
 from backtrail.cli.gating import say_gate
 from backtrail.cli.impact import say_harm
 from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import say, say_json, styled
+from backtrail.cli.watching import say_drift
 from backtrail.demo.story import COMPLAINT, FIXED_AGENT, MAY_CHANGE, OWED_CENTS, Story, work_the_incident
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, ServiceError
@@ -20,6 +22,9 @@ from backtrail.replay.plan import Plan, Report
 from backtrail.schemas.findings import Code
 from backtrail.schemas.keys import StreamKey
 from backtrail.wording import counted, dollars
+
+if TYPE_CHECKING:
+    from backtrail.forensics.drift.changes import Drift
 
 _WAIT_S = 30
 
@@ -94,6 +99,13 @@ def _say_story(story: Story) -> None:
         )
 
 
+def _a_week(deployment: Deployment) -> "Drift":
+    from backtrail.demo.week import record_a_week, watch_the_week
+
+    _violations(deployment, record_a_week())
+    return watch_the_week(deployment)
+
+
 def demo(arguments: Namespace) -> int:
     with deployed() as deployment:
         if not deployment.settings.enabled:
@@ -103,13 +115,26 @@ def demo(arguments: Namespace) -> int:
         violations = _violations(deployment, [*refunds, *repairs])
         story = work_the_incident(deployment, refunds)
         replays = [report.model_dump(mode="json") for report in _replays_of_a_violation(deployment, violations)]
+        drift = _a_week(deployment) if arguments.week else None
     if arguments.json:
-        say_json(
-            {"runs": repairs, "findings": violations, "replays": replays, "refunds": refunds, "story": story.describe()}
-        )
+        told = {
+            "runs": repairs,
+            "findings": violations,
+            "replays": replays,
+            "refunds": refunds,
+            "story": story.describe(),
+        }
+        say_json(told | ({"drift": [change.describe() for change in drift.changes]} if drift else {}))
         return 0
     _say_story(story)
     say()
+    if drift:
+        _say_part(
+            "6. Nobody has complained about the returns agent. Has its week been fine?",
+            "backtrail drift --agent returns",
+        )
+        say_drift(drift, with_conditions=False)
+        say()
     found = f"A bug-fixing agent ran too, with {counted(len(violations), 'violation')}. Next:"
     say(found, styled("backtrail runs --code violation", "cyan"), "or", styled("backtrail serve", "cyan"))
     return 0

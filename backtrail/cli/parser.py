@@ -141,7 +141,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _recording(commands: _Commands) -> None:
-    commands.add("demo", "demo:demo", "follow a wrong refund from the complaint to a proven fix")
+    flag = commands.add("demo", "demo:demo", "follow a wrong refund from the complaint to a proven fix")
+    flag("--week", action="store_true", help="also record a week of traffic with a bad release in it, and find that")
     flag = commands.add("record", "recording:record", "record a Python program, unchanged, as one run")
     flag("--release", metavar="NAME", help="a name for this version of the agent")
     flag("--tenant", help=_TENANT)

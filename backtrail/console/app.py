@@ -12,7 +12,7 @@ from backtrail import __version__
 from backtrail.console import intake
 from backtrail.console.access import admits_host
 from backtrail.console.api import api
-from backtrail.console.pages import comparing, fleet, incident, releases, run, runs
+from backtrail.console.pages import comparing, flagged, fleet, incident, releases, run, runs
 from backtrail.console.rendering import POLICY, render
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError
@@ -72,6 +72,6 @@ def make_app(deployment: Deployment) -> FastAPI:
         return response
 
     app.include_router(api)
-    for page in (fleet, runs, incident, run, comparing, releases):
+    for page in (fleet, flagged, runs, incident, run, comparing, releases):
         app.include_router(page.routes, include_in_schema=False, default_response_class=HTMLResponse)
     return app

@@ -1,4 +1,5 @@
-// Every page reads without this. It opens steps with no page load, follows an open run, and copies commands.
+// Every page reads without this. It opens steps with no page load, follows an open run, copies commands,
+// and gives a review its keys.
 "use strict";
 
 const POLL_MS = 2000;
@@ -70,6 +71,12 @@ document.addEventListener("click", (event) => {
 
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && panel() && !panel().hidden) panel().querySelector(".close").click();
+});
+
+// The keys of a review.
+document.addEventListener("keydown", (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey || event.repeat || event.target.closest("input, textarea, select")) return;
+  [...document.querySelectorAll("[data-key]")].find((each) => each.dataset.key === event.key)?.click();
 });
 
 // Going back within a page must show the step that its address names.

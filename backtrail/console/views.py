@@ -68,16 +68,24 @@ class RunViews:
         audited: Sequence[Finding] = (),
         exported: Collection[str] | None = None,
         linked: Linked = NOT_LINKED,
+        review: Mapping[str, object] | None = None,
     ) -> None:
         self.run, self.graph, self.has_payloads = run, run.graph, has_payloads
         self.story, self.linked = run.story, linked
         self.view, self.purpose = view, purpose
         self._audited, self._exported = audited, exported
+        self._review = review or {}
 
     def address(self, *parts: str, **query: object) -> str:
         view = query.pop("view", "" if parts else self.view)
         return address(
-            "runs", *self.run.key, *parts, view=view != "conversation" and view, purpose=self.purpose, **query
+            "runs",
+            *self.run.key,
+            *parts,
+            view=view != "conversation" and view,
+            purpose=self.purpose,
+            **self._review,
+            **query,
         )
 
     def first_of(self, event: Event[Body]) -> Event[Body]:

@@ -22,8 +22,10 @@ def asking_for(tool: str, **arguments: Any) -> Message:
 class _Model(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         raw = self.rfile.read(int(self.headers["Content-Length"]))
-        message = cast(Script, self.server)(json.loads(raw)["messages"])
-        usage = {"prompt_tokens": len(raw) // 4, "completion_tokens": len(json.dumps(message)) // 4}
+        script, dollars_a_token = cast(tuple[Script, float], self.server)
+        message = script(json.loads(raw)["messages"])
+        usage: dict[str, float] = {"prompt_tokens": len(raw) // 4, "completion_tokens": len(json.dumps(message)) // 4}
+        usage |= {"cost": sum(usage.values()) * dollars_a_token} if dollars_a_token else {}
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -35,10 +37,12 @@ class _Model(BaseHTTPRequestHandler):
         """The demo's output is its own."""
 
 
-def ask_model(script: Script, messages: list[Message]) -> Message:
+def ask_model(script: Script, messages: list[Message], dollars_a_token: float = 0) -> Message:
+    """With a price, the answer states its cost, as a gateway's does."""
+
     def answer(connection: socket.socket) -> None:
         with connection:
-            _Model(connection, ("", 0), cast(Any, script))
+            _Model(connection, ("", 0), cast(Any, (script, dollars_a_token)))
 
     class Paired(HTTPConnection):
         def _new_conn(self) -> socket.socket:

@@ -31,14 +31,12 @@ def grants_by_role(settings: Settings) -> dict[str, list[Grant]]:
     topics, prefix = topics_of(settings), f"{settings.topic_prefix}."
     write_events = [Grant(["Write"], "topic", topic) for topic in topics.all_events]
     use_groups = Grant(["Read"], "group", prefix, is_prefix=True)
-    reader = [Grant(["Read"], "topic", prefix, is_prefix=True), use_groups, *write_events]
     return {
         "AGENT": write_events,
         "WORKER": [Grant(["Read", "Write", "DescribeConfigs"], "topic", prefix, is_prefix=True), use_groups],
         "ALERTER": [Grant(["Read"], "topic", topics.violations), Grant(["Read"], "group", alerter_group_of(settings))],
         # A reader writes events too: its accesses, scores and replays.
-        "READER": reader,
-        "WATCHER": [*reader, Grant(["Write"], "topic", topics.violations)],
+        "READER": [Grant(["Read"], "topic", prefix, is_prefix=True), use_groups, *write_events],
     }
 
 

@@ -1,4 +1,4 @@
-"""The sample of runs that `drift` compares, and the runs behind one of its changes.
+"""The sample of runs that `drift` compares.
 
 Each release's runs are cut into stretches that grow longer with age, and about as many are taken from each. So the last
 few minutes of a large fleet are seen as well as its last week is. Sessions are taken whole.
@@ -7,8 +7,6 @@ few minutes of a large fleet are seen as well as its last week is. Sessions are 
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from backtrail.queries.conditions import among
-from backtrail.queries.filters import Condition
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 
 DAY_US: Final = 24 * 3600 * 10**6
@@ -40,16 +38,6 @@ _SCORES: Final = f"""
     SELECT tenant, run_id, lowerUTF8(name) AS score, avg(value) AS mean, argMax(version, time) AS its_version,
            toUnixTimestamp64Micro(max(time)) AS scored_us
     FROM scores WHERE run_id IN (SELECT run_id {_TAKEN}) GROUP BY tenant, run_id, score LIMIT {10 * _MAX_ROWS}"""
-
-# Each holds both on `run_rows` and on the `runs` view. `%s` stands for the name.
-_SHOWS: Final = {
-    "calls": "has(tools_called, %s)",
-    "fails": "has(tools_failed, %s)",
-    "refused": "has(tools_refused, %s)",
-    "endings": "%s IN (ending, state, verdict)",
-    "model": "has(models, %s)",
-    "score": among("scores", "lowerUTF8(name) = %s"),
-}
 
 
 class Sample(NamedTuple):
@@ -84,28 +72,3 @@ def sample_of(warehouse: Warehouse, tenant: str | None, agent: str, since_us: in
     asked["each"] = _taken_of_each([row["size"] for row in warehouse.query(_SIZES, **asked)])
     runs, scores = (warehouse.query(sql, **asked) for sql in (_RUNS, _SCORES))
     return Sample(runs, scores, since_us, sum(row["runs"] for row in undescribed))
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
-
-
-def showing(measure: str, name: str, *, rose: bool) -> str:
-    """A short name for the runs that show a change, for an address. Empty if any run does, as for cost."""
-    return f"{'' if rose or measure == 'score' else 'no '}{measure}:{name}" if measure in _SHOWS else ""
-
-
-def _test_of(shown: str, stand_in: str) -> str:
-    measure = shown.partition(":")[0]
-    test = _SHOWS.get(measure.removeprefix("no "), "%s = '' AND false") % stand_in
-    return f"NOT ({test})" if measure.startswith("no ") else test
-
-
-def condition_showing(shown: str) -> Condition:
-    return f"state != 'open' AND {_test_of(shown, '{shown:String}')}", {"shown": shown.partition(":")[2]}
-
-
-def where_showing(shown: str, agent: str, release: str, since: str) -> str:
-    """For `--where` and for SQL on the `runs` view."""
-    tests = [f"agent = {_literal(agent)}", f"release = {_literal(release)}", f"started >= {_literal(since)}"]
-    return " AND ".join([*tests, _test_of(shown, _literal(shown.partition(":")[2]))] if shown else tests)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Final
 
-from backtrail.queries.conditions import where_of
+from backtrail.queries.conditions import among, where_of
 from backtrail.queries.filters import Selection
 from backtrail.queries.runs import mean_of
 from backtrail.queries.traits import TRAITS
@@ -18,6 +18,7 @@ _FIGURES: Final = f"""
     countIf({_TIMED}) AS timed, avgIf({_SECONDS}, {_TIMED}) AS mean_s, varSampIf({_SECONDS}, {_TIMED}) AS s_variance,
     quantileExactIf(0.5)({_SECONDS}, {_TIMED}) AS median_s, quantileExactIf(0.95)({_SECONDS}, {_TIMED}) AS p95_s,
     minIf(started_us, started_us > 0) AS first_us, max(started_us) AS last_us"""
+_TO_REVIEW: Final = f"tenant, run_id, agent, started_us, {among('scores', 'name = {review:String}')} AS is_reviewed"
 
 
 class Overview:
@@ -61,6 +62,31 @@ class Overview:
                   FROM scores GROUP BY ALL) AS s
             JOIN (SELECT tenant, run_id, {at} AS at FROM {self._runs}) AS r USING (tenant, run_id)
             GROUP BY name, at ORDER BY runs DESC, name""")
+
+    def _groups(self, runs: str, figures: str, review: str, limit: int) -> list[Row]:
+        sql = f"""SELECT name, {figures}, count() OVER () AS groups FROM ({runs})
+                  GROUP BY name ORDER BY runs DESC, name LIMIT {limit:d}"""
+        return self._warehouse.query(sql, review=review, **self._values)
+
+    def flags(self, review: str, limit: int) -> list[Row]:
+        """For each evaluator, the runs that it flagged. `review` names the score that marks a run as reviewed."""
+        runs = f"""SELECT * FROM (SELECT tenant, run_id, name, flagged FROM scores WHERE version != '') AS s
+                   JOIN (SELECT {_TO_REVIEW} FROM {self._runs}) AS r USING (tenant, run_id)"""
+        figures = """countIf(flagged) AS runs, count() AS scored, countIf(flagged AND is_reviewed) AS reviewed,
+                     maxIf(started_us, flagged) AS last_us, arraySort(groupUniqArray(5)(agent)) AS agents"""
+        return self._groups(runs, figures, review, limit)
+
+    def errors(self, review: str, limit: int) -> list[Row]:
+        """As `flags`, by the class of the error that ended a run."""
+        runs = f"SELECT error AS name, {_TO_REVIEW} FROM {self._runs} AND ending = 'raised' AND state != 'open'"
+        figures = """count() AS runs, countIf(is_reviewed) AS reviewed, max(started_us) AS last_us,
+                     arraySort(groupUniqArray(5)(agent)) AS agents"""
+        return self._groups(runs, figures, review, limit)
+
+    def to_review(self, review: str, limit: int) -> list[Row]:
+        """Newest first."""
+        sql = f"SELECT {_TO_REVIEW} FROM {self._runs} ORDER BY started_us DESC, run_id DESC LIMIT {limit:d}"
+        return self._warehouse.query(sql, review=review, **self._values)
 
     def findings(self) -> list[Row]:
         return self._query(f"""

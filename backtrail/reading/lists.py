@@ -10,16 +10,19 @@ from pydantic import ConfigDict, Field, field_validator
 from backtrail.errors import InputError
 from backtrail.forensics.scores import NOTE
 from backtrail.forensics.search.finder import Finder, key_of
+from backtrail.queries.alerts import firing_alerts
 from backtrail.queries.conditions import matching_anything
 from backtrail.queries.filters import RunFilter, Selection
 from backtrail.queries.moments import read_period
 from backtrail.queries.overview import Overview, latest_gates, releases_never_run
 from backtrail.queries.quality import fleet_report
 from backtrail.queries.runs import find_runs, scores_by_run
+from backtrail.queries.showing import condition_showing
 from backtrail.queries.traits import conditions_of
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 
 RUNS_A_PAGE: Final = 50
+REVIEW: Final = "review"  # the score that a person gives a flagged run: 1 if it is good, and 0 if it is bad
 MAX_WORD_HITS: Final = 200  # each hit's run is read from the store
 _TERM: Final = re.compile(r'["“]([^"”]*)["”]|(\S+)')
 
@@ -43,6 +46,7 @@ class Wanted(Listing):
     missing: str = ""
     of_release: str = ""
     replayed_since: str = ""
+    showing: str = ""
 
 
 class Found(NamedTuple):
@@ -63,7 +67,7 @@ def _selection(finder: Finder, wanted: Wanted) -> Selection:
         release=wanted.of_release,
         replayed_us=int(since * 1e6),
     )
-    return selection._replace(also=list(also))
+    return selection._replace(also=[*also, *([condition_showing(wanted.showing)] if wanted.showing else [])])
 
 
 def _holders_of_words(finder: Finder, text: str, filters: Wanted) -> tuple[list[Row], list[str]]:
@@ -115,6 +119,9 @@ class Figures:
 
     def report(self, days: int) -> dict[str, Any]:
         return fleet_report(self._warehouse, self._finder.tenant, days)
+
+    def firing(self, limit: int) -> list[Row]:
+        return firing_alerts(self._warehouse, self._finder.tenant, limit)
 
     def releases_never_run(self, limit: int) -> list[Row]:
         return releases_never_run(self._warehouse, self._finder.tenant, limit)

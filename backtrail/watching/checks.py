@@ -64,7 +64,10 @@ def _drift(deployment: Deployment, firing: Collection[str]) -> list[Raised]:
             grouped[change.tenant, change.agent, change.release].append(change)
     found = []
     for (tenant, agent, release), own in grouped.items():
-        told = [f"{change.what}, {change.when}." for change in own[:_MAX_CHANGES_TOLD]]
+        told = [
+            f"{change.what}, {change.when}." if not at or change.when != own[at - 1].when else f"{change.what}."
+            for at, change in enumerate(own[:_MAX_CHANGES_TOLD])
+        ]
         more = [f"And {counted(len(own) - len(told), 'more change')}."] if own[len(told) :] else []
         raised = _raised(
             tenant,

@@ -398,7 +398,8 @@ def test_the_compose_file_and_the_alert_rules_are_valid():
         services = json.loads(config.stdout)["services"]
         assert [name for name, service in services.items() if "build" in service] == ["init"]
         assert all(
-            services[name]["healthcheck"]["test"] for name in ("kafka", "clickhouse", "minio", "processor", "alerter")
+            services[name]["healthcheck"]["test"]
+            for name in ("kafka", "clickhouse", "minio", "processor", "alerter", "watcher")
         )
     subprocess.run(
         [program("promtool"), "check", "rules", ROOT / "infra/prometheus-rules.yml"], check=True, capture_output=True

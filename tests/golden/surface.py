@@ -202,6 +202,10 @@ def _commands(runs):
         ("keys tenant", ["default", "-o", "tenant-keys"]),
         ("gate", ["--where", f"run_id = '{good}'", "--agent", "other:poster"]),
         ("demo", []),
+        ("demo --week", []),
+        ("drift", []),
+        ("evaluate", ["no_loop", "--where", "agent = 'returns'", "--against", "accepted"]),
+        ("watch", ["--once"]),
     ]
 
 

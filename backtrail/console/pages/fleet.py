@@ -1,4 +1,4 @@
-"""How the agents are doing, and then how well their runs replay."""
+"""What is firing and what has changed, how the agents are doing, and then how well their runs replay."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, time, timedelta
@@ -85,6 +85,7 @@ def _quality(figures: dict[str, Any], runs: Overview, replayed: Overview, since:
 def fleet_page(who: Who, read: Read, days: Days = 0) -> str:
     midnight = datetime.combine(datetime.now(UTC), time(), UTC) - timedelta(days=days - 1)
     since, earliest_us = (f"{midnight:%Y-%m-%d}", int(midnight.timestamp() * 1e6)) if days else ("", 0)
+    drift = read.drift()
     with read.figures() as figures:
         runs, replayed = (figures.overview(**{period: since}) for period in ("since", "replayed_since"))
         total, report = runs.total(), figures.report(days)
@@ -96,6 +97,8 @@ def fleet_page(who: Who, read: Read, days: Days = 0) -> str:
             tab="fleet",
             days=days,
             since=since,
+            drift=drift,
+            firing=figures.firing(_MAX_LISTED),
             total=total,
             scores=scores,
             stretch=stretches.name,

@@ -14,6 +14,7 @@ from backtrail.console import intake
 from backtrail.console.access import require_own_page
 from backtrail.console.api import MAX_SCORE_BYTES
 from backtrail.console.dependencies import Read, Who
+from backtrail.console.pages.flagged import review_of
 from backtrail.console.rendering import address, page_of, render
 from backtrail.console.views import RunViews, View
 from backtrail.errors import BacktrailError, EvidenceMissingError
@@ -40,6 +41,8 @@ class Place(BaseModel):
     value: str = ""
     good: str = ""  # the score of the runs to compare with
     trace: bool = False  # follow the step's values even though the run is large
+    review: str = ""  # the group of flagged runs that is being gone through
+    days: int = Field(0, ge=0, le=36_500)  # and how far back that group goes
     purpose: str = Field("", max_length=200)
 
 
@@ -107,6 +110,11 @@ def _diagnosis(read: Browsing, run: OpenedRun, place: Place) -> dict[str, Any]:
     return {"diagnosis": diagnosis, "complaint": complaint, "refusal": ""}
 
 
+def _kept(place: Place) -> dict[str, object]:
+    """What every link within the run carries, so that a review goes on."""
+    return {"review": place.review, "days": place.days}
+
+
 def _progress(run: OpenedRun) -> str:
     return f"{run.verified.state} {len(run.graph.events)}"
 
@@ -121,7 +129,7 @@ def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
         at = _position(views(), events, _selected(run, place.step)) or 0
         page = page_of(rows, place.page or at // ROWS_A_PAGE + 1, ROWS_A_PAGE)
         audited = read.audits(key) if page.number == 1 else []
-        shown = views(audited=audited or (), linked=read.linked(run.graph))
+        shown = views(audited=audited or (), linked=read.linked(run.graph), review=_kept(place))
         return render(
             "run",
             who=who,
@@ -130,6 +138,7 @@ def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
             place=place,
             page=page,
             progress=_progress(run),
+            review=review_of(read, key, place.review, place.days) if place.review else None,
             is_clickhouse_down=audited is None,
             may_score="scores" in who.roles,
             scores=read.scores(key),
@@ -151,7 +160,12 @@ def panel(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
     key, has_payloads = read.resolve_pasted(tenant, run_id), who.may_read_payloads
     with read.opened(key, payloads=has_payloads) as run:
         views = RunViews(
-            run, has_payloads=has_payloads, view=place.view, purpose=place.purpose, linked=read.linked(run.graph)
+            run,
+            has_payloads=has_payloads,
+            view=place.view,
+            purpose=place.purpose,
+            linked=read.linked(run.graph),
+            review=_kept(place),
         )
         given = _panel(read, views, place)
         return render("panel", views=views, place=place, may_score="scores" in who.roles, **given)
@@ -180,4 +194,8 @@ async def score_form(request: Request, who: Who, read: Read, tenant: str, run_id
     key, spool = await run_in_threadpool(read.resolve_pasted, tenant, run_id), request.app.state.intake.spool
     score = {"name": name or NOTE, "value": number, "comment": comment, "step": step or None}
     await run_in_threadpool(partial(read.add_score_and_wait, key, spool, **score))
+    if group := form.get("review"):
+        days = int(form["days"][:5]) if form.get("days", "").isdecimal() else 0
+        review = await run_in_threadpool(review_of, read, key, group[:300], min(days, 36_500))
+        return RedirectResponse(review.following or address("flagged", days=days), 303)
     return RedirectResponse(f"{address('runs', *key, step=step, purpose=form.get('purpose'))}#scores", 303)

@@ -10,7 +10,8 @@ from urllib.parse import urlencode
 from backtrail.forensics.drift.chance import false_discovery_rates
 from backtrail.forensics.drift.comparing import AgentRuns, Comparison
 from backtrail.forensics.drift.measures import Kind, series_of
-from backtrail.queries.drift import Sample, showing, where_showing
+from backtrail.queries.drift import Sample
+from backtrail.queries.showing import showing, where_showing
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import dollars, duration
 
@@ -52,7 +53,7 @@ class Change:
 
     @property
     def shown_by(self) -> str:
-        return showing(self.measure, self.name, rose=self.after > self.before)
+        return showing(self.measure, self.name, has_it=self.after > self.before or self.measure == "score")
 
     @property
     def link(self) -> str:
@@ -65,8 +66,9 @@ class Change:
         if self.kind == "median":
             return dollars(value) if self.measure == "cost" else duration(value)
         if self.measure == "score":
-            return f"{value:.3g}"
-        return f"{value:.0%}" if value in (0, 1) or 0.1 <= value <= 0.9 else f"{value:.1%}"
+            return f"{value:.2f}" if 0.01 <= abs(value) < 1000 else f"{value:.3g}"
+        is_near_an_end = 0 < value < 0.03 or 0.97 < value < 1
+        return f"{value:.1%}" if is_near_an_end else f"{value:.0%}"
 
     @property
     def what(self) -> str:
@@ -113,7 +115,7 @@ def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> 
     for each, rate in sorted(found, key=lambda pair: pair[0].after[0]):
         if each.is_by_release and _came_later(agent, each, [other for other, _ in found]):
             continue
-        series, first = each.series, agent.runs[each.after[0]]
+        series, first = each.series, agent.runs[(agent.releases[each.release] if each.is_by_release else each.after)[0]]
         before, after = (series.figure(side, agent.weights) for side in (each.before, each.after))
         status: Status = "ongoing" if agent.goes_on(each) else "over"
         if told := latest.get((series.measure, series.name)):

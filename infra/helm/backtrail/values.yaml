@@ -32,6 +32,11 @@ worker:
 alerter:
   replicas: 1  # 0 if no route is set
 
+watcher:
+  replicas: 1  # at most as many as there are partitions
+  memory: 1Gi
+  image: ""    # one built on Backtrail's, that also has the code of `settings.evaluators`
+
 auditor:
   everySeconds: 300
 

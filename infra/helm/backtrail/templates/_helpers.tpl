@@ -8,7 +8,7 @@ app.kubernetes.io/instance: {{ .root.Release.Name }}
 app.kubernetes.io/component: {{ .part }}
 {{- end }}
 
-{{/* A pod's spec. Takes root, part, args, memory, and optionally cpu, port, ready and signs. */}}
+{{/* A pod's spec. Takes root, part, args, memory, and optionally image, cpu, port, ready and signs. */}}
 {{- define "backtrail.pod" -}}
 {{- $values := .root.Values -}}
 {{- $_ := required "set settings.kafka to the brokers' addresses" $values.settings.kafka -}}
@@ -27,7 +27,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 containers:
   - name: {{ .part }}
-    image: "{{ $values.image.repository }}:{{ $values.image.tag | default .root.Chart.AppVersion }}"
+    image: {{ .image | default (printf "%s:%v" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion)) | quote }}
     args: {{ toJson .args }}
     envFrom:
       - secretRef: {name: {{ $values.secrets.variables }}}
