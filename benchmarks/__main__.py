@@ -17,6 +17,7 @@ from benchmarks import (
     recording,
     searching,
     sessions,
+    watching,
 )
 from benchmarks.harness import LAST_RELEASE, Bench
 from infra.stack import temporary_stack
@@ -45,6 +46,9 @@ BENCHMARKS = {
     "queries": reading.queries,
     "search": searching.search,
     "diagnosis": diagnosis.accuracy,
+    "drift": watching.accuracy,
+    "drift-speed": watching.on_a_million_runs,
+    "watch": watching.scoring,
     "cohort": reading.cohort,
     "session": sessions.long_session,
     "soak": pipeline.soak,

@@ -9,6 +9,7 @@ import pytest
 from backtrail.deployment import open_deployment
 from backtrail.deployment.reader import NoMatchError
 from backtrail.errors import InputError
+from backtrail.forensics.evaluating.history import Question
 from backtrail.forensics.reports.replays import kept_replay
 from backtrail.governance.releases import releases
 from backtrail.producers.log.writer import Writer, value_content
@@ -28,7 +29,7 @@ import backtrail
 from backtrail.cli.main import run as command
 
 for tenant in ("acme", "globex"):
-    with backtrail.run("ask", tenant=tenant, session="chat", release=f"{tenant}-1") as run:
+    with backtrail.run("ask", name=f"{tenant}-desk", tenant=tenant, session="chat", release=f"{tenant}-1") as run:
         run.outcome = backtrail.tool(lambda: f"secret of {tenant}", name="look_up")()
         backtrail.score(run.id, "thumbs", 0, comment=f"secret of {tenant}")
     command(["replay", run.id])
@@ -82,7 +83,13 @@ def opened(read, key, payloads):
 
 def figures(read):
     with read.figures() as each:
-        return each.overview().by_release(9), each.report(0), each.latest_gates(9), each.releases_never_run(9)
+        return (
+            each.overview().by_release(9),
+            each.report(0),
+            each.latest_gates(9),
+            each.releases_never_run(9),
+            each.firing(9),
+        )
 
 
 # Each read, with the role that it needs. The first table names something of one tenant, and the second names nothing.
@@ -123,10 +130,15 @@ ACROSS = {
     "turns": ("metadata", lambda read: read.turns("chat")),
     "releases": ("metadata", lambda read: read.releases()),
     "report": ("metadata", lambda read: read.report()),
+    "drift": ("metadata", lambda read: (read.drift(), read.runs(RunFilter(), 9))),
     "figures": ("metadata", figures),
     "downstream_of": ("metadata", lambda read: read.downstream_of("look_up")),
 }
-SQL = {"sql": lambda read: read.sql("SELECT * FROM runs"), "runs_where": lambda read: read.runs_where("true")}
+SQL = {
+    "sql": lambda read: read.sql("SELECT * FROM runs"),
+    "runs_where": lambda read: read.runs_where("true"),
+    "evaluate": lambda read: read.evaluate(Question(spec="no_loop")).rows,
+}
 
 
 def test_the_tables_above_name_every_read():

@@ -59,7 +59,7 @@ def _drift(deployment: Deployment, firing: Collection[str]) -> list[Raised]:
     with deployment.warehouse() as warehouse:
         changes = find_drift(warehouse, deployment.settings.tenant).changes
     grouped: defaultdict[tuple[str, str, str], list[Change]] = defaultdict(list)
-    for change in sorted(changes, key=lambda change: change.rate):
+    for change in sorted(changes, key=lambda change: (change.rate > _ALERTING_RATE, change.measure != "calls", change.rate)):
         if change.status == "ongoing" and change.since_us / 1e6 > time.time() - _NEW_NORMAL_AFTER_S:
             grouped[change.tenant, change.agent, change.release].append(change)
     found = []

@@ -27,7 +27,7 @@ _PATIENT: Final = {"max.poll.interval.ms": 24 * 3600 * 1000}
 
 
 class Feed(Protocol):
-    lag: int | None  # the runs that wait; None until that is known
+    lag: int | None  # the runs that waited at the last look; None until that is known
 
     def take(self, limit: int) -> Sequence[EndedRun]:
         """The next runs. If there is none, it waits a moment."""

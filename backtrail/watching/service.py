@@ -28,7 +28,7 @@ from backtrail.watching.outlets import ToTheRoutes, ToTheTopic
 FIRST_START_S: Final = 24 * 3600  # a new evaluator begins this far back
 _TICK_S: Final = 0.2
 _CATCH_UP_S: Final = 1
-_LAST_BATCH_S: Final = 10
+_LAST_BATCH_S: Final = 5
 
 log = logging.getLogger("backtrail")
 

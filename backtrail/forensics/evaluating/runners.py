@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -52,6 +53,7 @@ class _Child:
 
     def __init__(self, spec: str) -> None:
         self.pipe, theirs = Pipe()
+        self._ending = threading.Lock()  # a stop comes from another thread than the one that waits for a result
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-uP", "-m", f"{__package__}.child", spec, str(theirs.fileno())],
@@ -75,11 +77,12 @@ class _Child:
 
     def end(self) -> int:
         """Ends it, with whatever it started, and gives its exit status."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self.pipe.close()
-        return self._process.wait()
+        with self._ending:
+            if self._process.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self.pipe.close()
+            return self._process.wait()
 
 
 class _InAChild:
