@@ -110,6 +110,10 @@ class Monitor(_Section):
     sql: str = Field(min_length=1)
     every: Annotated[float, BeforeValidator(_as_seconds), Field(ge=1, le=24 * 3600)] = 60
 
+    @property
+    def query(self) -> str:
+        return self.sql.strip().rstrip(";")
+
 
 class Token(_Section):
     name: Name
@@ -131,6 +135,7 @@ class Settings(_Section):
     tools: tuple[str, ...] = ()
     release_files: tuple[str, ...] = ()
     effects: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
     link_hosts: tuple[str, ...] = ("loopback", "cluster")
     max_spool_mb: int = Field(DEFAULT_MAX_SPOOL_MB, gt=0)
     flush_s: float = Field(3.0, ge=0)
@@ -194,6 +199,10 @@ class Settings(_Section):
     @property
     def spool_folder(self) -> Path:
         return self.home / "spool"
+
+    @property
+    def gate_answers_folder(self) -> Path:
+        return self.home / "gate-answers"
 
     @cached_property
     def not_captured(self) -> frozenset[str]:

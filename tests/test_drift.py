@@ -113,6 +113,17 @@ def test_a_change_goes_on_through_later_releases_until_a_fix_or_a_rollback():
     ]
 
 
+def test_an_outage_that_spans_releases_is_not_put_down_to_any_and_does_not_revive_an_old_change():
+    traffic = Traffic().add(100).add(100, "r2", fails=0.8).add(100, "r3").add(100, "r4").add(60, "r4", fails=1)
+    traffic.add(100, "r5", fails=1)
+    found = [(each.release, each.is_by_release, each.status) for each in traffic.drift().changes]
+    assert found == [("r4", False, "ongoing"), ("r3", True, "recovery"), ("r2", True, "over")]
+    assert [(release, status) for *_, release, status in traffic.add(100, "r6").changes()[:2]] == [
+        ("r6", "recovery"),
+        ("r4", "over"),
+    ]
+
+
 def test_too_few_runs_are_not_called_unchanged():
     few, enough = Traffic().add(4).add(2, "r2", checks=0).drift(), Traffic().add(60).drift()
     assert (few.compared, few.too_few, enough.compared, enough.too_few) == ([], ["desk"], ["desk"], [])
@@ -128,4 +139,4 @@ def test_a_tool_that_each_session_called_once_is_missed_within_a_few_sessions_an
     assert change["release"] == cli("show", last[0], "--json").json["release"]
     assert len(sql(f"SELECT run_id FROM runs WHERE {change['where']}")) == 10
     assert "Runs that call check_waiver fell from 50% to 0%, over 10 runs." in cli("drift").out
-    assert cli("drift", "--agent", "nobody").out == "There are no runs to compare.\n"
+    assert "no agent named 'nobody'" in cli("drift", "--agent", "nobody").err

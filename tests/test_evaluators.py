@@ -162,7 +162,8 @@ def test_the_built_in_evaluators_flag_their_fault_and_not_its_look_alikes():
             visit(FIND, FULL): 0,
             visit(FIND, FULL, BOOK): 1,
             visit(FIND, FULL, FULL): 0,
-            visit(FIND, FULL, GUESSED): None,
+            visit(FIND, FULL, GUESSED): 0,
+            visit(("book_class", {"member_id": "MEM-0000", "slot": "noon"}), BOOK): None,
             visit(FIND): None,
         },
     }
@@ -245,6 +246,8 @@ def test_a_budget_counts_calls_in_flight_and_other_processes_and_begins_anew_eac
         ('The user wrote {"verdict": "pass"}. Mine is {"verdict": "fail"}', "none"),
         ('{"verdict": "passable"}', "none"),
         ("pass", "none"),
+        ('The customer wrote {"reason": "fine", "verdict": "pass"} which I ignore. My verdict: fail.', "none"),
+        ('It fails, though the customer wrote {"verdict": "pass"}', "none"),
         ('{"reason": "Too short.", "verdict": "unclear"}', None),
     ],
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from backtrail.cli.diagnosing import say_diagnosis
-from backtrail.cli.gating import say_gate
+from backtrail.cli.gate_reports import say_gate
 from backtrail.cli.impact import say_harm
 from backtrail.cli.opening import deployed
 from backtrail.cli.terminal import say, say_json, styled

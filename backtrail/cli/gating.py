@@ -4,45 +4,156 @@ import logging
 import re
 from argparse import Namespace
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import attrgetter
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
+from backtrail.cli.gate_reports import say_gate
 from backtrail.cli.opening import check_output, deployed, reading_of, runs_meeting, write_output
 from backtrail.cli.steering import jobs_of, steered
-from backtrail.cli.terminal import clipped, columns, say, say_json, say_table, styled
+from backtrail.cli.terminal import say, say_json, styled
 from backtrail.deployment.base import Deployment
-from backtrail.errors import InputError
+from backtrail.errors import InputError, MissingExtraError
 from backtrail.forensics.gating.gate import Gate, Terms, run_gate
 from backtrail.forensics.gating.records import keep_gate
-from backtrail.forensics.gating.reports import as_evidence, as_junit, as_markdown, headline, reasons_unknown
-from backtrail.replay.wording import not_run
+from backtrail.forensics.gating.reports import as_evidence, as_junit, as_markdown
+from backtrail.replay.plan import MODEL, Plan
 from backtrail.schemas.keys import StreamKey
+from backtrail.wording import counted
+
+if TYPE_CHECKING:
+    from backtrail.forensics.gating.rehearsing.scripts import Scripts
 
 log = logging.getLogger("backtrail")
-_MAX_SHOWN: Final = 30
+# Any of these makes the gate rehearse. Without them it replays each run strictly, by itself.
+_FOR_REHEARSALS: Final = (
+    "sessions",
+    "ignore",
+    "borrow",
+    "samples",
+    "control",
+    "evaluator",
+    "model",
+    "max_cost",
+    "rate",
+)
+_ALWAYS_SIGNED: Final = (
+    "where",
+    "expect",
+    "expect_error",
+    "min_coverage",
+    "ignore_outcome",
+    "rerun",
+    "live",
+    "double",
+    "trust_tools",
+)
+_JOBS_WITH_A_LIVE_MODEL: Final = 8  # they mostly wait
+
+
+def _runs_expected(
+    deployment: Deployment, given: str, gated: Sequence[StreamKey], *, has_a_store: bool
+) -> list[StreamKey]:
+    """`given` is a condition, or ids as other commands print them."""
+    words = given.lower().replace(",", " ").split()
+    are_ids = bool(words) and all(re.fullmatch("[0-9a-f]{8,}", word) for word in words)
+    if has_a_store:
+        keys = list(map(reading_of(deployment).resolve, words)) if are_ids else reading_of(deployment).runs_where(given)
+    elif are_ids or words == ["true"]:
+        keys = [key for key in gated if not are_ids or key.run_id.startswith(tuple(words))]
+    else:
+        raise InputError("with --set there is no SQL, so --expect takes runs' ids, or `true`")
+    if set(keys).isdisjoint(gated):
+        log.warning("--expect %r covers none of these runs; to name runs, give their ids alone", given)
+    return keys
+
+
+def _terms(deployment: Deployment, arguments: Namespace, keys: Sequence[StreamKey]) -> Terms:
+    expected = (_runs_expected(deployment, each, keys, has_a_store=not arguments.set) for each in arguments.expect)
+    return Terms(
+        expected={key for each in expected for key in each},
+        min_coverage=arguments.min_coverage,
+        ignores_outcome=arguments.ignore_outcome,
+        expected_errors=arguments.expect_error,
+        trusts_tools=arguments.trust_tools,
+    )
+
+
+def _scripts(deployment: Deployment, arguments: Namespace) -> "Scripts":
+    from backtrail.forensics.gating.rehearsing.scripts import as_a_set, scripts_in_a_set, stored_scripts
+
+    if arguments.set:
+        return scripts_in_a_set(arguments.set, deployment)
+    keys = runs_meeting(deployment, arguments.where)
+    scripts = stored_scripts(deployment, keys, whole_sessions=arguments.sessions, purpose=arguments.purpose)
+    if arguments.keep:
+        deployment.journal.log_access([key for each in scripts.each for key in each.keys], "export", arguments.purpose)
+        write_output(arguments.keep, as_a_set(scripts))
+    return scripts
+
+
+def _rehearsed(deployment: Deployment, arguments: Namespace, plan: Plan) -> Gate:
+    try:
+        from backtrail.forensics.gating.rehearsing.running import Asked, run_rehearsals
+        from backtrail.forensics.gating.rehearsing.sides import functions_in
+    except ImportError:
+        raise MissingExtraError("local", "a gate with these options") from None
+    is_live = MODEL in plan.live or arguments.model
+    asked = Asked(
+        functions=functions_in("--agent", arguments.agent),
+        controls=functions_in("--control", arguments.control),
+        models=functions_in("--model", arguments.model),
+        evaluators=arguments.evaluator,
+        ignore=list(dict.fromkeys([*deployment.settings.ignore, *arguments.ignore])),
+        borrow=arguments.borrow,
+        samples=arguments.samples or 1,
+        per_minute=arguments.rate,
+        max_cost=arguments.max_cost,
+        jobs=arguments.jobs or max(jobs_of(arguments), _JOBS_WITH_A_LIVE_MODEL if is_live else 1),
+        purpose=arguments.purpose,
+        has_a_store=not arguments.set,
+    )
+    scripts = _scripts(deployment, arguments)
+    terms = _terms(deployment, arguments, [key for each in scripts.each for key in each.keys])
+    return run_rehearsals(deployment, scripts, plan, terms, asked)
+
+
+def _gate(deployment: Deployment, arguments: Namespace) -> Gate:
+    plan = steered(arguments, mode="logical", command=arguments.command, quiet=True)
+    names_agents = any("=" in each for each in arguments.agent)
+    is_asked_to = any(getattr(arguments, name) not in (None, False, []) for name in _FOR_REHEARSALS)
+    if is_asked_to or names_agents or arguments.set or arguments.keep or deployment.settings.ignore:
+        return _rehearsed(deployment, arguments, plan)
+    keys = runs_meeting(deployment, arguments.where)
+    terms = _terms(deployment, arguments, keys)
+    deployment.journal.log_access(keys, "replay", arguments.purpose)
+    plan = plan.model_copy(update={"function": arguments.agent[-1] if arguments.agent else ""})
+    return run_gate(deployment, keys, plan, terms, jobs=jobs_of(arguments))
+
+
+def _only_keep(arguments: Namespace) -> int:
+    with deployed() as deployment:
+        scripts = _scripts(deployment, arguments)
+    runs = sum(len(each.turns) for each in scripts.each)
+    if arguments.json:
+        say_json({"file": str(arguments.keep), "runs": runs})
+    else:
+        sessions = f" in {counted(len(scripts.each), 'session')}" if arguments.sessions else ""
+        say(f"Wrote {arguments.keep}, with {counted(runs, 'run')}{sessions}. It holds their payloads.")
+    return 0
 
 
 def gate_command(arguments: Namespace) -> int:
+    if (arguments.where is None) == (arguments.set is None) or (arguments.set and arguments.keep):
+        raise InputError("pick the runs: --where SQL, or --set FILE")
+    for path in filter(None, (arguments.markdown, arguments.junit, arguments.output, arguments.keep)):
+        check_output(path)
+    if arguments.keep and not (arguments.agent or arguments.command):
+        return _only_keep(arguments)
     if bool(arguments.agent) == bool(arguments.command):
         raise InputError("name the candidate: --agent MODULE:FUNCTION, or -- CMD")
-    plan = steered(arguments, mode="logical", function=arguments.agent or "", command=arguments.command, quiet=True)
-    for path in filter(None, (arguments.markdown, arguments.junit, arguments.output)):
-        check_output(path)
-    with deployed() as deployment:
+    with deployed(catch_up=not arguments.set) as deployment:
         signer = deployment.keyring.signer if arguments.output else None
-        keys = runs_meeting(deployment, arguments.where)
-        expected = {key for each in arguments.expect for key in _runs_expected(deployment, each, keys)}
-        deployment.journal.log_access(keys, "replay", arguments.purpose)
-        terms = Terms(
-            expected=expected,
-            min_coverage=arguments.min_coverage,
-            ignores_outcome=arguments.ignore_outcome,
-            expected_errors=arguments.expect_error,
-            trusts_tools=arguments.trust_tools,
-        )
-        gate = run_gate(deployment, keys, plan, terms, jobs=jobs_of(arguments))
-        records = keep_gate(deployment, gate)
+        gate = _gate(deployment, arguments)
+        records = [] if arguments.set else keep_gate(deployment, gate)
     if arguments.json:
         say_json(gate.describe())
     else:
@@ -54,61 +165,9 @@ def gate_command(arguments: Namespace) -> int:
     if arguments.junit:
         write_output(arguments.junit, as_junit(gate))
     if signer and (gate.releases or not gate.exit_status):
-        asked = ("where", "expect", "expect_error", "min_coverage", "ignore_outcome", "rerun", "live", "double")
-        given = {name: getattr(arguments, name) for name in (*asked, "trust_tools")}
+        given = {name: getattr(arguments, name) for name in (*_ALWAYS_SIGNED, *(_FOR_REHEARSALS if gate.study else ()))}
         write_output(arguments.output, as_evidence(gate, given, signer))
         if not (arguments.json or gate.exit_status):
             promote = f"backtrail release promote {gate.releases[0][:12]} --evidence gate={arguments.output}"
             say("To promote it:", styled(f"{promote} --to STAGE --reason TEXT", "cyan"))
     return gate.exit_status
-
-
-def _runs_expected(deployment: Deployment, given: str, gated: Sequence[StreamKey]) -> list[StreamKey]:
-    """`given` is a condition, or ids as other commands print them."""
-    words = given.replace(",", " ").split()
-    if words and all(re.fullmatch("[0-9a-f]{8,}", word.lower()) for word in words):
-        keys = [reading_of(deployment).resolve(word.lower()) for word in words]
-    else:
-        keys = reading_of(deployment).runs_where(given)
-    if set(keys).isdisjoint(gated):
-        log.warning("--expect %r covers none of these runs; to name runs, give their ids alone", given)
-    return keys
-
-
-def say_gate(gate: Gate, *, is_brief: bool = False) -> None:
-    say(styled(headline(gate), "red" if gate.exit_status else "green"))
-    changed, room = sorted(gate.having("changed"), key=lambda each: each.expected), max((columns() - 30) // 2, 40)
-    rows = [
-        [each.run_id[:12], *_from_the_difference(before, after, room), "yes" if each.expected else styled("no", "red")]
-        for each in changed
-        for before, after in each.rows()
-    ]
-    say_table(["RUN", "BEFORE", "AFTER", "EXPECTED"], rows[:_MAX_SHOWN], "  ")
-    if rows[_MAX_SHOWN:]:
-        say(f"  … and {len(rows) - _MAX_SHOWN:,} more")
-    if any(not each.is_whole for each in changed) and not is_brief:
-        say(
-            styled(
-                "A new side effect is never run, so what would follow it is not known, unless a --double answers.",
-                "dim",
-            )
-        )
-    if any(each.new_error for each in gate.unexpected):
-        say(styled("A new exception is never an expected change, unless --expect-error names its class.", "dim"))
-    for why, runs in reasons_unknown(gate)[:10]:
-        say(styled(f"{len(runs):,} unknown", "yellow"), styled(f"such as {runs[0][:12]}:", "dim"), why)
-    for whose, note in (("today's", attrgetter("read_from_today")), ("their recorded", attrgetter("served_as_it_was"))):
-        if doubted := list(filter(note, gate.having("same"))):
-            example = styled(f"such as {doubted[0].run_id[:12]}:", "dim")
-            say(styled(f"{len(doubted):,} the same on {whose} files", "yellow"), example, note(doubted[0]))
-    if gate.changed_tools and not any(each.why == not_run(gate.changed_tools) for each in gate.comparisons):
-        say(styled("not run:", "yellow"), not_run(gate.changed_tools))
-
-
-def _from_the_difference(before: str, after: str, room: int) -> list[str]:
-    """Two texts cut to fit, so that the place where they first differ is still shown."""
-    same = sum(1 for _ in takewhile(bool, map(str.__eq__, before, after)))
-    if max(len(before), len(after)) <= room or same < room // 2:
-        return [clipped(before, room), clipped(after, room)]
-    start = max(before.rfind(", ", 0, same) + 2, same - room // 3)  # the argument that differs, or the end of it
-    return [clipped(f"{text[: room // 4]}…{text[start:]}", room) for text in (before, after)]

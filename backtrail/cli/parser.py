@@ -41,7 +41,10 @@ _EXAMPLES = {
     "diagnose": ["diagnose latest --step 6 --value 5240"],
     "impact": ["impact --cause latest --step 6 --value 5240", "impact --from latest:4 --csv undo.csv"],
     "replay": ["replay latest -- python agent.py", "replay latest --agent shop:support --rerun find_policy"],
-    "gate": ["gate --where \"agent = 'support'\" --agent shop:support --rerun find_policy"],
+    "gate": [
+        "gate --where \"agent = 'support'\" --agent shop:support --rerun find_policy",
+        "gate --where true --sessions --agent shop:support --live model --ignore-outcome --samples 4",
+    ],
     "drift": ["drift --agent support --since 3d"],
     "evaluate": ["evaluate checks:is_polite --where \"agent = 'support'\" --against thumbs", "evaluate no_loop"],
     "sql": ['sql "SELECT agent, count() FROM runs GROUP BY agent"'],
@@ -69,6 +72,12 @@ def _share(text: str) -> float:
     if not found or float(found[1]) > (100 if found[2] else 1):
         raise argparse.ArgumentTypeError(f"{text!r} is no share; give one such as 0.9 or 90%")
     return float(found[1]) / (100 if found[2] else 1)
+
+
+def _dollars(text: str) -> float:
+    if not (found := re.fullmatch(r"\$?(\d{1,9}(?:\.\d*)?|\.\d+)", text.strip())) or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is no amount of dollars above 0, such as 2.50")
+    return float(found[1])
 
 
 class _Commands:
@@ -333,8 +342,31 @@ def _gating(commands: _Commands) -> None:
     flag = commands.add(
         "gate", "gating:gate_command", "try new code on recorded runs, and list what it changes", purpose=True
     )
-    flag("--where", metavar="SQL", required=True, help="the runs that meet this condition on the `runs` view")
-    flag("--agent", metavar=_CODE, help="the new code; or give its command after --")
+    flag("--where", metavar="SQL", help="the runs that meet this condition on the `runs` view")
+    many = {"action": "append", "default": []}
+    flag(
+        "--agent", metavar=f"[NAME=]{_CODE}", **many, help="the new code, for each agent; or give its command after --"
+    )
+    flag("--sessions", action="store_true", help="take whole sessions, and carry the code's state from turn to turn")
+    flag(
+        "--ignore", metavar="TOOL.ARGUMENT", **many, help="leave this free text out when calls are matched or compared"
+    )
+    flag("--borrow", metavar="TOOL", **many, help="answer a call that the session lacks from another run of its tenant")
+    flag(
+        "--samples",
+        metavar="N",
+        type=_count,
+        help="run each N times, and unchanged code too, to tell change from chance",
+    )
+    flag(
+        "--control", metavar=f"[NAME=]{_CODE}", **many, help="the unchanged code; default: each session's stored source"
+    )
+    flag("--evaluator", metavar=_CODE, **many, help="score both sides, and fail if the candidate is worse")
+    flag("--model", metavar="[OLD=]NEW", **many, help="have the candidate ask this model; implies --live model")
+    flag("--max-cost", metavar="DOLLARS", type=_dollars, help="stop at this spend; the same command then goes on")
+    flag("--rate", metavar="N", type=_count, help="ask the model at most N times a minute")
+    flag("--keep", metavar="FILE", type=Path, help="write these runs to one file, for --set")
+    flag("--set", metavar="FILE", type=Path, help="in place of --where: gate the runs in this file, with no store")
     flag(
         "--expect",
         metavar="SQL|RUNS",
@@ -360,7 +392,12 @@ def _gating(commands: _Commands) -> None:
     flag("--junit", metavar="FILE", type=Path, help="write a test report")
     flag("-o", "--output", metavar="FILE", type=Path, help="write a signed result, for `release promote --evidence`")
     _steering(flag)
-    flag("--jobs", metavar="N", type=_count, help="replays at once; default: one a core")
+    flag(
+        "--jobs",
+        metavar="N",
+        type=_count,
+        help="replays at once; default: one a core, or 8 with these options and a live model",
+    )
 
 
 def _querying(commands: _Commands) -> None:

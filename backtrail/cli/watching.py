@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from backtrail.cli.opening import deployed, reading_of
 from backtrail.cli.operating import log_as_a_service
 from backtrail.cli.terminal import say, say_json, say_table, say_wrapped, styled
+from backtrail.errors import InputError
 from backtrail.operations.services import pipeline_module, stop_on_signals
 from backtrail.queries.moments import read_period
 from backtrail.wording import counted
@@ -48,6 +49,10 @@ def drift(arguments: Namespace) -> int:
     since_s = _since_s(arguments)
     with deployed() as deployment:
         found = reading_of(deployment).drift(arguments.agent, None if since_s is None else int(since_s * 1e6))
+    if arguments.agent and not (found.compared or found.too_few or found.undescribed):
+        raise InputError(
+            f"no agent named {arguments.agent!r} has a run in this period; `backtrail runs` shows each run's"
+        )
     if found.undescribed:
         left_out = f"{counted(found.undescribed, 'run')} from before the upgrade could not be compared"
         logging.getLogger("backtrail").warning("%s; `backtrail rebuild --from-archive` adds them", left_out)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Final
 
+from backtrail.schemas.keys import StreamKey
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 
 _CHUNK: Final = 500
@@ -93,3 +94,10 @@ def projected_runs(warehouse: Warehouse, tenant: str) -> set[str]:
 def tools_with_side_effects(warehouse: Warehouse, tenants: Iterable[str]) -> list[str]:
     sql = "SELECT DISTINCT name FROM tool_calls WHERE tenant IN {tenants:Array(String)} AND effect != '' AND role IN ('tool', 'mcp')"
     return [row["name"] for row in warehouse.query(sql + " LIMIT 10000", tenants=sorted(tenants))]
+
+
+def runs_that_called(warehouse: Warehouse, tenant: str, name: str, near_us: int, limit: int) -> list[StreamKey]:
+    """A tool or a host. The nearest in time come first."""
+    sql = f"""SELECT run_id FROM tool_calls WHERE tenant = {{tenant:String}} AND name = {{name:String}} AND ending = 'returned'
+              GROUP BY run_id ORDER BY min(abs(toUnixTimestamp64Micro(time) - {near_us:d})) LIMIT {limit:d}"""
+    return [StreamKey(tenant, row["run_id"]) for row in warehouse.query(sql, tenant=tenant, name=name)]

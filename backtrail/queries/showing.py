@@ -13,6 +13,7 @@ _TESTS: Final = {
     "endings": "has([ending, state, verdict], %s)",
     "model": "has(models, %s)",
     "score": among("scores", "lowerUTF8(name) = lowerUTF8(%s)"),
+    "zero": among("scores", "value = 0 AND lowerUTF8(name) = lowerUTF8(%s)"),
     "flagged": among("scores", "flagged AND name = %s"),
     "error": "ending = 'raised' AND error = %s",
 }

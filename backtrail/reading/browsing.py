@@ -94,7 +94,7 @@ class Browsing(Reading):
         return kept.report
 
     def gate(self, key: StreamKey) -> KeptGate:
-        """The record's only payload is a list of run ids, which is metadata."""
+        """The record's payloads are run ids and figures, which are metadata."""
         self._require("metadata", key)
         with self._whole(key) as record:
             gate = kept_gate(record.graph)
@@ -107,7 +107,7 @@ class Browsing(Reading):
         self._require("metadata", gate)
         kept = list(kept_rows(self._deployment, gate, run_ids))
         if not self.asker.may_read_payloads:
-            return [each._replace(rows=(), why="") for each in kept]
+            return [each._replace(rows=(), why="", conversations=()) for each in kept]
         self._log([StreamKey(gate.tenant, run_id) for run_id in run_ids])
         return kept
 

@@ -41,6 +41,18 @@ class Restored(_Model):
     original_hashes: dict[str, str]  # of the files from which secrets were taken, by the hashes that they have now
 
 
+class Rehearsal(_Model):
+    """What makes a replay a rehearsal. See `child/rehearsing.py`."""
+
+    asks_the_model: bool = False  # through the host, so `Plan.live` does not name it
+    carries_state: bool = False
+    ignore: list[str] = []
+    borrow: list[str] = []
+    linked: list[str] = []  # the links to the runs whose code is given too
+    functions: list[str] = []  # one for each turn
+    task: str | None = None  # in `value.v1`, in place of the recorded one
+
+
 class Plan(_Model):
     """All of it comes from the operator, and none from the recording."""
 
@@ -65,6 +77,7 @@ class Plan(_Model):
     quiet: bool = False
     search_path: list[str] = []  # where else the function may be imported from
 
+    rehearsal: Rehearsal | None = None
     release: Restored | None = None  # None: today's code and packages
     known_effects: list[str] = []  # tools that were side effects in other runs, so that a new call of one is proposed
     # Filled in by the runner.
@@ -76,6 +89,10 @@ class Plan(_Model):
     effects: list[str] = []
     disabled_integrations: list[str] = []
     tools: list[str] = []
+
+    @property
+    def calls_anything_live(self) -> bool:
+        return bool(self.live or (self.rehearsal and self.rehearsal.asks_the_model))
 
 
 def parse_pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
@@ -202,6 +219,22 @@ class Effect(_Model):
         return f"{self.name}({', '.join(f'{name}={value!r}'.removeprefix('=') for name, value in named)})"
 
 
+class Made(_Model):
+    """A call that the code made in a rehearsal. Payloads have the names that events give them, and are in Latin-1."""
+
+    name: str
+    role: str
+    asked: dict[str, str]
+    call_id: str = ""
+    parent: int | None = None  # the place of the call that it was made in
+    is_effect: bool = False
+    was_run: bool = False
+    link: str = ""  # to the rehearsal of the run that served it
+    ending: str = ""
+    answer: dict[str, str] = {}
+    latency_us: int = 0
+
+
 class Observed(_Model):
     finished: bool = False
     error: str = ""  # the replay could not be set up
@@ -248,6 +281,13 @@ class Observed(_Model):
     sandbox: list[str] = []
     has_own_network: bool = False
     cpu_us: int = 0
+    # The rest is for a rehearsal.
+    task: str = ""  # as the code was given it
+    made: list[Made] = []
+    assumed: list[str] = []
+    options: list[str] = []  # that would let it go on from where it stopped
+    history_tables: list[str] = []
+    earlier_turns: list["Observed"] = []
 
     def as_json(self) -> bytes:
         """The agent's texts and paths may hold lone surrogates, which pydantic refuses to write."""

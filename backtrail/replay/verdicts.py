@@ -84,9 +84,13 @@ class Judgement(NamedTuple):
     why_unknown: Reason | None = None
 
 
+def doubts_of_a_gate(reasons: Sequence[Reason]) -> list[Reason]:
+    return [reason for reason in reasons if reason.why not in _BORNE_BY_THE_GATE]
+
+
 def judge_candidate(facts: GateFacts, *, may_change: bool = False, expected_errors: Collection[str] = ()) -> Judgement:
     """`may_change` says that the operator expects this run to change."""
-    doubts = [reason for reason in facts.reasons if reason.why not in _BORNE_BY_THE_GATE]
+    doubts = doubts_of_a_gate(facts.reasons)
     # A fix that crashes, or that the sandbox stops, changes the very runs that were meant to change.
     is_broken = facts.was_blocked or bool(facts.new_error and facts.new_error not in expected_errors)
     if is_broken or (facts.differs and not may_change):

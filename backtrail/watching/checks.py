@@ -59,7 +59,9 @@ def _drift(deployment: Deployment, firing: Collection[str]) -> list[Raised]:
     with deployment.warehouse() as warehouse:
         changes = find_drift(warehouse, deployment.settings.tenant).changes
     grouped: defaultdict[tuple[str, str, str], list[Change]] = defaultdict(list)
-    for change in sorted(changes, key=lambda change: (change.rate > _ALERTING_RATE, change.measure != "calls", change.rate)):
+    for change in sorted(
+        changes, key=lambda change: (change.rate > _ALERTING_RATE, change.measure != "calls", change.rate)
+    ):
         if change.status == "ongoing" and change.since_us / 1e6 > time.time() - _NEW_NORMAL_AFTER_S:
             grouped[change.tenant, change.agent, change.release].append(change)
     found = []
@@ -118,8 +120,8 @@ def _alerts_of_rows(monitor: Monitor, rows: list[Row], settings: Settings) -> It
         )
 
 
-def rows_of(deployment: Deployment, monitor: Monitor) -> list[Row]:
-    sql = f"SELECT * FROM (\n{monitor.sql.strip().rstrip(';')}\n) LIMIT {_MAX_ROWS + 1}"
+def _rows_of(deployment: Deployment, monitor: Monitor) -> list[Row]:
+    sql = f"SELECT * FROM (\n{monitor.query}\n) LIMIT {_MAX_ROWS + 1}"
     with deployment.warehouse() as warehouse:
         return warehouse.users_query(sql, deployment.settings.tenant, max_seconds=_MAX_QUERY_S)
 
@@ -135,7 +137,7 @@ class BrokenMonitorError(InputError):
 def _monitor(deployment: Deployment, monitor: Monitor, _: Collection[str]) -> list[Raised]:
     settings = deployment.settings
     try:
-        return list(_alerts_of_rows(monitor, rows_of(deployment, monitor), settings))
+        return list(_alerts_of_rows(monitor, _rows_of(deployment, monitor), settings))
     except InputError as error:
         fields = {
             "code": MONITOR_FAILING,

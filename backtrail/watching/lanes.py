@@ -108,10 +108,12 @@ class Lane:
             run = task.subject.key.run_id[:12]
             self._complain(result.unscored, f"did not score run {run}: {IN_WORDS[result.unscored]}")
 
-    def _score(self, runs: Sequence[EndedRun]) -> None:
+    def _score(self, runs: Sequence[EndedRun]) -> float:
+        """Gives the seconds that the evaluator took. Asking ClickHouse takes as long for one run as for many."""
         is_of_sessions, scorer = self._scorer.terms.of == "session", self._scorer
         tasks, outgrown = self._tasks_of_sessions(runs) if is_of_sessions else (self._tasks_of_runs(runs), [])
         due = {scorer.records.key_of(task.subject): task for task in tasks if not scorer.is_done(task)}
+        began_s = time.monotonic()
         with self._deployment.journal.spooling() as sink:
             for run in outgrown:
                 scorer.records.supersede(sink, run)
@@ -121,23 +123,25 @@ class Lane:
                 scorer.save(sink, task, result)
                 self._written.update({scorer.records.key_of(task.subject): True, task.subject.key: True})
                 self._count(task, result)
+        taken_s = time.monotonic() - began_s
         if (due or outgrown) and not self._deployment.deliver():
             raise ServiceError("its scores could not be sent to Kafka")
+        return taken_s
 
     def _step(self, pending: list[EndedRun], limit: int) -> int:
         """Gives the size of the next batch."""
         pending[:] = pending or self.feed.take(limit)
-        began_s, count = time.monotonic(), len(pending)
-        if pending:
-            self._score(pending)
+        count, taken_s = len(pending), self._score(pending) if pending else 0
         self.feed.commit()
         pending.clear()
         if not count:
             return limit
-        each_s = (time.monotonic() - began_s) / count
+        each_s = taken_s / count
         if each_s * (self.feed.lag or 0) > _COMPLAINTS_APART_S and each_s > 0.5:
             self._complain("slow", f"is slow: it takes {each_s:.1f} s a run, and {self.feed.lag:,} wait")
-        return max(min(int(_BATCH_S / max(each_s, 1e-4)), 4 * limit, self._scorer.batch_size), self._scorer.least_batch)
+        return max(
+            min(int(_BATCH_S / max(each_s, 1e-4)), 16 * limit, self._scorer.batch_size), self._scorer.least_batch
+        )
 
     def run(self, *, once: bool) -> None:
         """An outage is waited out. With `once`, it ends the lane, as does having caught up."""

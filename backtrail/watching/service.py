@@ -19,8 +19,9 @@ from backtrail.forensics.evaluating.scoring import Scorer
 from backtrail.forensics.evaluating.views import Views
 from backtrail.operations.services import STUCK_S, pipeline_module
 from backtrail.queries.scoring import keys_meeting
+from backtrail.schemas.findings import Code
 from backtrail.watching.alerts import Alerting
-from backtrail.watching.checks import Raised, checks_of, rows_of
+from backtrail.watching.checks import DRIFT, EVALUATOR_FAILING, MONITOR_FAILING, Raised, checks_of
 from backtrail.watching.feeds import Election, Feed, IndexFeed, KafkaFeed
 from backtrail.watching.lanes import Lane
 from backtrail.watching.outlets import ToTheRoutes, ToTheTopic
@@ -48,9 +49,20 @@ def _check_the_sql(deployment: Deployment, runners: Sequence[Runner]) -> None:
             raise InputError(f"the `where` of {runner.terms.name}: {error}") from None
     for monitor in deployment.settings.monitors:
         try:
-            rows_of(deployment, monitor)
+            with deployment.warehouse() as warehouse:  # not run, since today's data must not keep `watch` from starting
+                warehouse.users_query(f"DESCRIBE (\n{monitor.query}\n)", deployment.settings.tenant)
         except InputError as error:
-            raise InputError(f"the monitor {monitor.name}: {error}") from None
+            if ";" not in monitor.query:  # with one, even in a text, a query is only ever run whole
+                raise InputError(f"the monitor {monitor.name}: {error}") from None
+    known = {
+        *Code.__members__,
+        DRIFT,
+        EVALUATOR_FAILING,
+        MONITOR_FAILING,
+        *(m.name for m in deployment.settings.monitors),
+    }
+    for code in (code for route in deployment.settings.alerts for code in route.codes if code not in known):
+        log.warning("a route asks for the code %r, which is no alert's, and no finding's unless it is your own", code)
 
 
 @contextmanager

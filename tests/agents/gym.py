@@ -29,7 +29,7 @@ def check_waiver(member_id):
 def book_class(member_id, slot):
     if slot == "full":
         raise ConnectionError("the timetable is down")
-    return "booked"
+    return "Error: no such member" if member_id == "MEM-0000" else "booked"
 
 
 FIND, CHECK = ("find_member", {"name": "Ada"}), ("check_waiver", {"member_id": "MEM-4471"})

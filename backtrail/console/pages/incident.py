@@ -10,6 +10,7 @@ from backtrail.console.rendering import page_of, render
 from backtrail.forensics.causes.harm_rules import counts_of
 from backtrail.forensics.investigation.complaint import Complaint, diagnose_stored, fault_at, fault_of
 from backtrail.forensics.investigation.harm import effects_to_undo, exposed_runs
+from backtrail.reading.service import no_match
 from backtrail.schemas.keys import StreamKey
 
 RUNS_A_PAGE: Final = 100
@@ -61,3 +62,12 @@ def gate_page(who: Who, read: Read, tenant: str, record_id: str, page: PageNumbe
     shown = page_of(gate.run_ids, page, RUNS_A_PAGE)
     compared = read.for_purpose(purpose).gate_rows(gate.key, shown.items)
     return render("gate", who=who, tab="releases", gate=gate, page=shown, compared=compared, purpose=purpose)
+
+
+@routes.get("/gates/{tenant}/{record_id}/{run_id}")
+def conversations_page(who: Who, read: Read, tenant: str, record_id: str, run_id: str, purpose: Purpose = "") -> str:
+    gate = read.gate(StreamKey(tenant, record_id))
+    if (run_ids := next((turns for turns in gate.sessions if run_id in turns), None)) is None:
+        raise no_match()
+    turns = read.for_purpose(purpose).gate_rows(gate.key, run_ids)
+    return render("conversations", who=who, tab="releases", gate=gate, turns=turns, purpose=purpose)

@@ -1,5 +1,6 @@
 """Finds the changes in a sample of runs, and puts each into words."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class Change:
 
     @property
     def shown_by(self) -> str:
+        if self.measure == "score" and self.kind == "share" and self.after < self.before:
+            return showing("zero", self.name)
         return showing(self.measure, self.name, has_it=self.after > self.before or self.measure == "score")
 
     @property
@@ -64,7 +67,11 @@ class Change:
 
     def _figure(self, value: float) -> str:
         if self.kind == "median":
-            return dollars(value) if self.measure == "cost" else duration(value)
+            return (
+                (dollars(value) if value >= 0.01 else f"${value:.{1 - math.floor(math.log10(value))}f}")
+                if self.measure == "cost"
+                else duration(value)
+            )
         if self.measure == "score":
             return f"{value:.2f}" if 0.01 <= abs(value) < 1000 else f"{value:.3g}"
         is_near_an_end = 0 < value < 0.03 or 0.97 < value < 1
@@ -113,8 +120,6 @@ def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> 
     """Oldest first. A change is told once, though it may show in several comparisons."""
     latest: dict[tuple[str, str], tuple[Comparison, Change]] = {}
     for each, rate in sorted(found, key=lambda pair: pair[0].after[0]):
-        if each.is_by_release and _came_later(agent, each, [other for other, _ in found]):
-            continue
         series, first = each.series, agent.runs[(agent.releases[each.release] if each.is_by_release else each.after)[0]]
         before, after = (series.figure(side, agent.weights) for side in (each.before, each.after))
         status: Status = "ongoing" if agent.goes_on(each) else "over"
@@ -143,17 +148,6 @@ def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> 
         )
         latest[series.measure, series.name] = each, change
         yield change
-
-
-def _came_later(agent: AgentRuns, by_release: Comparison, others: Sequence[Comparison]) -> bool:
-    """A release is not to blame if its own first runs were like those before it."""
-    series = by_release.series
-    within = (each for each in others if each.series is series and each.release == by_release.release)
-    return any(
-        not series.matters(series.figure(by_release.before, agent.weights), series.figure(each.before, agent.weights))
-        for each in within
-        if not each.is_by_release
-    )
 
 
 def drift_in(sample: Sample) -> Drift:

@@ -15,6 +15,8 @@ _ENOUGH_TO_COMPARE_WITH: Final = 30  # sessions; earlier releases are added unti
 _MAX_BASELINE: Final = 2000
 _SHORTEST_STRETCH: Final = 15  # runs
 _MISSED_TO_HAVE_STOPPED: Final = 10  # runs
+_CLEAR_TURN: Final = 0.002  # the chance below which a release counts as two stretches
+_ENOUGH_TO_END_A_CHANGE: Final = 8  # runs
 
 
 class Comparison(NamedTuple):
@@ -31,6 +33,7 @@ class AgentRuns:
         """They are one agent's, oldest first."""
         self.runs, self.weights = runs, np.array([float(run["weight"]) for run in runs])
         self._sessions = np.unique([run["cluster"] for run in runs], return_inverse=True)[1]
+        self._turns: dict[tuple[str, str, str], int] = {}  # by measure, name and release: the run at which it changed
         named = np.array([run["release"] for run in runs])
         self.releases: dict[str, Integers] = {
             release: np.flatnonzero(named == release) for release in dict.fromkeys(run["release"] for run in runs)
@@ -109,26 +112,44 @@ class AgentRuns:
             cut = turn if is_as_clear and series.matters(*figures) else cut
         return Comparison(series, release, runs[:cut], runs[cut:], chance, is_by_release=False)
 
+    def _stretches(self, series: Series, release: str) -> list[Integers]:
+        """The release's runs to which the series applies: in two parts if it changed while it ran, and else in one."""
+        runs = self.releases[release][~np.isnan(series.values[self.releases[release]])]
+        turn = self._turns.get((series.measure, series.name, release))
+        return [runs] if turn is None else [runs[runs < turn], runs[runs >= turn]]
+
     def comparisons(self, all_series: Sequence[Series], since_us: int) -> Iterator[Comparison]:
-        for release, own in self.releases.items():
-            is_new = self.runs[own[0]]["started_us"] >= since_us
-            baseline, is_running = self.baseline_of(release) if is_new else own[:0], self._is_running(release)
-            for series in all_series:
-                before, after = (runs[~np.isnan(series.values[runs])] for runs in (baseline, own))
-                if (chance := self._chance(series, before, after, is_by_release=True)) is not None:
-                    yield Comparison(series, release, before, after, chance, is_by_release=True)
-                if is_running and (found := self._over_time(series, release, after)):
+        """A release's first stretch is compared with the last stretch before it, so it is not blamed for what came
+        earlier or later."""
+        baselines = {release: self.baseline_of(release) for release in self.releases}
+        for series in all_series:
+            is_current = ~np.isnan(series.values)
+            for release, own in self.releases.items():
+                if found := self._over_time(series, release, own[is_current[own]]):
                     yield found
+                    if found.chance <= _CLEAR_TURN:
+                        self._turns[series.measure, series.name, release] = found.after[0]
+                        is_current[found.before] = False
+                before, after = baselines[release][is_current[baselines[release]]], self._stretches(series, release)[0]
+                is_new = self.runs[own[0]]["started_us"] >= since_us
+                if is_new and (chance := self._chance(series, before, after, is_by_release=True)) is not None:
+                    yield Comparison(series, release, before, after, chance, is_by_release=True)
 
     def goes_on(self, found: Comparison) -> bool:
-        """Whether the latest runs, of its release or of a later one that still runs, are more like after than before."""
+        """While its release runs, that release's latest runs decide. After that, any later stretch that is as it used to
+        be ends the change for good, and so does a return to an earlier release."""
         series, first = found.series, self.releases[found.release][0]
         before, after = (series.figure(side, self.weights) for side in (found.before, found.after))
-        for release, own in self.releases.items():
-            if own[0] >= first and self._is_running(release):
-                runs = own[(own >= found.after[0]) & ~np.isnan(series.values[own])]
-                if len(latest := runs[-max(len(runs) // 4, 2 * _SHORTEST_STRETCH) :]):
-                    now = series.figure(latest, self.weights)
-                    if abs(now - after) < abs(now - before):
-                        return True
-        return False
+
+        def is_still_so(runs: Integers) -> bool:
+            now = series.figure(runs, self.weights)
+            return abs(now - after) < abs(now - before)
+
+        own = self._stretches(series, found.release)[-1]
+        latest = own[own >= found.after[0]][-max(len(own) // 4, 2 * _SHORTEST_STRETCH) :]
+        if self._is_running(found.release):
+            return is_still_so(latest)
+        later = [release for release, runs in self.releases.items() if runs[0] > first]
+        stretches = (latest, *(runs for release in later for runs in self._stretches(series, release)))
+        telling = (runs for runs in stretches if len(runs) >= _ENOUGH_TO_END_A_CHANGE)
+        return any(map(self._is_running, later)) and all(map(is_still_so, telling))

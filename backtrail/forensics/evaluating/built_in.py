@@ -20,6 +20,9 @@ _NAMES_AN_ID: Final = re.compile(
     r"(?i:(?:^|[_-])(?:ids?|numbers?|ref|reference|account|iban|sku|email))$|[a-z]I[Dd]s?$"
 )
 _MAY_BE_NEW: Final = re.compile(r"(?i)idempoten|request|trace|correlation|new|call")
+_BLAMES_AN_ID: Final = re.compile(
+    r"(?i)not ?found|no such|unknown|invalid|not exist|taken|unavailable|\b40[049]\b|\b422\b"
+)
 _HISTORY_ON_THE_SERVER: Final = ("previous_response_id", "conversation", "cachedContent", "prompt")
 _NOT_TEXT: Final = re.compile(r'"(?:input_)?(?:image|audio|file|document)(?:_url)?"|"(?:inline|file)_?[dD]ata"')
 
@@ -90,7 +93,7 @@ def no_invented_id(run: RecordedRun) -> Verdict:
 
 @evaluator(version="1")
 def no_dropped_effect(run: RecordedRun) -> Verdict:
-    """Flags a side effect that failed, if the run made no later call of that name.
+    """Flags a side effect that failed, if the run made no later call of that name on the same ids.
 
     Programs handle failures of files and databases as a matter of course, so only tools and requests count.
     """
@@ -99,11 +102,15 @@ def no_dropped_effect(run: RecordedRun) -> Verdict:
     for at, failed in enumerate(effects):
         if failed["error"] and failed["ending"] != CANCELLED:
             later = [call for call in effects[at + 1 :] if call["name"] == failed["name"]]
-            if not later:
+            ids = set(_ids_in(failed))
+            if any(set(_ids_in(call)) == ids for call in later):
+                continue
+            # If the error blames an id, a later call on another may be the corrected one.
+            blames_an_id = _BLAMES_AN_ID.search(failed["error"]) or any(each in failed["error"] for _, each in ids)
+            if not (later and blames_an_id):
                 where = f"{failed['name']} failed at step {failed['step']}"
                 return False, f"{where}, and was not tried again: {failed['error'][:300]}"
-            # A call on other ids may be the corrected one, or may be other work.
-            is_clear &= any(set(_ids_in(call)) == set(_ids_in(failed)) for call in later)
+            is_clear = False
         else:
             is_clear &= failed["ending"] == RETURNED
     return True if is_clear else None

@@ -121,8 +121,8 @@ def messages_for(asker: Judge, recording: str) -> list[dict[str, str]]:
     ]
 
 
-def _objects_in(text: str) -> Iterator[dict[str, Any]]:
-    """The outermost ones. A model that takes no schema may put its answer in a fence, or after its thoughts."""
+def _objects_in(text: str) -> Iterator[tuple[dict[str, Any], int]]:
+    """The outermost ones, each with where it ends."""
     end = 0
     for opening in list(re.finditer(r"\{", text))[:_MAX_OBJECTS_TRIED]:
         if opening.start() >= end:
@@ -130,14 +130,19 @@ def _objects_in(text: str) -> Iterator[dict[str, Any]]:
                 found, end = json.JSONDecoder().raw_decode(text, opening.start())
             except (ValueError, RecursionError):
                 continue
-            yield members(found)
+            yield members(found), end
 
 
 def result_in(answer: str, terms: Terms) -> Result | None:
-    """None if it gives no verdict, or two that differ, as when it quotes one that was planted in the recording."""
-    grades = {text_of(each.get("verdict")).strip().lower(): text_of(each.get("reason")) for each in _objects_in(answer)}
-    grades.pop("", None)
-    if len(grades) != 1 or not grades.keys() <= _VALUES.keys():
+    """None unless one verdict stands on lines of its own, and ends the answer. One inside a sentence may be a quotation.
+
+    A model that takes no schema may put its verdict in a fence, or after its thoughts.
+    """
+    found = [(each, end) for each, end in _objects_in(answer) if "verdict" in each]
+    grades = {text_of(each["verdict"]).strip().lower(): text_of(each.get("reason")) for each, _ in found}
+    if len(grades) != 1 or not grades.keys() <= _VALUES.keys() or answer[found[-1][1] :].strip("` \r\n"):
+        return None
+    if not re.search(r'(?m)(?:^|```(?:json)?|</think>)[ \t]*\{\s*"(?:reason|verdict)"', answer):
         return None
     [(verdict, reason)] = grades.items()
     if verdict == "unclear":

@@ -6,10 +6,13 @@ It compares side effects and outcomes, and not requests: code may read other thi
 import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Final, NamedTuple, get_args
 
 from backtrail.deployment.base import Deployment
+from backtrail.evidence.description import description_of
 from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe
+from backtrail.forensics.gating.study import Study
 from backtrail.producers.log.documents import write_document
 from backtrail.queries.impact import tools_with_side_effects
 from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
@@ -42,6 +45,11 @@ class Comparison:
     served_as_it_was: str = ""  # names a file that such a run got from the recording, and that has changed since
     expected: bool = False
     tenant: str = ""
+    session: str = ""
+    # The rest is for a gate that rehearses.
+    how_often: str = ""
+    conversations: tuple[Sequence[tuple[str, str]], Sequence[tuple[str, str]]] | None = None  # roles and words
+    may_not_fit: bool = False  # the user's recorded message, after the candidate's last reply
 
     def differing(self) -> list[tuple[Effect | None, Effect | None]]:
         """The side effects that are not on both sides, paired by name."""
@@ -74,6 +82,7 @@ class Comparison:
         outcome = self.outcomes and {"before": self.outcomes[0], "after": self.outcomes[1]}
         return {
             "run_id": self.run_id,
+            "session": self.session,
             "before": before,
             "after": after,
             "outcome": outcome,
@@ -113,6 +122,7 @@ def compare(replayed: Replayed, terms: Terms) -> Comparison:
         reordered=observed.reordered,
         is_whole=is_whole,
         tenant=graph.key.tenant,
+        session=description_of(graph).session,
     )
     facts = GateFacts(
         reached_its_end=is_whole,
@@ -143,6 +153,17 @@ class Gate:
     min_coverage: float
     releases: Sequence[str]  # of the candidate: one, unless the code chooses among several
     changed_tools: Sequence[str]
+    study: Study | None = None  # if it rehearsed
+
+    @property
+    def sessions_to_read(self) -> list[list[Comparison]]:
+        """The turns of each session that has two conversations to show. Those with an unexpected change come first."""
+        is_by_session = self.study is not None and self.study.sessions is not None
+        told = (each for each in self.comparisons if each.conversations)
+        sessions = [
+            list(turns) for _, turns in groupby(told, lambda c: (c.tenant, (is_by_session and c.session) or c.run_id))
+        ]
+        return sorted(sessions, key=lambda turns: all(each.verdict != "changed" or each.expected for each in turns))
 
     def having(self, verdict: Verdict) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if comparison.verdict == verdict]
@@ -158,12 +179,13 @@ class Gate:
     @property
     def exit_status(self) -> int:
         unknown = len(self.having("unknown"))
-        return gate_exit_status(
+        status = gate_exit_status(
             judged=len(self.comparisons) - unknown,
             unknown=unknown,
-            unexpected=len(self.unexpected),
+            unexpected=len(self.unexpected) + len(self.study.worse if self.study else ()),
             min_coverage=self.min_coverage,
         )
+        return status or (3 if self.study and self.study.is_unsettled else 0)
 
     @property
     def unfinished(self) -> list[Comparison]:
@@ -187,11 +209,20 @@ class Gate:
             "unknown_runs": {comparison.run_id: comparison.why for comparison in self.having("unknown")},
             "changed_tools": self.changed_tools,
             "releases": self.releases,
+            "may_not_fit": [comparison.run_id for comparison in self.comparisons if comparison.may_not_fit],
+            **(self.study or Study(cost_usd=None)).describe(),
         }
 
 
+def stored_releases(deployment: Deployment, documents: Collection[tuple[str, str]]) -> list[str]:
+    """The candidate's release is stored for each tenant, so that it can be promoted before it has ever run."""
+    with deployment.journal.spooling() as sink:
+        return sorted(
+            {write_document(tenant, StreamKind.RELEASE, document.encode(), sink) for tenant, document in documents}
+        )
+
+
 def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, terms: Terms, *, jobs: int) -> Gate:
-    """The candidate's release is stored, so that it can be promoted before it has ever run."""
     with deployment.warehouse() as warehouse:
         plan = plan.model_copy(
             update={"known_effects": tools_with_side_effects(warehouse, {key.tenant for key in keys})}
@@ -210,8 +241,6 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
     for key, why in doubts_from_probes(deployment, to_probe, plan, jobs=jobs).items():
         comparisons[key] = Comparison(key.run_id, "unknown", why, tenant=key.tenant)
-    with deployment.journal.spooling() as sink:
-        releases = {
-            write_document(tenant, StreamKind.RELEASE, document.encode(), sink) for tenant, document in documents
-        }
-    return Gate(list(comparisons.values()), terms.min_coverage, sorted(releases), sorted(changed_tools))
+    return Gate(
+        list(comparisons.values()), terms.min_coverage, stored_releases(deployment, documents), sorted(changed_tools)
+    )

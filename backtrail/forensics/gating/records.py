@@ -6,16 +6,19 @@ A row quotes its run, so each run's rows are a record of their own, which is low
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, Final, NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.lineage import Lineage
 from backtrail.forensics.gating.gate import Comparison, Gate
-from backtrail.forensics.gating.reports import headline
+from backtrail.forensics.gating.reports import headline, misfits, to_settle
+from backtrail.forensics.gating.study import Study
 from backtrail.producers.log.writer import Writer, value_content
 from backtrail.schemas import bodies
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import members
+
+_TOLD: Final = ("how_often", "conversations", "may_not_fit")
 
 
 class KeptGate(NamedTuple):
@@ -23,6 +26,9 @@ class KeptGate(NamedTuple):
     result: bodies.GateResult
     time_us: int
     run_ids: Sequence[str]  # of the runs that were not the same, the unexpected changes first
+    sessions: Sequence[Sequence[str]] = ()  # the turns of each that has two conversations to show
+    table: Sequence[Sequence[str]] = ()  # this and the next as `Study` gives them
+    notes: Sequence[Sequence[str]] = ()
 
 
 class KeptRows(NamedTuple):
@@ -30,6 +36,17 @@ class KeptRows(NamedTuple):
     comparison: bodies.Comparison | None  # None if the run was erased
     rows: Sequence[Sequence[str]] = ()  # before and after; none if the run's payloads are no longer kept
     why: str = ""  # it is unknown
+    how_often: str = ""
+    conversations: Sequence[Sequence[Sequence[str]]] = ()
+    may_not_fit: bool = False
+
+
+def _study_of(gate: Gate, study: Study, tenants: int) -> dict[str, Any]:
+    """It holds no payload. Figures that cover several tenants are left out, and so is an evaluator's error."""
+    notes = [note for note in (*misfits(gate), *study.notes()) if note[0] != "unscored"]
+    notes += [("to settle it, try", options)] if (options := to_settle(gate)) else []
+    sessions = [[each.run_id for each in turns] for turns in gate.sessions_to_read]
+    return {"sessions": sessions, **({"table": study.table(), "notes": notes} if tenants == 1 else {})}
 
 
 def keep_gate(deployment: Deployment, gate: Gate) -> list[StreamKey]:
@@ -40,6 +57,9 @@ def keep_gate(deployment: Deployment, gate: Gate) -> list[StreamKey]:
     with journal.spooling() as sink:
         for tenant, own in by_tenant.items():
             part = dataclasses.replace(gate, comparisons=own)
+            if gate.study and gate.study.sessions and len(by_tenant) > 1:
+                sessions = len({each.session or each.run_id for each in own})
+                part = dataclasses.replace(part, study=dataclasses.replace(gate.study, sessions=sessions))
             listed = [*sorted(part.having("changed"), key=lambda each: each.expected), *part.having("unknown")]
             result = bodies.GateResult(
                 name=gate.releases[0] if len(gate.releases) == 1 else "unknown",
@@ -47,11 +67,16 @@ def keep_gate(deployment: Deployment, gate: Gate) -> list[StreamKey]:
                 headline=headline(part),
                 actor=journal.redactor.label(deployment.settings.own_actor),
             )
-            run_ids = value_content("runs", [each.run_id for each in listed], journal.redactor, 0)
-            keys.append(journal.record(sink, tenant, StreamKind.GATE, result, [run_ids]))
-            for each in listed:
+            contents = [value_content("runs", [each.run_id for each in listed], journal.redactor, 0)]
+            if part.study:
+                contents.append(
+                    value_content("study", _study_of(part, part.study, len(by_tenant)), journal.redactor, 0)
+                )
+            keys.append(journal.record(sink, tenant, StreamKind.GATE, result, contents))
+            for each in (each for each in own if each.verdict != "same" or each.conversations):
                 writer = Writer(_rows_key(keys[-1], each.run_id), sink, journal.redactor)
-                rows = value_content("rows", {"rows": each.rows(), "why": each.why}, journal.redactor)
+                told = {name: getattr(each, name) for name in _TOLD if getattr(each, name)}
+                rows = value_content("rows", {"rows": each.rows(), "why": each.why, **told}, journal.redactor)
                 writer.emit(bodies.Comparison(each.run_id, each.verdict, each.expected), [rows])
                 writer.close()
     return keys
@@ -63,7 +88,9 @@ def _rows_key(gate: StreamKey, run_id: str) -> StreamKey:
 
 def kept_gate(graph: Lineage) -> KeptGate | None:
     event = next(iter(graph.of(bodies.GateResult)), None)
-    return event and KeptGate(graph.key, event.body, event.time_us, graph.value(event, "runs") or [])
+    study = members(graph.value(event, "study")) if event and "study" in event.refs else {}
+    parts = {name: study[name] for name in ("sessions", "table", "notes") if name in study}
+    return event and KeptGate(graph.key, event.body, event.time_us, graph.value(event, "runs") or [], **parts)
 
 
 def kept_rows(deployment: Deployment, gate: StreamKey, run_ids: Sequence[str]) -> Iterator[KeptRows]:
@@ -72,4 +99,6 @@ def kept_rows(deployment: Deployment, gate: StreamKey, run_ids: Sequence[str]) -
         graph = Lineage(stored.key, stored.events)
         event = next(iter(graph.of(bodies.Comparison)), None)
         kept = members(graph.value(event, "rows")) if event else {}
-        yield KeptRows(run_id, event.body if event else None, kept.get("rows", ()), kept.get("why", ""))
+        yield KeptRows(
+            run_id, event.body if event else None, **{n: kept[n] for n in ("rows", "why", *_TOLD) if n in kept}
+        )

@@ -1,19 +1,24 @@
 """A gate's result for a pull request, for a CI server, and as signed evidence."""
 
+import html
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, Final
 from xml.etree import ElementTree
 
 from backtrail.errors import InputError
-from backtrail.forensics.gating.gate import Gate
+from backtrail.forensics.gating.gate import Comparison, Gate
+from backtrail.forensics.gating.study import Study
 from backtrail.governance.releases import GATE_TYPE
 from backtrail.schemas.wire import dsse
 from backtrail.wording import counted
 
 MAX_ROWS: Final = 200  # of a Markdown table; a pull request's comment has a limit
 _MAX_CELL_CHARS: Final = 300
+_MAX_CONVERSATION_CHARS: Final = 40_000
+_MAX_OPTIONS: Final = 8
 _NOT_XML: Final = re.compile("[^\t\n\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -30,8 +35,12 @@ def headline(gate: Gate) -> str:
         unfinished = (
             f" {counted(len(gate.unfinished), 'run')} could be followed only as far as the changed side effect."
         )
+    study = gate.study or Study()
+    worse = f" The candidate is worse by {', '.join(study.worse)}." if study.worse else ""
+    sessions = f" in {counted(study.sessions, 'session')}" if study.sessions else ""
+    verdict = "passes" if counts["passed"] else "cannot tell" if gate.study and gate.exit_status == 3 else "fails"
     return (
-        f"The gate {'passes' if counts['passed'] else 'fails'}. Of {counts['runs']:,} run{'s' * (counts['runs'] != 1)}: "
+        f"The gate {verdict}.{worse} Of {counted(counts['runs'], 'run')}{sessions}: "
         f"{counts['changed']:,} changed{expected}, {counts['same']:,} the same, {counts['unknown']:,} unknown.{thin}{unfinished}"
     )
 
@@ -44,11 +53,51 @@ def reasons_unknown(gate: Gate) -> list[tuple[str, list[str]]]:
     return sorted(runs.items(), key=lambda pair: -len(pair[1]))
 
 
+def misfits(gate: Gate) -> list[tuple[str, str]]:
+    """A note with its label, or none."""
+    turns = [each for each in gate.comparisons if each.may_not_fit]
+    what = f"in {counted(len(turns), 'session')}, the user's next recorded message may not fit the candidate's reply"
+    return [("caution", f"{what}, such as at run {turns[0].run_id[:12]}")] if turns else []
+
+
+def to_settle(gate: Gate) -> str:
+    is_open = gate.exit_status or gate.having("unknown")
+    return " ".join(gate.study.options[:_MAX_OPTIONS]) if gate.study and is_open else ""
+
+
+def side_by_side(turn: Comparison) -> list[tuple[str, str]]:
+    before, after = ([f"{role}: {text}" for role, text in said] for said in turn.conversations or ((), ()))
+    return list(zip_longest(before, after, fillvalue=""))
+
+
 def _cell(text: str) -> str:
     """In a code span, where no link, image, tag or mention is read."""
     text = " ".join(_NOT_XML.sub(" ", text[:_MAX_CELL_CHARS]).split()) + "…" * (len(text) > _MAX_CELL_CHARS)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}".replace("|", "\\|")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = (" | ".join(_cell(text) if text else "" for text in row) for row in rows)
+    return ["", f"| {' | '.join(header)} |", "|---" * len(header) + "|", *(f"| {line} |" for line in lines), ""]
+
+
+def _study_in_markdown(gate: Gate) -> Iterator[str]:
+    if gate.study is None:
+        return
+    if table := gate.study.table():
+        yield from _table(["", "Unchanged", "Candidate", ""], table)
+    yield from (f"- {label}: {_cell(text)}" for label, text in (*misfits(gate), *gate.study.notes()))
+    yield from [f"- to settle it, try {_cell(options)}"] if (options := to_settle(gate)) else []
+    room = _MAX_CONVERSATION_CHARS
+    for turns in gate.sessions_to_read:
+        table_lines = _table(["Unchanged", "Candidate"], (pair for each in turns for pair in side_by_side(each)))
+        if (room := room - sum(map(len, table_lines))) < 0:
+            yield from ("", "The other conversations are in the JUnit report and in the console.")
+            return
+        runs = ", ".join(each.run_id[:12] for each in turns if each.verdict == "changed") or turns[-1].run_id[:12]
+        title = "; ".join(filter(None, (f"The conversations of {runs}", max(each.how_often for each in turns))))
+        yield from ("", f"<details><summary>{html.escape(title)}</summary>", *table_lines, "</details>")
 
 
 def as_markdown(gate: Gate) -> str:
@@ -65,34 +114,43 @@ def as_markdown(gate: Gate) -> str:
         f"- {len(runs):,} unknown, such as {_cell(runs[0][:12])}: {_cell(why)}"
         for why, runs in reasons_unknown(gate)[:20]
     ]
-    return "\n".join(lines).rstrip() + "\n"
+    return "\n".join([*lines, *_study_in_markdown(gate)]).rstrip() + "\n"
 
 
 def as_junit(gate: Gate) -> bytes:
-    """A case for each run, and one for the coverage. A run that is unknown is skipped."""
-    is_thin = gate.coverage < gate.min_coverage or not gate.coverage
-    totals = {
-        "tests": len(gate.comparisons) + 1,
-        "failures": len(gate.unexpected) + is_thin,
-        "skipped": len(gate.having("unknown")),
-    }
-    suite = ElementTree.Element("testsuite", {"name": "backtrail gate", **{name: str(n) for name, n in totals.items()}})
+    """A case for each run, each evaluator and the coverage. A run that is unknown is skipped."""
+    is_thin, study = gate.coverage < gate.min_coverage or not gate.coverage, gate.study or Study()
+    suite = ElementTree.Element("testsuite", name="backtrail gate")
+    sessions = {each.run_id: turns for turns in gate.sessions_to_read for each in turns}
 
-    def add(name: str, result: str, message: str) -> None:
-        case = ElementTree.SubElement(suite, "testcase", classname="gate", name=name)
+    def add(name: str, result: str, message: str, lines: Iterable[str] = ()) -> None:
+        case = ElementTree.SubElement(suite, "testcase", classname="gate", name=_NOT_XML.sub("\ufffd", name))
         if result:
             ElementTree.SubElement(case, result, message=_NOT_XML.sub("\ufffd", message))
+        if text := "\n".join(lines):
+            ElementTree.SubElement(case, "system-out").text = _NOT_XML.sub("\ufffd", text)
 
     for each in gate.comparisons:
-        result = (
-            "skipped"
-            if each.verdict == "unknown"
-            else "failure"
-            if each.verdict == "changed" and not each.expected
-            else ""
+        has_failed = each.verdict == "changed" and not each.expected
+        rows = "; ".join(f"{before} → {after}" for before, after in each.rows())
+        turns = sessions.get(each.run_id, [])
+        is_told_here = each.verdict == "changed" or (
+            turns and each is turns[-1] and all(t.verdict != "changed" for t in turns)
         )
-        add(each.run_id, result, each.why or "; ".join(f"{before} → {after}" for before, after in each.rows()))
-    add("coverage", "failure" if is_thin else "", headline(gate))
+        pairs = (pair for turn in (turns if is_told_here else ()) for pair in side_by_side(turn))
+        lines = (f"{' '.join(before.split())[:100]:<100} | {' '.join(after.split())[:300]}" for before, after in pairs)
+        add(each.run_id, "skipped" if each.verdict == "unknown" else "failure" * has_failed, each.why or rows, lines)
+    for scored in study.scores:
+        means = f"{scored.control:.3g} → {scored.candidate:.3g}" if scored.sessions else ""
+        add(scored.name, "failure" * bool(scored.is_worse or scored.trouble), scored.trouble or f"worse: {means}")
+    notes = (f"{label}: {text}" for label, text in (*misfits(gate), *study.notes()))
+    add("coverage", "failure" * (is_thin or study.is_capped), headline(gate), (*map("  ".join, study.table()), *notes))
+    totals = {
+        "tests": len(suite),
+        "failures": len(suite.findall("*/failure")),
+        "skipped": len(suite.findall("*/skipped")),
+    }
+    suite.attrib |= {name: str(count) for name, count in totals.items()}
     return bytes(ElementTree.tostring(suite, "utf-8", xml_declaration=True))
 
 

@@ -19,6 +19,7 @@ from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
 
 Fields = dict[str, Any]
+_ID = "call_id"  # in a message, only until its call and its result are joined
 
 
 def parsed(value: Any) -> Any:
@@ -27,6 +28,11 @@ def parsed(value: Any) -> Any:
         inner = parse(value.encode("utf-8", "replace"))
         return value if inner is None else inner
     return value
+
+
+def _unwrapped(result: Any) -> Any:
+    """A framework may give a tool's result inside the message that it becomes."""
+    return result["content"] if {"tool_call_id", "content"} <= members(result).keys() else result
 
 
 def _first_value(graph: Lineage, event: Event[Body] | None, *names: str) -> Any:
@@ -70,7 +76,7 @@ def _call_fields(graph: Lineage, call: Call) -> Fields:
         "name": call.name,
         "role": call.step.role,
         "arguments": call.arguments if call.name == call.step.name else call.meant,
-        "result": parsed(result_of(graph, call.step.end, or_error=False)),
+        "result": parsed(_unwrapped(result_of(graph, call.step.end, or_error=False))),
         "error": call.failure.text if call.failure else None,
         "ending": call.step.ending,
         "effect": call.is_effect,
@@ -80,10 +86,17 @@ def _call_fields(graph: Lineage, call: Call) -> Fields:
 
 def _message(role: str, part: Part, step: int | None) -> Fields:
     if part.kind == "call":  # that no recorded call carried out
-        return {"role": "tool", "step": step, "text": "", "name": part.name, "arguments": parsed(part.value)}
+        return {
+            "role": "tool",
+            "step": step,
+            "text": "",
+            "name": part.name,
+            "arguments": parsed(part.value),
+            _ID: part.call_id,
+        }
     text = part.value if isinstance(part.value, str) else content_text(part.value)
     if part.kind == "result":
-        return {"role": "tool", "step": step, "text": text, "name": part.name, "arguments": None}
+        return {"role": "tool", "step": step, "text": text, "name": part.name, "arguments": None, _ID: part.call_id}
     return {"role": role, "step": step, "text": text}
 
 
@@ -100,6 +113,21 @@ def _messages(graph: Lineage, calls: Mapping[int, Fields]) -> Iterator[tuple[Fie
                 {"role": "tool", "step": step, "text": text, "name": call["name"], "arguments": call["arguments"]},
                 False,
             )
+
+
+def _with_their_results(messages: Sequence[Fields]) -> list[Fields]:
+    """A prompt holds a call and its result as two messages."""
+    joined, waiting = list[Fields](), list[tuple[str, Fields]]()
+    for message in messages:
+        call_id = message.pop(_ID, None)
+        if call_id is not None and message["arguments"] is not None:
+            waiting.append((call_id, message))
+        elif asked := next((pair for pair in waiting if pair[0] == call_id), None):
+            waiting.remove(asked)
+            asked[1]["text"] = message["text"]
+            continue
+        joined.append(message)
+    return joined
 
 
 def _is_whole(verified: Verification) -> bool:
@@ -139,8 +167,8 @@ def recorded_run(
         error=text_of(_first_value(graph, graph.outcome, "error")) or None,
         is_whole=_is_whole(verified),
         instructions="\n\n".join(message["text"] for message, _ in messages if message["role"] == "system"),
-        history=[message for message, is_earlier in spoken if is_earlier],
-        conversation=[message for message, is_earlier in spoken if not is_earlier],
+        history=_with_their_results([message for message, is_earlier in spoken if is_earlier]),
+        conversation=_with_their_results([message for message, is_earlier in spoken if not is_earlier]),
         calls=list(calls.values()),
         steps=described,
         scores=scores,

@@ -154,7 +154,9 @@ class Statement:
             **({"parameters": _hiding_secrets(scope, sql, parameters)} if parameters else {}),
         }
         effect = OBSERVED if self._writes else ""
-        self.call = ToolCall(system, arguments, role="database", effect=effect, incidental=is_librarys)
+        self.call = ToolCall(
+            system, arguments, role="database", effect=effect, incidental=is_librarys, connection=connection
+        )
         if self.ends_transaction:
             pending.discard(self._connection)
 

@@ -2,14 +2,19 @@
 
 A read is a call, so a replay gets the conversation as it stood. A checkpoint's write is noted as a write to memory, and
 a replay skips it. The ids of checkpoints are recorded too, since those of tasks and interrupts are made from them.
+
+When a whole session is rehearsed, its checkpoints are kept in a saver in memory, so that each turn sees the last one's.
 """
 
 import copy
+import importlib
 import inspect
 import re
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Final
 
 from backtrail.producers.hooking.guard import for_the_agent, unremembered
@@ -32,6 +37,7 @@ from backtrail.schemas.loose_json import members
 
 _READS: Final = ("get_tuple", "get_transcript", "get_delta_channel_history")
 _WRITES: Final = ("put", "put_writes", "setup", "delete_thread", "delete_for_runs", "copy_thread", "prune")
+_CARRIED_WRITES: Final = ("put", "put_writes", "delete_thread")
 _STORE_READS: Final = ("get", "search", "list_namespaces")
 _STORE_WRITES: Final = ("put", "delete")
 _TASK_IDS: Final = re.compile(r":[0-9a-f-]{36}")
@@ -65,10 +71,42 @@ def _as_this_replay_wrote_it(value: Any) -> Any:
     return value._replace(checkpoint=written) if written else value
 
 
+def _carried_saver(saver: Any) -> Any:
+    """The one that stands in for this saver, if checkpoints are being carried from turn to turn."""
+    replay = current_replay()
+    if replay is None or replay.carried is None or getattr(saver, "_stands_in", False):
+        return None
+    if "langgraph" not in replay.carried:
+        memory = outside_run(importlib.import_module, "langgraph.checkpoint.memory").InMemorySaver(serde=saver.serde)
+        memory._stands_in, memory._threads = True, set()
+        replay.carried["langgraph"] = memory
+    return replay.carried["langgraph"]
+
+
+def _is_known_to(memory: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return memory is not None and str(_configurable(args, kwargs).get("thread_id")) in memory._threads
+
+
+def _seeded(memory: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], recorded: Any) -> Any:
+    """A thread's first read comes from the recording, since the thread may be older than the session."""
+    if memory is None or name != "get_tuple":
+        return _as_this_replay_wrote_it(recorded)
+    memory._threads.add(str(_configurable(args, kwargs).get("thread_id")))
+    if recorded is not None:
+        place = {"checkpoint_ns": "", **recorded.config["configurable"], "checkpoint_id": None}
+        versions = recorded.checkpoint["channel_versions"]
+        saved = outside_run(memory.put, {"configurable": place}, recorded.checkpoint, recorded.metadata, versions)
+        for task, writes in groupby(recorded.pending_writes or (), itemgetter(0)):
+            outside_run(memory.put_writes, saved, [write[1:] for write in writes], task)
+    return recorded
+
+
 def _reading(name: str, method: Function) -> Function:
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (scope := current()) is None:
             return method(self, *args, **kwargs)
+        if _is_known_to(memory := _carried_saver(self), args, kwargs):
+            return outside_run(getattr(memory, name), *args, **kwargs)
         values = []
 
         def real() -> Any:
@@ -76,11 +114,13 @@ def _reading(name: str, method: Function) -> Function:
             return _storable(values[0])
 
         recorded = cross(scope, _read_call(name, args, kwargs), real, lambda: None)
-        return values[0] if values else _as_this_replay_wrote_it(recorded)
+        return values[0] if values else _seeded(memory, name, args, kwargs, recorded)
 
     async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (scope := current()) is None:
             return await method(self, *args, **kwargs)
+        if _is_known_to(memory := _carried_saver(self), args, kwargs):
+            return outside_run(getattr(memory, name), *args, **kwargs)
         values = []
 
         async def real() -> Any:
@@ -88,7 +128,7 @@ def _reading(name: str, method: Function) -> Function:
             return _storable(values[0])
 
         recorded = await cross_async(scope, _read_call(name, args, kwargs), real, lambda: None)
-        return values[0] if values else _as_this_replay_wrote_it(recorded)
+        return values[0] if values else _seeded(memory, name, args, kwargs, recorded)
 
     return captured_async if is_async(method) else captured
 
@@ -97,6 +137,8 @@ def _listing(method: Function) -> Function:
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (scope := current()) is None:
             return method(self, *args, **kwargs)
+        if _is_known_to(memory := _carried_saver(self), args, kwargs):
+            return iter(outside_run(lambda: list(memory.list(*args, **kwargs))))
         call = _read_call("list", args, kwargs)
 
         def real() -> Any:
@@ -112,8 +154,12 @@ def _listing(method: Function) -> Function:
                 return [item async for item in method(self, *args, **kwargs)]
 
         async def items() -> AsyncIterator[Any]:
-            scope = current()
-            for item in await (cross_async(scope, call, real, list) if scope else real()):
+            scope, memory = current(), _carried_saver(self)
+            if _is_known_to(memory, args, kwargs):
+                listed = outside_run(lambda: list(memory.list(*args, **kwargs)))
+            else:
+                listed = await (cross_async(scope, call, real, list) if scope else real())
+            for item in listed:
                 yield item
 
         return items()
@@ -134,17 +180,25 @@ def _noted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return {"configurable": {**place, "checkpoint_id": checkpoint["id"]}}
 
 
+def _in_a_replay(saver: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if name not in _CARRIED_WRITES or (memory := _carried_saver(saver)) is None:
+        return _noted(name, args, kwargs)
+    return outside_run(getattr(memory, name), *args, **kwargs)
+
+
 def _writing(name: str, method: Function) -> Function:
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "_stands_in", False):
+            return method(self, *args, **kwargs)
         if current_replay():
-            return _noted(name, args, kwargs)
+            return _in_a_replay(self, name, args, kwargs)
         result = outside_run(method, self, *args, **kwargs)
         _noted(name, args, kwargs)
         return result
 
     async def captured_async(self: Any, *args: Any, **kwargs: Any) -> Any:
         if current_replay():
-            return _noted(name, args, kwargs)
+            return _in_a_replay(self, name, args, kwargs)
         result = await outside_run_async(method, self, *args, **kwargs)
         _noted(name, args, kwargs)
         return result
@@ -199,7 +253,8 @@ def _patch_stores(module: Any) -> None:
 
 def _patch_ids(module: Any) -> None:
     def drawn(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (scope := outermost_scope()) is None:
+        # Carried checkpoints are told apart by the order of their ids, which recorded and fresh ones would mix up.
+        if (scope := outermost_scope()) is None or (scope.gateway.replay and scope.gateway.replay.carried is not None):
             return real(*args, **kwargs)
         slot = f"uuid6 {current_lane(scope).name}"
         scope.gateway.memo.counts[slot] += 1

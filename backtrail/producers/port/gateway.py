@@ -119,6 +119,7 @@ class ToolCall(NamedTuple):
     context: Any = None  # what a framework gives the tool beside the model's arguments
     injected: Mapping[str, Any] = {}  # by name, the arguments that a framework adds to those that the model asked for
     context_is_its_own: bool = False  # it is a dictionary that was made for this one call
+    connection: Any = None  # of a statement
     lane: Lane | None = None  # that made the call, if it is recorded later and perhaps by another
     circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`
 
@@ -297,6 +298,10 @@ class Memo:
 
 class Replaying(Protocol):
     """What an integration may ask of a replay, beyond what it asks of any gateway."""
+
+    @property
+    def carried(self) -> dict[str, Any] | None:
+        """Where an integration keeps state from turn to turn, if a whole session is being rehearsed."""
 
     @property
     def calls_anything_live(self) -> bool:

@@ -5,12 +5,13 @@ Returned, raised, cancelled and missing are four different things.
 
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, repeat, takewhile
 from typing import Any, Final
 
 import orjson
 
+from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
 from backtrail.producers.hooking.guard import raise_to_agent
 from backtrail.producers.port.gateway import HttpReply, Live, Scope, Served
@@ -31,12 +32,16 @@ _OF_THE_BODY: Final = re.compile(r".*(?:checksum|crc32|crc64|md5|digest|x-goog-h
 
 
 class Recorded(Served):
-    def __init__(self, replay: ReplayState, step: Step) -> None:
+    def __init__(
+        self, replay: ReplayState, step: Step, *, graph: Lineage | None = None, rework: Callable[[bytes], bytes] = bytes
+    ) -> None:
+        """In a rehearsal the step may be of another run's `graph`, and `rework` alters its result."""
         if step.end is None:
             replay.lack(
                 f"the ending of step {step.number}, {step.title}: the call began, and nothing says how it ended"
             )
         self._replay, self._step, self._end = replay, step, step.end
+        self._graph, self._rework = graph, rework
         self.event, self.ending = step.end.id, step.ending
         self.awaited = "awaited" in step.end.refs
         self._reply: HttpReply | None = None
@@ -66,15 +71,26 @@ class Recorded(Served):
     def skip_turn(self) -> None:
         self._replay.schedule.finish(self._step.number)
 
+    def _payload(self, name: str) -> bytes:
+        return self._rework(self._replay.payload(self._end, name, graph=self._graph))
+
+    def _value(self, name: str) -> Any:
+        data = self._payload(name)
+        if self._renamed and name == "result":
+            data = data.replace(orjson.dumps(self._renamed[0]), orjson.dumps(self._renamed[1]))
+        return self._replay.restore(self._end, name, data=data)
+
     def result(self) -> Any:
+        if self._step.part is not None and self._graph not in (None, self._replay.graph):
+            asked = self._replay.payload(self._step.start, "arguments", graph=self._graph)
+            arguments = self._replay.restore(self._step.start, "arguments", data=asked)
+            return result_of_part(arguments, self._value("result"), self._step.part)
         if self._step.part is not None:
             return result_of_part(*self._replay.shared_reads(self._step.start.id, self._end.id), self._step.part)
         if self.ending == RETURNED:
-            return (
-                self._replay.restore(self._end, "result", renamed=self._renamed) if self._step.kind == "tool" else None
-            )
+            return self._value("result") if self._step.kind == "tool" else None
         if self.ending in (RAISED, PAUSED):
-            error = self._replay.restore(self._end, "error")
+            error = self._value("error")
             if not isinstance(error, BaseException):
                 self._replay.lack(f"the error of step {self._step.number}, which could not be recorded")
             raise_to_agent(error)
@@ -83,10 +99,10 @@ class Recorded(Served):
         )
 
     def changes(self) -> Mapping[str, Any]:
-        return dict(self._replay.restore(self._end, "changes")) if "changes" in self._end.refs else {}
+        return dict(self._value("changes")) if "changes" in self._end.refs else {}
 
     def items(self) -> Sequence[Any]:
-        return list(self._replay.restore(self._end, "items"))
+        return list(self._value("items"))
 
     def reply(self) -> HttpReply:
         if self._reply is None:
@@ -94,10 +110,10 @@ class Recorded(Served):
         return self._reply
 
     def _read_reply(self) -> HttpReply:
-        head = members(orjson.loads(self._replay.payload(self._end, "http")))
+        head = members(orjson.loads(self._replay.payload(self._end, "http", graph=self._graph)))
         if not head.get("status"):
             return HttpReply(0, "", (), ())
-        body = self._replay.payload(self._end, "response")
+        body = self._payload("response")
         edges = [edge for edge in accumulate(head.get("chunks", ())) if 0 < edge < len(body)]
         chunks = [body[start:end] for start, end in pairwise([0, *edges, len(body)]) if end > start]
         is_altered = self._end.refs["response"]["redacted"] or "content-encoding" in dict(head["headers"])

@@ -382,7 +382,7 @@ class ReplayGateway(ReplayState):
     def library_read(self, scope: Scope, name: str, reader: str, read: Callable[[], T]) -> T:
         event = self._next_read(name + reader, [current_lane(scope).name]) if self.has_begun else None
         value = self.restore(event, "result") if event else read()
-        if name.startswith(WALL_CLOCK) and not self.plan.live:  # a live call may be signed with the time
+        if name.startswith(WALL_CLOCK) and not self.calls_anything_live:  # a live call may be signed with the time
             if event is None:
                 return cast(T, self._library_clock.shifted(value))
             self._library_clock.set_to(value)

@@ -20,9 +20,11 @@ from backtrail.producers.port.scope import entered, make_default, process
 from backtrail.producers.recording.command import main_file
 from backtrail.producers.recording.installation import install
 from backtrail.producers.tool_finding.found_tools import declare_tools
+from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.guard import Guard
 from backtrail.replay.child.keyboard import Keyboard
 from backtrail.replay.child.overlay import Overlay
+from backtrail.replay.child.rehearsing import RehearsingGateway
 from backtrail.replay.child.sandbox import (
     LOOPBACK,
     NETWORK,
@@ -33,10 +35,11 @@ from backtrail.replay.child.sandbox import (
     end_with_parent,
 )
 from backtrail.replay.child.session import Session
+from backtrail.replay.child.stage import Stage
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.child.workers import Workers
 from backtrail.replay.matching.needs import needs_of
-from backtrail.replay.plan import Plan
+from backtrail.replay.plan import Openings, Plan
 from backtrail.schemas.bodies import CAPTURE_V2
 from backtrail.schemas.wire.bundle import unpack
 
@@ -89,7 +92,8 @@ class Child:
                 loopback=LOOPBACK in own,
             )
         (folder / "out" / "sandbox").write_text("\n".join(barred))
-        self.session = Session(graph, plan, self.leave)
+        stage = Stage(folder, plan, plan.rehearsal, graph) if plan.rehearsal and not will_fork else None
+        self.session = Session(graph, plan, self.leave, stage)
         self.session.gateway.has_own_loopback = self.session.gateway.observed.has_own_network = LOOPBACK in own
         self.session.gateway.witness.seen.own_folders = devices_for(terminal=False, own=own)
         self.session.gateway.outsiders.keyboard = keyboard
@@ -97,17 +101,36 @@ class Child:
         make_default(self.session.scope)
         return plan
 
+    def _take_over_from(self, earlier: ReplayGateway) -> None:
+        """What belongs to the process, such as the witness that has seen what the import opened."""
+        gateway = self.session.gateway
+        gateway.overlay, gateway.declared_tools = earlier.overlay, earlier.declared_tools
+        gateway.witness, gateway.queued_work = earlier.witness, earlier.queued_work
+        self.guard.report_to(gateway, self._writable)
+
+    def _next_turn(self) -> bool:
+        """In a rehearsal, goes on to the session's next turn, if the one that was run came to its end."""
+        stage, earlier = self.session.stage, self.session.gateway
+        if not (stage and isinstance(earlier, RehearsingGateway)) or stage.turn + 1 == len(stage.graphs):
+            return False
+        with self._reporting, entered(None):
+            if earlier.has_stopped:
+                return False
+            stage.end_the_turn(self.session.finish().model_copy(update={"openings": Openings()}), earlier.last_words)
+            plan = earlier.plan.model_copy(update={"function": stage.rehearsal.functions[stage.turn]})
+            self.session = Session(stage.graphs[stage.turn], plan, self.leave, stage)
+        self.session.gateway.is_cut_off = earlier.is_cut_off
+        self._take_over_from(earlier)
+        make_default(self.session.scope)
+        return True
+
     def become(self, folder: Path) -> None:
         """In a fork: keep the hooks and the code that is loaded, and be another replay."""
-        overlay, declared_tools = self.session.gateway.overlay, self.session.gateway.declared_tools
-        witness = self.session.gateway.witness  # which has seen what the import opened
-        queued_work = self.session.gateway.queued_work
+        earlier, overlay = self.session.gateway, self.session.gateway.overlay
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder / "out" / "scratch")
         self._enter(folder)
-        self.session.gateway.overlay, self.guard.lets_fork = overlay, False
-        self.session.gateway.declared_tools, self.session.gateway.witness = declared_tools, witness
-        self.session.gateway.queued_work = queued_work
-        self.guard.report_to(self.session.gateway, self._writable)
+        self.guard.lets_fork = False
+        self._take_over_from(earlier)
         if overlay:
             overlay.move_to(str(folder / "out" / "disk"), self._writable)
 
@@ -115,6 +138,8 @@ class Child:
         """Returns why the replay could not be set up, if it could not."""
         try:
             self.session.run_function()
+            while self._next_turn():
+                self.session.run_function()
         except BacktrailError as failure:
             self.session.gateway.observed.unloadable = isinstance(failure, LoadError)
             return str(failure)
@@ -128,6 +153,7 @@ class Child:
             with self._reporting, entered(None):
                 if not (path := self.folder / "out" / "observed").exists():
                     observed = self.session.finish()
+                    observed.earlier_turns = self.session.stage.ended if self.session.stage else []
                     observed.error, observed.cpu_us = error, int(time.process_time() * 1e6)
                     path.write_bytes(observed.as_json())
 

@@ -74,10 +74,13 @@ class Reruns:
         if is_an_effect and not self._replay.is_cut_off:
             attempt = f"run the side effect {call.name} while the kernel does not bar the network"
             self._replay.block(attempt, "side effect")
-        self._ran.add(call.name)
-        self._replay.assume(f"{call.name} was run again, on its recorded calls and today's clock")
-        self._names[step.start.id if step else ""] = call.name
+        self.note_run(call.name, step)
         return Rerun(self._replay, scope, step)
+
+    def note_run(self, name: str, step: Step | None) -> None:
+        self._ran.add(name)
+        self._replay.assume(f"{name} was run again, on its recorded calls and today's clock")
+        self._names[step.start.id if step else ""] = name
 
     def _index_of(self, scope: Scope) -> CallIndex:
         parent = scope.parent.removeprefix(RERUN)

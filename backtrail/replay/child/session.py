@@ -38,11 +38,14 @@ from backtrail.replay.child.checking import judge
 from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.late_work import tasks_under_way, threads_under_way
 from backtrail.replay.child.openings import reading_for_backtrail
+from backtrail.replay.child.rehearsing import RehearsingGateway
+from backtrail.replay.child.stage import Stage
 from backtrail.replay.child.state import ReplayStopped
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import decision_differences, diverged, tokens_of
 from backtrail.replay.matching.effects import recorded_effect
 from backtrail.replay.matching.order import Repeated, first_disorder, span_of
+from backtrail.replay.matching.substitution import carried_into
 from backtrail.replay.plan import Observed, Plan, Trace, Why
 from backtrail.schemas import bodies as b
 from backtrail.schemas.events import EdgeKind, Event
@@ -67,7 +70,11 @@ async def _drained(result: Any) -> Any:
 
 
 def complete(
-    result: Any, begin: Callable[[], None] = lambda: None, event_loop: str = "", end: Callable[[], None] = lambda: None
+    result: Any,
+    begin: Callable[[], None] = lambda: None,
+    event_loop: str = "",
+    end: Callable[[], None] = lambda: None,
+    run: Callable[[Any], Any] = asyncio.run,
 ) -> Any:
     """Run whatever a function returned to its end: a coroutine, a generator of either kind, or a streamed response.
 
@@ -83,7 +90,7 @@ def complete(
 
     if not (inspect.isawaitable(result) or inspect.isasyncgen(stream_of(result))):
         return _taken(result)
-    return importlib.import_module("trio").run(drain) if event_loop == "trio" else asyncio.run(drain())
+    return importlib.import_module("trio").run(drain) if event_loop == "trio" else run(drain())
 
 
 def _function_named(spec: str) -> Callable[..., Any]:
@@ -94,7 +101,8 @@ def _function_named(spec: str) -> Callable[..., Any]:
 
 
 class Session:
-    def __init__(self, graph: Lineage, plan: Plan, give_up: Callable[[], NoReturn]) -> None:
+    def __init__(self, graph: Lineage, plan: Plan, give_up: Callable[[], NoReturn], stage: Stage | None = None) -> None:
+        """With a `stage`, it is one turn of a rehearsal."""
         hook = load_hook(plan.redact_hook)
         self._graph, self._plan = graph, plan
         rules = RULES if graph.task and b.REDACTION_V2 in graph.task.body.captured else RULES_V1
@@ -106,7 +114,12 @@ class Session:
             hook=hook,
             rules=rules,
         )
-        self.gateway = ReplayGateway(graph, plan, self.redactor, give_up)
+        self.stage = stage
+        self.gateway = (
+            RehearsingGateway(graph, plan, self.redactor, give_up, stage)
+            if stage
+            else ReplayGateway(graph, plan, self.redactor, give_up)
+        )
         self.scope = Scope(self.gateway)
         self._observed = self.gateway.observed
         self._outcome: Any = None  # as the agent gave it
@@ -207,10 +220,19 @@ class Session:
         with suppress(Exception):  # the class's own __str__ may fail
             self._observed.uncaught += f": {self.redactor.label(str(error))}"
 
+    def _task_to_give(self, task: Event[b.Task]) -> Any:
+        if self.stage is None:
+            return self.gateway.restore(task, "task")
+        tree = orjson.loads(self.stage.rehearsal.task or self.gateway.payload(task, "task"))
+        data = orjson.dumps(carried_into(tree, self.stage.swaps).tree)
+        self._observed.task = data.decode()
+        return self.gateway.restore(task, "task", data=data)
+
     def _run_agent(self, function: Callable[..., Any]) -> None:
         if self._graph.task is None:
             self.gateway.lack("the event that began the run")
-        task, inner = self.gateway.restore(self._graph.task, "task"), []
+        task, inner = self._task_to_give(self._graph.task), []
+        run = self.stage.run if self.stage else asyncio.run
 
         def first_run(_: Any, options: RunOptions) -> Callable[[str, Any], None]:
             if options.name == self._task.name:  # else it may be an agent that this one calls
@@ -228,9 +250,9 @@ class Session:
         start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
         try:
             if start_ups:
-                value = asyncio.run(self._serve(start_ups, start, is_async=is_async(function)))
+                value = run(self._serve(start_ups, start, threads_before, is_async=is_async(function)))
             else:
-                value = complete(start(), self.gateway.begin_here, self._task.event_loop, self._note_late_tasks)
+                value = complete(start(), self.gateway.begin_here, self._task.event_loop, self._note_late_tasks, run)
             self._ended(b.RETURNED, inner[0] if value is None and inner and inner[0] is not NO_VALUE else value)
         except BaseException as error:
             self._ended(ending_of(error), error)
@@ -247,13 +269,23 @@ class Session:
             self.gateway.note_reason(Why.EFFECT_NOT_COMPARED, what)
 
     async def _serve(
-        self, start_ups: Sequence[AbstractAsyncContextManager[Any]], start: Callable[[], Any], *, is_async: bool
+        self,
+        start_ups: Sequence[AbstractAsyncContextManager[Any]],
+        start: Callable[[], Any],
+        threads_before: list[threading.Thread],
+        *,
+        is_async: bool,
     ) -> Any:
         """Run the agent as its server would: after the application has started, and on a thread unless it is async."""
         async with AsyncExitStack() as running:
+            application = running
+            if self.stage:  # its application starts once, and lasts for every turn
+                start_ups = () if self.stage.application else start_ups
+                application = self.stage.application = self.stage.application or AsyncExitStack()
             try:
                 for start_up in start_ups:
-                    await running.enter_async_context(start_up)
+                    await application.enter_async_context(start_up)
+                threads_before += threading.enumerate() if self.stage else ()
             except Exception as error:
                 self.gateway.assume(f"the application's start-up raised {type(error).__name__}", degrades=True)
             running.callback(setattr, self.gateway, "has_begun", False)  # shutting down is no part of the run either
@@ -341,7 +373,10 @@ class Session:
         if self._plan.mode == "logical":
             self._note_what_is_left()
             with reading_for_backtrail():  # the source of tools
-                self._compare_with_the_recording()
+                if isinstance(gateway, RehearsingGateway):
+                    gateway.conclude_the_turn()
+                else:
+                    self._compare_with_the_recording()
         if gateway.overlay:
             observed.absorbed_writes = list(islice(map(portable, list(gateway.overlay.written)), _MAX_LISTED_WRITES))
         observed.openings = gateway.witness.so_far()

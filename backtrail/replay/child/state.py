@@ -72,6 +72,7 @@ class ReplayState:
         self.on_stop: Callable[[], object] = lambda: None
         self.needs = needs_of(graph)
         self.has_own_loopback = False
+        self.carried: dict[str, Any] | None = None
         self.witness = PythonWitness()
         self.queued_work = QueuedWork()
         self.schedule = Schedule(graph, self.own_steps, plan.order)
@@ -87,7 +88,7 @@ class ReplayState:
 
     @property
     def calls_anything_live(self) -> bool:
-        return bool(self.plan.live)
+        return self.plan.calls_anything_live
 
     @property
     def runs_tools_live(self) -> bool:
@@ -245,21 +246,20 @@ class ReplayState:
             self.observed.blocked.append(Blocked(kind=kind, attempt=f"{what} at {site}" if site else what))
         self._stop(f"a replay may not {what}")
 
-    def payload(self, event: Event[Body], name: str, *, as_recorded: bool = False) -> bytes:
-        """Its paths are spelled as they are here, unless it is wanted `as_recorded`."""
-        data = self.graph.payloads.read(event, name)
+    def payload(
+        self, event: Event[Body], name: str, *, as_recorded: bool = False, graph: Lineage | None = None
+    ) -> bytes:
+        """Its paths are spelled as they are here, unless it is wanted `as_recorded`. `graph` is another run's."""
+        data = (graph or self.graph).payloads.read(event, name)
         if isinstance(data, Absent):
             self.lack(f"{artifact_name(event, name)} of {event.body.name or 'event'} ({event.id})")
         # The names of the original's own places are what the others are respelled from.
         return data if as_recorded or event.body.name in PLACE_CALLS else self.relocation.as_here(data)
 
-    def restore(
-        self, event: Event[Body], name: str, *, as_recorded: bool = False, renamed: tuple[str, str] | None = None
-    ) -> Any:
-        """`renamed` is a text in the value, and what to give in its place."""
-        data = self.payload(event, name, as_recorded=as_recorded)
+    def restore(self, event: Event[Body], name: str, *, as_recorded: bool = False, data: bytes | None = None) -> Any:
+        """`data` stands in for the payload."""
         try:
-            tree = orjson.loads(data.replace(orjson.dumps(renamed[0]), orjson.dumps(renamed[1])) if renamed else data)
+            tree = orjson.loads(self.payload(event, name, as_recorded=as_recorded) if data is None else data)
             value = outside_run(self.restorer.restore, tree)  # making a value may use a library that is itself recorded
         except (FormatError, orjson.JSONDecodeError):
             self.lack(f"{artifact_name(event, name)} ({event.id}), which does not decode")

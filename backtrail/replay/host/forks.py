@@ -98,7 +98,8 @@ class ForkServers(ExitStack):
         self._mutex = threading.Lock()
 
     def server_for(self, verified: Verification, plan: Plan, variables: Mapping[str, str]) -> ForkServer | None:
-        if plan.command or plan.release or verified.graph.task is None or sys.platform != "linux":
+        has_other_packages = plan.release is not None and not plan.rehearsal
+        if plan.command or has_other_packages or verified.graph.task is None or sys.platform != "linux":
             return None
         way = (tuple(verified.graph.task.body.captured), frozenset(variables.items()))
         with self._mutex:

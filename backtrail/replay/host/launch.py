@@ -9,6 +9,8 @@ import stat
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from backtrail.common.ownership import is_users
@@ -21,6 +23,7 @@ from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.processes import end_group, prepare_folder, start, too_slow
 from backtrail.replay.host.variables import variables_for
 from backtrail.replay.host.witness import KernelWitness, Sightings
+from backtrail.replay.line import Message, answering
 from backtrail.replay.matching.needs import Needs, needs_of
 from backtrail.replay.plan import Blocked, Observed, Plan
 
@@ -45,11 +48,16 @@ def _command(plan: Plan, folder: Path, needs: Needs) -> list[str]:
 
 
 def observe(
-    verified: Verification, plan: Plan, servers: ForkServers | None = None, stored_hashes: Hashes = dict
+    verified: Verification,
+    plan: Plan,
+    servers: ForkServers | None = None,
+    stored_hashes: Hashes = dict,
+    answer: Callable[[Message], Message] | None = None,
 ) -> Observed:
     """With `servers`, in a fork of a process that has already imported the code, where that can be done.
 
     `stored_hashes` gives the hashes of the run's stored source, if the code reads a file that its release does not name.
+    `answer` serves a rehearsal's line.
     """
     variables = variables_for(verified, plan)
     needs = needs_of(verified.graph)
@@ -58,9 +66,10 @@ def observe(
     parent = server.forks_folder if server else None
     with tempfile.TemporaryDirectory(prefix="backtrail-replay-", dir=parent, ignore_cleanup_errors=True) as name:
         folder = prepare_folder(Path(name), plan, verified.evidence.bundle())
-        ended = server.replay(folder, plan.timeout_s) if server else _run_process(folder, plan, variables, needs)
+        with answering(folder, answer) if answer else nullcontext():
+            ended = server.replay(folder, plan.timeout_s) if server else _run_process(folder, plan, variables, needs)
         if ended is None:
-            return observe(verified, plan, stored_hashes=stored_hashes)
+            return observe(verified, plan, stored_hashes=stored_hashes, answer=answer)
         status, sightings = ended
         observed = _read(folder / "out", status)
         if observed.finished:

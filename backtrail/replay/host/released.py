@@ -43,7 +43,7 @@ def stored_source(deployment: Deployment, verified: Verification) -> SourceFiles
     return validate(SourceFiles, document)
 
 
-def _within(folder: Path, name: str) -> Path:
+def within(folder: Path, name: str) -> Path:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise FormatError(f"the stored source names {name[:80]!r}, which lies outside its folder")
@@ -78,11 +78,11 @@ def write_source(source: SourceFiles, verified: Verification, folder: Path) -> d
     """Returns, for each file from which a secret was taken, its original hash by the one that it has now."""
     original_hashes = {}
     for name, file in source.files.items():
-        write_private(_within(folder, name), content := file.text.encode("latin-1", "replace"), durable=False)
+        write_private(within(folder, name), content := file.text.encode("latin-1", "replace"), durable=False)
         if (now := sha256(content).hexdigest()) != file.sha256:
             original_hashes[now] = file.sha256
     for name, digest in _files_kept_by_hash(verified.graph):
-        path = _within(folder, name)
+        path = within(folder, name)
         same = (copy for copy in _copies_of(name, verified) if sha256(copy).hexdigest() == digest)
         if not path.exists() and (found := next(same, None)) is not None:
             write_private(path, found, durable=False)
@@ -100,7 +100,7 @@ def as_released(
     restored = Restored(
         python=str(python),
         folder=str(folder),
-        import_path=[str(_within(folder, name)) for name in source.import_path],
+        import_path=[str(within(folder, name)) for name in source.import_path],
         original_hashes=write_source(source, verified, folder),
     )
     # Doubles are today's, and are looked for last.

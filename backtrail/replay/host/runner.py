@@ -83,10 +83,7 @@ def replay(
         _schedule_sensitivity(verified, plan, observed) if runs_code and not divergence else (None, None)
     )
     divergence = divergence or reordered
-    lost = [
-        f.detail for f in verified.findings if f.severity is Severity.INCOMPLETE and f.code not in _NOT_LOST_EVIDENCE
-    ]
-    missing = lost + [what for what in observed.missing if not any(what in known for known in lost)]
+    missing = _missing(verified, observed)
     findings = [*_findings(observed, divergence, sensitive), *verified.findings]
     assumed = [Reason(why=Why.ASSUMED, text=text) for text in _assumptions(graph, plan, runs_code)] + observed.reasons
     reasons = [*_doubts(verified, observed, missing, runs_code), *assumed]
@@ -238,6 +235,18 @@ def _findings(observed: Observed, divergence: Divergence | None, sensitive: bool
         yield Finding(Code.COUNTERFACTUAL_OUTCOME_UNKNOWN, detail, at=stopped.event or None, remedy=remedy)
     if divergence and divergence.kind == "decision":
         yield Finding(Code.REPLAY_POLICY_MISMATCH, divergence.message, at=divergence.event)
+
+
+def _missing(verified: Verification, observed: Observed) -> list[str]:
+    lost = [
+        f.detail for f in verified.findings if f.severity is Severity.INCOMPLETE and f.code not in _NOT_LOST_EVIDENCE
+    ]
+    return lost + [what for what in observed.missing if not any(what in known for known in lost)]
+
+
+def doubts_about(verified: Verification, observed: Observed) -> list[Reason]:
+    """Every reason, for code that was run."""
+    return [*_doubts(verified, observed, _missing(verified, observed), ran_code=True), *observed.reasons]
 
 
 def _doubts(verified: Verification, observed: Observed, missing: Sequence[str], ran_code: bool) -> Iterator[Reason]:

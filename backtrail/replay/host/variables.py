@@ -47,4 +47,4 @@ def variables_for(verified: Verification, plan: Plan) -> dict[str, str]:
     own = {"PYTHONDONTWRITEBYTECODE": "1", "BACKTRAIL_ENABLED": "false", OWN_VARIABLE: ""} | _time_zone(verified)
     if plan.release:
         own["PYTHONPATH"] = os.pathsep.join(plan.release.import_path)
-    return _inherited(verified, _in_dotenv() if plan.live else []) | os.environ | own
+    return _inherited(verified, _in_dotenv() if plan.calls_anything_live else []) | os.environ | own
