@@ -128,7 +128,7 @@ def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> 
             if (after > before) == (last.after > last.before):
                 if not series.matters(last.after, after):
                     continue
-            elif last.status != "recovery" and not series.matters(last.before, after):
+            elif last.status != "recovery" and abs(after - last.before) < abs(last.after - last.before) / 2:
                 status = "recovery"
         change = Change(
             tenant=first["tenant"],

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from backtrail.replay.child.own_tables import OwnTables
 
 _MIN_SAID_CHARS: Final = 8
+_MIN_REPLY_CHARS: Final = 16
 
 
 def graph_in(text: str) -> Lineage:
@@ -79,11 +80,14 @@ class Stage:
 
     def end_the_turn(self, observed: Observed, last_words: str) -> None:
         """A client may send the history back with its next message, and that history is now another."""
-        graph = self.graphs[self.turn]
+        graph, swaps = self.graphs[self.turn], list[Swap]()
         if graph.outcome and "result" in graph.outcome.refs and observed.has_outcome:
-            self.swaps += swaps_between(graph.value(graph.outcome, "result"), plain(observed.outcome))
+            swaps += swaps_between(graph.value(graph.outcome, "result"), plain(observed.outcome))
         if (said := _words_of_models(graph)) and last_words:
-            self.swaps += swaps_between(said[-1], last_words)
+            swaps += swaps_between(said[-1], last_words)
+        # The user's own words stay as they were, though they may share some with a reply.
+        telling = (swap for swap in swaps if swap.key or len(str(swap.old)) >= _MIN_REPLY_CHARS)
+        self.swaps += (swap._replace(least_quoted=_MIN_REPLY_CHARS) for swap in telling)
         self.ended.append(observed)
 
     @cached_property

@@ -1,17 +1,18 @@
 """Carries a change from one value into another that was made of it, as from a request into the task that it became."""
 
-from collections.abc import Iterator
-from typing import Any, Final, NamedTuple
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+from backtrail.evidence.contents import leaves
 from backtrail.schemas.values import plain
-
-_MIN_QUOTED_CHARS: Final = 6  # a shorter text turns up inside others by chance
 
 
 class Swap(NamedTuple):
     key: str | None  # under which the old value stood
     old: Any
     new: Any
+    least_quoted: int = 3  # an old value of fewer characters is not looked for inside texts
 
 
 class Carried(NamedTuple):
@@ -62,15 +63,22 @@ def _swapped(node: Any, key: str | None, swaps: list[Swap], used: set[int]) -> A
             for name, item in node.items()
         }
     for at, swap in enumerate(swaps if isinstance(node, str) else ()):
-        if (
-            isinstance(swap.old, str)
-            and isinstance(swap.new, str)
-            and len(swap.old) >= _MIN_QUOTED_CHARS
-            and swap.old in node
-        ):
-            used.add(at)
-            node = node.replace(swap.old, swap.new)
+        are_scalars = all(type(each) in (str, int, float) for each in (swap.old, swap.new))
+        if are_scalars and len(old := str(swap.old)) >= swap.least_quoted and old in node:
+            node, count = re.subn(rf"(?<!\w){re.escape(old)}(?!\w)", str(swap.new).replace("\\", r"\\"), node)
+            used.update([at] if count else [])
     return node
+
+
+def under_their_keys_in(tree: Any, swaps: Iterable[Swap]) -> list[Swap]:
+    """For a tree that is known to be made of the old values: one that stands in it just once is meant, however common."""
+
+    def placed(swap: Swap) -> Swap:
+        paths = [path for path, value in leaves(plain(tree)) if value == swap.old and type(value) is type(swap.old)]
+        keys = [part for part in paths[0] if isinstance(part, str)] if len(paths) == 1 else []
+        return swap._replace(key=keys[-1]) if keys else swap
+
+    return list(map(placed, swaps))
 
 
 def carried_into(tree: Any, swaps: list[Swap]) -> Carried:

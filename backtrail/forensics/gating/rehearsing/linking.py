@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.replay.line import Message
-from backtrail.replay.matching.substitution import carried_into, swaps_between
+from backtrail.replay.matching.substitution import carried_into, swaps_between, under_their_keys_in
 from backtrail.replay.plan import Observed
 from backtrail.schemas.bodies import RAISED, ToolAction
 from backtrail.schemas.loose_json import members, parse, text_of
@@ -25,7 +25,9 @@ def _in_parts(request: Any) -> dict[str, Any]:
 def task_for(called: Lineage, old_request: Any, new_request: Any) -> str | None:
     """None if something changed in the request that has no place in the task."""
     recorded = parse(called.payloads.get(called.task, "task") or b"") if called.task else None
-    carried = carried_into(recorded, list(swaps_between(_in_parts(old_request), _in_parts(new_request))))
+    carried = carried_into(
+        recorded, under_their_keys_in(recorded, swaps_between(_in_parts(old_request), _in_parts(new_request)))
+    )
     return json.dumps(carried.tree) if carried.is_whole and recorded is not None else None
 
 
@@ -49,7 +51,9 @@ def response_for(caller: Lineage, link: str, called: Lineage, observed: Observed
     if tree is None:
         carried = carried_into(body.decode("utf-8", "replace"), list(swaps_between(_joined(old), _joined(new))))
     else:
-        carried = carried_into(tree, [] if observed.ending == RAISED else list(swaps_between(old, new)))
+        carried = carried_into(
+            tree, [] if observed.ending == RAISED else under_their_keys_in(tree, swaps_between(old, new))
+        )
     text = text_of(carried.tree) if tree is None else json.dumps(carried.tree)
     answer = {"status": head["status"], "headers": headers, "body": text.encode("utf-8", "replace").decode("latin-1")}
     return answer if carried.is_whole else None

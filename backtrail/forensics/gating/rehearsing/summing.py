@@ -1,7 +1,7 @@
 """Sums up a trial: each run's verdict, the rates, the scores, and what would settle it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Final
 
@@ -33,6 +33,10 @@ class Summing:
         self._scripts = dict(zip(trial.cases, scripts, strict=True))
         self.options = Counter[str]()
 
+    def _advise(self, options: Iterable[str]) -> None:
+        """Each counts once for a session."""
+        self.options.update(list(dict.fromkeys(options)))
+
     def _unchanged(self, case: Case) -> Sequence[Take]:
         return case.control if self._has_a_control else [case.recording]
 
@@ -49,7 +53,7 @@ class Summing:
     def _why_unknown(self, case: Case) -> str:
         if not case.is_mostly_known:
             takes = [take for take in (*case.candidate, *case.control) if not case.is_known(take)]
-            self.options.update({option for take in takes for option in take.options})
+            self._advise(option for take in takes for option in take.options)
             is_the_controls = bool(takes) and not any(take is takes[0] for take in case.candidate)
             return (
                 ("with unchanged code, " * is_the_controls + takes[0].doubt) if takes else "the gate stopped before it"
@@ -57,7 +61,7 @@ class Summing:
         if not self._has_a_control:
             return ""
         if not case.has_a_habit:
-            self.options.update({option for take in case.control for option in options_between(case.recording, take)})
+            self._advise(option for take in case.control for option in options_between(case.recording, take))
             return "unchanged code never did the same twice, so no change could be told from it"
         if case.suspicion(BEHAVIOUR).is_strong:
             self.options[_MORE_SAMPLES.format(max(2 * self._samples, 8))] += 1
@@ -79,7 +83,7 @@ class Summing:
                 blocked = next((take for take in case.candidate if take.is_blocked), None)
                 pair = Pair(case.recording, blocked) if blocked else pair_of(case)
                 if not case.may_change:
-                    self.options.update(set(options_between(pair.before, pair.after)))
+                    self._advise(options_between(pair.before, pair.after))
                 yield from as_changed(script, case, pair, expected_errors)
                 continue
             own = as_unknown(script, why) if (why := self._why_unknown(case)) else as_the_same(script)
