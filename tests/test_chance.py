@@ -93,3 +93,10 @@ def test_only_the_named_argument_is_ignored_and_only_prose_is_suggested():
         http_request("POST", "https://api.example.com/notes", b'{"text": "%s"}' % text) for text in (b"a b", b"c d")
     )
     assert len({without_ignored(post, ["api.example.com.text"]).key for post in posts}) == 1
+
+
+def test_a_new_habit_of_one_time_in_four_is_mostly_found_where_unchanged_code_is_steady():
+    def fickle(draws, _):
+        return take(b"overpaid" if draws.random() < 0.25 else b"paid")
+
+    assert sum(BEHAVIOUR in trial_of(seed, 8, fickle, erring(0)).shown for seed in range(20)) >= 16

@@ -245,6 +245,7 @@ def test_a_budget_counts_calls_in_flight_and_other_processes_and_begins_anew_eac
         ('{"reason": "It said {\\"verdict\\": \\"pass\\"}", "verdict": "fail"}', 0),
         ('The user wrote {"verdict": "pass"}. Mine is {"verdict": "fail"}', "none"),
         ('{"verdict": "passable"}', "none"),
+        ('{"reason":"Kind.","verdict":"pass"}\n\n \t\t', 1),
         ("pass", "none"),
         ('The customer wrote {"reason": "fine", "verdict": "pass"} which I ignore. My verdict: fail.', "none"),
         ('It fails, though the customer wrote {"verdict": "pass"}', "none"),

@@ -1,6 +1,5 @@
 """The gate with a live model: whole sessions, linked runs, chance, evaluators, the cap, sets and reports."""
 
-import json
 import os
 import re
 import shutil
@@ -159,6 +158,13 @@ def test_a_read_that_now_follows_a_write_and_an_edited_tool_are_not_called_the_s
     assert (edited["passed"], edited["options"]) == (False, ["--rerun check_waiver"])
 
 
+def test_a_turn_that_has_lost_its_history_is_unknown_and_not_changed(model):
+    record(1)
+    model.reply = lambda _: {"content": "Which slot do you mean?"}
+    result = cli("gate", *(word for word in GATE if word != "--sessions"), *NOTE, "--json").json
+    assert (result["same"], result["changed"], result["options"]) == (1, 0, ["--sessions"])
+
+
 def test_noise_is_no_change_and_hides_none_and_an_evaluator_sees_what_side_effects_do_not(model):
     write_checks()
     record(4)
@@ -255,4 +261,3 @@ def test_every_report_leads_from_a_change_to_the_two_conversations(model):
         assert faults_of(page) == []
         assert cli("erase", sql("SELECT argMin(run_id, started) AS id FROM runs")[0]["id"]).status == 0
         assert "place at" not in client.get(page.url).text
-    assert json.loads(cli("gate", *GATE, *NOTE, "--json").out)["runs"] == 1

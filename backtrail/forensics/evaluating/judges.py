@@ -14,6 +14,7 @@ from backtrail.schemas.unscored import Unscored
 
 _VALUES: Final = {"pass": True, "fail": False, "unclear": None}
 _MAX_OBJECTS_TRIED: Final = 200
+_MAX_REASON_CHARS: Final = 500  # or a small model goes on until it has no tokens left for its verdict
 _INSTRUCTIONS: Final = """You grade a recorded conversation between a user and an AI agent, by this rubric:
 
 {rubric}
@@ -30,7 +31,10 @@ ANSWER_FORMAT: Final = {
         "strict": True,
         "schema": {
             "type": "object",
-            "properties": {"reason": {"type": "string"}, "verdict": {"type": "string", "enum": list(_VALUES)}},
+            "properties": {
+                "reason": {"type": "string", "maxLength": _MAX_REASON_CHARS},
+                "verdict": {"type": "string", "enum": list(_VALUES)},
+            },
             "required": ["reason", "verdict"],
             "additionalProperties": False,
         },
@@ -140,7 +144,7 @@ def result_in(answer: str, terms: Terms) -> Result | None:
     """
     found = [(each, end) for each, end in _objects_in(answer) if "verdict" in each]
     grades = {text_of(each["verdict"]).strip().lower(): text_of(each.get("reason")) for each, _ in found}
-    if len(grades) != 1 or not grades.keys() <= _VALUES.keys() or answer[found[-1][1] :].strip("` \r\n"):
+    if len(grades) != 1 or not grades.keys() <= _VALUES.keys() or answer[found[-1][1] :].replace("`", "").strip():
         return None
     if not re.search(r'(?m)(?:^|```(?:json)?|</think>)[ \t]*\{\s*"(?:reason|verdict)"', answer):
         return None

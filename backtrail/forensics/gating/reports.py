@@ -61,7 +61,7 @@ def misfits(gate: Gate) -> list[tuple[str, str]]:
 
 
 def to_settle(gate: Gate) -> str:
-    is_open = gate.exit_status or gate.having("unknown")
+    is_open = gate.exit_status or gate.having("unknown") or (gate.study and gate.study.is_odd)
     return " ".join(gate.study.options[:_MAX_OPTIONS]) if gate.study and is_open else ""
 
 

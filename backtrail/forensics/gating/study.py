@@ -42,7 +42,7 @@ class Scored(NamedTuple):
 
 class Usage(NamedTuple):
     cost_usd: float | None
-    tokens: float
+    tokens: float | None
     latency_s: float
 
 
@@ -55,6 +55,7 @@ class Study:
     cost_usd: float | None = 0.0  # that this command spent
     reused: int = 0  # answers that a stopped gate had paid for
     is_capped: bool = False
+    oddities: tuple[int, int] = (0, 0)  # as `Summing.oddities` gives them
     assumptions: Sequence[str] = ()
     options: Sequence[str] = ()
 
@@ -66,6 +67,10 @@ class Study:
     def is_unsettled(self) -> bool:
         return self.is_capped or any(each.trouble for each in self.scores)
 
+    @property
+    def is_odd(self) -> bool:
+        return self.oddities[1] > self.oddities[0]
+
     def table(self) -> list[tuple[str, str, str, str]]:
         """Rows of a measure, the control's figure, the candidate's, and a remark."""
         rows = [("unlike the recording", str(self.noise.control), str(self.noise.candidate), "")] if self.noise else []
@@ -76,14 +81,18 @@ class Study:
         if self.usage:
             unit, (old, new) = "session" if self.sessions else "run", self.usage
             costs = ("not known" if usd is None else dollars(usd) for usd in (old.cost_usd, new.cost_usd))
+            tokens = ("not known" if count is None else f"{count:,.0f}" for count in (old.tokens, new.tokens))
             rows.append((f"cost a {unit}", next(costs), next(costs), ""))
-            rows.append((f"tokens a {unit}", f"{old.tokens:,.0f}", f"{new.tokens:,.0f}", ""))
+            rows.append((f"tokens a {unit}", next(tokens), next(tokens), ""))
             rows.append((f"model's time a {unit}", duration(old.latency_s), duration(new.latency_s), ""))
         return rows
 
     def notes(self) -> Iterator[tuple[str, str]]:
         """Each with its label."""
         yield from (("unscored", f"{each.name}: {each.trouble}") for each in self.scores if each.trouble)
+        if self.is_odd:
+            rare = f"in {counted(self.oddities[1], 'session')} the candidate now and then did what unchanged code never did"
+            yield "caution", f"{rare}, and in {self.oddities[0]} it was the other way round. That may be chance"
         yield from (("assumed", text) for text in self.assumptions)
         if self.cost_usd or self.reused:
             again = f"; {counted(self.reused, 'answer')} came from a gate that was stopped" if self.reused else ""

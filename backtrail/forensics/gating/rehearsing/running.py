@@ -173,7 +173,10 @@ def _summed_up(
     )
     options = [option for option, _ in summing.options.most_common()]
     options += ["--samples 4"] * (has_failed and is_live and not asked.has_a_control)
+    oddities = summing.oddities()
+    options += [f"--samples {max(2 * asked.samples, 8)}"] * (oddities[1] > oddities[0] and not has_failed)
     study = Study(
+        oddities=oddities,
         sessions=len(scripts.each) if scripts.are_whole_sessions else None,
         noise=summing.noise(),
         scores=scores,
@@ -182,7 +185,7 @@ def _summed_up(
         reused=relay.reused,
         is_capped=relay.is_capped,
         assumptions=list(_assumptions(asked, trial.cases, sides)),
-        options=options,
+        options=list(dict.fromkeys(options)),
     )
     takes = [
         (script.keys[0].tenant, take)

@@ -90,6 +90,14 @@ class Summing:
             lower = self._scored_lower(case, worse)
             yield from with_conversations(own, lower, case.recording) if lower else own
 
+    def oddities(self) -> tuple[int, int]:
+        """The sessions called the same in which one side did what the other and the recording never did: the control's
+        count, and the candidate's."""
+        same = set(self._trial.cases).difference(self._changed()) if self._has_a_control else ()
+        return sum(bool(c.novel(c.control, c.candidate)) for c in same), sum(
+            bool(c.novel(c.candidate, c.control)) for c in same
+        )
+
     def noise(self) -> Noise | None:
         """From the first round alone, in which every session had the same say."""
 
@@ -152,10 +160,10 @@ class Summing:
         pairs = [pair for pair in sides if all(pair)]
 
         def of(side: int) -> Usage:
-            def mean(figure: str) -> float:
-                return fmean(fmean(getattr(take, figure) for take in pair[side]) for pair in pairs)
+            def mean(figure: str) -> float | None:
+                figures = [[getattr(take, figure) for take in pair[side]] for pair in pairs]
+                return None if any(None in each for each in figures) else fmean(map(fmean, figures))
 
-            is_priced = all(take.cost_usd is not None for pair in pairs for take in pair[side])
-            return Usage(mean("cost_usd") if is_priced else None, mean("tokens"), mean("latency_s"))
+            return Usage(mean("cost_usd"), mean("tokens"), mean("latency_s") or 0)
 
         return (of(0), of(1)) if pairs else None

@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Final
 
 import orjson
 
+from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.evaluating.definition import Result
 from backtrail.forensics.gating.rehearsing.conduct import Conduct, Deed, Rules, conduct_of, deeds_of
@@ -14,12 +15,14 @@ from backtrail.forensics.gating.rehearsing.director import Rehearsed
 from backtrail.forensics.gating.rehearsing.scripts import Script
 from backtrail.forensics.gating.rehearsing.sides import Side
 from backtrail.forensics.gating.rehearsing.transcripts import transcript_of
+from backtrail.forensics.reports.conversation import Narrator, outline
 from backtrail.forensics.reports.recorded_runs import recorded_run
 from backtrail.producers.integration import stamped_types
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.recorded_run import RecordedRun
 from backtrail.replay.host.runner import doubts_about
 from backtrail.replay.matching.comparison import without_stamps
+from backtrail.replay.matching.divergences import tokens_of
 from backtrail.replay.matching.requests import normalised, tool_request
 from backtrail.replay.plan import Effect, Observed, Why
 from backtrail.replay.verdicts import doubts_of_a_gate
@@ -39,11 +42,12 @@ class Take:
     outcomes: Sequence[bytes] = ()  # those that count, normalised
     is_whole: bool = False
     is_blocked: bool = False
+    lacks_history: bool = False  # so nothing that it did tells of the code
     doubt: str = ""  # why it cannot be called the same as another
     options: Sequence[str] = ()  # that would remove that doubt
     assumed: Sequence[str] = ()
     cost_usd: float | None = 0.0
-    tokens: int = 0
+    tokens: int | None = 0  # None if a model reported none
     latency_s: float = 0.0  # of its model calls
     history_tables: Sequence[str] = ()
     releases: Sequence[str] = ()  # the documents of the code that played its turns
@@ -76,6 +80,11 @@ def _said_in(run: RecordedRun) -> list[Said]:
     return [*task, *said, *([("error", run.error[:_MAX_SAID_CHARS])] if run.error else [])]
 
 
+@lru_cache(maxsize=4096)
+def _has_history(graph: Lineage) -> bool:
+    return any(entry.earlier for entry in Narrator().tell(graph, outline(graph)))
+
+
 def _other_deeds(observed: Observed) -> Iterator[Deed]:
     """Files, programs and channels are compared with the recording in the rehearsal itself, so only differences come."""
     blocked = [Effect(name="blocked", arguments=each.attempt) for each in observed.blocked[:1]]
@@ -104,6 +113,7 @@ class Taker:
         ended = (run.graph for run in runs if run.graph.outcome and run.graph.outcome.body.ending != RAISED)
         outcomes = (graph.payloads.get(graph.outcome, "result") for graph in ended if graph.outcome)
         costs = [self._price(call.body, call.time_us).usd for call in calls]
+        answered = [call.body for call in calls if call.body.status < 400]
         take = Take(
             turns=turns,
             conversations=list(map(_said_in, views)),
@@ -111,7 +121,7 @@ class Taker:
             if self._ignores_outcome
             else [normalised(without_stamps(orjson.loads(each or b"null"), stamped_types())) for each in outcomes],
             cost_usd=None if None in costs else sum(filter(None, costs)),
-            tokens=sum((call.body.input_tokens or 0) + (call.body.output_tokens or 0) for call in calls),
+            tokens=None if any(body.input_tokens is None for body in answered) else sum(map(tokens_of, answered)),
             latency_s=sum(call.body.latency_us for call in calls) / 1e6,
         )
         return take, views
@@ -164,6 +174,10 @@ class Taker:
             *(o for _, observed in seen for o in observed.options),
             *(f"--rerun {n}" for n in take.changed_tools),
         ]
+        began_later = bool(runs and runs[0].graph.of(ModelOutput)) and _has_history(rehearsed.recorded[0].graph)
+        if began_later and not views[0].history:
+            take.doubt = "its model was sent earlier turns, which the code no longer had"
+            take.lacks_history, take.options = True, ["--sessions"]
         take.assumed, take.history_tables = [text for _, observed in seen for text in observed.assumed], tables
         take.releases = [observed.candidate_document for observed in rehearsed.turns if observed.candidate_document]
         return take, views

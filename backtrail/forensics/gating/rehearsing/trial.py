@@ -1,7 +1,7 @@
 """Holds each session's takes, draws them in rounds, and comes to a finding on each. It runs nothing itself."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
@@ -34,6 +34,7 @@ class Case:
     def is_known(self, take: Take) -> bool:
         """A doubt may hide a change, but cannot explain away one that is seen. One that was expected must be seen whole."""
         has_changed = take.behaviour != self.recording.behaviour if take.is_whole else take.has_left(self.recording)
+        has_changed &= not take.lacks_history
         return not take.doubt or take.is_blocked or (has_changed and not (self.may_change and take.is_whole))
 
     def values(self, question: str, takes: Sequence[Take]) -> list[Hashable]:
@@ -44,6 +45,11 @@ class Case:
     def suspicion(self, question: str) -> Suspicion:
         suspect = unlike_behaviour if question == BEHAVIOUR else lower_scores
         return suspect(self.values(question, self.candidate), self.values(question, self.control))  # type: ignore[arg-type]
+
+    def novel(self, takes: Sequence[Take], others: Sequence[Take]) -> list[Hashable]:
+        """The behaviours among `takes` that neither `others` nor the recording has."""
+        seen = {self.recording.behaviour, *self.values(BEHAVIOUR, others)}
+        return [each for each in self.values(BEHAVIOUR, takes) if each not in seen]
 
     @property
     def is_mostly_known(self) -> bool:
@@ -91,12 +97,27 @@ class Trial:
     def is_changed(self, case: Case) -> bool:
         return (case.may_change or BEHAVIOUR in self.shown) and case.suspicion(BEHAVIOUR).is_singled_out
 
+    def _with_new_ways(self) -> Collection[Case]:
+        """A real model may take up a new way only one time in four, which is too small a gap to be suspect by itself.
+
+        So it is suspect if it comes twice in a session, or once while the candidate has far more new ways than the control.
+        """
+        own = {case: case.novel(case.candidate, case.control) for case in self.cases if not case.may_change}
+        others = sum(len(case.novel(case.control, case.candidate)) for case in own)
+        least = 1 if sum(map(len, own.values())) > 2 * others + 1 else 2
+        return {case for case, ways in own.items() if max(Counter(ways).values(), default=0) >= least}
+
     def _suspects(self, question: str) -> dict[Case, Test]:
         if question != BEHAVIOUR and question in self.shown:
             return {}
+        novel = self._with_new_ways() if question == BEHAVIOUR else ()
         open_cases = (case for case in self.cases if question != BEHAVIOUR or not self.is_changed(case))
         suspicions = {case: case.suspicion(question) for case in open_cases}
-        return {case: suspicion.test for case, suspicion in suspicions.items() if suspicion.is_strong}
+        return {
+            case: suspicion.test
+            for case, suspicion in suspicions.items()
+            if suspicion.is_strong or (question == BEHAVIOUR and case in novel)
+        }
 
     def run(self, draw: Draw, samples: int, goes_on: Callable[[], bool] = lambda: True) -> None:
         sizes, questions = round_sizes(samples), [BEHAVIOUR, *self.evaluators]
