@@ -1,5 +1,6 @@
 """The rules by which a gate tells a change from chance, and carries a value from one form into another."""
 
+import dataclasses
 import random
 
 import pytest
@@ -35,6 +36,16 @@ def erring(rate):
     return lambda draws, _: take(
         draws.choice([b"asked", b"refused"]) if draws.random() < rate else b"paid", draws.random() > rate
     )
+
+
+def test_a_doubt_on_one_side_does_not_turn_noise_into_a_change():
+    def doubted(draws, number):
+        return dataclasses.replace(erring(0.3)(draws, number), doubt="a tool was edited")
+
+    for seed in range(3):
+        trial = trial_of(seed, 12, erring(0.3), doubted)
+        assert trial.changed() == []
+        assert not all(case.is_mostly_known for case in trial.cases)
 
 
 def test_one_table_is_fishers_test_and_several_add_up():

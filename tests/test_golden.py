@@ -44,6 +44,13 @@ def replays(golden, *words):
         )
 
 
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("v*/set.zip")), ids=lambda path: path.parent.name)
+def test_a_set_is_gated_with_no_store(path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(GOLDEN.parents[1]))
+    result = cli("gate", "--set", path, "--agent", "tests.golden.agent:agent", "--json").json
+    assert (result["passed"], result["same"]) == (True, 1), result
+
+
 def test_a_spool_drains_to_the_same_manifest_and_replays(golden, home):
     (home / "spool").mkdir(parents=True)
     (home / "spool/owner.00000001.spool").write_bytes(gzip.decompress((golden / "run.spool.gz").read_bytes()))

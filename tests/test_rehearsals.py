@@ -182,6 +182,7 @@ def test_noise_is_no_change_and_hides_none_and_an_evaluator_sees_what_side_effec
         0,
         "worse",
     ]
+    assert worse["called_less"] == [{"tool": "check_waiver", "control": 1, "candidate": 0}]
     assert worse["usage"]["candidate"]["tokens"] < worse["usage"]["control"]["tokens"]
     edit('"content": PROMPT}', '"content": PROMPT + " evening" * (thread == "chat-2")}')
     assert slots(gate(*NOTE, "--samples", "2")) == {"chat-2": ["evening"]}
@@ -193,6 +194,20 @@ def test_free_text_in_a_side_effect_is_never_a_pass_and_the_option_is_named(mode
     erratic = cli("gate", *GATE, "--samples", "2")
     assert (erratic.status, erratic.out.splitlines()[-1]) == (3, "To settle it, try: --ignore book_class.note")
     assert "never did the same twice" in erratic.out
+
+
+def test_a_tool_that_is_rerun_keeps_its_ignored_note_and_no_option_hides_its_other_values(model):
+    edit(
+        """    with open("ledger.log", "a") as ledger:\n        print(member, slot, file=ledger)""",
+        """    with database() as db, db:\n        db.execute("INSERT INTO booked VALUES (?, ?, ?)", [member, slot, note])""",
+    )
+    python("-c", "import sqlite3; sqlite3.connect('chats.db').execute('CREATE TABLE booked (member, slot, note)')")
+    record(1)
+    assert gate("--rerun", "book_class")["options"] == ["--samples 4"]
+    assert gate(*NOTE, "--rerun", "book_class")["passed"]
+    edit(*EVENING)
+    blind = gate(*NOTE, "--rerun", "book_class", "--ignore", "sqlite.parameters")
+    assert (blind["passed"], blind["changes"][0]["after"][0]["arguments"]["slot"]) == (False, "evening")
 
 
 def test_another_model_is_tried_with_the_same_code_and_priced(model):
@@ -212,6 +227,9 @@ def test_a_gate_that_reached_its_cap_goes_on_without_paying_twice_and_keeps_to_i
     assert gate(*NOTE, "--rate", "300")["passed"]
     assert time.monotonic() - began_s >= 9 * 0.2  # a lower bound, which a slow machine cannot break
     assert (len(model.seen), list((home / "gate-answers").iterdir())) == (16, [])
+    (home / "gate-answers/left-by-a-stopped-gate").write_text("MEM-100")
+    cli("erase", "latest", "--purpose", "a request")
+    assert list(home.glob("gate-answers/*")) == []
 
 
 def test_a_models_outage_is_unknown_and_a_refused_key_or_a_mistake_is_named(model):
@@ -233,7 +251,7 @@ def test_the_guides_commands_run_and_a_set_needs_no_store(model, home):
     *with_a_store, with_a_set = [
         line for block in blocks(ROOT / "docs/prompts.md", "bash") for line in block.splitlines()
     ]
-    script = "\n".join(f"{line} >/dev/null; echo $?" for line in with_a_store)
+    script = "\n".join(f"{{ {line}; }} >/dev/null; echo $?" for line in with_a_store)
     assert subprocess.run(script, shell=True, capture_output=True, text=True).stdout.split() == ["0", "1", *"0000"]
     assert sql("SELECT count() AS n FROM access_log WHERE action = 'export'") == [{"n": 4}]
     shutil.rmtree(home)

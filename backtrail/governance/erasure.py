@@ -1,5 +1,6 @@
 """Erases the runs that a request names, and then looks again: a run is reported as erased only if nothing is left."""
 
+import shutil
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Final, NamedTuple
@@ -151,6 +152,8 @@ def erase(deployment: Deployment, request: ErasureRequest, purpose: str) -> dict
         listed = set(_listed(deployment, request))
         if not (changes := erasures(deployment, sorted(listed.difference(tried)))):
             break
+    # A stopped gate's answers may quote any run, and are not kept by run.
+    shutil.rmtree(deployment.settings.gate_answers_folder, ignore_errors=True)
     if request.subject is not None:
         _finish_earlier_erasures(deployment)
     outcomes = _outcomes(deployment, [*tried, *(change.key for change in changes)], listed)

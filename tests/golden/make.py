@@ -44,6 +44,7 @@ def make(out, home):
         ]
         runs = {"whole": cli("runs", "--json").json[0]["run_id"]}
         cli("export", "latest", "-o", out / "run.btb")
+        cli("gate", "--where", "true", "--keep", out / "set.zip")
         cli("replay", "latest")
         cli("keys", "encrypt")
         for name in ("encrypted", "erased"):

@@ -37,11 +37,15 @@ def headline(gate: Gate) -> str:
         )
     study = gate.study or Study()
     worse = f" The candidate is worse by {', '.join(study.worse)}." if study.worse else ""
+    tools = ", ".join(each.tool for each in study.shifts[:_MAX_OPTIONS])
+    skipped = f" But the candidate calls {tools} less often; an --evaluator can say if that matters." * bool(
+        tools and counts["passed"]
+    )
     sessions = f" in {counted(study.sessions, 'session')}" if study.sessions else ""
     verdict = "passes" if counts["passed"] else "cannot tell" if gate.study and gate.exit_status == 3 else "fails"
     return (
         f"The gate {verdict}.{worse} Of {counted(counts['runs'], 'run')}{sessions}: "
-        f"{counts['changed']:,} changed{expected}, {counts['same']:,} the same, {counts['unknown']:,} unknown.{thin}{unfinished}"
+        f"{counts['changed']:,} changed{expected}, {counts['same']:,} the same, {counts['unknown']:,} unknown.{thin}{unfinished}{skipped}"
     )
 
 
@@ -96,7 +100,8 @@ def _study_in_markdown(gate: Gate) -> Iterator[str]:
             yield from ("", "The other conversations are in the JUnit report and in the console.")
             return
         runs = ", ".join(each.run_id[:12] for each in turns if each.verdict == "changed") or turns[-1].run_id[:12]
-        title = "; ".join(filter(None, (f"The conversations of {runs}", max(each.how_often for each in turns))))
+        whose = f"{turns[0].session} ({runs})" if turns[0].session else runs
+        title = "; ".join(filter(None, (f"The conversations of {whose}", max(each.how_often for each in turns))))
         yield from ("", f"<details><summary>{html.escape(title)}</summary>", *table_lines, "</details>")
 
 

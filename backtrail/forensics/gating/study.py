@@ -40,6 +40,14 @@ class Scored(NamedTuple):
         return "better" if self.interval and self.interval[0] > 0 else "not shown to differ"
 
 
+class Shift(NamedTuple):
+    """The shares of sessions in which each side called a tool."""
+
+    tool: str
+    control: float
+    candidate: float
+
+
 class Usage(NamedTuple):
     cost_usd: float | None
     tokens: float | None
@@ -51,6 +59,7 @@ class Study:
     sessions: int | None = None  # None if runs were taken by themselves
     noise: Noise | None = None
     scores: Sequence[Scored] = ()
+    shifts: Sequence[Shift] = ()
     usage: tuple[Usage, Usage] | None = None  # the control's, and the candidate's
     cost_usd: float | None = 0.0  # that this command spent
     reused: int = 0  # answers that a stopped gate had paid for
@@ -76,8 +85,11 @@ class Study:
         rows = [("unlike the recording", str(self.noise.control), str(self.noise.candidate), "")] if self.noise else []
         for each in self.scores:
             figures = ("" if mean is None else f"{mean:.3g}" for mean in (each.control, each.candidate))
-            interval = f", by {each.interval[0]:+.2g} to {each.interval[1]:+.2g}" if each.interval else ""
+            interval = f" (a change of {each.interval[0]:+.2g} to {each.interval[1]:+.2g})" if each.interval else ""
             rows.append((each.name, next(figures), next(figures), f"{each.verdict}{interval}"))
+        rows += [
+            (f"calls {each.tool}", f"{each.control:.0%}", f"{each.candidate:.0%}", "less often") for each in self.shifts
+        ]
         if self.usage:
             unit, (old, new) = "session" if self.sessions else "run", self.usage
             costs = ("not known" if usd is None else dollars(usd) for usd in (old.cost_usd, new.cost_usd))
@@ -110,6 +122,7 @@ class Study:
             "noise": self.noise and {"control": rate(self.noise.control), "candidate": rate(self.noise.candidate)},
             "cost_usd": self.cost_usd,
             "scores": [{name: getattr(each, name) for name in fields} for each in self.scores],
+            "called_less": [each._asdict() for each in self.shifts],
             "usage": {side: usage._asdict() for side, usage in sides} or None,
             "stopped": self.is_capped,
             "assumptions": self.assumptions,

@@ -7,7 +7,7 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, calls_inside, steps_of
 from backtrail.producers.capture.statements import is_a_write, verb_of
 from backtrail.replay.host.runner import recorded_outcome
-from backtrail.replay.matching.free_text import without_ignored
+from backtrail.replay.matching.free_text import ignored_texts, without_ignored, without_texts
 from backtrail.replay.matching.requests import Request, recorded_request
 from backtrail.replay.matching.session_calls import MATCHED_IN_ITS_TURN, may_change_something, statement_of, tables_in
 from backtrail.schemas.bodies import PAUSED, RAISED, ModelOutput
@@ -78,21 +78,31 @@ def deeds_of(graph: Lineage, rules: Rules, served: Callable[[str], Sequence[Deed
         links = (link for each in inner for link in getattr(each.start.body, "links", ()))
         return step.name in rules.rerun or any(served(link) is not None for link in links) or any(map(is_opened, inner))
 
-    def deeds_at(step: Step) -> Iterator[Deed]:
+    def deed_of(request: Request, step: Step, free_texts: Collection[str]) -> Deed:
+        return Deed(
+            request, without_ignored(without_texts(request, free_texts), rules.ignored).key, step.ending == PAUSED
+        )
+
+    def deeds_at(step: Step, free_texts: Collection[str] = ()) -> Iterator[Deed]:
+        """`free_texts` are the ignored arguments of the tools that it is inside."""
         linked = [deeds for link in getattr(step.start.body, "links", ()) if (deeds := served(link)) is not None]
         request = recorded_request(graph, step)
         if linked:
             yield from linked[0]
         elif is_opened(step) and step.ending != PAUSED:
-            yield from (
-                deed for each in inside.get(step.start.id, ()) if each.kind != "model" for deed in deeds_at(each)
-            )
+            texts = {*free_texts, *(ignored_texts(request, rules.ignored) if request else ())}
+            inner = (each for each in inside.get(step.start.id, ()) if each.kind != "model")
+            deeds = [deed for each in inner for deed in deeds_at(each, texts)]
+            # What is ignored inside may be all that tells two calls apart, so the tool's own arguments then count too.
+            if request and any(without_ignored(deed.request, rules.ignored) is not deed.request for deed in deeds):
+                yield deed_of(request, step, free_texts)
+            yield from deeds
         elif request and step.role not in MATCHED_IN_ITS_TURN and not getattr(step.start.body, "incidental", False):
             is_an_effect = (
                 step.effect or step.ending == PAUSED or may_change_something(step.role, step.name, rules.known_effects)
             )
             if is_a_write(statement_of(request)) if step.role == "database" else is_an_effect:
-                yield Deed(request, without_ignored(request, rules.ignored).key, step.ending == PAUSED)
+                yield deed_of(request, step, free_texts)
 
     deeds = [deed for step in _as_asked(steps_of(graph)) for deed in deeds_at(step)]
     return list(_without_the_history(deeds, rules.history_tables))

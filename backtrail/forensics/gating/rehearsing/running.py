@@ -101,7 +101,9 @@ class _Drawing:
     def _rehearse(self, side: Side, script: Script, number: int) -> tuple[Take, list[RecordedRun]] | None:
         if self._relay.is_capped or self._relay.is_stopping:
             return None
-        return self._taker.of_a_rehearsal(self._director.rehearse(side, script, number))
+        return self._taker.of_a_rehearsal(
+            self._director.rehearse(side, script, number), is_a_control=side.name == "control"
+        )
 
     def _takes(self, cases: Sequence[Case], size: int) -> Iterator[tuple[Case, Side, int, Take]]:
         wanted = [(case, side, len(case.candidate) + n) for case in cases for n in range(size) for side in self._sides]
@@ -180,12 +182,13 @@ def _summed_up(
         sessions=len(scripts.each) if scripts.are_whole_sessions else None,
         noise=summing.noise(),
         scores=scores,
+        shifts=list(summing.shifts()),
         usage=summing.usage(),
         cost_usd=relay.spent_usd,
         reused=relay.reused,
         is_capped=relay.is_capped,
         assumptions=list(_assumptions(asked, trial.cases, sides)),
-        options=list(dict.fromkeys(options)),
+        options=[each for each in dict.fromkeys(options) if not (relay.is_capped and each.startswith("--samples"))],
     )
     takes = [
         (script.keys[0].tenant, take)

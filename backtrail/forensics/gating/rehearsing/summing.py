@@ -19,11 +19,12 @@ from backtrail.forensics.gating.rehearsing.verdicts import (
     pair_of,
     with_conversations,
 )
-from backtrail.forensics.gating.study import Noise, Rate, Scored, Usage
+from backtrail.forensics.gating.study import Noise, Rate, Scored, Shift, Usage
 from backtrail.schemas.unscored import IN_WORDS, Unscored
 
 _MORE_SAMPLES: Final = "--samples {}"
 _MAX_UNSCORED_SHARE: Final = 0.1
+_LEAST_SHIFT: Final = 0.25  # in the share of sessions that call a tool
 
 
 class Summing:
@@ -151,13 +152,27 @@ class Summing:
             interval = interval_of_the_mean([new - old for old, new in means])
             yield Scored(name, control, candidate, interval, len(means), is_worse, self._trouble_with(name))
 
-    def usage(self) -> tuple[Usage, Usage] | None:
-        """Of a session, on average: the control's and the candidate's."""
+    def _whole_takes(self) -> list[tuple[list[Take], list[Take]]]:
+        """For each session that has some on both sides: the control's, and the candidate's."""
         sides = (
             ([t for t in self._unchanged(case) if t.is_whole], [t for t in case.candidate if t.is_whole])
             for case in self._trial.cases
         )
-        pairs = [pair for pair in sides if all(pair)]
+        return [pair for pair in sides if all(pair)]
+
+    def shifts(self) -> Iterator[Shift]:
+        """The tools that the candidate calls in clearly fewer sessions. A skipped check changes no side effect."""
+        pairs = self._whole_takes()
+        for tool in sorted({tool for unchanged, _ in pairs for take in unchanged for tool in take.tools}):
+            shares = [tuple(fmean(tool in take.tools for take in takes) for takes in pair) for pair in pairs]
+            control, candidate = map(fmean, zip(*shares, strict=True))
+            interval = interval_of_the_mean([new - old for old, new in shares])
+            if control - candidate >= _LEAST_SHIFT and (interval is None or interval[1] < 0):
+                yield Shift(tool, control, candidate)
+
+    def usage(self) -> tuple[Usage, Usage] | None:
+        """Of a session, on average: the control's and the candidate's."""
+        pairs = self._whole_takes()
 
         def of(side: int) -> Usage:
             def mean(figure: str) -> float | None:

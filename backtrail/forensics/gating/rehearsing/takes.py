@@ -1,6 +1,6 @@
 """A take is what came of one rehearsal, or of the recording itself, reduced to what the gate compares and shows."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Final
@@ -52,6 +52,7 @@ class Take:
     history_tables: Sequence[str] = ()
     releases: Sequence[str] = ()  # the documents of the code that played its turns
     changed_tools: Sequence[str] = ()
+    tools: Collection[str] = ()  # those that it called
     scores: dict[str, Result] = field(default_factory=dict)
 
     @cached_property
@@ -122,6 +123,7 @@ class Taker:
             else [normalised(without_stamps(orjson.loads(each or b"null"), stamped_types())) for each in outcomes],
             cost_usd=None if None in costs else sum(filter(None, costs)),
             tokens=None if any(body.input_tokens is None for body in answered) else sum(map(tokens_of, answered)),
+            tools={message["name"] for view in views for message in view.conversation if message["role"] == "tool"},
             latency_s=sum(call.body.latency_us for call in calls) / 1e6,
         )
         return take, views
@@ -143,7 +145,8 @@ class Taker:
         take.is_whole = True
         return take, views
 
-    def of_a_rehearsal(self, rehearsed: Rehearsed) -> tuple[Take, list[RecordedRun]]:
+    def of_a_rehearsal(self, rehearsed: Rehearsed, *, is_a_control: bool) -> tuple[Take, list[RecordedRun]]:
+        """A control stands for what was recorded, so the recorded results hold for it whatever its tools' code is."""
         every = list(_with_those_it_called(rehearsed))
         seen = [(run, observed) for each in every for run, observed in zip(each.recorded, each.turns, strict=False)]
         transcripts = {id(observed): transcript_of(run, observed, self._redactor) for run, observed in seen}
@@ -163,6 +166,7 @@ class Taker:
         if costs := [usd for each in every for usd in each.costs]:  # as billed, which `--model` changes
             take.cost_usd = None if None in costs else sum(filter(None, costs))
         doubts = [doubt for run, observed in seen for doubt in doubts_of_a_gate(doubts_about(run, observed))]
+        doubts = [doubt for doubt in doubts if not (is_a_control and doubt.why is Why.TOOL_NOT_RUN)]
         stops = [observed.stopped.message for _, observed in seen if observed.stopped]
         lacks = (f"it lacks {doubt.text}" if doubt.why is Why.EVIDENCE_MISSING else doubt.text for doubt in doubts)
         take.doubt = next(filter(None, (*(each.obstacle for each in every), *stops, *lacks)), "")

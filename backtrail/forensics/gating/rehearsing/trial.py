@@ -37,9 +37,14 @@ class Case:
         has_changed &= not take.lacks_history
         return not take.doubt or take.is_blocked or (has_changed and not (self.may_change and take.is_whole))
 
+    def is_seen(self, take: Take) -> bool:
+        """Whether what it did is counted. To count a doubted take only if it changed would make noise look like a habit."""
+        is_as_recorded = take.is_whole and not take.lacks_history and take.behaviour == self.recording.behaviour
+        return is_as_recorded or self.is_known(take)
+
     def values(self, question: str, takes: Sequence[Take]) -> list[Hashable]:
         if question == BEHAVIOUR:
-            return [take.behaviour for take in takes if self.is_known(take)]
+            return [take.behaviour for take in takes if self.is_seen(take)]
         return [result.value for take in takes if (result := take.scores.get(question)) and result.value is not None]
 
     def suspicion(self, question: str) -> Suspicion:
@@ -54,7 +59,7 @@ class Case:
     @property
     def is_mostly_known(self) -> bool:
         """If the candidate often goes where the recording has no answer, the takes that are known do not speak for it."""
-        known = [len(self.values(BEHAVIOUR, takes)) for takes in (self.candidate, self.control)]
+        known = [sum(map(self.is_known, takes)) for takes in (self.candidate, self.control)]
         return 3 * known[0] >= 2 * len(self.candidate) > 0 and 2 * known[1] >= len(self.control)
 
     @property

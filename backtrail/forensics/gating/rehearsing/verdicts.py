@@ -31,7 +31,7 @@ def _commonest(takes: Sequence[Take]) -> Take:
 
 def pair_of(case: Case) -> Pair:
     """The candidate's take that the control has least of, beside the control's that the candidate has least of."""
-    candidate, control = (list(filter(case.is_known, takes)) for takes in (case.candidate, case.control))
+    candidate, control = (list(filter(case.is_seen, takes)) for takes in (case.candidate, case.control))
     if not (candidate and control):
         return Pair(case.recording, _commonest(candidate or case.candidate))
     test = case.suspicion(BEHAVIOUR).test
