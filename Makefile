@@ -72,5 +72,6 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/pip
-	$(PIP) -e ".[all]" -r requirements-dev.txt
+	$(PIP) uv
+	$(BIN)/uv pip install --quiet --compile-bytecode -p .venv -c constraints.txt -e ".[all]" -r requirements-dev.txt
 	@touch $@ .venv/.demo
