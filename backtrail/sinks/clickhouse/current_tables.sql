@@ -39,14 +39,14 @@ CREATE TABLE IF NOT EXISTS run_rows (
     cost_usd Nullable(Float64),
     word_key LowCardinality(String),
     cost_unknown Array(String),
-    called_by Array(String),
-    links Map(String, UInt32),
     has_behaviour Bool,
     tools_called Array(LowCardinality(String)),
     tools_failed Array(LowCardinality(String)),
     tools_refused Array(LowCardinality(String)),
     models Array(LowCardinality(String)),
-    error LowCardinality(String)
+    error LowCardinality(String),
+    called_by Array(String),
+    links Map(String, UInt32)
 ) ENGINE = ReplacingMergeTree(version) ORDER BY (run_id, tenant);
 
 CREATE TABLE IF NOT EXISTS event_rows (
