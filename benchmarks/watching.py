@@ -16,7 +16,7 @@ from backtrail.queries.drift import Sample, sample_of
 from backtrail.settings import load_settings
 from backtrail.sinks.clickhouse.warehouse import Row
 from benchmarks.harness import BACKTRAIL, Bench, recorded, say, usage_of, wall_s
-from benchmarks.workload import conversations
+from benchmarks.workload import conversations_in
 
 _SPLITS = 100
 _RUNS = 1_000_000
@@ -25,7 +25,9 @@ _EVALUATOR = "def calls(run):\n    return len(run.calls)\n"
 
 def _imported(bench: Bench) -> Deployment:
     """Imported, since then each tool has its own name."""
-    (bench.folder / "runs.json").write_text(json.dumps([{"messages": each} for each in conversations()]))
+    (bench.folder / "runs.json").write_text(
+        json.dumps([{"messages": each} for each in conversations_in(bench.trajectories)])
+    )
     subprocess.run(
         [*BACKTRAIL, "import", "runs.json"],
         cwd=bench.folder,
@@ -83,7 +85,7 @@ def on_a_million_runs(bench: Bench) -> None:
         copied = f"""lower(hex(MD5(concat(s.run_id, toString(number))))) AS run_id, concat('agent', toString(number % 10)) AS agent,
                      toUnixTimestamp64Micro(now64(6)) - {age} AS started_us, toUnixTimestamp64Micro(now64(6)) - {age} + 5000000 AS ended_us,
                      toString(intDiv({age}, {5 * 24 * 3600 * 10**6})) AS release"""
-        copies = _RUNS // len(conversations())
+        copies = _RUNS // len(conversations_in(bench.trajectories))
         warehouse.command(
             f"INSERT INTO run_rows SELECT s.* REPLACE ({copied}) FROM numbers({copies}) AS n, seed_runs AS s"
         )
@@ -107,11 +109,14 @@ def on_a_million_runs(bench: Bench) -> None:
 def scoring(bench: Bench) -> None:
     """CPU of `watch --once` and its evaluator's process, less that of one with nothing to do. It includes storing the scores."""
     recorded(bench)
-    runs = len(conversations()) + bench.subject("record_all", 4)
+    runs = len(conversations_in(bench.trajectories)) + bench.subject("record_all", 4)
     (bench.folder / "checks.py").write_text(_EVALUATOR)
     sealing = usage_of([*BACKTRAIL, "runs"], bench.folder, bench.environment()).cpu_s
     usage_of([*BACKTRAIL, "sql", "SELECT 1"], bench.folder, bench.environment())
-    say("sealing runs, for comparison", f"{(runs - len(conversations())) / sealing:,.0f} runs/CPU-s")
+    say(
+        "sealing runs, for comparison",
+        f"{(runs - len(conversations_in(bench.trajectories))) / sealing:,.0f} runs/CPU-s",
+    )
     for what, settings in (
         ("the three built-in evaluators", {}),
         (
