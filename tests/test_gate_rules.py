@@ -114,11 +114,18 @@ def test_the_json_counts_and_lists_each_kind_of_run():
         "unknown_runs": {"lost": "no payload"},
         "changed_tools": ["charge"],
         "releases": ["release"],
+        **{name: [] for name in ("may_not_fit", "scores", "called_less")},
+        "noise": None,
+        "usage": None,
+        "cost_usd": None,
+        "stopped": False,
+        "assumptions": (),
+        "options": (),
         "changes": [
             {"run_id": "fix", "before": [CHARGE.model_dump()], "after": [OTHER_CHARGE.model_dump()], "outcome": None}
-            | {"new_error": None, "reordered": None, "whole": False, "expected": True},
+            | {"session": "", "new_error": None, "reordered": None, "whole": False, "expected": True},
             {"run_id": "crash", "before": [], "after": [], "outcome": {"before": "done", "after": "gone"}}
-            | {"new_error": "KeyError", "reordered": ("a", "b"), "whole": True, "expected": False},
+            | {"session": "", "new_error": "KeyError", "reordered": ("a", "b"), "whole": True, "expected": False},
         ],
     }
     assert [Gate(runs[:3], least, [], []).counts()["passed"] for least in (0.66, 0.67)] == [True, False]

@@ -91,7 +91,7 @@ def test_a_bad_release_a_monitor_and_a_failing_evaluator_each_alert_once_and_res
         assert len(seen) == 4  # a new route hears of what is firing
         told = next(text for _, _, body in seen if "DRIFT" in (text := json.loads(body)["text"]))
         release = cli("show", last, "--json").json["release"]
-        assert "Runs that call check_waiver fell from 100% to 0%, since 20" in told
+        assert "Runs that call check_waiver fell from 89% to 0%, since 20" in told  # 25 of gym-1's 28 runs
         assert f"with release gym-2 {release[:12]}." in told
         assert "http://console/runs?agent=desk" in told
 

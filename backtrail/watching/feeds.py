@@ -35,6 +35,9 @@ class Feed(Protocol):
     def commit(self) -> None:
         """All that was taken is done, and is not given again."""
 
+    def lag_now(self) -> int | None:
+        """For another thread, since the feed's own does not look while its evaluator hangs."""
+
     def close(self) -> None: ...
 
 
@@ -57,6 +60,9 @@ class IndexFeed:
         if self._next != self._committed:
             self._deployment.mark_watched(self._evaluator, self._next)
         self._committed, self.lag = self._next, self._left
+
+    def lag_now(self) -> int | None:
+        return self._deployment.ended_runs_from(self._committed, 0)[2]
 
     def close(self) -> None:
         """The index is opened anew for each batch."""
@@ -157,6 +163,10 @@ class KafkaFeed:
             with suppress(KafkaException):  # then these runs come again, and are seen to have their scores
                 self._consumer.commit(offsets=[TopicPartition(*p, at) for p, at in moved.items()], asynchronous=False)
                 self._done |= moved
+
+    def lag_now(self) -> int | None:
+        """As of the last look, since another thread's call on the consumer may have to wait."""
+        return self.lag
 
     def close(self) -> None:
         self._consumer.close()

@@ -114,7 +114,7 @@ class Watcher:
         problems = [*(lane.problem for lane in self.lanes), *map(str, list(self._alerting.errors.values()))]
         problem = next(filter(None, problems), "")
         gauges = {"blocked": ("1 while a service is waited for", bool(problem))}
-        lags = {lane.name: lag for lane in self.lanes if (lag := lane.feed.lag) is not None}
+        lags = {lane.name: lag for lane in self.lanes if (lag := lane.feed.lag_now()) is not None}
         by_evaluator = [monitoring.Labelled("watch_lag_runs", "Runs that wait for an evaluator", "evaluator", lags)]
         for name, text in (("scored", "given a score"), ("flagged", "flagged"), ("failed", "that it failed on")):
             counts = {lane.name: lane.totals[name] for lane in self.lanes}
