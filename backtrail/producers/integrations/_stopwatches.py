@@ -63,6 +63,8 @@ def as_it_ran(scope: Scope, frame: FrameType, clock: str, reading: float, *, is_
         return reading + _ahead.get(clock, 0)
     second = 10**9 if isinstance(reading, int) else 1
     behind_s = (reading - recorded) / second
-    shift = _shifts.setdefault(clock, 0 if abs(behind_s) < _IN_STEP_S else math.ceil(behind_s) * second)
+    # Deadlines are set on the monotonic clock, so even a few seconds' lag there would cut one short.
+    is_in_step = abs(behind_s) < _IN_STEP_S and "monotonic" not in clock
+    shift = _shifts.setdefault(clock, 0 if is_in_step else math.ceil(behind_s) * second)
     _ahead[clock] = recorded + shift - reading
     return recorded + shift
