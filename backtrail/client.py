@@ -1,13 +1,17 @@
 """`Client`: recorded runs from a notebook or a script. Lists come as dictionaries, which `pandas.DataFrame` takes."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
+from pathlib import Path
 from typing import Any
 
+from backtrail.common.files import write_private
 from backtrail.deployment import open_deployment
-from backtrail.forensics.reports.recorded_runs import recorded_run
+from backtrail.errors import InputError
+from backtrail.forensics.reports.datasets import format_of, left_out_in_words
 from backtrail.queries.filters import RunFilter, checked_filter
 from backtrail.reading.asker import Asker
 from backtrail.reading.service import Reading
@@ -73,7 +77,22 @@ class Client:
         with self._up_to_date():
             return self._reading.sql(query)
 
+    def export(
+        self, file: str | os.PathLike[str], *, format: str = "", where: str = "", sessions: bool = False, **filters: Any
+    ) -> int:
+        """Writes runs to a file, as `backtrail export` does, and returns how many. Pick them by filters or by `where`.
+
+        `format` is `jsonl`, `csv`, `parquet` or `chat`; by default it goes by the file's ending.
+        """
+        if where and filters:
+            raise InputError("pick the runs by `where` or by filters, and not by both")
+        with self._up_to_date():
+            form = format or format_of(os.fspath(file))
+            dataset = self._reading.export(where or _filter_of(filters), form, sessions=sessions)
+            write_private(Path(file), dataset)
+        if left_out := dataset.counts["left_out"]:
+            logging.getLogger("backtrail").warning("%s", left_out_in_words(left_out))
+        return dataset.counts["runs"]
+
     def _read(self, key: StreamKey) -> RecordedRun:
-        verified = self._reading.verified(key, so_far=True)
-        scores = [score.model_dump() for score in self._reading.scores(key)]
-        return recorded_run(verified, scores, self._reading.linked(verified.graph).own)
+        return self._reading.recorded(self._reading.verified(key, so_far=True))

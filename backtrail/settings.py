@@ -122,6 +122,24 @@ class Token(_Section):
     roles: tuple[Role, ...]
 
 
+class Grant(_Section):
+    """The members of the provider's group `name` have these roles in this tenant."""
+
+    name: str = Field(min_length=1)
+    tenant: Name = "default"
+    roles: tuple[Role, ...] = Field(min_length=1)
+
+
+class Oidc(_Section):
+    issuer: Url
+    client_id: str
+    client_secret: SecretStr = Field(min_length=16)  # the key that signs the console's cookie is derived from it
+    scopes: tuple[str, ...] = ("openid", "email", "profile")
+    groups_claim: str = "groups"
+    groups: tuple[Grant, ...] = Field(min_length=1)
+    session_hours: float = Field(8, gt=0, le=24 * 30)
+
+
 class Settings(_Section):
     home: Path = DEFAULT_HOME
     tenant: Name | None = None
@@ -184,6 +202,7 @@ class Settings(_Section):
     console_url: Url | None = None
     console_hosts: tuple[str, ...] = ()
     tokens: tuple[Token, ...] = ()
+    oidc: Oidc | None = None
     retention: tuple[RetentionRule, ...] = ()
 
     @model_validator(mode="after")
@@ -191,6 +210,16 @@ class Settings(_Section):
         if len({monitor.name for monitor in self.monitors}) < len(self.monitors):
             raise ValueError("two monitors have the same name")
         return self
+
+    @model_validator(mode="after")
+    def _has_an_address_to_return_to(self) -> "Settings":
+        if self.oidc and not self.console_url:
+            raise ValueError("`oidc` needs `console_url`, to which the provider sends people back")
+        return self
+
+    @property
+    def needs_signing_in(self) -> bool:
+        return bool(self.tokens or self.oidc)
 
     @property
     def keys_folder(self) -> Path:
@@ -232,7 +261,9 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         raise InputError(f"cannot read the settings in {path}: {error}") from None
     for name, field in Settings.model_fields.items():
         if text := environ.get(f"BACKTRAIL_{name.upper()}"):
-            given[name] = _parse(name, text, get_origin(field.annotation))
+            given[name] = _parse(name, text, dict if name == "oidc" else get_origin(field.annotation))
+    if (secret := environ.get("BACKTRAIL_OIDC_CLIENT_SECRET")) and isinstance(given.get("oidc"), dict):
+        given["oidc"]["client_secret"] = secret
     try:
         settings = Settings(**given)
     except ValidationError as error:

@@ -15,3 +15,8 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def plain_number(value: float) -> str:
+    """With no exponent for a number of everyday size, and without the noise of binary fractions."""
+    return f"{value:.15g}"

@@ -51,6 +51,14 @@ def python(version: str) -> str:
     return str(folder / "bin" / "python")
 
 
+def node() -> Path:
+    """The folder of `node` and `npm`, at the oldest version that the package supports."""
+    folder = CACHE / "nodejs-22"
+    if not (folder / "bin" / "node").exists():
+        _fetch("nodejs=22", folder, hint="it is needed to fetch Node.js 22")
+    return folder / "bin"
+
+
 def minio() -> str:
     return from_conda_forge("minio", "minio-server")
 
@@ -88,4 +96,4 @@ def has_docker_engine() -> bool:
 
 
 if __name__ == "__main__":
-    print(kafka_classpath(), minio(), docker_compose(), helm(), *kubernetes(), sep="\n")
+    print(kafka_classpath(), minio(), docker_compose(), helm(), node(), *kubernetes(), sep="\n")

@@ -38,21 +38,21 @@ def serving(*options):
 
 
 @contextlib.contextmanager
-def browsing():
-    """Fails if a page logs an error, which a broken security policy or a blocked script would."""
+def browsing(errors=()):
+    """Fails if a page logs an error, as a broken security policy would, unless that holds one of the `errors`."""
     with sync_playwright() as playwright:
-        browser, errors = (
+        browser, logged = (
             playwright.chromium.launch(
                 executable_path=program("chromium", "chromium-browser", "google-chrome"), args=QUIET
             ),
             [],
         )
         page = browser.new_page()
-        page.on("console", lambda message: errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: logged.append(message.text))
+        page.on("pageerror", lambda error: logged.append(error))
         yield page
         browser.close()
-    assert errors == []
+    assert [each for each in logged if not any(expected in str(each) for expected in errors)] == []
 
 
 expect.set_options(timeout=30_000)

@@ -107,6 +107,8 @@ OF_ONE = {
     "scores": ("metadata", lambda read, of: read.scores(of.key)),
     "add_score": ("scores", lambda read, of: read.add_score(of.key, name="tone", value=1)),
     "add_score_and_wait": ("scores", lambda read, of: read.add_score_and_wait(of.key, None, name="pace", value=1)),
+    "withdraw_score": ("scores", lambda read, of: read.withdraw_score(of.key, None, name="x", author="ann", time="")),
+    "recorded": ("payloads", lambda read, of: read.recorded(of.run.verified)),
     "audits": ("metadata", lambda read, of: read.audits(of.key)),
     "replays": ("metadata", lambda read, of: [(each.event.raw, each.report) for each in read.replays(of.key)]),
     "replay": ("payloads", lambda read, of: read.replay(of.replay)),
@@ -131,11 +133,15 @@ ACROSS = {
     "releases": ("metadata", lambda read: read.releases()),
     "report": ("metadata", lambda read: read.report()),
     "drift": ("metadata", lambda read: (read.drift(), read.runs(RunFilter(), 9))),
+    "vetted_sql": ("metadata", lambda read: read.vetted_sql("SELECT * FROM runs", 9)),
+    "export": ("payloads", lambda read: list(read.export(RunFilter(), "jsonl"))),
+    "export_found": ("payloads", lambda read: list(read.export_found(Wanted(q="secret"), "jsonl", sessions=True))),
     "figures": ("metadata", figures),
     "downstream_of": ("metadata", lambda read: read.downstream_of("look_up")),
 }
 SQL = {
     "sql": lambda read: read.sql("SELECT * FROM runs"),
+    "export where": lambda read: list(read.export("true", "csv")),
     "runs_where": lambda read: read.runs_where("true"),
     "evaluate": lambda read: read.evaluate(Question(spec="no_loop")).rows,
 }
@@ -175,7 +181,7 @@ def test_a_read_across_runs_keeps_to_the_askers_tenant(world, name):
 
 
 def test_a_search_box_without_the_role_does_not_reveal_which_runs_hold_a_word(world):
-    totals = [reading(world[0], [role]).find(Wanted(q="secret")).total for role in ("payloads", "metadata")]
+    totals = [reading(world[0], [role]).find(Wanted(q="secret")).total["runs"] for role in ("payloads", "metadata")]
     assert totals == [1, 0]
 
 

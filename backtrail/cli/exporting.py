@@ -1,24 +1,56 @@
 """`export`."""
 
 import json
+import logging
 import sys
 from argparse import Namespace
 from pathlib import Path
 
 from backtrail.cli.diagnosing import complaint_in, diagnosis_for
-from backtrail.cli.opening import Opened, deployed, open_run, reading_of, write_output
+from backtrail.cli.opening import Opened, check_output, deployed, open_run, reading_of, write_output
 from backtrail.cli.terminal import say, say_findings, say_json
 from backtrail.cli.why import history_for
+from backtrail.common.files import write_private
+from backtrail.common.progress import tracked
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError, MissingExtraError
 from backtrail.forensics.investigation.complaint import Complaint
+from backtrail.forensics.reports.datasets import FORMATS, format_of, left_out_in_words
 from backtrail.forensics.reports.exports import mermaid, prov_json
 from backtrail.schemas.wire.bundle import pack
+from backtrail.wording import counted
+
+
+def _export_many(arguments: Namespace) -> int:
+    form, is_piped = arguments.format or format_of(arguments.output.name), arguments.output == Path("-")
+    if not is_piped:
+        check_output(arguments.output)
+    with deployed() as deployment:
+        reading, wanted = reading_of(deployment, arguments), arguments.where
+        if wanted is None:
+            key = reading.resolve(arguments.run) if arguments.run else reading.turns(arguments.session)[0]
+            wanted = f"tenant = '{key.tenant}' AND run_id = '{key.run_id}'"
+        dataset = reading.export(wanted, form, sessions=arguments.sessions or arguments.session is not None)
+        if is_piped:
+            sys.stdout.buffer.writelines(dataset)
+        else:
+            write_private(arguments.output, tracked(dataset, "exporting"))
+    if left_out := dataset.counts["left_out"]:
+        logging.getLogger("backtrail").warning("%s", left_out_in_words(left_out))
+    if arguments.json and not is_piped:
+        say_json({"file": str(arguments.output), **dataset.counts})
+    elif not is_piped:
+        say(f"Wrote {counted(dataset.counts['runs'], 'run')} to {arguments.output}.")
+    return 0
 
 
 def export(arguments: Namespace) -> int:
+    if [arguments.run, arguments.where, arguments.session].count(None) != 2:
+        raise InputError("give a RUN, such as `latest`, or --where, or --session")
     if complaint_in(arguments) != Complaint() and arguments.format != "html":
         raise InputError("--step, --value and --good go with --html")
+    if arguments.run is None or arguments.sessions or arguments.format in FORMATS:
+        return _export_many(arguments)
     with deployed(catch_up=False) as deployment:
         opened = open_run(deployment, arguments.run, arguments, "export")
         verified, data = opened.verified, _exported(deployment, opened, arguments)

@@ -153,7 +153,7 @@ def gate_command(arguments: Namespace) -> int:
     with deployed(catch_up=not arguments.set) as deployment:
         signer = deployment.keyring.signer if arguments.output else None
         gate = _gate(deployment, arguments)
-        records = [] if arguments.set else keep_gate(deployment, gate)
+        records = [] if arguments.set else keep_gate(deployment, gate, arguments.where)
     if arguments.json:
         say_json(gate.describe())
     else:

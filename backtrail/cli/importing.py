@@ -7,7 +7,7 @@ from backtrail.cli.recording import checked_tenant
 from backtrail.cli.terminal import say, say_json
 from backtrail.common.progress import tracked
 from backtrail.producers.importers import read_runs
-from backtrail.producers.importers.transcript import Target, write_reward
+from backtrail.producers.importers.transcript import Target, key_of_score, write_given_score
 from backtrail.schemas.keys import StreamKey
 from backtrail.wording import counted
 
@@ -25,10 +25,11 @@ def import_files(arguments: Namespace) -> int:
                 new = run.run_id not in seen and not deployment.store.holds(key)
                 if new:
                     run.write(target)
-                elif run.format == "otlp":  # another file may hold more spans of the same trace
+                elif run.is_a_trace:
                     run.write(target._replace(stored_spans={e.span_id for e in deployment.store.load(key).events}))
-                if run.reward is not None:
-                    write_reward(run.run_id, run.reward, target)
+                for score in run.scores:
+                    if not deployment.store.holds(key_of_score(tenant, run.run_id, score)):
+                        write_given_score(run.run_id, score, target)
                 seen.add(run.run_id)
                 results.append({"file": str(path), "format": run.format, "run_id": run.run_id, "new": new})
         deployment.catch_up()

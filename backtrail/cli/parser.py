@@ -23,7 +23,7 @@ _KEY = {
 _LISTEN = {"metavar": "[HOST:]PORT", "help": "serve /metrics, /healthz and /readyz here"}
 _BY_JOB = {
     "Record": "demo record import",
-    "Find a run": "runs search show score serve",
+    "Find a run": "runs search show score serve mcp",
     "Investigate": "why diagnose impact diff verify export",
     "Learn of a fault early": "drift evaluate watch",
     "Prove a fix": "replay gate release",
@@ -44,6 +44,10 @@ _EXAMPLES = {
     "gate": [
         "gate --where \"agent = 'support'\" --agent shop:support --rerun find_policy",
         "gate --where true --sessions --agent shop:support --live model --ignore-outcome --samples 4",
+    ],
+    "export": [
+        "export latest -o run.btb",
+        "export --where \"agent = 'support'\" --sessions --format chat -o chats.jsonl",
     ],
     "drift": ["drift --agent support --since 3d"],
     "evaluate": ["evaluate checks:is_polite --where \"agent = 'support'\" --against thumbs", "evaluate no_loop"],
@@ -205,6 +209,7 @@ def _reading(commands: _Commands) -> None:
     flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
     flag("--session", help="in place of RUN: every turn of this conversation")
     flag("--checklist", action="store_true", help="answer 15 questions on whether the run is reproducible")
+    flag("--transcript", action="store_true", help="as plain text: each message and result once, and whole")
     flag("--all", action="store_true", help="fold nothing: every read, every message and every changed line")
     flag("--event", "--step", metavar="STEP", help=f"show one step whole: {_STEP}")
     flag = commands.add("verify", "checking:verify", "check that a run is unaltered, signed and complete", _RUN_OR_FILE)
@@ -214,15 +219,16 @@ def _reading(commands: _Commands) -> None:
         "diff", "checking:diff", "compare two runs, and say what changed first", _RUN_OR_FILE, purpose=True
     )
     flag("other", metavar="RUN", help="the run to compare it with")
-    flag = commands.add(
-        "export", "exporting:export", "write a run as one self-contained file", _RUN_OR_FILE, purpose=True
-    )
+    flag = commands.add("export", "exporting:export", "write a run as one file, or many as a data set", purpose=True)
+    flag("run", metavar="RUN", nargs="?", help=_RUN_OR_FILE)
+    flag("--where", metavar="SQL", help="in place of RUN: every run that meets this condition on the `runs` view")
+    flag("--session", help="in place of RUN: every turn of this conversation")
+    flag("--sessions", action="store_true", help="with --where: take whole sessions; as chat, each is one conversation")
     flag("-o", "--output", metavar="FILE", type=Path, required=True, help="- for standard output")
     flag(
         "--format",
-        choices=("bundle", "html", "mermaid", "prov"),
-        default="bundle",
-        help="default: bundle, which other commands take in place of a run",
+        choices=("bundle", "html", "mermaid", "prov", "jsonl", "csv", "parquet", "chat"),
+        help="default: for a RUN, bundle, which other commands take in place of a run; for many, by the file's ending",
     )
     flag("--html", dest="format", action="store_const", const="html", help="one page, for an incident report")
     _complaint(flag, "with --html, for its diagnosis: ")
@@ -409,6 +415,7 @@ def _querying(commands: _Commands) -> None:
     commands.add("report", "querying:report", "show how complete and replayable the runs are")(
         "--days", metavar="N", type=_count, help="only the last N days"
     )
+    commands.add("mcp", "serving:mcp", "serve the evidence to a coding assistant, on standard input and output")
     flag = commands.add("serve", "serving:serve", "serve the web console, and take OpenTelemetry traces")
     flag("--host", default="127.0.0.1", help="default: 127.0.0.1; any other needs tokens")
     flag("--port", type=int, default=4318, help="default: 4318")

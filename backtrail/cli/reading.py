@@ -2,11 +2,11 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from backtrail.cli.details import say_details
 from backtrail.cli.opening import deployed, open_run, reading_of
-from backtrail.cli.terminal import clipped, say, say_findings, say_json, say_table, styled
+from backtrail.cli.terminal import clipped, printable, say, say_findings, say_json, say_table, styled
 from backtrail.cli.tree import say_tree
 from backtrail.errors import InputError
 from backtrail.evidence.steps import steps_of
@@ -15,9 +15,10 @@ from backtrail.forensics.reports.checklist import checklist
 from backtrail.forensics.reports.summary import summarise
 from backtrail.forensics.scores import NOTE, ScoreModel
 from backtrail.reading.links import NOT_LINKED, Linked
+from backtrail.reading.service import Reading
 from backtrail.schemas.findings import Severity
 from backtrail.stream_processors.judgement import is_reportable
-from backtrail.wording import counted
+from backtrail.wording import counted, plain_number
 
 _ANSWER_STYLES = {"yes": "green", "partly": "yellow", "no": "red", "n/a": "dim"}
 
@@ -43,6 +44,8 @@ def show(arguments: Namespace) -> int:
     is_a_session = arguments.session is not None
     if is_a_session == bool(arguments.run) or (is_a_session and (arguments.event or arguments.checklist)):
         raise InputError("give a RUN, such as `latest`, or --session; --event and --checklist are for one RUN")
+    if arguments.transcript and (arguments.event or arguments.checklist):
+        raise InputError("--transcript goes with neither --event nor --checklist")
     described = []
     with deployed(catch_up=False) as deployment:
         reading, is_file = reading_of(deployment, arguments), False
@@ -52,6 +55,9 @@ def show(arguments: Namespace) -> int:
         else:
             only, is_file = open_run(deployment, arguments.run, arguments, "read", so_far=True)
             count, runs = 1, iter([only])
+        if arguments.transcript:
+            _show_transcript(runs, None if is_file else reading, arguments.json)
+            return 0
         for turn, verified in enumerate(runs, 1):
             scores = [] if is_file else reading.scores(verified.evidence.key)
             linked = NOT_LINKED if is_file or arguments.event else reading.linked(verified.graph)
@@ -73,6 +79,18 @@ def show(arguments: Namespace) -> int:
     return 0
 
 
+def _show_transcript(runs: Iterable[Verification], reading: Reading | None, as_json: bool) -> None:
+    """An exported run has no `reading`, and so no scores."""
+    from backtrail.forensics.reports.recorded_runs import recorded_run
+    from backtrail.forensics.reports.transcripts import transcript_of
+
+    entries = transcript_of(map(reading.recorded if reading else recorded_run, runs))
+    if as_json:
+        say_json(list(entries))
+    for line in (line for entry in entries for line in entry.split("\n")):
+        print("\t".join(map(printable, line.split("\t"))))
+
+
 def _say_run(verified: Verification, scores: Sequence[ScoreModel], linked: Linked, *, is_whole: bool) -> None:
     say_heading(verified, linked)
     say_tree(verified, is_whole=is_whole, linked=linked)
@@ -82,7 +100,11 @@ def _say_run(verified: Verification, scores: Sequence[ScoreModel], linked: Linke
         if score.name == NOTE:
             say(styled("note", "bold"), f"by {score.author}{where}", comment)
         else:
-            say(styled("score", "bold"), f"{score.name} = {score.value:g}{where}, by {score.author}", comment)
+            say(
+                styled("score", "bold"),
+                f"{score.name} = {plain_number(score.value)}{where}, by {score.author}",
+                comment,
+            )
     serious = (finding for finding in verified.findings if finding.severity is not Severity.NOTICE)
     say_findings([f.describe(verified.evidence.key) for f in serious if is_reportable(f, verified.state)])
 

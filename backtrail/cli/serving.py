@@ -1,4 +1,4 @@
-"""`serve`."""
+"""`serve` and `mcp`."""
 
 from argparse import Namespace
 from functools import partial
@@ -21,4 +21,13 @@ def serve(arguments: Namespace) -> int:
             raise InputError("--listen takes [HOST:]PORT, such as 4318 or 127.0.0.1:4318")
         host, port = named.strip("[]") or host, int(number)
     run_server(open_deployment(), host, port, arguments.grpc_port, partial(print, flush=True))
+    return 0
+
+
+def mcp(arguments: Namespace) -> int:
+    try:
+        from backtrail.assistant.server import serve_on_standard_streams
+    except ImportError:
+        raise MissingExtraError("mcp", "the MCP server") from None
+    serve_on_standard_streams(open_deployment())
     return 0

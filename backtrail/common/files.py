@@ -3,7 +3,7 @@
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,12 +25,12 @@ def make_home(home: Path) -> None:
         write_private(home / ".gitignore", b"*\n", durable=False)
 
 
-def write_private(path: Path, data: bytes, *, replace: bool = True, durable: bool = True) -> None:
+def write_private(path: Path, data: bytes | Iterable[bytes], *, replace: bool = True, durable: bool = True) -> None:
     """With `replace=False` the first writer wins, so that racing processes agree on a key."""
     draft = private_folder(path.parent) / f".{os.urandom(8).hex()}.draft"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes | bytearray | memoryview) else data)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

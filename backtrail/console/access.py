@@ -42,7 +42,7 @@ def admits_host(settings: Settings, headers: Mapping[str, str]) -> bool:
 
 def authenticate(settings: Settings, authorization: str) -> Asker:
     """A token goes as a bearer token or, from a browser, as the password of HTTP Basic."""
-    if not settings.tokens:
+    if not settings.needs_signing_in:
         return Asker.operator(settings)
     scheme, _, credential = authorization.partition(" ")
     secret = credential.strip().encode()

@@ -7,13 +7,16 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.exceptions import HTTPException as StarletteError
+from starlette.routing import Route
 
 from backtrail import __version__
 from backtrail.console import intake
 from backtrail.console.access import admits_host
 from backtrail.console.api import api
+from backtrail.console.mcp_route import McpRoute
 from backtrail.console.pages import comparing, flagged, fleet, incident, releases, run, runs
 from backtrail.console.rendering import POLICY, render
+from backtrail.console.sign_in import SignIn
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError
 from backtrail.reading.asker import NotAllowedError
@@ -33,9 +36,10 @@ _STATUS_OF_EXIT: Final = {2: 400, 3: 404, 4: 503}
 def _refusal(request: Request, status: int, message: str, headers: Any = None) -> Response:
     if request.url.path == "/v1/traces" and intake.media_type(request) == intake.PROTOBUF:
         return Response(intake.status_message(message), status, headers, intake.PROTOBUF)
-    if request.url.path.startswith(("/api/", "/v1/")):
+    if request.url.path.startswith(("/api/", "/v1/", "/mcp")):
         return JSONResponse({"message": message.encode("utf-8", "replace").decode()}, status, headers)
-    page = render("error", who=getattr(request.state, "who", None), status=status, message=message)
+    who = getattr(request.state, "who", None)
+    page = render("error", who=who, status=status, message=message, can_sign_in=request.app.state.sign_in and not who)
     return HTMLResponse(page, status, headers)
 
 
@@ -58,6 +62,9 @@ def make_app(deployment: Deployment) -> FastAPI:
     app = FastAPI(title="Backtrail", version=__version__, docs_url=None, redoc_url=None)
     app.state.deployment, app.state.intake = deployment, intake.Intake(deployment)
     app.state.opened_runs = OpenedRuns(deployment)
+    oidc = deployment.settings.oidc
+    app.state.sign_in = SignIn(app, deployment.settings, oidc) if oidc else None
+    app.router.routes.append(Route("/mcp", McpRoute(deployment, app.state.intake.spool), methods=["POST"]))
     for kind in (StarletteError, RequestValidationError, BacktrailError):
         app.add_exception_handler(kind, _on_error)
 

@@ -20,7 +20,7 @@ from backtrail.forensics.causes.exposure import names_a_fault
 from backtrail.forensics.reports import explain
 from backtrail.forensics.reports.replays import MAX_REPLAYS_READ
 from backtrail.forensics.scores import NOTE
-from backtrail.wording import counted, dollars, duration
+from backtrail.wording import counted, dollars, duration, plain_number
 
 T = TypeVar("T")
 
@@ -69,7 +69,13 @@ _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
 _templates.filters.update(
-    when=_when, sentence=_sentence, counted=counted, dollars=dollars, duration=duration, number="{:,}".format
+    when=_when,
+    sentence=_sentence,
+    counted=counted,
+    dollars=dollars,
+    duration=duration,
+    number="{:,}".format,
+    plain_number=plain_number,
 )
 _templates.globals.update(
     style=Markup(_STYLE),

@@ -11,12 +11,28 @@ let shownQuery = location.search;
 function goTo(url) {
   history.pushState(null, "", url);
   shownQuery = location.search;
+  keepStepInTabs();
 }
 
 async function fetched(url) {
   const response = await fetch(new URL(url, location.origin));
   if (!response.ok) throw new Error(response.statusText);
   return response.text();
+}
+
+function hasDraft() {
+  return [...panel().querySelectorAll("textarea, input:not([type=hidden])")].some((field) => field.value);
+}
+
+// The links to the other views keep the step that is open.
+function keepStepInTabs() {
+  const step = new URLSearchParams(location.search).get("step");
+  for (const link of document.querySelectorAll("#tabs a")) {
+    const url = new URL(link.href);
+    if (step) url.searchParams.set("step", step);
+    else url.searchParams.delete("step");
+    link.href = url;
+  }
 }
 
 function selectedRow() {
@@ -70,8 +86,28 @@ document.addEventListener("click", (event) => {
 });
 
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && panel() && !panel().hidden) panel().querySelector(".close").click();
+  if (event.key === "Escape" && panel() && !panel().hidden && !hasDraft()) panel().querySelector(".close").click();
 });
+
+// A score is checked before it is sent, so that nothing has to be typed again, and a double click sends it once.
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (form.method !== "post") return;
+  if (form.matches("[data-score]")) {
+    const [name, value, comment] = ["name", "value", "comment"].map((field) => form.elements[field].value.trim());
+    if (Boolean(name) !== Boolean(value) || !(name || comment)) {
+      event.preventDefault();
+      const field = form.elements[name ? "value" : "name"];
+      field.setCustomValidity("Give a name and a value, or only a comment to leave a note.");
+      field.reportValidity();
+      form.addEventListener("input", () => field.setCustomValidity(""), { once: true });
+      return;
+    }
+  }
+  if (form.dataset.sent) event.preventDefault();
+  form.dataset.sent = "yes";
+});
+addEventListener("pageshow", () => document.querySelectorAll("[data-sent]").forEach((form) => delete form.dataset.sent));
 
 // The keys of a review.
 document.addEventListener("keydown", (event) => {
@@ -103,8 +139,14 @@ async function follow() {
     if (!document.hidden && (await fetched(watch)) !== progress) {
       const page = parsed(await fetched(location.pathname + location.search));
       for (const region of document.querySelectorAll("[data-live]")) update(region, page.getElementById(region.id));
+      const fresh = page.getElementById("panel");
+      const hasChanged = fresh.dataset.row === panel().dataset.row && fresh.dataset.state !== panel().dataset.state;
+      if (hasChanged && !panel().hidden && !hasDraft()) panel().replaceWith(fresh);
       markSelected();
     }
+    document.getElementById("gone").hidden = true;
+  } catch {
+    document.getElementById("gone").hidden = false;
   } finally {
     setTimeout(follow, POLL_MS);
   }

@@ -35,8 +35,10 @@ def run_server(
     deployment: Deployment, host: str, port: int, grpc_port: int | None, announce: Callable[[str], object]
 ) -> None:
     """With no `grpc_port`, a console on the standard port also takes gRPC's standard port, if that is free."""
-    if not (is_loopback(host) or deployment.settings.tokens):
-        raise InputError(f"serving on {host} needs tokens; make one with `backtrail keys token`")
+    if not (is_loopback(host) or deployment.settings.needs_signing_in):
+        raise InputError(
+            f"serving on {host} needs tokens or the `oidc` setting; make a token with `backtrail keys token`"
+        )
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

@@ -5,6 +5,7 @@ Whatever is left out for its size is counted where it would have stood.
 
 import base64
 import re
+from itertools import cycle
 from typing import Any, Final, NamedTuple
 
 from markupsafe import Markup
@@ -24,6 +25,14 @@ _RASTERS: Final = {
     "webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
 }
 _ENCODED: Final = re.compile(r"(?:data:[\w/+.;=-]{0,100};base64,)?([A-Za-z0-9+/_-]{16,}={0,2})")
+_WITHIN_TEXT: Final = re.compile(r"data:image/\w{3,4};base64,[A-Za-z0-9+/]{16,}={0,2}")
+_RESPELLED: Final = re.compile(
+    r"\d{19}|[:\[,] *-?\d+(\.\d+0 *[,\]}]|(\.\d+)?[eE][-+]?\d|\.\d{16})"
+)  # parsing would change such a number
+# Fenced code, or several lines in a row that are indented or have cells.
+_IN_COLUMNS: Final = re.compile(
+    r"(^```.*\n(?:(?!```).*\n)*+```|(?:^(?=.*(?:\||\t|\S  +\S)| {4}).*(?:\n|\Z)){2,})", re.MULTILINE
+)
 _URL_SAFE: Final = str.maketrans("-_", "+/")
 _ONE_LINE_CHARS: Final = 120
 _CHARS_A_NODE: Final = 20  # what the markup around a value is charged
@@ -81,11 +90,11 @@ class _Drawing:
 
     def value(self, value: Any, depth: int) -> Markup:
         self._chars -= _CHARS_A_NODE
-        if isinstance(value, str) and value.startswith(("{", "[")) and not re.search(r"\d{19}", value):
-            value = parse(value.encode("utf-8", "replace")) or value  # a longer number would be rounded
+        if isinstance(value, str) and value.startswith(("{", "[")) and not _RESPELLED.search(value):
+            value = parse(value.encode("utf-8", "replace")) or value
         if isinstance(value, str):
             image = _image_in(value)
-            return self._image(image, depth) if image else self._text(value)
+            return self._image(image, depth) if image else self._text(_WITHIN_TEXT.sub(self._taken_out, value))
         line = text_of(value) or "null"
         if not isinstance(value, dict | list) or (len(line) <= _ONE_LINE_CHARS and not self._holds_an_image(line)):
             self._chars -= len(line)
@@ -96,10 +105,16 @@ class _Drawing:
     def _holds_an_image(line: str) -> bool:
         return any(_image_in(found[0]) for found in _ENCODED.finditer(line))
 
+    def _taken_out(self, found: re.Match[str]) -> str:
+        """An image within text, as Markdown has them, is drawn below it."""
+        image = _image_in(found[0])
+        return self._image(image, depth=1).striptags() if image else found[0]
+
     def _text(self, text: str) -> Markup:
         shown = text[: max(self._chars, _ONE_LINE_CHARS)]
         self._chars -= len(shown)
-        whole = Markup('<div class="text">{}{}</div>').format(shown, _left_out(len(text) - len(shown), "characters"))
+        whole = Markup().join(map(_stretch, _IN_COLUMNS.split(shown), cycle((False, True))))
+        whole += _left_out(len(text) - len(shown), "characters")
         if len(shown) <= self._room.unfolded_chars:
             return whole
         folded = Markup(
@@ -127,6 +142,12 @@ class _Drawing:
             Markup().join(rows),
             _left_out(len(value) - len(rows), "members"),
         )
+
+
+def _stretch(text: str, is_in_columns: bool) -> Markup:
+    if is_in_columns:
+        return Markup('<div class="text columns" tabindex="0">{}</div>').format(text)
+    return Markup('<div class="text">{}</div>').format(text) if text else Markup()
 
 
 def _left_out(count: int, things: str) -> Markup:

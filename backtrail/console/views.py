@@ -4,10 +4,13 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, Final, Literal, NamedTuple
 
 from backtrail.console import lineage_drawing
 from backtrail.console.rendering import address
+from backtrail.evidence.contents import leaves
+from backtrail.evidence.results import result_of
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.origins import MAX_VALUES, Origin, origins_of, origins_of_the_outcome, values_of
 from backtrail.forensics.causes.wording import origin_in_words
@@ -24,6 +27,7 @@ from backtrail.schemas.loose_json import members, text_of
 View = Literal["conversation", "lineage", "timeline", "effects", "diagnosis", "replay"]
 Finding = Mapping[str, Any]
 
+_MAX_LINKED_VALUES, _MAX_LINKED_CHARS = 24, 80
 _SEVERITIES: Final = ("violation", "incomplete", "notice")
 # An edge as it reads from its source, and from its target.
 _EDGE_WORDS: Final = {
@@ -165,6 +169,17 @@ class RunViews:
             origins, left_out = origins_of_the_outcome(history) if event is self.graph.outcome else [], 0
         rows = [Traced(each, each.name, text_of(each.value), origin_in_words(history, each)) for each in origins]
         return Origins(rows, left_out)
+
+    def values_of_the_result(self, event: Event[Body]) -> list[tuple[str, str]]:
+        """The first few that are short enough to be links."""
+        step = self.run.step_of.get(event.id)
+        result = (
+            result_of(self.graph, step.end, or_error=False)
+            if step and step.kind != "model" and self.has_payloads
+            else None
+        )
+        values = ((str(path[-1]) if path else "", str(value).strip()) for path, value in leaves(result))
+        return list(islice((pair for pair in values if 0 < len(pair[1]) <= _MAX_LINKED_CHARS), _MAX_LINKED_VALUES))
 
     @property
     def checklist(self) -> list[Answer]:

@@ -1,7 +1,9 @@
 """The texts of a run that search looks at: their words for the index, and the place where a phrase stands."""
 
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import filterfalse
 from typing import Any, Final, NamedTuple
 
@@ -17,12 +19,26 @@ from backtrail.schemas.events import Event
 
 # Raise it, and the embedded INDEX_VERSION, whenever a run would give other words. Until a rebuild, every search then
 # reads the runs that were indexed under the earlier rules.
-RULES_VERSION: Final = 2
+RULES_VERSION: Final = 3
 MAX_PHRASES: Final = 20
 MAX_PHRASE_CHARS: Final = 500
 _CHARS_OF_A_PROMPT: Final = range(2000, 64_000)
 _CHARS_BEFORE: Final = 20
 _CHARS_AFTER: Final = 80
+_IN_BRACKETS: Final = re.compile(r"<(\S+@\S+)>")  # an address, as a mail program copies it
+
+
+@cache
+def _plain_letters() -> dict[int, str]:
+    latin = (
+        (code, unicodedata.normalize("NFD", chr(code))[0]) for code in (*range(0xC0, 0x250), *range(0x1E00, 0x1F00))
+    )
+    return {code: letter for code, letter in latin if letter.isascii()}
+
+
+def _unaccented(text: str) -> str:
+    """People type `cafe` for "café". In other scripts a mark makes another letter, and stays."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text).translate(_plain_letters())
 
 
 def _values_of(graph: Lineage) -> Iterator[tuple[Event[Body], Any]]:
@@ -39,7 +55,7 @@ def _words_of_texts(stored: set[str]) -> set[bytes]:
     escaped = set(filter(may_be_escaped, stored))
     texts = [*(stored - escaped), *(reading for text in escaped for reading in readings_of(text))]
     plain = words_in(" ".join(filter(str.isascii, texts)).lower())
-    return plain | words_in(folded(" ".join(filterfalse(str.isascii, texts))))
+    return plain | words_in(folded(_unaccented(" ".join(filterfalse(str.isascii, texts)))))
 
 
 @lru_cache(maxsize=32)
@@ -58,7 +74,8 @@ class Phrase(WholeWords):
     """A search term. A space in it stands for any separator, and other signs for themselves."""
 
     def __init__(self, given: str) -> None:
-        text = folded(without_code_points(given)).strip()
+        text = folded(_unaccented(without_code_points(given))).strip()
+        text = bracketed[1] if (bracketed := _IN_BRACKETS.fullmatch(text)) else text
         self.words = words_in(text)
         if not is_searchable(given):
             raise InputError(f"a search term needs a letter or a digit, and at most {MAX_PHRASE_CHARS} characters")
@@ -101,10 +118,19 @@ def find(graph: Lineage, phrases: Sequence[Phrase]) -> Match | None:
     """Where the first phrase first stands, if the run holds them all."""
     wanted, first = list(phrases), None
     for event, text in _texts_of(graph):
+        text = text if text.isascii() else unicodedata.normalize("NFC", text)  # so that both have the same length
+        plain = _unaccented(text)
         for phrase in list(wanted):
-            if span := phrase.span_in(text):
+            if span := phrase.span_in(plain):
                 wanted.remove(phrase)
                 first = Match(event, _snippet_of(text, *span)) if phrase is phrases[0] else first
         if not wanted:
             return first
     return None
+
+
+def snippet_holding(text: str, phrases: Sequence[Phrase]) -> str | None:
+    """As `find`, in one text."""
+    text = unicodedata.normalize("NFC", text)
+    spans = [phrase.span_in(_unaccented(text)) for phrase in phrases]
+    return _snippet_of(text, *spans[0]) if all(spans) and spans[0] else None

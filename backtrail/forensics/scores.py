@@ -67,6 +67,16 @@ def add_score(
     return {**key._asdict(), "name": score.score, "value": score.value, "author": score.author, "step": score.step}
 
 
+def withdraw_score(deployment: Deployment, key: StreamKey, score: ScoreModel, spool: Spool | None = None) -> None:
+    """A later record with no value hides it. A note is told from its author's other notes by its time."""
+    which = score.time if score.name == NOTE else ""
+    body = Score(
+        key.run_id, score.name, author=score.author, step=score.step, version=which, unscored=Unscored.NOT_APPLICABLE
+    )
+    with deployment.journal.spooling(spool) as sink:
+        deployment.journal.record(sink, key.tenant, StreamKind.SCORE, body)
+
+
 def _precedence(given: tuple[Event[Score], Lineage]) -> tuple[bool, int, StreamKey]:
     """As in the `scores` view."""
     event, graph = given
@@ -81,7 +91,8 @@ def scores_of(deployment: Deployment, key: StreamKey, *, with_comments: bool) ->
     latest: dict[object, ScoreModel] = {}
     for event, graph in sorted(given, key=_precedence):
         score, seconds = event.body, min(max(event.time_us / 1e6, 0), 9e9)
-        slot = graph.key if score.score == NOTE else (score.score.lower(), score.author, score.step)
+        time = datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+        slot = (score.score.lower(), score.author, score.step, score.version or time if score.score == NOTE else "")
         if score.unscored:
             latest.pop(slot, None)
             continue
@@ -91,7 +102,7 @@ def scores_of(deployment: Deployment, key: StreamKey, *, with_comments: bool) ->
             value=score.value,
             author=score.author,
             step=score.step,
-            time=datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S.%f"),
+            time=time,
             comment=text_of(graph.value(event, "comment")) or None if with_comments else None,
         )
     return list(latest.values())

@@ -7,11 +7,17 @@ from backtrail.schemas.loose_json import members, objects, text_of
 
 _MAX_DEPTH: Final = 12
 _ROLES: Final = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system", "function": "tool"}
-_CALL_TYPES: Final = ("tool_use", "tool_call", "function_call", "custom_tool_call", "server_tool_use")
+_CALL_TYPES: Final = ("tool_use", "tool_call", "function_call", "custom_tool_call", "server_tool_use", "tool-call")
 _CALL_WRAPPERS: Final = ("function", "functionCall", "function_call", "toolUse")
-_RESULT_TYPES: Final = ("tool_result", "tool_call_response", "function_call_output", "custom_tool_call_output")
+_RESULT_TYPES: Final = (
+    "tool_result",
+    "tool_call_response",
+    "function_call_output",
+    "custom_tool_call_output",
+    "tool-result",
+)
 _RESULT_WRAPPERS: Final = ("functionResponse", "function_response", "toolResult")
-_CALL_IDS: Final = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "id")
+_CALL_IDS: Final = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id")
 # What holds the messages of a whole request or response, beside settings that nobody said.
 _ENVELOPES: Final = ("messages", "contents", "choices", "candidates", "generations", "output", "input", "message")
 
@@ -38,10 +44,10 @@ def _call_in(block: dict[str, Any]) -> Part | None:
     wrapped = members(_first(block, *_CALL_WRAPPERS))
     call = wrapped or block
     is_a_call = wrapped or block.get("type") in _CALL_TYPES or "arguments" in block or "args" in block
-    if not (is_a_call and "name" in call):
+    if not (is_a_call and ("name" in call or "toolName" in call)):
         return None
     call_id = text_of(_first(block | call, *_CALL_IDS))
-    return Part("call", _first(call, "arguments", "args", "input"), text_of(call["name"]), call_id)
+    return Part("call", _first(call, "arguments", "args", "input"), text_of(_first(call, "name", "toolName")), call_id)
 
 
 def _result_in(block: dict[str, Any]) -> Part | None:
@@ -49,7 +55,9 @@ def _result_in(block: dict[str, Any]) -> Part | None:
     if not result:
         return None
     value = _first(result, "response", "result", "output", "content")
-    return Part("result", value, text_of(result.get("name")), text_of(_first(result, *_CALL_IDS)))
+    if result.get("type") == "tool-result" and members(value).keys() == {"type", "value"}:  # the Vercel AI SDK's
+        value = value["value"]
+    return Part("result", value, text_of(_first(result, "name", "toolName")), text_of(_first(result, *_CALL_IDS)))
 
 
 def _parts(content: Any, depth: int = 0) -> Iterator[Part]:
@@ -67,6 +75,8 @@ def _parts(content: Any, depth: int = 0) -> Iterator[Part]:
         text := content.get("text", content.get("content") if content.get("type") == "text" else None), str
     ):
         yield from _parts(text)
+    elif content.get("type") == "refusal":
+        yield from _parts(text_of(content.get("refusal")))
     elif content.keys() - {"cachePoint", "type"}:
         yield Part("other", content)
 
@@ -84,8 +94,9 @@ def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
 def _turns_of_message(fields: dict[str, Any], default_role: str) -> Iterator[Turn]:
     """Some APIs send a tool's result as the user's. It becomes a turn of its own."""
     role = text_of(fields.get("role")).strip().lower().removeprefix("messagerole.") or default_role
-    role, content = _ROLES.get(role, role), _first(fields, "content", "parts")
-    parts = [*_parts(content), *_parts(objects(fields.get("tool_calls")))]
+    role, content = _ROLES.get(role, role), _first(fields, "content", "parts", "refusal")
+    calls = fields.get("tool_calls") or members(fields.get("additional_kwargs")).get("tool_calls")  # as LangChain's
+    parts = [*_parts(content), *_parts(objects(calls))]
     parts += _parts([{"function": call} for call in objects([fields.get("function_call")])])
     parts += (
         [Part("other", {"image": image}) for image in fields["images"]]

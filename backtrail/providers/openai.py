@@ -126,7 +126,7 @@ def _read_output(answer: Answer, items: list[Json]) -> None:
     """The Responses API ends a stream by repeating the whole output, which replaces its pieces."""
     messages = (item for item in items if item.get("type") != "reasoning")
     answer.text = "".join(
-        text_of(part.get("text") or part.get("transcript"))
+        text_of(part.get("text") or part.get("transcript") or part.get("refusal"))
         for item in messages
         for part in objects(item.get("content"))
     )
@@ -143,7 +143,7 @@ def _read_output(answer: Answer, items: list[Json]) -> None:
 
 def _read_choice(answer: Answer, choice: Json, calls_by_index: dict[int | None, RequestedCall]) -> None:
     message = members(choice.get("message") or choice.get("delta"))
-    answer.text += text_of(message.get("content") or choice.get("text"))
+    answer.text += text_of(message.get("content") or message.get("refusal") or choice.get("text"))
     answer.finish_reason = text_of(choice.get("finish_reason")) or answer.finish_reason
     for position, piece in enumerate(objects(message.get("tool_calls"))):
         index, function = integer(piece.get("index"), position), members(piece.get("function"))

@@ -98,6 +98,7 @@ def matching_anything(text: str, subject_prints: Sequence[str], holders: Sequenc
         _BY_ID_OR_AGENT,
         _its_own_or_a_callers(_same_text("session", "q")),
         _has_subject("q_prints"),
+        "position({q:String}, '/') > 0 AND startsWith(lower(concat(tenant, '/', run_id)), lower({q:String}))",
         "concat(tenant, '/', run_id) IN {holders:Array(String)}",
     )
     return " OR ".join(either), {"q": text, "q_prints": list(subject_prints), "holders": list(map(str, holders))}

@@ -16,7 +16,7 @@ _UNITS: Final = {
 }
 _DAYS_AGO: Final = {"today": 0, "yesterday": 1}
 _WEEKDAYS: Final = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_EXAMPLES: Final = "write it as 2026-12-01, 2026-12-01 14:30, 1 Dec, yesterday, tuesday, 3d or 2h"
+_EXAMPLES: Final = "write it as 2026-12-01, 2026-12-01 14:30, 1 Dec, yesterday, tuesday, last week, 3d or 2h"
 
 
 class Period(NamedTuple):
@@ -26,11 +26,28 @@ class Period(NamedTuple):
     last: datetime
 
 
+def _of_the_calendar(unit: str, now: datetime, *, is_last: bool) -> Period:
+    """A week begins on Monday."""
+
+    def start_of(moment: datetime) -> datetime:
+        day = moment.replace(hour=0, minute=0, second=0, microsecond=0)
+        return (
+            day - timedelta(days=day.weekday())
+            if unit == "week"
+            else day.replace(day=1, month=1 if unit == "year" else day.month)
+        )
+
+    end = start_of(now) - timedelta(microseconds=1) if is_last else now
+    return Period(start_of(end), end)
+
+
 def _relative(text: str, now: datetime) -> Period | None:
     for unit, spellings in _UNITS.items():
         if counted := re.fullmatch(rf"-?(\d{{1,4}}(?:\.\d+)?) ?(?:{spellings})(?: ago)?", text):
             then = now - timedelta(**{unit: float(counted[1])})
             return Period(then, then)
+    if named := re.fullmatch(r"(last|this) (week|month|year)", text):
+        return _of_the_calendar(named[2], now, is_last=named[1] == "last")
     name, _, clock = text.removeprefix("last ").partition(" ")
     weekday = next((at for at, day in enumerate(_WEEKDAYS) if name in (day, day[:3])), None)
     if text == "now":

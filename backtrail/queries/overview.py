@@ -1,6 +1,6 @@
 """How a selection of runs is doing: in all, over time, and by release."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 from backtrail.queries.conditions import among, where_of
@@ -10,6 +10,7 @@ from backtrail.queries.traits import TRAITS
 from backtrail.sinks.clickhouse.warehouse import Row, Warehouse
 
 _TIMED, _PRICED = TRAITS["duration"].sql, TRAITS["cost"].sql
+_WEEK_US: Final = 7 * 24 * 3600 * 10**6
 _SECONDS: Final = "(ended_us - started_us) / 1e6"
 _FIGURES: Final = f"""
     count() AS runs, countIf({TRAITS["failed"].sql}) AS failed, countIf({TRAITS["violation"].sql}) AS violated,
@@ -29,8 +30,26 @@ class Overview:
     def _query(self, sql: str) -> list[Row]:
         return self._warehouse.query(sql, **self._values)
 
-    def count(self) -> int:
-        return int(self._query(f"SELECT count() AS runs FROM {self._runs}")[0]["runs"])
+    def count_and_cost(self) -> Row:
+        figures = (
+            f"count() AS runs, sumIf(cost_usd, {_PRICED}) AS dollars, countIf({TRAITS['no_cost'].sql}) AS unpriced"
+        )
+        return self._query(f"SELECT {figures} FROM {self._runs}")[0]
+
+    def bulk_began_us(self) -> int:
+        """When the runs began, leaving out a few that are far older than the rest, and would flatten every chart."""
+        timed = f"{self._runs} AND started_us > 0"
+        (row,) = self._query(
+            f"SELECT quantileExactHigh(0.2)(started_us) AS early, max(started_us) AS last FROM {timed}"
+        )
+        since = row["last"] - max(5 * (row["last"] - row["early"]), _WEEK_US)
+        return int(self._query(f"SELECT min(started_us) AS first FROM {timed} AND started_us >= {since:d}")[0]["first"])
+
+    def first_runs_us(self, releases: Sequence[str]) -> dict[tuple[str, str], int]:
+        sql = f"""SELECT tenant, release, min(started_us) AS first FROM {self._runs} AND started_us > 0 AND NOT erased
+                  AND release IN {{releases:Array(String)}} GROUP BY tenant, release"""
+        rows = self._warehouse.query(sql, releases=list(releases), **self._values)
+        return {(row["tenant"], row["release"]): row["first"] for row in rows}
 
     def having(self, traits: Iterable[str]) -> Row:
         """How many runs have each trait."""

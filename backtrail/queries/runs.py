@@ -74,6 +74,16 @@ def runs_where(warehouse: Warehouse, tenant: str | None, condition: str) -> list
     return [StreamKey(**row) for row in warehouse.users_query(sql, tenant)]
 
 
+def page_where(warehouse: Warehouse, tenant: str | None, condition: str, after: Row | None, limit: int) -> list[Row]:
+    """As `runs_where`, a page at a time, with each run's session and labels."""
+    place = "toUnixTimestamp64Micro(started), tenant, run_id"
+    # Neither a tenant nor a run's id can hold a quote.
+    later = f"({place}) > ({after['at']:d}, '{after['tenant']}', '{after['run_id']}')" if after else "true"
+    sql = f"""SELECT tenant, run_id, session, labels, toUnixTimestamp64Micro(started) AS at FROM runs
+              WHERE NOT erased AND {later} AND (\n{condition}\n) ORDER BY {place} LIMIT {limit:d}"""
+    return warehouse.users_query(sql, tenant)
+
+
 def are_sealed(warehouse: Warehouse, run_ids: Sequence[str]) -> bool:
     sql = "SELECT 1 FROM runs WHERE state = 'sealed' AND run_id IN {ids:Array(String)}"
     return len(warehouse.query(sql, ids=run_ids)) >= len(run_ids)
@@ -102,12 +112,20 @@ def mean_of(column: str) -> str:
     return f"greatest(min({column}), least(max({column}), avg({scaled}) * exp2(64)))"
 
 
-def scores_by_run(warehouse: Warehouse, keys: Sequence[StreamKey]) -> dict[StreamKey, dict[str, float]]:
-    """The mean of each name, over authors and steps."""
-    sql = (
-        f"SELECT tenant, run_id, name, {mean_of('value')} AS mean FROM scores WHERE {AMONG} GROUP BY ALL ORDER BY name"
-    )
-    found: dict[StreamKey, dict[str, float]] = {key: {} for key in keys}
+def scores_by_run(warehouse: Warehouse, keys: Sequence[StreamKey]) -> dict[StreamKey, dict[str, tuple[float, float]]]:
+    """The lowest and the highest of each name, over authors and steps, since a filter tests each value."""
+    sql = f"""SELECT tenant, run_id, name, min(value) AS low, max(value) AS high
+              FROM scores WHERE {AMONG} GROUP BY ALL ORDER BY name"""
+    found: dict[StreamKey, dict[str, tuple[float, float]]] = {key: {} for key in keys}
     for row in (row for batch in in_batches(keys) for row in warehouse.query(sql, **batch)):
-        found[StreamKey(row["tenant"], row["run_id"])][row["name"]] = row["mean"]
+        found[StreamKey(row["tenant"], row["run_id"])][row["name"]] = row["low"], row["high"]
     return found
+
+
+def latest_scores(warehouse: Warehouse, tenant: str | None, limit: int) -> list[StreamKey]:
+    """The records of those that people gave, and of those that an evaluator flagged."""
+    sql = f"""SELECT tenant, record_id AS run_id FROM _records
+              WHERE kind = 'SCORE' AND {{tenant:String}} IN ('', tenant)
+                AND (JSONExtractString(body, 'version') = '' OR JSONExtractBool(body, 'flagged'))
+              ORDER BY time DESC LIMIT {limit:d}"""
+    return [StreamKey(**row) for row in warehouse.query(sql, tenant=tenant or "")]

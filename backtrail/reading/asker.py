@@ -1,6 +1,6 @@
 """Who is asking: a name for the access log, roles, and tenants."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -18,6 +18,7 @@ class Asker:
     roles: Collection[Role]
     tenants: frozenset[str] | None  # None: every tenant
     is_operator: bool = False  # holds the deployment's own credentials, and did not sign in with a token
+    may_switch_to: Sequence[str] = ()  # after single sign-on: the tenants in which the person has any role
 
     @classmethod
     def operator(cls, settings: Settings) -> "Asker":
@@ -40,4 +41,4 @@ class Asker:
     def require(self, role: Role) -> None:
         """The role `payloads` includes `metadata`."""
         if role not in self.roles and not (role == "metadata" and self.may_read_payloads):
-            raise NotAllowedError(f"this token lacks the role {role}")
+            raise NotAllowedError(f"{'your groups lack' if self.may_switch_to else 'this token lacks'} the role {role}")

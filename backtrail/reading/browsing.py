@@ -14,12 +14,14 @@ from backtrail.errors import EvidenceMissingError, MissingExtraError, ServiceErr
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.gating.records import KeptGate, KeptRows, kept_gate, kept_rows
 from backtrail.forensics.investigation.context import check_values_can_be_followed, history_with_earlier_turns
+from backtrail.forensics.reports.datasets import Dataset
 from backtrail.forensics.reports.replays import kept_replay
-from backtrail.forensics.scores import scores_of
+from backtrail.forensics.scores import ScoreModel, scores_of, withdraw_score
 from backtrail.producers.log.spool import Spool
 from backtrail.queries.filters import RunFilter, cursor_of
 from backtrail.queries.runs import found_by_audits
-from backtrail.reading.lists import RUNS_A_PAGE, Figures, Found, Wanted, find_anything
+from backtrail.reading.asker import NotAllowedError
+from backtrail.reading.lists import RUNS_A_PAGE, Figures, Found, Wanted, every_found, find_anything
 from backtrail.reading.opened_runs import OpenedRun, OpenedRuns
 from backtrail.reading.service import Reading, no_match
 from backtrail.replay.plan import Report
@@ -72,6 +74,21 @@ class Browsing(Reading):
         self._require("scores", key)
         before = scores_of(self._deployment, key, with_comments=False)
         self.add_score(key, spool, **score)
+        self._wait_for_a_change(key, before)
+
+    def withdraw_score(self, key: StreamKey, spool: Spool | None, *, name: str, author: str, time: str) -> None:
+        """One of the asker's own, or of an assistant's on their behalf."""
+        self._require("scores", key)
+        if author != self.asker.name and not author.endswith(f" for {self.asker.name}"):
+            raise NotAllowedError("only a score's author can withdraw it")
+        before = scores_of(self._deployment, key, with_comments=False)
+        if named := next(
+            (each for each in before if (each.name, each.author, each.time) == (name, author, time)), None
+        ):
+            withdraw_score(self._deployment, key, named, spool)
+            self._wait_for_a_change(key, before)
+
+    def _wait_for_a_change(self, key: StreamKey, before: Sequence[ScoreModel]) -> None:
         deadline = time.monotonic() + _SCORE_WAIT_S
         while time.monotonic() < deadline:
             self._deployment.catch_up()
@@ -121,9 +138,16 @@ class Browsing(Reading):
 
     def find(self, wanted: Wanted) -> Found:
         """As `page_of_runs`, but `q` may be anything that the asker knows about a run."""
-        found = find_anything(self._finder("metadata"), wanted, in_words=self.asker.may_read_payloads)
+        found = find_anything(self._narrowed(wanted)._finder("metadata"), wanted, in_words=self.asker.may_read_payloads)
         page, cursor = self._as_a_page(found.runs)
         return found._replace(runs=page, cursor=cursor)
+
+    def _narrowed(self, wanted: Wanted) -> Reading:
+        return self.within(wanted.tenant) if wanted.tenant else self
+
+    def export_found(self, wanted: Wanted, form: str, *, sessions: bool = False) -> Dataset:
+        """Every run that `find` lists."""
+        return self._dataset(every_found(self._narrowed(wanted)._finder("payloads"), wanted), form, sessions)
 
     @contextmanager
     def figures(self) -> Iterator[Figures]:

@@ -10,7 +10,8 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, Final, Self
 
 from backtrail.deployment.base import Deployment
 from backtrail.deployment.reader import NoMatchError
@@ -24,7 +25,7 @@ from backtrail.governance.releases import Stored, find_release, load_release, pr
 from backtrail.producers.log.spool import Spool
 from backtrail.queries.filters import RunFilter
 from backtrail.queries.quality import fleet_report
-from backtrail.queries.runs import runs_where
+from backtrail.queries.runs import page_where, runs_where
 from backtrail.reading.asker import Asker, NotAllowedError
 from backtrail.reading.links import NOT_LINKED, Linked, linked_to
 from backtrail.reading.withholding import stripped, without_payloads
@@ -36,8 +37,12 @@ from backtrail.sinks.clickhouse.warehouse import Row
 if TYPE_CHECKING:
     from backtrail.forensics.drift.changes import Drift
     from backtrail.forensics.evaluating.history import Evaluation, Question
+    from backtrail.forensics.reports.datasets import Dataset
     from backtrail.forensics.reports.release_words import ChangedWords
     from backtrail.forensics.reports.replays import KeptReplay
+    from backtrail.recorded_run import RecordedRun
+
+_ROWS_A_PAGE: Final = 5000
 
 
 def no_match() -> NoMatchError:
@@ -173,12 +178,13 @@ class Reading:
             self._log([key])
         return scores
 
-    def add_score(self, key: StreamKey, spool: Spool | None = None, **score: Any) -> dict[str, Any]:
-        """The asker is its author. `score` has a `name`, a `value`, and any `comment` or `step`."""
+    def add_score(self, key: StreamKey, spool: Spool | None = None, *, by: str = "", **score: Any) -> dict[str, Any]:
+        """The asker is its author, or the assistant `by` on the asker's behalf. `score` has a `name`, a `value`, and any `comment` or `step`."""
         self._require("scores", key)
         if key.is_record:
             raise no_match()
-        return add_score(self._deployment, key, author=self.asker.name, spool=spool, **score)
+        author = f"{by} for {self.asker.name}" if by else self.asker.name
+        return add_score(self._deployment, key, author=author, spool=spool, **score)
 
     def replays(self, key: StreamKey) -> "list[KeptReplay]":
         """Newest first. Their reports need the role `payloads`."""
@@ -258,6 +264,43 @@ class Reading:
         tenant = self._tenant_for_sql()
         with self._deployment.warehouse() as warehouse:
             return warehouse.users_query(query, tenant)
+
+    def vetted_sql(self, query: str, limit: int, offset: int = 0) -> list[Row]:
+        """For anyone with the role `metadata`: the query is refused unless it reads only the views."""
+        tenant = self._tenant_for("metadata")
+        with self._deployment.warehouse() as warehouse:
+            return warehouse.vetted_query(query, tenant, limit=limit, offset=offset)
+
+    def export(self, wanted: RunFilter | str, form: str, *, sessions: bool = False) -> "Dataset":
+        """The runs that a filter leaves, newest first, or that meet an SQL condition, oldest first."""
+        finder = self._finder("payloads")
+        if isinstance(wanted, str):
+            return self._dataset(self._rows_where(self._tenant_for_sql(), wanted), form, sessions)
+        return self._dataset(finder.every(finder.selection(wanted)), form, sessions)
+
+    def _dataset(self, rows: Iterator[Row], form: str, sessions: bool) -> "Dataset":
+        from backtrail.forensics.reports.datasets import Dataset
+        from backtrail.reading.exporting import each_run, each_session
+
+        first = list(islice(rows, 1))  # so that a bad condition is refused before anything is written
+        return Dataset((each_session if sessions else each_run)(self._finder("payloads"), chain(first, rows)), form)
+
+    def _rows_where(self, tenant: str | None, condition: str) -> Iterator[Row]:
+        page: list[Row] = []
+        while True:
+            with self._deployment.warehouse() as warehouse:
+                page = page_where(warehouse, tenant, condition, page[-1] if page else None, _ROWS_A_PAGE)
+            yield from page
+            if len(page) < _ROWS_A_PAGE:
+                return
+
+    def recorded(self, verified: Verification) -> "RecordedRun":
+        """A run that `verified` or `verified_turns` gave, as plain data, with its scores."""
+        from backtrail.forensics.reports.recorded_runs import recorded_run
+
+        self._require("payloads", verified.evidence.key)
+        scores = [score.model_dump() for score in self.scores(verified.evidence.key)]
+        return recorded_run(verified, scores, self.linked(verified.graph).own)
 
     def runs_where(self, condition: str) -> list[StreamKey]:
         """The runs that meet an SQL condition on the `runs` view, oldest first."""

@@ -4,6 +4,7 @@ To add to it on purpose, run `python -m tests.golden.surface`, and read the chan
 """
 
 import argparse
+import asyncio
 import dataclasses
 import inspect
 import os
@@ -16,9 +17,12 @@ from fastapi.testclient import TestClient
 
 import backtrail
 import backtrail.invariants
+from backtrail.assistant import experiments
+from backtrail.assistant.server import make_server
 from backtrail.cli.parser import build_parser
 from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
+from backtrail.forensics.reports.datasets import COLUMNS
 from backtrail.replay.host import incidents
 from backtrail.settings import Settings
 from tests.golden.home import unpack_home
@@ -175,6 +179,7 @@ def _commands(runs):
         ("impact --from", [f"{good}:1"]),
         ("diff", [good, runs["undrained"]]),
         ("export", [good, "-o", "again.btb"]),
+        ("export --where", ["true", "-o", "again.jsonl"]),
         ("import", ["chat.json"]),
         ("replay", [good, "--agent", "other:librarian"]),
         ("replay --where", [f"run_id = '{good}'", "--agent", "other:librarian"]),
@@ -243,6 +248,14 @@ def _routes(runs):
     yield from (f"json route POST {path} {field}" for field in fields(posted))
 
 
+def _what_an_assistant_is_given():
+    server = make_server(open_deployment(), None)
+    for tool in (experiments.replay, experiments.gate):
+        server.add_tool(tool)
+    for tool in asyncio.run(server.list_tools()):
+        yield from (f"mcp {tool.name}({name}=)" for name in tool.input_schema["properties"])
+
+
 def surface():
     """Works in the current folder, which must be empty."""
     runs = unpack_home(LISTED.parent / "homes" / "1.0.0", Path.cwd())["runs"]
@@ -255,6 +268,8 @@ def surface():
             *_what_a_test_is_given(),
             *_fields_of_bodies(),
             *_settings(),
+            *_what_an_assistant_is_given(),
+            *(f"export column {name}" for name in COLUMNS),
             *_views(),
             *_json_of_commands(runs),
             *_routes(runs),

@@ -90,7 +90,9 @@ def fleet_page(who: Who, read: Read, days: Days = 0) -> str:
         runs, replayed = (figures.overview(**{period: since}) for period in ("since", "replayed_since"))
         total, report = runs.total(), figures.report(days)
         scores = [row for row in runs.scores() if row["name"] != NOTE]
-        stretches = Stretches.covering(total["first_us"], total["last_us"], earliest_us)
+        stretches = Stretches.covering(runs.bulk_began_us(), total["last_us"], earliest_us)
+        releases = runs.by_release(_MAX_LISTED)
+        first_runs = figures.overview().first_runs_us([row["release"] for row in releases]) if days else {}
         return render(
             "fleet",
             who=who,
@@ -105,7 +107,8 @@ def fleet_page(who: Who, read: Read, days: Days = 0) -> str:
             charts=list(_charts(runs, stretches, scores)) if total["last_us"] > 0 else [],
             findings=runs.findings(),
             missing=runs.missing(_MAX_LISTED),
-            releases=runs.by_release(_MAX_LISTED),
+            releases=[r | {"first_us": first_runs.get((r["tenant"], r["release"]), r["first_us"])} for r in releases],
+            has_older_runs=total["first_us"] < stretches.numbers.start * stretches.width_us,
             quality=list(_quality(report["fleet"], runs, replayed, since)),
             quality_charts=list(_quality_by_day(report["by_day"])) if report["by_day"][1:] else [],
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Final
 
-from fastapi import APIRouter
+from fastapi import APIRouter, HTTPException
 
 from backtrail.console.dependencies import PageNumber, Read, Typed, Who
 from backtrail.console.rendering import Page, render
@@ -85,12 +85,18 @@ def release_page(who: Who, read: Read, tenant: str, typed: str, against: Typed =
     if stored is None and not production["totals"]["runs"]:
         raise no_match()
     earlier = read.release(tenant, production["earlier"]) if production["earlier"] else None
+    earlier_row: Row = next(
+        (row for row in production.get("others", ()) if row["release"] == production["earlier"]), {}
+    )
+    if against and not (earlier or earlier_row or outage or against == release):
+        raise HTTPException(404, f"there is no release {against} to compare with")
     words = None
     with suppress(ServiceError):
         words = read.changed_words(earlier, stored) if stored and earlier and who.may_read_payloads else None
     return render(
         "release",
         words=words,
+        earlier_name=earlier.manifest.name if earlier else earlier_row.get("name", ""),
         who=who,
         tab="releases",
         tenant=tenant,

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import RedirectResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from backtrail.console import intake
@@ -17,9 +17,10 @@ from backtrail.console.dependencies import Read, Who
 from backtrail.console.pages.flagged import review_of
 from backtrail.console.rendering import address, page_of, render
 from backtrail.console.views import RunViews, View
-from backtrail.errors import BacktrailError, EvidenceMissingError
+from backtrail.errors import BacktrailError, EvidenceMissingError, InputError
 from backtrail.forensics.investigation.complaint import Complaint, diagnose_stored
 from backtrail.forensics.scores import NOTE
+from backtrail.reading.asker import Asker
 from backtrail.reading.browsing import Browsing
 from backtrail.reading.opened_runs import OpenedRun
 from backtrail.schemas.bodies import Body
@@ -36,14 +37,14 @@ class Place(BaseModel):
     model_config = ConfigDict(str_strip_whitespace=True, str_max_length=1000)
 
     view: View = "conversation"
-    page: int = Field(0, ge=0, le=10**7)  # 0: the page that holds the step
+    page: int = Field(default=0, ge=0, le=10**7)  # 0: the page that holds the step
     step: str = ""  # a step's number, or an event's id
     value: str = ""
     good: str = ""  # the score of the runs to compare with
     trace: bool = False  # follow the step's values even though the run is large
     review: str = ""  # the group of flagged runs that is being gone through
-    days: int = Field(0, ge=0, le=36_500)  # and how far back that group goes
-    purpose: str = Field("", max_length=200)
+    days: int = Field(default=0, ge=0, le=36_500)  # and how far back that group goes
+    purpose: str = Field(default="", max_length=200)
 
 
 At = Annotated[Place, Query()]
@@ -76,7 +77,9 @@ def _panel(read: Browsing, views: RunViews, place: Place) -> dict[str, Any]:
     if selected is None:
         return {"selected": None}
     events = _rows(run, place.view)[1]
-    if (at := _position(views, events, selected)) is None:
+    at = _position(views, events, selected)
+    its_page = (at or 0) // ROWS_A_PAGE + 1
+    if at is None:
         events = run.graph.events
         at = _position(views, events, selected) or 0
     own = {event.id for event in views.events_of(selected)}
@@ -89,6 +92,7 @@ def _panel(read: Browsing, views: RunViews, place: Place) -> dict[str, Any]:
             refusal = str(error)
     return {
         "selected": views.first_of(selected),
+        "its_page": its_page,
         "previous": events[at - 1] if at else None,
         "following": next((event for event in events[at + 1 : at + 3] if event.id not in own), None),
         "has_values": has_values,
@@ -120,18 +124,28 @@ def _progress(run: OpenedRun) -> str:
 
 
 @routes.get("")
-def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
-    read = read.for_purpose(place.purpose)
+def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> Response:
+    return _page(read, tenant, run_id, place)
+
+
+def _page(read: Browsing, tenant: str, run_id: str, place: Place, mistake: str = "") -> Response:
+    """A mistake in one of the page's forms is answered on the page."""
+    who, read, status = read.asker, read.for_purpose(place.purpose), 400 if mistake else 200
     key, has_payloads = read.resolve_pasted(tenant, run_id), who.may_read_payloads
     with read.opened(key, payloads=has_payloads) as run:
+        try:
+            _selected(run, place.step)
+        except HTTPException as error:
+            place, mistake, status = place.model_copy(update={"step": ""}), error.detail, error.status_code
         views = partial(RunViews, run, has_payloads=has_payloads, view=place.view, purpose=place.purpose)
         rows, events = _rows(run, place.view)
         at = _position(views(), events, _selected(run, place.step)) or 0
         page = page_of(rows, place.page or at // ROWS_A_PAGE + 1, ROWS_A_PAGE)
         audited = read.audits(key) if page.number == 1 else []
         shown = views(audited=audited or (), linked=read.linked(run.graph), review=_kept(place))
-        return render(
+        html = render(
             "run",
+            mistake=mistake,
             who=who,
             tab="runs",
             views=shown,
@@ -146,10 +160,11 @@ def run_page(who: Who, read: Read, tenant: str, run_id: str, place: At) -> str:
             **_panel(read, shown, place),
             **(_diagnosis(read, run, place) if place.view == "diagnosis" else {}),
         )
+    return HTMLResponse(html, status)
 
 
 @routes.get("/events/{event_id}")
-def event_page(who: Who, read: Read, tenant: str, run_id: str, event_id: str, place: At) -> str:
+def event_page(who: Who, read: Read, tenant: str, run_id: str, event_id: str, place: At) -> Response:
     return run_page(who, read, tenant, run_id, place.model_copy(update={"step": event_id}))
 
 
@@ -178,22 +193,43 @@ def progress(read: Read, tenant: str, run_id: str) -> str:
         return _progress(run)
 
 
+async def _form_of(request: Request, who: Asker) -> dict[str, str]:
+    require_own_page(request.headers)
+    who.require("scores")
+    fields = parse_qsl((await intake.read_bounded(request, MAX_SCORE_BYTES)).decode("utf-8", "replace"))
+    return {name: value.strip() for name, value in fields}
+
+
+def _score_in(form: dict[str, str]) -> dict[str, Any]:
+    name, value, comment, step = (form.get(field, "") for field in ("name", "value", "comment", "step"))
+    if bool(name) != bool(value) or not (name or comment):
+        raise InputError("give a score's name and its value, or only a comment to leave a note")
+    try:
+        return {"name": name or NOTE, "value": float(value or 0), "comment": comment, "step": step or None}
+    except ValueError:
+        raise InputError(f"a score's value is a number, and {value!r} is not") from None
+
+
+@routes.post("/scores/withdraw")
+async def withdraw_form(request: Request, who: Who, read: Read, tenant: str, run_id: str) -> Response:
+    form = await _form_of(request, who)
+    key = await run_in_threadpool(read.resolve_pasted, tenant, run_id)
+    named = {field: form.get(field, "") for field in ("name", "author", "time")}
+    await run_in_threadpool(partial(read.withdraw_score, key, request.app.state.intake.spool, **named))
+    return RedirectResponse(f"{address('runs', *key)}#scores", 303)
+
+
 @routes.post("/scores")
 async def score_form(request: Request, who: Who, read: Read, tenant: str, run_id: str) -> Response:
     """With neither a name nor a value, the comment is a note."""
-    require_own_page(request.headers)
-    who.require("scores")
-    form = dict(parse_qsl((await intake.read_bounded(request, MAX_SCORE_BYTES)).decode("utf-8", "replace")))
-    name, value, comment, step = (form.get(field, "").strip() for field in ("name", "value", "comment", "step"))
-    if bool(name) != bool(value) or not (name or comment):
-        raise HTTPException(400, "give a score's name and its value, or only a comment to leave a note")
+    form = await _form_of(request, who)
+    key, step = await run_in_threadpool(read.resolve_pasted, tenant, run_id), form.get("step", "")
     try:
-        number = float(value or 0)
-    except ValueError:
-        raise HTTPException(400, f"a score's value is a number, and {value!r} is not") from None
-    key, spool = await run_in_threadpool(read.resolve_pasted, tenant, run_id), request.app.state.intake.spool
-    score = {"name": name or NOTE, "value": number, "comment": comment, "step": step or None}
-    await run_in_threadpool(partial(read.add_score_and_wait, key, spool, **score))
+        await run_in_threadpool(
+            partial(read.add_score_and_wait, key, request.app.state.intake.spool, **_score_in(form))
+        )
+    except InputError as error:
+        return await run_in_threadpool(_page, read, tenant, run_id, Place(), str(error))
     if group := form.get("review"):
         days = int(form["days"][:5]) if form.get("days", "").isdecimal() else 0
         review = await run_in_threadpool(review_of, read, key, group[:300], min(days, 36_500))

@@ -29,6 +29,7 @@ class KeptGate(NamedTuple):
     sessions: Sequence[Sequence[str]] = ()  # the turns of each that has two conversations to show
     table: Sequence[Sequence[str]] = ()  # this and the next as `Study` gives them
     notes: Sequence[Sequence[str]] = ()
+    picked_by: str = ""  # the condition that its runs met
 
 
 class KeptRows(NamedTuple):
@@ -49,8 +50,8 @@ def _study_of(gate: Gate, study: Study, tenants: int) -> dict[str, Any]:
     return {"sessions": sessions, **({"table": study.table(), "notes": notes} if tenants == 1 else {})}
 
 
-def keep_gate(deployment: Deployment, gate: Gate) -> list[StreamKey]:
-    """Each tenant gets a record of its own runs."""
+def keep_gate(deployment: Deployment, gate: Gate, where: str = "") -> list[StreamKey]:
+    """Each tenant gets a record of its own runs. A condition that picked runs of several is not kept: it may name them."""
     journal, by_tenant, keys = deployment.journal, defaultdict[str, list[Comparison]](list), []
     for comparison in gate.comparisons:
         by_tenant[comparison.tenant].append(comparison)
@@ -68,6 +69,7 @@ def keep_gate(deployment: Deployment, gate: Gate) -> list[StreamKey]:
                 actor=journal.redactor.label(deployment.settings.own_actor),
             )
             contents = [value_content("runs", [each.run_id for each in listed], journal.redactor, 0)]
+            contents += [value_content("where", where, journal.redactor, 0)] if where and len(by_tenant) == 1 else []
             if part.study:
                 contents.append(
                     value_content("study", _study_of(part, part.study, len(by_tenant)), journal.redactor, 0)
@@ -89,7 +91,8 @@ def _rows_key(gate: StreamKey, run_id: str) -> StreamKey:
 def kept_gate(graph: Lineage) -> KeptGate | None:
     event = next(iter(graph.of(bodies.GateResult)), None)
     study = members(graph.value(event, "study")) if event and "study" in event.refs else {}
-    parts = {name: study[name] for name in ("sessions", "table", "notes") if name in study}
+    parts: dict[str, Any] = {name: study[name] for name in ("sessions", "table", "notes") if name in study}
+    parts |= {"picked_by": graph.value(event, "where") or ""} if event and "where" in event.refs else {}
     return event and KeptGate(graph.key, event.body, event.time_us, graph.value(event, "runs") or [], **parts)
 
 

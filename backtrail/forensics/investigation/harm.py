@@ -4,13 +4,13 @@ import csv
 import dataclasses
 import io
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from itertools import count, islice
 from typing import Final
 
 from backtrail.common.progress import tracked
+from backtrail.common.spreadsheets import text_cell
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.contents import Scalar
 from backtrail.evidence.lineage import Lineage
@@ -26,7 +26,6 @@ from backtrail.forensics.causes.stores import Write
 from backtrail.forensics.search.finder import Finder
 from backtrail.queries.impact import projected_runs, turns_that_may_share
 from backtrail.schemas.keys import StreamKey
-from backtrail.schemas.loose_json import text_of
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.wording import counted
 
@@ -43,7 +42,7 @@ CSV_COLUMNS: Final = (
     "because",
     "arguments",
 )
-_BEGINS_A_FORMULA: Final = re.compile(r"\s*[=+@＝＋－＠-]|[\t\r]")
+
 _MAX_SEARCHES: Final = 20
 _MAX_STORED_VALUES: Final = 1000  # whose readers are looked for
 _MAX_HOPS: Final = 10  # sessions in a row, each of which read what the one before had stored
@@ -197,12 +196,6 @@ def exposed_runs(finder: Finder, exposure: Exposure, origin: Lineage) -> list[Ro
     return list(worst.values())
 
 
-def _as_text(value: object) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    text = text_of(value)
-    return f"'{text}" if _BEGINS_A_FORMULA.match(text) else text
-
-
 def may_need_undoing(effect: Row) -> bool:
     """Whether a side effect rests on the fault, and went through or may have."""
     return bool(effect["harmed"]) or effect["reason"] == Reason.EFFECT_OUTCOME_UNKNOWN
@@ -214,5 +207,5 @@ def effects_to_undo(runs: Sequence[Row]) -> str:
     table.writerow(CSV_COLUMNS)
     for run in runs:
         effects = filter(may_need_undoing, run["effects"])
-        table.writerows([_as_text((run | effect)[column]) for column in CSV_COLUMNS] for effect in effects)
+        table.writerows([text_cell((run | effect)[column]) for column in CSV_COLUMNS] for effect in effects)
     return out.getvalue()

@@ -21,6 +21,7 @@ from backtrail.schemas.events import EdgeKind, Event
 from backtrail.schemas.loose_json import parse, text_of
 
 _SPEAKERS: Final = ("user", "system", "developer")  # the names of an imported conversation's observations
+_SOURCES_OF_MESSAGES: Final = ("messages", "atif", "claude-code", "codex", "inspect")
 _RETELLERS: Final = ("tool-call", "tool-response")  # roles in which a framework retells a call in prose
 _RESULT_WITH_NO_ID: Final = 0  # the mark that stands for any such result
 _MAX_OPEN_REQUESTS: Final = 256
@@ -229,7 +230,7 @@ class Narrator:
 
 
 def _task_only_repeats(graph: Lineage, first_heard: Sequence[Turn]) -> bool:
-    if graph.task is None or graph.task.body.source in ("messages", "atif"):
+    if graph.task is None or graph.task.body.source in _SOURCES_OF_MESSAGES:
         return True  # it holds only the instructions, and the file's notes about the run
     task = graph.value(graph.task, "task")
     said = {text_of(part.value).strip() for turn in first_heard for part in turn.parts}

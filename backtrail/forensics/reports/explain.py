@@ -26,11 +26,13 @@ def drawn(graph: Lineage) -> list[Event[b.Body]]:
             hidden |= {action.id, graph.endings.get(action.id, action).id}
     position = {event.id: number for number, event in enumerate(graph.events)}
 
-    def place(event: Event[b.Body]) -> tuple[bool, int]:
-        """A model's call stands where it began, since a stream may be closed long after its answer was acted on."""
-        return isinstance(event.body, b.Outcome), position.get(
-            getattr(event.body, "request_event", ""), position[event.id]
-        )
+    def place(event: Event[b.Body]) -> tuple[bool, bool, int]:
+        """A model's call stands where it began, since a stream may be closed long after its answer was acted on.
+
+        A trace through several services has an outcome for each. The run's own comes last.
+        """
+        began = position.get(getattr(event.body, "request_event", ""), position[event.id])
+        return isinstance(event.body, b.Outcome), event is graph.outcome, began
 
     events = (e for e in graph.events if not isinstance(e.body, _BOOKKEEPING) and e.writer not in graph.shadowed)
     return sorted((e for e in events if e.id not in hidden), key=place)

@@ -11,18 +11,23 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.contents import opening_words, task_words
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.phrases import Phrase, find, lacks_payloads, phrases_of
+from backtrail.evidence.phrases import Phrase, find, lacks_payloads, phrases_of, snippet_holding
 from backtrail.evidence.steps import step_numbers
+from backtrail.forensics.scores import scores_of
 from backtrail.governance.subjects import fingerprints_of_subject
 from backtrail.queries.conditions import LACKS_PAYLOADS
 from backtrail.queries.filters import RunFilter, Selection, checked_filter
+from backtrail.queries.runs import latest_scores
+from backtrail.schemas.bodies import Score
 from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.loose_json import text_of
 from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.stream_processors.policy import word_hasher_of
 from backtrail.wording import counted
 
 MAX_TURNS: Final = 10_000
 _TASK_CHARS: Final = 200
+MAX_COMMENTS_READ: Final = 300
 _PAGE: Final = 1000
 _MAX_COUNTED: Final = 100  # runs that could not be searched
 # A larger run is listed without its task, since all of it would have to be read.
@@ -111,7 +116,7 @@ class Finder:
             raise InputError(f"that could be {' or '.join(named[:4])}; spell it exactly, or set BACKTRAIL_TENANT")
         return list(map(key_of, reversed(rows)))
 
-    def _all(self, selection: Selection) -> Iterator[Row]:
+    def every(self, selection: Selection) -> Iterator[Row]:
         while page := self.deployment.runs(selection, _PAGE):
             yield from page
             if len(page) < _PAGE:
@@ -121,12 +126,12 @@ class Finder:
     def _candidates(self, phrases: Sequence[Phrase], selection: Selection) -> Iterator[Row]:
         """The runs that may hold the phrases, newest first. With no index, that is every run."""
         if (hasher := word_hasher_of(self.deployment.settings)) is None:
-            return self._all(selection)
+            return self.every(selection)
         words, tenants = {word for phrase in phrases for word in phrase.words}, set(self._tenants())
         if self.tenant is None:  # a new tenant is not in the store until its first run is archived
-            tenants.update(row["tenant"] for row in self._all(Selection(None, RunFilter(state="open"))))
+            tenants.update(row["tenant"] for row in self.every(Selection(None, RunFilter(state="open"))))
         each = (selection._replace(tenant=tenant, words=hasher.hashed(tenant, words)) for tenant in sorted(tenants))
-        return heapq.merge(*map(self._all, each), key=lambda row: row["started"], reverse=True)
+        return heapq.merge(*map(self.every, each), key=lambda row: row["started"], reverse=True)
 
     def candidates(self, terms: Sequence[str], *, until_us: int = 2**62) -> Iterator[Row]:
         """The runs that may hold every term, and that began no later than `until_us`. None of them is read."""
@@ -156,3 +161,26 @@ class Finder:
         unsearched = {*unreadable, *map(key_of, lacking)} - set(found)
         deployment.journal.log_listing(found or [StreamKey(self._own_tenant, "")], "search", self.purpose, self.actor)
         return Searched(hits, sorted(unsearched)[: _MAX_COUNTED + 1])
+
+    def in_comments(self, terms: Sequence[str]) -> tuple[list[Row], bool]:
+        """The runs on which a score's comment holds every term, and whether older scores went unread: they have no index."""
+        with self.deployment.warehouse() as warehouse:
+            records = latest_scores(warehouse, self.tenant, MAX_COMMENTS_READ + 1)
+        phrases, hits = phrases_of(terms), list[Row]()
+        for stored in self.deployment.store.load_each(records[:MAX_COMMENTS_READ], lambda *_: True):
+            graph = Lineage(stored.key, stored.events)
+            for score in graph.of(Score):
+                if snippet := snippet_holding(text_of(graph.value(score, "comment")), phrases):
+                    hits.append(
+                        {"tenant": stored.key.tenant, "run_id": score.body.name, "event": "", "snippet": snippet}
+                    )
+        counting = [
+            hit
+            for hit in hits
+            if any(
+                snippet_holding(s.comment or "", phrases)
+                for s in scores_of(self.deployment, key_of(hit), with_comments=True)
+            )
+        ]
+        self.deployment.journal.log_listing(list(map(key_of, counting)), "search", self.purpose, self.actor)
+        return counting, len(records) > MAX_COMMENTS_READ

@@ -1,12 +1,12 @@
 """The Agent Trajectory Interchange Format. A continuation or a subagent's file is a run of its own."""
 
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from backtrail.errors import InputError
 from backtrail.producers.importers.reading import storable
-from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response, reward_in
+from backtrail.producers.importers.scores import reward_in
+from backtrail.producers.importers.transcript import Importable, Target, Transcript, chat_response, time_us_of
 from backtrail.providers.reading import content_text
 from backtrail.providers.traced_usage import read_traced_usage
 from backtrail.providers.usage import billing_fields
@@ -30,11 +30,7 @@ def read(item: dict[str, Any], run_id: str, where: str) -> Importable:
 
 
 def _time_us(step: dict[str, Any]) -> int:
-    try:
-        moment = datetime.fromisoformat(step["timestamp"])
-        return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
-    except (KeyError, TypeError, ValueError, OverflowError):
-        return 0
+    return time_us_of(step.get("timestamp"))
 
 
 def _write(run_id: str, trajectory: dict[str, Any], target: Target) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
+from backtrail.producers.importers.dialects import in_common_terms
 from backtrail.producers.importers.transcript import Target, Transcript, chat_response, content_id_of_json, parsed
 from backtrail.producers.log.writer import Place
 from backtrail.providers.messages import as_chat, read_turns
@@ -133,14 +134,16 @@ def _listed(node: Any) -> Any:
     return {"content" if name == "contents" else name: _listed(item) for name, item in node.items()}
 
 
-def write_span(span: Span, target: Target, *, is_root: bool) -> None:
+def write_span(span: Span, target: Target, *, is_root: bool, source: str = "otlp") -> None:
     place, seed = Place(trace_id=span.trace_id, span_id=span.span_id), content_id_of_json(list(span))
+    kept = {"name": span.name, "attributes": span.attributes, "events": span.events, "resource": span.resource}
+    span = span._replace(attributes=in_common_terms(span.name, span.attributes, span.events))
     if is_root:
         whole = Transcript(target, span.trace_id, f"root {seed}", place)
         agent = span.text("gen_ai.agent.name") or text_of(span.resource.get("service.name")) or span.name
         whole.begin(
             agent,
-            "otlp",
+            source,
             parsed(_own(span.get(*_INPUTS))),
             span.start_us,
             text_of(span.resource.get("service.version")),
@@ -160,7 +163,6 @@ def write_span(span: Span, target: Target, *, is_root: bool) -> None:
     if role in ("model", "tool") and not span.error and (lacking := _what_is_lacking(span, said)):
         transcript.emit(bodies.Gap(f"{role} {lacking}", "source"), {}, span.end_us)
     _write_labels(span, transcript)
-    kept = {"name": span.name, "attributes": span.attributes, "events": span.events, "resource": span.resource}
     tokens, cost_usd = (None, None) if role == "model" else span_totals(span.attributes)
     body = bodies.Span(target.redactor.label(name), role, span.parent_id, tokens, cost_usd)
     transcript.emit(body, {"attributes": kept}, span.end_us, tier=3)

@@ -13,7 +13,9 @@ from typing import Any, Final
 from backtrail.errors import InputError
 from backtrail.producers.importers.conventions import Span, write_span
 from backtrail.producers.importers.reading import storable
-from backtrail.producers.importers.transcript import Importable, Target
+from backtrail.producers.importers.scores import GivenScore
+from backtrail.producers.importers.transcript import Importable, Target, content_id
+from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.loose_json import members, objects, text_of
 
 _ROOTS: Final = ("resourceSpans", "resource_spans", "batches")
@@ -141,13 +143,23 @@ def read_file(requests: Sequence[Any], where: str) -> list[Importable]:
             traces[span.trace_id].append(span)
     if not traces:
         raise InputError(f"{where} holds no spans")
-    return [Importable(trace_id, "otlp", partial(_write_trace, spans)) for trace_id, spans in traces.items()]
+    return [importable_trace(trace_id, "otlp", spans) for trace_id, spans in traces.items()]
 
 
-def _write_trace(spans: list[Span], target: Target) -> None:
+def run_id_of_trace(trace_id: str) -> str:
+    """The id that another tool gave a trace, so that people can look it up here, unless no run can have that id."""
+    key = StreamKey("any", trace_id)
+    return trace_id if key.is_valid and not key.is_record else content_id(trace_id)
+
+
+def importable_trace(run_id: str, source: str, spans: list[Span], scores: Sequence[GivenScore] = ()) -> Importable:
+    return Importable(run_id, source, partial(_write_trace, source, spans), scores, is_a_trace=True)
+
+
+def _write_trace(source: str, spans: list[Span], target: Target) -> None:
     """A file is all there is, so if its root span is elsewhere the topmost one here begins the run."""
     known = {span.span_id for span in spans}
-    root = min(spans, key=lambda span: (bool(span.parent_id), span.parent_id in known, span.start_us, span.span_id))
+    top = sorted(spans, key=lambda span: (bool(span.parent_id), span.parent_id in known, span.start_us, span.span_id))
     for span in spans:
         if span.span_id not in target.stored_spans:
-            write_span(span, target, is_root=span is root)
+            write_span(span, target, is_root=span is top[0], source=source)

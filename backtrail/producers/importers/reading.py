@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any, Final
@@ -22,7 +23,7 @@ def _too_large(path: Path, max_bytes: int) -> InputError:
     return InputError(f"{path} holds more than {max_bytes // 1024**2:,} MB, which is the limit{why}; split it")
 
 
-def read_documents(path: Path) -> list[Any]:
+def read_documents(path: Path, unzip: Callable[[bytes, str, int], bytes]) -> list[Any]:
     max_bytes = min(MAX_FILE_BYTES, limit_bytes() // _COPIES)
     try:
         if path.stat().st_size > max_bytes:
@@ -30,6 +31,7 @@ def read_documents(path: Path) -> list[Any]:
         with path.open("rb") as file:
             data = b"".join(islice(iter(lambda: file.read(_BLOCK_BYTES), b""), max_bytes // _BLOCK_BYTES + 1))
         data = inflate(data, "gzip" if data.startswith(b"\x1f\x8b") else "identity", max_bytes)
+        data = unzip(data, str(path), max_bytes) if data.startswith(b"PK\x03\x04") else data
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except OverflowError:

@@ -1,13 +1,18 @@
 """Writes an imported conversation as events, and says what its source could not supply."""
 
+import ast
 import dataclasses
 import json
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
 import orjson
 
+from backtrail.producers.importers.scores import GivenScore
 from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.model_outputs import describe_model_call
 from backtrail.producers.log.scores import checked_score
@@ -18,12 +23,13 @@ from backtrail.providers.reading import read_answer, read_prompt
 from backtrail.schemas.bodies import RAISED, RETURNED, Body, Gap, Observation, Outcome, Task, ToolAction
 from backtrail.schemas.events import EdgeKind, link
 from backtrail.schemas.keys import StreamKey, StreamKind
-from backtrail.schemas.loose_json import members, number, parse
+from backtrail.schemas.loose_json import parse
 from backtrail.schemas.wire.codec import SCHEMA_FILES
 
 # Raise this whenever the same source would give other events. A span that is sent again after an upgrade then gets a
 # writer of its own, and counts as a repeat. Under its old writer's id it would look like a forged chain.
 MAPPING_VERSION: Final = 3
+_MAX_PRINTED_CHARS: Final = 100_000
 UNSUPPLIED: Final = ("exact requests and responses", "which calls had side effects")
 
 
@@ -39,7 +45,8 @@ class Importable(NamedTuple):
     run_id: str
     format: str
     write: Callable[[Target], None]
-    reward: float | None = None
+    scores: Sequence[GivenScore] = ()
+    is_a_trace: bool = False  # so another file may hold more of its spans
 
 
 def content_id(value: Any) -> str:
@@ -55,6 +62,14 @@ def parsed(value: Any) -> Any:
     """Sources often hold JSON inside a string."""
     inner = parse(value.encode()) if isinstance(value, str) and value.startswith(("{", "[")) else None
     return value if inner is None else inner
+
+
+def printed_arguments(given: Any) -> Any:
+    """LangChain gives a tool's arguments as Python prints them. Those become JSON, and anything else stays."""
+    if isinstance(given, str) and given.startswith("{") and len(given) <= _MAX_PRINTED_CHARS:
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return orjson.dumps(ast.literal_eval(given)).decode()
+    return given
 
 
 class Transcript:
@@ -132,14 +147,26 @@ def chat_response(
     }
 
 
-def reward_in(*holders: Any) -> float | None:
-    """The number by which a source says how well its run did."""
-    rewards = (members(holder).get("reward") for holder in holders)
-    return number(*(float(reward) if isinstance(reward, bool) else reward for reward in rewards))
+def time_us_of(moment: Any) -> int:
+    """Of a time in ISO 8601, which is in UTC unless it says otherwise. 0 if it is none."""
+    try:
+        read = datetime.fromisoformat(moment)
+        return max(round(read.replace(tzinfo=read.tzinfo or UTC).timestamp() * 1e6), 0)
+    except (TypeError, ValueError, OverflowError):
+        return 0
 
 
-def write_reward(run_id: str, reward: float, target: Target) -> None:
-    """As a score, under a key and in bytes that a second import repeats."""
-    transcript = Transcript(target, StreamKey.of(target.tenant, StreamKind.SCORE, run_id, "reward").run_id, "")
-    transcript.emit(checked_score(run_id, "reward", reward, author="import"), {})
-    transcript.writer.close(0)
+def key_of_score(tenant: str, run_id: str, score: GivenScore) -> StreamKey:
+    """A second import of the same score has the same key."""
+    is_a_reward = (score.name, score.author) == ("reward", "import")
+    return StreamKey.of(tenant, StreamKind.SCORE, run_id, "reward" if is_a_reward else content_id(score)[:16])
+
+
+def write_given_score(run_id: str, score: GivenScore, target: Target) -> None:
+    """A score that its source does not date is dated by its import."""
+    time_us, label = score.time_us or time.time_ns() // 1000, target.redactor.label
+    transcript = Transcript(target, key_of_score(target.tenant, run_id, score).run_id, str(time_us))
+    body = checked_score(run_id, score.name, score.value, author=label(score.author))
+    values = {"comment": score.comment} if score.comment else {}
+    transcript.emit(dataclasses.replace(body, score=label(body.score)), values, time_us)
+    transcript.writer.close(time_us)

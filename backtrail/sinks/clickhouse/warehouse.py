@@ -19,6 +19,7 @@ from backtrail.errors import DiskError, InputError, MissingExtraError, ServiceEr
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
 from backtrail.sinks.clickhouse.replicas import Quorum, QuorumError, current_tables, on_server, replicated
+from backtrail.sinks.clickhouse.vetting import Catalogue, check_text, check_tree
 
 Row = dict[str, Any]
 
@@ -48,6 +49,13 @@ RATES: Final = """
     sum(live_tokens) / nullIf(replays, 0) AS replay_cost_tokens,
     round(avg(latency_ms), 3) AS replay_latency_ms
 """
+_VETTED: Final = {"max_execution_time": 30, "max_memory_usage": 2 * 1024**3, "max_result_bytes": 32 * 1024**2}
+# Otherwise a condition could be tried on another tenant's row first, and quote that row's value in an error.
+_AFTER_THE_TENANTS_FILTER: Final = {
+    "query_plan_filter_push_down": 0,
+    "query_plan_merge_filters": 0,
+    "enable_optimize_predicate_expression": 0,
+}
 _QUOTING: Final = "output_format_json_quote_64bit_integers"
 _JSON: Final = {_QUOTING: 0, "output_format_json_validate_utf8": 1}
 # Error codes that a retry can cure: too many parts or queries, memory, timeouts, read-only replicas, lost sessions.
@@ -254,9 +262,27 @@ class Warehouse:
     def query(self, sql: str, **parameters: Any) -> list[Row]:
         return self._query(sql, parameters, _JSON, users_sql=False)
 
-    def users_query(self, sql: str, tenant: str | None = None, *, max_seconds: int = 0) -> list[Row]:
+    def vetted_query(self, sql: str, tenant: str | None, *, limit: int, offset: int = 0) -> list[Row]:
+        """As `users_query`, for someone who is not trusted: the query can read only the views."""
+        asking = "SELECT formatQuerySingleLine({sql:String}) AS sql"  # which parses it whole, and runs none of it
+        sql = self._query(asking, {"sql": sql.strip().rstrip(";")}, _JSON, users_sql=True)[0]["sql"]
+        if not sql.lstrip("(").startswith(("SELECT ", "WITH ")):
+            raise InputError("the query may only be a SELECT; `SELECT * FROM runs LIMIT 1` shows a view's columns")
+        check_text(sql)
+        tree = self._query(f"SELECT explain FROM (EXPLAIN AST SELECT * FROM ({sql}))", {}, _JSON, users_sql=True)
+        tables = self.query("SELECT name, engine FROM system.tables WHERE database = {name:String}", name=self.database)
+        views = {row["name"] for row in tables if row["engine"] == "View" and not row["name"].startswith("_")}
+        databases = {"system", self.database, *(row["name"] for row in self.query("SELECT name FROM system.databases"))}
+        check_tree([row["explain"] for row in tree], Catalogue(views, {r["name"] for r in tables} - views, databases))
+        wanted = _VETTED | (_AFTER_THE_TENANTS_FILTER if tenant else {})
+        settings = {name: value for name, value in wanted.items() if name in self._client.server_settings}
+        return self.users_query(f"SELECT * FROM ({sql}) LIMIT {limit:d} OFFSET {offset:d}", tenant, limits=settings)
+
+    def users_query(
+        self, sql: str, tenant: str | None = None, *, max_seconds: int = 0, limits: Mapping[str, int] | None = None
+    ) -> list[Row]:
         """The user's SQL is wrapped as a subquery, which can only read."""
-        settings: dict[str, Any] = {**_JSON, "max_result_bytes": MAX_RESULT_BYTES}
+        settings: dict[str, Any] = {**_JSON, "max_result_bytes": MAX_RESULT_BYTES, **(limits or {})}
         settings |= {"max_execution_time": max_seconds} if max_seconds else {}
         if tenant and self._is_fixed("additional_table_filters"):
             if self.query("SELECT 1 FROM run_rows WHERE tenant != {tenant:String} LIMIT 1", tenant=tenant):

@@ -44,7 +44,7 @@ CREATE TABLE IF NOT EXISTS watched (evaluator TEXT PRIMARY KEY, next_row INTEGER
 CREATE TABLE IF NOT EXISTS audits (
     record_id TEXT, tenant TEXT, run_id TEXT, scope TEXT, findings TEXT, time_us INTEGER, PRIMARY KEY (record_id, tenant));
 """
-INDEX_VERSION: Final = 5  # an index of another version is made anew
+INDEX_VERSION: Final = 6  # an index of another version is made anew
 
 log = logging.getLogger("backtrail")
 
