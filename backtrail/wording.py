@@ -20,3 +20,7 @@ def duration(seconds: float) -> str:
 def plain_number(value: float) -> str:
     """With no exponent for a number of everyday size, and without the noise of binary fractions."""
     return f"{value:.15g}"
+
+
+def brief_number(value: float) -> str:
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"

@@ -45,6 +45,8 @@ class Model:
         slot = re.search(r"place at (\w+)", " ".join(said))[1]
         asked = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls") or ()}
         got = {asked[each["tool_call_id"]]: each["content"] for each in messages if each["role"] == "tool"}
+        if "Cancel" in prompt and member.endswith("0"):
+            return _calling("cancel_membership", member=member)
         if "waiver" in prompt and "check_waiver" not in got:
             return _calling("check_waiver", member=member)
         if "places" in prompt and "places_left" not in got:

@@ -255,7 +255,7 @@ def test_a_release_that_fails_more_is_said_to_be_doing_worse():
     with serving() as client:
         said = text_of(client.get(f"/releases/default/{newer}").text)
         assert "No earlier release" in client.get(f"/releases/default/{older}").text
-    assert f"It is doing worse than {older}" in said
+    assert f"It is doing worse than v1 {older}" in said
     assert "Failed 5% · 1 of 20 75% · 15 of 20 worse" in said
     assert "prompts/system" in said
 
@@ -284,7 +284,7 @@ def test_an_open_run_updates_as_it_goes_and_shows_only_raster_images():
         bt.tool(lambda: {"photo": PIXEL, "drawing": drawing}, name="camera")()
         eventually(lambda: client.get(f"/runs/default/{run.id}").status_code == 200)
         page.goto(f"{client.base_url}/runs/default/{run.id}")
-        expect(page.locator("img")).to_have_js_property("naturalWidth", 1)
+        expect(page.locator(".talk li", has_text="camera").first.locator("img")).to_have_js_property("naturalWidth", 1)
         page.locator(".tree > summary").first.click()
         bt.tool(lambda: "later", name="second")()
         expect(page.locator(".talk")).to_contain_text("later")

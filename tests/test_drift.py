@@ -140,3 +140,40 @@ def test_a_tool_that_each_session_called_once_is_missed_within_a_few_sessions_an
     assert len(sql(f"SELECT run_id FROM runs WHERE {change['where']}")) == 10
     assert "Runs that call check_waiver fell from 50% to 0%, over 10 runs." in cli("drift").out
     assert "no agent named 'nobody'" in cli("drift", "--agent", "nobody").err
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fault_is_found_though_every_release_that_has_it_is_small(seed):
+    traffic = Traffic(seed).add(300, "good", checks=0.25).add(20, "fine", checks=0.25)
+    for number in range(8):
+        traffic.add(12, f"bad{number}", checks=0)
+    change = traffic.drift().changes[0]
+    assert (change.name, change.status, change.runs > 70) == ("check", "ongoing", True)
+    assert "bad0" in change.when or change.release == "fine"
+    assert ("still in bad7" in change.when, "release =" in change.describe()["where"]) == (True, False)
+
+
+def test_many_small_releases_that_change_nothing_seldom_raise_anything():
+    def frequent(seed):
+        traffic = Traffic(seed)
+        for number in range(15):
+            traffic.add(20, f"r{number}")
+        return traffic.changes()
+
+    assert sum(bool(frequent(seed)) for seed in range(20)) <= 1
+
+
+def test_a_release_too_brief_to_clear_is_named_beside_the_one_that_shows_the_change():
+    def blamed(brief):
+        (change,) = (
+            Traffic()
+            .add(300, "v1", checks=0.25)
+            .add(brief, "brief", checks=0.25 * (brief > 10))
+            .add(250, "next", checks=0)
+            .drift()
+            .changes
+        )
+        return change.when.partition("UTC, ")[2]
+
+    assert blamed(10) == "with release next or just before it (brief had too few runs to tell)"
+    assert blamed(60) == "with release next"

@@ -279,3 +279,34 @@ def test_every_report_leads_from_a_change_to_the_two_conversations(model):
         assert faults_of(page) == []
         assert cli("erase", sql("SELECT argMin(run_id, started) AS id FROM runs")[0]["id"]).status == 0
         assert "place at" not in client.get(page.url).text
+
+
+@pytest.mark.parametrize(
+    ("source", "why"),
+    [
+        ('open("desk_rules.txt").read()', "desk_rules.txt was served as it was"),
+        ('__import__("os").environ["RULES"]', "that change of prompt was not tested"),
+    ],
+    ids=["file", "variable"],
+)
+def test_a_new_prompt_that_only_one_side_should_get_never_passes_untried(model, monkeypatch, source, why):
+    def set_rules(text):
+        Path("desk_rules.txt").write_text(text)
+        monkeypatch.setenv("RULES", text)
+
+    edit('"content": PROMPT', f'"content": {source}')
+    set_rules(EVENING[0])
+    record(2)
+    assert gate(*NOTE, "--samples", "2")["passed"]
+    set_rules(EVENING[1])
+    done = cli("gate", *GATE, *NOTE, "--samples", "2")
+    assert (done.status, why in done.out) == (3, True), done.out
+
+
+def test_an_evaluator_cannot_pass_an_expected_change_that_it_never_saw(model):
+    Path("checks.py").write_text("import backtrail\n@backtrail.evaluator\ndef fine(run): return True\n")
+    record(4)
+    edit("Book classes.", "Book classes. Cancel for the first member.")
+    edit("TOOLS = {", 'TOOLS = {"cancel_membership": backtrail.tool(lambda member: 1, name="cancel", effect=True), ')
+    done = cli("gate", *GATE, *NOTE, "--samples", "2", "--expect", "true", "--evaluator", "checks:fine")
+    assert (done.status, "stopped before it could be scored" in done.out) == (3, True), done.out

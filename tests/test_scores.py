@@ -167,8 +167,8 @@ def test_scores_at_the_ends_of_the_range_give_true_means_on_every_page():
                         backtrail.score(run.id, name, value, author=f"judge {author}")
     client = console()
     listed = client.get("/runs").text
-    means = {"huge 1.8e+308", "huge -1.8e+308", "mixed 1e+308", "tiny 4.94e-324", "plain 1.5"}
-    assert set(re.findall(r'class="tag">([^<]+)<', listed)) == means
+    spans = {"huge 1.8e+308", "huge -1.8e+308", "mixed 0 to 1.5e+308", "tiny 4.94e-324", "plain 1 to 2"}
+    assert set(re.findall(r'class="tag">([^<]+)<', listed)) == spans
     release = backtrail.Client().run(run.id).release
     pages = [client.get(path) for path in ("/", f"/releases/default/{release}", f"/runs/default/{run.id}")]
     assert [page.status_code for page in pages] == [200] * 3

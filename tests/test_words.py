@@ -44,7 +44,7 @@ def found_in(graph, terms):
         ("किताबें मेज़ पर", ["किताबें", "मेज़ पर"], ["किताब", "ताबें", "मेज पर", "क"]),
         ("தமிழ்நாடு", ["தமிழ்நாடு"], ["தமிழ்", "நாடு"]),
         ("שָׁלוֹם", ["שָׁלוֹם"], ["לוֹם"]),
-        ("Zoe\u0308 paid", ["ZOË"], ["zoe"]),
+        ("Zoe\u0308 paid", ["ZOË"], ["zo"]),
         ("Rück\u00aderstattung", ["rückerstattung"], ["erstattung"]),
         ("❤\ufe0fORD-5 ´ORD-6", ["ord-5", "ord-6"], []),
         ("订单ORD-7已发货", ["ord-7", "发货"], ["rd-7"]),
@@ -54,6 +54,11 @@ def found_in(graph, terms):
 def test_search_and_diagnosis_match_whole_words_in_any_script(text, whole, parts):
     assert found_in(run_saying(text), whole + parts) == whole
     assert [term for term in whole + parts if Needle(term).span_in(text)] == whole
+
+
+def test_only_a_search_takes_a_plain_letter_for_one_with_an_accent():
+    assert found_in(run_saying("Zoe\u0308 at the café"), ["zoe", "CAFE", "caf"]) == ["zoe", "CAFE"]
+    assert not Needle("zoe").span_in("Zoë")
 
 
 def test_a_match_is_placed_in_the_text_as_it_was_written():

@@ -265,7 +265,7 @@ class Tools:
         lines += [entry("not compared", f"{found.undescribed:,} runs from before the upgrade")] * bool(
             found.undescribed
         )
-        return page(lines, cursor)
+        return page(lines, cursor, notes=[since and "Only changes that began in that period are shown."])
 
     def sql(self, query: Annotated[str, Field(max_length=20_000)], limit: Limit = 100, cursor: Cursor = "") -> str:
         """Run one ClickHouse SELECT on the views, which hold metadata and no messages, arguments or results.

@@ -60,6 +60,8 @@ def drift(arguments: Namespace) -> int:
         say_json([change.describe() for change in found.changes])
     else:
         say_drift(found)
+        if since_s is not None:
+            say(styled("Only changes that began in that period are shown. An older one may still go on.", "dim"))
     return 0
 
 

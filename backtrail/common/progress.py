@@ -7,24 +7,27 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+_LOGGED_EVERY_S = 15
 
 
 @contextmanager
 def progress(what: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], object]]:
-    # In a log there is no redrawing, so a line comes only now and then.
-    delay_s, interval_s = (1, 0.1) if sys.stderr.isatty() else (15, 15)
-    shown_at_s, done, bar = time.monotonic() + delay_s, 0, None
+    is_a_log = not sys.stderr.isatty()  # where nothing can be redrawn, so a line comes only now and then
+    shown_at_s, done, bar = time.monotonic() + (_LOGGED_EVERY_S if is_a_log else 1), 0, None
 
     def advance(count: int) -> None:
-        nonlocal done, bar
+        nonlocal done, bar, shown_at_s
         done += count
         if bar is not None:
             bar.update(count)
+        elif time.monotonic() >= shown_at_s and is_a_log:
+            print(f"{what}: {done:,}{f' of {total:,}' if total else ''} {unit}", file=sys.stderr, flush=True)
+            shown_at_s = time.monotonic() + _LOGGED_EVERY_S
         elif time.monotonic() >= shown_at_s:
             from tqdm import tqdm  # it takes longer to load than most work does
 
             tqdm.monitor_interval = 0  # its thread would make forking unsafe
-            bar = tqdm(desc=what, unit=f" {unit}", total=total, initial=done, mininterval=interval_s, leave=False)
+            bar = tqdm(desc=what, unit=f" {unit}", total=total, initial=done, leave=False)
 
     try:
         yield advance

@@ -20,7 +20,7 @@ from backtrail.forensics.causes.exposure import names_a_fault
 from backtrail.forensics.reports import explain
 from backtrail.forensics.reports.replays import MAX_REPLAYS_READ
 from backtrail.forensics.scores import NOTE
-from backtrail.wording import counted, dollars, duration, plain_number
+from backtrail.wording import brief_number, counted, dollars, duration, plain_number
 
 T = TypeVar("T")
 
@@ -76,6 +76,7 @@ _templates.filters.update(
     duration=duration,
     number="{:,}".format,
     plain_number=plain_number,
+    brief_number=brief_number,
 )
 _templates.globals.update(
     style=Markup(_STYLE),

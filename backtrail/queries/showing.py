@@ -38,7 +38,8 @@ def _literal(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
-def where_showing(shown: str, agent: str, release: str, since: str) -> str:
+def where_showing(shown: str, agent: str, release: str | None, since: str) -> str:
     """For `--where` and for SQL on the `runs` view."""
-    tests = [f"agent = {_literal(agent)}", f"release = {_literal(release)}", f"started >= {_literal(since)}"]
+    of_release = [] if release is None else [f"release = {_literal(release)}"]
+    tests = [f"agent = {_literal(agent)}", *of_release, f"started >= {_literal(since)}"]
     return " AND ".join([*tests, _test_of(shown, _literal(shown.partition(":")[2]))] if shown else tests)

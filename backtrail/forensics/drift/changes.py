@@ -47,6 +47,8 @@ class Change:
     runs: int  # since then; an estimate if the runs were sampled
     status: Status
     rate: float  # of false discoveries, at which it would just be reported
+    or_earlier: Sequence[str] = ()  # the names of the releases just before, which had too few runs to clear them
+    latest_release: str = ""  # its name, if the change goes on in later releases
 
     @property
     def since(self) -> str:
@@ -61,7 +63,8 @@ class Change:
     @property
     def link(self) -> str:
         """The console's list of the runs that show it."""
-        asked = {"agent": self.agent, "of_release": f"{self.tenant}/{self.release}", "showing": self.shown_by}
+        asked = {"agent": self.agent, "showing": self.shown_by}
+        asked |= {"tenant": self.tenant} if self.latest_release else {"of_release": f"{self.tenant}/{self.release}"}
         asked["since"] = self.since if self.since_us else ""
         return "/runs?" + urlencode({name: value for name, value in asked.items() if value})
 
@@ -86,14 +89,20 @@ class Change:
     def when(self) -> str:
         release = " ".join(dict.fromkeys(filter(None, (self.release_name, self.release[:12]))))
         cause = f"with release {release}" if self.is_by_release else f"within release {release}"
-        return ", ".join(filter(None, (f"since {self.since[:16]} UTC", release and cause)))
+        if self.or_earlier:
+            others = ", ".join(self.or_earlier[:3]) + " and more" * bool(self.or_earlier[3:])
+            cause += f" or just before it ({others} had too few runs to tell)"
+        still = self.latest_release and f"and still in {self.latest_release}"
+        return ", ".join(filter(None, (f"since {self.since[:16]} UTC", release and cause, still)))
 
     def describe(self) -> dict[str, Any]:
         names = ("agent", "measure", "name", "before", "after", "release", "since", "runs", "tenant", "status")
         return {
             **{name: getattr(self, name) for name in names},
             "compared_with": "the release before" if self.is_by_release else "earlier runs",
-            "where": where_showing(self.shown_by, self.agent, self.release, self.since),
+            "where": where_showing(
+                self.shown_by, self.agent, None if self.latest_release else self.release, self.since
+            ),
         }
 
 
@@ -119,7 +128,13 @@ def _by_agent(sample: Sample) -> Iterator[tuple[AgentRuns, list[Comparison]]]:
 def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> Iterator[Change]:
     """Oldest first. A change is told once, though it may show in several comparisons."""
     latest: dict[tuple[str, str], tuple[Comparison, Change]] = {}
-    for each, rate in sorted(found, key=lambda pair: pair[0].after[0]):
+
+    def name_of(release: str) -> str:
+        return " ".join(
+            dict.fromkeys(filter(None, (agent.runs[agent.releases[release][0]]["release_name"], release[:12])))
+        )
+
+    for each, rate in sorted(found, key=lambda pair: (pair[0].after[0], not pair[0].is_pooled)):
         series, first = each.series, agent.runs[(agent.releases[each.release] if each.is_by_release else each.after)[0]]
         before, after = (series.figure(side, agent.weights) for side in (each.before, each.after))
         status: Status = "ongoing" if agent.goes_on(each) else "over"
@@ -130,6 +145,7 @@ def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> 
                     continue
             elif last.status != "recovery" and abs(after - last.before) < abs(last.after - last.before) / 2:
                 status = "recovery"
+        later = agent.successors(each.release) if status == "ongoing" else []
         change = Change(
             tenant=first["tenant"],
             agent=first["agent"],
@@ -145,6 +161,8 @@ def _changes_of(agent: AgentRuns, found: Sequence[tuple[Comparison, float]]) -> 
             runs=round(agent.weights[each.after].sum()),
             status=status,
             rate=rate,
+            or_earlier=list(map(name_of, agent.not_cleared(each))),
+            latest_release=name_of(later[-1]) if later else "",
         )
         latest[series.measure, series.name] = each, change
         yield change

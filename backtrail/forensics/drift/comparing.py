@@ -1,6 +1,7 @@
 """Compares one agent's runs: each release with those before it, and a release's recent runs with its earlier ones."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby, takewhile
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ _MAX_BASELINE: Final = 2000
 _SHORTEST_STRETCH: Final = 15  # runs
 _MISSED_TO_HAVE_STOPPED: Final = 10  # runs
 _CLEAR_TURN: Final = 0.002  # the chance below which a release counts as two stretches
+_SMALL_RELEASE: Final = 100  # sessions
+_CLEARING_ODDS: Final = 20  # by which a release's runs must favour the old behaviour, to clear it
 _ENOUGH_TO_END_A_CHANGE: Final = 8  # runs
 
 
@@ -26,6 +29,15 @@ class Comparison(NamedTuple):
     after: Integers
     chance: float
     is_by_release: bool
+    is_pooled: bool = False  # `after` has the runs of several small releases, of which `release` is the first
+
+
+def _parting(series: Series, runs: Integers) -> np.ndarray:
+    """For each place between two runs, how well it parts them into an earlier and a later kind."""
+    values = series.values[runs]
+    ranks = values if series.kind == "share" else np.searchsorted(np.sort(values), values).astype(float)
+    counts = np.arange(1, len(runs))
+    return np.cumsum(ranks - ranks.mean())[:-1] ** 2 / (counts * (len(runs) - counts))
 
 
 class AgentRuns:
@@ -87,10 +99,7 @@ class AgentRuns:
 
     def _turning_point(self, series: Series, runs: Integers) -> int:
         """Where the runs part best into an earlier and a later kind."""
-        values = series.values[runs]
-        ranks = values if series.kind == "share" else np.searchsorted(np.sort(values), values).astype(float)
-        counts = np.arange(1, len(runs))
-        parting = np.cumsum(ranks - ranks.mean())[:-1] ** 2 / (counts * (len(runs) - counts))
+        parting = _parting(series, runs)
         return int(np.argmax(parting[LEAST_SESSIONS - 1 : 1 - LEAST_SESSIONS])) + LEAST_SESSIONS
 
     def _over_time(self, series: Series, release: str, runs: Integers) -> Comparison | None:
@@ -112,6 +121,46 @@ class AgentRuns:
             cut = turn if is_as_clear and series.matters(*figures) else cut
         return Comparison(series, release, runs[:cut], runs[cut:], chance, is_by_release=False)
 
+    def _streaks(self) -> list[list[str]]:
+        """Of small releases, one after another. A team that deploys often has no others."""
+        groups = groupby(self.releases, lambda release: self.count_sessions(self.releases[release]) < _SMALL_RELEASE)
+        return [streak for is_small, group in groups if is_small and len(streak := list(group)) > 1]
+
+    def _pooled(self, series: Series, streak: Sequence[str], baseline: Integers) -> Comparison | None:
+        """The streak is parted at the release where that fits best, and the chance allows for the choice."""
+        parts = [runs[~np.isnan(series.values[runs])] for runs in (baseline, *map(self.releases.__getitem__, streak))]
+        runs, starts = np.concatenate(parts), np.cumsum(list(map(len, parts)))
+        cuts = {int(cut): at for at, cut in enumerate(starts[:-1]) if 0 < cut < starts[at + 1]}
+        if not cuts:
+            return None
+        parting = _parting(series, runs)
+        cut = max(cuts, key=lambda cut: parting[cut - 1])
+        before, after = np.sort(runs[:cut]), np.sort(runs[cut:])
+        if cuts[cut] == len(streak) - 1 or (chance := self._chance(series, before, after, is_by_release=True)) is None:
+            return None
+        return Comparison(series, streak[cuts[cut]], before, after, min(chance * len(cuts), 1.0), True, is_pooled=True)
+
+    def not_cleared(self, found: Comparison) -> list[str]:
+        """The releases just before the one that shows a change, whose few runs could as well have had it."""
+        series, names = found.series, list(self.releases)
+        middle = np.mean([series.figure(side, self.weights) for side in (found.before, found.after)])
+        has_it = series.values > (0 if series.kind == "share" else middle)
+        old, new = ((has_it[side].sum() + 0.5) / (len(side) + 1) for side in (found.before, found.after))
+
+        def is_in_doubt(release: str) -> bool:
+            own = has_it[self.releases[release][~np.isnan(series.values[self.releases[release]])]]
+            odds = own.sum() * np.log(old / new) + (~own).sum() * np.log((1 - old) / (1 - new))
+            return bool(odds < np.log(_CLEARING_ODDS)) and len(own) < len(found.before) / 2
+
+        return (
+            list(takewhile(is_in_doubt, reversed(names[1 : names.index(found.release)]))) if found.is_by_release else []
+        )
+
+    def successors(self, release: str) -> list[str]:
+        """The later releases, if this one has stopped."""
+        names = list(self.releases)
+        return [] if self._is_running(release) else names[names.index(release) + 1 :]
+
     def _stretches(self, series: Series, release: str) -> list[Integers]:
         """The release's runs to which the series applies: in two parts if it changed while it ran, and else in one."""
         runs = self.releases[release][~np.isnan(series.values[self.releases[release]])]
@@ -122,6 +171,7 @@ class AgentRuns:
         """A release's first stretch is compared with the last stretch before it, so it is not blamed for what came
         earlier or later."""
         baselines = {release: self.baseline_of(release) for release in self.releases}
+        streaks = self._streaks()
         for series in all_series:
             is_current = ~np.isnan(series.values)
             for release, own in self.releases.items():
@@ -134,6 +184,9 @@ class AgentRuns:
                 is_new = self.runs[own[0]]["started_us"] >= since_us
                 if is_new and (chance := self._chance(series, before, after, is_by_release=True)) is not None:
                     yield Comparison(series, release, before, after, chance, is_by_release=True)
+            for streak in streaks:
+                if found := self._pooled(series, streak, baselines[streak[0]][is_current[baselines[streak[0]]]]):
+                    yield found
 
     def goes_on(self, found: Comparison) -> bool:
         """While its release runs, that release's latest runs decide. After that, any later stretch that is as it used to
@@ -145,6 +198,11 @@ class AgentRuns:
             now = series.figure(runs, self.weights)
             return abs(now - after) < abs(now - before)
 
+        if found.is_pooled:
+            since = np.arange(found.after[0], len(self.runs))
+            return is_still_so(
+                since[~np.isnan(series.values[since])][-max(len(found.after) // 4, 4 * _SHORTEST_STRETCH) :]
+            )
         own = self._stretches(series, found.release)[-1]
         latest = own[own >= found.after[0]][-max(len(own) // 4, 2 * _SHORTEST_STRETCH) :]
         if self._is_running(found.release):

@@ -65,6 +65,8 @@ class Study:
     reused: int = 0  # answers that a stopped gate had paid for
     is_capped: bool = False
     oddities: tuple[int, int] = (0, 0)  # as `Summing.oddities` gives them
+    shares_a_new_prompt: bool = False  # likewise
+    has_a_named_control: bool = False  # which may rightly be a later release than the recorded one
     assumptions: Sequence[str] = ()
     options: Sequence[str] = ()
 
@@ -74,7 +76,8 @@ class Study:
 
     @property
     def is_unsettled(self) -> bool:
-        return self.is_capped or any(each.trouble for each in self.scores)
+        has_no_control = self.shares_a_new_prompt and not self.has_a_named_control
+        return self.is_capped or has_no_control or any(each.trouble for each in self.scores)
 
     @property
     def is_odd(self) -> bool:
@@ -86,6 +89,7 @@ class Study:
         for each in self.scores:
             figures = ("" if mean is None else f"{mean:.3g}" for mean in (each.control, each.candidate))
             interval = f" (a change of {each.interval[0]:+.2g} to {each.interval[1]:+.2g})" if each.interval else ""
+            interval += f", over {each.sessions} of {self.sessions}" if each.sessions < (self.sessions or 0) else ""
             rows.append((each.name, next(figures), next(figures), f"{each.verdict}{interval}"))
         rows += [
             (f"calls {each.tool}", f"{each.control:.0%}", f"{each.candidate:.0%}", "less often") for each in self.shifts
@@ -102,6 +106,12 @@ class Study:
     def notes(self) -> Iterator[tuple[str, str]]:
         """Each with its label."""
         yield from (("unscored", f"{each.name}: {each.trouble}") for each in self.scores if each.trouble)
+        if self.shares_a_new_prompt:
+            yield (
+                "caution",
+                "both sides gave the model the same instructions, which are not the recorded ones, so that change of prompt "
+                "was not tested. Give a --control that has the old prompt in its code or in a file of its own",
+            )
         if self.is_odd:
             rare = f"in {counted(self.oddities[1], 'session')} the candidate now and then did what unchanged code never did"
             yield "caution", f"{rare}, and in {self.oddities[0]} it was the other way round. That may be chance"

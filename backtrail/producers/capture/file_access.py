@@ -160,7 +160,7 @@ def _restore(access: Access, recorded: Mapping[str, Any], replay: Replaying) -> 
         if content is not None:
             is_comparable = b"[REDACTED:" not in content and is_the_disks
             if is_comparable and not is_as_it_was:
-                replay.served_as_it_was(access.path, still_exists=bool(now))
+                replay.served_as_it_was(access.path, content, still_exists=bool(now))
             replay.scratch_copy(access.path, content)
         elif "stamp" in recorded:
             if now != recorded["stamp"]:

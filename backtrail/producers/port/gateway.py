@@ -329,7 +329,7 @@ class Replaying(Protocol):
     def tool_declared(self, name: str, version: Callable[[], str]) -> None:
         """The code has declared this tool, so the replay can tell that its version changed even if it is never called."""
 
-    def served_as_it_was(self, path: str, *, still_exists: bool) -> None:
+    def served_as_it_was(self, path: str, content: bytes, *, still_exists: bool) -> None:
         """The code got this file from the recording, and on disk it is now otherwise."""
 
     def served_as_absent(self, path: str) -> None:

@@ -33,6 +33,7 @@ from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.effects import effect_of
 from backtrail.replay.matching.needs import needs_of
 from backtrail.replay.matching.printing import printed_otherwise
+from backtrail.replay.matching.prompt_files import is_a_prompt
 from backtrail.replay.matching.relocation import Relocation
 from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import MODEL, Blocked, Divergence, Observed, Plan, Reason, Why
@@ -170,9 +171,10 @@ class ReplayState:
     def cannot_compare(self, what: str) -> None:
         self.note_reason(Why.EFFECT_NOT_COMPARED, f"{what} was not compared")
 
-    def served_as_it_was(self, path: str, *, still_exists: bool) -> None:
+    def served_as_it_was(self, path: str, content: bytes, *, still_exists: bool) -> None:
         what = f"{portable(path)} was served as it was; on disk it is now {'different' if still_exists else 'absent'}"
-        self._note_moved_on(what, may_be_the_releases=still_exists and looks_like_settings(path))
+        may_be_the_releases = still_exists and (looks_like_settings(path) or is_a_prompt(self.graph, path, content))
+        self._note_moved_on(what, may_be_the_releases=may_be_the_releases)
 
     def _note_moved_on(self, what: str, *, may_be_the_releases: bool) -> None:
         self.note_reason(Why.FILE_MOVED_ON, what)

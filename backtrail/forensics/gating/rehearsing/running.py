@@ -102,7 +102,7 @@ class _Drawing:
         if self._relay.is_capped or self._relay.is_stopping:
             return None
         return self._taker.of_a_rehearsal(
-            self._director.rehearse(side, script, number), is_a_control=side.name == "control"
+            self._director.rehearse(side, script, number), is_a_control=side is not self._sides[0]
         )
 
     def _takes(self, cases: Sequence[Case], size: int) -> Iterator[tuple[Case, Side, int, Take]]:
@@ -179,6 +179,8 @@ def _summed_up(
     options += [f"--samples {max(2 * asked.samples, 8)}"] * (oddities[1] > oddities[0] and not has_failed)
     study = Study(
         oddities=oddities,
+        shares_a_new_prompt=summing.shares_a_new_prompt(),
+        has_a_named_control=bool(asked.controls),
         sessions=len(scripts.each) if scripts.are_whole_sessions else None,
         noise=summing.noise(),
         scores=scores,

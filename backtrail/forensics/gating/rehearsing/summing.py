@@ -118,12 +118,37 @@ class Summing:
             (result.value, take) for take in takes if (result := take.scores.get(name)) and result.value is not None
         ]
 
+    def shares_a_new_prompt(self) -> bool:
+        """Whether, in most sessions, both sides gave the model the same instructions, and never the recorded ones."""
+        told = [
+            (
+                {take.instructions for take in case.control},
+                {take.instructions for take in case.candidate},
+                case.recording,
+            )
+            for case in self._trial.cases
+        ]
+        shared = [bool(old & new - {0}) and recording.instructions not in old for old, new, recording in told]
+        return 2 * sum(shared) > len(shared)
+
+    def _stopped_unscored(self) -> str:
+        """An evaluator reads only whole sessions, and a change is just where the candidate is likely to stop."""
+        changed = self._changed()
+        stops = [
+            fmean(not t.is_whole for t in case.candidate) - fmean(not t.is_whole for t in self._unchanged(case))
+            for case in changed
+        ]
+        if sum(stops) <= _MAX_UNSCORED_SHARE * len(changed):
+            return ""
+        self._advise(option for case in changed for take in case.candidate for option in take.options)
+        return f"in {sum(share > 0 for share in stops)} of the {len(changed)} that changed, the candidate stopped before it could be scored"
+
     def _trouble_with(self, name: str) -> str:
         takes = (take for case in self._trial.cases for take in (*case.candidate, *self._unchanged(case)))
         results = [take.scores[name] for take in takes if name in take.scores]
         failed = [each for each in results if each.unscored not in ("", Unscored.NOT_APPLICABLE, Unscored.UNCLEAR)]
         if len(failed) <= _MAX_UNSCORED_SHARE * len(results):
-            return ""
+            return self._stopped_unscored()
         return (
             f"{len(failed)} of {len(results)} got no score: {IN_WORDS[failed[0].unscored]} ({failed[0].comment[:200]})"
         )

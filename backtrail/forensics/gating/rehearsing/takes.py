@@ -39,6 +39,7 @@ Said = tuple[str, str]  # a role, and what it said or did
 class Take:
     turns: Sequence[Conduct] = ()  # as far as it came
     conversations: Sequence[Sequence[Said]] = ()  # a turn each
+    instructions: int = 0  # a hash of those that its first turn gave a model
     outcomes: Sequence[bytes] = ()  # those that count, normalised
     is_whole: bool = False
     is_blocked: bool = False
@@ -117,6 +118,7 @@ class Taker:
         answered = [call.body for call in calls if call.body.status < 400]
         take = Take(
             turns=turns,
+            instructions=hash(views[0].instructions) if views and views[0].instructions else 0,
             conversations=list(map(_said_in, views)),
             outcomes=[]
             if self._ignores_outcome
