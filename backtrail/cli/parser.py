@@ -22,7 +22,7 @@ _KEY = {
 }
 _LISTEN = {"metavar": "[HOST:]PORT", "help": "serve /metrics, /healthz and /readyz here"}
 _BY_JOB = {
-    "Record": "demo record import",
+    "Record": "demo record sidecar import",
     "Find a run": "runs search show score serve mcp",
     "Investigate": "why diagnose impact diff verify export",
     "Learn of a fault early": "drift evaluate watch",
@@ -414,6 +414,13 @@ def _querying(commands: _Commands) -> None:
     )
     commands.add("report", "querying:report", "show how complete and replayable the runs are")(
         "--days", metavar="N", type=_count, help="only the last N days"
+    )
+    flag = commands.add("sidecar", "serving:sidecar", "record the runs of the Node.js services on this machine")
+    flag(
+        "--listen",
+        metavar="ADDRESS",
+        default="127.0.0.1:4319",
+        help="[HOST]:PORT on loopback, or a socket's path; default: 127.0.0.1:4319",
     )
     commands.add("mcp", "serving:mcp", "serve the evidence to a coding assistant, on standard input and output")
     flag = commands.add("serve", "serving:serve", "serve the web console, and take OpenTelemetry traces")

@@ -1,14 +1,15 @@
 """`record`."""
 
+import os
 import shlex
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from backtrail.cli.terminal import printable, say_json
 from backtrail.errors import BacktrailError, InputError
-from backtrail.producers.recording.launching import record_command
+from backtrail.producers.recording.launching import RecordedCommand, record_command
 from backtrail.schemas.keys import StreamKey, is_name
 
 
@@ -65,6 +66,17 @@ def _say_whether_it_replays(
     print("\n".join(f"backtrail: {printable(line)}" for line in lines), file=sys.stderr)
 
 
+def _launcher_for(command: Sequence[str]) -> Callable[..., RecordedCommand]:
+    program = os.path.basename(command[0])
+    if program in ("npm", "npx", "pnpm", "yarn", "tsx", "ts-node", "bun", "deno"):
+        raise InputError(f"{program} cannot be recorded; give the command for Node.js itself, such as `node agent.ts`")
+    if program not in ("node", "nodejs"):
+        return record_command
+    from backtrail.producers.node.launching import record_node  # which a Python program need not wait for
+
+    return record_node
+
+
 def record(arguments: Namespace) -> int:
     """Exits as the program did, and keeps out of its standard output."""
     if not arguments.command:
@@ -72,7 +84,7 @@ def record(arguments: Namespace) -> int:
     options = {"release": arguments.release, "tenant": checked_tenant(arguments.tenant), "tier": arguments.tier}
     options |= {"subjects": arguments.subject, "session": arguments.session, "labels": _labels_in(arguments.label)}
     started_s = time.monotonic()
-    begun, status, obstacles = record_command(arguments.command, options, to_stderr=arguments.json)
+    begun, status, obstacles = _launcher_for(arguments.command)(arguments.command, options, to_stderr=arguments.json)
     if begun is None:
         raise InputError(
             "nothing was recorded: the command must start a Python in which Backtrail is installed, without -I, -E or -S"

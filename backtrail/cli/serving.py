@@ -1,5 +1,6 @@
-"""`serve` and `mcp`."""
+"""`serve`, `mcp` and `sidecar`."""
 
+import threading
 from argparse import Namespace
 from functools import partial
 
@@ -30,4 +31,15 @@ def mcp(arguments: Namespace) -> int:
     except ImportError:
         raise MissingExtraError("mcp", "the MCP server") from None
     serve_on_standard_streams(open_deployment())
+    return 0
+
+
+def sidecar(arguments: Namespace) -> int:
+    from backtrail.operations.services import stop_on_signals
+    from backtrail.producers.node.sidecar import run_sidecar
+    from backtrail.settings import load_settings
+
+    log_as_a_service()
+    stop_on_signals(stop := threading.Event())
+    run_sidecar(load_settings(), arguments.listen, stop, partial(print, flush=True))
     return 0

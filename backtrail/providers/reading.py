@@ -35,6 +35,11 @@ def recognise(method: str, url: str, body: bytes | None) -> Api | None:
     return _first_that_fits(method, url, body, "routes")
 
 
+def model_routes() -> list[tuple[str, Sequence[str]]]:
+    """For a client in another language: the pattern of each route's path, and the members that its body has."""
+    return [(route.path.pattern, route.body_has) for provider in providers() for route in provider.routes]
+
+
 def billed_as(method: str, url: str, body: bytes | None) -> str:
     """For a request that costs money and is no model call, such as speech or a batch, the name of its kind."""
     api = _first_that_fits(method, url, body, "billed_routes")

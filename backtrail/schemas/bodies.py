@@ -44,6 +44,8 @@ CIRCUMSTANCES: Final = "circumstances"  # a payload of a `ToolAction`, which onl
 REDACTION_V2: Final = "redaction.v2"  # secrets were found by today's rules, and not by those of `rules_v1`
 RELEASE_V2: Final = "release.v2"  # the release covers prompt files and namespace packages
 CAPTURE_V2: Final = "capture.v2"  # calls have their circumstances, and today's rules said which calls are steps
+NODE: Final = "node"  # the run is a Node.js program's
+NODE_FINDS_TOOLS: Final = "node.tools"  # and its tools were found, as under `record`
 
 ALIAS: Final = "alias:"  # marks an identity that is only a name, and may since have come to mean something else
 

@@ -41,7 +41,9 @@ def headline(gate: Gate) -> str:
     skipped = f" But the candidate calls {tools} less often; an --evaluator can say if that matters." * bool(
         tools and counts["passed"]
     )
-    untried = " But both sides had a prompt that the recordings did not, so it was not tested." * study.shares_a_new_prompt
+    untried = (
+        " But both sides had a prompt that the recordings did not, so it was not tested." * study.shares_a_new_prompt
+    )
     sessions = f" in {counted(study.sessions, 'session')}" if study.sessions else ""
     verdict = "passes" if counts["passed"] else "cannot tell" if gate.study and gate.exit_status == 3 else "fails"
     return (

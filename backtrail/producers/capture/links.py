@@ -93,6 +93,10 @@ class Links:
         # A service that only sends OTLP stores each trace as one run, so each call begins a trace of its own.
         return headers if is_traced else [*headers, ("traceparent", f"00-{os.urandom(16).hex()}-{link}-01")]
 
+    def expect(self, link: str) -> None:
+        """Another process, such as that of Node.js, has put this link into the next request."""
+        self._unsent = {link: [link]}
+
     def sent_with(self, request: HttpRequest) -> Sequence[str]:
         """The ids to record with a request. A link that the agent merely forwards is not its own."""
         nearest = callers_in(request.headers)[:1] if self._unsent else []

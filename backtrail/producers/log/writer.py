@@ -97,6 +97,8 @@ def json_content(name: str, value: object, tier: int = 1) -> Content:
 class Writer:
     """Thread-safe. An event that cannot be written is counted, and the count is written once that is possible."""
 
+    now_us: int | None = None  # set where the events happen in another process, which has its own clock
+
     def __init__(
         self,
         key: StreamKey,
@@ -289,7 +291,7 @@ class Writer:
             "writer": self.id,
             "seq": self.seq,
             "prev": self._prev,
-            "time_us": time_ns() // 1000 if time_us is None else time_us,
+            "time_us": (self.now_us or time_ns() // 1000) if time_us is None else time_us,
             "lane": place.lane,
             "branch": place.branch,
             "parent": place.parent,

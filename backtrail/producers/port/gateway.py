@@ -144,6 +144,7 @@ class Live(ABC):
 
     event = ""  # the id of the event that ended the call
     precondition = postcondition = ""
+    latency_us: int | None = None  # the caller sets this if the call was made in another process
     awaited = False  # a plain function returned a coroutine
     inner: Scope | None = None  # the scope in which to make the call
     double: Callable[..., Any] | None = None  # what a replay runs in place of the tool

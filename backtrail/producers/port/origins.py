@@ -33,8 +33,14 @@ def _within_the_application(launcher: FrameType, innermost: FrameType) -> FrameT
     return frames[packages.index(packages[-1])] if is_an_application else launcher
 
 
+# Set where the user's code runs in another process, such as that of Node.js.
+carried_site: ContextVar[str | None] = ContextVar("backtrail.site", default=None)
+
+
 def call_site() -> str:
     """The innermost line of the user's code on the stack."""
+    if (carried := carried_site.get()) is not None:
+        return carried
     innermost = sys._getframe(2)
     frame: FrameType | None = innermost
     while frame:

@@ -99,7 +99,7 @@ class RecordedCall(Live):
         self._started_ns = monotonic_ns()
 
     def _latency_us(self) -> int:
-        return (monotonic_ns() - self._started_ns) // 1000
+        return (monotonic_ns() - self._started_ns) // 1000 if self.latency_us is None else self.latency_us
 
     def _finish(self, ending: str, state: str, contents: Sequence[Content]) -> None:
         call, label, lease = self._call, self._recording.redactor.label, self._scope.lease

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
@@ -69,6 +70,11 @@ class Recorder:
             self._environment_seen = process.environment_changes
             self._redactor.read_environment(os.environ)
         return self._redactor
+
+    def also_hide(self, variables: Mapping[str, str]) -> None:
+        """The secrets among another process's variables."""
+        with self._mutex:
+            self._redactor.read_environment(variables)
 
     def append(self, key: bytes, value: bytes, sync: bool = False) -> None:
         try:

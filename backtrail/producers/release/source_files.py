@@ -22,7 +22,7 @@ _NAMED_TEXT: Final = re.compile(r"""\b(\w++)["']?\s*(?::\s*\w+\s*)?[:=]\s*[rb]?(
 _TEXT: Final = re.compile(r"""(?s)(?:#[^\n]*|"{3}.*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')""")
 
 
-def _code_without_secrets(source: bytes, redactor: Redactor) -> bytes:
+def code_without_secrets(source: bytes, redactor: Redactor) -> bytes:
     """Only strings and comments are touched, so that what is left still compiles."""
 
     def hide_value(found: re.Match[str]) -> str:
@@ -71,7 +71,7 @@ class SourceCopier:
         if content is None:
             return b""
         kept = (
-            _code_without_secrets(content, self._redactor) if path.suffix == ".py" else self._clean(str(path), content)
+            code_without_secrets(content, self._redactor) if path.suffix == ".py" else self._clean(str(path), content)
         )
         if kept is not None:
             self._room -= len(kept)

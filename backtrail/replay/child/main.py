@@ -45,6 +45,8 @@ from backtrail.schemas.wire.bundle import unpack
 
 
 class Child:
+    session_type = Session
+
     def __init__(self, folder: Path, *, will_fork: bool = False) -> None:
         admit_the_witness()
         plan = self._enter(folder, will_fork=will_fork)
@@ -69,7 +71,7 @@ class Child:
         gateway.queued_work.install()
         gateway.witness.install()
 
-    def _enter(self, folder: Path, *, will_fork: bool = False) -> Plan:
+    def _enter(self, folder: Path, *, will_fork: bool = False, starts_a_program: bool = False) -> Plan:
         """Confine this process, and make it the replay that the folder describes."""
         self.folder, self._pid, self._reporting = folder, os.getpid(), threading.RLock()
         end_with_parent()
@@ -87,13 +89,13 @@ class Child:
             barred = confine(
                 [*self._writable, *devices_for(terminal=needs.terminal, own=own)],
                 network=bool(plan.live),
-                programs=plan.allow_exec,
+                programs=plan.allow_exec or starts_a_program,
                 forks=will_fork or needs.workers,
                 loopback=LOOPBACK in own,
             )
         (folder / "out" / "sandbox").write_text("\n".join(barred))
         stage = Stage(folder, plan, plan.rehearsal, graph) if plan.rehearsal and not will_fork else None
-        self.session = Session(graph, plan, self.leave, stage)
+        self.session = self.session_type(graph, plan, self.leave, stage)
         self.session.gateway.has_own_loopback = self.session.gateway.observed.has_own_network = LOOPBACK in own
         self.session.gateway.witness.seen.own_folders = devices_for(terminal=False, own=own)
         self.session.gateway.outsiders.keyboard = keyboard
@@ -118,7 +120,7 @@ class Child:
                 return False
             stage.end_the_turn(self.session.finish().model_copy(update={"openings": Openings()}), earlier.last_words)
             plan = earlier.plan.model_copy(update={"function": stage.rehearsal.functions[stage.turn]})
-            self.session = Session(stage.graphs[stage.turn], plan, self.leave, stage)
+            self.session = self.session_type(stage.graphs[stage.turn], plan, self.leave, stage)
         self.session.gateway.is_cut_off = earlier.is_cut_off
         self._take_over_from(earlier)
         make_default(self.session.scope)

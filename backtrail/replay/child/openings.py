@@ -52,14 +52,18 @@ def _is_finding_modules() -> bool:
     return False
 
 
+def tell_the_kernels_witness_to_begin() -> None:
+    with suppress(OSError):
+        os.close(os.open(WITNESS_BEGINS, os.O_RDONLY))
+
+
 class PythonWitness:
     def __init__(self) -> None:
         self.seen = Openings()
 
     def install(self) -> None:
         """From here on, what is opened counts for both witnesses."""
-        with suppress(OSError):
-            os.close(os.open(WITNESS_BEGINS, os.O_RDONLY))
+        tell_the_kernels_witness_to_begin()
         sys.addaudithook(self._hook)
         variables: Any = type(os.environ)
         variables.__getitem__ = self._reading_a_variable(variables.__getitem__)

@@ -20,18 +20,20 @@ from backtrail.errors import BacktrailError
 from backtrail.evidence.verification import Verification
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.own_servers import is_on_loopback
+from backtrail.producers.node.protocol import package_file
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.replay.host.released import stored_source
 from backtrail.replay.host.witness import Sightings
 from backtrail.replay.matching.needs import needs_of
 from backtrail.replay.plan import STANDARD_INPUT, Observed, Plan, Reason, Why
-from backtrail.schemas.bodies import CAPTURE_V2
+from backtrail.schemas.bodies import CAPTURE_V2, NODE
 from backtrail.schemas.loose_json import members, parse
 
 Hashes = Callable[[], Mapping[str, str]]  # gives the SHA-256 of files, by their names
 
 _BYTECODE: Final = re.compile(r"/__pycache__/([^/.]+)\.[^/]+\.pyc$")
 _OF_AN_INSTALLATION: Final = ("lib", "lib64", "bin", "share", "ssl", "etc", "conda-meta", "pyvenv.cfg")
+_OF_NODE: Final = re.compile(r"/node_modules/|/package\.json$")  # installed packages, and what says how to load a file
 _MAX_NAMED: Final = 5  # files in one reason
 _INSTALLING_S: Final = 5  # for which an installer may go on writing after a package's list of files
 _MAX_HASHED: Final = 5000  # files of one replay
@@ -146,6 +148,8 @@ def account_for_reads(
     read = {_source_of(path) for path in opened - {STANDARD_INPUT} if is_the_worlds(path)} - openings.accounted_for
     read = {path for path in read if not _is_a_probe(path)}
     task = verified.graph.task
+    if task and NODE in task.body.captured:
+        read = {path for path in read if not (_OF_NODE.search(path) or path.startswith(f"{package_file('')}/"))}
     is_an_application = task is not None and task.body.entry == "command" and CAPTURE_V2 in task.body.captured
     keys = set(filter(rules.may_hold_a_librarys_keys if is_an_application else rules.holds_keys, read))
     release, unaccounted = _Release(observed, verified, stored_hashes), set()

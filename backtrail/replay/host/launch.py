@@ -20,6 +20,7 @@ from backtrail.producers.recording.launching import bootstrap_environment, exit_
 from backtrail.replay.child import sandbox
 from backtrail.replay.host.accounting import Hashes, account_for_reads
 from backtrail.replay.host.forks import ForkServers
+from backtrail.replay.host.preparation import runs_node
 from backtrail.replay.host.processes import end_group, prepare_folder, start, too_slow
 from backtrail.replay.host.variables import variables_for
 from backtrail.replay.host.witness import KernelWitness, Sightings
@@ -29,6 +30,8 @@ from backtrail.replay.plan import Blocked, Observed, Plan
 
 
 def _command(plan: Plan, folder: Path, needs: Needs) -> list[str]:
+    if runs_node(plan):
+        return [sys.executable, "-P", "-m", "backtrail.replay.child.node", str(folder)]
     python = plan.release.python if plan.release else sys.executable
     allowed = {"writable": [str(folder / "out"), *plan.allow_write], "network": bool(plan.live)}
     confinement = json.dumps(allowed | needs._replace(loopback=needs.loopback and not plan.live)._asdict())
@@ -61,7 +64,7 @@ def observe(
     """
     variables = variables_for(verified, plan)
     needs = needs_of(verified.graph)
-    server = servers.server_for(verified, plan, variables) if servers and not any(needs) else None
+    server = servers.server_for(verified, plan, variables) if servers and not (any(needs) or runs_node(plan)) else None
     # A worker that has just been killed may still finish making a file there.
     parent = server.forks_folder if server else None
     with tempfile.TemporaryDirectory(prefix="backtrail-replay-", dir=parent, ignore_cleanup_errors=True) as name:
@@ -93,7 +96,7 @@ def _is_piped(plan: Plan) -> bool:
 
 
 def _run_process(folder: Path, plan: Plan, variables: dict[str, str], needs: Needs) -> tuple[int, Sightings | None]:
-    if plan.command:
+    if plan.command and not runs_node(plan):
         variables = variables | bootstrap_environment("backtrail.replay.child.main", folder, variables)
     with KernelWitness() as witness:
         stdin = None if _is_piped(plan) else subprocess.DEVNULL

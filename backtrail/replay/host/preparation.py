@@ -7,8 +7,9 @@ from pathlib import Path
 from backtrail.errors import InputError
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step
+from backtrail.producers.node.protocol import check_the_version, is_node, names_a_script
 from backtrail.replay.plan import MODEL, Plan
-from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, OBSERVED, ToolAction
+from backtrail.schemas.bodies import BOUNDARY_ROLES, DECLARED, NODE, OBSERVED, Task, ToolAction
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import Settings
 
@@ -29,7 +30,26 @@ def completed(plan: Plan, settings: Settings, record: StreamKey) -> Plan:
     )
 
 
+def runs_node(plan: Plan) -> bool:
+    return is_node(plan.command) or names_a_script(plan.function)
+
+
+def _check_the_language(plan: Plan, task: Task) -> None:
+    if runs_node(plan) != (NODE in task.captured):
+        raise InputError(
+            "this run is a Node.js program's, so give `-- node agent.ts`, or `--agent FILE.ts:FUNCTION`"
+            if NODE in task.captured
+            else "this run is a Python program's, so Node.js cannot replay it"
+        )
+    if runs_node(plan):
+        if plan.mode != "logical" or (plan.command and task.entry != "command"):
+            raise InputError("this run is a Node.js service's, so give its function: `--agent FILE.ts:FUNCTION`")
+        check_the_version(plan.command[0] if plan.command else "node")
+
+
 def check_plan(plan: Plan, graph: Lineage, steps: Sequence[Step]) -> None:
+    if plan.mode != "artifact" and graph.task and graph.task.body.source == "native":
+        _check_the_language(plan, graph.task.body)
     effects = {event.body.name for event in graph.of(ToolAction) if event.body.effect == DECLARED} | set(plan.effects)
     effects |= {step.name for step in steps if step.effect == OBSERVED and step.role not in BOUNDARY_ROLES}
     if refused := sorted(effects & set(plan.live)):

@@ -16,7 +16,7 @@ from backtrail.evidence.verification import Verification
 from backtrail.producers.release.environment import git
 from backtrail.replay.host.packages import cached_python, pins_of
 from backtrail.replay.plan import Plan, Restored
-from backtrail.schemas.bodies import ToolAction
+from backtrail.schemas.bodies import NODE, ToolAction
 from backtrail.schemas.keys import StreamKind
 from backtrail.schemas.loose_json import members, parse, text_of
 from backtrail.schemas.manifests import validate
@@ -95,6 +95,8 @@ def as_released(
     """The plan, made to run on the run's own release. Its source is put in a new folder within `scratch`."""
     if not plan.sandbox or sys.platform != "linux":
         raise InputError("--as-released runs code from the store, so it needs the sandbox, which needs Linux")
+    if verified.graph.task and NODE in verified.graph.task.body.captured:
+        raise InputError("--as-released installs only Python's packages; check out that release of a Node.js program")
     source, folder = stored_source(deployment, verified), Path(tempfile.mkdtemp(dir=scratch)).resolve()
     python = cached_python(deployment.settings.home, source.python, pins_of(source.packages), allow_builds=allow_builds)
     restored = Restored(
