@@ -18,6 +18,7 @@ from benchmarks import (
     recording,
     searching,
     sessions,
+    sidecar,
     watching,
 )
 from benchmarks.harness import LAST_RELEASE, Bench
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "outage": recording.while_kafka_is_down,
     "startup": recording.startup,
     "sqlite": recording.sqlite_reads,
+    "node": sidecar.cost_to_a_service,
     "bytes": pipeline.bytes_stored_and_sent,
     "processor": comparing.worker,
     "pace": pipeline.real_pace,

@@ -52,7 +52,9 @@ class Model:
         if "places" in prompt and "places_left" not in got:
             return _calling("places_left", slot=slot)
         if "price" in prompt and "ask_prices" not in got:
-            return _calling("ask_prices", question=f"What is {slot}, asks {wording}?")
+            return _calling(
+                "ask_prices", question=f"What is {slot}, asks {member if 'by name' in prompt else wording}?"
+            )
         if "book_class" in got:
             return {"content": f"Done: {got['book_class']} ({wording})."}
         if self.random.random() < self.hesitation:

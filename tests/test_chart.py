@@ -93,6 +93,17 @@ def test_the_api_server_takes_every_object_and_each_command_is_one_of_ours(api):
     agent = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)[1])
     assert api(agent, "default").status_code == 201
     assert api(agent | {"spec": agent["spec"] | {"volums": []}}, "default").status_code == 400
+    with_a_sidecar = yaml.safe_load(helm("template", "desk", ROOT / "examples/sidecar/chart").stdout)
+    assert api(with_a_sidecar, "default").status_code == 201
+    assert build_parser().parse_args(with_a_sidecar["spec"]["template"]["spec"]["initContainers"][0]["args"]).handler
+
+
+def test_the_compose_example_puts_the_agent_on_its_sidecars_loopback(monkeypatch):
+    monkeypatch.setenv("AGENT_IMAGE", "desk")
+    files = ["-f", ROOT / "infra/docker-compose.yml", "-f", ROOT / "examples/sidecar/compose.yml"]
+    services = yaml.safe_load(subprocess.check_output([tools.docker_compose(), *files, "config"]))["services"]
+    assert (services["agent"]["network_mode"], services["sidecar"]["command"]) == ("service:sidecar", ["sidecar"])
+    assert services["sidecar"]["image"] == services["processor"]["image"]
 
 
 def test_the_chart_carries_the_alert_rules_and_names_what_is_missing():

@@ -11,10 +11,12 @@ import pytest
 
 from backtrail.schemas.findings import Code
 from backtrail.settings import Settings
+from tests.node_support import sidecar, use_node
 from tests.support import ROOT, cli, python, sql
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FIRST_GUIDE, FLEET_GUIDE = ROOT / "docs/getting-started.md", ROOT / "docs/deploying.md"
+NODE_GUIDE = ROOT / "docs/typescript.md"
 
 
 def blocks(page, language):
@@ -39,7 +41,7 @@ def without_what_varies(text):
 
 def follow(page, *, patience_s=0):
     """With patience, a command is repeated until it gives what the page shows."""
-    for source in [blocks(FIRST_GUIDE, "python")[-1], *blocks(page, "python")]:
+    for source in [blocks(FIRST_GUIDE, "python")[-1], *blocks(page, "python"), *blocks(page, "ts")]:
         Path(source.split()[1]).write_text(source)
     for source in (block for block in blocks(page, "toml") if block.startswith("# backtrail.toml\n")):
         Path("backtrail.toml").write_text(source)
@@ -59,10 +61,18 @@ def follow(page, *, patience_s=0):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(steps_of(page)) and page != FLEET_GUIDE], ids=lambda page: page.stem
+    "page",
+    [page for page in PAGES if any(steps_of(page)) and page not in (FLEET_GUIDE, NODE_GUIDE)],
+    ids=lambda page: page.stem,
 )
 def test_the_code_and_commands_run(page):
     follow(page)
+
+
+def test_the_typescript_guide_runs(monkeypatch):
+    use_node(monkeypatch)
+    with sidecar(monkeypatch):
+        follow(NODE_GUIDE)
 
 
 def test_the_sql_recipes_find_rows():

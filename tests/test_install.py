@@ -18,6 +18,7 @@ def repository(tmp_path_factory):
     """The working tree as a git repository of its own, so that uncommitted changes are tested too."""
     folder = tmp_path_factory.mktemp("repository")
     shutil.copytree(ROOT / "backtrail", folder / "backtrail", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "node", folder / "node", ignore=shutil.ignore_patterns("node_modules", "dist"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     for words in (
@@ -61,6 +62,7 @@ def test_the_base_install_records_and_replays_and_local_runs_the_demo(repository
     assert replayed.returncode == 0
     assert replayed.stdout.startswith("FULL_REPLAY")
     assert "refunding" not in replayed.stderr
+    assert list(tmp_path.glob("env/lib/*/site-packages/backtrail/_node/src/preload.ts"))
     assert_asks_for("local", "demo")
     install("[local]")
     assert_asks_for("console", "serve")

@@ -126,6 +126,11 @@ def test_a_linked_run_is_rehearsed_on_the_request_that_is_really_made(model, mon
     for words, cents in ((both, 1500), ((), 900)):
         (change,) = gate(*NOTE, "--ignore", "ask_prices.question", *words)["changes"]
         assert change["after"][-1]["arguments"]["cents"] == cents
+    edit(*reversed(EVENING))
+    assert gate(*NOTE, "--ignore", "ask_prices.question")["same"] == 2
+    edit("Ask the price.", "Ask the price by name.")
+    doubted = gate(*NOTE, "--ignore", "ask_prices.question")
+    assert (doubted["same"], doubted["unknown"], "asked about another number" in str(doubted)) == (0, 2, True)
 
 
 def test_a_read_that_the_session_lacks_is_unknown_until_it_is_rerun_or_borrowed_within_the_tenant(model, monkeypatch):

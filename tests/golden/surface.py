@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 import inspect
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -248,6 +249,17 @@ def _routes(runs):
     yield from (f"json route POST {path} {field}" for field in fields(posted))
 
 
+def _what_npm_gives():
+    source = Path(__file__).parents[2] / "node/src"
+    yield from (
+        f"npm {name}" for name in re.findall(r"^export const (\w+)", (source / "index.ts").read_text(), re.MULTILINE)
+    )
+    for title, members in re.findall(
+        r"^export interface (\w+)(.*?)^}", (source / "api.ts").read_text(), re.MULTILINE | re.DOTALL
+    ):
+        yield from (f"npm {title}.{name}" for name in re.findall(r"^  (\w+)\?:", members, re.MULTILINE))
+
+
 def _what_an_assistant_is_given():
     server = make_server(open_deployment(), None)
     for tool in (experiments.replay, experiments.gate):
@@ -269,6 +281,7 @@ def surface():
             *_fields_of_bodies(),
             *_settings(),
             *_what_an_assistant_is_given(),
+            *_what_npm_gives(),
             *(f"export column {name}" for name in COLUMNS),
             *_views(),
             *_json_of_commands(runs),

@@ -35,7 +35,7 @@ _SYSTEM: Final = re.compile(
     r"|/(?:private/)?etc/(?:ld\.so\.[\w.]+|localtime|timezone|ssl|pki|ca-certificates|crypto-policies|gnutls|fonts|terminfo"
     r"|inputrc|passwd|group|shells|hosts|hostname|machine-id|services|protocols|locale\.\w+|python[\w.]*"
     r"|magic(?:\.\w+)?|mailcap|papersize|xml|X11|alsa|pulse|OpenCL|vulkan|ImageMagick[\w-]*|alternatives|mtab|gss|networks"
-    r"|(?:nsswitch|resolv|host|gai|krb5)\.conf|[\w-]+[-_](?:release|version))(?:/|$)"
+    r"|(?:nsswitch|netsvc|svc|resolv|host|gai|krb5)\.conf|[\w-]+[-_](?:release|version))(?:/|$)"
 )
 _INSTALLED: Final = re.compile(
     r"/(?:site|dist)-packages(?:/|$)|\.(?:dist|egg)-info(?:/|$)|\.(?:so(?:\.\d+)*|dylib)$|/python\d+\.zip$"

@@ -184,6 +184,8 @@ class RehearsingGateway(ReplayGateway):
         kept, spoiler = self.stage.calls.read(request, self._turn)
         if spoiler:
             self.assume(f"{request.title} may now give another answer, since {spoiler} is not as it was", degrades=True)
+        if kept and self.stage.calls.asks_of_another_number(request, kept):
+            self.assume(f"{request.title} was asked about another number, in what is ignored", degrades=True)
         if kept is None and (loan := self._borrowed(request, any_call=False)):
             self._assume(f"{request.title} was answered from another run")
             return self._from(loan, made, request), None

@@ -21,6 +21,7 @@ from backtrail.schemas.values import plain
 
 # Files, programs and channels are matched within their own turn, as in any replay.
 MATCHED_IN_ITS_TURN: Final = frozenset(("file", "program", "socket", "message"))
+_NUMBER: Final = re.compile(rb"\d+(?:\.\d+)?")
 _TABLE: Final = re.compile(r"(?i)\b(?:from|join|into|update|table(?: if not exists)?)\s+[\"`\[]?([a-z_][\w.]*)")
 
 
@@ -114,6 +115,8 @@ class SessionCalls:
         """`linked` has the links to runs that are replayed too. A call that sent one is itself no write."""
         self._turns = {id(graph): number for number, graph in enumerate(graphs)}
         self._ignored, self._linked = ignored, set(linked)
+        tasks = (graph.payloads.get(graph.task, "task") or b"" for graph in graphs if graph.task)
+        self._numbers_given = {number for task in tasks for number in _NUMBER.findall(task)}
         self._by_key: defaultdict[bytes, list[Kept]] = defaultdict(list)
         self._by_name: defaultdict[tuple[str, str], list[Kept]] = defaultdict(list)
         self._writes: list[Touch] = []
@@ -172,6 +175,11 @@ class SessionCalls:
             return None, ""
         chosen.is_used = True
         return chosen, self._spoiler_of(chosen)
+
+    def asks_of_another_number(self, request: Request, answered_by: Kept) -> bool:
+        """Ignored words may be put otherwise. A number from the session's own tasks makes them another question."""
+        added = set(_NUMBER.findall(request.text)) - set(_NUMBER.findall(answered_by.request.text))
+        return not added.isdisjoint(self._numbers_given) and answered_by.touch.key == self.key_of(request)
 
     def _at_its_stage(self, calls: Sequence[Kept], *, resumes: bool) -> Iterator[Kept]:
         """A call that waited for approval in the original waits now too, whichever turn makes it."""
