@@ -75,6 +75,11 @@ def _model_says(messages):
 def _respond(handler, body):
     if handler.path.startswith("/slow/"):
         time.sleep(int(handler.path.rpartition("/")[2]) / 1000)
+    if handler.path == "/moved":
+        handler.send_response(302)
+        handler.send_header("Location", "/new")
+        handler.send_header("Content-Length", "0")
+        return handler.end_headers()
     if not handler.path.endswith("/chat/completions"):
         return handler.reply(
             {"path": handler.path, "drawn": uuid.uuid4().hex}, 404 if "missing" in handler.path else 200

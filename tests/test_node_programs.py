@@ -122,6 +122,21 @@ EVERYDAY = {
         await fetch(`${process.env.URL}/slow/1500`, { signal: AbortSignal.timeout(100) }).catch((error) => console.log(error.name));
         await fetch("http://127.0.0.1:2/").catch((error) => console.log(error instanceof TypeError, error.cause.code));
         console.log(await (await fetch("data:,plain")).text());""",
+    "redirects and buffers": """
+        const moved = await fetch(`${process.env.URL}/moved`);
+        console.log(moved.redirected, new URL(moved.url).pathname, [...moved.headers.keys()].some((name) => /backtrail/.test(name)));
+        console.log((await moved.body.getReader({ mode: "byob" }).read(new Uint8Array(8))).value, process.execArgv);""",
+    "a script that is read late": """
+        import { spawn } from "node:child_process"; import { text } from "node:stream/consumers";
+        const child = spawn("sh", ["slow.sh"]);
+        await new Promise((resolve) => setTimeout(resolve, 100));
+        console.log(await text(child.stdout));""",
+    "thenables": """
+        class Query { #rows = [Math.random()]; count() { return this.#rows.length; } then(resolve) { fetch(process.env.URL).then(() => resolve(this.#rows)); } }
+        function look(kind) { return kind ? new Query() : Object.assign(Promise.resolve(1), { cancel: () => "cancelled" }); }
+        const [query, plain] = [look(1), look(0)];
+        if (query.count && (query.count() !== 1 || plain.cancel() !== "cancelled")) process.exit(1);
+        console.log(await query, await plain);""",
     "concurrent": """
         const order = [];
         await Promise.all([400, 10, 200].map(async (ms) => order.push((await (await fetch(`${process.env.URL}/slow/${ms}`)).json()).path)));
@@ -157,12 +172,13 @@ EVERYDAY = {
 @pytest.mark.parametrize("name", EVERYDAY)
 def test_everyday_code_sees_what_it_saw(name, seen, monkeypatch):
     monkeypatch.setenv("BACKTRAIL_TOOLS", "main.mjs:look")
-    write(main_mjs=EVERYDAY[name])
+    write(main_mjs=EVERYDAY[name], slow_sh="date +%N; sleep 1")
     original = recorded("main.mjs")
     files = {path: path.read_bytes() for path in Path().glob("*.dat")}
     seen.clear()
     assert_replays_in_full(original, "main.mjs")
     assert (seen, {path: path.read_bytes() for path in files}) == ([], files)
+    assert name != "redirects and buffers" or "true /new false" in original.err
     assert name != "concurrent" or "/order/slow/10/slow/200/slow/400" in original.err
 
 

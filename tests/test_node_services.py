@@ -235,3 +235,36 @@ def test_a_generators_run_lasts_to_its_end_and_concurrent_runs_keep_apart(monkey
         assert [call["result"]["path"] for call in run.calls] == [f"/slow/{run.task[0]}", f"/then/{run.task[0]}"]
         again = cli("replay", run.id, "--agent", "streams.ts:tell", "--json").json
         assert (again["status"], again["outcome"]) == ("FULL_REPLAY", [call["result"]["drawn"] for call in run.calls])
+
+
+BANK = """
+export const config = { account: "payroll" }, fees = new Map();
+export const send = (cents: number) => fetch(`${process.env.URL}/pay`, { method: "POST", body: `${config.account} ${cents - (fees.get("all") ?? 0)}` });
+"""
+PAYER = """
+import { agent, tool } from "backtrail";
+import { config, fees, send } from "./bank.ts";
+const pay = tool(async (cents: number) => (await send(cents)).status, { name: "pay", effect: true });
+export const payer = agent(async (cents: number) => {
+  /* before */ await pay(cents); /* after */
+});
+"""
+
+
+def test_no_gate_passes_late_work_a_crash_or_other_state_behind_a_tool(monkeypatch, seen):
+    write(bank_ts=BANK, payer_ts=PAYER, main_ts='import { payer } from "./payer.ts"; await payer(100);')
+    with sidecar(monkeypatch):
+        subprocess.run(["node", "main.ts"], check=True)
+    seen.clear()
+    for place, code, said in (
+        ("after", "await new Promise((resolve) => setTimeout(resolve, 5));", ""),
+        ("after", "setTimeout(() => pay(5), 500);", "a timer that outlives the run"),
+        ("after", "Promise.reject(new Error());", "Node.js ended with status 1"),
+        ("before", 'config.account = "other";', "the code of pay has changed"),
+        ("before", 'Object.assign(config, { account: "other" });', "the code of pay has changed"),
+        ("before", 'fees.set("all", 5);', "when its tools are run"),
+    ):
+        write(payer_ts=PAYER.replace(f"/* {place} */", code))
+        gated = cli("gate", "--where", "true", "--agent", "payer.ts:payer", "--json").json
+        assert (gated["passed"], said in str(gated)) == (not said, True), (code, gated)
+    assert seen == []

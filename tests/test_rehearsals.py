@@ -306,6 +306,10 @@ def test_a_new_prompt_that_only_one_side_should_get_never_passes_untried(model, 
     set_rules(EVENING[1])
     done = cli("gate", *GATE, *NOTE, "--samples", "2")
     assert (done.status, why in done.out) == (3, True), done.out
+    if "environ" in source:
+        Path("released.py").write_text(Path("desk.py").read_text())
+        named = ("gate", *GATE, *NOTE, "--control", "released:chat", "--expect", "true")
+        assert (cli(*named).status, cli(*named, "--same-prompt").status) == (3, 0)
 
 
 def test_an_evaluator_cannot_pass_an_expected_change_that_it_never_saw(model):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, Final
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from backtrail.assistant.pages import CHARS_A_TOKEN, TOKENS, Budget, Cursor, as_data, compact, page, place_of
 from backtrail.errors import InputError
@@ -122,7 +122,11 @@ class Tools:
 
     def search(
         self,
-        words: Annotated[Sequence[str], Field(description="Words or phrases. A run must hold them all", min_length=1)],
+        words: Annotated[
+            Sequence[str],
+            BeforeValidator(lambda given: given.split() if isinstance(given, str) else given),
+            Field(description="Words or phrases. A run must hold them all", min_length=1),
+        ],
         agent: str = "",
         session: str = "",
         since: Time = "",

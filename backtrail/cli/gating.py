@@ -30,6 +30,7 @@ _FOR_REHEARSALS: Final = (
     "borrow",
     "samples",
     "control",
+    "same_prompt",
     "evaluator",
     "model",
     "max_cost",
@@ -62,7 +63,12 @@ def _runs_expected(
     else:
         raise InputError("with --set there is no SQL, so --expect takes runs' ids, or `true`")
     if set(keys).isdisjoint(gated):
-        log.warning("--expect %r covers none of these runs; to name runs, give their ids alone", given)
+        advice = (
+            "if they called these, pick those by `caller_run` or `session`"
+            if are_ids
+            else "to name runs, give their ids alone"
+        )
+        log.warning("--expect %r covers none of these runs; %s", given, advice)
     return keys
 
 
@@ -100,6 +106,7 @@ def _rehearsed(deployment: Deployment, arguments: Namespace, plan: Plan) -> Gate
     asked = Asked(
         functions=functions_in("--agent", arguments.agent),
         controls=functions_in("--control", arguments.control),
+        may_share_a_prompt=arguments.same_prompt,
         models=functions_in("--model", arguments.model),
         evaluators=arguments.evaluator,
         ignore=list(dict.fromkeys([*deployment.settings.ignore, *arguments.ignore])),

@@ -367,6 +367,7 @@ def _gating(commands: _Commands) -> None:
     flag(
         "--control", metavar=f"[NAME=]{_CODE}", **many, help="the unchanged code; default: each session's stored source"
     )
+    flag("--same-prompt", action="store_true", help="the control is meant to have the candidate's prompt")
     flag("--evaluator", metavar=_CODE, **many, help="score both sides, and fail if the candidate is worse")
     flag("--model", metavar="[OLD=]NEW", **many, help="have the candidate ask this model; implies --live model")
     flag("--max-cost", metavar="DOLLARS", type=_dollars, help="stop at this spend; the same command then goes on")

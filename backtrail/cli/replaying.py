@@ -4,13 +4,15 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Final
 
-from backtrail.cli.opening import deployed, open_run, runs_meeting, turns_of
+from backtrail.cli.opening import deployed, open_run, reading_of, runs_meeting, turns_of
 from backtrail.cli.steering import jobs_of, steered
 from backtrail.cli.terminal import marked, say, say_findings, say_json, say_table, styled
 from backtrail.deployment.base import Deployment
 from backtrail.errors import InputError
 from backtrail.evidence.verification import Verification
+from backtrail.queries.filters import RunFilter
 from backtrail.replay.host.cohorts import Cohort, cohort_of, replay_each, turns_taken_by
 from backtrail.replay.host.released import as_released
 from backtrail.replay.host.runner import replay, replay_stored
@@ -20,6 +22,8 @@ from backtrail.replay.wording import divergence_lines, first_words, not_run, rep
 from backtrail.wording import counted
 
 _MODES: dict[str, Mode] = {"agent": "logical", "policy": "policy", "verifier": "verifier", "retriever": "retriever"}
+
+_MAX_CALLED_RUNS: Final = 100
 
 
 def _plan(arguments: Namespace) -> Plan:
@@ -79,6 +83,15 @@ def say_report(report: Report, brief: bool = False) -> None:
         say_findings([f for f in report.findings if f["severity"] != "notice" and f["detail"] not in report.missing])
 
 
+def _run_meant(deployment: Deployment, reference: str, plan: Plan) -> str:
+    """The runs that a program's calls start in other services begin after it, and so are later than its own."""
+    if reference != "latest" or not plan.command:
+        return reference
+    deployment.catch_up()
+    uncalled = (row for row in reading_of(deployment).runs(RunFilter(), _MAX_CALLED_RUNS) if not row["caller_run"])
+    return next((f"{row['tenant']}/{row['run_id']}" for row in uncalled), reference)
+
+
 def replay_command(arguments: Namespace) -> int:
     plan = _plan(arguments)
     with deployed(catch_up=bool(arguments.where)) as deployment, tempfile.TemporaryDirectory() as scratch:
@@ -90,7 +103,7 @@ def replay_command(arguments: Namespace) -> int:
 
         if arguments.run is None:
             return _replay_many(deployment, plan_for, arguments)
-        verified, is_file = open_run(deployment, arguments.run, arguments, "replay")
+        verified, is_file = open_run(deployment, _run_meant(deployment, arguments.run, plan), arguments, "replay")
         own = plan_for(verified)
         report = (
             replay(verified, own, deployment.settings) if is_file else replay_stored(deployment, verified, own)

@@ -278,6 +278,8 @@ class Observed(_Model):
     changed_files: list[str] = []  # files of the release that the run read, and that are no longer as they were
     absorbed_writes: list[str] = []
     real_writes: list[str] = []
+    start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
+    state_left: list[str] = []  # the modules' variables that the run changed
     sandbox: list[str] = []
     has_own_network: bool = False
     cpu_us: int = 0

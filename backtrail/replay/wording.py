@@ -114,6 +114,8 @@ def how_to_answer(observed: Observed) -> str:
     if observed.has_own_network:
         return "--override or --double can answer it; --live cannot, in a run that opened a port"
     if observed.stopped and observed.stopped.call.startswith(MODEL):
+        if observed.state_left:
+            return f"if earlier turns left history in {observed.state_left[0]}, `gate --sessions` carries it on; else --live model can answer it"
         return "--live model can answer it"
     if tool := observed.stopped_inside:
         return f"--live {tool}, in place of --rerun, lets it read today's data; --override or --double needs none"

@@ -62,7 +62,10 @@ class Code(Enum):
     EFFECT_OUTCOME_UNKNOWN = _I, "Ask the target system whether the change happened before anything retries it."
     WRITER_NOT_CLOSED = _I, "The process died, or has not shipped yet. Run `backtrail ship` on its host."
     CHAIN_GAP = _I, "Run `backtrail ship` on the agent's host, and look in the dead-letter topic."
-    EVENTS_LOST = _I, "Free space for the spool, or set `strict` to refuse effects that cannot be recorded."
+    EVENTS_LOST = (
+        _I,
+        "Free space for the spool, or keep a Node.js service's sidecar up. In Python, `strict` refuses effects that cannot be recorded.",
+    )
     MISSING_OBSERVATION = _I, "Restore the payload from a backup, or keep such runs at a higher tier."
     SOURCE_INCOMPLETE = _I, "Record with Backtrail itself to replay such runs."
     RUN_ERASED = _I, "Nothing to do: the run was erased on purpose."

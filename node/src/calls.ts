@@ -1,6 +1,7 @@
 // One call, from its opening to its end. In a recording it is really made, and in a replay it is usually served.
 
 import { safely, state, within, type Scope } from "./context.ts";
+import { followed, followedOnceAwaited, isPlainPromise, isThenable } from "./promises.ts";
 import { clearTimeout, setImmediate, setTimeout, type Message, type Reply } from "./protocol.ts";
 import { callSite } from "./stack.ts";
 import { decode, encode, isPlainObject } from "./values.ts";
@@ -94,13 +95,14 @@ export class Call {
       this.end("raised", error, awaited);
       throw error;
     };
+    const inner = { run: this.#scope.run, parent: this.number };
     let value: unknown;
     try {
-      value = within({ run: this.#scope.run, parent: this.number }, work);
+      value = within(inner, work);
     } catch (error) {
       return fail(error, false);
     }
-    if (!(value instanceof Promise)) {
+    if (!isThenable(value)) {
       this.end("returned", value);
       return value;
     }
@@ -108,7 +110,10 @@ export class Call {
       this.end("returned", settled, true);
       return settled;
     };
-    return value.then(succeed, (error: unknown) => fail(error, true));
+    const [promised, failLater] = [value, (error: unknown): never => fail(error, true)];
+    if (isPlainPromise(promised)) return followed(promised, succeed, failLater);
+    const settle = (): Promise<unknown> => new Promise((...ends) => within(inner, () => promised.then(...ends)));
+    return followedOnceAwaited(promised, () => settle().then(succeed, failLater));
   }
 }
 

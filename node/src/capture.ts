@@ -6,6 +6,7 @@ import { captureFetch } from "./fetch.ts";
 import { captureHttp } from "./http.ts";
 import { followServedRequests } from "./links.ts";
 import { capturePrograms } from "./programs.ts";
+import { watchTimers } from "./timers.ts";
 import { watchWhatIsNotCaptured } from "./uncaptured.ts";
 
 export function capture(): void {
@@ -14,6 +15,7 @@ export function capture(): void {
   capturePrograms();
   captureClocksAndChance();
   watchWhatIsNotCaptured();
+  watchTimers();
   followServedRequests();
   syncBuiltinESMExports();
 }

@@ -9,6 +9,7 @@ import { touch } from "./uncaptured.ts";
 
 export const realFetch = globalThis.fetch;
 const READ_AHEAD_BYTES = 1 << 16;
+const REDIRECTED_TO = "backtrail-redirected-to"; // a header that only the recording has
 const HAVE_NO_BODY = [204, 205, 304];
 
 export interface Sent {
@@ -45,7 +46,8 @@ async function really(call: Call, send: () => Promise<Response>, signal?: AbortS
   };
   const response = await outside(send).catch(fail);
   const { status, statusText, headers, body } = response;
-  call.tell({ op: "respond", status, reason: statusText, headers: [...headers], decoded: true });
+  const told = [...headers, ...(response.redirected ? [[REDIRECTED_TO, response.url]] : [])];
+  call.tell({ op: "respond", status, reason: statusText, headers: told, decoded: true });
   if (!body || status > 599) {
     call.end(body ? "abandoned" : "returned");
     return response;
@@ -84,23 +86,35 @@ async function served(call: Call, url: URL, signal?: AbortSignal | null): Promis
   if (!isAStream) await call.turn(signal);
   if (!status || HAVE_NO_BODY.includes(status)) call.result();
   else if (!isAStream) call.end("returned");
+  const sizes = chunks.filter(Boolean);
   let sent = 0;
   const source = {
-    async pull(controller: ReadableStreamDefaultController<Uint8Array>): Promise<void> {
-      const size = chunks.shift();
+    type: "bytes" as const,
+    async pull(controller: ReadableByteStreamController): Promise<void> {
+      const size = sizes.shift();
       if (size) {
         controller.enqueue(new Uint8Array(body.subarray(sent, (sent += size))));
         return;
       }
       if (isAStream) await call.turn(signal).then(() => call.result());
       controller.close();
+      controller.byobRequest?.respond(0);
     },
     cancel(): void {
       call.end("abandoned");
     },
   };
   const stream = HAVE_NO_BODY.includes(status) ? null : new ReadableStream(source, { highWaterMark: 0 });
-  return likeOneThatCame(new Response(stream, { status, statusText, headers }), { url: url.href, redirected: false });
+  const movedTo = headers.find(([name]) => name === REDIRECTED_TO)?.[1];
+  const response = new Response(stream, {
+    status,
+    statusText,
+    headers: headers.filter(([name]) => name !== REDIRECTED_TO),
+  });
+  return likeOneThatCame(response, {
+    url: movedTo ?? url.href.split("#", 1).join(),
+    redirected: movedTo !== undefined,
+  });
 }
 
 export function exchange(

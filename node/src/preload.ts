@@ -42,7 +42,8 @@ function start(folder: string): void {
   state.whole = { run: newRun(run) };
 }
 
-// The program's own children and workers inherit Node's options, and so import this too.
+// The program's own children are no part of this run.
 const folder = process.env._BACKTRAIL_PIPES;
 delete process.env._BACKTRAIL_PIPES;
+process.execArgv = process.execArgv.filter((word) => word !== `--import=${import.meta.url}`);
 if (folder) start(folder);

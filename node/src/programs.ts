@@ -6,10 +6,12 @@ import { PassThrough, Writable } from "node:stream";
 import { Call } from "./calls.ts";
 import { current, outside, type Scope } from "./context.ts";
 import { bytesOf, overhear, patch } from "./patching.ts";
+import { setTimeout, type Reply } from "./protocol.ts";
 import { touch } from "./uncaptured.ts";
 import { encode, isPlainObject } from "./values.ts";
 
 const MAX_OUTPUT_BYTES = 32 * 1024 * 1024;
+const MAX_UNREAD_MS = 5000;
 const STREAMS = ["stdout", "stderr"] as const;
 
 interface Started {
@@ -68,6 +70,13 @@ function record(call: Call, child: ChildProcess): void {
   });
 }
 
+/** Node throws away what nobody is reading when a program exits. The program's code had until then to begin. */
+function drainUnlessRead(stream: PassThrough, { lastedMs }: Reply): void {
+  const drain = (): unknown => stream.resume();
+  if (stream.readableFlowing !== null || !stream.readableLength) drain();
+  else setTimeout(drain, Math.min(Number(lastedMs ?? 0), MAX_UNREAD_MS));
+}
+
 function play(call: Call, child: ChildProcess, { stdio }: Started): void {
   const isPiped = (at: number): boolean => ((Array.isArray(stdio) ? stdio[at] : stdio) ?? "pipe") === "pipe";
   const stdin = isPiped(0)
@@ -90,7 +99,7 @@ function play(call: Call, child: ChildProcess, { stdio }: Started): void {
     );
     Object.assign(child, { exitCode: ended.returncode, signalCode: ended.signal });
     child.emit("exit", ended.returncode, ended.signal);
-    for (const stream of [stdout, stderr]) stream?.resume(); // as Node does, so that it closes
+    for (const stream of [stdout, stderr]) if (stream) drainUnlessRead(stream, call.reply);
     await Promise.all(closing);
     child.emit("close", ended.returncode, ended.signal);
   };

@@ -1,7 +1,9 @@
 // Runs a function as one run, to its real end: through a promise, a generator, or a stream that is still being made.
 
 import { safely, state, within, type Run } from "./context.ts";
-import { clearTimeout, setTimeout } from "./protocol.ts";
+import { followed, isPlainPromise } from "./promises.ts";
+import { clearTimeout, setImmediate, setTimeout } from "./protocol.ts";
+import { tellOfTimersLeft } from "./timers.ts";
 import { encode, isPlainObject } from "./values.ts";
 
 // A run that has handed over a stream ends once no call has been open for this long.
@@ -20,6 +22,7 @@ function finish(run: Run, ending: string, outcome: unknown, onEnd: () => void): 
     if (run.hasEnded) return;
     run.hasEnded = !state.isReplay;
     run.onIdle = undefined;
+    tellOfTimersLeft(run);
     state.line?.tell({ op: "finish", run: run.id, ending, value });
     onEnd();
   };
@@ -29,8 +32,13 @@ function finish(run: Run, ending: string, outcome: unknown, onEnd: () => void): 
       if (!run.openCalls) now();
     }, QUIET_MS);
   };
-  if (run.openCalls || value?.lossy) run.onIdle();
-  else now();
+  const onceIdle = (): void => {
+    if (run.openCalls || value?.lossy) run.onIdle?.();
+    else now();
+  };
+  // A replay first lets work that was not awaited begin, and a rejection that nobody handles end the process.
+  if (state.isReplay) setImmediate(onceIdle);
+  else onceIdle();
 }
 
 /** A generator's code runs in its consumer's context, so each step is put back into the run. */
@@ -81,5 +89,8 @@ export function asARun(run: Run, work: () => unknown, onEnd: () => void = () => 
   } catch (error) {
     return fail(error);
   }
-  return value instanceof Promise ? value.then(succeed, fail) : succeed(value);
+  if (isPlainPromise(value)) return followed(value, succeed, fail);
+  if (!(value instanceof Promise)) return succeed(value);
+  value.then(succeed, fail).catch(() => undefined); // an SDK's own kind is handed on as it is
+  return value;
 }

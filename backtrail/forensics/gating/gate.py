@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple, get_args
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.description import description_of
+from backtrail.forensics.gating.leftovers import doubts_from_leftovers, leftovers_of
 from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe
 from backtrail.forensics.gating.study import Study
 from backtrail.producers.log.documents import write_document
@@ -229,17 +230,22 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         )
     comparisons: dict[StreamKey, Comparison] = {}
     documents, changed_tools, to_probe = set[tuple[str, str]](), set[str](), {}
+    left = []
     for result in replay_each(deployment, keys, lambda _: plan, jobs=jobs):
         if isinstance(result, Unreplayed):
             comparisons[result.key] = Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant)
             continue
         key, observed = result.verified.graph.key, result.experiment.observed
         comparisons[key] = compare(result, terms)
-        if comparisons[key].verdict == "same" and not terms.trusts_tools and (tools := tools_to_probe(result, plan)):
-            to_probe[key] = tools
+        if comparisons[key].verdict == "same" and not terms.trusts_tools:
+            if tools := tools_to_probe(result, plan):
+                to_probe[key] = tools
+            if leftovers := leftovers_of(result):
+                left.append((key, leftovers))
         changed_tools.update(observed.changed_tools)
         documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
-    for key, why in doubts_from_probes(deployment, to_probe, plan, jobs=jobs).items():
+    doubts = doubts_from_leftovers(deployment, left, plan) | doubts_from_probes(deployment, to_probe, plan, jobs=jobs)
+    for key, why in doubts.items():
         comparisons[key] = Comparison(key.run_id, "unknown", why, tenant=key.tenant)
     return Gate(
         list(comparisons.values()), terms.min_coverage, stored_releases(deployment, documents), sorted(changed_tools)

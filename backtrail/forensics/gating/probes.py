@@ -16,6 +16,7 @@ from backtrail.forensics.gating.times import Clock, without_times
 from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed, replay_each
 from backtrail.replay.plan import Divergence, Effect, Observed, Plan, Why
+from backtrail.schemas.bodies import NODE
 from backtrail.schemas.keys import StreamKey
 
 Finding = tuple[str, str]  # what differs, in words; and the value that it now has
@@ -30,7 +31,9 @@ def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
     """Empty if the code and the files that it read are the recorded ones, or if the kernel would not hold a tool back."""
     graph, experiment = replayed.verified.graph, replayed.experiment
     may_differ = experiment.report.release_changes or any(r.why is Why.READ_TODAYS for r in experiment.report.reasons)
-    if not (may_differ and {NETWORK, PROGRAMS, WRITES} <= set(experiment.observed.sandbox)):
+    # Node.js is itself a program. The package stops any that it would start, and the kernel's other bars pass on to them.
+    is_of_node = graph.task is not None and NODE in graph.task.body.captured
+    if not (may_differ and {NETWORK, WRITES, *[PROGRAMS] * (not is_of_node)} <= set(experiment.observed.sandbox)):
         return []
     inside = calls_inside(graph)
 

@@ -42,7 +42,7 @@ def headline(gate: Gate) -> str:
         tools and counts["passed"]
     )
     untried = (
-        " But both sides had a prompt that the recordings did not, so it was not tested." * study.shares_a_new_prompt
+        " But both sides had a prompt that the recordings did not, so it was not tested." * study.has_an_untried_prompt
     )
     sessions = f" in {counted(study.sessions, 'session')}" if study.sessions else ""
     verdict = "passes" if counts["passed"] else "cannot tell" if gate.study and gate.exit_status == 3 else "fails"

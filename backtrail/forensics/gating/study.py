@@ -66,7 +66,7 @@ class Study:
     is_capped: bool = False
     oddities: tuple[int, int] = (0, 0)  # as `Summing.oddities` gives them
     shares_a_new_prompt: bool = False  # likewise
-    has_a_named_control: bool = False  # which may rightly be a later release than the recorded one
+    may_share_a_prompt: bool = False  # the control is meant to be a later release than the recorded one
     assumptions: Sequence[str] = ()
     options: Sequence[str] = ()
 
@@ -75,9 +75,12 @@ class Study:
         return [each.name for each in self.scores if each.is_worse]
 
     @property
+    def has_an_untried_prompt(self) -> bool:
+        return self.shares_a_new_prompt and not self.may_share_a_prompt
+
+    @property
     def is_unsettled(self) -> bool:
-        has_no_control = self.shares_a_new_prompt and not self.has_a_named_control
-        return self.is_capped or has_no_control or any(each.trouble for each in self.scores)
+        return self.is_capped or self.has_an_untried_prompt or any(each.trouble for each in self.scores)
 
     @property
     def is_odd(self) -> bool:
@@ -106,11 +109,12 @@ class Study:
     def notes(self) -> Iterator[tuple[str, str]]:
         """Each with its label."""
         yield from (("unscored", f"{each.name}: {each.trouble}") for each in self.scores if each.trouble)
-        if self.shares_a_new_prompt:
+        if self.has_an_untried_prompt:
             yield (
                 "caution",
                 "both sides gave the model the same instructions, which are not the recorded ones, so that change of prompt "
-                "was not tested. Give a --control that has the old prompt in its code or in a file of its own",
+                "was not tested. Give a --control that has the old prompt in its code or in a file of its own, "
+                "or pass --same-prompt if this release does not change the prompt",
             )
         if self.is_odd:
             rare = f"in {counted(self.oddities[1], 'session')} the candidate now and then did what unchanged code never did"

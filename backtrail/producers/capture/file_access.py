@@ -193,6 +193,8 @@ def write(access: Access, name: str, real: Callable[[], Any], *, replaces: bool 
     scope, path, memo = access.scope, access.path, access.scope.gateway.memo
     if not scope.parent and replaces:
         memo.own_files.add(path)
+    if (replay := current_replay()) and access.is_users and is_importing() and not is_temporary(path):
+        replay.wrote_at_start_up(f"{'replace' if replaces else name} {rules.portable(path)}")
     if not _is_a_side_effect(access) or (path in memo.written_files and not scope.parent):
         return real()
     if not scope.parent:

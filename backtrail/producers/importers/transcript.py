@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 
 import orjson
 
+from backtrail.errors import InputError
 from backtrail.producers.importers.scores import GivenScore
 from backtrail.producers.log.labels import Labeller
 from backtrail.producers.log.model_outputs import describe_model_call
@@ -148,12 +149,14 @@ def chat_response(
 
 
 def time_us_of(moment: Any) -> int:
-    """Of a time in ISO 8601, which is in UTC unless it says otherwise. 0 if it is none."""
-    try:
-        read = datetime.fromisoformat(moment)
-        return max(round(read.replace(tzinfo=read.tzinfo or UTC).timestamp() * 1e6), 0)
-    except (TypeError, ValueError, OverflowError):
+    """Of a time in ISO 8601, which is in UTC unless it says otherwise. 0 if there is none."""
+    if not (isinstance(moment, str) and moment.strip()):
         return 0
+    try:
+        read = datetime.fromisoformat(moment.strip())
+        return max(round(read.replace(tzinfo=read.tzinfo or UTC).timestamp() * 1e6), 0)
+    except (ValueError, OverflowError):
+        raise InputError(f"the time {moment[:40]!r} is not in ISO 8601, such as 2026-03-31T09:00:00Z") from None
 
 
 def key_of_score(tenant: str, run_id: str, score: GivenScore) -> StreamKey:

@@ -168,7 +168,9 @@ class RecordingBridge(Bridge):
     def abandon(self, run: str) -> None:
         """The process has gone, or is far behind. A side effect that was under way keeps no ending, so it stays unknown."""
         self.calls = {number: call for number, call in self.calls.items() if call.run != run}
-        (recording := self.runs.pop(run)).emit(b.Gap("the rest of the run, since its process went away", "lost"))
+        (recording := self.runs.pop(run)).emit(
+            b.Gap("the rest of the run, since the service or the sidecar stopped", "lost")
+        )
         recording.close()
 
     def on_score(self, message: Message) -> Message:

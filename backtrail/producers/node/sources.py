@@ -30,6 +30,7 @@ _NAMES: Final = (
     "shorthand_property_identifier_pattern",
     "type_identifier",
 )
+_CHANGE_THEIR_ARGUMENT: Final = ("Object.assign", "Object.definePropert", "Reflect.set")
 _DECLARATIONS: Final = ("function_declaration", "generator_function_declaration", "enum_declaration", *CLASSES[:2])
 
 
@@ -65,6 +66,8 @@ class _Module:
                     if is_at_the_top and "." in text(callee) and not text(callee).startswith("console.")
                     else None
                 )
+                if text(callee).startswith(_CHANGE_THEIR_ARGUMENT):
+                    named = next(iter(node.children[-1].named_children), None)
             for name in {text(each) for each in nodes_in(named) if each.type in _NAMES} if named else ():
                 found[name].append(node)
         return found
@@ -158,6 +161,16 @@ class Sources:
                     )
                 elif _can_be_seen(other, scopes, name):
                     yield module, other
+                    if other.type == "variable_declarator" and any(
+                        each.type == "export_statement" for each in holders_of(other)
+                    ):
+                        yield from self._changes_by_importers(module, name)
+
+    def _changes_by_importers(self, module: _Module, name: str) -> Iterator[tuple[_Module, Node]]:
+        for file, importer in self._modules.items():
+            bearing = importer.bearing_on.get(name, ()) if module.file in self._imports[file].values() else ()
+            if any(each.type == "import_statement" for each in bearing):
+                yield from ((importer, each) for each in bearing if each.type.endswith("_expression"))
 
     def _version_of(self, module: _Module, start: Node | None) -> str:
         seen, pending = {(module, start)}, [(module, start)]

@@ -336,6 +336,9 @@ class Replaying(Protocol):
     def served_as_absent(self, path: str) -> None:
         """The code was told that there is no such file, as the original was."""
 
+    def wrote_at_start_up(self, what: str) -> None:
+        """A write that is part of no run."""
+
     def release_differs(self, what: str) -> None:
         """This part of the release is not as it was."""
 

@@ -1,5 +1,6 @@
 """Copies a release's source: its modules, its prompts, and the other files that are read at import."""
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -86,7 +87,9 @@ class SourceCopier:
         code = {module.root / module.name: module.root for module in modules}
         if not code:
             return None
-        for path in sorted(Path(file).absolute() for each in users_modules() if (file := vars(each).get("__file__"))):
+        for path in sorted(
+            Path(os.path.abspath(file)) for each in users_modules() if (file := vars(each).get("__file__"))
+        ):
             if path.is_relative_to(self._here):  # the program that calls the agent, and what is imported by name
                 code.setdefault(path, package_root(path))
         self._roots = list(dict.fromkeys(code.values()))

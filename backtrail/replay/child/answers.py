@@ -47,6 +47,10 @@ class Recorded(Served):
         self._reply: HttpReply | None = None
         self._renamed: tuple[str, str] | None = None
 
+    @property
+    def lasted_us(self) -> int:
+        return self._step.end.time_us - self._step.start.time_us if self._step.end else 0
+
     def answers_call(self, call_id: str) -> None:
         """A live model gives its tool calls new ids, and a framework's result carries the id of its call."""
         recorded = getattr(self._step.start.body, "call_id", "")

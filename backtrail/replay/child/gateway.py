@@ -61,10 +61,12 @@ from backtrail.schemas.bodies import (
     is_made_up_operation,
 )
 from backtrail.schemas.events import Event, Link
-from backtrail.schemas.loose_json import parse
+from backtrail.schemas.loose_json import parse, text_of
 
 T = TypeVar("T")
 _MAX_NOTES: Final = 1_000_000
+
+_MAX_START_UP_WRITES: Final = 1000
 
 
 class ReplayGateway(ReplayState):
@@ -213,6 +215,11 @@ class ReplayGateway(ReplayState):
         """Deal with a call that need not be in the recording. None if it is a step like any other."""
         if self.index.holds(request) and (self.has_begun or call.role not in ("file", "database")):
             return None
+        if call.effect and not self.has_begun:
+            # Without a statement's parameters, which often hold a time or a new id.
+            self.wrote_at_start_up(
+                f"{call.name} {text_of(call.arguments.get('statement') or call.arguments.get('path'))}"
+            )
         if call.incidental:
             served, is_exact = self._incidental_answer(request)
             if self.has_begun:
@@ -238,6 +245,11 @@ class ReplayGateway(ReplayState):
         elif call.role == "program" and not call.incidental:
             self.block("start a program", "program")
         return Unanswered(None, must_stand_in=not (call.role == "file" and call.effect))
+
+    def wrote_at_start_up(self, what: str) -> None:
+        what, noted = self.redactor.label(" ".join(what.split())), self.observed.start_up_writes
+        if not (what.endswith(".log") or what in noted) and len(noted) < _MAX_START_UP_WRITES:
+            noted.append(what)
 
     def file_changed(self, scope: Scope, change: FileChange) -> None:
         if self.has_begun and not self.has_stopped:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from backtrail.errors import LoadError
+from backtrail.producers.capture.scripts import recorded_scripts
 from backtrail.producers.node.bridge import Bridge
 from backtrail.producers.node.protocol import (
     PIPES_VARIABLE,
@@ -37,7 +38,7 @@ from backtrail.replay.child.openings import tell_the_kernels_witness_to_begin
 from backtrail.replay.child.sandbox import admit_the_witness
 from backtrail.replay.child.session import Session
 from backtrail.replay.child.state import ReplayStopped
-from backtrail.replay.plan import Observed
+from backtrail.replay.plan import Observed, Why
 from backtrail.schemas import bodies as b
 from backtrail.schemas.loose_json import members, parse, text_of
 from backtrail.schemas.values import plain
@@ -82,9 +83,14 @@ class _ReplayBridge(Bridge):
             or (writes and gateway.may_write(message.get("path", "/")))
         ):
             return  # the kernel still bars what a replay may not do, and its witness sees what is read
-        if writes or message.get("stops"):
+        if message.get("isLate"):
+            gateway.note_reason(
+                Why.EFFECT_NOT_COMPARED, f"it leaves {what}, and what that would go on to do was not compared"
+            )
+        elif writes or message.get("stops"):
             gateway.lack(f"{what}, which is not captured")
-        gateway.substituted(f"{what} is not captured, so it gave today's data")
+        else:
+            gateway.substituted(f"{what} is not captured, so it gave today's data")
 
     def opened(self, message: Message, ticket: Live | Served) -> Message:
         if isinstance(ticket, Live) and ticket.double:
@@ -102,6 +108,8 @@ class _ReplayBridge(Bridge):
         reply: Message = {"served": True, "ending": ticket.ending} | (
             {"awaited": ticket.awaited} if isinstance(ticket, Recorded) else {}
         )
+        if isinstance(ticket, Recorded):
+            reply["lastedMs"] = ticket.lasted_us / 1000
         if message["op"] == "http":
             answer = as_it_came(ticket.reply()) if message.get("isRaw") else ticket.reply()
             reply |= {"status": answer.status, "reason": answer.reason, "headers": answer.headers}
@@ -237,6 +245,8 @@ class NodeSession(Session):
                     )
 
     def finish(self) -> Observed:
+        for script in recorded_scripts(self._graph):  # which this process reads, to compare their hashes
+            self.gateway.account_for(os.path.abspath(script))
         observed = super().finish()
         if program := self.node.bridge.hello.get("program"):
             observed.openings.prefixes.append(os.path.dirname(os.path.dirname(program)))

@@ -24,7 +24,7 @@ from backtrail.producers.capture.places import record_places
 from backtrail.producers.integration import integrations
 from backtrail.producers.port.functions import call_with, is_async, source_file
 from backtrail.producers.port.gateway import NO_VALUE, RunOptions, Scope, ending_of
-from backtrail.producers.port.scope import CURRENT, entered, process
+from backtrail.producers.port.scope import CURRENT, entered, outside_run, process
 from backtrail.producers.port.streams import stream_of
 from backtrail.producers.recording.command import program_arguments
 from backtrail.producers.recording.redactors import load_hook
@@ -37,6 +37,7 @@ from backtrail.producers.values.identity import content_sha256
 from backtrail.replay.child.checking import judge
 from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.late_work import tasks_under_way, threads_under_way
+from backtrail.replay.child.module_state import changed_since, module_state
 from backtrail.replay.child.openings import reading_for_backtrail
 from backtrail.replay.child.rehearsing import RehearsingGateway
 from backtrail.replay.child.stage import Stage
@@ -247,6 +248,7 @@ class Session:
             return function(task) if inspect.signature(function).parameters else function()
 
         self.gateway.on_run, threads_before = first_run, threading.enumerate()
+        state_before = {} if self.stage else outside_run(module_state)  # a rehearsal really carries its state on
         start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
         try:
             if start_ups:
@@ -257,6 +259,7 @@ class Session:
         except BaseException as error:
             self._ended(ending_of(error), error)
         self._note_late_work(threads_under_way(threads_before))
+        self._observed.state_left = outside_run(changed_since, state_before) if state_before else []
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))
 

@@ -41,6 +41,7 @@ class Asked:
 
     functions: Mapping[str, str]
     controls: Mapping[str, str] = field(default_factory=dict)
+    may_share_a_prompt: bool = False
     models: Mapping[str, str] = field(default_factory=dict)
     evaluators: Sequence[str] = ()
     ignore: Sequence[str] = ()
@@ -180,7 +181,7 @@ def _summed_up(
     study = Study(
         oddities=oddities,
         shares_a_new_prompt=summing.shares_a_new_prompt(),
-        has_a_named_control=bool(asked.controls),
+        may_share_a_prompt=asked.may_share_a_prompt,
         sessions=len(scripts.each) if scripts.are_whole_sessions else None,
         noise=summing.noise(),
         scores=scores,

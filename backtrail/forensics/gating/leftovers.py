@@ -1,0 +1,71 @@
+"""Compares what a function's replay does outside its run: its start-up's writes, and the state that it leaves behind.
+
+No recording holds these, so the run is replayed once more, on its own source. Like a probe, that can only take a
+verdict away.
+"""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from backtrail.deployment.base import Deployment
+from backtrail.errors import BacktrailError
+from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
+from backtrail.forensics.gating.times import without_times
+from backtrail.replay.child.sandbox import NETWORK, WRITES
+from backtrail.replay.host.cohorts import Replayed
+from backtrail.replay.host.runner import replay_stored
+from backtrail.replay.plan import Observed, Plan
+from backtrail.schemas.keys import StreamKey
+
+
+class Leftovers(NamedTuple):
+    release: str
+    start_up_writes: tuple[str, ...]
+    state_left: tuple[str, ...]
+
+
+def leftovers_of(replayed: Replayed) -> Leftovers | None:
+    """None if there are none, if the code is the recorded one, or if stored code could not be run safely."""
+    report, observed = replayed.experiment.report, replayed.experiment.observed
+    is_safe = {NETWORK, WRITES} <= set(observed.sandbox)
+    if not (report.release_changes and is_safe and (observed.start_up_writes or observed.state_left)):
+        return None
+    return Leftovers(report.release, tuple(map(without_times, observed.start_up_writes)), tuple(observed.state_left))
+
+
+def _on_its_own_source(deployment: Deployment, code: ReleasedCode, key: StreamKey, plan: Plan) -> Observed | None:
+    verified = deployment.reader.verify(key)
+    for function in dict.fromkeys([plan.function, verified.graph.task.body.function if verified.graph.task else ""]):
+        with suppress(BacktrailError):
+            own = Plan(mode="logical", function=function, release=code.of(verified), rerun=plan.rerun, quiet=True)
+            return replay_stored(deployment, verified, own, keeps=False).observed
+    return None
+
+
+def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
+    writes = list(map(without_times, then.start_up_writes))
+    yield from (f"its start-up makes a new write: {each[:200]}" for each in now.start_up_writes if each not in writes)
+    yield from (f"its start-up no longer writes: {each[:200]}" for each in writes if each not in now.start_up_writes)
+    for name in now.state_left if then.ending else ():
+        if name not in then.state_left:
+            yield f"it now leaves {name} changed, which the next run in the same process would see"
+
+
+def doubts_from_leftovers(
+    deployment: Deployment, found: Sequence[tuple[StreamKey, Leftovers]], plan: Plan
+) -> dict[StreamKey, str]:
+    """One run stands for all of its release that left the same."""
+    groups, doubts = defaultdict[Leftovers, list[StreamKey]](list), dict[StreamKey, str]()
+    for key, leftovers in found:
+        groups[leftovers].append(key)
+    with tempfile.TemporaryDirectory(prefix="backtrail-") as scratch:
+        code = ReleasedCode(deployment, Path(scratch))
+        for leftovers, keys in groups.items():
+            then = _on_its_own_source(deployment, code, keys[0], plan)
+            if then and (what := next(_differences(leftovers, then), "")):
+                doubts |= dict.fromkeys(keys, f"{what}; check that, and then pass --trust-tools")
+    return doubts
