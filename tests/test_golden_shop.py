@@ -25,7 +25,8 @@ def answers(request, tmp_path, monkeypatch):
     for name, value in unpacked["variables"].items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    forget_the_cost_of(unpacked["runs"]["lowered"], unpacked)
+    if request.param.name == "2.0.0":
+        forget_the_cost_of(unpacked["runs"]["lowered"], unpacked)
     return json.loads(
         json.dumps(unpacked).replace(hex(2**70), str(2**70))
     )  # 2.0.0 showed a large integer in hexadecimal

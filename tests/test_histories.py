@@ -16,7 +16,7 @@ SAMPLES = {
     "claude-code/representative_messages.jsonl": (
         ["user assistant", "user Edit assistant", "user Bash assistant", "user"], (218, 445), 0,
     ),
-    "claude-code/tool_call_conversation.jsonl": (["user assistant Read assistant"], (500, 90), 0),
+    "claude-code/tool_call_conversation.jsonl": (["user assistant Read assistant"], (600, 90), 0),
     "codex/rollout-editing.jsonl": (
         [
             "user assistant exec_command exec_command exec_command assistant exec_command exec_command "
@@ -126,6 +126,11 @@ def test_langfuses_rows_from_a_bucket_make_one_run_with_its_categories():
     assert sql("SELECT input_tokens, cached_tokens FROM model_calls") == [{"input_tokens": 100, "cached_tokens": 90}]
     assert len(bt.Client().runs(subject="mia")) == 1
     assert "entry 2 is no Langfuse" in imported([rows[0], {"other": 1}]).err
+
+
+def test_a_span_whose_time_cannot_be_read_is_refused():
+    run = {"id": "r", "trace_id": "r", "run_type": "chain", "name": "desk", "start_time": "03/04/2026 09:00"}
+    assert "'03/04/2026 09:00' is not in ISO 8601" in imported([run]).err
 
 
 def test_langsmiths_listed_runs_keep_their_thread_and_feedback():

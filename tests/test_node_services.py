@@ -11,7 +11,7 @@ import pytest
 import backtrail as bt
 from infra.native import free_port
 from tests.node_support import LOOP, edit, shop, sidecar, use_node, write
-from tests.support import cli, eventually, python, shell, sql
+from tests.support import ROOT, cli, eventually, python, shell, sql
 
 DESK = (
     """
@@ -191,7 +191,7 @@ def test_a_sidecar_that_dies_leaves_a_gap_in_the_run_that_was_open(monkeypatch):
         eventually(lambda: cli("runs", "--json").json)
         first.kill()
         first.wait()
-        say(service, "end", "end")
+        say(service, 0, 0, 0, "end", "end")  # by then it has seen the connection close
         with sidecar(monkeypatch, address):
             assert flushed(service) == "false"
     assert gaps() == {"first": 1, "second": 0}
@@ -268,3 +268,11 @@ def test_no_gate_passes_late_work_a_crash_or_other_state_behind_a_tool(monkeypat
         gated = cli("gate", "--where", "true", "--agent", "payer.ts:payer", "--json").json
         assert (gated["passed"], said in str(gated)) == (not said, True), (code, gated)
     assert seen == []
+
+
+def test_a_run_that_release_3_recorded_replays_as_it_did():
+    golden = ROOT / "tests/golden/node/3.0.0"
+    write(desk_mts=(golden / "desk.mts").read_text())
+    again = cli("replay", golden / "run.btb", "--key", golden / "signer.pem", "--agent", "desk.mts:desk", "--json").json
+    assert (again["status"], again["calls_served"], again["changed_tools"]) == ("FULL_REPLAY", 2, []), again
+    assert again["outcome"] == "Refunded 1250 cents."

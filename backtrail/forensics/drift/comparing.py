@@ -126,6 +126,13 @@ class AgentRuns:
         groups = groupby(self.releases, lambda release: self.count_sessions(self.releases[release]) < _SMALL_RELEASE)
         return [streak for is_small, group in groups if is_small and len(streak := list(group)) > 1]
 
+    def _undoes(self, series: Series, before: Integers, after: Integers, rest: Integers) -> bool:
+        """Whether the rest of the runs clearly differ from those after a change, and are more like those before it."""
+        if (chance := self._chance(series, after, rest, is_by_release=True)) is None or chance > _CLEAR_TURN:
+            return False
+        old, new, now = (series.figure(runs, self.weights) for runs in (before, after, rest))
+        return abs(now - old) < abs(now - new)
+
     def _pooled(self, series: Series, streak: Sequence[str], baseline: Integers) -> Comparison | None:
         """The streak is parted at the release where that fits best, and the chance allows for the choice."""
         parts = [runs[~np.isnan(series.values[runs])] for runs in (baseline, *map(self.releases.__getitem__, streak))]
@@ -135,8 +142,13 @@ class AgentRuns:
             return None
         parting = _parting(series, runs)
         cut = max(cuts, key=lambda cut: parting[cut - 1])
-        before, after = np.sort(runs[:cut]), np.sort(runs[cut:])
-        if cuts[cut] == len(streak) - 1 or (chance := self._chance(series, before, after, is_by_release=True)) is None:
+        before, later = np.sort(runs[:cut]), [each for each in cuts if each > cut]
+        end = next((each for each in later if self._undoes(series, before, runs[cut:each], runs[each:])), len(runs))
+        after = np.sort(runs[cut:end])
+        if (
+            not (later and later[0] < end)
+            or (chance := self._chance(series, before, after, is_by_release=True)) is None
+        ):
             return None
         return Comparison(series, streak[cuts[cut]], before, after, min(chance * len(cuts), 1.0), True, is_pooled=True)
 
@@ -200,9 +212,10 @@ class AgentRuns:
 
         if found.is_pooled:
             since = np.arange(found.after[0], len(self.runs))
-            return is_still_so(
-                since[~np.isnan(series.values[since])][-max(len(found.after) // 4, 4 * _SHORTEST_STRETCH) :]
-            )
+            since = since[~np.isnan(series.values[since])]
+            if self._undoes(series, found.before, found.after, since[since > found.after[-1]]):
+                return False
+            return is_still_so(since[-max(len(found.after) // 4, 4 * _SHORTEST_STRETCH) :])
         own = self._stretches(series, found.release)[-1]
         latest = own[own >= found.after[0]][-max(len(own) // 4, 2 * _SHORTEST_STRETCH) :]
         if self._is_running(found.release):

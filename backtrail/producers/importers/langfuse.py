@@ -9,7 +9,7 @@ from backtrail.errors import InputError
 from backtrail.producers.importers.conventions import Span
 from backtrail.producers.importers.otlp import importable_trace, run_id_of_trace
 from backtrail.producers.importers.scores import GivenScore, given_scores
-from backtrail.producers.importers.transcript import Importable, parsed, printed_arguments, time_us_of
+from backtrail.producers.importers.transcript import Importable, parsed, printed_arguments, start_us_of, time_us_of
 from backtrail.providers.messages import read_turns
 from backtrail.schemas.loose_json import members, number, objects, parse, text_of
 
@@ -122,7 +122,7 @@ def _span_of(run_id: str, row: Row, kind: str, above: str) -> Span:
             "llm.provider": metadata.get("ls_provider"),
             "llm.invocation_parameters": _value(row.get("modelParameters")),
         }
-    start_us = time_us_of(row["startTime"])
+    start_us = start_us_of(row["startTime"])
     return Span(
         trace_id=run_id,
         span_id=text_of(row["id"]),

@@ -8,7 +8,7 @@ from backtrail.errors import InputError
 from backtrail.producers.importers.conventions import Span
 from backtrail.producers.importers.otlp import importable_trace, run_id_of_trace
 from backtrail.producers.importers.scores import GivenScore, given_scores
-from backtrail.producers.importers.transcript import Importable, printed_arguments, time_us_of
+from backtrail.producers.importers.transcript import Importable, printed_arguments, start_us_of, time_us_of
 from backtrail.schemas.loose_json import members, objects, text_of
 
 Row = dict[str, Any]
@@ -82,7 +82,7 @@ def _span_of(run_id: str, row: Row) -> Span:
             "llm.invocation_parameters": asked,
             "gen_ai.tool.definitions": asked.get("tools"),
         }
-    start_us = time_us_of(row.get("start_time"))
+    start_us = start_us_of(row.get("start_time"))
     return Span(
         trace_id=run_id,
         span_id=text_of(row["id"]),

@@ -149,14 +149,19 @@ def chat_response(
 
 
 def time_us_of(moment: Any) -> int:
-    """Of a time in ISO 8601, which is in UTC unless it says otherwise. 0 if there is none."""
-    if not (isinstance(moment, str) and moment.strip()):
-        return 0
+    """Of a time in ISO 8601, which is in UTC unless it says otherwise. 0 if it is none."""
     try:
-        read = datetime.fromisoformat(moment.strip())
+        read = datetime.fromisoformat(moment)
         return max(round(read.replace(tzinfo=read.tzinfo or UTC).timestamp() * 1e6), 0)
-    except (ValueError, OverflowError):
-        raise InputError(f"the time {moment[:40]!r} is not in ISO 8601, such as 2026-03-31T09:00:00Z") from None
+    except (TypeError, ValueError, OverflowError):
+        return 0
+
+
+def start_us_of(moment: Any) -> int:
+    """Of a span. Spans are put in order by it, so one that cannot be read is refused."""
+    if not (time_us := time_us_of(moment)) and isinstance(moment, str) and moment:
+        raise InputError(f"the time {moment[:40]!r} is not in ISO 8601, such as 2026-03-31T09:00:00Z")
+    return time_us
 
 
 def key_of_score(tenant: str, run_id: str, score: GivenScore) -> StreamKey:
