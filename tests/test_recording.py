@@ -520,3 +520,28 @@ def test_a_reader_ends_its_pass_although_the_agent_keeps_writing(tmp_path):
         spool.append(b"default/run", b"meanwhile")
     assert read == [b"before"]
     assert [frame.value for frames in reader.batches(False) for frame in frames] == [b"meanwhile"]
+
+
+def test_wherever_a_time_limit_lands_in_a_tools_call_later_calls_are_recorded_as_steps(module):
+    python(module("""
+        import itertools, signal, sys
+        class TimeLimit(Exception): pass
+        def expire(*_): raise TimeLimit
+        signal.signal(signal.SIGALRM, expire)
+        pay = backtrail.tool(lambda n: n, name="pay", effect=True)
+        def after_a_change_of_scope(frame, event, function):
+            if event == "c_return" and function.__qualname__ == "ContextVar.set" and next(changes) == place:
+                expire()
+        with backtrail.run():
+            for place in range(12):
+                changes = itertools.count()
+                try:
+                    sys.setprofile(after_a_change_of_scope)
+                    pay("cut short")
+                except TimeLimit:
+                    pass
+                sys.setprofile(None)
+                pay(place)
+    """))  # fmt: skip
+    paid = [call["result"] for call in backtrail.Client().run("latest").calls if call["arguments"]["n"] != "cut short"]
+    assert paid == list(range(12))

@@ -14,7 +14,7 @@ from backtrail.producers.hooking.guard import Function, Hook, contained
 from backtrail.producers.port import boundary
 from backtrail.producers.port.functions import is_async, name_of, named_arguments, signature_of, source_version
 from backtrail.producers.port.gateway import Live, Scope, ToolCall, is_cancellation
-from backtrail.producers.port.scope import current_replay
+from backtrail.producers.port.scope import CURRENT, context_scope, current_replay
 from backtrail.producers.port.streams import delegating
 from backtrail.producers.values.identity import marked
 from backtrail.schemas.bodies import DECLARED
@@ -148,8 +148,14 @@ class Tool:
             replay.tool_declared(self.template.name, lambda: self.resolved_version)
 
         def plain(*args: Any, **kwargs: Any) -> Any:
-            scope = boundary.tool_scope()
-            return _TOOL.run(function, args, kwargs, self, scope) if scope else function(*args, **kwargs)
+            if not (scope := boundary.tool_scope()):
+                return function(*args, **kwargs)
+            outer = context_scope()
+            try:
+                return _TOOL.run(function, args, kwargs, self, scope)
+            except BaseException:
+                CURRENT.set(outer)  # a signal's handler may have raised while the scope was another
+                raise
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             scope = boundary.tool_scope()

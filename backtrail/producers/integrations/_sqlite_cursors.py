@@ -201,8 +201,8 @@ class CursorHooks:
         """The query runs first. If it turns out not to be small and plain, it is then recorded as a step of its own."""
         cursor, sql, *rest = args
         parameters, table = rest[0] if rest else None, None
-        CURRENT.set(None)
         try:
+            CURRENT.set(None)
             failure = _error_of(run)
             if failure is None:
                 result = self._new_result(cursor, is_real=True)

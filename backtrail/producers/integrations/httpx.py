@@ -170,8 +170,8 @@ class _Transport:
                 ticket.wait()
                 ticket.result()
             return self._replay(ticket)
-        CURRENT.set(None)  # the transport's own use of sockets is part of this call
         try:
+            CURRENT.set(None)  # the transport's own use of sockets is part of this call
             with _also_sending(request, link):
                 response = send(self._copying(request, ticket))
             return self._follow(response, ticket)
@@ -192,8 +192,8 @@ class _Transport:
                 await ticket.turn()
                 ticket.result()
             return self._replay(ticket)
-        CURRENT.set(None)
         try:
+            CURRENT.set(None)
             with _also_sending(request, link):
                 response = await send(self._copying(request, ticket))
             return self._follow(response, ticket)

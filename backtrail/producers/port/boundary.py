@@ -47,8 +47,8 @@ def through(scope: Scope, call: ToolCall, run: Callable[[Live], Any]) -> Crossed
         ticket.wait()
         return Crossed(ticket.result(), ticket.event, changes=ticket.changes())
     outer = context_scope()
-    CURRENT.set(ticket.inner)
     try:
+        CURRENT.set(ticket.inner)  # in here, since a signal's handler may raise just after it
         value = _target(ticket, call, run)
     except BaseException as error:
         ticket.fail(error)

@@ -139,7 +139,11 @@ class entered:
 
     def __enter__(self) -> None:
         self._previous = CURRENT.get(_default)
-        CURRENT.set(self._scope)
+        try:
+            CURRENT.set(self._scope)
+        except BaseException:  # a signal's handler raised, so `__exit__` will not be called
+            CURRENT.set(self._previous)
+            raise
 
     def __exit__(self, *_: object) -> None:
         CURRENT.set(self._previous)
