@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import accumulate
 from typing import Annotated, Any, Final
 
 from pydantic import BeforeValidator, Field
@@ -65,7 +66,7 @@ def _listed(row: Row) -> str:
 
 def _fitting(lines: Sequence[str]) -> int:
     """How many of these lines a page has room for."""
-    sizes = [sum(len(line) + 1 for line in lines[: count + 1]) for count in range(len(lines))]
+    sizes = accumulate(len(line) + 1 for line in lines)
     return max(sum(size <= TOKENS * CHARS_A_TOKEN for size in sizes), 1)
 
 

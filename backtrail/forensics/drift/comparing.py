@@ -144,11 +144,8 @@ class AgentRuns:
         cut = max(cuts, key=lambda cut: parting[cut - 1])
         before, later = np.sort(runs[:cut]), [each for each in cuts if each > cut]
         end = next((each for each in later if self._undoes(series, before, runs[cut:each], runs[each:])), len(runs))
-        after = np.sort(runs[cut:end])
-        if (
-            not (later and later[0] < end)
-            or (chance := self._chance(series, before, after, is_by_release=True)) is None
-        ):
+        after, is_one_release = np.sort(runs[cut:end]), min(later, default=end) == end
+        if is_one_release or (chance := self._chance(series, before, after, is_by_release=True)) is None:
             return None
         return Comparison(series, streak[cuts[cut]], before, after, min(chance * len(cuts), 1.0), True, is_pooled=True)
 

@@ -65,7 +65,6 @@ from backtrail.schemas.loose_json import parse, text_of
 
 T = TypeVar("T")
 _MAX_NOTES: Final = 1_000_000
-
 _MAX_START_UP_WRITES: Final = 1000
 
 
