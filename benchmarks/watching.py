@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from backtrail.deployment import open_deployment
 from backtrail.deployment.base import Deployment
@@ -79,8 +80,7 @@ def on_a_million_runs(bench: Bench) -> None:
     )
     deployment.catch_up()
     with deployment.warehouse() as warehouse:
-        for table in ("run", "record"):
-            warehouse.command(f"CREATE TABLE seed_{table}s ENGINE = Memory AS SELECT * FROM {table}_rows")
+        warehouse.command("CREATE TABLE seed_runs ENGINE = Memory AS SELECT * FROM run_rows")
         age = f"toInt64(cityHash64(s.run_id, number) % {20 * 24 * 3600 * 10**6})"
         copied = f"""lower(hex(MD5(concat(s.run_id, toString(number))))) AS run_id, concat('agent', toString(number % 10)) AS agent,
                      toUnixTimestamp64Micro(now64(6)) - {age} AS started_us, toUnixTimestamp64Micro(now64(6)) - {age} + 5000000 AS ended_us,
@@ -89,21 +89,21 @@ def on_a_million_runs(bench: Bench) -> None:
         warehouse.command(
             f"INSERT INTO run_rows SELECT s.* REPLACE ({copied}) FROM numbers({copies}) AS n, seed_runs AS s"
         )
-        for what in ("", ", each with a score"):
+    command = [*BACKTRAIL, "drift"]
+    for what in ("", ", each with a score"):
+        with deployment.warehouse() as warehouse:
             if what:
                 scored = "concat('score:', r.id, ':1') AS run_id, r.id AS name"
                 warehouse.command(
                     f"""INSERT INTO record_rows SELECT s.* REPLACE ({scored})
-                        FROM (SELECT run_id AS id FROM run_rows) AS r, (SELECT * FROM seed_records WHERE kind = 'SCORE') AS s"""
+                        FROM (SELECT run_id AS id FROM run_rows) AS r, (SELECT * FROM record_rows WHERE kind = 'SCORE') AS s"""
                 )
-            taken_s = wall_s(lambda: find_drift(warehouse, None), bench.rounds)
-            say(f"drift on {_RUNS:,} runs{what}", f"{taken_s:.2f} s")
-    command = [*BACKTRAIL, "drift"]
-    taken_s = wall_s(
-        lambda: subprocess.run(command, cwd=bench.folder, env=bench.environment(), capture_output=True, check=True),
-        bench.rounds,
-    )
-    say("the same as a command, which starts Python and chDB", f"{taken_s:.2f} s")
+            taken_s = wall_s(partial(find_drift, warehouse, None), bench.rounds)
+        say(f"drift on {_RUNS:,} runs{what}", f"{taken_s:.2f} s")
+        run = partial(
+            subprocess.run, command, cwd=bench.folder, env=bench.environment(), capture_output=True, check=True
+        )
+        say("the same as a command, which starts Python and chDB", f"{wall_s(run, 2 * bench.rounds - 1):.2f} s")
 
 
 def scoring(bench: Bench) -> None:

@@ -15,7 +15,8 @@ from backtrail.common.disks import disk_error, is_disk_refusal
 from backtrail.common.memory import limit_bytes
 from backtrail.errors import BacktrailError
 
-_ONLY_READ = (["runs"], ["search"], ["show"], ["verify"], ["why"])  # they start none of the user's programs
+# These start none of the user's programs.
+_ONLY_READ = frozenset(("diff", "drift", "export", "report", "runs", "score", "search", "show", "sql", "verify", "why"))
 _TAKE_A_COMMAND = ("record", "replay", "gate")
 
 
@@ -88,7 +89,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda **_: None)(errors="replace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch folders and child processes go too
-    if sys.argv[1:2] in _ONLY_READ:  # pydantic would search every installed package for plugins
+    if _ONLY_READ.intersection(sys.argv[1:2]):  # pydantic would search every installed package for plugins
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     status = run(sys.argv[1:])
     gc.freeze()  # or the interpreter would look for cycles in every module on its way out

@@ -9,10 +9,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from backtrail.cli.opening import deployed, reading_of
-from backtrail.cli.operating import log_as_a_service
 from backtrail.cli.terminal import say, say_json, say_table, say_wrapped, styled
 from backtrail.errors import InputError
-from backtrail.operations.services import pipeline_module, stop_on_signals
 from backtrail.queries.moments import read_period
 from backtrail.wording import counted
 
@@ -76,6 +74,8 @@ def _say_watched(watched: "Watched") -> None:
 
 
 def watch(arguments: Namespace) -> int:
+    from backtrail.cli.operating import log_as_a_service  # these load Kafka's client, which `drift` does without
+    from backtrail.operations.services import pipeline_module, stop_on_signals
     from backtrail.watching.service import Watcher
 
     since_s, stopping = _since_s(arguments), threading.Event()

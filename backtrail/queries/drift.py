@@ -20,6 +20,9 @@ _MAX_SKEW_US: Final = 3600 * 10**6
 # Rows that await a merge are few and only repeat a run, so the whole table is read without FINAL.
 _ENDED: Final = """state != 'open' AND NOT erased AND position(run_id, ':') = 0 AND {tenant:String} IN ('', tenant)
     AND ({agent:String} = '' OR lowerUTF8(agent) = lowerUTF8({agent:String}))"""
+_LATEST: Final = f"""
+    SELECT maxIf(started_us, started_us <= {{credible:Int64}}) AS newest, maxIf(started_us, NOT has_behaviour) AS newest_old
+    FROM run_rows WHERE {_ENDED}"""
 _IN_THE_PERIOD: Final = f"{_ENDED} AND has_behaviour AND started_us BETWEEN {{earliest:Int64}} AND {{newest:Int64}}"
 _STRETCH: Final = "cityHash64(tenant, agent, release, toUInt8(2 * log2({newest:Int64} - started_us + 1000000)))"
 _SIZES: Final = f"SELECT {_STRETCH} AS stretch, count() AS size FROM run_rows WHERE {_IN_THE_PERIOD} GROUP BY stretch"
@@ -60,12 +63,12 @@ def _taken_of_each(sizes: Sequence[int]) -> int:
 def sample_of(warehouse: Warehouse, tenant: str | None, agent: str, since_us: int | None, now_us: int) -> Sample:
     """By default the period ends at the newest run, so that old recordings can be compared too."""
     asked: dict[str, object] = {"tenant": tenant or "", "agent": agent}
-    sql = f"SELECT max(started_us) AS newest FROM run_rows WHERE {_ENDED} AND started_us <= {now_us + _MAX_SKEW_US:d}"
-    newest_us = warehouse.query(sql, **asked)[0]["newest"]
+    (latest,) = warehouse.query(_LATEST, **asked, credible=now_us + _MAX_SKEW_US)
+    newest_us = latest["newest"]
     since_us = newest_us - DEFAULT_PERIOD_US if since_us is None else since_us
     asked |= {"earliest": since_us - BASELINE_US, "newest": newest_us}
     old = f"{_ENDED} AND NOT has_behaviour AND started_us >= {{earliest:Int64}}"
-    is_any_old = warehouse.query(f"SELECT 1 FROM run_rows WHERE {old} LIMIT 1", **asked)
+    is_any_old = latest["newest_old"] >= since_us - BASELINE_US
     undescribed = (
         warehouse.query(f"SELECT count() AS runs FROM run_rows FINAL WHERE {old}", **asked) if is_any_old else []
     )

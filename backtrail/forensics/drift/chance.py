@@ -9,7 +9,6 @@ from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import gammaln
 
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.intp]
@@ -41,8 +40,9 @@ def fisher(hits: int, total: int, other_hits: int, other_total: int) -> float:
     """The two-sided p-value of two shares."""
     both = hits + other_hits
     own = np.arange(max(0, both - other_total), min(both, total) + 1)
-    cells = (own, total - own, both - own, other_total - both + own)
-    logs = -sum(gammaln(cell + 1) for cell in cells)
+    # Each table's chance follows from that of the table with one hit fewer.
+    steps = (total - own[1:] + 1) * (both - own[1:] + 1) / (own[1:] * (other_total - both + own[1:]))
+    logs = np.concatenate(([0.0], np.cumsum(np.log(steps))))
     chances = np.exp(logs - np.max(logs))
     return float(chances[chances <= chances[hits - own[0]] * (1 + 1e-7)].sum() / chances.sum())
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def find_drift(warehouse: Warehouse, tenant: str | None, agent: str = "", since_us: int | None = None) -> "Drift":
     try:
-        from backtrail.forensics.drift.changes import drift_in  # NumPy and SciPy are slow to import
+        from backtrail.forensics.drift.changes import drift_in  # NumPy is slow to import
     except ImportError:
         raise MissingExtraError("local", "finding what has changed") from None
     return drift_in(sample_of(warehouse, tenant, agent.strip(), since_us, time.time_ns() // 1000))
