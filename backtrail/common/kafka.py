@@ -23,6 +23,7 @@ _client_log.addHandler(logging.NullHandler())
 _client_log.propagate = False
 METADATA_AGE_MS: Final = 30_000  # so that added partitions are soon used and read
 FETCH_BYTES: Final = 256 * 1024  # of one partition, compressed; a client expands all of a fetch at once
+WHOLE_FETCH_BYTES: Final = 8 * FETCH_BYTES
 _REFUSAL_MEMORY_S: Final = 5
 _REFUSALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.MSG_SIZE_TOO_LARGE)
 
@@ -85,7 +86,7 @@ def make_consumer(settings: Settings, group: str, **more: Any) -> Consumer:
         "fetch.wait.max.ms": 100,
         "queued.max.messages.kbytes": 8192,
         "max.partition.fetch.bytes": FETCH_BYTES,
-        "fetch.max.bytes": 8 * FETCH_BYTES,
+        "fetch.max.bytes": WHOLE_FETCH_BYTES,
         "fetch.queue.backoff.ms": 10,
         **client_config(settings),
         "group.id": group,

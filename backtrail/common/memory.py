@@ -1,4 +1,4 @@
-"""How much more memory this process may take."""
+"""How much memory this process may take, and how it comes by it."""
 
 import os
 import resource
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 _CGROUP_LIMITS: Final = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_M_ARENA_MAX: Final = -8  # from malloc.h
 
 
 def limit_bytes() -> int:
@@ -17,3 +18,14 @@ def limit_bytes() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def share_one_heap() -> None:
+    """For a process whose threads take turns with large buffers. Call it before they start.
+
+    glibc gives each thread a heap of its own, and what one has freed another cannot use, so their peaks would add up.
+    """
+    import ctypes
+
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

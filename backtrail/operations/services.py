@@ -12,6 +12,7 @@ from typing import Any
 
 from backtrail.common.framing import Framing
 from backtrail.common.kafka import Sender, topics_of
+from backtrail.common.memory import share_one_heap
 from backtrail.deployment.base import Deployment
 from backtrail.errors import MissingExtraError
 from backtrail.sinks.topics.kafka_log import KafkaLog
@@ -40,6 +41,7 @@ def stop_on_signals(stopping: threading.Event) -> None:
 
 def run_worker(deployment: Deployment, engine: str, listen: str | None) -> None:
     settings, module = deployment.settings, pipeline_module(f"stream_processors.engines.{engine}")
+    share_one_heap()
     for topic in topics_of(settings).all_events:
         Sender(settings).partitions(topic)
     outputs = FleetOutputs(settings)

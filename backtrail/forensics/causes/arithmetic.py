@@ -38,6 +38,10 @@ _USES_OF_A_SHARE: Final[Sequence[tuple[str, Callable[[float], float]]]] = (
 )
 
 
+def _range_near(amount: float) -> tuple[float, float]:
+    return amount / 2, amount * 1.5
+
+
 def _amounts(operands: Sequence[Operand]) -> list[Operand]:
     return [operand for operand in operands if not operand.is_percentage]
 
@@ -56,15 +60,20 @@ def _conversions(operands: Sequence[Operand]) -> Iterator[Working]:
         yield Working(amount.number / 100, "{0} cents", (amount,))
 
 
-def _sums(operands: Sequence[Operand]) -> Iterator[Working]:
-    for one, other in permutations(_amounts(operands), 2):
-        yield Working(one.number - other.number, "{1} less {0}", (other, one))
-        if other.span and not one.span:  # a policy gives a fee in dollars, and a record gives a price in cents
-            yield Working(one.number - 100 * other.number, "{1} less {0} in cents", (other, one))
-        if one.number > other.number:
-            yield Working(one.number + other.number, "{1} plus {0}", (other, one))
-            if other.number.is_integer() and 1 < other.number <= 100:
-                yield Working(one.number * other.number, "{0} times {1}", (one, other))
+def _sums(operands: Sequence[Operand], amount: float) -> Iterator[Working]:
+    """There are some 20,000, so only those that `_fitting` would look at are made."""
+    low, high = _range_near(amount)
+    for (x, one), (y, other) in permutations([(each.number, each) for each in _amounts(operands)], 2):
+        if low < x - y < high:
+            yield Working(x - y, "{1} less {0}", (other, one))
+        # A policy gives a fee in dollars, and a record gives a price in cents.
+        if low < x - 100 * y < high and other.span and not one.span:
+            yield Working(x - 100 * y, "{1} less {0} in cents", (other, one))
+        if x > y:
+            if low < x + y < high:
+                yield Working(x + y, "{1} plus {0}", (other, one))
+            if low < x * y < high and y.is_integer() and 1 < y <= 100:
+                yield Working(x * y, "{0} times {1}", (one, other))
 
 
 def _in_each_unit(workings: Iterable[Working]) -> Iterator[Working]:
@@ -107,7 +116,8 @@ def _two_steps(operands: Sequence[Operand]) -> Iterator[Working]:
 def _fitting(amount: float, workings: Iterable[Working], max_chance: float, *, may_be_cut: bool) -> Working | None:
     """With `may_be_cut`, the amount may have been rounded either way."""
     grain = 1 if amount.is_integer() else 0.01
-    near = [working for working in workings if amount / 2 < working.result < amount * 1.5]
+    low, high = _range_near(amount)
+    near = [working for working in workings if low < working.result < high]
     rounding = grain * 0.99 if may_be_cut and amount >= 100 * grain else 0.0051
     near = [each for each in near if all(abs(each.result - operand.number) >= rounding for operand in each.operands)]
     chance = len({round(working.result, 2) for working in near}) * grain / amount
@@ -126,7 +136,7 @@ def working_of(amount: float, known: Known, *, only_simple: bool = False) -> Wor
     kinds = (
         (_conversions(operands), _SMALL_CHANCE, False),
         (_percentages(operands), 0.5, True),
-        (_sums(operands), 0.25, False),
+        (_sums(operands, amount), 0.25, False),
         (() if only_simple or is_round else _in_each_unit(_products(operands)), _SMALL_CHANCE, True),
     )
     doubtful = None

@@ -154,9 +154,22 @@ def run(
     )
 
 
-def _derived(option: Any, args: Any, kwargs: Any) -> Any:
+def _value_of(option: Any, agents: inspect.Signature | None, args: Any, kwargs: Any) -> Any:
+    """A function whose parameters have other names than the agent's gets the arguments by position."""
+    if not callable(option):
+        return option
+    if kwargs and agents and (own := signature_of(option)):
+        try:
+            own.bind(*args, **kwargs)
+        except TypeError:
+            bound = agents.bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
+    return option(*args, **kwargs)
+
+
+def _derived(option: Any, agents: inspect.Signature | None, args: Any, kwargs: Any) -> Any:
     try:
-        return option(*args, **kwargs) if callable(option) else option
+        return _value_of(option, agents, args, kwargs)
     except Exception as error:
         pass_on_interruption(error)
         log.warning("a session or labels function raised %s, so the run is recorded without", type(error).__name__)
@@ -207,13 +220,15 @@ def agent(  # type: ignore[misc]
 
         def new_run(args: Any, kwargs: Any) -> Run:
             try:
-                chosen: list[Any] = [v(*args, **kwargs) if callable(v) else v for v in (tenant, tier, subjects)]
+                chosen: list[Any] = [_value_of(each, signature, args, kwargs) for each in (tenant, tier, subjects)]
             except Exception as error:  # a run under a guessed tenant, tier or subject would be worse than none
                 pass_on_interruption(error)
                 log.error("the tenant, tier or subjects function of %s raised %s", title, type(error).__name__)
                 chosen = ["", None, ()]
             options = RunOptions(title, "function", file, release, *chosen)._replace(
-                session=_derived(session, args, kwargs), labels=_derived(labels, args, kwargs), function=importable
+                session=_derived(session, signature, args, kwargs),
+                labels=_derived(labels, signature, args, kwargs),
+                function=importable,
             )
             return Run(options, named_arguments(signature, args, kwargs))
 

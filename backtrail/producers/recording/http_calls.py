@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Final
 from urllib.parse import urlsplit
 
@@ -61,6 +61,7 @@ class _Chunks:
         return [len(chunk) for chunk in self._chunks[:_MAX_CHUNK_SIZES]]
 
 
+@lru_cache(maxsize=64)
 def host_of(url: str) -> str:
     try:
         return urlsplit(url).hostname or "http"

@@ -75,8 +75,8 @@ class RunWriter:
             self.obstacles[obstacle] = None
 
     def _look_through(self, content: Content, body: Body | Describe) -> None:
-        is_needed = content.tier <= REPLAY_TIER and not getattr(body, "incidental", False)
-        if is_needed and (content.lossy or content.withheld):
+        is_partial = content.lossy or content.withheld
+        if is_partial and content.tier <= REPLAY_TIER and not getattr(body, "incidental", False):
             self.note_obstacle(
                 f"the {content.name} of {getattr(body, 'name', '') or 'a call'} could not be recorded whole"
             )

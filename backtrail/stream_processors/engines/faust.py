@@ -23,7 +23,7 @@ from aiokafka.abc import AbstractTokenProvider
 from cachetools import TTLCache
 from faust.transport.drivers import aiokafka as driver
 
-from backtrail.common.kafka import FETCH_BYTES, METADATA_AGE_MS, client_config, topics_of
+from backtrail.common.kafka import FETCH_BYTES, METADATA_AGE_MS, WHOLE_FETCH_BYTES, client_config, topics_of
 from backtrail.errors import InputError, ServiceError
 from backtrail.schemas.topics import Partition, Record
 from backtrail.settings import Settings
@@ -53,10 +53,21 @@ class _Batch(bytes):
     records: list[Record]
 
 
+class _ConsumerThread(driver.AIOKafkaConsumerThread):  # type: ignore[misc]
+    def _create_worker_consumer(self, transport: Any) -> Any:
+        """Faust has no setting for the size of a whole fetch, which aiokafka would let reach 50 MB."""
+        consumer = super()._create_worker_consumer(transport)
+        consumer._fetch_max_bytes = WHOLE_FETCH_BYTES
+        return consumer
+
+
 class _Consumer(driver.Consumer):  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.starts: dict[Partition, int] = {}  # where the worker wants each newly assigned partition to be read from
+
+    def _new_consumer_thread(self) -> Any:
+        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
 
     async def perform_seek(self) -> None:
         """Faust commits no offsets here, so it has none to go back to."""
