@@ -121,7 +121,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
         headers = [(name.lower(), value) for name, value in headers]
         self._reply = {"status": status, "reason": reason, "headers": [(n, hide(n, v)) for n, v in headers]}
         if not decoded:
-            self._encoding = ",".join(value for name, value in headers if name == "content-encoding")
+            self._encoding = ",".join([value for name, value in headers if name == "content-encoding"])
         self._recording.open_calls[self] = None  # the body may never be read or closed
 
     def receive(self, chunk: bytes) -> None:

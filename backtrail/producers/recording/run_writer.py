@@ -37,6 +37,12 @@ class Drawn(NamedTuple):
     may_be_a_key: bool = False  # then it is stored only if redaction leaves it in that payload anyway
 
 
+def _with_its_edges(before: bytes, data: bytes) -> bytes:
+    """The part of `data` that is new, and enough around it to hold the start of an id that straddles its ends."""
+    prefix, suffix = shared_ends(before, data)
+    return data[max(prefix - len(_START_OF_AN_ID), 0) : len(data) - suffix + len(_START_OF_AN_ID)]
+
+
 class RunWriter:
     def __init__(
         self, key: StreamKey, sink: Sink, redactor: Callable[[], Redactor], *, tier: int, strict: bool, writer_id: str
@@ -80,7 +86,9 @@ class RunWriter:
             self.note_obstacle(
                 f"the {content.name} of {getattr(body, 'name', '') or 'a call'} could not be recorded whole"
             )
-        if self.drawn:
+        if self.drawn and (
+            content.name != "response" or isinstance(body, Body)
+        ):  # a model only repeats what it is sent
             self._record_ids_in(content)
         if self.times_read and content.name in ("request", "arguments"):
             # A library polls a database with the time, as often as it can. A time that it stores may be read back.
@@ -101,9 +109,8 @@ class RunWriter:
         if content.name == "request":
             if data is self._last_request:
                 return
-            prefix, suffix = shared_ends(self._last_request, data)
-            self._last_request = data if len(data) <= _MAX_REMEMBERED_BYTES else b""
-            data = data[max(prefix - len(_START_OF_AN_ID), 0) : len(data) - suffix + len(_START_OF_AN_ID)]
+            before, self._last_request = self._last_request, data if len(data) <= _MAX_REMEMBERED_BYTES else b""
+            data = self.requests.new_part_of(data) or _with_its_edges(before, data)
         for drawn in tuple(self.drawn) if _START_OF_AN_ID in data.translate(_HEX_TO_ONE) else ():
             if drawn.text in data and not (drawn.may_be_a_key and self._is_hidden(drawn.text, content)):
                 with suppress(ValueError):  # another thread has just done so

@@ -85,7 +85,7 @@ def _encoder_of(hint: Any) -> Encoder:
     if origin is UnionType:
         return _Optional(inner).__getitem__
     if origin is Mapping:
-        return lambda table: _block([_string(name) + inner(value) for name, value in table.items()])
+        return lambda table: _block([_string(name) + inner(value) for name, value in table.items()]) if table else _END
     return lambda items: _block(list(map(inner, items))) if items else _END
 
 

@@ -13,6 +13,7 @@ class _Parsed(NamedTuple):
     tree: Any = None
     grows_in: str = ""  # the member whose list has been seen to grow
     list_ends_at: int = 0
+    added_bytes: int = 0  # just before that place, if they are all that is new in it
 
 
 class GrowingJson:
@@ -29,10 +30,17 @@ class GrowingJson:
         items = _inserted(last.data, data, last.list_ends_at) if last.grows_in else None
         if items:
             tree = last.tree | {last.grows_in: last.tree[last.grows_in] + items}
-            self._last = _Parsed(data, tree, last.grows_in, last.list_ends_at + len(data) - len(last.data))
+            added = len(data) - len(last.data)
+            self._last = _Parsed(data, tree, last.grows_in, last.list_ends_at + added, added)
         else:
             self._last = _with_its_growth(last, data, tree := parse(data))
         return tree
+
+    def new_part_of(self, data: bytes) -> bytes | None:
+        """The items that it has beyond the text before it, if it was the last to be parsed and differs in nothing else."""
+        last = self._last
+        is_known = last.data is data and last.added_bytes
+        return data[last.list_ends_at - last.added_bytes : last.list_ends_at] if is_known else None
 
 
 def _inserted(old: bytes, new: bytes, at: int) -> list[Any] | None:
