@@ -46,6 +46,7 @@ _ALWAYS_SIGNED: Final = (
     "live",
     "double",
     "trust_tools",
+    "trust_timing",
 )
 _JOBS_WITH_A_LIVE_MODEL: Final = 8  # they mostly wait
 
@@ -80,6 +81,7 @@ def _terms(deployment: Deployment, arguments: Namespace, keys: Sequence[StreamKe
         ignores_outcome=arguments.ignore_outcome,
         expected_errors=arguments.expect_error,
         trusts_tools=arguments.trust_tools,
+        trusts_timing=arguments.trust_timing,
     )
 
 

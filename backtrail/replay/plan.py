@@ -80,6 +80,7 @@ class Plan(_Model):
     rehearsal: Rehearsal | None = None
     release: Restored | None = None  # None: today's code and packages
     known_effects: list[str] = []  # tools that were side effects in other runs, so that a new call of one is proposed
+    notes_functions: bool = False  # of the user's, that the replay enters
     # Filled in by the runner.
     record_id: str = ""
     redact_fields: list[str] = []
@@ -280,6 +281,8 @@ class Observed(_Model):
     real_writes: list[str] = []
     start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
     state_left: list[str] = []  # the modules' variables that the run changed
+    users_files: list[str] = []  # the modules that were loaded
+    functions_entered: list[str] = []  # if the plan notes them
     sandbox: list[str] = []
     has_own_network: bool = False
     cpu_us: int = 0

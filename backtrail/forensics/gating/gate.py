@@ -14,6 +14,7 @@ from backtrail.evidence.description import description_of
 from backtrail.forensics.gating.leftovers import doubts_from_leftovers, leftovers_of
 from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe
 from backtrail.forensics.gating.study import Study
+from backtrail.forensics.gating.timing import TimedEdits, doubts_from_timing
 from backtrail.producers.log.documents import write_document
 from backtrail.queries.impact import tools_with_side_effects
 from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
@@ -100,6 +101,7 @@ class Terms(NamedTuple):
     ignores_outcome: bool = False
     expected_errors: Collection[str] = ()  # the classes of exception in which those runs may now end
     trusts_tools: bool = False  # so none is probed
+    trusts_timing: bool = False  # so edits to time limits and to concurrency raise no doubt
 
 
 def _error_of(observed: Observed) -> str:
@@ -230,7 +232,7 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         )
     comparisons: dict[StreamKey, Comparison] = {}
     documents, changed_tools, to_probe = set[tuple[str, str]](), set[str](), {}
-    left = []
+    left, timed_edits, retimed = [], TimedEdits(deployment), {}
     for result in replay_each(deployment, keys, lambda _: plan, jobs=jobs):
         if isinstance(result, Unreplayed):
             comparisons[result.key] = Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant)
@@ -242,9 +244,12 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
                 to_probe[key] = tools
             if leftovers := leftovers_of(result):
                 left.append((key, leftovers))
+        if comparisons[key].verdict == "same" and not terms.trusts_timing and (edits := timed_edits.bearing_on(result)):
+            retimed[key] = edits
         changed_tools.update(observed.changed_tools)
         documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
-    doubts = doubts_from_leftovers(deployment, left, plan) | doubts_from_probes(deployment, to_probe, plan, jobs=jobs)
+    doubts = doubts_from_timing(deployment, retimed, plan, jobs=jobs)
+    doubts |= doubts_from_leftovers(deployment, left, plan) | doubts_from_probes(deployment, to_probe, plan, jobs=jobs)
     for key, why in doubts.items():
         comparisons[key] = Comparison(key.run_id, "unknown", why, tenant=key.tenant)
     return Gate(

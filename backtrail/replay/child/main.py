@@ -20,6 +20,7 @@ from backtrail.producers.port.scope import entered, make_default, process
 from backtrail.producers.recording.command import main_file
 from backtrail.producers.recording.installation import install
 from backtrail.producers.tool_finding.found_tools import declare_tools
+from backtrail.replay.child.code_run import note_functions
 from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.guard import Guard
 from backtrail.replay.child.keyboard import Keyboard
@@ -101,6 +102,8 @@ class Child:
         self.session.gateway.outsiders.keyboard = keyboard
         self.session.gateway.is_cut_off = NETWORK in barred
         make_default(self.session.scope)
+        if plan.notes_functions:
+            note_functions()
         return plan
 
     def _take_over_from(self, earlier: ReplayGateway) -> None:

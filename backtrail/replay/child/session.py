@@ -35,6 +35,7 @@ from backtrail.producers.release.manifest import Entry, adopt_agent_package, rel
 from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.identity import content_sha256
 from backtrail.replay.child.checking import judge
+from backtrail.replay.child.code_run import functions_entered, users_files
 from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.late_work import tasks_under_way, threads_under_way
 from backtrail.replay.child.module_state import changed_since, module_state
@@ -382,6 +383,7 @@ class Session:
                     self._compare_with_the_recording()
         if gateway.overlay:
             observed.absorbed_writes = list(islice(map(portable, list(gateway.overlay.written)), _MAX_LISTED_WRITES))
+        observed.users_files, observed.functions_entered = users_files(), sorted(functions_entered.copy())
         observed.openings = gateway.witness.so_far()
         observed.finished = True
         return observed
