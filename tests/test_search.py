@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 from hypothesis import given
 from hypothesis import strategies as st
 
+import backtrail
 from backtrail import Client
 from backtrail.console.app import make_app
 from backtrail.deployment import open_deployment
@@ -182,3 +183,12 @@ SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floa
 @given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner) | inner.map(json.dumps)))
 def test_the_index_is_given_every_text_that_a_search_can_find(value):
     assert texts_in([value]) - {""} == {str(text) for _, text in leaves(value, with_keys=True)} - {""}
+
+
+def test_a_session_function_may_name_its_parameters_otherwise_than_the_agent():
+    @backtrail.agent(session=lambda first, _: first)
+    def desk(thread, text):
+        return text
+
+    desk(text="Hello", thread="t-1")
+    assert [run["session"] for run in cli("runs", "--json").json] == ["t-1"]

@@ -157,7 +157,8 @@ def _gaps_in(turn: Verification, history: History, since: Sequence[Step] | None,
     for change in filter(None, (_unfollowed_change(history, call, since) for call in incidental_calls(graph))):
         yield Verdict(Reason.EFFECT_NOT_DECLARED, change)
     for call in (call for call in history.calls if _is_later(call.step, since)):
-        is_undeclared = call.step.role in ("tool", "mcp") or bool(history.called_by(call))
+        # A call that was recorded as a side effect is none here only if the runs that served it show what it changed.
+        is_undeclared = (call.step.role in ("tool", "mcp") or bool(history.called_by(call))) and not call.step.effect
         may_change_something = is_undeclared and not (sounds_like_a_read(call.name) or call.is_paused)
         if not may_change_something or call.is_effect or call.failure or not (link := link_to(history, call)).harmed:
             continue

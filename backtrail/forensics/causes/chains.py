@@ -10,10 +10,11 @@ from typing import Final
 from backtrail.evidence.contents import Scalar
 from backtrail.forensics.causes.by_values import suspects_for_value
 from backtrail.forensics.causes.calls import Call
+from backtrail.forensics.causes.dates import reading_behind
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.lost_context import no_texts, suspects_in_context
 from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive, number_of, numbers_in
-from backtrail.forensics.causes.origins import Origin, origin_in_a_called_run, origins_in_a_request, origins_of
+from backtrail.forensics.causes.origins import Origin, origins_in_a_request, origins_in_called_runs, origins_of
 from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight, decision_behind
 from backtrail.forensics.causes.usual import Usual
@@ -125,6 +126,9 @@ class Tracer:
 
     def _at_a_read(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
         """A tool that is given amounts may only have worked with them, above all if it made no call of its own."""
+        if reading := reading_behind(source.value, read.arguments):
+            yield replace(suspect, reason=f"{suspect.reason} That is {reading}.", weight=Weight.LIKELY, shown=False)
+            return
         origins = origins_of(suspect.turn, read.step)[:_MAX_ARGUMENTS]
         amounts = [
             each
@@ -178,12 +182,9 @@ class Tracer:
         return replace(suspect, reason=reason, weight=Weight.CONTRAST, shown=shown, since_us=since_us)
 
     def _in_called_runs(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
-        for called in suspect.turn.called_by(read):
-            if origin := origin_in_a_called_run(suspect.turn, read, called, source.value):
-                says = f"{read.title} had it from {run_in_words(called)}."
-                bridge = Link(called.run_id, called.ending.id, None, says)
-                deeper = self._follow(called, origin, None)
-                yield from _after(suspect, [bridge], deeper, is_sure=source.is_sure)
+        for called, origin in origins_in_called_runs(suspect.turn, read, source.value):
+            bridge = Link(called.run_id, called.ending.id, None, f"{read.title} had it from {run_in_words(called)}.")
+            yield from _after(suspect, [bridge], self._follow(called, origin, None), is_sure=source.is_sure)
 
     def _in_the_caller(self, suspect: Suspect, source: Source) -> Iterator[Suspect]:
         if suspect.turn.caller is None:

@@ -9,12 +9,14 @@ from backtrail.evidence.contents import Path, Scalar, leaves
 from backtrail.evidence.steps import Step
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.chains import Tracer
+from backtrail.forensics.causes.dates import Reading, reading_behind
 from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker, Reach, is_among
 from backtrail.forensics.causes.failures import failure_inside
 from backtrail.forensics.causes.following import Follower
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive, number_of, sentence_at
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, origins_of_value, sources_of
+from backtrail.forensics.causes.repeats import RepeatedEffect, suspect_repeats
 from backtrail.forensics.causes.shared_faults import (
     ChosenValue,
     LostContext,
@@ -127,6 +129,29 @@ class WrongResult(Exposure):
         return Follower(encounters, original=self.call, wrong=self._wrong_values, is_named=bool(self.named)).link_to
 
 
+class MisreadDate(Exposure):
+    """A tool took a date's day and month the wrong way round. It does so with any date that can be read both ways."""
+
+    def __init__(self, call: Call, reading: Reading) -> None:
+        self._name, self._is_month_first = call.name, reading.is_month_first
+        self.title = f"a date that {call.title} read with the {'month' if reading.is_month_first else 'day'} first"
+        self.reach = Reach(tool=call.step.name)
+        self._wrong: dict[str, list[Scalar]] = {}  # by run
+
+    def encounters_in(self, history: History) -> list[Encounter]:
+        encounters = []
+        for call in (call for call in history.calls if call.name == self._name):
+            readings = ((each, reading_behind(each.value, call.arguments)) for each in history.at(call.step.end))
+            if wrong := [each for each, found in readings if found and found.is_month_first == self._is_month_first]:
+                self._wrong.setdefault(history.run_id, []).extend(each.value for each in wrong)
+                encounters.append(Encounter(history.run_id, call, wrong))
+        return encounters
+
+    def linker(self, encounters: Encounters) -> Linker:
+        dates = dict.fromkeys(date for run_id in encounters.run_ids for date in self._wrong.get(run_id, ()))
+        return Follower(encounters, wrong=list(dates)).link_to
+
+
 def _part_at(sighting: Sighting, needle: Needle | None) -> _WrongPart:
     text, span = str(sighting.value), needle and needle.span_in(sighting.value)
     if span and span != (0, len(text)):
@@ -156,6 +181,8 @@ def _of_a_result(history: History, call: Call, value: str | None, later: Sequenc
         distinct = {sighting.path: sighting for sighting in acted_on or documents or answered or held}
         return WrongResult(history, call, [_part_at(sighting, None) for sighting in distinct.values()], ())
     needle = Needle(value)
+    if needle.is_in(call.result) and (reading := reading_behind(value, call.arguments)):
+        return MisreadDate(call, reading)
     wrong = [(sighting, needle) for sighting in held if needle.span_in(sighting.value)]
     wrong = wrong or [(sighting, Needle(part)) for origin, _, sighting, part in used if needle.equals(origin.value)]
     if not wrong:
@@ -174,12 +201,16 @@ def exposure_of(suspect: Suspect) -> Exposure:
     """The fault that a suspect names."""
     turn, use, source = suspect.turn, suspect.use, suspect.source
     call = turn.call_at.get(suspect.step or 0)
+    if suspect.repeated:
+        return RepeatedEffect(turn, suspect.repeated)
     if suspect.cause == "context":
         return LostContext(turn, suspect.choices)
     if suspect.cause == "omission" and suspect.effect:
         return Omission(suspect.name, suspect.effect)
     if suspect.cause == "tool" and call:
         return ToolFailure(call)
+    if suspect.cause == "data" and call and source and (reading := reading_behind(source.value, call.arguments)):
+        return MisreadDate(call, reading)
     if suspect.cause == "data" and call and source:
         return WrongResult(
             turn, call, [_part_at(source.sighting, Needle(source.value))], [source.value], suspect.since_us
@@ -216,6 +247,9 @@ def exposure_at(history: History, step: Step, value: str | None, tracer: Tracer 
     is_sent_on = (
         value is not None and call is not None and bool(history.called_by(call)) and needle.is_in(call.arguments)
     )
+    for repeat in suspect_repeats(history) if value is None else ():
+        if repeat.turn is history and repeat.step == step.number:
+            return exposure_of(repeat)
     if call and not (call.is_effect or is_sent_on):
         return _of_a_result(history, call, value, _later_origins(history, step.number))
     if call and call.failure and value is None:

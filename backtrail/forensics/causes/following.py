@@ -16,8 +16,8 @@ from backtrail.forensics.causes.origins import (
     MAX_VALUES,
     Origin,
     is_a_copy,
-    origin_in_a_called_run,
     origins_in_a_request,
+    origins_in_called_runs,
     origins_of,
     origins_of_value,
     sources_of,
@@ -219,8 +219,7 @@ class Follower:
     def _through(self, asked: _Asked, turn: History, source: Call, value: Scalar) -> Verdict:
         """For a value that another call returned after the fault: that call may have been given the wrong value."""
         origin, hops, called = asked.origin, asked.hops + 1, turn.called_by(source)
-        inner = [(run, each) for run in called if (each := origin_in_a_called_run(turn, source, run, value))]
-        if inner:
+        if inner := origins_in_called_runs(turn, source, value):
             parts = ((run, part, whole.parts) for run, whole in inner for part in (whole, *whole.parts))
             link = gravest([self._verdict_on(_Asked(run, part, None, hops), others) for run, part, others in parts])
             return self._passed_on(origin, link, f"came from {run_in_words(inner[0][0])}", is_sure=_is_sure(origin))

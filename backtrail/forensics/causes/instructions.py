@@ -20,6 +20,11 @@ class Sentence(NamedTuple):
     tool: str  # whose description it is in; empty for the prompt
     text: str
 
+    def opening(self) -> tuple[str, str]:
+        """What sentences that were filled in from one template are likely to share: a label, or their first words."""
+        label, is_labelled, _ = self.text.partition(": ")
+        return self.tool, label if is_labelled else re.sub(r"\d+", "0", " ".join(self.text.split()[:3]))
+
     def names(self, word: str) -> bool:
         spelled = re.escape(word).replace("_", "[_ ]")
         return word == self.tool or bool(re.search(rf"(?i)(?<!\w){spelled}(?!\w)", self.text))
@@ -53,11 +58,14 @@ class Change(NamedTuple):
 
     @classmethod
     def between(cls, before: Sequence[Collection[Sentence]], now: Sequence[Sentence]) -> "Change":
-        """`before` has several runs' sentences, so that one which is filled in for each run does not count as removed."""
+        """`before` has several runs' sentences, so that one which is filled in for each run is no change."""
         sets = list(map(set, before))
         own = set(now)
         removed = [each for each in before[0] if each not in own and all(each in other for other in sets)]
-        return cls(removed, [each for each in now if not any(each in other for other in sets)])
+        varying = [each for each in set[Sentence]().union(*sets) if not all(each in other for other in sets)]
+        openings = set(map(Sentence.opening, varying))
+        added = (each for each in now if not any(each in other for other in sets))
+        return cls(removed, [each for each in added if each.opening() not in openings])
 
     def __bool__(self) -> bool:
         return bool(self.removed or self.added)

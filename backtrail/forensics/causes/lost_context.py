@@ -21,6 +21,8 @@ from backtrail.schemas.loose_json import members, parse
 
 _MAX_TURNS: Final = 200  # before a model call
 _MAX_MESSAGES: Final = 400
+_MAX_LISTED: Final = 1000  # values of one list
+_MIN_PROPERTY_CHARS: Final = 4
 _HISTORY_ON_THE_SERVER: Final = ("previous_response_id", "conversation", "previous_interaction_id", "cachedContent")
 
 
@@ -159,6 +161,33 @@ def _rivals_in_words(
             )
 
 
+def rival_in_a_list(prompt: Prompt, origin: Origin) -> Rival | None:
+    """For an item that a model picked from a list: an unsent message names a property that only other items have."""
+    source, unsent = origin.first, prompt.unsent
+    places = [at for at, part in enumerate(source.path) if isinstance(part, int)]
+    if not (unsent and places and origin.cause == "data"):
+        return None
+    at, sent = places[-1], [each for each in prompt.messages if each not in unsent]
+    listed = [each for each in prompt.turn.turn_of(source).at(source.event) if each.path[:at] == source.path[:at]]
+    own = {each.path[at + 1 :]: each.value for each in listed if each.path[: at + 1] == source.path[: at + 1]}
+    for other in islice((each for each in listed if isinstance(each.value, str) and not each.is_a_name), _MAX_LISTED):
+        needle, chosen = Needle(other.value), own.get(other.path[at + 1 :])
+        if chosen is None or needle.span_in(chosen) or len(str(other.value)) < _MIN_PROPERTY_CHARS:
+            continue
+        message = next((each for each in unsent if needle.span_in(each.value)), None)
+        if message and not any(needle.span_in(each.value) for each in sent):
+            is_asked_for_too = any(Needle(chosen).span_in(each.value) for each in prompt.messages)
+            return Rival(other.value, message, chosen, was_sent=False, is_sure=not is_asked_for_too)
+    return None
+
+
+def callers_models(turn: History) -> Iterator[tuple[History, Step]]:
+    """The model calls that asked for a called run, the nearest first."""
+    while turn.caller:
+        turn, call = turn.caller
+        yield from filter(None, [turn.asker_of(call)])
+
+
 def rival_of(prompt: Prompt, origin: Origin, choices: Choices) -> Rival | None:
     """The weightiest: one that the model was not sent, and that was meant to replace the value."""
     rivals = [
@@ -168,6 +197,7 @@ def rival_of(prompt: Prompt, origin: Origin, choices: Choices) -> Rival | None:
         for find in (_rivals_said, _rivals_read, partial(_rivals_in_words, choices))
         for rival in islice(find(prompt, origin, source, value), 10)
     ]
+    rivals += filter(None, [rival_in_a_list(prompt, origin)])
     return min(rivals, key=lambda rival: (rival.was_sent, not rival.is_sure), default=None)
 
 
@@ -205,6 +235,10 @@ def suspects_in_context(turn: History, origin: Origin, call: Call | None, choice
     if origin.is_altered or (model := model_behind(turn, origin, call)) is None:
         return
     rival = rival_of(prompt := Prompt(*model), origin, choices)
+    for callers in (Prompt(*each) for each in callers_models(turn)) if rival is None else ():
+        if rival := rival_in_a_list(callers, origin):
+            prompt = callers
+            break
     if rival and not rival.was_sent:
         weight = Weight.CONTRAST if rival.is_sure else Weight.DOUBTFUL
         step, reason = prompt.step, rival_in_words(prompt, rival)

@@ -12,7 +12,11 @@ _NUMBER: Final = re.compile(r"(?<![\w.,/:-])-?(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18}
 _DATE: Final = re.compile(r"(\d{4})-(0[1-9]|1[0-2])-(\d\d)")
 _MONTHS: Final = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 MAY_BE_A_DATE: Final = re.compile(rf"\d{{4}}-\d\d-\d\d|{'|'.join(_MONTHS)}")  # of folded text
-_TOKEN: Final = re.compile(r"[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+|\w(?:[\w-]|[.,](?=\d))*")
+_TOKEN: Final = re.compile(
+    r"[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+"
+    r"|(?<!/)\d{1,4}/\d\d?(?:/\d{1,4})?(?![\w/])|\d\d?:\d\d(?::\d\d)?(?![\w:])"  # a date or a time is one value
+    r"|\w(?:[\w-]|[.,](?=\d))*"
+)
 _MAX_NEEDLE_CHARS: Final = 2000
 _NO_AMOUNT: Final = re.compile(r"(?i)(?:^|_|(?-i:(?<=[a-z])(?=[A-Z])))(?:id|no|number|code|zip|limit|page|offset|k)$")
 _SPACED_DIGITS: Final = re.compile(r"\d(?:[ ()-]{0,2}\d){8,40}+")

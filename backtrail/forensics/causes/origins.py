@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import islice, takewhile
 from typing import Any, Final
 
@@ -150,7 +151,8 @@ def _with_their_parts(sightings: Iterable[Sighting]) -> Iterator[Sighting]:
         if not (is_a_text and is_prose):
             yield sighting
         if is_a_text:
-            yield from (sighting._replace(value=token) for token in tokens_in(str(sighting.value)))
+            tokens = tokens_in(str(sighting.value))
+            yield from (sighting._replace(value=token) for token in tokens if is_prose or token != sighting.value)
 
 
 def _arguments_of(history: History, call: Call) -> list[Sighting]:
@@ -213,7 +215,18 @@ def origins_of(history: History, step: Step, call: Call | None = None) -> list[O
     for origin in traced:
         whole = _with_parts(origin, traced, known) if arguments.get(origin.path) == origin.value else origin
         origins += [whole, *(part for part in whole.parts if not any(part is each for each in traced))]
-    return origins
+    given = (each for each in origins if each.is_sure and each.cause in ("input", "data"))
+    quotations = [each for each in given if isinstance(each.value, str) and " " in each.value]
+    return [each for each in origins if not _is_only_part_of(each, quotations, arguments.get(each.path))]
+
+
+def _is_only_part_of(origin: Origin, quotations: Sequence[Origin], argument: Scalar | None) -> bool:
+    """Whether a common value, such as a house's number, stands in the argument only within texts that somebody gave."""
+    texts = [str(each.value) for each in quotations if each.path == origin.path and each.value != origin.value]
+    if not texts or is_distinctive(origin.value) or not isinstance(argument, str):
+        return False
+    rest = reduce(lambda text, quotation: text.replace(quotation, "_"), texts, argument)
+    return any(map(Needle(origin.value).span_in, texts)) and not Needle(origin.value).span_in(rest)
 
 
 def origins_of_value(history: History, call: Call, needle: Needle) -> list[Origin]:
@@ -236,21 +249,19 @@ def origins_in_a_request(history: History, call: Call, needle: Needle) -> list[O
     return [trace(history.before(call.step.start), here)] if is_in_a_file else []
 
 
-def origin_in_a_called_run(history: History, call: Call, called: History, value: Scalar) -> Origin | None:
-    """Of a value in the result of `call`. None if `called` did not answer with it, and so the tool's own code made it."""
-    needle, answers = (
-        Needle(value),
-        [each.result for each in (call, *history.calls_within(call)) if each.step.role == "http"],
-    )
-    said = [each for each in called.at(called.ending) if needle.span_in(each.value)]
-    here = Sighting(called.run_id, called.ending, None, "code", "outcome", said[0].path if said else (), value)
-    origin = trace(called.before(called.ending), here)
-    is_from_a_read = origin.cause == "data" or (origin.working is not None and origin.working.is_sure)
-    return (
-        _with_parts(origin, (), called.before(called.ending))
-        if said or needle.is_in(answers) or is_from_a_read
-        else None
-    )
+def origins_in_called_runs(history: History, call: Call, value: Scalar) -> list[tuple[History, Origin]]:
+    """Of a value in the result of `call`. Empty if no called run answered with it, and so the tool's own code made it."""
+    needle, runs, found = Needle(value), history.called_by(call), list[tuple[History, Origin]]()
+    # A handler may add to what its agent returned. Of several runs, it is not known whose handler did.
+    answers = [each.result for each in (call, *history.calls_within(call)) if each.step.role == "http"]
+    is_the_handlers = len(runs) == 1 and needle.is_in(answers)
+    for called in runs:
+        said = [each for each in called.at(called.ending) if needle.span_in(each.value)]
+        here = Sighting(called.run_id, called.ending, None, "code", "outcome", said[0].path if said else (), value)
+        origin = trace(called.before(called.ending), here)
+        if said or is_the_handlers or origin.cause == "data" or (origin.working and origin.working.is_sure):
+            found.append((called, _with_parts(origin, (), called.before(called.ending))))
+    return found
 
 
 def origins_of_the_outcome(history: History) -> list[Origin]:

@@ -14,7 +14,14 @@ from backtrail.forensics.causes.following import Follower
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.instructions import Change, sentences_of
-from backtrail.forensics.causes.lost_context import Prompt, Rival, model_behind, rival_of
+from backtrail.forensics.causes.lost_context import (
+    Prompt,
+    Rival,
+    callers_models,
+    model_behind,
+    rival_in_a_list,
+    rival_of,
+)
 from backtrail.forensics.causes.matching import Needle, is_distinctive
 from backtrail.forensics.causes.origins import Origin, origins_of, sources_of
 from backtrail.forensics.causes.sightings import key_of
@@ -163,7 +170,11 @@ class LostContext(Exposure):
         return Prompt(turn, turn.steps[step - 1])
 
     def _unsent_rival(self, turn: History, origin: Origin, call: Call | None) -> Rival | None:
-        model = model_behind(turn, origin, call) if turn.agent == self.reach.agent else None
+        model = model_behind(turn, origin, call)
+        if turn.agent != self.reach.agent:
+            theirs = (each for each in callers_models(turn) if model and each[0].agent == self.reach.agent)
+            rivals = (rival_in_a_list(self._prompt(caller, step.number), origin) for caller, step in theirs)
+            return next(filter(None, rivals), None)
         choices = self._choices if origin.value in self._choices else ()
         rival = rival_of(self._prompt(model[0], model[1].number), origin, lambda _: choices) if model else None
         return rival if rival and not rival.was_sent else None

@@ -75,6 +75,7 @@ class Suspect:
     use: Use | None = None  # the one nearest to the suspect
     effect: Call | None = None  # of an omission, the side effect that was made without the call
     change: Change | None = None  # of a release, what its instructions lack and add
+    repeated: str = ""  # the name of a side effect that was made twice
     since_us: int = 0  # of stale data, when it became wrong
     choices: Collection[
         str

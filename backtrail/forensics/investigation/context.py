@@ -127,7 +127,10 @@ def good_runs(finder: Finder, history: History, score: str) -> list[Profile]:
     for agent in dict.fromkeys((history.agent, history.top.agent)):  # people score the turn, and not what it called
         if rows := _one_for_each_session(finder.runs(RunFilter(agent=agent, score=[score]), MAX_GOOD_RUNS), history):
             return list(_profiles_of(finder, rows))
-    raise InputError(f"no other run of this agent has the score {score}; `backtrail score` gives one")
+    remedy = "`backtrail score` gives one"
+    if test.name != score.strip() and ">=" not in score and ">" in score:
+        remedy += f", and `--good '{score.replace('>', '>=')}'` takes runs that are only as good"
+    raise InputError(f"no other run of this agent has the score {score}; {remedy}")
 
 
 def other_runs(finder: Finder, history: History) -> list[Profile]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Final
 
 from backtrail.errors import InputError
@@ -17,6 +18,7 @@ from backtrail.forensics.causes.knowledge import Known
 from backtrail.forensics.causes.lost_context import Prompt, suspect_unsent
 from backtrail.forensics.causes.matching import Needle
 from backtrail.forensics.causes.origins import Origin, origins_in_a_request, origins_of, trace, values_of
+from backtrail.forensics.causes.repeats import suspect_repeats
 from backtrail.forensics.causes.sightings import key_of
 from backtrail.forensics.causes.stores import is_bookkeeping
 from backtrail.forensics.causes.suspects import Suspect, Weight, ranked
@@ -98,7 +100,11 @@ def locate(history: History, step: Step | None, value: str) -> tuple[History, Ca
         if origins := [] if is_only_passed_on else origins_in_a_request(turn, call, needle):
             return turn, call, origins
     near = [*values_of(history, step), *history.at(step.end)] if step else history.before()
-    here = next((sighting for sighting in near if needle.span_in(sighting.value)), None)
+    callers = [history] if step else list(history.latest_turns())
+    asked = ((turn, call) for turn in callers for call in turn.calls if step is None or call is own)
+    called = (run for turn, call in asked for child in turn.called_by(call) for run in child.with_called_runs())
+    beyond = (sighting for run in called for sighting in run.sightings)
+    here = next((sighting for sighting in chain(near, beyond) if needle.span_in(sighting.value)), None)
     if here is None:
         if step is None:
             raise InputError(f"the run does not hold {value!r}; whole words and numbers are matched")
@@ -108,7 +114,7 @@ def locate(history: History, step: Step | None, value: str) -> tuple[History, Ca
     here = here._replace(value=here.value if needle.equals(here.value) else value)
     turn = history.turn_of(here)
     known = turn.before(here.event) if step or here.cause in ("model", "code") else Known.of([])
-    return turn, own, [trace(known, here)]
+    return turn, own if turn.caller is history.caller else None, [trace(known, here)]
 
 
 def _for_a_value(history: History, step: Step | None, value: str, tracer: Tracer) -> list[Suspect]:
@@ -157,6 +163,10 @@ def _with_no_value(history: History, findings: Sequence[Finding], step: Step | N
         yield suspect_unsent(prompt, prompt.unsent, Weight.DOUBTFUL)
 
 
+def _concerns(repeat: Suspect, history: History, step: Step | None) -> bool:
+    return step is None or repeat.turn is not history or (repeat.step or 0) <= step.number
+
+
 def _names_along(suspects: Sequence[Suspect]) -> set[str]:
     """The tools and the arguments through which a wrong value passed, and the value itself."""
     uses = [suspect.use for suspect in suspects if suspect.use]
@@ -165,9 +175,9 @@ def _names_along(suspects: Sequence[Suspect]) -> set[str]:
 
 
 def _absent(
-    history: History, others: Sequence[Profile], kind: str, chain: Sequence[Suspect] | None
+    history: History, others: Sequence[Profile], kind: str, traced: Sequence[Suspect] | None
 ) -> Iterator[Suspect]:
-    """`chain` has the suspects for a value that is known to be wrong. What is absent then counts for less than a sign there."""
+    """`traced` has the suspects for a value that is known to be wrong. What is absent then counts for less than a sign there."""
     omitted = list(omissions(history, others, kind))
     lacked, edits = {each.suspect.name for each in omitted}, list(edits_in(history, others))
     for suspect, is_shared in omitted:
@@ -175,11 +185,11 @@ def _absent(
         suspect = replace(suspect, reason=f"{suspect.reason} In this release {words.in_words()}") if words else suspect
         # That others made the call does not show that it mattered. That the release dropped it is the further link.
         suspect = suspect if words else suspect.as_a_guess()
-        yield suspect if chain is None else suspect.as_a_guess(Weight.DOUBTFUL if is_shared else Weight.LIKELY)
-    along = _names_along(chain or ())
+        yield suspect if traced is None else suspect.as_a_guess(Weight.DOUBTFUL if is_shared else Weight.LIKELY)
+    along = _names_along(traced or ())
     for edit in edits:
-        if chain is not None:
-            on_the_way = [each for each in chain if each.turn.agent == edit.turn.agent]
+        if traced is not None:
+            on_the_way = [each for each in traced if each.turn.agent == edit.turn.agent]
             has_judged = any(
                 each.cause in ("model", "release") and each.weight >= Weight.DOUBTFUL for each in on_the_way
             )
@@ -257,6 +267,9 @@ def diagnose(
         suspects = _for_a_value(history, step, value, tracer)
     else:
         suspects = [*_with_no_value(history, findings, step), *_behind_the_effects(history, step, tracer)]
+    if repeats := [each for each in suspect_repeats(history, value) if _concerns(each, history, step)]:
+        is_explained = any(each.shown for each in repeats)  # and then the value itself is in order
+        suspects = [*repeats, *(each.as_a_guess(Weight.DOUBTFUL) if is_explained else each for each in suspects)]
     if good:
         peers, suspects = _with_contrast(history, suspects, good, step, is_of_a_value=value is not None)
     elif not any(suspect.shown and suspect.weight > Weight.SOURCE for suspect in suspects):

@@ -1,0 +1,113 @@
+"""Faults that no wrong value stands for: a repeat, a misread date, and a choice that was made without the user's words."""
+
+import json
+from contextlib import suppress
+from itertools import count
+
+import httpx
+
+import backtrail
+from backtrail.forensics.causes.instructions import Change, Sentence
+from backtrail.forensics.causes.matching import tokens_in
+from tests.parcel_desk import ask_the_model
+from tests.refund_story import asking
+from tests.support import cli, http_server
+from tests.test_causes import brief, impact, suspects
+from tests.test_harm import act, run_of, tool
+
+MACHINES = [{"sku": "LF-D26", "power": "diesel"}, {"sku": "LF-E19", "power": "electric"}]
+
+
+def harm_by_session(rows):
+    return {row["session"]: row["harmed"] for row in sorted(rows, key=lambda row: bool(row["harmed"]))}
+
+
+def test_a_retry_after_a_lost_answer_is_shown_as_the_cause_of_a_second_booking():
+    numbers, lost = count(7126), []
+    reserve = backtrail.tool(name="reserve", effect=True)(lambda sku: f"RS-{next(numbers)}")
+    depot = backtrail.agent(name="depot")(lambda sku: sku and reserve(sku))
+
+    def serve(handler, body):
+        answer = depot(**json.loads(body))
+        handler.reply(b"late", 504) if lost and lost.pop() else handler.reply(answer)
+
+    with http_server(serve) as (url, _):
+
+        @backtrail.tool
+        def ask_depot(sku):
+            return next(
+                each for each in (httpx.post(url, json={"sku": sku}) for _ in range(2)) if each.is_success
+            ).json()
+
+        def session(name, sku, loses):
+            lost[:] = [loses]
+            return run_of(lambda: ask_depot(sku), session=name)
+
+        run = session("twice", "LF-D26", True)
+        session("also", "LF-E19", True), session("once", "LF-D26", False), session("a quote", "", True)
+    for complaint in ([], ["--value", "RS-7126"], ["--value", "RS-7127"]):
+        first, *others = suspects(run, *complaint)
+        assert (brief(first), first["run_id"]) == (("tool", "ask_depot", True), run)
+        assert "It answered RS-7126 and then RS-7127" in first["reason"]
+        assert not any(each["shown"] or "came up with" in each["reason"] for each in others)
+    for rows in (impact(run), cli("impact", "--from", f"{run}:1", "--json").json):
+        assert harm_by_session(rows) == {"twice": True, "also": True}
+        assert [e["name"] for row in rows for e in row["effects"] if e["harmed"]] == ["reserve"] * 2
+
+
+def test_a_retry_whose_first_try_is_not_known_to_have_worked_is_a_guess():
+    def work():
+        act("charge", TimeoutError("no answer"), cents=1250), act("charge", cents=1250)
+
+    first = suspects(run := run_of(work, session="s"))[0]
+    assert (brief(first), "may have gone through twice" in first["reason"]) == (("tool", "charge", False), True)
+    assert harm_by_session(impact(run)) == {"s": None}
+
+
+def test_a_date_that_was_read_in_the_wrong_order_leads_to_every_other_such_date():
+    def book(written, read):
+        return run_of(lambda: act(date=tool("slot", {"date": read})(start=written)["date"]), session=written)
+
+    run = book("09/06/2027", "2027-09-06")
+    book("3.4.27", "2027-03-04"), book("25/06/2027", "2027-06-25"), book("05/05/2027", "2027-05-05")
+    first = suspects(run, "--value", "2027-09-06")[0]
+    assert (brief(first), "in the other order it is 2027-06-09" in first["reason"]) == (("data", "slot", False), True)
+    assert harm_by_session(impact(run, "--value", "2027-09-06")) == {"09/06/2027": True, "3.4.27": True}
+
+
+def test_the_parts_of_a_date_or_a_time_are_no_values():
+    assert tokens_in("At 14:30 on 16/02/2027, pay 45.50 for /orders/1234") == ["14:30", "16/02/2027", "45.50", "1234"]
+
+
+def test_an_item_that_a_called_run_picked_is_traced_to_the_words_that_its_caller_dropped():
+    @backtrail.agent(name="depot")
+    def depot(request):
+        sku = tool("find_machines", MACHINES)()["electric" in request]["sku"]
+        ask_the_model(asking("reserve", sku=sku), [{"role": "user", "content": request}])
+        return act("reserve", sku=sku)
+
+    def chat(session, first, url):
+        for text, request in ((first, None), ("Please book a lift.", "Book one lift")):
+            with backtrail.run(text, name="desk", session=session) as run, suppress(KeyError):
+                reply = asking("ask_depot", request=request) if request else {"role": "assistant", "content": "Noted."}
+                ask_the_model(reply, [{"role": "user", "content": text}])["tool_calls"]
+                tool("ask_depot", lambda request=request: httpx.post(url, json={"request": request}).text)(
+                    request=request
+                )
+        return run.id
+
+    with http_server(lambda handler, body: handler.reply(depot(**json.loads(body)))) as (url, _):
+        run, _ = chat("indoors", "It has to be electric.", url), chat("outdoors", "Do you take cards?", url)
+    first = suspects(run, "--value", "LF-D26")[0]
+    assert (first["cause"], first["run_id"], first["shown"]) == ("context", run, True)
+    assert 'used "diesel" at step 1, where it was not sent "electric"' in first["reason"]
+    assert harm_by_session(impact(run, "--value", "LF-D26")) == {"indoors": True, "outdoors": None}
+
+
+def test_a_line_of_a_prompt_that_is_filled_in_for_each_run_is_no_change():
+    def told(*texts):
+        return [Sentence("", text) for text in texts]
+
+    before = [told("Be brief.", "Customer: Ann"), told("Be brief.", "Customer: Bo")]
+    assert not Change.between(before, told("Be brief.", "Customer: Cy"))
+    assert Change.between(before, told("Be kind.", "Customer: Cy")) == (told("Be brief."), told("Be kind."))
