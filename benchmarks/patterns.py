@@ -5,6 +5,7 @@ repeated. This finds the usual flaws, and proves nothing about the others.
 """
 
 import ast
+import gc
 import importlib
 import re
 import signal
@@ -118,9 +119,11 @@ def _steep_text(use: _Use) -> str:
 
 def growth(_: Bench) -> None:
     signal.signal(signal.SIGALRM, _give_up)
+    gc.disable()  # Hypothesis times the collector in a callback, in which the alarm would be lost
     uses, steep = list({(use.pattern, use.is_anchored): use for use in _uses()}.values()), 0
     for use in uses:
         if text := _steep_text(use):
             steep += 1
             print(f"  {use.place} is slow on {text}", flush=True)
+    gc.enable()
     say("patterns that grow faster than their text", f"{steep} of {len(uses)}")

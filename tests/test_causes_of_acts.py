@@ -111,3 +111,40 @@ def test_a_line_of_a_prompt_that_is_filled_in_for_each_run_is_no_change():
     before = [told("Be brief.", "Customer: Ann"), told("Be brief.", "Customer: Bo")]
     assert not Change.between(before, told("Be brief.", "Customer: Cy"))
     assert Change.between(before, told("Be kind.", "Customer: Cy")) == (told("Be brief."), told("Be kind."))
+
+
+def test_a_rate_that_the_prompt_changed_comes_before_a_price_that_it_was_applied_to():
+    def deposit(percent, total, session):
+        with backtrail.run("Please book it.", name="desk", session=session, release=f"desk-{percent}") as run:
+            tool("price", {"total": total})(menu=session)
+            rules = {"role": "system", "content": f"Be kind. On booking take a deposit of {percent}% of the total."}
+            ask_the_model(asking("charge", dollars=round(total * percent / 100, 2)), [rules])
+            act("charge", dollars=round(total * percent / 100, 2))
+        return run.id
+
+    for number in range(3):
+        backtrail.score(deposit(30, 411.3 + number, f"good-{number}"), "thumbs", 1)
+    complaint = (deposit(50, 569.7, "first"), "--value", 284.85, "--good", "thumbs")
+    deposit(50, 733.1, "second")
+    first = suspects(*complaint)[0]
+    assert (first["cause"], first["shown"], 'no longer says "On booking take a deposit of 30%' in first["reason"]) == (
+        "release",
+        True,
+        True,
+    )
+    assert harm_by_session(impact(*complaint)) == {"first": True, "second": True}
+    from_the_step = cli("impact", "--from", f"{complaint[0]}:2", "--value", "50%", "--json").json
+    assert harm_by_session(from_the_step) == {"first": True, "second": True}
+    by_the_price = impact(*complaint, "--suspect", 2)
+    assert [(row["session"], row["cause_shown"]) for row in by_the_price] == [("first", False)]
+
+
+def test_a_word_that_was_ignored_leads_to_the_model_call_that_was_not_sent_it():
+    for text in ("One guest has a peanut allergy.", "Please book the buffet."):
+        with backtrail.run(text, name="desk", session="s") as run:
+            ask_the_model({"role": "assistant", "content": "Noted."}, [{"role": "user", "content": text}])
+            act("order", menu="buffet") if "book" in text else None
+    first = suspects(run.id, "--value", "peanut")[0]
+    assert (first["cause"], first["run_id"], first["step"]) == ("context", run.id, 1)
+    (row,) = impact(run.id, "--value", "peanut")
+    assert (row["harmed"], "One guest has a peanut allergy." in row["because"]) == (None, True)

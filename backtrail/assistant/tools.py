@@ -244,7 +244,8 @@ class Tools:
         else:
             diagnosis = diagnose_stored(finder, history, findings, complaint)
             exposure = fault_of(diagnosis)
-            notes += ["The cause is only a guess, so these are harmed only if it is right."] * diagnosis.is_inconclusive
+            exposure.is_a_guess = diagnosis.is_inconclusive
+        notes += ["The cause is only a guess, so these are harmed only if it is right."] * exposure.is_a_guess
         runs = exposed_runs(finder, exposure, history.graph)
         counts = counts_of(run["harmed"] for run in runs)
         notes.append(

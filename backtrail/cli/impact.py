@@ -27,8 +27,8 @@ log = logging.getLogger("backtrail")
 def impact_command(arguments: Namespace) -> int:
     if [arguments.thing, arguments.origin, arguments.cause].count(None) != 2:
         raise InputError("give a THING, or --from RUN:STEP, or --cause RUN")
-    if arguments.cause is None and (arguments.step is not None or arguments.good is not None):
-        raise InputError("--step and --good go with --cause RUN")
+    if arguments.cause is None and (arguments.step, arguments.good, arguments.suspect) != (None, None, None):
+        raise InputError("--step, --good and --suspect go with --cause RUN")
     if arguments.thing is None:
         return _of_a_fault(arguments)
     if arguments.value is not None or arguments.csv:
@@ -58,7 +58,7 @@ def _of_a_fault(arguments: Namespace) -> int:
         raise InputError("--from takes RUN:STEP, such as latest:3; `backtrail diagnose` names the step")
     if arguments.json and arguments.csv == "-":
         raise InputError("--json and --csv cannot both be printed; give --csv a file")
-    diagnosis = None
+    diagnosis, place = None, 0 if arguments.suspect is None else arguments.suspect - 1
     with deployed() as deployment:
         opened = open_run(deployment, reference or arguments.cause, arguments, "read")
         history = history_for(deployment, opened, arguments)
@@ -67,12 +67,13 @@ def _of_a_fault(arguments: Namespace) -> int:
             exposure = fault_at(finder, history, step, arguments.value)
         else:
             diagnosis = diagnose_stored(finder, history, opened.verified.findings, complaint_in(arguments))
-            exposure = fault_of(diagnosis)
+            exposure = fault_of(diagnosis, place)
         runs = exposed_runs(finder, exposure, history.graph)
-    if diagnosis and diagnosis.is_inconclusive:
+    suspect = diagnosis.suspects[place] if diagnosis else None
+    if exposure.is_a_guess or (suspect and not suspect.shown):
         log.warning("the cause is only a guess, so these runs are harmed only if it is right")
-    if diagnosis:
-        runs = [run | {"cause_shown": not diagnosis.is_inconclusive} for run in runs]
+    if suspect or exposure.is_a_guess:
+        runs = [run | {"cause_shown": bool(suspect and suspect.shown)} for run in runs]
     if arguments.csv and (unknown := counts_of(run["harmed"] for run in runs).unknown):
         log.warning("the CSV may be short: for %s, harm is not known; --json says why", counted(unknown, "run"))
     if arguments.csv == "-":
@@ -83,8 +84,8 @@ def _of_a_fault(arguments: Namespace) -> int:
     if arguments.json:
         say_json(runs)
         return 0
-    if diagnosis:
-        say(f"{diagnosis.label_of(diagnosis.suspects[0])}: {diagnosis.place_of(diagnosis.suspects[0])}.")
+    if diagnosis and suspect:
+        say(f"{diagnosis.label_of(suspect)}: {diagnosis.place_of(suspect)}.")
     say_harm(exposure.title, runs)
     if any(may_need_undoing(effect) for run in runs for effect in run["effects"]):
         say(styled(f"Wrote {arguments.csv}." if arguments.csv else "--csv lists the side effects to undo.", "dim"))

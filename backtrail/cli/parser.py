@@ -321,6 +321,7 @@ def _investigating(commands: _Commands) -> None:
     flag("--from", dest="origin", metavar="RUN:STEP", help="in place of THING: the step where the fault entered")
     flag("--cause", metavar="RUN", help="in place of THING: the first suspect that `diagnose` names for this run")
     _complaint(flag)
+    flag("--suspect", type=_count, metavar="N", help="with --cause: start from the suspect in this place; default: 1")
     flag("--csv", metavar="FILE", nargs="?", const="-", help="with --from or --cause: list the side effects to undo")
 
 

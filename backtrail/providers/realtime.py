@@ -11,7 +11,7 @@ from backtrail.schemas.loose_json import members, objects, text_of
 
 PATH: Final = re.compile(r"/realtime/?$")
 # Other model APIs on WebSockets, whose usage is not read.
-OTHER_PATHS: Final = re.compile(r"BidiGenerate\w+$|/responses/?$")
+OTHER_PATHS: Final = re.compile(r"BidiGenerate\w{1,40}$|/responses/?$")
 _OF_A_SESSION: Final = ("model", "instructions", "tools", "temperature", "max_output_tokens")
 _TRANSCRIBED: Final = "conversation.item.input_audio_transcription.completed"
 

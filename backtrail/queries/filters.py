@@ -15,7 +15,7 @@ from backtrail.sinks.clickhouse.warehouse import Row
 from backtrail.stream_processors.word_index import HashedWords
 
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
-_SCORE_TEST: Final = re.compile(r"([^<>=!]+?)\s*(?:(<=|>=|!=|==?|<|>)\s*(\S+))?")
+_SCORE_TEST: Final = re.compile(r"([^<>=!]*[^<>=!\s])\s*+(?:(<=|>=|!=|==?|<|>)\s*+(\S++))?")
 _TRUTH_VALUES: Final = {"true": "1", "false": "0"}
 
 Condition = tuple[str, dict[str, Any]]  # SQL on `run_rows`, with its parameters
@@ -51,7 +51,7 @@ class ScoreTest(NamedTuple):
         if parts and not parts[2]:
             return cls(parts[1], ">=", -sys.float_info.max)
         number = _TRUTH_VALUES.get(parts[3].lower(), parts[3]) if parts else ""
-        if not (parts and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", number, re.ASCII | re.IGNORECASE)):
+        if not (parts and re.fullmatch(r"[-+]?(\d++\.?\d*+|\.\d+)(e[-+]?\d+)?", number, re.ASCII | re.IGNORECASE)):
             raise InputError(f"a score's filter is a name, a comparison and a number, such as 'thumbs<1'; not {text!r}")
         if not math.isfinite(float(number)):
             raise InputError(f"the number in the filter {text!r} is larger than any score can be")

@@ -3,7 +3,7 @@
 With enough numbers some sum always fits, so an explanation counts only if few others would come as near by chance.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import combinations, permutations, product
 from typing import Final, NamedTuple
 
@@ -15,6 +15,7 @@ _MAX_FACTORS: Final = 50
 _OPERANDS_OF_TWO_STEPS: Final = (5, 8, 11)  # each in turn, since the chance of a false fit grows fast
 _UNITS: Final = (1, 100, 0.01)  # the same, cents for dollars, and dollars for cents
 _SMALL_CHANCE: Final = 0.1
+_EXACTLY: Final = 0.0051  # to the cent
 
 
 class Working(NamedTuple):
@@ -113,18 +114,32 @@ def _two_steps(operands: Sequence[Operand]) -> Iterator[Working]:
             yield from _carried_on(halfway, operands)
 
 
+def _oddness(working: Working) -> int:
+    """Of two sums that fit, one that multiplies by a count is likelier than one that multiplies two prices."""
+    fractions = sum(not (each.is_percentage or each.number.is_integer()) for each in working.operands)
+    return int("times" in working.template and fractions == len(working.operands))
+
+
+def _chance_of_an_exact_fit(amount: float, results: Collection[float]) -> float:
+    """A round amount is fitted only by the results that are as round."""
+    grain = next((each for each in (100, 10, 1) if amount % each == 0), 0.01)
+    return sum(grain < 1 or result % grain == 0 for result in results) * grain / amount
+
+
 def _fitting(amount: float, workings: Iterable[Working], max_chance: float, *, may_be_cut: bool) -> Working | None:
     """With `may_be_cut`, the amount may have been rounded either way."""
     grain = 1 if amount.is_integer() else 0.01
     low, high = _range_near(amount)
     near = [working for working in workings if low < working.result < high]
-    rounding = grain * 0.99 if may_be_cut and amount >= 100 * grain else 0.0051
+    rounding = grain * 0.99 if may_be_cut and amount >= 100 * grain else _EXACTLY
     near = [each for each in near if all(abs(each.result - operand.number) >= rounding for operand in each.operands)]
-    chance = len({round(working.result, 2) for working in near}) * grain / amount
-    best = min(near, key=lambda working: round(abs(working.result - amount), 6), default=None)
-    return (
-        best._replace(chance=chance) if best and abs(best.result - amount) < rounding and chance <= max_chance else None
-    )
+    best = min(near, key=lambda working: (round(abs(working.result - amount), 6), _oddness(working)), default=None)
+    if best is None or abs(best.result - amount) >= rounding:
+        return None
+    results = {round(working.result, 2) for working in near}
+    is_exact = len(best.operands) > 2 and abs(best.result - amount) < _EXACTLY
+    chance = _chance_of_an_exact_fit(amount, results) if is_exact else len(results) * grain / amount
+    return best._replace(chance=chance) if chance <= max_chance else None
 
 
 def working_of(amount: float, known: Known, *, only_simple: bool = False) -> Working | None:
@@ -144,9 +159,10 @@ def working_of(amount: float, known: Known, *, only_simple: bool = False) -> Wor
         if (found := _fitting(amount, workings, max_chance, may_be_cut=may_be_cut)) and found.is_sure:
             return found
         doubtful = doubtful or found
-    for count in (
-        () if only_simple or is_round else dict.fromkeys(min(each, len(operands)) for each in _OPERANDS_OF_TWO_STEPS)
-    ):
-        if found := _fitting(amount, _in_each_unit(_two_steps(operands[-count:])), _SMALL_CHANCE, may_be_cut=True):
+    odd = None
+    for count in () if only_simple else dict.fromkeys(min(each, len(operands)) for each in _OPERANDS_OF_TWO_STEPS):
+        found = _fitting(amount, _in_each_unit(_two_steps(operands[-count:])), _SMALL_CHANCE, may_be_cut=not is_round)
+        if found and not _oddness(found):
             return found
-    return doubtful
+        odd = odd or found
+    return odd or doubtful

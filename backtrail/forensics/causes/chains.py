@@ -59,7 +59,7 @@ def _of_a_write(suspects: Sequence[Suspect], write: Call) -> Iterator[Suspect]:
     for each in suspects if said and write.asker else ():
         if said and each.cause == "model" and each.weight == Weight.DOUBTFUL and each.name == write.name:
             reason = f"The model stored it with {write.title}, and may have misread what it was for."
-            yield replace(each, links=said.chain, reason=reason, weight=said.weight)
+            yield replace(each, links=said.chain, reason=reason, weight=said.weight, is_misfiled=True)
     yield from (replace(each, name=write.name) if each.cause == "input" else each for each in suspects)
 
 

@@ -64,6 +64,7 @@ class Reach(NamedTuple):
 class Exposure:
     title: str  # completes "12 runs met …"
     reach: Reach
+    is_a_guess = False  # the step that was named only passed the value on, and its source is not shown
     # The wrong values that would seldom turn up by chance, so that a run which holds one may have got it from there.
     telling_values: Sequence[Scalar] = ()
 

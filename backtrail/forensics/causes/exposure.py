@@ -19,6 +19,7 @@ from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, or
 from backtrail.forensics.causes.repeats import RepeatedEffect, suspect_repeats
 from backtrail.forensics.causes.shared_faults import (
     ChosenValue,
+    InstructedValue,
     LostContext,
     Omission,
     SuppliedValue,
@@ -217,8 +218,10 @@ def exposure_of(suspect: Suspect) -> Exposure:
         )
     if suspect.cause == "data" and call:
         return _of_a_result(turn, call, None, _later_origins(turn, call.step.number))
+    if suspect.cause == "release" and source:
+        return InstructedValue(turn, source.sighting, source.value)
     if use and use.call and use.origin.cause in ("input", "data"):
-        return ChosenValue(use.turn, use.call, use.origin.value)
+        return ChosenValue(use.turn, use.call, use.origin.value, is_misfiled=suspect.is_misfiled)
     if use and use.call and suspect.cause == "input" and source:  # a number in a sum, which is not itself at fault
         return ChosenValue(use.turn, use.call, source.value)
     if use and use.origin.cause not in ("input", "data"):
@@ -261,9 +264,14 @@ def exposure_at(history: History, step: Step, value: str | None, tracer: Tracer 
     later = (each for each in history.calls if each.step.number >= step.number and (each.is_effect or each is call))
     for effect in later:
         if origins := origins_of_value(history, effect, needle):
-            return exposure_of(ranked((tracer or Tracer()).suspects(history, origins[:1], effect))[0])
+            first = ranked((tracer or Tracer()).suspects(history, origins[:1], effect))[0]
+            exposure = exposure_of(first)
+            exposure.is_a_guess = not first.shown
+            return exposure
     if call and needle.is_in(call.result):  # a read that is sent as a POST is taken for a side effect
         return _of_a_result(history, call, value, ())
+    for told in (each for each in history.at(step.start) if each.cause == "release" and needle.span_in(each.value)):
+        return InstructedValue(history, told, value)
     raise InputError(
         f"no side effect from step {step.number} on holds {value!r}; `backtrail why --step` lists a step's values"
     )

@@ -77,6 +77,11 @@ class Change(NamedTuple):
     def adds(self, value: Scalar) -> bool:
         return any(Needle(value).span_in(each.text) for each in self.added)
 
+    def around(self, value: Scalar) -> "Change":
+        """The new sentences that hold the value, and the old ones that begin as they do."""
+        added = [each for each in self.added if Needle(value).span_in(each.text)]
+        return Change([each for each in self.removed if each.opening() in map(Sentence.opening, added)], added)
+
     def in_words(self, *, is_since: bool = True) -> str:
         """`is_since` is false if what it is compared with came later."""
 

@@ -30,13 +30,19 @@ class Repeat(NamedTuple):
         is_an_act = first.asker is not None or first.step.role not in ("database", "file")  # and no line in a log
         return is_an_act and not first.failure and _state(first) == "committed" and first.result != again.result
 
+    @property
+    def name(self) -> str:
+        """Of a request, that of the tool which made it."""
+        run, call = self.again
+        return run.call_at.get(call.step.number, call).name
+
     def in_words(self) -> str:
         (one, first), (other, again) = self.first, self.again
         places = f"at {step_in_words(one, first.step.number)}, and again at {step_in_words(other, again.step.number)}"
         if self.is_sure:
             answers = f"It answered {quoted(text_of(first.result))} and then {quoted(text_of(again.result))}."
-            return f"{again.title} went through twice with the same arguments: {places}. {answers}"
-        return f"{again.title} may have gone through twice with the same arguments: {places}."
+            return f"{self.name} went through twice with the same arguments: {places}. {answers}"
+        return f"{self.name} may have gone through twice with the same arguments: {places}."
 
 
 def _state(call: Call) -> str:
@@ -98,7 +104,7 @@ def suspect_repeats(history: History, value: str | None = None) -> Iterator[Susp
             reason,
             weight,
             shown=is_related and repeat.is_sure and repeat.lost is not None,
-            repeated=repeat.again[1].name,
+            repeated=repeat.name,
         )
 
 
@@ -109,7 +115,7 @@ class RepeatedEffect(Exposure):
         self._name, self.title, self.reach = name, f"a repeat of {name}", Reach(agent=turn.top.agent)
 
     def _repeats_at(self, run: History, call: Call) -> list[Repeat]:
-        own = (each for each in repeats_in(run.top) if each.again[0] is run and each.again[1].name == self._name)
+        own = (each for each in repeats_in(run.top) if each.again[0] is run and each.name == self._name)
         return [each for each in own if each.again[1].step.number == call.step.number]
 
     def encounters_in(self, history: History) -> list[Encounter]:
@@ -119,12 +125,11 @@ class RepeatedEffect(Exposure):
     def linker(self, encounters: Encounters) -> Linker:
         def link_to(turn: History, call: Call) -> Verdict:
             for repeat in self._repeats_at(turn, call):
-                return Verdict(Reason.RESTS_ON_FAULT if repeat.is_sure else Reason.VALUE_AMBIGUOUS, repeat.in_words())
-            if any(each.name == call.name for each in self._made_twice(turn)) or turn.called_by(call):
+                return Verdict(
+                    Reason.RESTS_ON_FAULT if repeat.is_sure else Reason.EFFECT_OUTCOME_UNKNOWN, repeat.in_words()
+                )
+            if call.name == self._name or turn.called_by(call):
                 return OTHER_SOURCES
             return Verdict(Reason.MAY_HAVE_DECIDED, f"it was made after {self._name} had been repeated")
 
         return link_to
-
-    def _made_twice(self, run: History) -> list[Call]:
-        return [each.first[1] for each in repeats_in(run.top) if each.again[1].name == self._name]

@@ -22,14 +22,15 @@ from backtrail.forensics.causes.lost_context import (
     rival_in_a_list,
     rival_of,
 )
-from backtrail.forensics.causes.matching import Needle, is_distinctive
+from backtrail.forensics.causes.matching import Needle, is_distinctive, sentence_at
 from backtrail.forensics.causes.origins import Origin, origins_of, sources_of
-from backtrail.forensics.causes.sightings import key_of
+from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.stores import Write, was_read_from
 from backtrail.forensics.causes.usual import is_a_change
 from backtrail.forensics.causes.wording import named, origin_in_words, quoted
 
 _MAX_TURNS: Final = 200  # between a call and the side effect that it should come before
+_MAX_QUOTED: Final = 3
 
 
 class ToolFailure(Exposure):
@@ -94,10 +95,42 @@ class SuppliedValue(Exposure):
         return Follower(encounters, wrong=[self._origin.value], judge=self._judge).link_to
 
 
+class InstructedValue(Exposure):
+    """A sentence of the instructions gives a wrong value, such as a rate. Every run that was told so is exposed."""
+
+    def __init__(self, turn: History, told: Sighting, value: Scalar) -> None:
+        self._needle, text = Needle(value), str(told.value)
+        self._sentence = sentence_at(text, self._needle.span_in(text) or (0, len(text)))
+        self.title, self.reach = (
+            f"{quoted(self._sentence)} in the instructions of {turn.agent}",
+            Reach(agent=turn.agent),
+        )
+
+    def _is_the_sentence(self, sighting: Sighting) -> bool:
+        return sighting.cause == "release" and self._sentence in str(sighting.value)
+
+    def holds_throughout(self, history: History) -> bool:
+        return history.agent == self.reach.agent and any(map(self._is_the_sentence, history.sightings))
+
+    def _judge(self, turn: History, origin: Origin, call: Call | None) -> Verdict | None:
+        if not any(
+            self._is_the_sentence(source) and self._needle.equals(value) for source, value in sources_of(origin)
+        ):
+            return None
+        is_sure = origin.working.is_sure if origin.working else origin.is_sure
+        because = f"{quoted(origin.value)}: {origin_in_words(turn, origin)}"
+        return Verdict(Reason.RESTS_ON_FAULT if is_sure else Reason.VALUE_AMBIGUOUS, because)
+
+    def linker(self, encounters: Encounters) -> Linker:
+        return Follower(encounters, wrong=[self._needle.value], judge=self._judge).link_to
+
+
 class ChosenValue(Exposure):
     """One run took a wrong value from its user. Other sessions can meet it only where that run stored it."""
 
-    def __init__(self, turn: History, call: Call, value: Scalar) -> None:
+    def __init__(self, turn: History, call: Call, value: Scalar, *, is_misfiled: bool = False) -> None:
+        """With `is_misfiled` the value is right for the session that gave it, and only storing it was wrong."""
+        self._stored_by = call.step.start.id if is_misfiled else None
         self._run_id, self._step, self._needle = turn.run_id, call.step.number, Needle(value)
         self.title = f"the value {quoted(value)}, which run {turn.run_id[:12]} gave to {call.title}"
         self.reach = Reach(run_ids=[turn.run_id])
@@ -111,7 +144,10 @@ class ChosenValue(Exposure):
         return Verdict(Reason.RESTS_ON_FAULT, f"{named(origin)} rests on that value") if is_the_value else None
 
     def linker(self, encounters: Encounters) -> Linker:
-        return Follower(encounters, wrong=[self._needle.value], judge=self._judge).link_to
+        link_to = Follower(encounters, wrong=[self._needle.value], judge=self._judge).link_to
+        if self._stored_by is None:
+            return link_to
+        return lambda turn, call: link_to(turn, call) if call.step.start.id == self._stored_by else OTHER_SOURCES
 
 
 class StoredValues(Exposure):
@@ -197,8 +233,14 @@ class LostContext(Exposure):
 
     def linker(self, encounters: Encounters) -> Linker:
         follower = Follower(encounters, wrong=(), judge=self._judge)
-        unknown = Verdict(Reason.MAY_HAVE_DECIDED, "the model was not sent all that was said, which may have mattered")
-        return lambda turn, call: link if (link := follower.link_to(turn, call)).harmed else unknown
+        return lambda turn, call: link if (link := follower.link_to(turn, call)).harmed else self._in_doubt(turn)
+
+    def _in_doubt(self, turn: History) -> Verdict:
+        """The words are quoted, since a person can tell small talk from an order."""
+        steps = [step for step in turn.top.steps if step.kind == "model"][-1:]
+        unsent = [each for step in steps for each in self._prompt(turn.top, step.number).unsent]
+        words = " and ".join(quoted(each.value) for each in unsent[:_MAX_QUOTED]) or "all that was said"
+        return Verdict(Reason.MAY_HAVE_DECIDED, f"the model was not sent {words}, which may have mattered")
 
 
 class Omission(Exposure):

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from backtrail.errors import InputError
 from backtrail.evidence.steps import Step
-from backtrail.forensics.causes.absences import edits_in, never_called, omissions, suspect_release
+from backtrail.forensics.causes.absences import Edit, edits_in, never_called, omissions, suspect_release
 from backtrail.forensics.causes.by_signs import odd_values, suspects_for_call, suspects_in_run
 from backtrail.forensics.causes.by_values import hidden_failures, suspects_for_value, swallowed_failures
 from backtrail.forensics.causes.calls import Call
@@ -31,6 +31,7 @@ from backtrail.schemas.findings import Finding
 MAX_SUSPECTS: Final = 10
 _MAX_EFFECTS: Final = 5  # the latest of a session, whose values are followed when none is said to be wrong
 _MAX_VALUES: Final = 20  # of each
+_GOOD: Final = "good run"
 _CAUSES: Final = {
     "input": "what the user or the task said",
     "data": "the data that a tool returned",
@@ -117,6 +118,19 @@ def locate(history: History, step: Step | None, value: str) -> tuple[History, Ca
     return turn, own if turn.caller is history.caller else None, [trace(known, here)]
 
 
+def _last_prompt(history: History, step: Step | None = None) -> Prompt | None:
+    models = ((turn, each) for turn in history.latest_turns() for each in reversed(turn.steps) if each.kind == "model")
+    last = next((pair for pair in models if not (step and pair[0] is history and pair[1].number > step.number)), None)
+    return last and Prompt(*last)
+
+
+def _never_told(history: History, needle: Needle) -> Iterator[Suspect]:
+    """For a value that the user gave and no side effect used, as when the complaint is that it was ignored."""
+    prompt = _last_prompt(history)
+    if prompt and not prompt.holds(needle.value) and (said := [s for s in prompt.unsent if needle.span_in(s.value)]):
+        yield suspect_unsent(prompt, said, Weight.CONTRAST)
+
+
 def _for_a_value(history: History, step: Step | None, value: str, tracer: Tracer) -> list[Suspect]:
     turn, call, origins = locate(history, step, value)
     found, hidden = tracer.suspects(turn, origins, call), list(hidden_failures(turn, call))
@@ -126,6 +140,8 @@ def _for_a_value(history: History, step: Step | None, value: str, tracer: Tracer
     # A default such as 0 leaves no trace in a sum, so it is looked for in every run through which a model passed the value.
     passed = {each.run_id: each.turn for each in found if any(step.kind == "model" for step in each.turn.steps)}
     hidden += [each for run in passed.values() for each in swallowed_failures(run, Weight.LIKELY)]
+    if call is None and origins[0].cause == "input":
+        hidden += _never_told(history, Needle(value))
     effect = call.step.number if call and call.is_effect and turn is history else None
     return [replace(suspect, effect_step=effect) for suspect in (*found, *hidden)]
 
@@ -157,9 +173,7 @@ def _with_no_value(history: History, findings: Sequence[Finding], step: Step | N
         yield from odd_values(history, origins_of(history, step), None)
     else:
         yield from suspects_in_run(history, findings)
-    models = ((turn, each) for turn in history.latest_turns() for each in reversed(turn.steps) if each.kind == "model")
-    last = next((pair for pair in models if not (step and pair[0] is history and pair[1].number > step.number)), None)
-    if last and (prompt := Prompt(*last)).unsent:
+    if (prompt := _last_prompt(history, step)) and prompt.unsent:
         yield suspect_unsent(prompt, prompt.unsent, Weight.DOUBTFUL)
 
 
@@ -172,6 +186,18 @@ def _names_along(suspects: Sequence[Suspect]) -> set[str]:
     uses = [suspect.use for suspect in suspects if suspect.use]
     names = {name for use in uses for name in (use.call and use.call.name, key_of(use.origin.path)) if name}
     return names | {str(use.origin.value) for use in uses if len(str(use.origin.value)) < 80}
+
+
+def _ends_in_new_words(suspect: Suspect, edit: Edit) -> bool:
+    return suspect.cause == "release" and suspect.source is not None and edit.change.adds(suspect.source.value)
+
+
+def _as_changed(suspect: Suspect, edit: Edit, kind: str) -> Suspect:
+    """Of all that a wrong value rests on, this part is new. It is shown if no session that went well had it."""
+    words = edit.change.around(suspect.source.value if suspect.source else "").in_words()
+    is_shown = bool(suspect.source and suspect.source.is_sure) and edit.is_new and kind == _GOOD
+    reason = f"{suspect.reason} Since {kind}s such as {edit.example[:12]}, {words}"
+    return replace(suspect, reason=reason, weight=Weight.CONTRAST if edit.is_new else Weight.LIKELY, shown=is_shown)
 
 
 def _absent(
@@ -194,10 +220,9 @@ def _absent(
                 each.cause in ("model", "release") and each.weight >= Weight.DOUBTFUL for each in on_the_way
             )
             is_related = edit.is_since and (has_judged or (edit.is_new and bool(edit.change.about(along))))
-            if any(
-                each.cause == "release" and each.source and edit.change.adds(each.source.value) for each in on_the_way
-            ):
-                is_related = False  # the chain itself ends in the new words
+            if ends := [each for each in on_the_way if _ends_in_new_words(each, edit)]:
+                is_related = False
+                yield from (_as_changed(each, edit, kind) for each in ends if edit.is_since)
             weight = Weight.LIKELY if is_related else Weight.DOUBTFUL
             weight = weight if edit.change and on_the_way else Weight.PASSED_ON
         elif edit.change:
@@ -215,7 +240,7 @@ def _with_contrast(
     compared = [*Usual(good).odd_results(history), *(other_effects(history, peers) if peers else ())]
     compared += never_called(history, peers)
     compared = [each for each in compared if not (focus and each.turn is history and (each.step or 0) > focus.number)]
-    absent = list(_absent(history, good, "good run", observed if is_of_a_value else None))
+    absent = list(_absent(history, good, _GOOD, observed if is_of_a_value else None))
     if is_of_a_value:
         return peers, [
             *observed,

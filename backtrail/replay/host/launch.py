@@ -113,7 +113,7 @@ def _run_process(folder: Path, plan: Plan, variables: dict[str, str], needs: Nee
 def _read(out: Path, status: int) -> Observed:
     if status in (-signal.SIGSYS, 128 + signal.SIGSYS):
         trace = (out / "trace").read_text(errors="replace") if (out / "trace").exists() else ""
-        frames = re.findall(r'File "(.*)", line (\d+) in (\S+)', trace)
+        frames = re.findall(r'(?m)^ *File "(.*)", line (\d+) in (\S+)', trace)
         sites = [
             f" at {os.path.basename(file)}:{line} in {function}" for file, line, function in frames if is_users(file)
         ]

@@ -21,7 +21,7 @@ _MAKERS: Final = {
     "google": re.compile(r"gemini-|text-(?:multilingual-)?embedding-\d{3}"),
     "x-ai": re.compile(r"grok-"),
     "deepseek": re.compile(r"deepseek-(?:chat|reasoner)$"),
-    "mistral": re.compile(r"\w+[sx]tral-.*-latest$|codestral-latest$|mistral-embed$"),
+    "mistral": re.compile(r"\w{1,20}[sx]tral-.{0,80}-latest$|codestral-latest$|mistral-embed$"),
     "perplexity": re.compile(r"sonar"),
     "voyageai": re.compile(r"voyage-"),
 }
