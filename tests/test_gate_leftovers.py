@@ -61,3 +61,21 @@ def test_the_source_of_an_agent_that_a_program_outside_its_folder_started_can_be
     python("../start.py", env={"PYTHONPATH": "."})
     assert cli("release", "checkout", "latest", "old").status == 0
     assert Path("old/desk.py").read_text() == AGENT
+
+
+def test_a_named_pipe_ends_a_replay_which_would_otherwise_wait_for_its_reader():
+    Path("desk.py").write_text(
+        "import os, subprocess, tempfile, backtrail\n"
+        "@backtrail.agent\n"
+        "def desk():\n"
+        "    os.mkfifo(pipe := tempfile.mkdtemp() + '/pipe')\n"
+        "    reader = subprocess.Popen(['cat', pipe], stdout=subprocess.PIPE)\n"
+        "    with open(pipe, 'w') as file:\n"
+        "        file.write('sent')\n"
+        "    return reader.communicate()[0]\n"
+    )
+    assert python("-c", "import desk; print(desk.desk())", env={"PYTHONPATH": "."}).out.strip() == "b'sent'"
+    (why,) = (
+        cli("gate", "--where", "true", "--agent", "desk:desk", "--timeout", 30, "--json").json["unknown_runs"].values()
+    )
+    assert "a named pipe" in why

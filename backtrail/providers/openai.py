@@ -69,6 +69,8 @@ def read_answer(response: bytes) -> Answer:
         images = "data" in whole and any("b64_json" in item or "url" in item for item in objects(whole["data"]))
         if images or "b64_json" in whole:
             answer.text = "[image]"
+        elif "data" in whole and (vectors := sum("embedding" in item for item in objects(whole["data"]))):
+            answer.text = f"[{vectors} embedding{'s' * (vectors > 1)}]"
         for choice in objects(whole.get("choices")):
             if not choice.get("index"):
                 _read_choice(answer, choice, calls_by_index)

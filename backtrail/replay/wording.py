@@ -7,11 +7,13 @@ from backtrail.replay.matching.comparison import Difference
 from backtrail.replay.plan import FULL, INCOMPLETE, MODEL, Divergence, Observed, Report, Why
 from backtrail.replay.verdicts import short_of_full
 from backtrail.schemas.loose_json import text_of
+from backtrail.wording import counted
 
 Marker = Callable[[Sequence[tuple[str, str]]], str]
 _MAX_LINES: Final = 8  # under one label
 # Beneath a divergence, this status alone would read as good news.
 _EXPERIMENTS: Final = {FULL: "the same release was run, on whole evidence"}
+_MAX_FILES_NAMED = 5
 _WITNESSES: Final = {
     "kernel": "the kernel saw each file that was opened",
     "python": "only Python's audit events; a file that native code opened was not seen",
@@ -100,9 +102,13 @@ def report_lines(report: Report, mark: Marker = _in_brackets) -> Iterator[tuple[
     yield "sandbox", report.sandbox
     if report.witness:
         yield "witness", _WITNESSES[report.witness]
-    for text in (text for text in report.assumptions if text not in doubts):
+    moved_on = (reason.text for reason in report.reasons if reason.why is Why.FILE_MOVED_ON)
+    folded = set(list(dict.fromkeys(text for text in moved_on if text not in doubts))[_MAX_FILES_NAMED:])
+    for text in (text for text in report.assumptions if text not in doubts and text not in folded):
         if not any(other.startswith(f"{text};") for other in report.assumptions):  # which adds a remedy to it
             yield "assumed", text
+    if folded:
+        yield "assumed", f"so it is with {counted(len(folded), 'more file')} that changed since; --json names each"
 
 
 def how_to_answer(observed: Observed) -> str:

@@ -20,6 +20,7 @@ from backtrail.producers.capture.file_askers import (
     is_temporary,
     remember_temporary_files,
 )
+from backtrail.producers.capture.uncaptured import use_uncaptured
 from backtrail.producers.hooking.guard import hooks_caller
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
@@ -228,6 +229,17 @@ def _patch_question(name: str, real: Function) -> Function:
     return captured
 
 
+def _patch_named_pipe(make: Function) -> Function:
+    """A replay starts no program to hold its other end, so opening it would wait for ever."""
+
+    def made(*args: Any, **kwargs: Any) -> Any:
+        if is_users_frame(hooks_caller()):
+            use_uncaptured("a named pipe")
+        return make(*args, **kwargs)
+
+    return made
+
+
 def _patch(_: Any) -> None:
     replace_builtin(io, "open", _patch_open)
     vars(builtins)["open"] = vars(io)["open"]
@@ -236,6 +248,7 @@ def _patch(_: Any) -> None:
         replace_builtin(os, name, partial(_patch_status, name))
     if not process.replays_an_older_run:
         replace_builtin(os, "fstat", _patch_open_status)
+        replace_builtin(os, "mkfifo", _patch_named_pipe)
     for name in ("access", "readlink"):
         replace_builtin(os, name, partial(_patch_question, name))
     replace_builtin(os, "scandir", partial(_patch_listing, Scan))

@@ -206,7 +206,8 @@ class UnseenEffects:
     def library_wrote(self, call: ToolCall, *, as_recorded: bool) -> None:
         """A library's own statements are no steps, but it may be storing the agent's data, as pandas does."""
         if self._were_recorded and call.circumstances and call.role == "database" and not as_recorded:
-            self._doubt(f"a library wrote other rows to {call.name} than it did in the original")
+            statement = " ".join(str(call.arguments.get("statement", "")).split())[:60]
+            self._doubt(f"a library wrote other rows to {call.name} than it did in the original, with `{statement}`")
 
     def _found_nothing(self, query: Step) -> bool:
         """It gave no row, or a count of none."""

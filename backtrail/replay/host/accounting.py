@@ -176,6 +176,9 @@ def account_for_reads(
         observed.reasons.append(Reason(why=why, text=f"the standard input is not recorded, so the code read {whose}"))
 
 
+_LET_IT_WRITE = "put the library's uses in a tool, or let it write to that folder with --allow-write"
+
+
 def _reasons(
     read: Collection[str],
     written: Collection[str],
@@ -192,7 +195,7 @@ def _reasons(
             why=Why.WROTE_OTHERWISE, text=f"native code tried to write to {_listed(data)}, which is not recorded"
         )
     if caches := [path for path in written if path not in data and os.path.isfile(path)]:
-        yield Reason(why=Why.READ_TODAYS, text=f"native code tried to open today's {_listed(caches)}")
+        yield Reason(why=Why.READ_TODAYS, text=f"native code tried to open today's {_listed(caches)}; {_LET_IT_WRITE}")
     if not is_whole:
         yield Reason(why=Why.NOT_WITNESSED, text="the witness could not name every file that was opened")
     if keys:
