@@ -1,7 +1,8 @@
 """Faults that no wrong value stands for: a repeat, a misread date, and a choice that was made without the user's words."""
 
 import json
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from itertools import count
 
 import httpx
@@ -148,3 +149,25 @@ def test_a_word_that_was_ignored_leads_to_the_model_call_that_was_not_sent_it():
     assert (first["cause"], first["run_id"], first["step"]) == ("context", run.id, 1)
     (row,) = impact(run.id, "--value", "peanut")
     assert (row["harmed"], "One guest has a peanut allergy." in row["because"]) == (None, True)
+
+
+def test_an_order_that_was_stored_before_its_tool_answered_with_an_error_is_seen_to_be_repeated():
+    with closing(sqlite3.connect("shop.db")) as shop:
+        shop.execute("CREATE TABLE jobs (item)")
+
+    def session(name, *outcomes):
+        @backtrail.tool(effect=True)
+        def place_order(item):
+            is_stored, answer = next(tries)
+            with closing(sqlite3.connect("shop.db")) as shop, shop:
+                shop.execute("INSERT INTO jobs VALUES (?)", [item]) if is_stored else None
+            return answer
+
+        tries = iter(outcomes)
+        return run_of(lambda: [place_order("menus") for _ in outcomes], session=name)
+
+    run = session("twice", (True, "Error: the queue timed out"), (True, "JOB-7133"))
+    once = session("once", (False, "Error: the queue timed out"), (True, "JOB-7134"))
+    assert brief(suspects(run, "--value", "JOB-7133")[0]) == ("tool", "place_order", True)
+    assert harm_by_session(impact(run)) == {"twice": True}
+    assert {row["session"] for row in cli("impact", "--from", f"{once}:1", "--json").json} == {"once", "twice"}

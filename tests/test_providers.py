@@ -144,6 +144,10 @@ def test_a_secret_that_spans_a_streams_frames_is_redacted_and_the_frames_still_c
     assert_replays_in_full(said, URL=url)
 
 
+def test_embeddings_are_shown_by_their_number():
+    assert read_answer("embeddings", b'{"data": [{"embedding": [0.5]}, {"embedding": [0.1]}]}').text == "[2 embeddings]"
+
+
 def test_embeddings_are_model_calls():
     source = """import ollama, openai
         first = openai.OpenAI(base_url=url + "/v1", api_key="only-for-the-mock").embeddings.create(model="e", input="Hi")

@@ -192,3 +192,9 @@ def test_a_session_function_may_name_its_parameters_otherwise_than_the_agent():
 
     desk(text="Hello", thread="t-1")
     assert [run["session"] for run in cli("runs", "--json").json] == ["t-1"]
+
+
+def test_a_phrase_may_keep_its_quotation_marks():
+    with backtrail.run("Send it to the Harbour Expo Hall") as run:
+        pass
+    assert [each["run_id"] for each in cli("search", '"Expo Hall"', "--json").json] == [run.id]

@@ -90,7 +90,7 @@ def is_searchable(term: str) -> bool:
 def phrases_of(terms: Sequence[str]) -> list[Phrase]:
     if not 0 < len(terms) <= MAX_PHRASES:
         raise InputError(f"give 1 to {MAX_PHRASES} words or phrases to search for")
-    return list(map(Phrase, terms))
+    return [Phrase(term[1:-1] if re.fullmatch(r'"[^"]+"', term) else term) for term in terms]  # quoted twice over
 
 
 class Match(NamedTuple):

@@ -114,6 +114,16 @@ def _two_steps(operands: Sequence[Operand]) -> Iterator[Working]:
             yield from _carried_on(halfway, operands)
 
 
+def _bills(operands: Sequence[Operand]) -> Iterator[Working]:
+    """A count times a price, and two fees."""
+    amounts = _amounts(operands)
+    for count, price in permutations(amounts, 2):
+        fees = [each for each in amounts if not (each.is_read_from(count) or each.is_read_from(price))]
+        for one, other in combinations(fees, 2) if count.number.is_integer() and count.number > 1 else ():
+            total = count.number * price.number + one.number + other.number
+            yield Working(total, "{0} times {1}, plus {2}, plus {3}", (count, price, one, other))
+
+
 def _oddness(working: Working) -> int:
     """Of two sums that fit, one that multiplies by a count is likelier than one that multiplies two prices."""
     fractions = sum(not (each.is_percentage or each.number.is_integer()) for each in working.operands)
@@ -165,4 +175,6 @@ def working_of(amount: float, known: Known, *, only_simple: bool = False) -> Wor
         if found and not _oddness(found):
             return found
         odd = odd or found
+    if not (odd or only_simple):
+        odd = _fitting(amount, _bills(operands[-_OPERANDS_OF_TWO_STEPS[-1] :]), _SMALL_CHANCE, may_be_cut=False)
     return odd or doubtful

@@ -163,7 +163,7 @@ def _part_at(sighting: Sighting, needle: Needle | None) -> _WrongPart:
 def _of_a_result(history: History, call: Call, value: str | None, later: Sequence[Origin]) -> Exposure:
     """`later` holds the origins of the values that this run's side effects used."""
     if value is None and (call.failure or failure_inside(history, call)):
-        return ToolFailure(call)
+        return ToolFailure(history, call)
     held = [sighting for sighting in history.at(call.step.end) if not sighting.is_a_name]
     if not held:
         raise InputError(f"the result of step {call.step.number} is empty or not kept, so it has no value to follow")
@@ -209,7 +209,7 @@ def exposure_of(suspect: Suspect) -> Exposure:
     if suspect.cause == "omission" and suspect.effect:
         return Omission(suspect.name, suspect.effect)
     if suspect.cause == "tool" and call:
-        return ToolFailure(call)
+        return ToolFailure(turn, call)
     if suspect.cause == "data" and call and source and (reading := reading_behind(source.value, call.arguments)):
         return MisreadDate(call, reading)
     if suspect.cause == "data" and call and source:
@@ -256,7 +256,7 @@ def exposure_at(history: History, step: Step, value: str | None, tracer: Tracer 
     if call and not (call.is_effect or is_sent_on):
         return _of_a_result(history, call, value, _later_origins(history, step.number))
     if call and call.failure and value is None:
-        return ToolFailure(call)
+        return ToolFailure(history, call)
     if value is None:
         raise InputError(
             f"say which value of step {step.number} is wrong, with --value; `backtrail why --step` lists them"

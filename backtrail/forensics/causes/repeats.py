@@ -1,5 +1,6 @@
 """A side effect that one turn made twice, as when a call is tried again although only its answer was lost."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +14,9 @@ from backtrail.forensics.causes.stores import is_bookkeeping
 from backtrail.forensics.causes.suspects import Suspect, Weight
 from backtrail.forensics.causes.wording import quoted, step_in_words
 from backtrail.schemas.bodies import ASSUMED
-from backtrail.schemas.loose_json import text_of
+from backtrail.schemas.loose_json import members, text_of
+
+_IS_UNDONE = re.compile(r'(?i)"(?:rollback|abort)\b')
 
 Made = tuple[History, Call]
 
@@ -28,7 +31,9 @@ class Repeat(NamedTuple):
         """A service that knows a request again gives the same answer, and one that failed may have done nothing."""
         first, again = self.first[1], self.again[1]
         is_an_act = first.asker is not None or first.step.role not in ("database", "file")  # and no line in a log
-        return is_an_act and not first.failure and _state(first) == "committed" and first.result != again.result
+        if first.failure:
+            return is_an_act and _has_written(self.first) and _has_written(self.again)
+        return is_an_act and _state(first) == "committed" and first.result != again.result
 
     @property
     def name(self) -> str:
@@ -49,6 +54,23 @@ def _state(call: Call) -> str:
     return str(getattr(call.step.end.body, "state", "")) if call.step.end else "unknown"
 
 
+def _has_written(made: Made) -> bool:
+    """Whether rows or a request of its own went through, whatever it then answered."""
+    inner = [each for each in made[0].calls_within(made[1]) if each.is_effect]
+    wrote_nothing = any(members(each.result).get("rowcount") == 0 for each in inner)
+    return (
+        bool(inner)
+        and not wrote_nothing
+        and _state(inner[-1]) == "committed"
+        and not _IS_UNDONE.search(text_of(inner[-1].arguments))
+    )
+
+
+def _is_in_doubt(made: Made) -> bool:
+    """Whether its caller could not tell that it had worked, though it may have."""
+    return _state(made[1]) == "unknown" or (made[1].failure is not None and _has_written(made))
+
+
 def _effects_in(turn: History) -> Iterator[Made]:
     """Where the runs that served a call are known, they show what it changed. Else so do the requests within it."""
     for run, call in turn.every_call():
@@ -60,7 +82,7 @@ def _effects_in(turn: History) -> Iterator[Made]:
 def _failure_behind(made: Made) -> Made | None:
     """The call itself if its outcome is unknown, or the nearest such call by which its run was reached."""
     run, call = made
-    if _state(call) == "unknown":
+    if _is_in_doubt(made):
         return made
     while run.caller:
         run, call = run.caller
@@ -75,7 +97,7 @@ def repeats_in(turn: History) -> Sequence[Repeat]:
     earlier, found = dict[object, Made](), list[Repeat]()
     for made in _effects_in(turn):
         run, call = made
-        if _state(call) == "failed" or (call.failure and _state(call) != "unknown"):
+        if (_state(call) == "failed" or call.failure) and not _is_in_doubt(made):
             continue
         first = earlier.setdefault((run.agent, call.intent, bool(call.step.start.parent)), made)
         if first is not made and ((lost := _failure_behind(first)) or call.step.effect != ASSUMED):

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Final
 
 from backtrail.evidence.contents import Scalar
+from backtrail.evidence.words import folded
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker, Reach
 from backtrail.forensics.causes.failures import failed_calls, failure_inside
@@ -31,12 +32,15 @@ from backtrail.forensics.causes.wording import named, origin_in_words, quoted
 
 _MAX_TURNS: Final = 200  # between a call and the side effect that it should come before
 _MAX_QUOTED: Final = 3
+_STEM_CHARS: Final = 5
 
 
 class ToolFailure(Exposure):
     """A tool failed and the run went on. Any side effect after that may rest on what is missing."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, turn: History, call: Call) -> None:
+        """If this very failure was made good by a later try, so may the others have been."""
+        self._counts_any = call.failure is not None and all(each is not call for each, _ in failed_calls(turn))
         self._name, self.title, self.reach = call.name, f"a failure of {call.name}", Reach(tool=call.step.name)
 
     def encounters_in(self, history: History) -> list[Encounter]:
@@ -44,7 +48,8 @@ class ToolFailure(Exposure):
 
         def met_it(call: Call) -> bool:
             if call.name == self._name:
-                return call.step.number in never_made_good or failure_inside(history, call) is not None
+                has_failed = call.step.number in never_made_good or (self._counts_any and call.failure is not None)
+                return has_failed or failure_inside(history, call) is not None
             tries = [each for each in history.calls_within(call) if each.name == self._name]
             return bool(tries and tries[-1].failure)
 
@@ -95,6 +100,15 @@ class SuppliedValue(Exposure):
         return Follower(encounters, wrong=[self._origin.value], judge=self._judge).link_to
 
 
+def _is_only_instructed(turn: History, origin: Origin) -> bool:
+    """Whether a word is long, and nothing like it came from the user or a tool before the model used it."""
+    word = folded(str(origin.value))
+    if not (word.isalpha() and len(word) > _STEM_CHARS and turn.holds_all_that_was_known):
+        return False
+    known = takewhile(lambda each: each.cause != "model" or word not in folded(str(each.value)), turn.before())
+    return not any(each.cause in ("input", "data") and word[:_STEM_CHARS] in folded(str(each.value)) for each in known)
+
+
 class InstructedValue(Exposure):
     """A sentence of the instructions gives a wrong value, such as a rate. Every run that was told so is exposed."""
 
@@ -117,7 +131,7 @@ class InstructedValue(Exposure):
             self._is_the_sentence(source) and self._needle.equals(value) for source, value in sources_of(origin)
         ):
             return None
-        is_sure = origin.working.is_sure if origin.working else origin.is_sure
+        is_sure = origin.working.is_sure if origin.working else origin.is_sure or _is_only_instructed(turn, origin)
         because = f"{quoted(origin.value)}: {origin_in_words(turn, origin)}"
         return Verdict(Reason.RESTS_ON_FAULT if is_sure else Reason.VALUE_AMBIGUOUS, because)
 

@@ -16,7 +16,7 @@ from backtrail.forensics.causes.contrast import nearest, other_effects
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.knowledge import Known
 from backtrail.forensics.causes.lost_context import Prompt, suspect_unsent
-from backtrail.forensics.causes.matching import Needle
+from backtrail.forensics.causes.matching import Needle, number_of
 from backtrail.forensics.causes.origins import Origin, origins_in_a_request, origins_of, trace, values_of
 from backtrail.forensics.causes.repeats import suspect_repeats
 from backtrail.forensics.causes.sightings import key_of
@@ -216,10 +216,12 @@ def _absent(
     for edit in edits:
         if traced is not None:
             on_the_way = [each for each in traced if each.turn.agent == edit.turn.agent]
-            has_judged = any(
-                each.cause in ("model", "release") and each.weight >= Weight.DOUBTFUL for each in on_the_way
-            )
-            is_related = edit.is_since and (has_judged or (edit.is_new and bool(edit.change.about(along))))
+            judged = [e for e in on_the_way if e.cause in ("model", "release") and e.weight >= Weight.DOUBTFUL]
+            # A model that only picked a value which it was given is less likely to have been misled by new words.
+            has_made_it = any(each.use and each.use.origin.cause in ("model", "release") for each in judged)
+            has_picked_it = bool(judged) and not any(each.is_misfiled for each in judged)
+            is_about_it = has_picked_it or bool(edit.change.about(along))
+            is_related = edit.is_since and (has_made_it or (edit.is_new and is_about_it))
             if ends := [each for each in on_the_way if _ends_in_new_words(each, edit)]:
                 is_related = False
                 yield from (_as_changed(each, edit, kind) for each in ends if edit.is_since)
@@ -232,6 +234,13 @@ def _absent(
         yield suspect_release(edit, lacked | along, weight, kind)
 
 
+def _is_an_unexplained_amount(suspect: Suspect) -> bool:
+    """It may have been worked out from anything that its run read."""
+    origin = suspect.use.origin if suspect.use and not suspect.shown else None
+    is_made = origin is not None and suspect.cause == origin.cause in ("model", "code") and not origin.working
+    return bool(origin and is_made and number_of(origin.value) is not None)
+
+
 def _with_contrast(
     history: History, observed: Sequence[Suspect], good: Sequence[Profile], focus: Step | None, *, is_of_a_value: bool
 ) -> tuple[list[Profile], list[Suspect]]:
@@ -242,10 +251,12 @@ def _with_contrast(
     compared = [each for each in compared if not (focus and each.turn is history and (each.step or 0) > focus.number)]
     absent = list(_absent(history, good, _GOOD, observed if is_of_a_value else None))
     if is_of_a_value:
+        unexplained = {each.run_id for each in observed if _is_an_unexplained_amount(each)}
+        odd = (each for each in compared if each.cause == "data")
         return peers, [
             *observed,
             *absent,
-            *(each.as_a_guess(Weight.UNSUPPORTED) for each in compared if each.cause == "data"),
+            *(each.as_a_guess(Weight.LIKELY if each.run_id in unexplained else Weight.UNSUPPORTED) for each in odd),
         ]
     cleared = {(each.run_id, each.event): each for each in compared if each.weight == Weight.CLEARED}
     kept = [
