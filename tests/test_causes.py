@@ -169,6 +169,7 @@ def test_a_wrong_value_is_followed_down_into_the_side_effect_of_a_called_run():
         ({"price": 17.3, "guests": 25, "fee": 12.5}, 445, "17.3 times 25, plus 12.5"),
         ({"price": 17.3, "guests": 13, "fee": 12.5, "other": 21.15}, 237.4, "17.3 times 13, plus 12.5"),
         ({"copies": 950, "each": 0.219, "set_up": 26.4, "rush": 37.5}, 271.95, "0.219, plus 26.4, plus 37.5"),
+        ({"metres": 11.9, "rate": 3.85, "power": 6.5, "nights": 4}, 209.26, "11.9 times 3.85, plus 6.5, times 4"),
         ({"net": 813.45, "exchange_rate": 1.0873}, 88446, "813.45 times 1.0873, in cents"),
         ({"net": 813.45, "rate": 0.0825}, 880.56, "813.45 plus 8.25%"),
         ({"iban": "DE44 5001 0517 5407 3249 31"}, "DE44500105175407324931", "first appears in the result of read"),

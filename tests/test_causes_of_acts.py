@@ -14,6 +14,7 @@ from tests.parcel_desk import ask_the_model
 from tests.refund_story import asking
 from tests.support import cli, http_server
 from tests.test_causes import brief, impact, suspects
+from tests.test_diagnosis import chat
 from tests.test_harm import act, run_of, tool
 
 MACHINES = [{"sku": "LF-D26", "power": "diesel"}, {"sku": "LF-E19", "power": "electric"}]
@@ -87,7 +88,7 @@ def test_an_item_that_a_called_run_picked_is_traced_to_the_words_that_its_caller
         ask_the_model(asking("reserve", sku=sku), [{"role": "user", "content": request}])
         return act("reserve", sku=sku)
 
-    def chat(session, first, url):
+    def talk(session, first, url):
         for text, request in ((first, None), ("Please book a lift.", "Book one lift")):
             with backtrail.run(text, name="desk", session=session) as run, suppress(KeyError):
                 reply = asking("ask_depot", request=request) if request else {"role": "assistant", "content": "Noted."}
@@ -98,7 +99,7 @@ def test_an_item_that_a_called_run_picked_is_traced_to_the_words_that_its_caller
         return run.id
 
     with http_server(lambda handler, body: handler.reply(depot(**json.loads(body)))) as (url, _):
-        run, _ = chat("indoors", "It has to be electric.", url), chat("outdoors", "Do you take cards?", url)
+        run, _ = talk("indoors", "It has to be electric.", url), talk("outdoors", "Do you take cards?", url)
     first = suspects(run, "--value", "LF-D26")[0]
     assert (first["cause"], first["run_id"], first["shown"]) == ("context", run, True)
     assert 'used "diesel" at step 1, where it was not sent "electric"' in first["reason"]
@@ -171,3 +172,19 @@ def test_an_order_that_was_stored_before_its_tool_answered_with_an_error_is_seen
     assert brief(suspects(run, "--value", "JOB-7133")[0]) == ("tool", "place_order", True)
     assert harm_by_session(impact(run)) == {"twice": True}
     assert {row["session"] for row in cli("impact", "--from", f"{once}:1", "--json").json} == {"once", "twice"}
+
+
+def test_an_amount_that_was_said_in_another_unit_is_pointed_out():
+    first = suspects(chat("My boat is 31 ft long.", ("save_boat", {"length_m": 31}, "saved")), "--value", 31)[0]
+    assert (brief(first), "as length_m, but that was in ft" in first["reason"]) == (("model", "save_boat", False), True)
+    first = suspects(chat("My boat is 31 metres long.", ("save_boat", {"length_m": 31}, "saved")), "--value", 31)[0]
+    assert first["cause"] == "input"
+
+
+def test_a_chat_that_is_read_back_is_no_source_of_the_values_in_it():
+    saved = [{"content": "Book 6 nights, please."}, {"arguments": {"nights": 6}}]
+    with backtrail.run(saved[0]["content"], session="s") as said:
+        tool("quote")(nights=6)
+    run = run_of(lambda: (tool("load_chat", saved)(), act("book", nights=6)), session="s")
+    first = suspects(run, "--value", 6)[0]
+    assert (first["cause"], first["run_id"]) == ("input", said.id)

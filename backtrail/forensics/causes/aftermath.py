@@ -208,6 +208,10 @@ def _is_an_act(run: History, effect: Call, link: Verdict) -> bool:
     """Not the saving of a chat, nor that of a file in which the wrong value merely stayed where it was."""
     if link.harmed is False or run.asker_of(effect):
         return True
+    if effect.step.role == "database" and _TRANSACTION_ENDING.fullmatch(
+        text_of(members(effect.arguments).get("statement"))
+    ):
+        return False  # its statements are judged, each with the state that this gives it
     stays = bool(link.carried) and all(only_passes_on(run, effect, value, within_a_file=True) for value in link.carried)
     return not (stays or is_bookkeeping(run, effect))
 

@@ -115,13 +115,17 @@ def _two_steps(operands: Sequence[Operand]) -> Iterator[Working]:
 
 
 def _bills(operands: Sequence[Operand]) -> Iterator[Working]:
-    """A count times a price, and two fees."""
+    """A count times a price, and two fees. Or a count times a price that is itself a rate and a fee."""
     amounts = _amounts(operands)
     for count, price in permutations(amounts, 2):
         fees = [each for each in amounts if not (each.is_read_from(count) or each.is_read_from(price))]
-        for one, other in combinations(fees, 2) if count.number.is_integer() and count.number > 1 else ():
-            total = count.number * price.number + one.number + other.number
-            yield Working(total, "{0} times {1}, plus {2}, plus {3}", (count, price, one, other))
+        for one, other in permutations(fees, 2) if count.number.is_integer() and count.number > 1 else ():
+            if one.number < other.number:
+                total = count.number * price.number + one.number + other.number
+                yield Working(total, "{0} times {1}, plus {2}, plus {3}", (count, price, one, other))
+            if one.number > price.number:
+                total = (one.number * price.number + other.number) * count.number
+                yield Working(total, "{0} times {1}, plus {2}, times {3}", (one, price, other, count))
 
 
 def _oddness(working: Working) -> int:

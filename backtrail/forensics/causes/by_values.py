@@ -18,6 +18,7 @@ from backtrail.forensics.causes.matching import Needle, is_distinctive, number_o
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of
 from backtrail.forensics.causes.sightings import Operand, Sighting, key_of, operands_in
 from backtrail.forensics.causes.suspects import Source, Suspect, Weight, decision_behind
+from backtrail.forensics.causes.units import other_unit
 from backtrail.forensics.causes.wording import context_of, ending_with, place_of, quoted, run_in_words, step_in_words
 from backtrail.schemas.loose_json import members, text_of
 
@@ -223,6 +224,12 @@ def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Susp
         return
     if origin.cause == "data":
         yield from _from_a_tool(history, origin, call)
+    span, key = Needle(origin.value).span_in(first.value), key_of(origin.path)
+    if call and span and (unit := other_unit(str(first.value), span, key)):
+        reason = (
+            f"{call.title} was given {quoted(origin.value)} as {key}, but that was in {unit}: {quoted(first.value)}"
+        )
+        yield decision_behind(history, call, reason, Weight.CONTRAST)
     invented = _invented_ids(history.turn_of(first), source) if source and source.asker else []
     for each in invented:
         reason = f"The model asked {source and source.title} about {quoted(each.value)}, which nobody had given it."

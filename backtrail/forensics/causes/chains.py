@@ -84,7 +84,8 @@ class Tracer:
         found = [each for origin in origins for each in self._follow(turn, origin, call)]
         has_a_sign = any(_is_a_sign(each) and (each.shown or each.cause in ("context", "model")) for each in found)
         runs_that_gave_data = {each.run_id for each in found if each.cause == "data" and each.weight >= Weight.DOUBTFUL}
-        if has_a_sign or len(runs_that_gave_data) > 1:
+        ways = {each.is_behind_a_store for each in found if each.shown or each.is_behind_a_store}
+        if has_a_sign or len(runs_that_gave_data) > 1 or len(ways) > 1:
             return [each if _is_a_sign(each) else each.as_a_guess() for each in found]
         return found
 
@@ -206,7 +207,7 @@ class Tracer:
         for origin in origins_in_a_request(writer, write, Needle(source.value))[:1]:
             deeper = self._follow(writer, origin, write)
             deeper = [each if is_sure else each.as_a_guess(Weight.DECISION) for each in deeper]
-            by_the_write = list(_of_a_write(deeper, write))
+            by_the_write = [replace(each, is_behind_a_store=True) for each in _of_a_write(deeper, write)]
             yield from _after(suspect, [bridge], by_the_write, is_sure=is_sure and source.is_sure)
 
     def _in_the_question(

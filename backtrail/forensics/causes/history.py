@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Final, Optional
 
-from backtrail.evidence.contents import Passage, Source, leaves, passages
+from backtrail.evidence.contents import Passage, Scalar, Source, leaves, passages
 from backtrail.evidence.description import description_of
 from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.integrity import REPLAY_TIER
@@ -64,9 +64,11 @@ class History:
         self.calls = calls_of(graph, self.steps)
         self.call_at = {call.step.number: call for call in self.calls}
         self._positions = {event.id: position for position, event in enumerate(graph.events)}
-        self.sightings = sorted(self._read(), key=self._order_of)
-        self._omits_turns = omits_turns
         self._ledger: Ledger = earlier._ledger if earlier else Ledger()
+        self._values: set[Scalar] = earlier._values if earlier else set()  # that the session's turns have met
+        self.sightings = sorted(self._read(), key=self._order_of)
+        self._values.update(each.value for each in self.sightings)
+        self._omits_turns = omits_turns
         self._family: _Family = earlier._family if earlier else _Family()
         self.number: int = earlier.number + 1 if earlier else 0  # among the turns
         self._start = len(self._ledger.sightings)
@@ -276,6 +278,7 @@ class History:
         outermost = [each for each in passages(graph) if not (each.event.parent or each.event.id in repeats)]
         said = {content_text(p.value).strip() for p in outermost if p.role == "user"}
         instructions = {text for p in outermost if p.source == "instructions" for _, text in leaves(p.value)}
+        saved_chats = {call.step.end.id for call in self.calls if call.step.end and self._reads_the_chat(call)}
         for passage in outermost:
             cause, value = self._cause_of(passage, said), passage.value
             if passage.source == "task" and getattr(passage.event.body, "source", "") == "messages":
@@ -286,6 +289,8 @@ class History:
                 if (is_a_name and not is_distinctive(leaf)) or (
                     passage.source == "message" and key_of(path) in _FRAMING
                 ):
+                    continue
+                if passage.event.id in saved_chats and leaf in self._values:
                     continue
                 yield Sighting(
                     run_id=self.run_id,
@@ -301,6 +306,11 @@ class History:
             cause = "input" if read.body.name.endswith("input") else "data"
             for path, leaf in leaves(graph.value(read, "result")):
                 yield Sighting(self.run_id, read, None, cause, "result", path, leaf)
+
+    def _reads_the_chat(self, call: Call) -> bool:
+        """Whether the code fetched the session's own messages. Such a read only repeats what earlier turns met."""
+        said = {each.value for each in self.earlier.said} if self.earlier and not call.asker else set()
+        return bool(said) and any(leaf in said for _, leaf in leaves(call.result))
 
     def _cause_of(self, passage: Passage, said: Collection[str]) -> Cause:
         body = passage.event.body

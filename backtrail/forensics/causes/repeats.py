@@ -9,7 +9,7 @@ from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker, Reach
 from backtrail.forensics.causes.harm_rules import OTHER_SOURCES, Reason, Verdict
 from backtrail.forensics.causes.history import History
-from backtrail.forensics.causes.matching import Needle
+from backtrail.forensics.causes.matching import Needle, number_of
 from backtrail.forensics.causes.stores import is_bookkeeping
 from backtrail.forensics.causes.suspects import Suspect, Weight
 from backtrail.forensics.causes.wording import quoted, step_in_words
@@ -105,19 +105,28 @@ def repeats_in(turn: History) -> Sequence[Repeat]:
     return found
 
 
+def _spellings_of(value: str) -> list[Needle]:
+    """A customer names an amount in dollars, and a tool often takes cents."""
+    number = number_of(value)
+    return [Needle(value), *([Needle(round(number * 100))] if number else [])]
+
+
 def suspect_repeats(history: History, value: str | None = None) -> Iterator[Suspect]:
     """One that has nothing to do with the `value` that is said to be wrong is a weak guess."""
     for repeat in (each for turn in history.top.latest_turns() for each in repeats_in(turn)):
-        calls = (repeat.first[1], repeat.again[1])
-        is_related = value is None or any(Needle(value).is_in([call.arguments, call.result]) for call in calls)
+        made = (repeat.first, repeat.again)
+        calls = [each for run, call in made for each in (call, run.call_at.get(call.step.number, call))]
+        is_related = value is None or any(
+            needle.is_in([call.arguments, call.result]) for call in calls for needle in _spellings_of(value)
+        )
         run, call = repeat.lost or repeat.again
-        reason, weight = repeat.in_words(), Weight.DECISION if value is None else Weight.DOUBTFUL
+        reason, weight = repeat.in_words(), Weight.UNSUPPORTED
         if repeat.lost:
             how = f"failed with {quoted(call.failure.text)}" if call.failure else "got no answer"
             reason = f"{call.title} {how} at {step_in_words(run, call.step.number)}, and was tried again. {reason}"
             weight = (Weight.PLAIN_FAULT if repeat.is_sure else Weight.CONTRAST) if is_related else Weight.DOUBTFUL
         elif repeat.is_sure and is_related:
-            weight = Weight.LIKELY if value is None else Weight.DOUBTFUL
+            weight = Weight.DOUBTFUL
         yield Suspect(
             run,
             (call.step.end or call.step.start).id,

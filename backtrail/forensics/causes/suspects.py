@@ -75,6 +75,7 @@ class Suspect:
     use: Use | None = None  # the one nearest to the suspect
     effect: Call | None = None  # of an omission, the side effect that was made without the call
     change: Change | None = None  # of a release, what its instructions lack and add
+    is_behind_a_store: bool = False  # the chain passes through what an earlier run stored
     is_misfiled: bool = False  # the value was right where it was given, and wrong where a later session read it
     repeated: str = ""  # the name of a side effect that was made twice
     since_us: int = 0  # of stale data, when it became wrong
