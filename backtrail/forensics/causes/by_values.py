@@ -91,7 +91,8 @@ def _passed_over(history: History, origin: Origin) -> Scalar | None:
 
     changed = [call.arguments for call in history.calls if call.is_effect]
     for rival in (s.value for s in known if s.event is first.event and _place_in_a_list(s) == _place_in_a_list(first)):
-        if shape_of(rival) == shape_of(origin.value) and Needle(rival).is_in(said) and not Needle(rival).is_in(changed):
+        is_alike = is_distinctive(rival) and shape_of(rival) == shape_of(origin.value)
+        if is_alike and Needle(rival).is_in(said) and not Needle(rival).is_in(changed):
             return rival
     return None
 

@@ -93,15 +93,20 @@ def _failure_behind(made: Made) -> Made | None:
 
 @lru_cache(maxsize=4)
 def repeats_in(turn: History) -> Sequence[Repeat]:
-    """With no failure between them, two POSTs that nobody declared as side effects are more likely reads."""
+    """With no failure between them, the second must follow at once, since another call may have undone the first. And two
+    POSTs that nobody declared as side effects are then more likely reads."""
     earlier, found = dict[object, Made](), list[Repeat]()
+    last_of = dict[bool, Made]()  # among steps, and among the requests within them
     for made in _effects_in(turn):
         run, call = made
         if (_state(call) == "failed" or call.failure) and not _is_in_doubt(made):
             continue
-        first = earlier.setdefault((run.agent, call.intent, bool(call.step.start.parent)), made)
-        if first is not made and ((lost := _failure_behind(first)) or call.step.effect != ASSUMED):
+        is_inner = bool(call.step.start.parent)
+        first = earlier.setdefault((run.agent, call.intent, is_inner), made)
+        is_plain_repeat = first is last_of.get(is_inner) and call.step.effect != ASSUMED
+        if first is not made and ((lost := _failure_behind(first)) or is_plain_repeat):
             found.append(Repeat(first, made, lost))
+        last_of[is_inner] = made if first is made else first
     return found
 
 
