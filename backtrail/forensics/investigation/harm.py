@@ -5,7 +5,8 @@ import dataclasses
 import io
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
+from functools import lru_cache, partial
 from itertools import count, islice
 from typing import Final
 
@@ -143,14 +144,17 @@ def _with_the_value_alone(finder: Finder, exposure: Exposure, judged: Set[str]) 
             yield row["session"], turn
 
 
-def _possible_readers(finder: Finder, session: str, write: Write) -> Iterator[str]:
+def _holders_of(finder: Finder, *terms: str) -> list[tuple[str, str]]:
+    """The id and the session of each run that may hold them all."""
+    return [(row["run_id"], row["session"]) for row in finder.candidates(terms)] if terms else []
+
+
+def _possible_readers(holders_of: Callable[..., list[tuple[str, str]]], session: str, write: Write) -> Iterator[str]:
     """The runs of other sessions that hold the value. A common value is looked for beside the ids that it was stored with."""
     ids = [] if is_distinctive(write.value) else sorted(filter(is_distinctive, write.access.keys), key=len)[:_MAX_KEYS]
     for terms in [[str(write.value), each] for each in ids] or [[str(write.value)]]:
-        rows = finder.candidates(terms) if (terms := list(filter(is_searchable, terms))) else ()
-        yield from (
-            row["run_id"] for row in rows if row["run_id"] != write.run_id and row["session"] != (session or None)
-        )
+        holders = holders_of(*filter(is_searchable, terms))
+        yield from (run_id for run_id, theirs in holders if run_id != write.run_id and theirs != (session or None))
 
 
 def _through_stores(
@@ -158,6 +162,7 @@ def _through_stores(
 ) -> Iterator[Row]:
     """The sessions that read what these turns stored, then those that read what they stored in turn, and so on."""
     followed: set[tuple[str, int, Scalar]] = set()
+    holders_of = lru_cache(_MAX_SEARCHES)(partial(_holders_of, finder))  # many turns store the same value
     for hops in count(1):
         stored = ((session, write) for session, turn in found for run in (turn, *turn.called) for write in run.writes)
         new = {
@@ -171,7 +176,7 @@ def _through_stores(
                 "the list may be short: readers of %s were not looked for", counted(len(new) - room, "stored value")
             )
         followed.update(taken := dict(islice(new.items(), room)))
-        readers = {write: set(_possible_readers(finder, session, write)) for session, write in taken.values()}
+        readers = {write: set(_possible_readers(holders_of, session, write)) for session, write in taken.values()}
         if not (writes := [write for write, run_ids in readers.items() if run_ids]):
             return
         exposure = StoredValues(writes, set().union(*readers.values()), faulty_tool)
