@@ -1,6 +1,7 @@
 """A worker's offsets, with a log and a clock that the test controls. `tests/fleet` has the same against Kafka."""
 
 import random
+import tracemalloc
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -12,6 +13,7 @@ from backtrail.schemas.bodies import Label, Outcome, Task, ToolAction
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.topics import Record
 from backtrail.stream_processors.processor import Policy, Processor
+from backtrail.stream_processors.progress import kept_json
 from backtrail.stream_processors.worker import Stopped, Worker
 from tests.support import Chain
 
@@ -189,3 +191,11 @@ def test_costly_runs_take_turns_after_the_ordinary_ones_and_hold_the_floor_until
     world.run_for(worker, 4)
     assert [item.key.run_id for item in world.judged] == ["small1", "big1", "small2", "big2", "big3"]
     assert (set(world.states.values()), world.floor[PARTITION][0]) == ({"sealed"}, len(world.log))
+
+
+def test_a_row_that_is_kept_takes_no_more_memory_than_is_counted():
+    tracemalloc.start()
+    kept = [kept_json({"run_id": "a" * 900}) for _ in range(1000)]
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert sum(map(len, kept)) < taken < 1.2 * sum(map(len, kept))

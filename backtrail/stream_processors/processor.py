@@ -16,8 +16,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate, compress
 from typing import Final, NamedTuple, Protocol
 
-import orjson
-
 from backtrail.errors import FormatError
 from backtrail.evidence.assessment import Invariant
 from backtrail.evidence.gathering import Evidence, StreamStatus
@@ -28,6 +26,7 @@ from backtrail.schemas.wire.bundle import Bundle
 from backtrail.schemas.wire.codec import decode
 from backtrail.stream_processors.judgement import Judgement, count_new_events, judge, list_open_run, unjudged_bundle
 from backtrail.stream_processors.open_runs import RUN_OVERHEAD_BYTES, OpenRun, decoded_size
+from backtrail.stream_processors.progress import kept_json
 from backtrail.stream_processors.rows import NO_EXTRAS, Extras, Judged
 
 _MAX_HELD_BYTES: Final = 32 * 1024**2  # of one run, decoded
@@ -306,7 +305,7 @@ class Processor:
         for batch in self._batches(look for look in looks if not look.archived):
             self._publish(batch)
             for look in batch:
-                self._held_bytes += self._open[look.judged.key].remember_row(orjson.dumps(look.judged.run))
+                self._held_bytes += self._open[look.judged.key].remember_row(kept_json(look.judged.run))
                 listed.add(look.judged.key)
         return listed
 

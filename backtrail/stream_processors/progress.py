@@ -26,6 +26,11 @@ MIN_BYTES: Final = 1024**2
 _ENTRY_BYTES: Final = 200
 
 
+def kept_json(row: rows.Row) -> bytes:
+    """A copy, since orjson's own result holds on to a buffer of several kilobytes, which no budget would count."""
+    return bytes(memoryview(orjson.dumps(row)))
+
+
 def _commit_of(event: Event[Body]) -> tuple[int, int] | None:
     """Hashes of a committed side effect's operation, and of what tells one commit of that operation from another."""
     body = event.body
@@ -53,7 +58,7 @@ class Progress:
         if size[0] < MIN_EVENTS and size[1] < MIN_BYTES:
             return None
         return cls(
-            row=orjson.dumps(row),
+            row=kept_json(row),
             judged=size,
             size=size,
             heads={writer: (chain[-1].seq, chain[-1].hash) for writer, chain in graph.chains.items()},
@@ -97,4 +102,4 @@ class Progress:
         graph = Lineage(marked.key, (event for event in events if event.seq > self.counted.get(event.writer, -1)))
         judged = rows.with_new_events(orjson.loads(self.row), graph, marked, extras)
         counted = self.counted | {writer: chain[-1].seq for writer, chain in graph.chains.items()}
-        return dataclasses.replace(self, row=orjson.dumps(judged.run), counted=counted), judged
+        return dataclasses.replace(self, row=kept_json(judged.run), counted=counted), judged

@@ -74,7 +74,7 @@ def _is_in_doubt(made: Made) -> bool:
 def _effects_in(turn: History) -> Iterator[Made]:
     """Where the runs that served a call are known, they show what it changed. Else so do the requests within it."""
     for run, call in turn.every_call():
-        if call.is_effect and not (run.called_by(call) or call.is_paused or is_bookkeeping(run, call)):
+        if call.is_effect and not (run.called_by(call) or call.is_paused):
             requests = [each for each in run.calls_within(call) if each.is_effect and each.step.role == "http"]
             yield from ((run, each) for each in (call, *requests))
 
@@ -104,7 +104,7 @@ def repeats_in(turn: History) -> Sequence[Repeat]:
         is_inner = bool(call.step.start.parent)
         first = earlier.setdefault((run.agent, call.intent, is_inner), made)
         is_plain_repeat = first is last_of.get(is_inner) and call.step.effect != ASSUMED
-        if first is not made and ((lost := _failure_behind(first)) or is_plain_repeat):
+        if first is not made and ((lost := _failure_behind(first)) or is_plain_repeat) and not is_bookkeeping(*made):
             found.append(Repeat(first, made, lost))
         last_of[is_inner] = made if first is made else first
     return found

@@ -200,6 +200,9 @@ def is_bookkeeping(turn: History, call: Call) -> bool:
     if turn.asker_of(call) or (call.step.role == "program" and call.step.effect == ASSUMED):
         return False
     texts = [folded(str(value)).strip() for _, value in islice(leaves(written_by(turn, call)), _MAX_VALUES)]
+    places = {place for place in access_of(turn, call, of_a_write=True).places if not place.startswith("host")}
+    if not places and _ROLES_OF_MESSAGES.isdisjoint(texts):
+        return False  # as most are, and the rest reads the whole session
     turns = list(islice(turn.latest_turns(), _MAX_TURNS))
     answers = (s for each in turns for step in each.steps if step.kind == "model" for s in each.at(step.start))
     has_an_answer = _holds_one_of(texts, (s for s in answers if s.source == "answer" and s.path == ("text",)))
@@ -207,7 +210,6 @@ def is_bookkeeping(turn: History, call: Call) -> bool:
     has_a_model = any(step.kind == "model" for each in turns for step in each.steps)
     if has_a_model and not _ROLES_OF_MESSAGES.isdisjoint(texts):
         return has_an_answer or has_a_question or _holds_a_tools_message(turn, texts)
-    places = {place for place in access_of(turn, call, of_a_write=True).places if not place.startswith("host")}
     reads = (access_of(each, read, of_a_write=False) for each in turns for read in each.calls if not read.is_effect)
     return has_an_answer and bool(places) and (has_a_question or any(places & read.places for read in reads))
 
