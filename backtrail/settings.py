@@ -95,7 +95,7 @@ class Price(_Section):
 
 
 def _as_seconds(given: object) -> object:
-    if isinstance(given, str) and (found := re.fullmatch(r"(\d+\.?\d*) ?([a-z]+)", given.strip().lower())):
+    if isinstance(given, str) and (found := re.fullmatch(r"(\d++\.?\d*+) ?([a-z]+)", given.strip().lower())):
         for seconds, spellings in _UNITS_OF_TIME.items():
             if re.fullmatch(spellings, found[2]):
                 return float(found[1]) * seconds

@@ -25,7 +25,7 @@ MAX_PHRASE_CHARS: Final = 500
 _CHARS_OF_A_PROMPT: Final = range(2000, 64_000)
 _CHARS_BEFORE: Final = 20
 _CHARS_AFTER: Final = 80
-_IN_BRACKETS: Final = re.compile(r"<(\S+@\S+)>")  # an address, as a mail program copies it
+_IN_BRACKETS: Final = re.compile(r"<([^\s@]+@\S+)>")  # an address, as a mail program copies it
 
 
 @cache

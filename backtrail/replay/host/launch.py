@@ -39,7 +39,7 @@ def _command(plan: Plan, folder: Path, needs: Needs) -> list[str]:
     if not plan.command:
         # A restored package can run code as Python starts, so there the process is confined before that.
         return [*(launcher if plan.release else ()), python, "-P", "-m", "backtrail.replay.child.main", str(folder)]
-    options = [word for word in plan.command[1:4] if re.fullmatch(r"-[a-zA-Z]*[IES][a-zA-Z]*", word)]
+    options = [word for word in plan.command[1:4] if re.fullmatch(r"-(?=.*[IES])[a-zA-Z]++", word)]
     is_python = os.path.basename(plan.command[0]).startswith("python")
     if (is_python and options) or not (is_python or (plan.sandbox and sys.platform == "linux" and not plan.release)):
         raise InputError(

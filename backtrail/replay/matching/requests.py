@@ -64,7 +64,7 @@ class Request(NamedTuple):
 
 
 def normalised(tree: Any) -> bytes:
-    text = orjson.dumps(tree, option=orjson.OPT_SORT_KEYS)
+    text = bytes(memoryview(orjson.dumps(tree, option=orjson.OPT_SORT_KEYS)))  # without orjson's spare kilobytes
     text = PLACEHOLDER.sub(_SECRET, text) if b"[REDACTED:" in text else text
     text = _TEMPORARY.sub(b"(temporary)", text) if b"/tmp" in text else text
     return _MODULE.sub(rb"\1", text) if b'"$":' in text else text

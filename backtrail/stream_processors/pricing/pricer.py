@@ -36,7 +36,7 @@ _ALWAYS_SEARCHES: Final = re.compile(r"-search-(?:preview|api)|:online$")  # for
 _EMBEDDING_APIS: Final = ("embeddings", "embed_content")
 # Tokens that every seller bills at the rate of the total that holds them, unless it lists one of their own.
 _AT_THE_TOTALS_RATE: Final = re.compile(
-    r"\w+_(?:text|tool|reasoning|citation)_\w+|(?:input|cache)_(?:image|video)_\w+|cache_write_5m_tokens"
+    r"\w{1,40}_(?:text|tool|reasoning|citation)_\w++|(?:input|cache)_(?:image|video)_\w+|cache_write_5m_tokens"
 )
 _TOTALS: Final = frozenset(("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"))
 
