@@ -1,6 +1,7 @@
 """What reading costs, and how that grows."""
 
 import os
+import re
 import subprocess
 from collections.abc import Callable
 from statistics import median
@@ -17,7 +18,7 @@ from backtrail.replay.plan import FULL, Plan
 from backtrail.schemas.bodies import Task
 from backtrail.schemas.keys import StreamKey
 from backtrail.settings import load_settings
-from benchmarks.harness import Bench, recorded, say, wall_s
+from benchmarks.harness import BACKTRAIL, Bench, recorded, say, wall_s
 
 
 def fetch_and_replay(bench: Bench) -> None:
@@ -46,28 +47,18 @@ def fetch_and_replay(bench: Bench) -> None:
 
 
 def replay_overhead(bench: Bench) -> None:
-    """10 KB requests. The bare client's transport answers from memory, so no round trip is credited to the replay."""
-    (timing := bench.folder / "timing").touch()
+    def time_a_call_s(command: list[str], **more: str) -> float:
+        environment = bench.environment(**more)
+        done = subprocess.run(command, env=environment, cwd=bench.folder, check=True, capture_output=True, text=True)
+        return float(re.findall(r"(?m)^\d[\d.e-]+$", done.stderr)[-1])
+
     for calls in (50, 5000):
-        bench.subject("chat", calls, TIMING=str(timing))
-        added = []
-        for _ in range(3):
-            bench.subject("chat", calls, TIMING=str(timing), BACKTRAIL_ENABLED="false")
-            bare_s = float(timing.read_text())
-            command = [
-                *bench.command("")[:2],
-                "backtrail",
-                "replay",
-                "latest",
-                "--agent",
-                "benchmarks.subjects:chatter",
-                "--allow-write",
-                str(timing),
-            ]
-            subprocess.run(
-                command, env=bench.environment(TIMING=str(timing)), cwd=bench.folder, check=True, capture_output=True
-            )
-            added.append(float(timing.read_text()) - bare_s)
+        chat, added = bench.command("subjects", "chat", calls), []
+        time_a_call_s(chat)
+        for _ in range(bench.rounds):
+            bare_s = time_a_call_s(chat, BACKTRAIL_ENABLED="false")
+            replay = [*BACKTRAIL, "replay", "latest", "--agent", "benchmarks.subjects:chatter"]
+            added.append(time_a_call_s(replay) - bare_s)
         say(
             f"added a call over the bare client, {calls:,} calls",
             f"{median(added) * 1e6:,.0f} µs",

@@ -180,7 +180,7 @@ def trace(name: str, size: str, url: str) -> list[float]:
 
 @backtrail.agent
 def chatter(calls: int) -> int:
-    """Leaves its own time a call in the file named by TIMING."""
+    """Prints its own time a call. A file or an outcome that held it would make the replay diverge."""
     reply = completion({"role": "assistant", "content": "Certainly."})
     ask, text = in_memory_client(lambda _: reply), prose(random.Random(1), 10_000)
     started = time.clock_gettime(time.CLOCK_MONOTONIC)
@@ -191,8 +191,7 @@ def chatter(calls: int) -> int:
                 "messages": [{"role": "system", "content": text}, {"role": "user", "content": str(number)}],
             }
         )
-    with open(os.environ["TIMING"], "w") as file:
-        file.write(str((time.clock_gettime(time.CLOCK_MONOTONIC) - started) / calls))
+    print((time.clock_gettime(time.CLOCK_MONOTONIC) - started) / calls, file=sys.stderr)
     return calls
 
 
