@@ -112,13 +112,13 @@ class _Read:
         self._hook = Hook(label, partial(_read_for_the_user, label, how))
         self.__module__, self.__qualname__ = module.__name__, name
         self.__self__ = getattr(self._real, "__self__", module)
-        self._is_a_clock = name in _CLOCKS
+        self._is_a_running_clock = name in _CLOCKS and label not in _IDS
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if named_scope():
             caller = sys._getframe().f_back
-            # Event loops and clients read a clock all the time, and few of their readings are recorded.
-            if not self._is_a_clock or (caller and _may_be_recorded(caller)):
+            # An event loop reads a running clock at every turn, and few readings of one are recorded.
+            if not self._is_a_running_clock or (caller and _may_be_recorded(caller)):
                 return self._hook.run(self._real, args, kwargs, caller)
         return self._real(*args, **kwargs)
 
