@@ -11,9 +11,9 @@ from backtrail.errors import ServiceError
 from backtrail.producers.log.writer import Content
 from backtrail.schemas.bodies import Label, Outcome, Task, ToolAction
 from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.loose_json import kept_json
 from backtrail.schemas.topics import Record
 from backtrail.stream_processors.processor import Policy, Processor
-from backtrail.stream_processors.progress import kept_json
 from backtrail.stream_processors.worker import Stopped, Worker
 from tests.support import Chain
 

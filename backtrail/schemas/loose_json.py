@@ -23,6 +23,11 @@ def parse(data: bytes) -> Any:
         return None
 
 
+def kept_json(value: Any, option: int = 0) -> bytes:
+    """For JSON that stays in memory. It is a copy, since orjson's own result holds on to a buffer of several kilobytes."""
+    return bytes(memoryview(orjson.dumps(value, option=option)))
+
+
 def members(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 

@@ -20,13 +20,13 @@ from backtrail.errors import FormatError
 from backtrail.evidence.assessment import Invariant
 from backtrail.evidence.gathering import Evidence, StreamStatus
 from backtrail.schemas.keys import StreamKey
+from backtrail.schemas.loose_json import kept_json
 from backtrail.schemas.topics import Record
 from backtrail.schemas.wire import dsse
 from backtrail.schemas.wire.bundle import Bundle
 from backtrail.schemas.wire.codec import decode
 from backtrail.stream_processors.judgement import Judgement, count_new_events, judge, list_open_run, unjudged_bundle
 from backtrail.stream_processors.open_runs import RUN_OVERHEAD_BYTES, OpenRun, decoded_size
-from backtrail.stream_processors.progress import kept_json
 from backtrail.stream_processors.rows import NO_EXTRAS, Extras, Judged
 
 _MAX_HELD_BYTES: Final = 32 * 1024**2  # of one run, decoded

@@ -18,17 +18,13 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.schemas.bodies import Body, Close, Handoff, SideEffect, Task, is_made_up_operation
 from backtrail.schemas.events import Event
 from backtrail.schemas.findings import Code
+from backtrail.schemas.loose_json import kept_json
 from backtrail.stream_processors import rows
 from backtrail.stream_processors.rows import Judged
 
 MIN_EVENTS: Final = 64  # a smaller run is cheap to judge whole every time
 MIN_BYTES: Final = 1024**2
 _ENTRY_BYTES: Final = 200
-
-
-def kept_json(row: rows.Row) -> bytes:
-    """A copy, since orjson's own result holds on to a buffer of several kilobytes, which no budget would count."""
-    return bytes(memoryview(orjson.dumps(row)))
 
 
 def _commit_of(event: Event[Body]) -> tuple[int, int] | None:

@@ -179,6 +179,5 @@ def working_of(amount: float, known: Known, *, only_simple: bool = False) -> Wor
         if found and not _oddness(found):
             return found
         odd = odd or found
-    if not (odd or only_simple):
-        odd = _fitting(amount, _bills(operands[-_OPERANDS_OF_TWO_STEPS[-1] :]), _SMALL_CHANCE, may_be_cut=False)
-    return odd or doubtful
+    bills = () if only_simple else _bills(operands[-_OPERANDS_OF_TWO_STEPS[-1] :])
+    return odd or _fitting(amount, bills, _SMALL_CHANCE, may_be_cut=False) or doubtful

@@ -235,11 +235,11 @@ def _given(history: History, origin: Origin, call: Call | None) -> Iterator[Susp
     for each in invented:
         reason = f"The model asked {source and source.title} about {quoted(each.value)}, which nobody had given it."
         yield Suspect.at(history, each.first, reason, Weight.LIKELY)
-    is_in_doubt = working is not None and first.key != key_of(origin.path)
-    is_the_same_field = first.key == key_of(origin.path) != "" and Needle(origin.value).equals(first.value)
+    is_in_doubt = working is not None and first.key != key
+    is_the_same_field = first.key == key != "" and Needle(origin.value).equals(first.value)
     was_sent = first.cause == "input" and history.caller is not None  # a called run is told little else
     is_traced = origin.is_sure or was_sent or _is_its_only_source(history, origin, call)
-    context = context_of(first, Needle(origin.value).span_in(first.value))
+    context = context_of(first, span)
     reason = f"{quoted(origin.value)} first appears in {place_of(history, first)}{ending_with(context)}"
     if is_in_doubt or not (is_traced or is_the_same_field):
         reason += f" But it is also {working}." if is_in_doubt else " Such a value can match by chance."

@@ -21,7 +21,7 @@ from backtrail.providers.reading import recognise, unmatched_fields
 from backtrail.replay.matching.shared_reads import queries_in
 from backtrail.schemas.bodies import BOUNDARY_ROLES
 from backtrail.schemas.events import PLACEHOLDER
-from backtrail.schemas.loose_json import members, parse
+from backtrail.schemas.loose_json import kept_json, members, parse
 
 RULES: Final = (
     "matching rules v2: headers, the order of JSON keys and of parameters' names, secrets, multipart boundaries, "
@@ -64,7 +64,7 @@ class Request(NamedTuple):
 
 
 def normalised(tree: Any) -> bytes:
-    text = bytes(memoryview(orjson.dumps(tree, option=orjson.OPT_SORT_KEYS)))  # without orjson's spare kilobytes
+    text = kept_json(tree, orjson.OPT_SORT_KEYS)
     text = PLACEHOLDER.sub(_SECRET, text) if b"[REDACTED:" in text else text
     text = _TEMPORARY.sub(b"(temporary)", text) if b"/tmp" in text else text
     return _MODULE.sub(rb"\1", text) if b'"$":' in text else text
