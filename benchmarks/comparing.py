@@ -1,6 +1,7 @@
 """This checkout beside another commit, which is taken from git. Each side works on runs that it recorded itself."""
 
 import json
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -44,9 +45,12 @@ def _compare(bench: Bench, what: str, sides: Sequence[Side], cost_s: Callable[[S
 
 
 def agent(bench: Bench) -> None:
-    def added_s(side: Side) -> float:
-        taken_s = bench.subject("play", url, "bare", "with-tools", **side)
-        return float(taken_s["with-tools"] - taken_s["bare"])
+    def shares_of_vcrpy(side: Side) -> list[float]:
+        """Measured in the same process, vcrpy cancels out the machine's changing speed."""
+        taken_s = bench.subject("play", url, "bare", "vcrpy", "backtrail", "with-tools", **side)
+        shutil.rmtree(bench.folder / "vcrpy")
+        added_s = {name: each - taken_s["bare"] for name, each in taken_s.items()}
+        return [added_s[name] / added_s["vcrpy"] for name in ("backtrail", "with-tools")]
 
     def recording_s(side: Side) -> float:
         command = [*BACKTRAIL, "record", "--", sys.executable, "empty.py"]
@@ -55,7 +59,10 @@ def agent(bench: Bench) -> None:
     sides = _sides(bench)
     (bench.folder / "empty.py").touch()
     with bench.server() as url:
-        _compare(bench, "CPU added to a model call, with the tools", sides, added_s, bench.rounds)
+        rounds = [list(map(shares_of_vcrpy, sides)) for _ in range(2 * bench.rounds - 1)]
+    for at, what in enumerate(("CPU added to a model call, of vcrpy's", "the same, with the tools")):
+        then, now = (median(each[side][at] for each in rounds) for side in (0, 1))
+        say(what, f"{now:.2f} and {then:.2f}", now / then, bench.against)
     _compare(bench, "a recorded SQLite read", sides, lambda side: bench.subject("read_rows", "recorded", **side), 3)
     _compare(bench, "record, of an empty program", sides, recording_s, 5)
 

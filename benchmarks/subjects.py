@@ -2,6 +2,7 @@
 its result.
 """
 
+import gc
 import importlib
 import io
 import json
@@ -58,6 +59,8 @@ def play(url: str, *names: str) -> dict[str, float]:
     client, taken_s = openai.OpenAI(base_url=f"{url}/v1", api_key="k" * 40), dict.fromkeys(names, 0.0)
     arounds, declared, chance = {name: _recorder(name) for name in names}, backtrail.tool(content_of), random.Random(1)
     for index in range(-1, len(conversations())):
+        if index == 0:
+            gc.freeze()  # or whichever subject a full collection fell on would pay for every imported module
         for name in chance.sample(names, len(names)):
             started = time.process_time()
             with arounds[name](index):

@@ -400,3 +400,13 @@ def test_text_that_was_clean_in_one_payload_never_hides_a_secret_beside_it_in_an
         warm._learned.clear()
         warm._index()
         assert warm.redact(data) == cold.redact(data)
+
+
+@pytest.mark.parametrize("name", [*rules.SECRET_FIELDS, "Diagnose", "größe"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_quick_look_for_fields_passes_over_no_name(name, nested):
+    text = json.dumps({name: "plain words"}, ensure_ascii=False)
+    data = (json.dumps({"arguments": text}, ensure_ascii=False) if nested else text).encode()
+    redacted = Redactor(b"key", {}, fields=["Diagnose", "größe"]).redact(data)
+    assert b"plain words" not in redacted
+    assert b"[REDACTED:field:" in redacted

@@ -66,5 +66,6 @@ def special_endings() -> Mapping[str, str]:
     return {name: ending for integration in integrations() for name, ending in integration.endings.items()}
 
 
-def added_since_version_1() -> list[str]:
+@cache
+def added_since_version_1() -> Sequence[str]:
     return [each.name for each in integrations() if each.patches and not each.is_in_version_1]

@@ -78,7 +78,7 @@ def json_frames(response: bytes) -> Iterator[Json]:
     """The objects of a JSON body, of server-sent events, or of JSON Lines."""
     whole = parse(response)
     if whole is not None:
-        yield from objects(whole if isinstance(whole, list) else [whole])
+        yield from [whole] if isinstance(whole, dict) else objects(whole)
         return
     for line in response.splitlines():
         if line.startswith((b"data:", b"{")) and isinstance(frame := parse(line.removeprefix(b"data:")), dict):

@@ -59,7 +59,7 @@ def read_answer(response: bytes) -> Answer:
         answer.finish_reason = text_of(whole.get("status")) or answer.finish_reason
         answer.terms |= terms_in(whole)
         is_compaction = whole.get("object") == "response.compaction"  # its output repeats earlier turns
-        output = [] if is_compaction else objects(whole.get("output"))
+        output = objects(whole["output"]) if "output" in whole and not is_compaction else []
         if usage := members(whole.get("usage") or members(whole.get("x_groq")).get("usage")):
             _read_usage(answer, usage)
             if output or "tool_usage" in whole or "svg_usage" in whole:

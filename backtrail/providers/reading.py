@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from backtrail.discovery import members_named
 from backtrail.providers.base import Answer, Api, Prompt, Provider, Route
+from backtrail.remembering import remembered
 from backtrail.schemas.loose_json import members, text_of
 
 _Table = Literal["routes", "billed_routes"]
@@ -24,7 +25,7 @@ def providers() -> Sequence[Provider]:
     return members_named("backtrail.providers", "PROVIDER")
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _readers_of(api: str) -> Sequence[Provider]:
     """A producer in another language may not have said which API it called. Then every provider is a candidate."""
     return [p for p in providers() if any(route.api == api for route in p.routes)] or providers()
@@ -48,7 +49,7 @@ def billed_as(method: str, url: str, body: bytes | None) -> str:
 
 def _first_that_fits(method: str, url: str, body: bytes | None, table: _Table) -> Api | None:
     for api, route in _routes_to(url.partition("?")[0], table) if method == "POST" else ():
-        if all(body and b'"%s"' % name.encode() in body for name in route.body_has):
+        if not route.body_has or all(body and b'"%s"' % name.encode() in body for name in route.body_has):
             return api
     return None
 

@@ -133,7 +133,8 @@ def billing_fields(
     """The fields of a `ModelOutput` that decide its cost. What the response says of a term overrides the request."""
     replied = dict(headers)
     other_usage = dict(answer.other_usage)
-    if cost := amount_in(replied.get(HEADER_COST)):  # LiteLLM sends zero for a model whose price it does not know
+    # LiteLLM sends zero for a model whose price it does not know.
+    if HEADER_COST in replied and (cost := amount_in(replied[HEADER_COST])):
         other_usage[HEADER_COST] = cost
     failure = {ERROR_TYPE: _plain(error_type)} if error_type else {}
     return {

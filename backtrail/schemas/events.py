@@ -114,7 +114,7 @@ class Event(NamedTuple, Generic[B]):
 
 def link(kind: EdgeKind, *targets: str) -> list[Link]:
     """Links to each target that was recorded; an empty id stands for an event lost to a full disk."""
-    return [{"kind": kind.value, "target": target} for target in targets if target]
+    return [{"kind": str(kind), "target": target} for target in targets if target]
 
 
 def stand_in_for(variable: str) -> str:

@@ -27,6 +27,8 @@ log = logging.getLogger("backtrail")
 
 
 def derive(value: Derived, args: Any, kwargs: Any) -> str:
+    if value is None:
+        return ""
     try:
         return marked(value(*args, **kwargs) if callable(value) else value)
     except Exception as error:
@@ -104,6 +106,8 @@ class Tool:
 
     def _run(self, scope: Scope, function: Function, args: Any, kwargs: Any) -> Any:
         call = self._call(args, kwargs)
+        if not (self.precondition or self.postcondition):
+            return self._answer(scope, call, boundary.through(scope, call, lambda _: function(*args, **kwargs)))
 
         def observe(part: str, inner: Scope | None) -> str:
             if (probe := getattr(self, part)) and inner:

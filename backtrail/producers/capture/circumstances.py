@@ -107,8 +107,10 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
                     file: code for file, code in set_up_for(reach, call.context).items() if code or run.replay
                 }:
                     found[SET_UP] = set_up
-            found |= {f"value of {name}": value for name, value in variables_read_by(call.function, reach).items()}
-            found |= {f"injected {name}": _as_far_as_named(value, reach) for name, value in call.injected.items()}
+            for name, value in variables_read_by(call.function, reach).items():
+                found[f"value of {name}"] = value
+            for name, value in call.injected.items():
+                found[f"injected {name}"] = _as_far_as_named(value, reach)
         if call.context is not None and not run.memo.counts[_CONTEXTS]:  # later on, it holds what tools have put there
             run.memo.counts[_CONTEXTS] += 1
             found["context"] = plain_data_in(call.context, with_fields=True)

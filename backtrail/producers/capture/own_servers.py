@@ -26,9 +26,10 @@ def is_own_address(address: Any) -> bool:
 
 def is_to_itself(request: HttpRequest) -> bool:
     """A model call is recorded wherever it goes."""
-    with suppress(ValueError):
-        url = urlsplit(request.url) if listening else None
-        return bool(url and is_own_address((url.hostname, url.port))) and not recognise(*request[:2], request.body)
+    if listening:
+        with suppress(ValueError):
+            url = urlsplit(request.url)
+            return is_own_address((url.hostname, url.port)) and not recognise(*request[:2], request.body)
     return False
 
 

@@ -42,11 +42,11 @@ def _of_asgi(scope: Any) -> Headers | None:
 
 def _in_frame(frame: FrameType) -> Headers | None:
     """Reading a frame's variables keeps their values alive for longer, so the user's own frames are left alone."""
-    if module_of(frame) in _MODULES_OF_HANDLERS:
+    if (module := module_of(frame)).startswith("backtrail."):
+        return None
+    if module in _MODULES_OF_HANDLERS:
         handler = frame.f_locals.get("self")
-        headers = getattr(
-            handler if module_of(frame) == "http.server" else vars(handler).get("request"), "headers", None
-        )
+        headers = getattr(handler if module == "http.server" else vars(handler).get("request"), "headers", None)
         return None if headers is None else _of_a_mapping(headers)
     if _NAMES.isdisjoint(frame.f_code.co_varnames) or party_of(frame) is not Party.LIBRARY:
         return None

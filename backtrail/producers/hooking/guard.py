@@ -312,6 +312,6 @@ def guard_methods(cls: type, names: Iterable[str], run_of: Callable[[Any], Run |
 def hooks_caller() -> FrameType:
     """Called in a hook: the frame that called the patched function. The guard's own frames lie between the two."""
     frame = sys._getframe(2)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("backtrail.producers.hooking."):
-        frame = frame.f_back
+    while str(frame.f_globals.get("__name__")).startswith("backtrail.producers.hooking.") and (outer := frame.f_back):
+        frame = outer
     return frame

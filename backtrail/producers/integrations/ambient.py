@@ -47,21 +47,22 @@ _MAX_APPLICATION_READS: Final = 2000  # where the whole process is the agent
 # A library's reads of these are stored only if they turn up in a payload, so they need no limit.
 _IDS: Final = ("uuid.", "os.urandom", "time.time", "time.time_ns")
 _DATES: Final = ("date", "time.strftime")
+_MAKES_OBJECTS: Final = "pydantic.main"
 _ID_BYTES: Final = range(4, 33)
 
 
 def _reader(frame: FrameType | None) -> FrameType | None:
     """The code that wanted the value. A field's or a column's default is read for whoever makes the object."""
-    while frame and module_of(frame) == "pydantic.main":
+    while frame and frame.f_globals.get("__name__") == _MAKES_OBJECTS:
         frame = frame.f_back
     return frame
 
 
 def _read_by_library(scope: Scope, frame: FrameType, name: str, read: Callable[[], Any]) -> Any:
-    if party_of(frame) is Party.BACKTRAIL or "library_reads" not in process.integrations:
+    if (party := party_of(frame)) is Party.BACKTRAIL or "library_reads" not in process.integrations:
         return read()
     # What an application's module reads as it is imported, as for a default argument, can reach a prompt too.
-    is_a_modules_own = process.is_the_agent and name.startswith(_DATES) and party_of(frame) is Party.LIBRARY
+    is_a_modules_own = process.is_the_agent and name.startswith(_DATES) and party is Party.LIBRARY
     if origin(frame).is_housekeeping and not (is_a_modules_own and is_importing()):
         return read()
     reader = f"{module_of(frame)}:{frame.f_code.co_name}"
@@ -100,7 +101,9 @@ def _draw_id(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs:
 
 def _may_be_recorded(caller: FrameType) -> bool:
     """Runs outside the guard, and so does no I/O. Whether a library is the launched application is asked in the hook."""
-    return is_users_frame(_reader(caller) or caller) or (process.is_the_agent and party_of(caller) is Party.LIBRARY)
+    if caller.f_globals.get("__name__") == _MAKES_OBJECTS:
+        return True
+    return is_users_frame(caller) or (process.is_the_agent and party_of(caller) is Party.LIBRARY)
 
 
 class _Read:

@@ -13,12 +13,18 @@ from backtrail.producers.integration import Fields, Form, Integration
 from backtrail.producers.port.gateway import Headers, HttpRequest, LiveHttp, Scope, Served, copied_as_sent
 from backtrail.producers.port.scope import CURRENT, current, outside_run, outside_run_async
 from backtrail.producers.values.http_messages import read_request, read_response
+from backtrail.remembering import remembered
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 
 
 def _decoded(headers: Any) -> list[tuple[str, str]]:
-    return [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers.raw]
+    return [(_header_name(name), value.decode("latin-1")) for name, value in headers.raw]
+
+
+@remembered(1024)
+def _header_name(name: bytes) -> str:
+    return name.decode("latin-1").lower()
 
 
 def _describe(request: Any) -> HttpRequest:

@@ -29,6 +29,8 @@ class Labeller:
 
     def news(self, *, session: Any = None, labels: Any = None, subjects: Iterable[Any] = ()) -> Label | None:
         """None if the run has said all of this before."""
+        if session is None and labels is None and type(subjects) is tuple and not subjects:
+            return None
         named = [subjects] if isinstance(subjects, str | int) else list(subjects)
         people = {subject_fingerprint(self._redactor, self._tenant, subject): subject for subject in named}
         people = {fingerprint: subject for fingerprint, subject in people.items() if fingerprint not in self._subjects}

@@ -1,6 +1,6 @@
 """Describes a model call from its request and response, so that the facts outlive the payloads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -38,6 +38,13 @@ class _Hasher:
 _system_sha256, _tools_sha256, _schema_sha256 = _Hasher(), _Hasher(), _Hasher()
 
 
+def _last_of_the_user(turns: Sequence[Any]) -> Any:
+    for turn in reversed(turns):
+        if isinstance(turn, dict) and turn.get("role") == "user":
+            return turn
+    return None
+
+
 def describe_model_call(
     api: Api,
     prompt: Prompt,
@@ -52,7 +59,7 @@ def describe_model_call(
     """The prompt, the answer and the response's `headers` must have been redacted. `more` has any other fields."""
     first = members(prompt.turns[0]) if prompt.turns else {}
     system = prompt.system or (first.get("content") if first.get("role") in ("system", "developer") else None)
-    user = next((turn for turn in reversed(prompt.turns) if members(turn).get("role") == "user"), None)
+    user = _last_of_the_user(prompt.turns)
     model, calls = prompt.model or api.model, answer.tool_calls[:MAX_TOOL_CALLS]
     return built(
         ModelOutput,

@@ -5,8 +5,10 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from operator import itemgetter
 from time import time_ns
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import TYPE_CHECKING, Final
 
 import orjson
 
@@ -27,7 +29,7 @@ from backtrail.schemas.events import (
 from backtrail.schemas.keys import StreamKey
 from backtrail.schemas.values import ENCODING
 from backtrail.schemas.wire import codec
-from backtrail.schemas.wire.difference import MAX_DEPTH, MIN_SHARED_BYTES, copy, literal, payload_digest, shared_ends
+from backtrail.schemas.wire.difference import MAX_DEPTH, MIN_SHARED_BYTES, HashedStart, copy, literal, shared_ends
 
 if TYPE_CHECKING:  # its patterns are slow to compile, and not every writer has one
     from backtrail.producers.redaction.redactor import Redactor
@@ -45,7 +47,9 @@ Sink = Callable[[bytes, bytes, bool], None]  # key, event, whether to sync it to
 Describe = Callable[[Mapping[str, bytes]], Body]  # builds a body from the redacted payloads
 
 
-class Content(NamedTuple):
+# These four are made and read for every event, which is quicker with slots than as named tuples. None is ever changed.
+@dataclass(slots=True)
+class Content:
     name: str
     data: bytes
     encoding: str = "bytes"
@@ -54,7 +58,8 @@ class Content(NamedTuple):
     withheld: str = ""
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     lane: str = ""
     branch: str = ""
     parent: str = ""
@@ -65,20 +70,24 @@ class Place(NamedTuple):
 NOWHERE: Final = Place()
 
 
-class _Base(NamedTuple):
+@dataclass(slots=True)
+class _Base:
     seq: int
     data: bytes
     depth: int
     redacted: bool
     digest: bytes
+    start: HashedStart | None  # as far as it is the same as the payload before it
     anchor: "_Base | None" = None  # the payload that its line of differences starts from, unless that is itself
 
 
-class _Prepared(NamedTuple):
+@dataclass(slots=True)
+class _Prepared:
     ref: PayloadRef
     data: bytes
     parts: list[Part]
     base: _Base | None
+    start: HashedStart | None = None
     source: _Base | None = None  # that the parts copy from: the base, or its anchor
 
 
@@ -112,6 +121,7 @@ class Writer:
         self.key = key
         self.id = writer_id or os.urandom(6).hex()
         self.salt = salt or os.urandom(16)
+        self._salted = HashedStart(self.salt)
         self.seq = 0
         self.closed = self.has_lost_events = False
         self._sink, self._redactor, self._tier = sink, redactor, tier
@@ -134,7 +144,7 @@ class Writer:
     ) -> str:
         """Return the event's id, or "" if it was lost. Raises `WriterUnavailable` if another writer must take it."""
         try:
-            prepared = [self._prepare(content) for content in contents]
+            prepared = list(map(self._prepare, contents))
             if not isinstance(body, Body):
                 body = body({item.ref["name"]: item.data for item in prepared})
         except Exception as error:
@@ -157,7 +167,8 @@ class Writer:
             if not self.closed:
                 self.closed, self._bases = True, {}
                 try:
-                    self._confess(time_us)
+                    if self._lost:
+                        self._confess(time_us)
                     self._append(Close(count=self.seq, head=self._prev.hex()), [], [], [], NOWHERE, time_us, False)
                 except Exception as error:
                     self.lose(error)
@@ -171,15 +182,15 @@ class Writer:
         self._bases = {}
 
     def _confess(self, time_us: int | None) -> None:
-        if self._lost:
-            self._append(Gap("events", "lost", self._lost), [], [], [], NOWHERE, time_us, False)
-            self._lost = 0
+        self._append(Gap("events", "lost", self._lost), [], [], [], NOWHERE, time_us, False)
+        self._lost = 0
 
     def _prepare(self, content: Content) -> _Prepared:
         name, data, withheld = content.name, content.data, content.withheld
         if len(data) > MAX_PAYLOAD_BYTES:
             data, withheld = b"", "size"
-        base, prefix, suffix = self._closest(content, data) if name in _DIFFERENCED else (None, 0, 0)
+        bases = self._bases.get((name, content.tier))
+        base, prefix, suffix = _closest(bases, data) if bases else (None, 0, 0)
         if self._redactor and not (base and self._redactor.is_clean(data, prefix, len(data) - suffix, base.data)):
             try:
                 redacted = self._redactor.redact(data)
@@ -189,17 +200,18 @@ class Writer:
                 redacted, withheld = b"", "redaction"
             if redacted is not data:
                 data = redacted
-                base, prefix, suffix = self._closest(content, data)
+                base, prefix, suffix = _closest(bases or (), data)
         is_a_repeat = base is not None and data == base.data
+        digest, start = (base.digest, None) if base and is_a_repeat else self._digest(data, base, prefix)
         unseen = data[max(prefix - 9, 0) : len(data) - suffix + 9] if base and not base.redacted else data
         ref: PayloadRef = {
             "name": name,
             "encoding": content.encoding,
             "tier": content.tier,
             "size": len(data),
-            "digest": base.digest if base and is_a_repeat else payload_digest(self.salt, data),
+            "digest": digest,
             "withheld": withheld or ("tier" if content.tier > self._tier else ""),
-            "redacted": b"[REDACTED:" in unseen,
+            "redacted": unseen.find(b"[REDACTED:") >= 0,
             "lossy": content.lossy,
         }
         if base and is_a_repeat and base.depth < MAX_DEPTH:
@@ -209,38 +221,41 @@ class Writer:
             source = base.anchor if base.anchor.depth < _LINE + 1 else None
             prefix, suffix = shared_ends(source.data, data) if source else (0, 0)
         if source is None or not prefix + suffix:
-            return _Prepared(ref, data, [literal(data)], base)
+            return _Prepared(ref, data, [literal(data)], base, start)
         parts = [copy(source.seq, name, 0, prefix, data[prefix : len(data) - suffix])]
-        return _Prepared(ref, data, [*parts, copy(source.seq, name, len(source.data) - suffix, suffix)], base, source)
+        return _Prepared(
+            ref, data, [*parts, copy(source.seq, name, len(source.data) - suffix, suffix)], base, start, source
+        )
 
-    def _closest(self, content: Content, data: bytes) -> tuple[_Base | None, int, int]:
-        best: tuple[_Base | None, int, int] = (None, MIN_SHARED_BYTES, 0)
-        for base in self._bases.get((content.name, content.tier), ()):
-            prefix, suffix = shared_ends(base.data, data)
-            if prefix + suffix > best[1] + best[2]:
-                best = (base, prefix, suffix)
-            if _continues(base.data, prefix + suffix):
-                break
-        return best
+    def _digest(self, data: bytes, base: _Base | None, prefix: int) -> tuple[bytes, HashedStart | None]:
+        """A conversation's earlier turns are hashed only once."""
+        if base is None:
+            return self._salted.digest_of(data), None
+        known = base.start if base.start and base.start.size <= prefix else self._salted
+        start = known.extended(data, prefix)
+        return start.digest_of(data), start
 
     def _write(
         self, body: Body, prepared: list[_Prepared], links: list[Link], place: Place, time_us: int | None, sync: bool
     ) -> str:
-        self._confess(time_us)
+        if self._lost:
+            self._confess(time_us)
+        refs: list[PayloadRef] = []
         payloads: list[StoredPayload] = []
         room = PIECE_BYTES
         for item in prepared:
-            if not item.ref["withheld"]:
-                parts, size = item.parts, len(item.parts[0]["literal"])
-                if size > room:
-                    parts = self._in_pieces(parts, item.ref["tier"], time_us)
+            ref, parts = item.ref, item.parts
+            refs.append(ref)
+            if not ref["withheld"]:
+                if (size := len(parts[0]["literal"])) > room:
+                    parts = self._in_pieces(parts, ref["tier"], time_us)
                 else:
                     room -= size
-                payloads.append({"name": item.ref["name"], "salt": self.salt, "parts": parts})
+                payloads.append({"name": ref["name"], "salt": self.salt, "parts": parts})
         seq = self.seq
-        self._append(body, [item.ref for item in prepared], payloads, links, place, time_us, sync)
+        self._append(body, refs, payloads, links, place, time_us, sync)
         for item in prepared:
-            if MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES and item.ref["name"] in _DIFFERENCED:
+            if item.ref["name"] in _DIFFERENCED and MIN_SHARED_BYTES < len(item.data) <= _MAX_BASE_BYTES:
                 self._remember(item, seq)
         return f"{self.id}:{seq}"
 
@@ -248,12 +263,12 @@ class Writer:
         is_a_repeat = item.parts[0]["length"] == len(item.data) and len(item.parts) == 1
         if not (is_a_repeat or item.ref["withheld"]):
             slot, used = (item.ref["name"], item.ref["tier"]), item.base
-            shared = sum(part["length"] for part in item.parts)
+            shared = sum(map(itemgetter("length"), item.parts))
             spent = used if used and (item.source is not used or _continues(used.data, shared)) else None
-            others = (base for base in self._bases.get(slot, ()) if base is not spent)
+            others = [base for base in self._bases.get(slot, ()) if base is not spent]
             anchor = (used.anchor or used) if used and item.source is used else None
             depth = item.source.depth + 1 if item.source else 0
-            latest = _Base(seq, item.data, depth, item.ref["redacted"], item.ref["digest"], anchor)
+            latest = _Base(seq, item.data, depth, item.ref["redacted"], item.ref["digest"], item.start, anchor)
             self._bases[slot] = (latest, *others)[:_BASES]
 
     def _in_pieces(self, parts: list[Part], tier: int, time_us: int | None) -> list[Part]:
@@ -265,7 +280,7 @@ class Writer:
                 "encoding": "bytes",
                 "tier": tier,
                 "size": len(piece),
-                "digest": payload_digest(self.salt, piece),
+                "digest": self._salted.digest_of(piece),
                 "withheld": "",
                 "redacted": False,
                 "lossy": False,
@@ -319,6 +334,18 @@ class Writer:
 
 class WriterUnavailable(Exception):
     """The writer has closed, or is in the middle of another event on this thread."""
+
+
+def _closest(bases: Sequence[_Base], data: bytes) -> tuple[_Base | None, int, int]:
+    """The one that shares most with it, and how much at each end."""
+    best: tuple[_Base | None, int, int] = (None, MIN_SHARED_BYTES, 0)
+    for base in bases:
+        prefix, suffix = shared_ends(base.data, data)
+        if prefix + suffix > best[1] + best[2]:
+            best = (base, prefix, suffix)
+        if _continues(base.data, prefix + suffix):
+            break
+    return best
 
 
 def _continues(base: bytes, shared: int) -> bool:

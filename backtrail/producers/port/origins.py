@@ -5,13 +5,13 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum, auto
-from functools import lru_cache
 from itertools import takewhile
 from types import FrameType
 from typing import Any, Final, NamedTuple
 
 from backtrail.common.ownership import is_users
 from backtrail.producers.integration import integrations
+from backtrail.remembering import remembered
 
 
 def is_users_globals(names: Mapping[str, Any]) -> bool:
@@ -43,8 +43,11 @@ def call_site() -> str:
         return carried
     innermost = sys._getframe(2)
     frame: FrameType | None = innermost
+    passed = None  # the variables of a module that is not the user's; most frames are of the same one as the last
     while frame:
-        if is_users_frame(frame) and is_users((code := frame.f_code).co_filename):  # `f_code` runs every audit hook
+        if frame.f_globals is passed or not is_users_frame(frame):
+            passed = frame.f_globals
+        elif is_users((code := frame.f_code).co_filename):  # `f_code` runs every audit hook
             if not code.co_filename.endswith(".py") and os.path.basename(os.path.dirname(code.co_filename)) == "bin":
                 frame = _within_the_application(frame, innermost)
                 code = frame.f_code
@@ -62,6 +65,8 @@ class Party(Enum):
     LIBRARY = auto()
 
 
+_PASSING_ON: Final = (Party.PLUMBING, Party.BACKTRAIL)
+_HOUSEKEEPING: Final = (Party.BYSTANDER, Party.IMPORT)
 # SDKs have these ask a program such as `uname` about the machine.
 SELF_DESCRIPTION: Final = ("platform", "uuid", "ctypes.util")
 
@@ -70,7 +75,7 @@ def _is_within(module: str, packages: Iterable[str]) -> bool:
     return any(module == package or module.startswith(f"{package}.") for package in packages)
 
 
-@lru_cache(maxsize=8192)
+@remembered(8192)
 def _party_of_module(module: str) -> Party:
     if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
         return Party.IMPORT
@@ -90,7 +95,12 @@ def module_of(frame: FrameType) -> str:
 
 
 def party_of(frame: FrameType) -> Party:
-    return Party.USER if is_users_frame(frame) else _party_of_module(module_of(frame))
+    """As `is_users_frame` and `module_of` would tell, in one call."""
+    names = frame.f_globals
+    file, module = names.get("__file__"), names.get("__name__")
+    if is_users(file) if isinstance(file, str) else module == "__main__":
+        return Party.USER
+    return _party_of_module(module if isinstance(module, str) else "")
 
 
 def callers(innermost: FrameType | None = None) -> Iterator[FrameType]:
@@ -115,14 +125,16 @@ carried_origin: ContextVar[Origin | None] = ContextVar("backtrail.origin", defau
 def origin(innermost: FrameType | None = None) -> Origin:
     if carried := carried_origin.get():
         return carried
-    library = ""
+    library, passed = "", None
     for frame in callers(innermost):
-        party = party_of(frame)
+        if frame.f_globals is passed:  # of the same module as the last
+            continue
+        party, passed = party_of(frame), frame.f_globals
         if party is Party.USER:
             break
-        if party is not Party.PLUMBING and party is not Party.BACKTRAIL:
-            library = library or f"{module_of(frame)}:{frame.f_lineno}"
-        if party is Party.BYSTANDER or party is Party.IMPORT:
+        if not library and party not in _PASSING_ON:
+            library = f"{module_of(frame)}:{frame.f_lineno}"
+        if party in _HOUSEKEEPING:
             return Origin(library, is_housekeeping=True)
     return Origin(library)
 

@@ -57,7 +57,8 @@ class RecordedCall(Live):
         self.gateway = scope.gateway
         self._lane = call.lane or current_lane(scope)
         self._place = recording.place(scope, self._lane)
-        self._site = recording.redactor.label(call_site())
+        self._label = recording.redactor.label
+        self._site = self._label(call_site())
         self._tier = 3 if scope.parent and not call.is_for_a_replay else 1
         if self.gateway.memo.unwritten and call.role != MESSAGE:
             self.gateway.memo.catch_up()
@@ -66,7 +67,7 @@ class RecordedCall(Live):
         self._started_ns = monotonic_ns()
 
     def _begin(self, contents: Sequence[Content]) -> None:
-        call, label, lease = self._call, self._recording.redactor.label, self._scope.lease
+        call, label, lease = self._call, self._label, self._scope.lease
         if self._effect:
             self._attempt = os.urandom(8).hex()
             if call.operation_id is not None:
@@ -102,7 +103,7 @@ class RecordedCall(Live):
         return (monotonic_ns() - self._started_ns) // 1000 if self.latency_us is None else self.latency_us
 
     def _finish(self, ending: str, state: str, contents: Sequence[Content]) -> None:
-        call, label, lease = self._call, self._recording.redactor.label, self._scope.lease
+        call, label, lease = self._call, self._label, self._scope.lease
         body: Body
         written_inside = self._recording.written_inside.pop(self._action, "")
         if self._action in self._scope.gateway.memo.tools_that_sent:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Final
 from urllib.parse import urlsplit
 
@@ -19,6 +19,7 @@ from backtrail.producers.redaction.secret_names import is_secret_header
 from backtrail.producers.tool_finding.found_tools import note_asked_calls, offer_tools
 from backtrail.providers.base import Api, RequestedCall
 from backtrail.providers.reading import billed_as, read_answer, read_prompt, recognise, redact_inside
+from backtrail.remembering import remembered
 from backtrail.schemas.bodies import (
     ABANDONED,
     ASSUMED,
@@ -26,6 +27,7 @@ from backtrail.schemas.bodies import (
     RETURNED,
     Body,
     ModelRequest,
+    built,
 )
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES, EdgeKind, link
 from backtrail.schemas.loose_json import parse
@@ -43,6 +45,8 @@ log = logging.getLogger("backtrail")
 class _Chunks:
     """A body as it passes, up to the size of a payload."""
 
+    __slots__ = ("_chunks", "_size")
+
     def __init__(self) -> None:
         self._chunks: list[bytes] = []
         self._size = 0
@@ -58,10 +62,15 @@ class _Chunks:
         return None if self._size > MAX_PAYLOAD_BYTES else b"".join(self._chunks)
 
     def sizes(self) -> list[int]:
-        return [len(chunk) for chunk in self._chunks[:_MAX_CHUNK_SIZES]]
+        return list(map(len, self._chunks[:_MAX_CHUNK_SIZES]))
 
 
-@lru_cache(maxsize=64)
+@remembered(1024)
+def _is_kept(header: str) -> bool:
+    return header in _KEPT_HEADERS or is_secret_header(header)
+
+
+@remembered(64)
 def host_of(url: str) -> str:
     try:
         return urlsplit(url).hostname or "http"
@@ -75,7 +84,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
     def __init__(self, recording: RunWriter, scope: Scope, request: HttpRequest, links: Sequence[str]) -> None:
         self._api = recognise(request.method, request.url, request.body)
         hide = recording.redactor.header
-        headers = {n: hide(n, v) for n, v in request.headers if n in _KEPT_HEADERS or is_secret_header(n)}
+        headers = {n: hide(n, v) for n, v in request.headers if _is_kept(n)}
         incidental = not self._api and is_housekeeping(request)
         self._host = host_of(request.url)
         call = ToolCall(
@@ -100,8 +109,8 @@ class RecordedHttp(RecordedCall, LiveHttp):
         if self._api:
             self._prompt = read_prompt(self._api.name, recording.requests.parse(request.body or b""))
             offer_tools(scope, self._prompt)
-            model = recording.redactor.label(self._prompt.model or self._api.model)
-            asking = ModelRequest(name=model, api=self._api.name, site=self._site)
+            model = self._label(self._prompt.model or self._api.model)
+            asking = built(ModelRequest, name=model, api=self._api.name, site=self._site)
             self._action = recording.emit(asking, [self._request()], (), self._place)
         elif incidental and request.method not in SAFE_METHODS and not is_for_credentials(request):
             self._ended = True  # another tracer's copy of this very run
@@ -118,10 +127,13 @@ class RecordedHttp(RecordedCall, LiveHttp):
 
     def respond(self, status: int, reason: str, headers: Headers, *, decoded: bool = False) -> None:
         hide = self._recording.redactor.header
-        headers = [(name.lower(), value) for name, value in headers]
-        self._reply = {"status": status, "reason": reason, "headers": [(n, hide(n, v)) for n, v in headers]}
-        if not decoded:
-            self._encoding = ",".join([value for name, value in headers if name == "content-encoding"])
+        kept, encodings = [], []
+        for spelled, value in headers:
+            name = spelled.lower()
+            kept.append((name, hide(name, value)))
+            if name == "content-encoding" and not decoded:
+                encodings.append(value)
+        self._reply, self._encoding = {"status": status, "reason": reason, "headers": kept}, ",".join(encodings)
         self._recording.open_calls[self] = None  # the body may never be read or closed
 
     def receive(self, chunk: bytes) -> None:
@@ -147,21 +159,23 @@ class RecordedHttp(RecordedCall, LiveHttp):
             error_type = type(value).__name__ if ending == RAISED and not status else ""
             self._finish_model_call(self._api, ending, status, contents, error_type)
 
+    def _withheld_response(self, why: str) -> Content:
+        return Content("response", b"", tier=self._tier, withheld=why)
+
     def _response(self) -> Content:
-        withheld = Content("response", b"", tier=self._tier)
         if (data := self._received.joined()) is None:
-            return withheld._replace(withheld="size")
+            return self._withheld_response("size")
         # Stored decoded: what cannot be read cannot be redacted.
-        if (data := decompress(data, self._encoding, MAX_PAYLOAD_BYTES)) is None:
+        if self._encoding and (data := decompress(data, self._encoding, MAX_PAYLOAD_BYTES)) is None:
             log.warning(
                 "a response in the encoding %r could not be decoded, so it is not recorded", self._encoding[:20]
             )
-            return withheld._replace(withheld="encoding")
+            return self._withheld_response("encoding")
         try:
             data = redact_inside(self._api.name, data, self._recording.redactor.redact) if self._api else data
         except Exception as error:
             pass_on_interruption(error)
-            return withheld._replace(withheld="redaction")
+            return self._withheld_response("redaction")
         return Content("response", data, tier=self._tier)
 
     def _finish_model_call(self, api: Api, ending: str, status: int, contents: list[Content], error_type: str) -> None:
@@ -178,14 +192,14 @@ class RecordedHttp(RecordedCall, LiveHttp):
                 prompt,
                 answer,
                 recording.writer.salt,
-                recording.redactor.label,
+                self._label,
                 # SDKs close a stream at its last event, without waiting for the end of the body.
                 ending=RETURNED if ending == ABANDONED and answer.reached_last_event else ending,
                 latency_us=latency_us,
                 started_seq=self._started_seq,
                 request_event=self._action,
                 site=self._site,
-                host=recording.redactor.label(self._host),
+                host=self._label(self._host),
                 headers=self._reply.get("headers", ()),
                 error_type=error_type,
                 status=status,

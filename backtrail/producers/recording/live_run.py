@@ -90,7 +90,7 @@ class Recording(RunWriter):
         self._number = next(process.run_numbers)
         self._uncaptured: set[str] = set()
         self._failed_hooks: set[str] = set()
-        self._conclusion: tuple[Outcome, Sequence[Link]] = (Outcome(), ())
+        self._conclusion: tuple[Outcome, Sequence[Link]] | None = None
 
     def call(self, scope: Scope, call: ToolCall) -> Live:
         is_declared = call.name in self._effects
@@ -245,16 +245,19 @@ class Recording(RunWriter):
             return
         self._settle()
         with contained("the run's outcome", self):
-            outcome, links = self._conclusion
+            outcome, links = self._conclusion or (None, ())
+            body = self.labelled(dataclasses.replace(outcome, ending=ending)) if outcome else Outcome(ending=ending)
             name = {RETURNED: "result", RAISED: "error"}.get(ending)
             contents = [value_content(name, value, self.redactor)] if name and value is not NO_VALUE else []
-            self.emit(self.labelled(dataclasses.replace(outcome, ending=ending)), contents, links)
+            self.emit(body, contents, links)
         self.close()
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._settle()
             self.closed, self.requests = True, GrowingJson()
+            self.drawn.clear()  # these lead back to the run, and would wait for the collector
+            self.times_read.clear()
             self.writer.close()
 
     def _settle(self) -> None:

@@ -3,9 +3,9 @@
 import logging
 import os
 import threading
-import time
 from collections.abc import Mapping
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Final
 
 from backtrail.common.interruptions import pass_on_interruption
@@ -29,7 +29,7 @@ from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.release.environment import environment_snapshot, time_zone
 from backtrail.producers.release.manifest import Entry, adopt_agent_package, prompt_stamps, release_document
 from backtrail.producers.release.source_files import SourceCopier
-from backtrail.schemas.bodies import CAPTURE_V2, REDACTION_V2, RELEASE_V2, RETURNED, Label, Task
+from backtrail.schemas.bodies import CAPTURE_V2, REDACTION_V2, RELEASE_V2, RETURNED, Label, Task, built
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name
 from backtrail.schemas.manifests import canonical
 from backtrail.settings import Settings
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _DOCUMENT_RESEND_S: Final = 24 * 3600  # so that a long-lived process restores a document that was lost on the way
 _MAX_DOCUMENTS: Final = 10_000
+_NO_LABELS: Final = Label()
 
 log = logging.getLogger("backtrail")
 
@@ -148,17 +149,19 @@ class Recorder:
             zone = time_zone()
             adopt_agent_package(options.file)
             entry = Entry(options.file, options.entry == "command", self.settings.release_files)
-            release, release_name = self._release(tenant, options, entry)
-            source_files = self._source_files(tenant, entry) if tier == 3 and self.settings.store_source else ""
+            stamps = prompt_stamps(entry)
+            release, release_name = self._release(tenant, options, entry, stamps)
+            source_files = self._source_files(tenant, entry, stamps) if tier == 3 and self.settings.store_source else ""
             environment = self._environment(tenant, options.file, sources=tier == 3)
         news = recording.labeller.news(session=options.session, labels=options.labels, subjects=options.subjects)
-        about = news or Label()
+        about = news or _NO_LABELS
         if about.subjects and self._key_is_private:
             self._key_is_private = False
             log.warning("`fingerprint_key` is not set, so `backtrail erase --subject` may not find this host's runs")
         with contained("the link to the run's caller", recording):
             recording.links.called_by = callers_in(served_headers())
-        body = Task(
+        body = built(
+            Task,
             name=redactor.label(options.name),
             entry=options.entry,
             source="native",
@@ -174,7 +177,7 @@ class Recorder:
             session=about.session,
             labels=about.labels,
             captured=[
-                *(name for name in added_since_version_1() if name in process.integrations),
+                *filter(process.integrations.__contains__, added_since_version_1()),
                 CAPTURE_V2,
                 REDACTION_V2,
                 RELEASE_V2,
@@ -190,17 +193,17 @@ class Recorder:
 
     def _known(self, slot: object) -> tuple[str, str] | None:
         sent = self._sent.get(slot)
-        return sent[1:] if sent and time.monotonic() - sent[0] < _DOCUMENT_RESEND_S else None
+        return sent[1:] if sent and monotonic() - sent[0] < _DOCUMENT_RESEND_S else None
 
     def _remember(self, slot: object, digest: str, name: str) -> tuple[str, str]:
         if len(self._sent) > _MAX_DOCUMENTS:
             self._sent = {}
         if digest:
-            self._sent[slot] = (time.monotonic(), digest, name)
+            self._sent[slot] = (monotonic(), digest, name)
         return digest, name
 
-    def _release(self, tenant: str, options: RunOptions, entry: Entry) -> tuple[str, str]:
-        slot = (tenant, entry, prompt_stamps(entry), options.release, type(options.release))
+    def _release(self, tenant: str, options: RunOptions, entry: Entry, stamps: object) -> tuple[str, str]:
+        slot = (tenant, entry, stamps, options.release, type(options.release))
         if known := self._known(slot):
             return known
         name, document = release_document(options.release, entry, self.redactor())
@@ -211,13 +214,13 @@ class Recorder:
         self._remember((tenant, document), digest, name)
         return self._remember(slot, digest, name)
 
-    def _source_files(self, tenant: str, entry: Entry) -> str:
+    def _source_files(self, tenant: str, entry: Entry, stamps: object) -> str:
         def clean(path: str, content: bytes) -> bytes | None:
             return (
                 None if is_never_recorded(path) else redactor.redact(without_secret_settings(path, content, redactor))
             )
 
-        version = (entry, prompt_stamps(entry))
+        version = (entry, stamps)
         slot, redactor = (tenant, version, StreamKind.SOURCE), self.redactor()
         if known := self._known(slot):
             return known[0]

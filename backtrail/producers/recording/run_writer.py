@@ -80,22 +80,16 @@ class RunWriter:
         if len(self.obstacles) < _MAX_OBSTACLES:
             self.obstacles[obstacle] = None
 
-    def _look_through(self, content: Content, body: Body | Describe) -> None:
-        is_partial = content.lossy or content.withheld
-        if is_partial and content.tier <= REPLAY_TIER and not getattr(body, "incidental", False):
+    def _note_if_partial(self, content: Content, body: Body | Describe) -> None:
+        if content.tier <= REPLAY_TIER and not getattr(body, "incidental", False):
             self.note_obstacle(
                 f"the {content.name} of {getattr(body, 'name', '') or 'a call'} could not be recorded whole"
             )
-        if self.drawn and (
-            content.name != "response" or isinstance(body, Body)
-        ):  # a model only repeats what it is sent
-            self._record_ids_in(content)
-        if self.times_read and content.name in ("request", "arguments"):
-            # A library polls a database with the time, as often as it can. A time that it stores may be read back.
-            is_a_poll = getattr(body, "role", "") == "database" and not _STORES_ROWS.match(content.data)
-            self._record_times_in(b"" if is_a_poll else content.data)
 
-    def _record_times_in(self, data: bytes) -> None:
+    def _record_times_in(self, data: bytes, body: Body | Describe) -> None:
+        # A library polls a database with the time, as often as it can. A time that it stores may be read back.
+        if getattr(body, "role", "") == "database" and not _STORES_ROWS.match(data):
+            return
         spelled = {each for found in _DIGITS_OF_A_TIME.findall(data) for each in (found, found.partition(b".")[0])}
         for reading in tuple(self.times_read) if spelled else ():
             if not spelled.isdisjoint(reading[0]):
@@ -111,8 +105,8 @@ class RunWriter:
                 return
             before, self._last_request = self._last_request, data if len(data) <= _MAX_REMEMBERED_BYTES else b""
             data = self.requests.new_part_of(data) or _with_its_edges(before, data)
-        for drawn in tuple(self.drawn) if _START_OF_AN_ID in data.translate(_HEX_TO_ONE) else ():
-            if drawn.text in data and not (drawn.may_be_a_key and self._is_hidden(drawn.text, content)):
+        for drawn in tuple(self.drawn) if data.translate(_HEX_TO_ONE).count(_START_OF_AN_ID) else ():
+            if data.count(drawn.text) and not (drawn.may_be_a_key and self._is_hidden(drawn.text, content)):
                 with suppress(ValueError):  # another thread has just done so
                     self.drawn.remove(drawn)
                     drawn.record()
@@ -135,8 +129,12 @@ class RunWriter:
     ) -> str:
         redactor = self._redactor()  # this also picks up secrets that the agent has put in its environment since
         for content in contents:
-            if self.drawn or self.times_read or content.lossy or content.withheld:
-                self._look_through(content, body)
+            if content.lossy or content.withheld:
+                self._note_if_partial(content, body)
+            if self.drawn and (content.name != "response" or isinstance(body, Body)):  # a model only repeats an id
+                self._record_ids_in(content)
+            if self.times_read and content.name in ("request", "arguments"):
+                self._record_times_in(content.data, body)
         if os.getpid() == self._pid:
             try:
                 return self.writer.emit(body, contents, links, place, sync=sync)

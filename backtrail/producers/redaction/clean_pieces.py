@@ -25,8 +25,10 @@ class CleanPieces:
         if not (len(data) < _MAX_BYTES and data.startswith((b"{", b"["))):
             return False
         new = set(data.split(_BETWEEN_STRINGS)) - self._known
+        if not new:
+            return True
         scanned = _WITH_A_VALUE_BETWEEN.join((b"", *new, b""))
-        if new and self._is_suspect(scanned):
+        if self._is_suspect(scanned):
             return False
         self._size += len(scanned) + _BYTES_A_PIECE * len(new)
         if self._size > _MAX_KEPT_BYTES:

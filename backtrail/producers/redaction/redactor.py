@@ -50,14 +50,16 @@ class Redactor:
     ) -> None:
         self._key, self._hook, self._rules = key, hook, rules
         self._variables, self._fields = frozenset(variables), frozenset(fields)
-        names = b"|".join(re.escape(name.encode()) for name in (*SECRET_FIELDS, *sorted(self._fields)))
-        self._field_name = re.compile(rb'"(?:%s)\\*"(?:\s*:|\}?,)(?!\s*\\*"\[REDACTED:)' % names)
+        names = [name.encode() for name in (*SECRET_FIELDS, *sorted(self._fields))]
+        any_name = b"|".join(map(re.escape, names))
+        self._field_name = re.compile(rb'"(?:%s)\\*"(?:\s*:|\}?,)(?!\s*\\*"\[REDACTED:)' % any_name)
+        self._field_signs = _signs_of(names, rules.field_endings)
         self._from_environment: dict[bytes, str] = {}
         self._learned: dict[bytes, str] = {}
         self._literals: tuple[tuple[bytes, str], ...] = ()
         self._texts: tuple[bytes, ...] = ()  # of those
         self._margin = 0
-        self._cache: dict[tuple[str, str], str] = {}
+        self._cache: dict[str | tuple[str, str], str] = {}  # by a label, or by a header's name and value
         self._clean_pieces = CleanPieces(self._is_suspect)
         self.read_environment(environ)
 
@@ -131,14 +133,14 @@ class Redactor:
         """A user's name or id, made fit for an event's hashed part: valid Unicode, bounded and free of secrets."""
         if not text:
             return ""
-        if (known := self._cache.get(("", text))) is None:
+        if (known := self._cache.get(text)) is None:
             known = self.scrub(text.encode("utf-8", "replace")).decode("utf-8", "replace")
             if len(known) > MAX_LABEL_CHARS:
                 return f"{known[: MAX_LABEL_CHARS - 17]}~{self.fingerprint(known)[:16]}"
-            self._keep(("", text), known)
+            self._keep(text, known)
         return known
 
-    def _keep(self, slot: tuple[str, str], value: str) -> str:
+    def _keep(self, slot: str | tuple[str, str], value: str) -> str:
         if len(self._cache) > 4096:
             self._cache = {}
         self._cache[slot] = value
@@ -152,6 +154,9 @@ class Redactor:
         return list(map(cleaned, ["", *argv], argv))
 
     def _has_secret_field(self, data: bytes, start: int, end: int) -> bool:
+        # The patterns stop at every quotation mark, and most text holds no sign of such a field.
+        if not _holds_any(data[max(start - 4, 0) : end].lower(), self._field_signs):
+            return False
         return bool(self._field_name.search(data, start, end)) or self._rules.may_have_secret_field(data, start, end)
 
     def is_clean(self, data: bytes, start: int, end: int, earlier: bytes = b"") -> bool:
@@ -168,14 +173,9 @@ class Redactor:
     def _is_suspect(self, data: bytes) -> bool:
         return self._has_secret_field(data, 0, len(data)) or any(self._rules.secrets_in_text(data, 0, len(data)))
 
-    def _is_known_to_be_clean(self, data: bytes) -> bool:
-        if self._hook or not self._clean_pieces.cover(data):
-            return False
-        return not any(map(data.__contains__, self._texts))
-
     def redact(self, data: bytes) -> bytes:
         """Raises whatever the user's hook raises; the caller then withholds the payload."""
-        if self._is_known_to_be_clean(data):
+        if not self._hook and self._clean_pieces.cover(data) and not _holds_any(data, self._texts):
             return data
         if is_a_stream(data):
             data = replace_across_deltas(data, self._secrets_in)
@@ -285,6 +285,20 @@ class Redactor:
     def _hide_field(self, name: str, text: str) -> str:
         """The user's own fields hold personal data, which is hidden only where it has that name."""
         return self.placeholder(text, "field") if name in self._fields else self.hide(text, "field")
+
+
+def _holds_any(data: bytes, texts: Iterable[bytes]) -> bool:
+    """Not by `in`, which first tries each as a number, and so makes and discards an exception."""
+    return any(map(data.count, texts))
+
+
+def _signs_of(names: Iterable[bytes], endings: Sequence[bytes]) -> tuple[bytes, ...]:
+    """The endings, and each name in which they would not be found, whether or not its closing quote is escaped."""
+
+    def has_an_ending(name: bytes) -> bool:
+        return all(any(ending in name + closing for ending in endings) for closing in (b'"', b"\\"))
+
+    return (*endings, *{name for name in map(bytes.lower, names) if not has_an_ending(name)})
 
 
 def _basic_password(credential: str) -> str:

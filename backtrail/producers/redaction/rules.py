@@ -25,6 +25,9 @@ class Rules(NamedTuple):
     is_secret_header: Callable[[str], bool]
     # Given the name of a header, of a cookie ("" for none) and a value: whether to hide that value wherever it recurs.
     is_credential: Callable[[str, str, str], bool]
+    field_endings: tuple[
+        bytes, ...
+    ]  # in lower case; JSON without any of them has no field that the next one would find
     may_have_secret_field: Callable[[bytes, int, int], bool]  # a quick look at JSON, which errs towards yes
     is_secret_field: Callable[[str, str], bool]  # given its name and its text; beyond the names in SECRET_FIELDS
     is_worth_learning: Callable[[str], bool]  # whether a secret from a field or an argument is hidden where it recurs

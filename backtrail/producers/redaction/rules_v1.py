@@ -80,6 +80,7 @@ RULES_V1: Final = Rules(
     is_secret_variable=lambda name, _value: _is_secret_variable(name),
     is_secret_header=_is_secret_header,
     is_credential=lambda *_: True,
+    field_endings=(),
     may_have_secret_field=lambda *_: False,
     is_secret_field=lambda *_: False,
     is_worth_learning=lambda _: False,

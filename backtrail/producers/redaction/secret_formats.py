@@ -50,7 +50,7 @@ _NAMED_VALUES: Final = tuple(
 # over several times as fast. A new format needs its sign here.
 _ANY_SIGN: Final = re.compile(
     rb"=|B(?:earer |asic |EGIN )|A(?:[KS]IA|Iza)|J(?<=eyJ)|/bot|</|;(?<=form-data;)|w(?<=assw)|W(?<=ASSW)"
-    rb"|_(?:(?<=[sr]k_|hf_|r8_)|(?<=sec_|pat_|gh._|npm_|sv2_))"
+    rb"|_(?:(?<=[sr]k_|hf_|r8_)|(?<=sec_|pat_|gh[pousr]_|npm_|sv2_))"
     rb"|-(?:(?<=sk-)|(?<=pat-|ox.-|app-|xai-|ypi-|plx-|vly-))"
     rb"|\.(?:(?<=SG\.)|(?<=ya29\.|ooks\.))"
     rb"|:(?://|(?<=':)|(?<=(?i:key|ken|ret):))"
@@ -173,9 +173,6 @@ def _is_within_base64(data: bytes, start: int, end: int) -> bool:
 
 
 def _may_have_secret_field(data: bytes, start: int, end: int) -> bool:
-    # The pattern stops at every quotation mark, and most text holds none of the endings.
-    if not any(map(data[max(start - 4, 0) : end].lower().__contains__, _ENDINGS)):
-        return False
     for ending in _FIELD_ENDING.finditer(data, start, end):
         named = _FIELD_BEFORE.search(data[max(ending.start() - 81, 0) : ending.start()])
         if named and _is_secret_field(named[1].decode(), _text_after(data, ending.end())):
@@ -236,6 +233,7 @@ RULES: Final = Rules(
     is_secret_variable=lambda name, value: names.is_secret_variable(name) and value.lower() not in _WELL_KNOWN,
     is_secret_header=names.is_secret_header,
     is_credential=_is_credential,
+    field_endings=_ENDINGS,
     may_have_secret_field=_may_have_secret_field,
     is_secret_field=_is_secret_field,
     is_worth_learning=_is_worth_learning,

@@ -1,8 +1,9 @@
 """The names that say that their value is a secret: of variables, headers, cookies, fields and flags."""
 
 import re
-from functools import lru_cache
 from typing import Final
+
+from backtrail.remembering import remembered
 
 # In these patterns a name is in lower case, with `_` between its words.
 _WORD_BREAK: Final = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z0-9])(?=[A-Z])")
@@ -34,18 +35,18 @@ def _words(name: str) -> str:
     return _WORD_BREAK.sub("_", name).lower().strip("_")
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def is_password_name(name: str) -> bool:
     return bool(re.search(rf"(?:{_PASSWORD})$", _words(name))) or name in ("pwd", "Pwd")
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def is_credential_name(name: str) -> bool:
     """Such as `clientSecret`, which leaves no doubt. `key` and `token` also name ordinary things."""
     return bool(_CREDENTIAL.search(_words(name))) or is_password_name(name)
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def is_secret_name(name: str) -> bool:
     words = _words(name)
     return is_credential_name(name) or bool(_PERHAPS_A_CREDENTIAL.search(words) and not _HARMLESS.search(words))
@@ -56,12 +57,12 @@ def is_secret_variable(name: str) -> bool:
     return is_secret_name(name) or bool(_SECRET_VARIABLE.search(words) and not _ABOUT_A_SECRET.search(words))
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def is_credential_header(name: str) -> bool:
     return bool(_CREDENTIAL_HEADER.search(name)) and not _HARMLESS.search(_words(name))
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def is_secret_header(name: str) -> bool:
     """A session's id may or may not be a credential, so its header is hidden too."""
     return is_credential_header(name) or "session" in name

@@ -210,7 +210,7 @@ def _locate(module: tuple[str, ...], roots: list[Path]) -> tuple[Path, Path] | N
 
 def adopt_agent_package(file: str) -> None:
     """An agent that was installed as a package is still the user's own code."""
-    if os.path.isfile(file) and not is_users(file) and "-packages" in file:
+    if "-packages" in file and not is_users(file) and os.path.isfile(file):
         path = Path(file)
         installed_agents.add(str(package_root(path) / path.relative_to(package_root(path)).parts[0]))
         is_users.cache_clear()

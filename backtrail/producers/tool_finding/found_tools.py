@@ -18,7 +18,6 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final
 
 import wrapt
-from cachetools import LRUCache
 
 from backtrail.common.ownership import is_users_class, users_modules
 from backtrail.producers.hooking.guard import Hook, contained
@@ -59,7 +58,7 @@ class _Finder:
         self._module_counts = (0, 0)
         self._taken_over: dict[int, CodeType] = {}
         self._codes: dict[str, CodeType] = {}  # the same, by their identities
-        self._found: LRUCache[str, dict[str, str]] = LRUCache(_MAX_NAMES)
+        self._found: dict[str, dict[str, str]] = {}
 
     def _forget_if_code_was_loaded(self) -> None:
         if len(sys.modules) != self._module_counts[0]:
@@ -85,9 +84,13 @@ class _Finder:
 
     def tools(self, question: str, search: Callable[[Definitions], Mapping[str, list[Definition]]]) -> dict[str, str]:
         """The names of the tools that `search` finds, by their functions' identities. Answers are kept by `question`."""
+        if len(sys.modules) == self._module_counts[0] and (known := self._found.get(question)) is not None:
+            return known
         with self._mutex, entered(None):
             self._forget_if_code_was_loaded()
             if question not in self._found:
+                if len(self._found) >= _MAX_NAMES:
+                    self._found.clear()
                 self._definitions = self._definitions or Definitions()
                 found = search(self._definitions).items()
                 self._found[question] = {self._take_over(d): name for name, definitions in found for d in definitions}
@@ -112,6 +115,10 @@ def _identity(code: CodeType) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}:{code.co_qualname}"
 
 
+def _users_running_code() -> list[CodeType]:
+    return [frame.f_code for frame in filter(is_users_frame, callers())]
+
+
 def _opening_text(prompt: Prompt) -> str:
     """Where an agent that calls tools through plain text lists them."""
     first = prompt.turns[:1]
@@ -125,9 +132,11 @@ def offer_tools(scope: Scope, prompt: Prompt) -> None:
     if scope.parent or "tools" not in process.integrations:
         return
     memo = scope.gateway.memo
-    names = [name for name in prompt.tool_names if name and name not in memo.tool_names]
     opening = prompt.system or next(iter(prompt.turns), None)
-    text = "" if prompt.tool_names or opening is memo.last_opening else _opening_text(prompt)
+    if memo.tool_names.issuperset(prompt.tool_names) if prompt.tool_names else opening == memo.last_opening:
+        return
+    names = [name for name in prompt.tool_names if name and name not in memo.tool_names]
+    text = "" if prompt.tool_names else _opening_text(prompt)
     memo.last_opening = opening if text else memo.last_opening
     question = f"named {names}" if names else f"described in {hash(text)}" if text else ""
     if not question or question in memo.tool_names:
@@ -135,7 +144,7 @@ def offer_tools(scope: Scope, prompt: Prompt) -> None:
     memo.tool_names.update(names or [question])
     memo.tool_parameters.update(() if process.replays_an_older_run else offered_parameters(prompt.tools))
     with contained("the tools that a model was offered"):
-        running = [frame.f_code for frame in callers() if is_users_frame(frame)]
+        running = _users_running_code()
         if not _finder.has_seen(running):  # it was typed at a prompt, or compiled, since the search
             _finder.forget()
         found = _finder.tools(question, lambda known: {n: known.named(n) for n in names} or known.described_in(text))
@@ -169,7 +178,7 @@ def _has_a_function_for(memo: Memo, name: str) -> bool:
 def _take_over_whatever_could_take(memo: Memo, asked: Mapping[str, Any]) -> None:
     found = _finder.tools(f"taking {sorted(asked)}", lambda known: {"": known.fitting(lambda c: could_take(c, asked))})
     if new := found.keys() - memo.maybe_tools:
-        memo.maybe_tools |= new - {_identity(frame.f_code) for frame in callers()}
+        memo.maybe_tools |= new - set(map(_identity, _users_running_code()))
 
 
 def _claim(memo: Memo, is_its_call: Callable[[str, dict[str, Any]], bool]) -> str | None:

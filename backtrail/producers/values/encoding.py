@@ -44,6 +44,7 @@ FACTORIES: Final[dict[Any, str]] = {
 }
 
 VALIDATION_ERROR: Final = "pydantic_core._pydantic_core:ValidationError"
+_FEW: Final = 20
 _ONLY_TEXT: Final = frozenset([str])
 _SURROGATE: Final = re.compile("([\ud800-\udfff])")
 
@@ -79,6 +80,8 @@ def encode_value(
     value: object, scrub: Callable[[bytes], bytes] = bytes, *, for_hashing: bool = False, max_nodes: int = MAX_NODES
 ) -> Encoded:
     """Never raises. `scrub` redacts binary data, which base64 would hide from a later scan."""
+    if not for_hashing and max_nodes == MAX_NODES and _is_its_own_form(value):
+        return Encoded(orjson.dumps(value), False)
     encoder = _Encoder(scrub, hashed_type_name if for_hashing else type_name, max_nodes)
     try:
         data = orjson.dumps(encoder.tree(value, 0), option=orjson.OPT_SORT_KEYS if for_hashing else 0)
@@ -87,6 +90,17 @@ def encode_value(
             pass_on_interruption(error)
         data = orjson.dumps(encoder.opaque(value, "too large"))
     return Encoded(data, encoder.lossy)
+
+
+def _is_its_own_form(value: Any) -> bool:
+    """A quick look at plain text, and at a few names for text and numbers: most results and arguments are such."""
+    if type(value) is not dict or len(value) > _FEW or "$" in value:
+        return type(value) is str and value.isascii()
+    for name, item in list(value.items()):
+        is_plain = item.isascii() if type(item) is str else type(item) is int and -(2**63) <= item < 2**63
+        if not (is_plain and type(name) is str and name.isascii()):
+            return False
+    return True
 
 
 def _is_well_formed(text: str) -> bool:

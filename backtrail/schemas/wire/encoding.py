@@ -7,13 +7,12 @@ writing because it interprets the schema field by field, which was the recorder'
 import dataclasses
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from itertools import starmap
 from operator import call
 from types import UnionType
 from typing import Any, Final, get_args, get_origin
 
-from backtrail.schemas.bodies import BODIES, Body
+from backtrail.remembering import remembered
+from backtrail.schemas.bodies import BODIES
 from backtrail.schemas.events import Head, StoredPayload
 
 Encoder = Callable[[Any], bytes]
@@ -32,7 +31,8 @@ def _varint(number: int) -> bytes:
 
 
 # Nearly every name and small number recurs, and a cache hit runs no Python.
-_long: Final = lru_cache(maxsize=16384)(_varint)
+_long: Final = remembered(4096)(_varint)
+_boolean: Final = {False: b"\x00", True: b"\x01"}.__getitem__
 
 
 def _time(us: int) -> bytes:
@@ -45,20 +45,23 @@ def _time(us: int) -> bytes:
     )
 
 
-@lru_cache(maxsize=4096)
+@remembered(1024)
 def _string(text: str) -> bytes:
     data = text.encode()
     return _long(len(data)) + data
 
 
-@lru_cache(maxsize=4096)
-def _strings(*texts: str) -> bytes:
-    return b"".join(map(_string, texts))
+@remembered(1024)
+def _fields(values: tuple[str | int | bytes, ...]) -> bytes:
+    """Several fields in a row that recur together."""
+    return b"".join(
+        _string(value) if isinstance(value, str) else _long(value) if isinstance(value, int) else _bytes(value)
+        for value in values
+    )
 
 
-@lru_cache(maxsize=2)
-def _boolean(value: bool) -> bytes:
-    return b"\x01" if value else b"\x00"
+def _bytes(data: bytes) -> bytes:
+    return _long(len(data)) + data
 
 
 def _block(items: list[bytes]) -> bytes:
@@ -95,49 +98,44 @@ _BODIES: Final = {
 }
 
 
-def _body(body: Body) -> bytes:
-    branch, encoders = _BODIES[type(body)]
-    return branch + b"".join(starmap(call, zip(encoders, vars(body).values(), strict=True)))
-
-
 def encode_head(head: Head) -> bytes:
-    refs = [
-        b"".join(
-            (
-                _strings(ref["name"], ref["encoding"]),
-                _long(ref["tier"]),
+    body, prev, edges, refs = head["body"], head["prev"], head["edges"], head["refs"]
+    chunks = [
+        _fields((head["tenant"], head["run_id"], head["writer"])),
+        _long(head["seq"]),
+        _long(len(prev)),
+        prev,
+        _time(head["time_us"]),
+        _fields((head["lane"], head["branch"], head["parent"], head["trace_id"], head["span_id"])),
+    ]
+    if edges:
+        chunks.append(_long(len(edges)))
+        for edge in edges:
+            chunks += (_string(edge["kind"]), _bytes(edge["target"].encode()))
+    chunks.append(_END)
+    if refs:
+        chunks.append(_long(len(refs)))
+        for ref in refs:
+            chunks += (
+                _fields((ref["name"], ref["encoding"], ref["tier"])),
                 _long(ref["size"]),
                 _long(len(ref["digest"])),
                 ref["digest"],
                 _string(ref["withheld"]),
-                bytes((ref["redacted"], ref["lossy"])),
+                _boolean(ref["redacted"]),
+                _boolean(ref["lossy"]),
             )
-        )
-        for ref in head["refs"]
-    ]
-    return b"".join(
-        (
-            _strings(head["tenant"], head["run_id"], head["writer"]),
-            _long(head["seq"]),
-            _long(len(head["prev"])),
-            head["prev"],
-            _time(head["time_us"]),
-            _strings(head["lane"], head["branch"], head["parent"], head["trace_id"], head["span_id"]),
-            _block([_string(link["kind"]) + _string(link["target"]) for link in edges])
-            if (edges := head["edges"])
-            else _END,
-            _block(refs),
-            _body(head["body"]),
-        )
-    )
+    branch, encoders = _BODIES[type(body)]
+    return b"".join((*chunks, _END, branch, *map(call, encoders, vars(body).values())))
 
 
 def encode_payloads(payloads: Sequence[StoredPayload]) -> list[bytes]:
     """In chunks, so that large literals are copied only once."""
     chunks = [_long(len(payloads))] if payloads else []
     for payload in payloads:
-        chunks += (_string(payload["name"]), _long(len(payload["salt"])), payload["salt"], _long(len(payload["parts"])))
-        for part in payload["parts"]:
+        parts = payload["parts"]
+        chunks.append(_fields((payload["name"], payload["salt"], len(parts))))
+        for part in parts:
             chunks += (
                 _long(part["base_seq"]),
                 _string(part["base_name"]),
@@ -146,5 +144,7 @@ def encode_payloads(payloads: Sequence[StoredPayload]) -> list[bytes]:
                 _long(len(part["literal"])),
                 part["literal"],
             )
-        chunks += [_END] if payload["parts"] else []
-    return [*chunks, _END]
+        if parts:
+            chunks.append(_END)
+    chunks.append(_END)
+    return chunks
