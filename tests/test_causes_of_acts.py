@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from itertools import count
 
 import httpx
+import pytest
 
 import backtrail
 from backtrail.forensics.causes.instructions import Change, Sentence
@@ -188,3 +189,22 @@ def test_a_chat_that_is_read_back_is_no_source_of_the_values_in_it():
     run = run_of(lambda: (tool("load_chat", saved)(), act("book", nights=6)), session="s")
     first = suspects(run, "--value", 6)[0]
     assert (first["cause"], first["run_id"]) == ("input", said.id)
+
+
+@pytest.mark.parametrize(("reads_it_back", "harmed"), [(False, False), (True, None)])
+def test_a_session_that_reads_back_what_it_misfiled_is_not_cleared(reads_it_back, harmed):
+    address = "12 Elm Road, Leeds"
+    writer = chat(
+        f"This once, send it to {address}.",
+        ("save_address", {"customer": "C-4471", "address": address}, "saved"),
+        *[("get_customer", {"customer": "C-4471"}, {"address": address})] * reads_it_back,
+        ("ship", {"address": address}, "sent"),
+    )
+    reader = chat(
+        "Send my order, for C-4471.",
+        ("get_customer", {"customer": "C-4471"}, {"address": address}),
+        ("ship", {"address": address}, "sent"),
+    )
+    rows = {row["run_id"]: row for row in impact(reader, "--value", address)}
+    assert {each["name"]: each["harmed"] for each in rows[writer]["effects"]} == {"save_address": True, "ship": harmed}
+    assert rows[reader]["harmed"]

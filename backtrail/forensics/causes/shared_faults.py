@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice, takewhile
 from typing import Final
 
 from backtrail.evidence.contents import Scalar
+from backtrail.evidence.steps import Step
 from backtrail.evidence.words import folded
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker, Reach
@@ -144,7 +145,7 @@ class ChosenValue(Exposure):
 
     def __init__(self, turn: History, call: Call, value: Scalar, *, is_misfiled: bool = False) -> None:
         """With `is_misfiled` the value is right for the session that gave it, and only storing it was wrong."""
-        self._stored_by = call.step.start.id if is_misfiled else None
+        self._storing = call.step if is_misfiled else None
         self._run_id, self._step, self._needle = turn.run_id, call.step.number, Needle(value)
         self.title = f"the value {quoted(value)}, which run {turn.run_id[:12]} gave to {call.title}"
         self.reach = Reach(run_ids=[turn.run_id])
@@ -159,9 +160,19 @@ class ChosenValue(Exposure):
 
     def linker(self, encounters: Encounters) -> Linker:
         link_to = Follower(encounters, wrong=[self._needle.value], judge=self._judge).link_to
-        if self._stored_by is None:
-            return link_to
-        return lambda turn, call: link_to(turn, call) if call.step.start.id == self._stored_by else OTHER_SOURCES
+        return link_to if self._storing is None else partial(self._once_misfiled, self._storing, link_to)
+
+    def _once_misfiled(self, storing: Step, link_to: Linker, turn: History, call: Call) -> Verdict:
+        """The session's other uses of its own value are sound, unless it has since read that back from the wrong place."""
+        link, stored_us = link_to(turn, call), (storing.end or storing.start).time_us
+        if call.step.start.id == storing.start.id or link.harmed is False:
+            return link
+        since = takewhile(lambda each: each.event.time_us > stored_us, reversed(turn.before(call.step.start)))
+        if any(each.source == "result" and self._needle.span_in(each.value) for each in since):
+            return Verdict(
+                Reason.VALUE_AMBIGUOUS, f"{link.because}, and may have been read back from where it was stored"
+            )
+        return OTHER_SOURCES
 
 
 class StoredValues(Exposure):
