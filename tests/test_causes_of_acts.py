@@ -56,6 +56,11 @@ def test_a_retry_after_a_lost_answer_is_shown_as_the_cause_of_a_second_booking()
     for rows in (impact(run), cli("impact", "--from", f"{run}:1", "--json").json):
         assert harm_by_session(rows) == {"twice": True, "also": True}
         assert [e["name"] for row in rows for e in row["effects"] if e["harmed"]] == ["reserve"] * 2
+        assert all(
+            "It answered RS-7126 and then" in row["because"]
+            for row in rows
+            if row["session"] == "twice" and row["harmed"]
+        )
 
 
 def test_a_retry_whose_first_try_is_not_known_to_have_worked_is_a_guess():
@@ -208,3 +213,24 @@ def test_a_session_that_reads_back_what_it_misfiled_is_not_cleared(reads_it_back
     rows = {row["run_id"]: row for row in impact(reader, "--value", address)}
     assert {each["name"]: each["harmed"] for each in rows[writer]["effects"]} == {"save_address": True, "ship": harmed}
     assert rows[reader]["harmed"]
+
+
+def test_a_look_up_that_answered_about_a_namesake_leads_to_every_other_such_answer():
+    def cancel(asked, name, member):
+        find = tool("find_member", {"id": member, "name": name, "fee": 7125})
+        return run_of(lambda: act("cancel", **{n: find(who=asked)[n] for n in ("id", "fee")}), session=asked)
+
+    run = cancel("Dan Park", "Dan Parker", "M-30417")
+    cancel("joe lee", "Joe Leeson", "M-51688"), cancel("Ana Ruiz", "Ana Ruiz", "M-54154")
+    cancel("Tess", "Tess Tanaka", "M-56209")
+    first = suspects(run, "--value", "M-30417")[0]
+    assert brief(first) == ("data", "find_member", False)
+    assert 'was asked for "Dan Park", and answered about "Dan Parker"' in first["reason"]
+    for rows in (
+        impact(run, "--value", "M-30417"),
+        cli("impact", "--from", f"{run}:1", "--value", "M-30417", "--json").json,
+    ):
+        assert harm_by_session(rows) == {"Dan Park": True, "joe lee": True}
+    of_the_fee = cli("impact", "--cause", run, "--value", 7125).out
+    assert 'met "fee = 7125" from find_member' in of_the_fee
+    assert "Runs that got another answer from find_member are not listed" in of_the_fee

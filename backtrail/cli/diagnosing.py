@@ -103,6 +103,11 @@ def _say_chain(suspect: Suspect, already_said: Collection[Link]) -> None:
         say_wrapped(f"{number}. {link.says}" if suspect.links else link.says, "    ")
 
 
+def say_whose_word(diagnosis: Diagnosis, suspect: Suspect) -> None:
+    if suspect.shown and suspect.source and diagnosis.takes_your_word:
+        say(styled("This is where the value came from. That it is wrong is your word; --good SCORE checks it.", "dim"))
+
+
 def _say_what_next(diagnosis: Diagnosis, arguments: Namespace) -> None:
     if arguments.good is not None:
         peers = ", ".join(run_id[:12] for run_id in diagnosis.compared_with)
@@ -110,8 +115,8 @@ def _say_what_next(diagnosis: Diagnosis, arguments: Namespace) -> None:
             styled(f"The most similar good runs are {peers}." if peers else "No good run is much like this one.", "dim")
         )
     first = diagnosis.suspects[0] if diagnosis.suspects else None
-    if first and first.shown and first.source and diagnosis.takes_your_word:
-        say(styled("This is where the value came from. That it is wrong is your word; --good SCORE checks it.", "dim"))
+    if first:
+        say_whose_word(diagnosis, first)
     if first and names_a_fault(first) and not first.tested:
         command = ["backtrail", "impact", "--cause", diagnosis.run_id[:12], *complaint_in(arguments).as_options]
         say(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
-from backtrail.cli.diagnosing import complaint_in
+from backtrail.cli.diagnosing import complaint_in, say_whose_word
 from backtrail.cli.opening import deployed, open_run, reading_of, write_output
 from backtrail.cli.terminal import clipped, say, say_json, say_table, say_wrapped, styled
 from backtrail.cli.why import history_for
@@ -87,6 +87,10 @@ def _of_a_fault(arguments: Namespace) -> int:
     if diagnosis and suspect:
         say(f"{diagnosis.label_of(suspect)}: {diagnosis.place_of(suspect)}.")
     say_harm(exposure.title, runs)
+    if diagnosis and suspect:
+        say_whose_word(diagnosis, suspect)
+    if exposure.may_miss:
+        say(styled(exposure.may_miss, "dim"))
     if any(may_need_undoing(effect) for run in runs for effect in run["effects"]):
         say(styled(f"Wrote {arguments.csv}." if arguments.csv else "--csv lists the side effects to undo.", "dim"))
         say(styled("These match by value, which may be right for some; a gate on the fix shows which change.", "dim"))
@@ -125,6 +129,8 @@ def say_harm(title: str, runs: Sequence[Row], shown: int = _MAX_SHOWN) -> None:
         if effect["harmed"]
     ]
     _say_some([*where, "STEP", "SIDE EFFECT", "BECAUSE"], harmful, shown)
+    if callers := sum(bool(run["harmed"]) and not any(each["harmed"] for each in run["effects"]) for run in runs):
+        say(f"  and {counted(callers, 'run')} that called those.")
     if counts.unknown:
         say(styled(f"For {counted(counts.unknown, 'run')} it is not known:", "yellow"))
         unknown = [[*place(run), run["reason"], run["because"]] for run in runs if run["harmed"] is None]

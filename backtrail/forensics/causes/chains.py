@@ -14,6 +14,7 @@ from backtrail.forensics.causes.dates import reading_behind
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.lost_context import no_texts, suspects_in_context
 from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive, number_of, numbers_in
+from backtrail.forensics.causes.namesakes import namesake_behind
 from backtrail.forensics.causes.origins import Origin, origins_in_a_request, origins_in_called_runs, origins_of
 from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight, decision_behind
@@ -129,6 +130,10 @@ class Tracer:
         """A tool that is given amounts may only have worked with them, above all if it made no call of its own."""
         if reading := reading_behind(source.value, read.arguments):
             yield replace(suspect, reason=f"{suspect.reason} That is {reading}.", weight=Weight.LIKELY, shown=False)
+            return
+        if namesake := namesake_behind(read, suspect.turn.at(read.step.end), source.sighting, source.value):
+            reason = f"{suspect.reason} {read.title} {namesake}."
+            yield replace(suspect, reason=reason, weight=Weight.LIKELY, shown=False)
             return
         origins = origins_of(suspect.turn, read.step)[:_MAX_ARGUMENTS]
         amounts = [

@@ -65,6 +65,7 @@ class Exposure:
     title: str  # completes "12 runs met …"
     reach: Reach
     is_a_guess = False  # the step that was named only passed the value on, and its source is not shown
+    may_miss = ""  # which harmed runs cannot be found in this way, and what finds them
     # The wrong values that would seldom turn up by chance, so that a run which holds one may have got it from there.
     telling_values: Sequence[Scalar] = ()
 

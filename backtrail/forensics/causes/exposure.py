@@ -9,12 +9,14 @@ from backtrail.evidence.contents import Path, Scalar, leaves
 from backtrail.evidence.steps import Step
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.chains import Tracer
-from backtrail.forensics.causes.dates import Reading, reading_behind
+from backtrail.forensics.causes.dates import reading_behind
 from backtrail.forensics.causes.encounters import Encounter, Encounters, Exposure, Linker, Reach, is_among
 from backtrail.forensics.causes.failures import failure_inside
 from backtrail.forensics.causes.following import Follower
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.matching import Needle, is_an_amount, is_distinctive, number_of, sentence_at
+from backtrail.forensics.causes.misreadings import MisreadDate, MisreadName
+from backtrail.forensics.causes.namesakes import namesake_behind
 from backtrail.forensics.causes.origins import Origin, is_a_copy, origins_of, origins_of_value, sources_of
 from backtrail.forensics.causes.repeats import RepeatedEffect, suspect_repeats
 from backtrail.forensics.causes.shared_faults import (
@@ -78,6 +80,10 @@ class WrongResult(Exposure):
         shown = [part.sentence or f"{part.sighting.key or 'result'} = {part.sighting.value}" for part in parts]
         self.title = f"{quoted(shown[0]) if len(shown) == 1 else 'the same result'} from {call.title}"
         self.reach, self._asked_onwards = Reach(tool=call.step.name), bool(history.calls_within(call))
+        self.may_miss = (
+            f"Runs that got another answer from {call.title} are not listed. If the tool itself is at fault, fix it "
+            "and gate with --rerun."
+        )
         self._may_be_right_for: set[tuple[str, bytes]] = set()  # requests
         self._wrong_values = named or [part.sentence or part.sighting.value for part in parts]
         self._is_telling = any(map(is_distinctive, self._wrong_values))
@@ -130,34 +136,17 @@ class WrongResult(Exposure):
         return Follower(encounters, original=self.call, wrong=self._wrong_values, is_named=bool(self.named)).link_to
 
 
-class MisreadDate(Exposure):
-    """A tool took a date's day and month the wrong way round. It does so with any date that can be read both ways."""
-
-    def __init__(self, call: Call, reading: Reading) -> None:
-        self._name, self._is_month_first = call.name, reading.is_month_first
-        self.title = f"a date that {call.title} read with the {'month' if reading.is_month_first else 'day'} first"
-        self.reach = Reach(tool=call.step.name)
-        self._wrong: dict[str, list[Scalar]] = {}  # by run
-
-    def encounters_in(self, history: History) -> list[Encounter]:
-        encounters = []
-        for call in (call for call in history.calls if call.name == self._name):
-            readings = ((each, reading_behind(each.value, call.arguments)) for each in history.at(call.step.end))
-            if wrong := [each for each, found in readings if found and found.is_month_first == self._is_month_first]:
-                self._wrong.setdefault(history.run_id, []).extend(each.value for each in wrong)
-                encounters.append(Encounter(history.run_id, call, wrong))
-        return encounters
-
-    def linker(self, encounters: Encounters) -> Linker:
-        dates = dict.fromkeys(date for run_id in encounters.run_ids for date in self._wrong.get(run_id, ()))
-        return Follower(encounters, wrong=list(dates)).link_to
-
-
 def _part_at(sighting: Sighting, needle: Needle | None) -> _WrongPart:
     text, span = str(sighting.value), needle and needle.span_in(sighting.value)
     if span and span != (0, len(text)):
         return _WrongPart(sighting, sentence_at(text, span))
     return _WrongPart(sighting, text if len(text) >= _DOCUMENT_CHARS else "")
+
+
+def _misreading(history: History, call: Call, wrong: Sighting, value: Scalar) -> Exposure | None:
+    if reading := reading_behind(value, call.arguments):
+        return MisreadDate(call, reading)
+    return MisreadName(call) if namesake_behind(call, history.at(call.step.end), wrong, value) else None
 
 
 def _of_a_result(history: History, call: Call, value: str | None, later: Sequence[Origin]) -> Exposure:
@@ -182,9 +171,9 @@ def _of_a_result(history: History, call: Call, value: str | None, later: Sequenc
         distinct = {sighting.path: sighting for sighting in acted_on or documents or answered or held}
         return WrongResult(history, call, [_part_at(sighting, None) for sighting in distinct.values()], ())
     needle = Needle(value)
-    if needle.is_in(call.result) and (reading := reading_behind(value, call.arguments)):
-        return MisreadDate(call, reading)
     wrong = [(sighting, needle) for sighting in held if needle.span_in(sighting.value)]
+    if wrong and (misread := _misreading(history, call, wrong[0][0], value)):
+        return misread
     wrong = wrong or [(sighting, Needle(part)) for origin, _, sighting, part in used if needle.equals(origin.value)]
     if not wrong:
         raise InputError(
@@ -210,8 +199,8 @@ def exposure_of(suspect: Suspect) -> Exposure:
         return Omission(suspect.name, suspect.effect)
     if suspect.cause == "tool" and call:
         return ToolFailure(turn, call)
-    if suspect.cause == "data" and call and source and (reading := reading_behind(source.value, call.arguments)):
-        return MisreadDate(call, reading)
+    if suspect.cause == "data" and call and source and (misread := _misreading(turn, call, *source[:2])):
+        return misread
     if suspect.cause == "data" and call and source:
         return WrongResult(
             turn, call, [_part_at(source.sighting, Needle(source.value))], [source.value], suspect.since_us

@@ -78,11 +78,11 @@ class History:
         self._adopt(called)
 
     def _adopt(self, called: Sequence[Lineage]) -> None:
-        """Each run goes beneath the nearest of its callers that is here."""
+        """Each run goes beneath the nearest of its callers that is here. Those of one call are in the order of time."""
         graphs = (self.graph, *called) if called else ()
         senders = {link: (graph, step) for graph in graphs for link, step in steps_by_link(graph).items()}
         beneath: defaultdict[str, list[tuple[Lineage, int]]] = defaultdict(list)
-        for graph in called:
+        for graph in sorted(called, key=lambda graph: graph.task.time_us if graph.task else 0):
             for caller, step in [senders[link] for link in called_by(graph) if link in senders][:1]:
                 beneath[caller.key.run_id].append((graph, step))
         for parent in (adopted := [self]):
