@@ -234,3 +234,22 @@ def test_a_look_up_that_answered_about_a_namesake_leads_to_every_other_such_answ
     of_the_fee = cli("impact", "--cause", run, "--value", 7125).out
     assert 'met "fee = 7125" from find_member' in of_the_fee
     assert "Runs that got another answer from find_member are not listed" in of_the_fee
+
+
+def test_a_cache_that_mixed_up_two_requests_puts_its_other_such_answers_in_doubt():
+    due, cache = {"Elm 21C": 74433, "Elm 4A": 61257, "Elm 9B": 38816}, {}
+
+    @backtrail.tool
+    def get_balance(building, flat):
+        if flat not in cache:
+            cache[flat] = tool("ledger", due[f"{building} {flat}"])(building=building, flat=flat)
+        return {"due": cache[flat]}
+
+    def pay(home):
+        return run_of(lambda: act("charge", pence=get_balance(*home.split())["due"]), session=home)
+
+    fetcher, *_, run, _ = map(pay, ("Elm 21C", "Elm 4A", "Elm 9B", "Elm 9B", "Quay 21C", "Quay 4A"))
+    reason = suspects(run, "--value", 74433)[0]["reason"]
+    assert 'gave just what it had fetched for {"building":"Elm","flat":"21C"}' in reason
+    assert fetcher[:12] in reason
+    assert harm_by_session(impact(run, "--value", 74433)) == {"Elm 21C": None, "Quay 21C": True, "Quay 4A": None}

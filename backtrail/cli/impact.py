@@ -49,6 +49,7 @@ def impact_command(arguments: Namespace) -> int:
         ["RUN", "HOPS", "THROUGH", "SIDE EFFECTS"],
         ([r["run_id"][:12], r["hops"], r["through"], e] for r, e in zip(runs, effects, strict=True)),
     )
+    say(styled("Their callers and later turns are not counted; --from RUN:STEP follows a value there.", "dim"))
     return 0
 
 

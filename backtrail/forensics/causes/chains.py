@@ -20,6 +20,7 @@ from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import Link, Source, Suspect, Use, Weight, decision_behind
 from backtrail.forensics.causes.usual import Usual
 from backtrail.forensics.causes.wording import named, quoted, run_in_words, step_in_words
+from backtrail.schemas.loose_json import text_of
 
 _MAX_LINKS: Final = 16
 _MAX_VALUES: Final = 300  # that one question may follow
@@ -35,6 +36,10 @@ class Store:
 
     def overwriter_of(self, turn: History, read: Call, field: Sighting) -> tuple[History, Call, Scalar] | None:
         """The last side effect before the read that set this field of the same item, if it set another value."""
+        return None
+
+    def fetcher_of(self, turn: History, read: Call, value: Scalar) -> tuple[History, Call] | None:
+        """An earlier call of the same tool that fetched this very answer, if each that did so had asked something else."""
         return None
 
 
@@ -135,6 +140,7 @@ class Tracer:
             reason = f"{suspect.reason} {read.title} {namesake}."
             yield replace(suspect, reason=reason, weight=Weight.LIKELY, shown=False)
             return
+        suspect = self._as_cached(suspect, source, read)
         origins = origins_of(suspect.turn, read.step)[:_MAX_ARGUMENTS]
         amounts = [
             each
@@ -186,6 +192,18 @@ class Tracer:
         reason += f" {read.title} asked no store, so it seems to answer from a cache." if is_from_a_cache else ""
         since_us, shown = (write.step.end or write.step.start).time_us, is_from_a_cache and source.is_sure
         return replace(suspect, reason=reason, weight=Weight.CONTRAST, shown=shown, since_us=since_us)
+
+    def _as_cached(self, suspect: Suspect, source: Source, read: Call) -> Suspect:
+        """It weighs no more for that, since a cache may rightly ignore some arguments."""
+        asked_no_store = read.step.role == "tool" and not suspect.turn.calls_within(read)
+        if (found := self._store.fetcher_of(suspect.turn, read, source.value) if asked_no_store else None) is None:
+            return suspect
+        other, fetch = found
+        reason = (
+            f"{suspect.reason} {read.title} asked no store, and gave just what it had fetched for "
+            f"{quoted(text_of(fetch.meant))} at {step_in_words(other, fetch.step.number)}. A cache may mix the two up."
+        )
+        return replace(suspect, reason=reason, is_anothers_answer=True)
 
     def _in_called_runs(self, suspect: Suspect, source: Source, read: Call) -> Iterator[Suspect]:
         for called, origin in origins_in_called_runs(suspect.turn, read, source.value):

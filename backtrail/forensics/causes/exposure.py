@@ -31,6 +31,8 @@ from backtrail.forensics.causes.shared_faults import (
 from backtrail.forensics.causes.sightings import Sighting, key_of
 from backtrail.forensics.causes.suspects import Suspect, ranked
 from backtrail.forensics.causes.wording import quoted
+from backtrail.schemas.keys import short_hash
+from backtrail.schemas.loose_json import text_of
 
 _IS_A_SEARCH: Final = re.compile(r"(?i)^q$|query|question|topic|search|keyword")
 _DOCUMENT_CHARS: Final = 40  # a text of this length is the same thing wherever it stands
@@ -136,6 +138,28 @@ class WrongResult(Exposure):
         return Follower(encounters, original=self.call, wrong=self._wrong_values, is_named=bool(self.named)).link_to
 
 
+class AnothersAnswer(WrongResult):
+    """A cache seems to have answered with what it kept for another request. Its other such answers are then in doubt."""
+
+    def __init__(
+        self, history: History, call: Call, parts: Sequence[_WrongPart], named: Sequence[Scalar], since_us: int = 0
+    ) -> None:
+        super().__init__(history, call, parts, named, since_us)
+        self.may_miss = ""
+        self._fetched: set[object] = set()  # each request that the tool took to its store, with the answer
+
+    def encounters_in(self, history: History) -> list[Encounter]:
+        encounters = super().encounters_in(history)
+        known = {each.call.step.number for each in encounters}
+        for call in (call for call in history.calls if call.name == self.call.name and not call.failure):
+            exchange = (call.intent, short_hash(text_of(call.result)))
+            if history.calls_within(call):
+                self._fetched.add(exchange)
+            elif exchange not in self._fetched and call.step.number not in known:
+                encounters.append(Encounter(history.run_id, call))
+        return encounters
+
+
 def _part_at(sighting: Sighting, needle: Needle | None) -> _WrongPart:
     text, span = str(sighting.value), needle and needle.span_in(sighting.value)
     if span and span != (0, len(text)):
@@ -202,9 +226,8 @@ def exposure_of(suspect: Suspect) -> Exposure:
     if suspect.cause == "data" and call and source and (misread := _misreading(turn, call, *source[:2])):
         return misread
     if suspect.cause == "data" and call and source:
-        return WrongResult(
-            turn, call, [_part_at(source.sighting, Needle(source.value))], [source.value], suspect.since_us
-        )
+        kind = AnothersAnswer if suspect.is_anothers_answer else WrongResult
+        return kind(turn, call, [_part_at(source.sighting, Needle(source.value))], [source.value], suspect.since_us)
     if suspect.cause == "data" and call:
         return _of_a_result(turn, call, None, _later_origins(turn, call.step.number))
     if suspect.cause == "release" and source:

@@ -77,6 +77,7 @@ class Suspect:
     change: Change | None = None  # of a release, what its instructions lack and add
     is_behind_a_store: bool = False  # the chain passes through what an earlier run stored
     is_misfiled: bool = False  # the value was right where it was given, and wrong where a later session read it
+    is_anothers_answer: bool = False  # a cache seems to have kept it from another request
     repeated: str = ""  # the name of a side effect that was made twice
     since_us: int = 0  # of stale data, when it became wrong
     choices: Collection[

@@ -17,7 +17,7 @@ from backtrail.forensics.causes.sightings import key_of
 from backtrail.forensics.causes.suspects import Source, Suspect, Weight
 from backtrail.forensics.causes.wording import quoted, step_in_words
 from backtrail.schemas.bodies import IN_THE_RELEASE
-from backtrail.schemas.loose_json import members
+from backtrail.schemas.loose_json import members, text_of
 from backtrail.wording import counted
 
 _MAX_VALUES: Final = 300  # of one result
@@ -170,7 +170,8 @@ class Usual:
             runs = f"{counted(len(found.same), self._kind)}, such as {found.same[0].run_id[:12]},"
             said = replace(suspect, reason=f"{suspect.reason} But {runs} got the same.")
             return said.as_a_guess(Weight.DOUBTFUL) if self.are_good or not suspect.shown else suspect
-        why = "Good runs got various answers to that request." if found else "No good run made the same request."
+        request = f"the same request, {quoted(text_of(read.meant))}."
+        why = f"Good runs got various answers to {request}" if found else f"No good run made {request}"
         return replace(suspect.as_a_guess(), reason=f"{suspect.reason} {why}") if self.are_good else suspect
 
     def _other_answer(self, turn: History, read: Call) -> Iterator[Suspect]:

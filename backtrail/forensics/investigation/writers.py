@@ -1,4 +1,7 @@
-"""Finds, through the search index, the side effect of another session that stored a value which a run then read."""
+"""Finds, through the search index, the side effect of another session that stored a value which a run then read.
+
+It also finds the call that may have left an answer in a cache.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -45,6 +48,7 @@ class Writers(Store):
         self._finder = finder
         self._found: dict[tuple[str, int, Scalar], Found | None] = {}
         self._overwrites: dict[tuple[str, int, str], tuple[History, Call, Scalar] | None] = {}
+        self._fetchers: dict[tuple[str, int], tuple[History, Call] | None] = {}
 
     def writer_of(self, turn: History, read: Call, value: Scalar) -> Found | None:
         slot = (turn.run_id, read.step.number, value)
@@ -63,6 +67,23 @@ class Writers(Store):
                 last = next(self._sets_of(turn, read, field), None)
                 self._overwrites[slot] = last if last and not Needle(last[2]).equals(field.value) else None
         return self._overwrites.get(slot)
+
+    def fetcher_of(self, turn: History, read: Call, value: Scalar) -> tuple[History, Call] | None:
+        slot = (turn.run_id, read.step.number)
+        if slot not in self._fetchers and len(self._fetchers) < _MAX_SEARCHES and is_distinctive(value):
+            self._fetchers[slot] = None
+            with suppress(ServiceError):
+                fetches = list(self._fetches_of(turn, read, value))
+                if fetches and all(call.intent != read.intent for _, call in fetches):
+                    self._fetchers[slot] = fetches[0]
+        return self._fetchers.get(slot)
+
+    def _fetches_of(self, turn: History, read: Call, value: Scalar) -> Iterator[tuple[History, Call]]:
+        for graph in graphs_of(self._finder, self._holders(turn, read, value)):
+            other = History(graph)
+            other.put_in_question(None)
+            alike = (call for call in other.calls if (call.name, call.result) == (read.name, read.result))
+            yield from ((other, call) for call in alike if other.calls_within(call))
 
     def _sets_of(self, turn: History, read: Call, field: Sighting) -> Iterator[tuple[History, Call, Scalar]]:
         """The latest first. A side effect that merely used what the same tool had answered did not set the field."""
