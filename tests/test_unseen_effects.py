@@ -10,7 +10,7 @@ from tests.replaying import assert_replays_in_full, edit_app, reasons, record_ap
 from tests.support import cli, http_server, python, sql
 
 SHOP = """
-    import json, os, pathlib, queue, sqlite3, subprocess, tempfile, urllib.request
+    import json, os, pathlib, queue, sqlite3, subprocess, tempfile, unittest.mock, urllib.request
     import pandas, rates
     from rates import FEE
 
@@ -250,12 +250,26 @@ SHOP = """
             use(os.path.join(folder, "invoice"))
     def within(folder):
         os.chdir(folder); subprocess.run(["rm", "-f", "x"]); os.chdir("..")
+    @backtrail.tool(effect=True)
+    def deploy(): os.system("true")
+    def deploy_to(target, **more):
+        with unittest.mock.patch.dict(os.environ, TARGET=target, **more): deploy()
+    @backtrail.tool
+    def lint():
+        os.environ["STRICT"] = "1"; os.system("true"); del os.environ["STRICT"]
     def post(**headers): urllib.request.urlopen(urllib.request.Request(os.environ["URL"], b"{}", headers)).read()
 
     WORK = {
         "temporary files": lambda: in_temporary_file(send, "pay 9" if NEW else "pay 1"),
         "cp has": lambda: in_temporary_file(lambda path: os.system(f"cp {path} sent"), "pay 9" if NEW else "pay 1"),
         "same database": lambda: write("b.db" if NEW else "a.db", isolation_level=None),
+        "folder of its database": lambda: write("b/a.db" if NEW else "a/a.db", isolation_level=None),
+        "same variable TARGET": lambda: deploy_to("production" if NEW else "staging"),
+        "same variable DRY_RUN": lambda: deploy_to("staging", **({} if NEW else {"DRY_RUN": "1"})),
+        "harmless: a tool sets its program's variable": lambda: lint(),
+        "header x-tenant-key": lambda: post(**{"X-Tenant-Key": "globex" if NEW else "acme"}),
+        "harmless: a key is renewed": lambda: post(**{"X-Admin-Key": f"k{int(NEW)}{os.urandom(16).hex()}"}),
+        "header retain-until-date": lambda: post(**{"Retain-Until-Date": "2027-01-02" if NEW else "2034-01-01"}),
         "autocommit": lambda: write("a.db", isolation_level="" if NEW else None),
         "current folder": lambda: within("b" if NEW else "a"),
         "standard input": lambda: subprocess.run(["true"], stdin=open("b/f" if NEW else "a/f")),
@@ -363,8 +377,9 @@ def shop(module, monkeypatch):
     for name in "ab":
         Path(name).mkdir()
         Path(name, "f").write_text(name)
-        with closing(sqlite3.connect(f"{name}.db")) as database:
-            database.execute("CREATE TABLE t (n)")
+        for path in (f"{name}.db", f"{name}/a.db"):
+            with closing(sqlite3.connect(path)) as database:
+                database.execute("CREATE TABLE t (n)")
     monkeypatch.setenv("BACKTRAIL_TOOLS", '["app:Desk.close_day"]')
     Path("settings.json").write_text('{"currency": "usd"}')
     Path("fees.json").write_text('{"post": 2}')
@@ -445,7 +460,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     unknown = {shop[run]: why for run, why in result["unknown_runs"].items()}
     assert {name: why for name, why in unknown.items() if name not in why} == {}
     assert set(shop.values()) - set(unknown) == {name for name in shop.values() if name.startswith("harmless")}
-    assert (result["same"], result["passed"]) == (8, False)
+    assert (result["same"], result["passed"]) == (10, False)
 
 
 def test_switching_the_writes_integration_off_leaves_the_other_comparisons_on():

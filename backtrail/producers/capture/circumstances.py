@@ -20,7 +20,8 @@ from backtrail.producers.capture.tool_objects import code_handed_to
 from backtrail.producers.capture.tool_variables import plain_data_in, variables_read_by
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
-from backtrail.producers.redaction.secret_names import is_secret_header
+from backtrail.producers.redaction.secret_formats import RULES
+from backtrail.producers.redaction.secret_names import is_credential_name, is_secret_header
 from backtrail.producers.release.helpers import Reach, reach_of, set_up_for
 from backtrail.producers.release.within_reach import code_within
 from backtrail.schemas.keys import short_hash
@@ -30,6 +31,7 @@ SET_UP: Final = "set-up"
 WITHIN_REACH: Final = "code within reach"
 NAMED_FILES: Final = "named files"
 MCP_SERVER: Final = "command or variables of its MCP server"
+DATABASES_FOLDER: Final = "folder of its database"
 _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
@@ -40,6 +42,7 @@ _CLIENTS_HEADER: Final = re.compile(
     r"|user-agent|trace|request-?id|correlation|invocation|nonce|date$|time(?:stamp|out|$)|retry|checksum|sha256|md5"
     r"|client(?:$|-(?:info|name|version|os|language|ver$))|telemetry"
 )
+_IS_A_CHOSEN_TIME: Final = re.compile(r"until|expir|schedul|deliver|since|before|after|start|-end-|due")
 _IS_AN_IDEMPOTENCY_KEY: Final = re.compile(r"idempoten|(?:paypal|repeatability)-request-id")
 # Under any other name a UUID may well be a tenant's or an account's. So may one that is derived, as versions 3 and 5 are.
 _NAMES_ONE_REQUEST: Final = re.compile(rf"{_IS_AN_IDEMPOTENCY_KEY.pattern}|dedup|message-?id|^x-ms-")
@@ -143,14 +146,24 @@ def _as_compared(run: Gateway, header: str, value: str) -> str:
 
 
 def _is_chosen(header: str) -> bool:
-    return not (
-        is_secret_header(header) or (_CLIENTS_HEADER.search(header) and not _IS_AN_IDEMPOTENCY_KEY.search(header))
-    )
+    is_the_clients = _CLIENTS_HEADER.search(header) and not _IS_A_CHOSEN_TIME.search(header)
+    return not (is_secret_header(header) or (is_the_clients and not _IS_AN_IDEMPOTENCY_KEY.search(header)))
+
+
+def _may_name_a_thing(header: str) -> bool:
+    """Such as `X-Tenant-Key`, which is hidden all the same."""
+    return header.endswith("-key") and is_secret_header(header) and not is_credential_name(header)
+
+
+def _trace_of(value: str) -> str | None:
+    """Eight bits notice nearly every change, and would tell little of a weak secret. What looks like a real one gets none."""
+    return None if RULES.is_worth_learning(value) or "[REDACTED:" in value else short_hash(value)[:2]
 
 
 def of_a_request(run: Gateway, headers: Headers) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored."""
-    return {f"header {name}": short_hash(_as_compared(run, name, value)) for name, value in headers if _is_chosen(name)}
+    chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if _is_chosen(n)}
+    return chosen | {f"header {name} (in part)": _trace_of(value) for name, value in headers if _may_name_a_thing(name)}
 
 
 def _setting_of(option: str, value: Any) -> str:

@@ -3,9 +3,11 @@
 A write inside an open transaction is `uncommitted`, and the commit is a side effect of its own.
 """
 
+import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from backtrail.producers.port.boundary import outermost_scope, through, through_async
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
@@ -236,6 +238,11 @@ def stays_offline() -> bool:
 def is_live_here() -> bool:
     """Whether what is not recorded may reach the server. In a replay only a tool that was opted into does."""
     return current_replay() is None or bool((scope := current()) and scope.parent and not scope.is_rerun)
+
+
+def path_of_database(name: str) -> str:
+    """`name` is as SQLite takes it."""
+    return os.path.abspath(unquote(urlsplit(name).path) if name.startswith("file:") else name)
 
 
 def is_in_memory(name: str) -> bool:

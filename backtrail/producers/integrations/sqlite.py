@@ -6,13 +6,13 @@ In a replay a connection is to a scratch copy, and statements do not reach it.
 import contextvars
 import os
 from typing import Any, Final
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote
 
-from backtrail.producers.capture.statements import is_in_memory
+from backtrail.producers.capture.statements import is_in_memory, path_of_database
 from backtrail.producers.capture.uncaptured import audit_listeners, report_use
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.integrations._sqlite_connections import note_connection
+from backtrail.producers.integrations._sqlite_connections import note_connection, standing_for
 from backtrail.producers.integrations._sqlite_cursors import CursorHooks, selecting
 from backtrail.producers.port.origins import carried_origin, origin
 from backtrail.producers.port.scope import (
@@ -31,7 +31,8 @@ def _connecting(connect: Function) -> Function:
         replay, name = current_replay(), os.fsdecode(database)
         if replay is None or is_in_memory(name):
             return connect(database, *args, **options)
-        path = os.path.abspath(unquote(urlsplit(name).path) if name.startswith("file:") else name)
+        path = path_of_database(name)
+        standing_for(name)
         with entered(None):
             if os.path.isfile(path) and os.path.getsize(path) > _MAX_COPIED_BYTES:
                 replay.account_for(path)  # no recorded statement reaches it

@@ -6,17 +6,18 @@ None of this is a divergence, since each can be harmless. Each is a reason why a
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from hashlib import sha256
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, Final
 
 from backtrail.evidence.contents import leaves
 from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_effect
 from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
+    DATABASES_FOLDER,
     HELPERS,
     MCP_SERVER,
     NAMED_FILES,
@@ -28,7 +29,7 @@ from backtrail.producers.capture.circumstances import (
 )
 from backtrail.producers.capture.file_history import AS_IT_WAS
 from backtrail.producers.capture.file_rules import fingerprint_of, looks_like_settings
-from backtrail.producers.capture.own_variables import VARIABLE, hash_of_variable
+from backtrail.producers.capture.own_variables import VARIABLE, hash_of_variable, variables_given
 from backtrail.producers.capture.scripts import recorded_scripts
 from backtrail.producers.capture.statements import verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
@@ -109,7 +110,7 @@ class UnseenEffects:
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
         for name in sorted((now.keys() | then.keys()) - {HELPERS, NAMED_FILES, SET_UP, WITHIN_REACH}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
-            absent = None if name.startswith((HANDED_CODE, MCP_SERVER)) else ""
+            absent = None if name.startswith((HANDED_CODE, MCP_SERVER, DATABASES_FOLDER)) else ""
             old, new = then.get(name, absent), now.get(name, absent)
             if name.startswith(VARIABLE) and name not in now:  # the replay may have been started with it
                 new = hash_of_variable(name.removeprefix(VARIABLE))
@@ -117,6 +118,31 @@ class UnseenEffects:
                 self._doubt(what := f"{step.title} has the same arguments, but not the same {name}")
                 if step.start.parent:
                     self._replay.observed.other_circumstances[what] = sha256(normalised(new)).hexdigest()
+        if step and not self._is_the_same_release:
+            self._compare_what_its_programs_inherit(step)
+
+    @property
+    def _is_the_same_release(self) -> bool:
+        task = self._replay.graph.task
+        return task is not None and self._replay.observed.release == task.body.release
+
+    @cached_property
+    def _calls_inside(self) -> Mapping[str, Sequence[Step]]:
+        return calls_inside(self._replay.graph)
+
+    def _programs_within(self, step: Step) -> Iterator[Step]:
+        for inner in self._calls_inside.get(step.start.id, ()):
+            yield from [inner] if inner.role == "program" else self._programs_within(inner)
+
+    def _compare_what_its_programs_inherit(self, tool: Step) -> None:
+        """The tool is not run. A variable that a tool names, and that no code has set today, may be that tool's own."""
+        for program in islice(self._programs_within(tool), 1):
+            then, now = self._recorded(program.start), variables_given(None)
+            for name in sorted(name for name in then.keys() | now.keys() if name.startswith(VARIABLE)):
+                variable = name.removeprefix(VARIABLE)
+                is_a_tools = name not in now and any(variable in reach.texts for reach in self._reaches.values())
+                if not is_a_tools and then.get(name) != hash_of_variable(variable):
+                    self._doubt(f"{tool.title} starts {program.name}, which would not get the same {name}")
 
     def note_order(self, step: Step) -> None:
         """`step` has just been given out as an answer."""
@@ -130,11 +156,10 @@ class UnseenEffects:
         if any(was.get(file, "") != code for file, code in files.items()):
             return True
         old, new = (members(each.get(WITHIN_REACH)) for each in (then, now))
-        loaded, task = set(map(os.path.basename, files)), self._replay.graph.task
+        loaded = set(map(os.path.basename, files))
         # A process that had been running for a while may have held objects which a new one has yet to make.
-        is_the_same_release = task is not None and self._replay.observed.release == task.body.release
         gone = [name for name in old.keys() - new.keys() if name.partition(":")[0] in loaded]
-        return any(old.get(name) != code for name, code in new.items()) or bool(gone and not is_the_same_release)
+        return any(old.get(name) != code for name, code in new.items()) or bool(gone and not self._is_the_same_release)
 
     def _rests_on_other_files(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
         """A file that the run itself used is its data. One that it did not was read at import, or into a cache."""
@@ -156,7 +181,7 @@ class UnseenEffects:
             changed |= loaders
         edited = set(map(os.path.basename, self._replay.observed.changed_files))
         changed |= {name for name, reach in self._reaches.items() if reach.texts & edited}
-        inside = calls_inside(self._replay.graph) if self._were_recorded else {}
+        inside = self._calls_inside if self._were_recorded else {}
         served = (step for step in self._replay.steps if step.start.id in inside and step.name in self.helpers)
         return changed | {step.name for step in served if any(map(self._is_edited, inside[step.start.id]))}
 
@@ -232,9 +257,8 @@ class UnseenEffects:
 
     def note_left_out(self, calls: Iterable[Step]) -> None:
         """Of the recorded calls that were never made, those that may have changed something without saying so."""
-        inside = calls_inside(self._replay.graph)
         for step in (step for step in calls if not step.effect):
-            has_written = any(inner.effect not in ("", ASSUMED) for inner in inside.get(step.start.id, ()))
+            has_written = any(inner.effect not in ("", ASSUMED) for inner in self._calls_inside.get(step.start.id, ()))
             if step.role == "database" and CIRCUMSTANCES in step.start.refs:
                 self._doubt(f"a library no longer writes the rows that it wrote to {step.name}")
             elif has_written or _may_be_an_effect(step):
