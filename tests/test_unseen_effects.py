@@ -243,6 +243,14 @@ SHOP = """
     OUTBOX, SIMPLE = queue.Queue(), queue.SimpleQueue()
 
     def write(name, **options): sqlite3.connect(name, **options).execute("INSERT INTO t VALUES (1)")
+    def read(name): sqlite3.connect(name).execute("SELECT n FROM t").fetchall()
+    class Catalogue:
+        @backtrail.tool
+        def price(self): return self.market
+    def price_in(market):
+        catalogue = Catalogue()
+        catalogue.market = market
+        catalogue.price()
     def store(*rows): pandas.DataFrame({"n": rows}).to_sql("t", sqlite3.connect("a.db"), if_exists="append", index=False)
     def in_temporary_file(use, text=""):
         with tempfile.TemporaryDirectory() as folder:
@@ -264,6 +272,9 @@ SHOP = """
         "cp has": lambda: in_temporary_file(lambda path: os.system(f"cp {path} sent"), "pay 9" if NEW else "pay 1"),
         "same database": lambda: write("b.db" if NEW else "a.db", isolation_level=None),
         "folder of its database": lambda: write("b/a.db" if NEW else "a/a.db", isolation_level=None),
+        "not the same database": lambda: read("b.db" if NEW else "a.db"),
+        "same folder of its database": lambda: read("b/a.db" if NEW else "a/a.db"),
+        "value of self.market": lambda: price_in("us" if NEW else "eu"),
         "same variable TARGET": lambda: deploy_to("production" if NEW else "staging"),
         "same variable DRY_RUN": lambda: deploy_to("staging", **({} if NEW else {"DRY_RUN": "1"})),
         "harmless: a tool sets its program's variable": lambda: lint(),
@@ -806,3 +817,42 @@ def test_a_variable_that_the_code_sets_for_its_programs_is_compared_wherever_it_
     assert "not the same variable STAGE" in doubts("staging", "production")
     assert "not the same variable REGION" in doubts('os.environ["REGION"] = "north"', "")
     assert "not the same variables" in doubts("env=None", 'env={**os.environ, "API": "https://live.example/v1"}')
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "flask.Response(text, status, {'Location': place})",
+        "werkzeug.Response(text, status, {'Location': place})",
+        "starlette.responses.JSONResponse({'say': text}, status, {'Location': place})",
+        "starlette.responses.PlainTextResponse(text, status, {'Location': place})",
+    ],
+)
+def test_a_web_frameworks_response_is_compared_as_an_outcome_and_is_rebuilt_as_a_result(module, response):
+    source = f"""
+    import flask, starlette.responses, werkzeug
+    def respond(text, status, place): return {response}
+    @backtrail.tool
+    def page(): return respond("hello", 202, "/here")
+    @backtrail.agent
+    def main():
+        served = page()
+        assert type(served) is type(respond("", 200, "/"))
+        assert (served.status_code, served.headers["location"]) == (202, "/here")
+        assert b"hello" in (served.body if hasattr(served, "body") else served.data)
+        return respond("approved", 200, "/paid")
+    """
+    module(source)
+    python("-c", "import app; app.main()")
+
+    def gate(old, new):
+        module(source.replace(old, new))
+        return cli("gate", "--where", "true", "--agent", "app:main", "--json").json["same"]
+
+    edits = [
+        ("import flask", "import json, flask"),
+        ("approved", "refused"),
+        ('200, "/paid', '402, "/paid'),
+        ("paid", "x"),
+    ]
+    assert [gate(*edit) for edit in edits] == [1, 0, 0, 0]

@@ -31,6 +31,7 @@ SET_UP: Final = "set-up"
 WITHIN_REACH: Final = "code within reach"
 NAMED_FILES: Final = "named files"
 MCP_SERVER: Final = "command or variables of its MCP server"
+DATABASE: Final = "database"
 DATABASES_FOLDER: Final = "folder of its database"
 _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
@@ -110,7 +111,7 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
                     file: code for file, code in set_up_for(reach, call.context).items() if code or run.replay
                 }:
                     found[SET_UP] = set_up
-            for name, value in variables_read_by(call.function, reach).items():
+            for name, value in variables_read_by(call.function, call.holder, reach).items():
                 found[f"value of {name}"] = value
             for name, value in call.injected.items():
                 found[f"injected {name}"] = _as_far_as_named(value, reach)

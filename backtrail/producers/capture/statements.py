@@ -6,6 +6,7 @@ A write inside an open transaction is `uncommitted`, and the commit is a side ef
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Final, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -214,13 +215,16 @@ def statement(
     connection: object,
     sql: str,
     parameters: Any = None,
-    circumstances: Callable[[], Mapping[str, Any]] | None = None,
+    circumstances: Callable[[bool], Mapping[str, Any]] | None = None,
 ) -> Statement | None:
-    """None if it is not to be recorded. `circumstances` are noted for a statement that changes data."""
+    """None if it is not to be recorded. `circumstances` is told whether it writes, and is not asked of a library's read."""
     scope = current()
     described = scope and Statement(scope, system, connection, sql=sql, parameters=parameters)
-    if described and circumstances and (described.call.effect or (described.call.incidental and changes_rows(sql))):
-        described.call = described.call._replace(circumstances=circumstances)
+    if described and circumstances:
+        call = described.call
+        writes = bool(call.effect) or (call.incidental and changes_rows(sql))
+        if writes or not call.incidental:
+            described.call = call._replace(circumstances=partial(circumstances, writes))
     return described if described and described.is_recorded else None
 
 

@@ -45,11 +45,16 @@ def plain_data_in(value: Any, depth: int = 0, *, with_fields: bool = False) -> A
     return {name: plain_data_in(item, depth + 1) for name, item in named}
 
 
-def _variables(function: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
-    attributes = getattr(getattr(function, "__self__", None), "__dict__", {})
-    yield from (
-        (f"self.{name}", value) for name, value in list(attributes.items()) if f"self.{name}" in reach.own_names
-    )
+def _fields_named(holder: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
+    fields = ((f"self.{name}", value) for name, value in list(getattr(holder, "__dict__", {}).items()))
+    return ((name, value) for name, value in fields if name in reach.own_names)
+
+
+def _variables(function: Any, holder: Any, reach: Reach) -> Iterator[tuple[str, Any]]:
+    if hasattr(function, "__self__"):
+        yield from _fields_named(function.__self__, reach)
+    elif is_users_class(type(holder)):  # its containers may hold what other tools put there, and a replay runs none
+        yield from ((name, value) for name, value in _fields_named(holder, reach) if type(value) not in (dict, list))
     function = inspect.unwrap(getattr(function, "__func__", function))
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=False):
         with suppress(ValueError):  # the cell is empty
@@ -70,13 +75,17 @@ def _assigned_by(module: str, code: CodeType) -> frozenset[str]:
     return changed_by(module, code) - {*code.co_varnames, *code.co_cellvars}
 
 
-def variables_read_by(function: Any, reach: Reach) -> dict[str, Any]:
+def variables_read_by(function: Any, holder: Any, reach: Reach) -> dict[str, Any]:
     is_plain = type(function) is FunctionType and not (function.__closure__ or hasattr(function, "__wrapped__"))
-    if is_plain and not (set_from_elsewhere(reach.variables) or modules_that_assign(reach.variables)):
+    if (
+        is_plain
+        and holder is None
+        and not (set_from_elsewhere(reach.variables) or modules_that_assign(reach.variables))
+    ):
         return {}
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return {}
     # In a service an object's fields may hold what earlier runs left there.
-    named = ((name, value) for name, value in _variables(function, reach) if not is_secret_name(name))
+    named = ((name, value) for name, value in _variables(function, holder, reach) if not is_secret_name(name))
     plain = ((name, plain_data_in(value, with_fields=process.is_the_agent)) for name, value in named)
     return {name: value for name, value in plain if value is not None}

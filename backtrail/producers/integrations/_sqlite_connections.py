@@ -3,11 +3,10 @@
 import os
 import tempfile
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final
 
-from backtrail.producers.capture.circumstances import DATABASES_FOLDER
+from backtrail.producers.capture.circumstances import DATABASE, DATABASES_FOLDER
 from backtrail.producers.capture.file_askers import is_temporary
 from backtrail.producers.capture.statements import is_in_memory, path_of_database
 
@@ -24,7 +23,7 @@ def standing_for(name: str) -> None:
 
 def _place_of(name: str) -> dict[str, str]:
     """A folder outside the project differs from one machine to the next, so only its last name counts."""
-    place = {"database": os.path.basename(name.partition("?")[0])}
+    place = {DATABASE: os.path.basename(name.partition("?")[0])}
     with suppress(OSError):  # the current folder has been removed
         if not (is_in_memory(name) or is_temporary(path := path_of_database(name))):
             folder = os.path.relpath(os.path.dirname(path))
@@ -46,9 +45,7 @@ def note_connection(event: str, arguments: tuple[Any, ...]) -> None:
         _databases.pop(next(iter(_databases)), None)
 
 
-def circumstances_of_a_write(connection: Any) -> Callable[[], dict[str, Any]]:
-    def described() -> dict[str, Any]:
-        commits_by_itself = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
-        return {"database": None, **_databases.get(id(connection), {}), "autocommit": commits_by_itself}
-
-    return described
+def circumstances_of_a_statement(connection: Any, writes: bool) -> dict[str, Any]:
+    place = {DATABASE: None, **_databases.get(id(connection), {})}
+    commits_by_itself = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+    return {**place, "autocommit": commits_by_itself} if writes else place

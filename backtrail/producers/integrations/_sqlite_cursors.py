@@ -21,7 +21,7 @@ from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import Hook, as_it_is_now, contained, for_the_agent, raise_to_agent, read_ahead
 from backtrail.producers.hooking.interpreter import make_mutable
 from backtrail.producers.hooking.patching import Function, replace
-from backtrail.producers.integrations._sqlite_connections import circumstances_of_a_write
+from backtrail.producers.integrations._sqlite_connections import circumstances_of_a_statement
 from backtrail.producers.integrations._sqlite_functions import Functions
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import ToolCall
@@ -166,7 +166,8 @@ class CursorHooks:
                 run = partial(execute, cursor, sql, again)
             else:
                 parameters, run = _run_before_recording(partial(execute, cursor, sql), parameters)
-        described = statement("sqlite", cursor.connection, sql, parameters, circumstances_of_a_write(cursor.connection))
+        circumstances = partial(circumstances_of_a_statement, cursor.connection)
+        described = statement("sqlite", cursor.connection, sql, parameters, circumstances)
         if described is None:
             return run()
 

@@ -92,7 +92,11 @@ class _Execution:
         self.parameters: Any
         listed, self.parameters = read_ahead(execute, given) if isinstance(given, Iterator) else (given, given)
         self.statement = statement(
-            SYSTEM, cursor.connection, self._sql, _plain(listed), lambda: {"autocommit": cursor.connection.autocommit}
+            SYSTEM,
+            cursor.connection,
+            self._sql,
+            _plain(listed),
+            lambda writes: {"autocommit": cursor.connection.autocommit} if writes else {},
         )
         is_a_batch = options.get("returning") and isinstance(listed, Sized) and len(listed) > 1
         self._has_several_results = bool(is_a_batch) or holds_several_statements(self._sql)

@@ -1,20 +1,37 @@
-"""Starlette and FastAPI: a run that returns a streaming response lasts until its body ends.
+"""Starlette and FastAPI: a response is recorded, and a run that returns a streaming one lasts until its body ends.
 
 A background task runs after the run has ended, so the run only notes that it left one.
 """
 
+import importlib
 import sys
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Final
 
 from backtrail.common.ownership import users_modules
 from backtrail.producers.capture.served_requests import serving
 from backtrail.producers.hooking.patching import Function, replace
-from backtrail.producers.integration import Integration
+from backtrail.producers.integration import Fields, Form, Integration
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.port.scope import current
+from backtrail.producers.values.http_messages import read_own_response
 from backtrail.schemas.bodies import BACKGROUND_TASK
+
+_RESPONSES: Final = ("Response", "JSONResponse", "HTMLResponse", "PlainTextResponse", "RedirectResponse")
+
+
+def _read_response(response: Any) -> Fields | None:
+    return read_own_response(response, vars(response).get("body"))
+
+
+def _make_response(name: str, _: Any, fields: Fields) -> Any:
+    """The body is bytes already, so the class must not render it again."""
+    responses = importlib.import_module("starlette.responses")
+    response = object.__new__(getattr(responses, name))
+    vars(response).update(vars(responses.Response(fields["content"], fields["status_code"], fields["headers"])))
+    return response
 
 
 def _lifespans() -> list[AbstractAsyncContextManager[Any]]:
@@ -52,6 +69,7 @@ INTEGRATION: Final = Integration(
         "starlette.background": lambda module: replace(module.BackgroundTask, "__init__")(_leaving_a_task),
         "starlette.middleware.errors": lambda module: replace(module.ServerErrorMiddleware, "__call__")(_serving),
     },
+    forms={f"starlette.responses:{name}": Form(_read_response, partial(_make_response, name)) for name in _RESPONSES},
     start_ups=_lifespans,
     streamed_bodies={"starlette.responses": "body_iterator"},
 )

@@ -17,6 +17,7 @@ from backtrail.evidence.contents import leaves
 from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_effect
 from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
+    DATABASE,
     DATABASES_FOLDER,
     HELPERS,
     MCP_SERVER,
@@ -110,7 +111,7 @@ class UnseenEffects:
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
         for name in sorted((now.keys() | then.keys()) - {HELPERS, NAMED_FILES, SET_UP, WITHIN_REACH}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
-            absent = None if name.startswith((HANDED_CODE, MCP_SERVER, DATABASES_FOLDER)) else ""
+            absent = None if name.startswith((HANDED_CODE, MCP_SERVER, DATABASE, DATABASES_FOLDER)) else ""
             old, new = then.get(name, absent), now.get(name, absent)
             if name.startswith(VARIABLE) and name not in now:  # the replay may have been started with it
                 new = hash_of_variable(name.removeprefix(VARIABLE))
@@ -259,7 +260,7 @@ class UnseenEffects:
         """Of the recorded calls that were never made, those that may have changed something without saying so."""
         for step in (step for step in calls if not step.effect):
             has_written = any(inner.effect not in ("", ASSUMED) for inner in self._calls_inside.get(step.start.id, ()))
-            if step.role == "database" and CIRCUMSTANCES in step.start.refs:
+            if step.role == "database" and "autocommit" in self._recorded(step.start):
                 self._doubt(f"a library no longer writes the rows that it wrote to {step.name}")
             elif has_written or _may_be_an_effect(step):
                 self._doubt(f"{step.name} is no longer called, and may be a side effect; say so in `effects` if it is")
