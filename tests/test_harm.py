@@ -11,6 +11,7 @@ import shelve
 import shutil
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
@@ -18,6 +19,7 @@ from urllib.parse import quote
 
 import httpx
 import pandas
+import pytest
 from fastapi.testclient import TestClient
 from starlette.background import BackgroundTask
 
@@ -338,3 +340,38 @@ def test_a_cell_that_begins_like_a_formula_stays_text():
     run = run_of(lambda: act("=cmd", cents=price()))
     (row,) = csv.DictReader(io.StringIO(cli("impact", "--from", f"{run}:1", "--value", 73519, "--csv", "-").out))
     assert row["name"] == "'=cmd"
+
+
+def lines_run_by(*command):
+    """In the code that follows values. Unlike a time, it is the same on every machine."""
+    count = 0
+
+    def trace(frame, event, _):
+        nonlocal count
+        count += event == "line"
+        return trace if "/forensics/" in frame.f_code.co_filename else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        done = cli(*command)
+    finally:
+        sys.settrace(before)
+    assert done.status == 0, done.err
+    return count
+
+
+def test_the_work_of_following_a_value_that_stands_in_every_step_grows_as_the_run_does():
+    amounts = {30: "1234.56", 60: "2345.67", 120: "3456.78"}
+
+    @backtrail.agent
+    def desk(length):
+        for order in (f"order {'x' * each}" for each in range(length)):
+            tool("find_order", {"amount": amounts[length], "note": f"{order} is owed {amounts[length]}"})(order=order)
+            act("refund", amount=amounts[length])
+
+    for length in amounts:
+        desk(length)
+    runs = zip(reversed(cli("runs", "--json").json), amounts.values(), strict=True)
+    short, middle, long = (lines_run_by("impact", "--from", f"{run['run_id']}:1", "--value", n) for run, n in runs)
+    assert (long - middle) / (middle - short) == pytest.approx(2, abs=0.1)

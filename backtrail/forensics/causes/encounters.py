@@ -33,6 +33,7 @@ class Encounters:
         self.first_for_a_whole_answer: Encounter | None = None
         self.is_any_seen = False  # else they are only calls that cannot be read
         self._by_run: defaultdict[str, list[Encounter]] = defaultdict(list)
+        self._by_step: defaultdict[tuple[str, int], list[Encounter]] = defaultdict(list)
 
     def __bool__(self) -> bool:
         return self.first is not None
@@ -43,6 +44,7 @@ class Encounters:
         if encounter.is_the_whole_answer and self.first_for_a_whole_answer is None:
             self.first_for_a_whole_answer = encounter
         self._by_run[encounter.run_id].append(encounter)
+        self._by_step[encounter.run_id, encounter.call.step.number].append(encounter)
 
     @property
     def run_ids(self) -> Collection[str]:
@@ -50,6 +52,9 @@ class Encounters:
 
     def in_run(self, run_id: str) -> Sequence[Encounter]:
         return self._by_run.get(run_id, ())
+
+    def in_step(self, run_id: str, number: int) -> Sequence[Encounter]:
+        return self._by_step.get((run_id, number), ())
 
 
 class Reach(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from backtrail.evidence.call_failures import Failure, failure_of
-from backtrail.evidence.steps import Step, calls_inside
+from backtrail.evidence.steps import Step
 from backtrail.forensics.causes.calls import Call
 from backtrail.forensics.causes.history import History
 from backtrail.forensics.causes.suspects import Suspect, Weight
@@ -39,7 +39,7 @@ def failed_calls(history: History) -> Iterator[tuple[Call, Failure]]:
 
 def failure_inside(history: History, call: Call) -> tuple[Step, Failure] | None:
     """A failure that a tool kept to itself: its last call of that name failed, and it answered all the same."""
-    last = {step.name: step for step in calls_inside(history.graph).get(call.step.start.id, ())}
+    last = {step.name: step for step in history.steps_inside.get(call.step.start.id, ())}
     failures = ((step, failure_of(history.graph, step)) for step in last.values() if step.role != "file")
     return next(
         ((step, failure) for step, failure in failures if failure and failure.was_raised and not call.failure), None

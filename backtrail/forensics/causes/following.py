@@ -104,9 +104,8 @@ class Follower:
     def _verdicts_on_what_it_had_besides(self, turn: History, effect: Call) -> Iterator[Verdict]:
         """A side effect can get the wrong value by other ways than its arguments."""
         inner, faulty = turn.calls_within(effect), self._original.name if self._original else ""
-        met = (each.call for each in self._encounters.in_run(turn.run_id) if faulty and each.is_in_the_result)
-        askers = [call for call in met if call.name != faulty]
-        for asker in (each for each in askers if each.step.number == effect.step.number):
+        met = self._encounters.in_step(turn.run_id, effect.step.number) if faulty else ()
+        for asker in (each.call for each in met if each.is_in_the_result and each.call.name != faulty):
             made = [each for each in inner or [effect] if each.is_effect and each is not asker]
             for needle, call in product(self._needles, made):
                 if is_distinctive(needle.value) and needle.is_in(call.arguments):

@@ -234,9 +234,14 @@ class History:
         return not any(turn.lacks_payloads or turn._omits_turns or turn.graph.of(Gap) for turn in self.latest_turns())
 
     @cached_property
+    def steps_inside(self) -> Mapping[str, Sequence[Step]]:
+        """By the event that began a call."""
+        return calls_inside(self.graph)
+
+    @cached_property
     def _inner_calls(self) -> Mapping[int, Sequence[Call]]:
         numbers, by_step = step_numbers(self.graph), defaultdict(list)
-        inner = (step for steps in calls_inside(self.graph).values() for step in steps)
+        inner = (step for steps in self.steps_inside.values() for step in steps)
         numbered = [
             step._replace(number=numbers[step.start.id])
             for step in inner

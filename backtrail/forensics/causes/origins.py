@@ -120,17 +120,16 @@ def trace(known: Known, here: Sighting, call: Call | None = None) -> Origin:
     needle = Needle(here.value)
     if (asked := _asked_instead(call, here.path, needle)) is not None:
         return Origin(here.path, here.value, here, instead_of=asked)
-    only_the_first_counts = is_distinctive(here.value) and needle.number is None
-    places = list(islice(known.places_of(needle), 1 if only_the_first_counts else None))
-    first, is_sure = known[places[0]] if places else here, is_distinctive(here.value) or not places
+    place = next(known.places_of(needle), None)  # a value may stand in every step, so no more are sought than needed
+    first, is_sure = here if place is None else known[place], is_distinctive(here.value) or place is None
     if not is_sure:
-        first = _likeliest([known[at] for at in places], needle, here.key)
+        first = _likeliest([known[at] for at in known.places_of(needle)], needle, here.key)
     is_given = first.cause not in ("model", "code") and (
         is_sure or needle.equals(first.value) or first.cause == "input"
     )
     if needle.number is None or is_given:
         return Origin(here.path, here.value, _as_read_again(known, first, here), is_sure)
-    made_at = next((at for at in places if known[at].cause in ("model", "code")), len(known))
+    made_at = next((at for at in known.places_of(needle) if known[at].cause in ("model", "code")), len(known))
     if working := working_of(needle.number, known.until(made_at)):
         made = known[made_at] if made_at < len(known) else here
         if made.cause == "code" or made.run_id == here.run_id:  # a model may be repeating what it said before
