@@ -383,3 +383,43 @@ def test_reading_rows_after_closing_is_refused_as_it_is_unrecorded(closed):
     assert "closed" in refusal
     assert record_app(source) == refusal
     assert_replays_in_full(refusal)
+
+
+UNDOING = """
+    import contextlib, os, sqlite3, psycopg
+    @backtrail.agent
+    def main():
+        db, server = sqlite3.connect("shop.db"), psycopg.connect(os.environ["DATABASE_URL"])
+        db.execute("INSERT INTO refunds VALUES ('A', 1)")
+        db.rollback()
+        db.execute("INSERT INTO refunds VALUES ('A', 2)")
+        db.execute("SAVEPOINT trying"); db.execute("INSERT INTO refunds VALUES ('A', 3)")
+        db.execute("INSERT INTO refunds VALUES ('A', 4)")
+        db.execute("ROLLBACK TO trying")
+        db.commit()
+        try: server.execute("INSERT INTO orders VALUES ('A', 'twice', 0)")
+        except psycopg.IntegrityError: server.rollback()
+        server.execute("INSERT INTO refunds VALUES ('A', 5)")
+        with contextlib.suppress(KeyError), server.transaction():
+            server.execute("INSERT INTO refunds VALUES ('A', 6)")
+            raise KeyError
+        server.commit()
+"""
+
+
+def test_the_gate_notices_writes_that_are_no_longer_undone(world):
+    record_app(UNDOING)
+    assert world.query("SELECT cents FROM refunds") == [(5,), (2,)]
+    assert_replays_in_full(None)
+
+    def doubts(old, new):
+        write_app(UNDOING.replace(old, new))
+        return " ".join(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values())
+
+    savepoint, third = 'db.execute("SAVEPOINT trying")', """db.execute("INSERT INTO refunds VALUES ('A', 3)")"""
+    assert doubts("import contextlib", "import json, contextlib") == ""
+    assert "sqlite is no longer rolled back" in doubts("db.rollback()", "")
+    assert "sqlite is no longer rolled back" in doubts("ROLLBACK TO", "RELEASE")
+    assert "not the same number of writes that it undoes" in doubts(f"{savepoint}; {third}", f"{third}; {savepoint}")
+    assert "postgresql is no longer rolled back" in doubts(", server.transaction()", "")
+    assert "not the same failure before it" in doubts("server.rollback()", "pass")

@@ -240,3 +240,56 @@ def test_a_thread_that_ends_just_after_the_run_is_waited_for_and_compared():
     assert gate()["same"] == 1
     edit_app("time.sleep(0.1)", "time.sleep(0.1); pay()")
     assert (gate()["same"], gate()["passed"]) == (0, False)
+
+
+PUBLISHER = """
+    import os, shutil, tempfile
+    @backtrail.agent
+    def main():
+        shutil.copy("hook.sh", "installed.sh")
+        with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as draft:
+            draft.write("{}")
+        os.chmod(draft.name, 0o644)
+        os.replace(draft.name, "feed.json")
+"""
+
+
+def test_the_mode_that_a_file_gets_from_its_draft_or_its_original_is_compared():
+    Path("hook.sh").write_text("true")
+    record_app(PUBLISHER)
+
+    def modes(old, new):
+        write_app(PUBLISHER.replace(old, new))
+        gated = gate()
+        assert not gated["unknown"]
+        effects = [each for change in gated["changes"] for each in (*change["before"], *change["after"])]
+        return [each["arguments"] for each in effects if each["name"] == "mode"]
+
+    chmod = "os.chmod(draft.name, 0o644)"
+    assert modes(f"        {chmod}", "            os.fchmod(draft.fileno(), 0o644)") == []
+    assert modes(chmod, 'shutil.copymode("feed.json", draft.name)') == []
+    assert modes("shutil.copy(", "shutil.copy2(") == []
+    assert modes(chmod, "") == [{"path": "feed.json", "to": 0o600}]
+    assert modes("0o644", "0o666") == [{"path": "feed.json", "to": 0o666}]
+    assert modes("shutil.copy(", "shutil.copyfile(") == [{"path": "installed.sh", "to": "that of hook.sh"}]
+
+
+def test_an_exception_with_the_same_message_and_other_fields_is_a_change():
+    source = """
+    class Refusal(Exception):
+        def __init__(self, status, headers):
+            super().__init__("not available")
+            self.status, self.headers = status, headers
+    @backtrail.agent
+    def main(): raise Refusal(409, {"Retry-After": "5"})
+    """
+    write_app(source)
+    python("-c", "import app, contextlib\nwith contextlib.suppress(app.Refusal): app.main()")
+
+    def errors(old, new):
+        write_app(source.replace(old, new))
+        return [change["new_error"] for change in gate()["changes"]]
+
+    assert errors("class Refusal", "import json\n    class Refusal") == []
+    assert errors("409", "503") == ["Refusal: not available, with $.status [-409-]{+503+}"]
+    assert errors('"5"', '"60"') == ["Refusal: not available, with $.headers.Retry-After [-5-]{+60+}"]

@@ -79,3 +79,75 @@ def test_a_named_pipe_ends_a_replay_which_would_otherwise_wait_for_its_reader():
         cli("gate", "--where", "true", "--agent", "desk:desk", "--timeout", 30, "--json").json["unknown_runs"].values()
     )
     assert "a named pipe" in why
+
+
+HANDLERS = """
+import backtrail, fastapi, pydantic
+from fastapi.responses import JSONResponse, StreamingResponse
+
+app = fastapi.FastAPI()
+MOST = 100
+
+class Booking(pydantic.BaseModel):
+    days: int = 1
+    deposit: int = pydantic.Field(0, le=MOST)
+
+@app.post("/book", status_code=201)
+@backtrail.agent
+def book(booking: Booking):
+    return booking.days
+
+@backtrail.agent
+async def stream():
+    return StreamingResponse(iter(["hi"]), 200, media_type="text/event-stream")
+
+async def read_the_stream():
+    return [part async for part in (await stream()).body_iterator]
+
+@backtrail.agent
+def greet():
+    response = JSONResponse({}, headers={"Cache-Control": "no-store"})
+    response.set_cookie("depot", "north", httponly=True)
+    return response
+
+@backtrail.agent
+def turn(history):
+    history.append({"role": "assistant", "content": "Booked."})
+"""
+EDGES = {
+    "book": (
+        "desk.book(desk.Booking())",
+        "the code that makes its arguments",
+        [("int = 1", "int = 7"), ("MOST = 100", "MOST = 10"), ("201", "202")],
+    ),
+    "stream": (
+        "asyncio.run(desk.read_the_stream())",
+        "the status or the headers of its response",
+        [("200", "500"), ("text/event-stream", "text/plain")],
+    ),
+    "greet": (
+        "desk.greet()",
+        "the status or the headers of its response",
+        [("no-store", "public"), ("north", "south"), ("httponly=True", "httponly=False")],
+    ),
+    "turn": (
+        "desk.turn([])",
+        "what it leaves in its argument history",
+        [("history.append", "dict"), ("assistant", "user")],
+    ),
+}
+
+
+@pytest.mark.parametrize("agent", EDGES)
+def test_what_a_function_exchanges_with_its_caller_outside_its_task_and_outcome_is_compared(agent):
+    call, said, edits = EDGES[agent]
+    Path("desk.py").write_text(HANDLERS)
+    python("-c", f"import asyncio, desk; {call}", env={"PYTHONPATH": "."})
+
+    def gated(old, new):
+        Path("desk.py").write_text(HANDLERS.replace(old, new))
+        return cli("gate", "--where", "true", "--agent", f"desk:{agent}", "--json").json
+
+    assert gated("import backtrail", "import json, backtrail")["passed"]
+    for edit in edits:
+        assert said in str(gated(*edit)["unknown_runs"]), edit

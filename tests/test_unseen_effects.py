@@ -856,3 +856,20 @@ def test_a_web_frameworks_response_is_compared_as_an_outcome_and_is_rebuilt_as_a
         ("paid", "x"),
     ]
     assert [gate(*edit) for edit in edits] == [1, 0, 0, 0]
+
+
+def test_a_request_that_no_longer_sends_its_credential_is_not_the_same(module):
+    with http_server(lambda handler, _: handler.reply({})) as (url, _):
+        source = f"""
+        import urllib3
+        @backtrail.agent
+        def main(): urllib3.request("POST", "{url}", headers={{"Authorization": "Bearer first"}})
+        """
+        record_app(source)
+
+    def doubts(old, new):
+        module(source.replace(old, new))
+        return " ".join(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values())
+
+    assert doubts("first", "second") == ""
+    assert "not the same header authorization" in doubts('"Authorization": "Bearer first"', "")

@@ -236,6 +236,13 @@ class Made(_Model):
     latency_us: int = 0
 
 
+class Edge(_Model):
+    """Something that a function and its caller exchange, outside its task and its outcome."""
+
+    shape: str  # the same for runs that differ only in their data
+    digest: str
+
+
 class Observed(_Model):
     finished: bool = False
     error: str = ""  # the replay could not be set up
@@ -281,6 +288,7 @@ class Observed(_Model):
     real_writes: list[str] = []
     start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
     state_left: list[str] = []  # the modules' variables that the run changed
+    edges: dict[str, Edge] = {}  # by what each is, in words
     users_files: list[str] = []  # the modules that were loaded
     functions_entered: list[str] = []  # if the plan notes them
     sandbox: list[str] = []

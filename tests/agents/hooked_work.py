@@ -203,7 +203,9 @@ def files():
     Path("desk/a").write_text("one")
     with open("desk/a", "a") as file:
         file.write("two")
-    os.close(os.open("desk/b", os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+    descriptor = os.open("desk/b", os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+    os.fchmod(descriptor, 0o644)
+    os.close(descriptor)
     os.rename("desk/b", "desk/c")
     os.replace("desk/c", "desk/d")
     os.truncate("desk/a", 4)

@@ -20,7 +20,7 @@ from backtrail.queries.impact import tools_with_side_effects
 from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
 from backtrail.replay.host.runner import outcome_divergence, recorded_outcome
 from backtrail.replay.matching.effects import recorded_effects
-from backtrail.replay.plan import Effect, Observed, Plan, Why
+from backtrail.replay.plan import Divergence, Effect, Observed, Plan, Why
 from backtrail.replay.verdicts import GateFacts, Verdict, gate_exit_status, judge_candidate
 from backtrail.schemas.bodies import RAISED
 from backtrail.schemas.keys import StreamKey, StreamKind
@@ -104,17 +104,19 @@ class Terms(NamedTuple):
     trusts_timing: bool = False  # so edits to time limits and to concurrency raise no doubt
 
 
-def _error_of(observed: Observed) -> str:
+def _error_of(observed: Observed, other_end: Divergence) -> str:
     """As "Class: message". A program can fail by its exit status alone."""
+    if observed.uncaught and other_end.path.startswith("$."):  # the message is the same
+        return f"{observed.uncaught}, with {other_end.path} {other_end.diff}"
     return observed.uncaught or f"SystemExit: {text_of(plain(observed.outcome))}"
 
 
 def compare(replayed: Replayed, terms: Terms) -> Comparison:
     graph, report, observed = replayed.verified.graph, replayed.experiment.report, replayed.experiment.observed
     is_whole = bool(observed.ending) and not (observed.stopped or observed.missing or observed.blocked)
-    ends_otherwise = is_whole and outcome_divergence(graph, observed) is not None
-    new_error = _error_of(observed) if ends_otherwise and observed.ending == RAISED else ""
-    ends_otherwise = ends_otherwise and (bool(new_error) or not terms.ignores_outcome)
+    other_end = outcome_divergence(graph, observed) if is_whole else None
+    new_error = _error_of(observed, other_end) if other_end and observed.ending == RAISED else ""
+    ends_otherwise = other_end is not None and (bool(new_error) or not terms.ignores_outcome)
     seen = Comparison(
         report.run_id,
         "unknown",

@@ -21,7 +21,7 @@ from backtrail.producers.capture.tool_variables import plain_data_in, variables_
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
 from backtrail.producers.redaction.secret_formats import RULES
-from backtrail.producers.redaction.secret_names import is_credential_name, is_secret_header
+from backtrail.producers.redaction.secret_names import is_credential_header, is_credential_name, is_secret_header
 from backtrail.producers.release.helpers import Reach, reach_of, set_up_for
 from backtrail.producers.release.within_reach import code_within
 from backtrail.schemas.keys import short_hash
@@ -162,8 +162,9 @@ def _trace_of(value: str) -> str | None:
 
 
 def of_a_request(run: Gateway, headers: Headers) -> dict[str, Any]:
-    """The headers that the code chose, by their hashes: a header's value is never stored."""
+    """The headers that the code chose, by their hashes: a header's value is never stored. A credential only has to be there."""
     chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if _is_chosen(n)}
+    chosen |= {f"header {name}": "(given)" for name, _ in headers if is_credential_header(name) and name != "cookie"}
     return chosen | {f"header {name} (in part)": _trace_of(value) for name, value in headers if _may_name_a_thing(name)}
 
 

@@ -5,8 +5,8 @@ A write inside an open transaction is `uncommitted`, and the commit is a side ef
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Final, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +14,7 @@ from backtrail.producers.port.boundary import outermost_scope, through, through_
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import is_called_from, is_importing, origin
 from backtrail.producers.port.scope import current, current_replay, entered, process
+from backtrail.producers.port.transactions import AFTER_A_FAILURE, UNDONE, Transaction
 from backtrail.producers.redaction.rules import SECRET_FIELDS
 from backtrail.schemas.bodies import OBSERVED
 
@@ -34,6 +35,7 @@ _CONNECTION_SETUP: Final = (
     "close",
     "unlisten",
 )
+_UNDOING: Final = ("rollback", "abort")
 _OF_THE_CATALOGUE: Final = re.compile(r"(?i)pg_catalog|information_schema|alembic_version|\Aselect 1\Z")
 _NAMES_A_SECRET: Final = re.compile(rf"(?i)\b(?:{'|'.join(SECRET_FIELDS)})\b")
 # What toolkits ask a new PostgreSQL connection. A replay makes new connections where the original had warm ones.
@@ -88,11 +90,11 @@ def changes_rows(sql: str) -> bool:
 
 def is_a_write(sql: str) -> bool:
     verb = verb_of(sql)
-    return (
-        bool(_CHANGES.search(words_of(sql)))
-        if verb in _READS
-        else verb not in (*_CONNECTION_SETUP, "rollback", "abort")
-    )
+    return bool(_CHANGES.search(words_of(sql))) if verb in _READS else verb not in (*_CONNECTION_SETUP, *_UNDOING)
+
+
+def is_a_rollback(sql: str) -> bool:
+    return verb_of(sql) in _UNDOING
 
 
 def is_connection_setup(sql: str) -> bool:
@@ -148,7 +150,7 @@ class Statement:
         ends_its_write = self._connection in pending and system == "sqlite" and verb in ("commit", "rollback")
         is_the_agents = (is_asked_for or ends_its_write) and not process.replays_an_older_run
         is_librarys = bool(origin().library) and not is_the_agents
-        self.ends_transaction = verb in ("commit", "end", "rollback", "abort") and " to " not in words_of(sql)
+        self.ends_transaction = verb in ("commit", "end", *_UNDOING) and " to " not in words_of(sql)
         self._writes = is_a_write(sql) and not (is_librarys and system == "sqlite")
         # Ending a transaction that holds no write changes nothing, and pools do it as they please.
         self.is_recorded = self._connection in pending if self.ends_transaction else not is_connection_setup(sql)
@@ -162,6 +164,43 @@ class Statement:
         )
         if self.ends_transaction:
             pending.discard(self._connection)
+        self.circumstances = self._place_in_its_transaction(verb)
+        if self.circumstances:
+            self.call = self.call._replace(circumstances=self.circumstances.copy)
+
+    @property
+    def _transaction(self) -> Transaction:
+        return self._scope.gateway.memo.transactions.setdefault((self._connection, self._scope.parent), Transaction())
+
+    def _place_in_its_transaction(self, verb: str) -> dict[str, Any]:
+        transactions, key = self._scope.gateway.memo.transactions, (self._connection, self._scope.parent)
+        if self.ends_transaction:
+            ended = transactions.pop(key, Transaction())
+            return {UNDONE: ended.writes} if verb in _UNDOING else {}
+        if verb not in ("savepoint", "release", *_UNDOING):
+            return {AFTER_A_FAILURE: True} if key in transactions and transactions[key].has_failed else {}
+        name = words_of(self._sql).rstrip("; ").rpartition(" ")[2].strip('"')
+        if verb == "savepoint":
+            self._transaction.set_savepoint(name)
+        elif verb == "release":
+            self._transaction.release(name)
+        else:
+            return {UNDONE: self._transaction.roll_back_to(name)}
+        return {}
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if self.call.name != "sqlite":  # whose transactions outlive a failed statement
+                self._transaction.has_failed = True
+            raise
+
+    def _ran(self, result: Any) -> Any:
+        if self._is_left_open(result):
+            self._transaction.writes += 1
+        return result
 
     def _is_left_open(self, recorded: Mapping[str, Any]) -> bool:
         is_open = bool(self._writes and not self.ends_transaction and recorded.get("in_transaction"))
@@ -192,9 +231,8 @@ class Statement:
             ticket.is_uncommitted = self._is_left_open(result)
             return result
 
-        result = through(self._scope, self.call, live).value
-        self._is_left_open(result)
-        return result
+        with self._noting_failure():
+            return self._ran(through(self._scope, self.call, live).value)
 
     async def run_async(self, real: Callable[[], Awaitable[Any]], stand_in: Callable[[], Any]) -> Any:
         async def live(ticket: Live) -> Any:
@@ -205,9 +243,8 @@ class Statement:
             ticket.is_uncommitted = self._is_left_open(result)
             return result
 
-        result = (await through_async(self._scope, self.call, live)).value
-        self._is_left_open(result)
-        return result
+        with self._noting_failure():
+            return self._ran((await through_async(self._scope, self.call, live)).value)
 
 
 def statement(
@@ -224,7 +261,8 @@ def statement(
         call = described.call
         writes = bool(call.effect) or (call.incidental and changes_rows(sql))
         if writes or not call.incidental:
-            described.call = call._replace(circumstances=partial(circumstances, writes))
+            its_own = described.circumstances
+            described.call = call._replace(circumstances=lambda: {**circumstances(writes), **its_own})
     return described if described and described.is_recorded else None
 
 

@@ -38,7 +38,7 @@ from backtrail.producers.integrations._psycopg_offline import (
     waiting_offline,
 )
 from backtrail.producers.port.boundary import cross, cross_async
-from backtrail.producers.port.scope import current, current_replay
+from backtrail.producers.port.scope import current, current_replay, process
 
 
 def _is_offline(connection: Any) -> bool:
@@ -160,9 +160,20 @@ def _executing_async(execute: Function) -> Function:
 
 
 def _ending_of_block(block: Any, kind: Any = None, *_: Any) -> tuple[Any, str]:
-    if not block._outer_transaction:
-        return block._conn, "RELEASE"
-    return block._conn, "ROLLBACK" if kind or block.force_rollback else "COMMIT"
+    is_undone = bool(kind or block.force_rollback)
+    if block._outer_transaction:
+        return block._conn, "ROLLBACK" if is_undone else "COMMIT"
+    verb = "ROLLBACK TO" if is_undone and not process.replays_an_older_run else "RELEASE"
+    return block._conn, f"{verb} {block.savepoint_name}"
+
+
+def _beginning_a_block(begin: Function) -> Function:
+    def captured(block: Any) -> None:
+        begin(block)
+        if current() and not block._outer_transaction:
+            statement(SYSTEM, block._conn, f"SAVEPOINT {block.savepoint_name}")
+
+    return captured
 
 
 Ending = Callable[..., tuple[Any, str]]  # from a method's arguments, the connection and the statement that it runs
@@ -222,6 +233,7 @@ async def _connect_async(real: Function, args: tuple[Any, ...], kwargs: dict[str
 
 def _patch(module: Any) -> None:
     patch_details(module, _plain)
+    replace(module.transaction.BaseTransaction, "_push_savepoint")(_beginning_a_block)
     for prefix, executing, ending, connect in (
         ("", _executing, _ending, _connect),
         ("Async", _executing_async, _ending_async, _connect_async),

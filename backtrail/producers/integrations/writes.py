@@ -23,6 +23,7 @@ from backtrail.common.peeking import peeking
 from backtrail.producers.capture import file_rules as rules
 from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, told_of_temporaries, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
+from backtrail.producers.capture.file_modes import give_mode, mode_of, new_mode_from
 from backtrail.producers.capture.stamped_files import without_stamps
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import contained
@@ -63,6 +64,10 @@ class _Target(NamedTuple):
             call = ToolCall(name, arguments, role="file", incidental=True, source="" if self.is_users else "library")
             if isinstance(ticket := gateway.call(self.scope, call), Live):
                 ticket.end(RETURNED, None if self.was is None else {"was": self.was})
+
+    def note_mode_from(self, source: Any) -> None:
+        if (mode := new_mode_from(source, self.path)) is not None:
+            self.note("mode", to=mode)
 
 
 def _absolute(file: Any) -> str:
@@ -271,6 +276,8 @@ def _patch_descriptor(real: Function) -> Function:
             if flags & os.O_CREAT and (args or "mode" in kwargs):
                 target.note("mode", to=args[0] if args else kwargs["mode"])
             _Writing(target, descriptor, appends=bool(flags & os.O_APPEND))
+        elif writes and flags & os.O_CREAT and (mode := args[0] if args else kwargs.get("mode")) != 0o666:
+            give_mode(path, mode)
         return descriptor
 
     return captured
@@ -288,6 +295,7 @@ def _patch_move(real: Function) -> Function:
         real(src, dst, **kwargs)
         if is_temporary(source):
             target.note("contents", **_on_disk(target))
+            target.note_mode_from(source)
         else:
             target.note("move", source=rules.portable(source))
 
@@ -302,6 +310,15 @@ def _patch_change(name: str, position: int, describe: Callable[..., dict[str, An
         if is_named and (target := _target(args[position])):
             _settle(target.path)
             target.note(name, **describe(*args, **kwargs))
+        return real(*args, **kwargs)
+
+    return captured
+
+
+def _patch_mode(real: Function) -> Function:
+    def captured(*args: Any, **kwargs: Any) -> Any:
+        if args and not is_relative_to_a_descriptor(kwargs):
+            give_mode(args[0], args[1] if args[1:] else kwargs.get("mode"))
         return real(*args, **kwargs)
 
     return captured
@@ -336,10 +353,12 @@ def _patch(_: Any) -> None:
         ("link", "link", 1, _link),
     ):
         replace_builtin(os, function, partial(_patch_change, name, position, describe))
+    for function in filter(partial(hasattr, os), ("chmod", "fchmod")):
+        replace_builtin(os, function, _patch_mode)
 
 
 def _patch_trees(shutil: Any) -> None:
-    """Removing a tree is one change, however many files it holds today. Copying a file's mode is part of its copy."""
+    """Removing a tree is one change, however many files it holds today. A mode that is copied is noted by its source."""
 
     def removing(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("dir_fd") is None and (target := _target(args[0] if args else kwargs.get("path"))):
@@ -347,13 +366,17 @@ def _patch_trees(shutil: Any) -> None:
         with entered(None):
             return real(*args, **kwargs)
 
-    def unnoted(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def copying_a_mode(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args[1:] and (target := _target(args[1])):
+            target.note_mode_from(args[0])
+        elif args[1:]:
+            give_mode(args[1], mode_of(args[0]))
         with entered(None):
             return real(*args, **kwargs)
 
     intercept(shutil.rmtree, removing)
-    intercept(shutil.copymode, unnoted)
-    intercept(shutil.copystat, unnoted)
+    intercept(shutil.copymode, copying_a_mode)
+    intercept(shutil.copystat, copying_a_mode)
 
 
 INTEGRATION: Final = Integration(

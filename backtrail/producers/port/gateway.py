@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, NoReturn, Protocol, Ty
 
 from backtrail.producers.hooking.guard import contained, guard_methods
 from backtrail.producers.integration import special_endings
+from backtrail.producers.port.transactions import Transaction
 from backtrail.schemas.bodies import ABANDONED, CANCELLED, RAISED, Body, Outcome
 from backtrail.schemas.events import Link
 from backtrail.schemas.keys import StreamKey
@@ -275,6 +276,8 @@ class Memo:
     own_files: set[str] = field(default_factory=set)
     changed_files: set[str] = field(default_factory=set)  # by anyone in this process, inside a tool too
     open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
+    transactions: dict[tuple[int, str], Transaction] = field(default_factory=dict)  # by connection and enclosing call
+    modes: dict[str, int | str] = field(default_factory=dict)  # that were given to drafts, by path
     quick_reads: dict[str, int] = field(default_factory=dict)  # how often each query was recorded alone
     first_folder: str = field(default_factory=_current_folder)
     named_files: set[str] = field(default_factory=set)  # the temporary files that some call was given

@@ -7,7 +7,7 @@ a value, so the hash is the same on every machine.
 import ast
 import inspect
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
 from hashlib import sha256
 from importlib.util import resolve_name
@@ -326,6 +326,14 @@ def reach_of_members(module: str, name: str, attributes: frozenset[str]) -> Reac
 def reach_of(function: Any, schema: Any = None) -> Reach | None:
     """None if the function is not the user's, or has no source. `schema` is a class that validates its arguments."""
     return _reach(*_module_and_code(function), (schema.__module__, schema.__name__) if schema else ("", ""))
+
+
+def version_of_parts(function: Any, choose: Callable[[Any, Mapping[str, Any]], Sequence[ast.AST]]) -> str:
+    """A hash of those parts of a function's source, and of all that they name. `choose` also gets its module's names."""
+    definition = _definition_of(*_module_and_code(function))
+    if definition and (parts := choose(definition.node, vars(sys.modules[definition.module]))):
+        return _reach_from([_Definition(definition.module, part) for part in parts]).version
+    return ""
 
 
 @lru_cache(maxsize=4096)

@@ -36,6 +36,7 @@ from backtrail.producers.values.encoding import encode_value
 from backtrail.producers.values.identity import content_sha256
 from backtrail.replay.child.checking import judge
 from backtrail.replay.child.code_run import functions_entered, users_files
+from backtrail.replay.child.edges import Edges
 from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.late_work import tasks_under_way, threads_under_way
 from backtrail.replay.child.module_state import changed_since, module_state
@@ -245,9 +246,11 @@ class Session:
         def start() -> Any:
             self.gateway.begin_here()
             if self._task.entry == "function":
-                return call_with(function, task)
-            return function(task) if inspect.signature(function).parameters else function()
+                return edges.watching(call_with(function, task))
+            return edges.watching(function(task) if inspect.signature(function).parameters else function())
 
+        arguments = task if self._task.entry == "function" else {"task": task}
+        edges = outside_run(Edges, function, arguments, self.gateway.encoded)
         self.gateway.on_run, threads_before = first_run, threading.enumerate()
         state_before = {} if self.stage else outside_run(module_state)  # a rehearsal really carries its state on
         start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
@@ -261,6 +264,9 @@ class Session:
             self._ended(ending_of(error), error)
         self._note_late_work(threads_under_way(threads_before))
         self._observed.state_left = outside_run(changed_since, state_before) if state_before else []
+        if not (self.stage or self.gateway.has_stopped):
+            with entered(None), reading_for_backtrail():
+                self._observed.edges = edges.at_the_end()
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))
 

@@ -32,7 +32,7 @@ from backtrail.producers.capture.file_history import AS_IT_WAS
 from backtrail.producers.capture.file_rules import fingerprint_of, looks_like_settings
 from backtrail.producers.capture.own_variables import VARIABLE, hash_of_variable, variables_given
 from backtrail.producers.capture.scripts import recorded_scripts
-from backtrail.producers.capture.statements import verb_of
+from backtrail.producers.capture.statements import is_a_rollback, verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
 from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.producers.recording.late_modules import recorded_modules
@@ -256,11 +256,18 @@ class UnseenEffects:
             what = f"a library asked {request.name} for other keys than it did, and got the original's rows"
             self._replay.note_reason(Why.OTHER_ROWS, what)
 
+    def _undid_writes(self, step: Step) -> bool:
+        if step.role != "database" or getattr(step.start.body, "incidental", False):
+            return False
+        return is_a_rollback(text_of(members(self._replay.graph.value(step.start, "arguments")).get("statement")))
+
     def note_left_out(self, calls: Iterable[Step]) -> None:
         """Of the recorded calls that were never made, those that may have changed something without saying so."""
         for step in (step for step in calls if not step.effect):
             has_written = any(inner.effect not in ("", ASSUMED) for inner in self._calls_inside.get(step.start.id, ()))
-            if step.role == "database" and "autocommit" in self._recorded(step.start):
+            if self._undid_writes(step):
+                self._doubt(f"{step.name} is no longer rolled back at step {step.number}, so those writes may be kept")
+            elif step.role == "database" and "autocommit" in self._recorded(step.start):
                 self._doubt(f"a library no longer writes the rows that it wrote to {step.name}")
             elif has_written or _may_be_an_effect(step):
                 self._doubt(f"{step.name} is no longer called, and may be a side effect; say so in `effects` if it is")

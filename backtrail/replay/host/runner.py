@@ -21,13 +21,19 @@ from backtrail.replay.host.accounting import Hashes, stored_hashes_of
 from backtrail.replay.host.forks import ForkServers
 from backtrail.replay.host.launch import observe
 from backtrail.replay.host.preparation import check_plan, completed, create_writable
-from backtrail.replay.matching.comparison import Difference, changed_words, difference, without_stamps
+from backtrail.replay.matching.comparison import (
+    Difference,
+    changed_words,
+    difference,
+    difference_in_fields,
+    without_stamps,
+)
 from backtrail.replay.matching.divergences import contract_breaches, diverged, trace_of
 from backtrail.replay.matching.requests import RULES
 from backtrail.replay.plan import Divergence, Observed, Plan, Reason, Report, Why
 from backtrail.replay.verdicts import ReplayFacts, result_of, status_of
 from backtrail.replay.wording import how_to_answer, not_run
-from backtrail.schemas.bodies import RAISED, Replay, Task, ToolAction
+from backtrail.schemas.bodies import CAPTURE_V2, NODE, RAISED, Replay, Task, ToolAction
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import StreamKey, StreamKind
@@ -205,6 +211,9 @@ def outcome_divergence(graph: Lineage, observed: Observed) -> Divergence | None:
     old, new = (plain(recorded), plain(observed.outcome)) if observed.ending == RAISED else (recorded, observed.outcome)
     old, new = (without_stamps(value, stamped_types()) for value in (old, new))
     found = difference(old, new) if known and observed.has_outcome else None
+    captured = graph.task.body.captured if graph.task else ()
+    if not found and observed.ending == RAISED and CAPTURE_V2 in captured and NODE not in captured:
+        found = difference_in_fields(recorded, observed.outcome)
     return diverged("outcome", "the outcome differs", graph.outcome, found) if found else None
 
 

@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 import orjson
 
 from backtrail.replay.matching.requests import normalised, same
-from backtrail.schemas.loose_json import parse, text_of
+from backtrail.schemas.loose_json import members, parse, text_of
 from backtrail.schemas.values import MAX_DEPTH, plain
 
 MAX_PLACES: Final = 20
@@ -74,21 +74,35 @@ def without_stamps(tree: Any, stamped_types: tuple[str, ...], depth: int = 0) ->
     return {name: without_stamps(item, stamped_types, depth + 1) for name, item in tree.items()}
 
 
+def _is_a_plain_field(value: Any) -> bool:
+    """A duration, a live object and a whole response can all differ between two runs that fail alike."""
+    items = value.values() if isinstance(value, dict) and "$" not in value else [value]
+    return all(item is None or isinstance(item, str | int) for item in items)
+
+
+def difference_in_fields(recorded: Any, replayed: Any) -> Difference | None:
+    """Of two encoded exceptions. A handler turns fields such as a status into its answer."""
+    old, new = (members(members(each).get("v")) for each in (recorded, replayed))
+    chosen = (name for name in old if not (name.startswith("_") or name.endswith("_id") or _STAMP.fullmatch(name)))
+    names = [name for name in chosen if _is_a_plain_field(old[name])]
+    return difference({name: old[name] for name in names}, {name: new[name] for name in names if name in new})
+
+
 def _equal(recorded: Any, replayed: Any) -> bool:
     return recorded is not ABSENT and replayed is not ABSENT and same(normalised(recorded), normalised(replayed))
 
 
 def _members_that_differ(old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
-    members: list[tuple[str, Any, Any]] = []
+    pairs: list[tuple[str, Any, Any]] = []
     if isinstance(old, dict) and isinstance(new, dict) and old.get("$") == new.get("$"):
         names = [name for name in {**old, **new} if not (name == "type" and "$" in old)]
-        members = [(_member(name, old), old.get(name, ABSENT), new.get(name, ABSENT)) for name in names]
+        pairs = [(_member(name, old), old.get(name, ABSENT), new.get(name, ABSENT)) for name in names]
     elif isinstance(old, list) and isinstance(new, list):
-        members = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip_longest(old, new, fillvalue=ABSENT))]
+        pairs = [(f"[{index}]", a, b) for index, (a, b) in enumerate(zip_longest(old, new, fillvalue=ABSENT))]
     elif isinstance(old, str) and isinstance(new, str) and old.startswith(("{", "[")):
         inner = parse(old.encode()), parse(new.encode())
-        members = [("", *inner)] if all(isinstance(value, dict | list) for value in inner) else []
-    return (member for member in members if not _equal(member[1], member[2]))
+        pairs = [("", *inner)] if all(isinstance(value, dict | list) for value in inner) else []
+    return (member for member in pairs if not _equal(member[1], member[2]))
 
 
 def _member(name: str, owner: dict[str, Any]) -> str:

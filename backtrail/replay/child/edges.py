@@ -1,0 +1,100 @@
+"""What passes between an agent's function and its caller, and is neither its recorded task nor its outcome.
+
+A framework makes the arguments before the run begins. The caller keeps them afterwards, and sends the response's head.
+No recording holds these, so a gate compares them with a replay on the run's own source.
+"""
+
+import ast
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Final
+
+import orjson
+
+from backtrail.producers.integration import stamped_types
+from backtrail.producers.redaction.secret_formats import RULES
+from backtrail.producers.release.attachments import last_name, value_of
+from backtrail.producers.release.helpers import version_of_parts
+from backtrail.replay.matching.comparison import without_stamps
+from backtrail.replay.matching.requests import normalised
+from backtrail.replay.plan import Edge
+from backtrail.schemas.keys import short_hash
+
+_ROUTES: Final = ("get", "post", "put", "patch", "delete", "route", "api_route", "websocket")
+_SCALARS: Final = (type(None), bool, int, float, str, bytes)
+_OF_ONE_RESPONSE: Final = re.compile(r"content-length|date|etag|last-modified|.*(?:-id|time|timing|nonce)|trace.*")
+_EXPIRY: Final = re.compile(r"(?i); ?expires=[^;]*")
+
+
+def _what_makes_the_arguments(
+    function: ast.FunctionDef | ast.AsyncFunctionDef, members: Mapping[str, Any]
+) -> list[ast.AST]:
+    """Nothing, unless the function is a route or takes a pydantic model."""
+    calls = (each for each in function.decorator_list if isinstance(each, ast.Call))
+    routes = [call for call in calls if isinstance(call.func, ast.Attribute) and last_name(call) in _ROUTES]
+    types = (value_of(members, node) for node in ast.walk(function.args))
+    takes_a_model = any(isinstance(each, type) and hasattr(each, "__pydantic_fields_set__") for each in types)
+    given = [part for route in routes for part in (*route.args, *route.keywords)]
+    returned = [function.returns] if routes and function.returns else []  # which FastAPI filters the result by
+    return [function.args, *given, *returned] if routes or takes_a_model else []
+
+
+def _cookie_as_compared(cookie: str) -> str:
+    """Its expiry is counted from now, and a value that looks random is drawn anew."""
+    pair, _, attributes = _EXPIRY.sub("; expires", cookie).partition(";")
+    name, _, value = pair.partition("=")
+    return f"{name}={'' if RULES.is_worth_learning(value) else value};{attributes}"
+
+
+def _headers_of(response: Any) -> Iterator[tuple[str, str]]:
+    for name, value in response.headers.items():
+        if not _OF_ONE_RESPONSE.fullmatch(name.lower()):
+            yield name.lower(), _cookie_as_compared(value) if name.lower() == "set-cookie" else str(value)
+    cookies = vars(response).get("cookies")  # Django keeps them apart
+    for cookie in cookies.values() if isinstance(cookies, dict) else ():
+        yield "set-cookie", _cookie_as_compared(cookie.OutputString())
+
+
+def _is_a_response(value: Any) -> bool:
+    frameworks = ("starlette.responses", "werkzeug.", "django.http.response")
+    return any(base.__module__.startswith(frameworks) and "Response" in base.__name__ for base in type(value).__mro__)
+
+
+class Edges:
+    def __init__(self, function: Any, arguments: Mapping[str, Any], encoded: Callable[[Any], bytes]) -> None:
+        """Make this just before the function is called."""
+        self._function, self._encoded = function, encoded
+        self._arguments = {name: value for name, value in arguments.items() if type(value) not in _SCALARS}
+        self._before = {name: self._state_of(value) for name, value in self._arguments.items()}
+        self._returned: Any = None
+
+    def watching(self, result: Any) -> Any:
+        """Returns what the function did, and keeps what that comes to."""
+
+        async def awaited() -> Any:
+            self._returned = await result
+            return self._returned
+
+        self._returned = result
+        return awaited() if inspect.isawaitable(result) else result
+
+    def _state_of(self, value: Any) -> tuple[int, str]:
+        tree = without_stamps(orjson.loads(self._encoded(value)), stamped_types())
+        return len(value) if type(value) in (list, dict, set) else 0, short_hash(normalised(tree).decode())
+
+    def at_the_end(self) -> dict[str, Edge]:
+        """By what each is, in words."""
+        found = {}
+        if version := version_of_parts(self._function, _what_makes_the_arguments):
+            found["the code that makes its arguments from a request"] = Edge(shape="", digest=version)
+        for name, value in self._arguments.items():
+            (size, digest), before = self._state_of(value), self._before[name]
+            shape, digest = ("", "") if (size, digest) == before else (f"{size - before[0]:+}", digest)
+            found[f"what it leaves in its argument {name}"] = Edge(shape=shape, digest=digest)
+        if _is_a_response(self._returned):
+            status, headers = self._returned.status_code, sorted(_headers_of(self._returned))
+            found["the status or the headers of its response"] = Edge(
+                shape=f"{status} {[name for name, _ in headers]}", digest=short_hash(f"{status} {headers}")
+            )
+        return found
