@@ -293,3 +293,17 @@ def test_an_exception_with_the_same_message_and_other_fields_is_a_change():
     assert errors("class Refusal", "import json\n    class Refusal") == []
     assert errors("409", "503") == ["Refusal: not available, with $.status [-409-]{+503+}"]
     assert errors('"5"', '"60"') == ["Refusal: not available, with $.headers.Retry-After [-5-]{+60+}"]
+
+
+def test_a_service_that_removes_and_moves_what_it_found_replays_once_that_is_gone():
+    Path("done").mkdir()
+    for name in ("job", "letter", "done/old"):
+        Path(name).write_text("there")
+    source = """
+    import os, shutil
+    @backtrail.agent
+    def main(): os.remove("job"); os.rename("letter", "sent"); shutil.rmtree("done")
+    """
+    record_app(source)
+    report = replay_app()
+    assert (report["status"], report["divergence"], report["ending"]) == ("FULL_REPLAY", None, "returned")

@@ -110,6 +110,18 @@ def greet():
     response.set_cookie("depot", "north", httponly=True)
     return response
 
+class Priced(pydantic.BaseModel):
+    margin: int = pydantic.Field(7, exclude=True)
+
+class Quote(Priced):
+    @pydantic.computed_field
+    def display(self) -> str:
+        return "$12.50"
+
+@backtrail.agent
+def quote():
+    return {"quotes": [Quote()]}
+
 @backtrail.agent
 def turn(history):
     history.append({"role": "assistant", "content": "Booked."})
@@ -130,6 +142,7 @@ EDGES = {
         "the status or the headers of its response",
         [("no-store", "public"), ("north", "south"), ("httponly=True", "httponly=False")],
     ),
+    "quote": ("desk.quote()", "the class Quote of its outcome", [("12.50", "125.00"), (", exclude=True", "")]),
     "turn": (
         "desk.turn([])",
         "what it leaves in its argument history",

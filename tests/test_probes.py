@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from backtrail.forensics.gating.times import Clock
-from tests.replaying import edit_app
+from tests.replaying import edit_app, record_app, write_app
 from tests.support import cli, http_server, python, shell, sql
 
 SHOP = """
@@ -137,3 +137,33 @@ def test_a_programs_tool_that_gives_another_result_or_names_an_edited_table_leav
 def test_only_a_time_that_has_moved_with_the_clock_is_no_change(then, now, is_explained):
     ten_days_later = Clock(began_s=1_800_000_000, lasted_s=5, now_s=1_800_864_000)
     assert ten_days_later.explains(then, now) is is_explained
+
+
+@pytest.mark.parametrize("as_a_program", [False, True])
+def test_a_tool_that_now_fails_is_doubted_unless_it_fails_in_the_recorded_release_too(as_a_program):
+    source = """
+    import contextlib, os, sqlite3
+    def tool_on(db):
+        @backtrail.tool(effect=True)
+        def reserve(): db.execute("INSERT INTO holds VALUES (1)"); db.commit()
+        return reserve
+    @backtrail.tool(effect=True)
+    def notify(): return os.environ["ONLY_IN_PRODUCTION"]
+    def main():
+        with contextlib.closing(sqlite3.connect("shop.db")) as db:
+            db.execute("CREATE TABLE IF NOT EXISTS holds (item)")
+            reserve = tool_on(db)
+            reserve()
+        with contextlib.suppress(KeyError): notify()
+    """
+    if as_a_program:
+        write_app(source)
+        shell("record", "--no-try", "--", sys.executable, "app.py", env={"ONLY_IN_PRODUCTION": "yes"})
+    else:
+        record_app(source.replace("def main", "@backtrail.agent\n    def main"), ONLY_IN_PRODUCTION="yes")
+    code = ("--", sys.executable, "app.py") if as_a_program else ("--agent", "app:main")
+    edit_app("import contextlib", "import json, contextlib")
+    assert cli("gate", "--where", "true", "--json", *code).json["same"] == 1
+    edit_app("        reserve()", "    reserve()")
+    (why,) = cli("gate", "--where", "true", "--json", *code).json["unknown_runs"].values()
+    assert "reserve raises, and in the recorded release it does not" in why

@@ -873,3 +873,27 @@ def test_a_request_that_no_longer_sends_its_credential_is_not_the_same(module):
 
     assert doubts("first", "second") == ""
     assert "not the same header authorization" in doubts('"Authorization": "Bearer first"', "")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "pandas.DataFrame([[1]]).to_csv('orders.csv', mode='a')",
+        "xml.etree.ElementTree.ElementTree(xml.etree.ElementTree.Element('a')).write('orders.xml')",
+        "pandas.DataFrame([[1]]).to_sql('orders', sqlite3.connect('shop.db'))",
+    ],
+)
+def test_a_tool_that_wrote_through_a_library_may_not_be_left_out(write):
+    source = f"""
+    import pandas, sqlite3, xml.etree.ElementTree
+    @backtrail.tool
+    def rows(): {write}
+    @backtrail.tool
+    def orders(): rows()
+    @backtrail.agent
+    def main(): orders()
+    """
+    record_app(source)
+    edit_app("main(): orders()", "main(): pass")
+    (why,) = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values()
+    assert why.startswith("orders is no longer called, and may be a side effect")

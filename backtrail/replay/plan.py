@@ -271,6 +271,7 @@ class Observed(_Model):
     # again, and what was written into files.
     effects_left_out: list[Effect] = []
     tools_that_failed: list[int] = []  # the steps whose tools were run again, and raised where the original had not
+    tools_that_returned: list[int] = []  # the steps whose tools were run again, and returned
     other_circumstances: dict[str, str] = {}  # of calls inside a tool: what differs, in words, and a hash of its value
     reordered: tuple[str, str] | None = None  # two side effects in their recorded order, which the code did not keep
     passed: bool | None = None  # what the plan's check said

@@ -8,17 +8,15 @@ verdict away.
 import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from backtrail.deployment.base import Deployment
-from backtrail.errors import BacktrailError
+from backtrail.forensics.gating.own_source import on_its_own_source
 from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
 from backtrail.forensics.gating.times import without_times
 from backtrail.replay.child.sandbox import NETWORK, WRITES
 from backtrail.replay.host.cohorts import Replayed
-from backtrail.replay.host.runner import replay_stored
 from backtrail.replay.plan import Edge, Observed, Plan
 from backtrail.schemas.keys import StreamKey
 
@@ -44,15 +42,6 @@ def leftovers_of(replayed: Replayed) -> Leftovers | None:
     return Leftovers(report.release, writes, tuple(observed.state_left), observed.edges)
 
 
-def _on_its_own_source(deployment: Deployment, code: ReleasedCode, key: StreamKey, plan: Plan) -> Observed | None:
-    verified = deployment.reader.verify(key)
-    for function in dict.fromkeys([plan.function, verified.graph.task.body.function if verified.graph.task else ""]):
-        with suppress(BacktrailError):
-            own = Plan(mode="logical", function=function, release=code.of(verified), rerun=plan.rerun, quiet=True)
-            return replay_stored(deployment, verified, own, keeps=False).observed
-    return None
-
-
 def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
     writes = list(map(without_times, then.start_up_writes))
     yield from (f"its start-up makes a new write: {each[:200]}" for each in now.start_up_writes if each not in writes)
@@ -76,7 +65,7 @@ def doubts_from_leftovers(
         code = ReleasedCode(deployment, Path(scratch))
         for group in groups.values():
             first, leftovers = group[0]
-            then = _on_its_own_source(deployment, code, first, plan)
+            then = on_its_own_source(deployment, code, first, plan)
             if then and (what := next(_differences(leftovers, then), "")):
                 doubts |= {key: f"{what}; check that, and then pass --trust-tools" for key, _ in group}
     return doubts

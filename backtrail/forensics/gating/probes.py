@@ -1,25 +1,38 @@
 """Runs a run's tools in the sandbox, to check one that would otherwise be called the same.
 
 A tool can change through state that its source does not lead to: a table, a client that it is handed, a context. A probe
-can only take a verdict away. One that cannot run a tool proves nothing, and leaves the verdict as it was.
+can only take a verdict away. A tool that raises proves nothing, unless on the run's own source it does not.
 """
 
+import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.contents import leaves, spelled
 from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, calls_inside, steps_of
+from backtrail.forensics.gating.own_source import on_its_own_source
+from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
 from backtrail.forensics.gating.times import Clock, without_times
 from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed, replay_each
+from backtrail.replay.matching.effects import is_a_librarys_write
 from backtrail.replay.plan import Divergence, Effect, Observed, Plan, Why
 from backtrail.schemas.bodies import NODE
 from backtrail.schemas.keys import StreamKey
 
 Finding = tuple[str, str]  # what differs, in words; and the value that it now has
+
+
+class _Probed(NamedTuple):
+    findings: list[Finding]
+    release: str
+    failures: dict[int, str]  # by their steps, the tools that raised where the original's had not
 
 
 def _began_afresh(graph: Lineage) -> bool:
@@ -44,7 +57,7 @@ def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
         """A program inside it would end the probe."""
         calls = calls_within(tool)
         may_be_one = tool.name in plan.known_effects or sounds_like_an_effect(tool.name)
-        is_an_effect = may_be_one or any(call.effect for call in (tool, *calls))
+        is_an_effect = may_be_one or any(call.effect or is_a_librarys_write(graph, call) for call in (tool, *calls))
         return (is_an_effect or _began_afresh(graph)) and all(call.role != "program" for call in calls)
 
     tools = [step for step in steps_of(graph) if step.role == "tool"]
@@ -91,7 +104,7 @@ def _findings(graph: Lineage, observed: Observed) -> Iterator[Finding]:
 
 def _probe(
     deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, jobs: int
-) -> dict[StreamKey, list[Finding]]:
+) -> dict[StreamKey, _Probed]:
     harmless = {"live": [], "allow_exec": False, "allow_write": []}
     results = replay_each(
         deployment,
@@ -100,21 +113,46 @@ def _probe(
         jobs=jobs,
         keeps=False,
     )
-    graphs = ((each.verified.graph, each.experiment.observed) for each in results if isinstance(each, Replayed))
-    return {graph.key: list(_findings(graph, observed)) for graph, observed in graphs}
+    return {each.verified.graph.key: _probed(each) for each in results if isinstance(each, Replayed)}
+
+
+def _probed(replayed: Replayed) -> _Probed:
+    graph, observed = replayed.verified.graph, replayed.experiment.observed
+    failures = {step.number: step.name for step in steps_of(graph) if step.number in observed.tools_that_failed}
+    return _Probed(list(_findings(graph, observed)), replayed.experiment.report.release, failures)
+
+
+def _new_failures(
+    deployment: Deployment, probed: Mapping[StreamKey, _Probed], tools: Mapping[StreamKey, Sequence[str]], plan: Plan
+) -> dict[StreamKey, str]:
+    """A tool may raise for want of something that production has. One run stands for all of its release that fail alike."""
+    groups, found = defaultdict[object, list[StreamKey]](list), dict[StreamKey, str]()
+    for key in (key for key in probed if probed[key].failures):
+        groups[probed[key].release, frozenset(probed[key].failures.values())].append(key)
+    with tempfile.TemporaryDirectory(prefix="backtrail-") as scratch:
+        code = ReleasedCode(deployment, Path(scratch))
+        for first, *others in groups.values():
+            then = on_its_own_source(
+                deployment, code, first, plan.model_copy(update={"rerun": [*plan.rerun, *tools[first]]})
+            )
+            new = [name for step, name in probed[first].failures.items() if then and step in then.tools_that_returned]
+            if new:
+                found |= dict.fromkeys((first, *others), f"{new[0]} raises, and in the recorded release it does not")
+    return found
 
 
 def doubts_from_probes(
     deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, *, jobs: int
 ) -> dict[StreamKey, str]:
     """A difference counts only if a second probe finds the very same, since a tool may draw ids."""
-    if not tools or not (
-        first := {key: found for key, found in _probe(deployment, tools, plan, jobs).items() if found}
-    ):
-        return {}
-    doubts = {}
-    for key, second in _probe(deployment, {key: tools[key] for key in first}, plan, jobs).items():
-        if what := next((finding[0] for finding in second if finding in first[key]), ""):
-            flags = " ".join(f"--rerun {name}" for name in tools[key])
-            doubts[key] = f"when its tools are run, {what}; pass {flags} to see it, or --trust-tools"
-    return doubts
+    first = _probe(deployment, tools, plan, jobs) if tools else {}
+    found = _new_failures(deployment, first, tools, plan)
+    again = {key: tools[key] for key in first if first[key].findings and key not in found}
+    for key, second in _probe(deployment, again, plan, jobs).items() if again else ():
+        if what := next((finding[0] for finding in second.findings if finding in first[key].findings), ""):
+            found[key] = what
+    flags = {key: " ".join(f"--rerun {name}" for name in tools[key]) for key in found}
+    return {
+        key: f"when its tools are run, {what}; pass {flags[key]} to see it, or --trust-tools"
+        for key, what in found.items()
+    }

@@ -182,10 +182,26 @@ def read(access: Access, *, incidental: bool = False) -> None:
         _restore(access, recorded, replay)
 
 
+def as_it_existed(access: Access, *, is_taken_away: bool = False) -> None:
+    """Before a file is made, moved or removed. Whether that succeeds must not depend on what the original left behind."""
+    is_wanted = process.is_the_agent or (is_taken_away and access.is_users and not process.replays_an_older_run)
+    if is_wanted and not is_temporary(access.path):
+        existed = observe(access, "exists", partial(_kind_at, access.path), incidental=True)
+        if existed and (replay := current_replay()):
+            replay.make_absent(access.path) if existed == "nothing" else replay.make_present(access.path, existed)
+
+
+def _kind_at(path: str) -> str:
+    return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else "nothing"
+
+
 def _is_a_side_effect(access: Access) -> bool:
     if is_temporary(access.path) or is_importing():
         return False
-    return access.is_users or (process.is_the_agent and not is_a_librarys_own(access.scope, access.path))
+    is_in_a_tool = access.scope.parent and not process.replays_an_older_run
+    return access.is_users or (
+        bool(process.is_the_agent or is_in_a_tool) and not is_a_librarys_own(access.scope, access.path)
+    )
 
 
 def write(access: Access, name: str, real: Callable[[], Any], *, replaces: bool = False) -> Any:

@@ -13,7 +13,15 @@ from typing import Any, Final
 from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.common.listings import Scan, kind_of
 from backtrail.producers.capture import file_rules as rules
-from backtrail.producers.capture.file_access import Access, access_to, note_todays_status, observe, read, write
+from backtrail.producers.capture.file_access import (
+    Access,
+    access_to,
+    as_it_existed,
+    note_todays_status,
+    observe,
+    read,
+    write,
+)
 from backtrail.producers.capture.file_askers import (
     begins_a_draft,
     is_asked_by_the_program,
@@ -66,7 +74,7 @@ def _patch_open(real: Function) -> Function:
         if reads:
             read(access)
         elif "x" in mode:
-            _as_it_existed(access)
+            as_it_existed(access)
         if kwargs.get("opener") and not process.replays_an_older_run:
             kwargs["opener"] = partial(_beside_the_step, access.scope, kwargs["opener"])
         opened = partial(real, file, mode, *args, **kwargs)
@@ -79,18 +87,6 @@ def _patch_open(real: Function) -> Function:
     return captured
 
 
-def _as_it_existed(access: Access) -> None:
-    """Before a file is made or removed. Whether that succeeds must not depend on what the original left behind."""
-    if process.is_the_agent and not is_temporary(access.path):
-        existed = observe(access, "exists", partial(_kind_at, access.path), incidental=True)
-        if existed and (replay := current_replay()):
-            replay.make_absent(access.path) if existed == "nothing" else replay.make_present(access.path, existed)
-
-
-def _kind_at(path: str) -> str:
-    return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else "nothing"
-
-
 def _patch_descriptor(real: Function) -> Function:
     def captured(path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         opened = partial(real, path, flags, *args, **kwargs)
@@ -100,7 +96,7 @@ def _patch_descriptor(real: Function) -> Function:
         if flags & (os.O_EXCL | os.O_TRUNC):
             begins_a_draft(access.path)
         if flags & os.O_EXCL:
-            _as_it_existed(access)
+            as_it_existed(access)
         elif process.is_the_agent and not flags & (os.O_WRONLY | os.O_TRUNC):
             with suppress(*[FileNotFoundError] * bool(flags & os.O_CREAT)):
                 read(access, incidental=True)
@@ -116,9 +112,10 @@ def _patch_change(name: str, position: int, real: Function) -> Function:
         changed = partial(real, *args, **kwargs)
         if len(args) <= position or is_relative_to_a_descriptor(kwargs):
             return changed()
-        if process.is_the_agent and (source := access_to(args[0])):
-            _as_it_existed(source)
-            if position and outside_run(os.path.isfile, source.path) and not is_temporary(source.path):
+        if not process.replays_an_older_run and (source := access_to(args[0])):
+            as_it_existed(source, is_taken_away=True)
+            is_kept = process.is_the_agent and position and not is_temporary(source.path)
+            if is_kept and outside_run(os.path.isfile, source.path):
                 read(source, incidental=True)  # what a moved file holds goes with it
         access = access_to(args[position])
         return write(access, name, changed) if access else changed()
@@ -131,7 +128,7 @@ def _patch_folder(real: Function) -> Function:
 
     def captured(path: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dir_fd") is None and (access := access_to(path)):
-            _as_it_existed(access)
+            as_it_existed(access)
         return real(path, *args, **kwargs)
 
     return captured

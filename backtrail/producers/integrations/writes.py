@@ -21,6 +21,7 @@ from typing import Any, Final, NamedTuple
 from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_descriptor
 from backtrail.common.peeking import peeking
 from backtrail.producers.capture import file_rules as rules
+from backtrail.producers.capture.file_access import access_to, as_it_existed
 from backtrail.producers.capture.file_askers import begins_a_draft, is_temporary, told_of_temporaries, writer
 from backtrail.producers.capture.file_history import is_a_librarys_own
 from backtrail.producers.capture.file_modes import give_mode, mode_of, new_mode_from
@@ -362,6 +363,8 @@ def _patch_trees(shutil: Any) -> None:
 
     def removing(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("dir_fd") is None and (target := _target(args[0] if args else kwargs.get("path"))):
+            if access := access_to(target.path):
+                as_it_existed(access, is_taken_away=True)
             target.note("remove")
         with entered(None):
             return real(*args, **kwargs)

@@ -1,21 +1,24 @@
 """What passes between an agent's function and its caller, and is neither its recorded task nor its outcome.
 
-A framework makes the arguments before the run begins. The caller keeps them afterwards, and sends the response's head.
+A framework makes the arguments before the run begins. The caller keeps them afterwards, sends the response's head, and
+turns the outcome's objects into text.
 No recording holds these, so a gate compares them with a replay on the run's own source.
 """
 
 import ast
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final
 
 import orjson
 
+from backtrail.common.ownership import is_users_class
 from backtrail.producers.integration import stamped_types
 from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.producers.release.attachments import last_name, value_of
-from backtrail.producers.release.helpers import version_of_parts
+from backtrail.producers.release.helpers import reach_of_members, version_of_parts
 from backtrail.replay.matching.comparison import without_stamps
 from backtrail.replay.matching.requests import normalised
 from backtrail.replay.plan import Edge
@@ -24,6 +27,7 @@ from backtrail.schemas.keys import short_hash
 _ROUTES: Final = ("get", "post", "put", "patch", "delete", "route", "api_route", "websocket")
 _SCALARS: Final = (type(None), bool, int, float, str, bytes)
 _OF_ONE_RESPONSE: Final = re.compile(r"content-length|date|etag|last-modified|.*(?:-id|time|timing|nonce)|trace.*")
+_CLASS: Final = re.compile(r'"\$":"(?:model|dataclass|object)","type":"([\w.]+):(\w+)"')
 _EXPIRY: Final = re.compile(r"(?i); ?expires=[^;]*")
 
 
@@ -38,6 +42,13 @@ def _what_makes_the_arguments(
     given = [part for route in routes for part in (*route.args, *route.keywords)]
     returned = [function.returns] if routes and function.returns else []  # which FastAPI filters the result by
     return [function.args, *given, *returned] if routes or takes_a_model else []
+
+
+def _users_classes_in(outcome: Any) -> Iterator[type]:
+    for module, name in sorted(set(_CLASS.findall(orjson.dumps(outcome).decode()))):
+        cls = vars(sys.modules[module]).get(name) if module in sys.modules else None
+        if isinstance(cls, type) and is_users_class(cls):
+            yield cls
 
 
 def _cookie_as_compared(cookie: str) -> str:
@@ -83,8 +94,8 @@ class Edges:
         tree = without_stamps(orjson.loads(self._encoded(value)), stamped_types())
         return len(value) if type(value) in (list, dict, set) else 0, short_hash(normalised(tree).decode())
 
-    def at_the_end(self) -> dict[str, Edge]:
-        """By what each is, in words."""
+    def at_the_end(self, outcome: Any) -> dict[str, Edge]:
+        """By what each is, in words. `outcome` is the encoded one."""
         found = {}
         if version := version_of_parts(self._function, _what_makes_the_arguments):
             found["the code that makes its arguments from a request"] = Edge(shape="", digest=version)
@@ -92,6 +103,10 @@ class Edges:
             (size, digest), before = self._state_of(value), self._before[name]
             shape, digest = ("", "") if (size, digest) == before else (f"{size - before[0]:+}", digest)
             found[f"what it leaves in its argument {name}"] = Edge(shape=shape, digest=digest)
+        for cls in _users_classes_in(outcome):
+            members = frozenset(name for base in cls.__mro__ for name in (*vars(base), *inspect.get_annotations(base)))
+            if reach := reach_of_members(cls.__module__, cls.__name__, members):
+                found[f"the class {cls.__name__} of its outcome"] = Edge(shape="", digest=reach.version)
         if _is_a_response(self._returned):
             status, headers = self._returned.status_code, sorted(_headers_of(self._returned))
             found["the status or the headers of its response"] = Edge(

@@ -38,6 +38,7 @@ class Rerun(Live):
         if step is None or step.end is None or step.number < 0 or replay.has_stopped:
             return
         replay.observed.tools_that_failed += [step.number] if ending == RAISED != step.ending else []
+        replay.observed.tools_that_returned += [step.number] if ending == RETURNED else []
         name = "items" if items is not None else "result" if step.ending == RETURNED else "error"
         old, new = replay.graph.value(step.end, name), plain(parse(replay.encoded(value if items is None else items)))
         if found := difference(old, new):

@@ -38,6 +38,7 @@ from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.helpers import Reach, reach_of
 from backtrail.replay.child.state import ReplayState
+from backtrail.replay.matching.effects import is_a_librarys_write
 from backtrail.replay.matching.moved_reads import MovedReads
 from backtrail.replay.matching.requests import Request, normalised, recorded_request
 from backtrail.replay.plan import Why
@@ -256,6 +257,14 @@ class UnseenEffects:
             what = f"a library asked {request.name} for other keys than it did, and got the original's rows"
             self._replay.note_reason(Why.OTHER_ROWS, what)
 
+    def _has_written(self, tool: Step) -> bool:
+        return any(
+            inner.effect not in ("", ASSUMED)
+            or is_a_librarys_write(self._replay.graph, inner)
+            or self._has_written(inner)
+            for inner in self._calls_inside.get(tool.start.id, ())
+        )
+
     def _undid_writes(self, step: Step) -> bool:
         if step.role != "database" or getattr(step.start.body, "incidental", False):
             return False
@@ -264,10 +273,9 @@ class UnseenEffects:
     def note_left_out(self, calls: Iterable[Step]) -> None:
         """Of the recorded calls that were never made, those that may have changed something without saying so."""
         for step in (step for step in calls if not step.effect):
-            has_written = any(inner.effect not in ("", ASSUMED) for inner in self._calls_inside.get(step.start.id, ()))
             if self._undid_writes(step):
                 self._doubt(f"{step.name} is no longer rolled back at step {step.number}, so those writes may be kept")
-            elif step.role == "database" and "autocommit" in self._recorded(step.start):
+            elif step.role == "database" and is_a_librarys_write(self._replay.graph, step):
                 self._doubt(f"a library no longer writes the rows that it wrote to {step.name}")
-            elif has_written or _may_be_an_effect(step):
+            elif self._has_written(step) or _may_be_an_effect(step):
                 self._doubt(f"{step.name} is no longer called, and may be a side effect; say so in `effects` if it is")

@@ -2,8 +2,11 @@
 
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
+from backtrail.producers.port.gateway import FILE_CHANGES
 from backtrail.replay.matching.requests import Request, recorded_request
 from backtrail.replay.plan import Effect
+from backtrail.schemas.bodies import CIRCUMSTANCES
+from backtrail.schemas.loose_json import members
 from backtrail.schemas.values import plain
 
 
@@ -19,3 +22,10 @@ def recorded_effects(graph: Lineage) -> list[Effect]:
     """Those that a replay is expected to ask for again, which leaves out other processes'."""
     own = (step for step in steps_of(graph) if graph.task and step.start.writer == graph.task.writer)
     return [recorded_effect(graph, step) for step in own if step.effect]
+
+
+def is_a_librarys_write(graph: Lineage, call: Step) -> bool:
+    """Such a call is not marked as a side effect, but it may be storing the agent's data, as pandas does."""
+    if call.role == "database" and CIRCUMSTANCES in call.start.refs:
+        return "autocommit" in members(graph.payloads.json(call.start, CIRCUMSTANCES))  # which only a write notes
+    return call.role == "file" and call.name in FILE_CHANGES
