@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx2
@@ -545,3 +546,23 @@ def test_wherever_a_time_limit_lands_in_a_tools_call_later_calls_are_recorded_as
     """))  # fmt: skip
     paid = [call["result"] for call in backtrail.Client().run("latest").calls if call["arguments"]["n"] != "cut short"]
     assert paid == list(range(12))
+
+
+def test_the_spool_folder_is_not_listed_again_for_each_process_that_has_ended(monkeypatch):
+    source = """
+import backtrail, os, sys
+for number in range(int(sys.argv[1])):
+    if not os.fork():
+        with backtrail.run(number, name="job"): pass
+        os._exit(0)
+    os.wait()
+"""
+    listings, glob = [], Path.glob
+    monkeypatch.setattr(Path, "glob", lambda folder, pattern: listings.append(folder.name) or glob(folder, pattern))
+    counts = []
+    for processes in (2, 8):
+        python("-c", source, str(processes))
+        listings.clear()
+        runs = cli("runs", "--json").json
+        counts.append(listings.count("spool"))
+    assert (len(runs), counts[1]) == (10, counts[0])

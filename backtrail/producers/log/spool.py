@@ -172,9 +172,10 @@ def scan_frames(data: bytes) -> Scan:
 class SpoolReader:
     """Reads one owner's segments in order. Nothing is trimmed until `commit`."""
 
-    def __init__(self, folder: Path, owner: str) -> None:
+    def __init__(self, folder: Path, owner: str, final_segments: list[Path] | None = None) -> None:
+        """`final_segments` saves listing the folder again, for an owner that can write no more."""
         self.owner = owner
-        self._folder = folder
+        self._folder, self._final_segments = folder, final_segments
         self._place = folder / f"{owner}.place"
         self._damaged: set[str] = set()
         self._began = self._name, self._offset = _read_place(self._place)
@@ -184,7 +185,7 @@ class SpoolReader:
         return self._name != self._began[0]
 
     def _segments(self) -> list[Path]:
-        return sorted(self._folder.glob(f"{self.owner}.*.spool"))
+        return self._final_segments or sorted(self._folder.glob(f"{self.owner}.*.spool"))
 
     def batches(self, orphaned: bool) -> Iterator[list[Frame]]:
         segments = [path for path in self._segments() if path.name >= self._name]
@@ -253,8 +254,15 @@ def unsent_bytes(folder: Path, owner: str) -> int:
     return sum(sizes)
 
 
+def segments_by_owner(folder: Path) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = {}
+    for path in sorted(folder.glob("*.spool")):
+        found.setdefault(path.name.partition(".")[0], []).append(path)
+    return found
+
+
 def owners(folder: Path) -> list[str]:
-    return sorted({path.name.partition(".")[0] for path in folder.glob("*.spool")})
+    return sorted(segments_by_owner(folder))
 
 
 @contextmanager

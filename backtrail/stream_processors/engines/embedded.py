@@ -13,7 +13,7 @@ from typing import Final
 import orjson
 
 from backtrail.common.files import write_private
-from backtrail.producers.log.spool import SpoolReader, adopted, owners
+from backtrail.producers.log.spool import SpoolReader, adopted, owners, segments_by_owner
 from backtrail.schemas.bodies import Audit, Score
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.topics import Record
@@ -132,10 +132,13 @@ def drain(
     for run_id, tenant, owner in index.execute("SELECT * FROM writers"):
         writers[StreamKey(tenant, run_id)].add(owner)
     scores: set[StreamKey] = set()
-    for owner in owners(folder):
+    for owner in (writing_or_gone := owners(folder)):
         with adopted(folder, owner) as orphaned:
             alive |= set() if orphaned else {owner}
-        readers.append(SpoolReader(folder, owner))
+    segments = segments_by_owner(folder)  # listed only now, so that those of an owner that is gone are all there
+    for owner in writing_or_gone:
+        orphaned = owner not in alive
+        readers.append(SpoolReader(folder, owner, segments.get(owner) if orphaned else None))
         for frames in readers[-1].batches(orphaned):
             processor.accept(
                 Record(partition=owner, offset=0, time_s=0.0, key=key, value=value) for key, value in frames
