@@ -5,7 +5,7 @@ import dataclasses
 import io
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from functools import lru_cache, partial
 from itertools import count, islice
 from typing import Final
@@ -149,12 +149,30 @@ def _holders_of(finder: Finder, *terms: str) -> list[tuple[str, str]]:
     return [(row["run_id"], row["session"]) for row in finder.candidates(terms)] if terms else []
 
 
-def _possible_readers(holders_of: Callable[..., list[tuple[str, str]]], session: str, write: Write) -> Iterator[str]:
-    """The runs of other sessions that hold the value. A common value is looked for beside the ids that it was stored with."""
+def _searches_for(write: Write) -> list[tuple[str, ...]]:
+    """A common value is looked for beside the ids that it was stored with."""
     ids = [] if is_distinctive(write.value) else sorted(filter(is_distinctive, write.access.keys), key=len)[:_MAX_KEYS]
-    for terms in [[str(write.value), each] for each in ids] or [[str(write.value)]]:
-        holders = holders_of(*filter(is_searchable, terms))
-        yield from (run_id for run_id, theirs in holders if run_id != write.run_id and theirs != (session or None))
+    searches = [[str(write.value), each] for each in ids] or [[str(write.value)]]
+    return [tuple(filter(is_searchable, terms)) for terms in searches]
+
+
+def _is_anothers(holder: tuple[str, str], session: str, write: Write) -> bool:
+    return holder[0] != write.run_id and holder[1] != (session or None)
+
+
+def _possible_readers(
+    holders_of: Callable[..., list[tuple[str, str]]], stored: Iterable[tuple[str, Write]]
+) -> tuple[list[Write], set[str]]:
+    """The writes whose values a run of another session holds, and all such runs."""
+    writes, readers = dict[Write, None](), set[str]()
+    left: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # for each search, the holders that are no readers so far
+    for session, write in stored:
+        for terms in _searches_for(write):
+            if any(_is_anothers(holder, session, write) for holder in holders_of(*terms)):
+                writes[write], holders = None, left.get(terms, holders_of(*terms))
+                readers.update(holder[0] for holder in holders if _is_anothers(holder, session, write))
+                left[terms] = [holder for holder in holders if holder[0] not in readers]
+    return list(writes), readers
 
 
 def _through_stores(
@@ -176,10 +194,10 @@ def _through_stores(
                 "the list may be short: readers of %s were not looked for", counted(len(new) - room, "stored value")
             )
         followed.update(taken := dict(islice(new.items(), room)))
-        readers = {write: set(_possible_readers(holders_of, session, write)) for session, write in taken.values()}
-        if not (writes := [write for write, run_ids in readers.items() if run_ids]):
+        writes, readers = _possible_readers(holders_of, taken.values())
+        if not writes:
             return
-        exposure = StoredValues(writes, set().union(*readers.values()), faulty_tool)
+        exposure = StoredValues(writes, readers, faulty_tool)
         found = _aftermaths(finder, tenant, exposure)
         yield from _judged(found, exposure, hops)
 
