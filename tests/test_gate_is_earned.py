@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from backtrail.producers.log.spool import owners
 from tests.replaying import edit_app, record_app, replay_app, write_app
 from tests.support import cli, python, shell, sql
 
@@ -307,3 +308,13 @@ def test_a_service_that_removes_and_moves_what_it_found_replays_once_that_is_gon
     record_app(source)
     report = replay_app()
     assert (report["status"], report["divergence"], report["ending"]) == ("FULL_REPLAY", None, "returned")
+
+
+def test_a_gates_replays_share_one_spool_since_each_new_one_measures_the_whole_folder(home):
+    spools = []
+    for runs in (1, 3):
+        record_app(PAYOUT, runs=runs)
+        assert gate()["passed"]
+        spools.append(len(owners(home / "spool")))
+    assert spools[0] == spools[1]
+    assert sql("SELECT count() AS n FROM replays") == [{"n": 1 + 4}]

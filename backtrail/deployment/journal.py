@@ -32,6 +32,15 @@ class Journal:
         return Spool(self._settings.spool_folder, self._settings.max_spool_mb * 1024**2, durable=True)
 
     @contextmanager
+    def shared_spool(self) -> Iterator[Spool]:
+        """One for many blocks of `spooling`. Each new spool measures the whole folder, which thousands would make slow."""
+        spool = self.new_spool()
+        try:
+            yield spool
+        finally:
+            spool.release()
+
+    @contextmanager
     def spooling(self, shared: Spool | None = None) -> Iterator[Sink]:
         """A sink for events that this command makes. They are on disk when the block ends; `Deployment.deliver` sends them on."""
         spool, failures = shared or self.new_spool(), []

@@ -122,7 +122,8 @@ def replay_each(
         if isinstance(verified, EvidenceMissingError):
             return Unreplayed(key, str(verified))
         try:
-            return Replayed(verified, replay_stored(deployment, verified, plan_for(verified), servers, keeps=keeps))
+            plan = plan_for(verified)
+            return Replayed(verified, replay_stored(deployment, verified, plan, servers, keeps=keeps, spool=spool))
         except LoadError:
             raise  # it would be the same for every run
         except (InputError, EvidenceMissingError) as error:
@@ -135,6 +136,7 @@ def replay_each(
             return error
 
     with (
+        deployment.journal.shared_spool() as spool,
         progress("replaying", "runs", len(keys)) as advance,
         ForkServers() as servers,
         ThreadPoolExecutor(jobs) as pool,

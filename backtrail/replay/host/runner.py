@@ -15,6 +15,7 @@ from backtrail.evidence.steps import Step, steps_of
 from backtrail.evidence.verification import Verification
 from backtrail.producers.integration import stamped_types
 from backtrail.producers.log.documents import new_record_key
+from backtrail.producers.log.spool import Spool
 from backtrail.producers.log.writer import Writer, json_content
 from backtrail.replay.child import sandbox
 from backtrail.replay.host.accounting import Hashes, stored_hashes_of
@@ -152,9 +153,9 @@ def replay(
     return Experiment(report, body, record, observed)
 
 
-def store(deployment: Deployment, experiment: Experiment) -> Report:
+def store(deployment: Deployment, experiment: Experiment, spool: Spool | None = None) -> Report:
     report = experiment.report.model_copy(update={"replay_id": experiment.record.run_id})
-    with deployment.journal.spooling() as sink:
+    with deployment.journal.spooling(spool) as sink:
         for event in experiment.observed.live_events:
             sink(str(experiment.record).encode(), bytes.fromhex(event), False)
         writer = Writer(experiment.record, sink, deployment.journal.redactor)
@@ -359,9 +360,10 @@ def replay_stored(
     servers: ForkServers | None = None,
     *,
     keeps: bool = True,
+    spool: Spool | None = None,
 ) -> Experiment:
-    """Replays a stored run and, with `keeps`, stores the replay too."""
+    """Replays a stored run and, with `keeps`, stores the replay too: in `spool`, or else in a new one."""
     experiment = replay(verified, plan, deployment.settings, servers, stored_hashes_of(deployment, verified))
     if verified.evidence.erased or not keeps:
         return experiment
-    return experiment._replace(report=store(deployment, experiment))
+    return experiment._replace(report=store(deployment, experiment, spool))
