@@ -58,6 +58,11 @@ def assert_replays_in_full(outcome, **env):
     return report
 
 
+def doubts_of_the_gate():
+    """Why it calls any of the runs unknown, as one text."""
+    return " ".join(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values())
+
+
 def edit_app(old, new):
     source = Path("app.py").read_text()
     assert old in source

@@ -15,7 +15,16 @@ import redis
 from backtrail.schemas.bodies import Gap, SideEffect
 from infra import databases
 from infra.native import free_port
-from tests.replaying import assert_replays_in_full, edit_app, record_app, replay_app, run_app, spooled, write_app
+from tests.replaying import (
+    assert_replays_in_full,
+    doubts_of_the_gate,
+    edit_app,
+    record_app,
+    replay_app,
+    run_app,
+    spooled,
+    write_app,
+)
 from tests.support import ROOT, cli, eventually, http_server, shell, unavailable, verified
 
 pytestmark = pytest.mark.xdist_group("databases")
@@ -414,7 +423,7 @@ def test_the_gate_notices_writes_that_are_no_longer_undone(world):
 
     def doubts(old, new):
         write_app(UNDOING.replace(old, new))
-        return " ".join(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values())
+        return doubts_of_the_gate()
 
     savepoint, third = 'db.execute("SAVEPOINT trying")', """db.execute("INSERT INTO refunds VALUES ('A', 3)")"""
     assert doubts("import contextlib", "import json, contextlib") == ""

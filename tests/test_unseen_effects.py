@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.replaying import assert_replays_in_full, edit_app, reasons, record_app
+from tests.replaying import assert_replays_in_full, doubts_of_the_gate, edit_app, reasons, record_app
 from tests.support import cli, http_server, python, sql
 
 SHOP = """
@@ -811,7 +811,7 @@ def test_a_variable_that_the_code_sets_for_its_programs_is_compared_wherever_it_
 
     def doubts(old, new):
         module(source.replace(old, new))
-        return " ".join(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values())
+        return doubts_of_the_gate()
 
     assert doubts("subprocess\n", "subprocess, json\n") == ""
     assert "not the same variable STAGE" in doubts("staging", "production")
@@ -869,7 +869,7 @@ def test_a_request_that_no_longer_sends_its_credential_is_not_the_same(module):
 
     def doubts(old, new):
         module(source.replace(old, new))
-        return " ".join(cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values())
+        return doubts_of_the_gate()
 
     assert doubts("first", "second") == ""
     assert "not the same header authorization" in doubts('"Authorization": "Bearer first"', "")

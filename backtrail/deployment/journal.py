@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
@@ -43,7 +43,7 @@ class Journal:
     @contextmanager
     def spooling(self, shared: Spool | None = None) -> Iterator[Sink]:
         """A sink for events that this command makes. They are on disk when the block ends; `Deployment.deliver` sends them on."""
-        spool, failures = shared or self.new_spool(), []
+        failures: list[str | None] = []
 
         def append(key: bytes, value: bytes, sync: bool) -> None:
             try:
@@ -52,12 +52,9 @@ class Journal:
                 failures.append(error.strerror)
                 raise
 
-        try:
+        with nullcontext(shared) if shared else self.shared_spool() as spool:
             yield append
             spool.sync()
-        finally:
-            if not shared:
-                spool.release()
         if failures:
             raise ServiceError(f"cannot write to {self._settings.spool_folder}: {failures[0]}")
 

@@ -140,6 +140,7 @@ class Statement:
     def __init__(self, scope: Scope, system: str, connection: object, *, sql: str, parameters: Any = None) -> None:
         """`system` is the kind of database. The files that a library keeps in SQLite are its own affair."""
         self._scope, self._connection, self._sql = scope, id(connection), sql
+        self._transactions_key = (self._connection, scope.parent)
         sql, script = _weightiest_part(sql), sql
         verb = verb_of(sql)
         pending, is_asked_for = (
@@ -170,10 +171,10 @@ class Statement:
 
     @property
     def _transaction(self) -> Transaction:
-        return self._scope.gateway.memo.transactions.setdefault((self._connection, self._scope.parent), Transaction())
+        return self._scope.gateway.memo.transactions.setdefault(self._transactions_key, Transaction())
 
     def _place_in_its_transaction(self, verb: str) -> dict[str, Any]:
-        transactions, key = self._scope.gateway.memo.transactions, (self._connection, self._scope.parent)
+        transactions, key = self._scope.gateway.memo.transactions, self._transactions_key
         if self.ends_transaction:
             ended = transactions.pop(key, Transaction())
             return {UNDONE: ended.writes} if verb in _UNDOING else {}

@@ -250,7 +250,8 @@ class Session:
             return edges.watching(function(task) if inspect.signature(function).parameters else function())
 
         arguments = task if self._task.entry == "function" else {"task": task}
-        edges = outside_run(Edges, function, arguments, self.gateway.encoded)
+        # A rehearsal compares no edges, so its arguments need not be encoded.
+        edges = outside_run(Edges, function, {} if self.stage else arguments, self.gateway.encoded)
         self.gateway.on_run, threads_before = first_run, threading.enumerate()
         state_before = {} if self.stage else outside_run(module_state)  # a rehearsal really carries its state on
         start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
