@@ -13,10 +13,10 @@ from backtrail.common.ownership import users_modules
 from backtrail.producers.capture.served_requests import serving
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
+from backtrail.producers.integrations._own_responses import read_own_response
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import ToolCall
 from backtrail.producers.port.scope import current
-from backtrail.producers.values.http_messages import read_own_response
 from backtrail.schemas.bodies import BACKGROUND_TASK
 
 _RESPONSES: Final = ("Response", "JSONResponse", "HTMLResponse", "PlainTextResponse", "RedirectResponse")

@@ -3,7 +3,7 @@
 from typing import Any, Final
 
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.values.http_messages import read_own_response
+from backtrail.producers.integrations._own_responses import read_own_response
 
 
 def _read_response(response: Any) -> Fields | None:
