@@ -22,7 +22,7 @@ def file_ticket(thread, answer, summary):
     return "filed"
 
 def ask(messages, **options):
-    stream = client.chat.completions.create(model="small", messages=messages, max_tokens=12, temperature=0.7, stream=True, **options)
+    stream = client.chat.completions.create(model="small", messages=messages, temperature=0.7, stream=True, **options)
     return "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
 
 @backtrail.agent(name="triage", session=lambda thread, text: thread)
@@ -30,10 +30,11 @@ def chat(thread, text):
     messages = chats.setdefault(thread, [{"role": "system", "content": PROMPT}])
     messages.append({"role": "user", "content": text})
     if len(messages) == 2:
-        messages.append({"role": "assistant", "content": ask(messages)})
+        messages.append({"role": "assistant", "content": ask(messages, max_tokens=12)})
         return messages[-1]["content"]
-    formed = ask(messages, response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": FORM}})
-    return file_ticket(thread, "no" if '"no"' in formed else "yes", messages[-2]["content"])
+    # The form bounds this answer. A few tokens would cut it short, now and then before its first character.
+    formed = ask(messages, max_tokens=500, response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": FORM}})
+    return file_ticket(thread, json.loads(formed)["answer"], messages[-2]["content"])
 """
 TRAFFIC = """
 import triage
@@ -69,9 +70,9 @@ def test_a_streaming_model_that_samples_is_rehearsed_to_the_end(url, monkeypatch
     monkeypatch.setenv("MODEL_URL", url)
     Path("triage.py").write_text(TRIAGE)
     python("-c", TRAFFIC, env={"PYTHONPATH": "."})
-    edit("""'"no"' in formed else "yes\"""", """formed else "silent\"""", "triage.py")
-    edit('file_ticket(thread, "no" if', 'file_ticket(thread, "never" if', "triage.py")
+    edit('json.loads(formed)["answer"]', '{"yes": "aye", "no": "nay"}[json.loads(formed)["answer"]]', "triage.py")
     asked = ("--where", "true", "--sessions", "--agent", "triage:chat", "--live", "model", "--ignore-outcome")
     result = cli("gate", *asked, "--ignore", "file_ticket.summary", "--json").json
-    assert [change["after"][0]["arguments"]["answer"] for change in result["changes"]] == ["never", "never"]
+    answers = [change["after"][0]["arguments"]["answer"] for change in result["changes"]]
+    assert len(answers) == 2 and set(answers) <= {"aye", "nay"}, result
     assert (result["same"], result["unknown"], result["usage"]["candidate"]["tokens"]) == (2, 0, None)
