@@ -201,6 +201,23 @@ def test_differences_rebuild_every_version(edits):
     assert [reader.read(event, "request") for event in reversed(events)] == versions[::-1]
 
 
+@given(st.lists(st.integers(0, 30_000), min_size=2, max_size=6), st.data())
+def test_a_long_start_that_is_hashed_once_is_read_whole_and_hides_no_forgery(cuts, data):
+    chain, versions = Chain(), [b"a conversation " * 3000]
+    for number, cut in enumerate(cuts):
+        versions.append(versions[-1][: max(len(versions[-1]) - cut, 20_000)] + b"%d turn " % number * 2000)
+    for version in versions:
+        chain.emit(Observation(), [Content("request", version)])
+    reader, events = reader_of(chain)
+    assert [reader.read(event, "request") for event in events] == versions
+    # Another payload stands under the first one's id. It holds by its own digest, and differs in one early byte.
+    at, other = data.draw(st.integers(0, 19_999)), Chain()
+    other.emit(Observation(), [Content("request", versions[0][:at] + b"X" + versions[0][at + 1 :])])
+    swapped = PayloadReader({event.id: event for event in events} | {events[0].id: other.events[0]})
+    assert swapped.read(events[1], "request") == Absent("mismatch")
+    assert isinstance(swapped.read(events[-1], "request"), Absent)
+
+
 ORIGINAL = bytes(range(256)) + bytes(range(44))
 
 

@@ -26,6 +26,7 @@ from backtrail.schemas.events import EdgeKind, link
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.loose_json import parse
 from backtrail.schemas.wire.codec import SCHEMA_FILES
+from backtrail.schemas.wire.growing_json import GrowingJson
 
 # Raise this whenever the same source would give other events. A span that is sent again after an upgrade then gets a
 # writer of its own, and counts as a repeat. Under its old writer's id it would look like a forged chain.
@@ -80,7 +81,7 @@ class Transcript:
         identity = ("import", str(MAPPING_VERSION), SCHEMA_FILES[-1], target.tenant, run_id, seed)
         secret = bytes.fromhex(target.redactor.fingerprint("\0".join(identity)))
         self._target, self._place, self._label = target, place, target.redactor.label
-        key = StreamKey(target.tenant, run_id)
+        key, self._requests = StreamKey(target.tenant, run_id), GrowingJson()
         self.writer = Writer(
             key, target.sink, target.redactor, tier=target.tier, writer_id=secret[:8].hex(), salt=secret[16:]
         )
@@ -107,7 +108,8 @@ class Transcript:
         """`request` and `response` are rebuilt in the shape of OpenAI's chat API, whatever the provider."""
 
         def describe(stored: Mapping[str, bytes]) -> Body:
-            prompt, answer = read_prompt("chat", parse(stored["request"])), read_answer("chat", stored["response"])
+            asked = self._requests.parse(stored["request"])
+            prompt, answer = read_prompt("chat", asked), read_answer("chat", stored["response"])
             output = describe_model_call(Api("", "chat", ""), prompt, answer, self.writer.salt, self._label)
             return dataclasses.replace(output, started_seq=self.writer.seq, **known)
 

@@ -12,13 +12,14 @@ from cachetools import LRUCache
 
 from backtrail.schemas.bodies import Body
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES, Event
-from backtrail.schemas.wire.difference import MAX_DEPTH, payload_digest
+from backtrail.schemas.wire.difference import MAX_DEPTH, HashedStart, payload_digest
 
 MAX_RUN_BYTES: Final = 16 * 1024**3  # the payloads of one run, with differences expanded
 _CACHE_BYTES: Final = 16 * 1024**2
 _OVERHEAD_BYTES: Final = 200
 _MAX_CACHED: Final = 4096  # payloads
 _MAX_PARTS: Final = 1024
+_MIN_START_BYTES: Final = 16 * 1024  # a shorter start is hashed again, which costs less than keeping its hash
 
 
 class Absent(NamedTuple):
@@ -39,6 +40,7 @@ class PayloadReader:
         self._events = events
         self._absent: dict[tuple[bytes, str], Absent] = {}
         self._depth: dict[tuple[bytes, str], int] = {}
+        self._starts: dict[tuple[bytes, str, bytes], HashedStart] = {}  # of checked payloads, each under its salt
         claimed = sum(max(ref["size"], 0) for event in events.values() for _, ref in event.refs.items())
         kept = (max(ref["size"], 0) for e in events.values() for n, ref in e.refs.items() if n in e.payloads)
         self._over_limit = claimed > MAX_RUN_BYTES and sum(kept) > MAX_RUN_BYTES
@@ -110,8 +112,22 @@ class PayloadReader:
         if depth > MAX_DEPTH + 1 or self._work_left < 0:
             return Absent("limit")
         data = b"".join(chunks)
-        if len(data) != size or not (is_checked or payload_digest(stored["salt"], data) == ref["digest"]):
+        if len(data) != size or not (is_checked or self._matches(event, name, data)):
             return Absent("mismatch")
         if depth:
             self._depth[event.hash, name] = depth
         return data
+
+    def _matches(self, event: Event[Body], name: str, data: bytes) -> bool:
+        """Hashes a conversation's earlier turns only once, or a run's cost would grow with the square of its length."""
+        (salt, digest), parts = _proof(event, name), event.payloads[name]["parts"]
+        shared = parts[0]["length"] if parts and not parts[0]["offset"] else 0
+        if shared < _MIN_START_BYTES:
+            return payload_digest(salt, data) == digest
+        source = self._events[f"{event.writer}:{parts[0]['base_seq']}"]
+        known = self._starts.get((source.hash, parts[0]["base_name"], salt))
+        start = (known if known and known.size <= shared else HashedStart(salt)).extended(data, shared)
+        if start.digest_of(data) != digest:
+            return False
+        self._starts[event.hash, name, salt] = start
+        return True
