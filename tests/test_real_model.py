@@ -74,5 +74,5 @@ def test_a_streaming_model_that_samples_is_rehearsed_to_the_end(url, monkeypatch
     asked = ("--where", "true", "--sessions", "--agent", "triage:chat", "--live", "model", "--ignore-outcome")
     result = cli("gate", *asked, "--ignore", "file_ticket.summary", "--json").json
     answers = [change["after"][0]["arguments"]["answer"] for change in result["changes"]]
-    assert len(answers) == 2 and set(answers) <= {"aye", "nay"}, result
+    assert [answer in ("aye", "nay") for answer in answers] == [True, True], result
     assert (result["same"], result["unknown"], result["usage"]["candidate"]["tokens"]) == (2, 0, None)
