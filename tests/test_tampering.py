@@ -6,6 +6,7 @@ import json
 import random
 import resource
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,25 @@ def test_a_forgery_gives_its_own_finding_in_an_export_and_in_the_store(exported,
         assert cli("replay", *words).status == 1
 
 
+@pytest.mark.parametrize("kind", ["release", "environment"])
+def test_an_altered_document_is_damage_and_not_only_missing(kind, home):
+    backtrail.agent(record)()
+    cli("export", "latest", "-o", "run.btb")
+    whole = bundles.unpack(Path("run.btb").read_bytes())
+    digest = getattr(decode(whole.events[0]).body, kind)
+    documents = [each + b" " * (sha256(each).hexdigest() == digest) for each in whole.documents]
+    Path("forged.btb").write_bytes(bundles.pack(dataclasses.replace(whole, documents=documents)))
+    (stored,) = (home / "blobs/default" / kind / digest).glob("*.bundle")
+    held = bundles.unpack(stored.read_bytes())
+    events = [raw.replace(b'":', b'"=') for raw in held.events]
+    stored.write_bytes(bundles.pack(dataclasses.replace(held, events=events)))
+    for run in ("forged.btb", whole.key.run_id):
+        done = cli("verify", run, "--json")
+        assert (done.status, done.json["intact"], "HASH_MISMATCH" in done.codes) == (1, False, True)
+    stored.unlink()
+    assert "HASH_MISMATCH" not in cli("verify", whole.key.run_id, "--json").codes
+
+
 def test_a_late_event_does_not_get_a_forgery_signed(exported):
     rewrite_bundles(exported.key.run_id, lambda b: {"events": rehashed(b)})
     spool([reencoded(decode(exported.events[-1]), writer="late", seq=0, prev=b"", body=Close())])
@@ -140,10 +160,9 @@ def test_no_single_byte_change_yields_altered_evidence_that_verifies(exported):
 
     chance, settings, packed = random.Random(1), load_settings(), Path("run.btb").read_bytes()
     original, content, refused = verify_file(Path("run.btb"), settings), zstandard.decompress(packed[9:]), 0
-    evidence_bytes = len(content) - sum(map(len, exported.documents))
     for trial in range(2000):
         data = bytearray(packed if trial % 2 else content)
-        data[chance.randrange(len(data) if trial % 2 else evidence_bytes)] ^= chance.randint(1, 255)
+        data[chance.randrange(len(data))] ^= chance.randint(1, 255)
         Path("changed.btb").write_bytes(data if trial % 2 else packed[:9] + zstandard.compress(data))
         try:
             run = verify_file(Path("changed.btb"), settings, [Path("signer.pem")])

@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from hashlib import sha256
 from itertools import islice
 
 from backtrail.errors import EvidenceMissingError, InputError
 from backtrail.evidence.assessment import Invariant
 from backtrail.evidence.gathering import Evidence
-from backtrail.evidence.verification import Verification, verify
+from backtrail.evidence.verification import Verification, altered_document, verify
 from backtrail.schemas.bodies import Task
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name, is_stream_id
 from backtrail.settings import Settings
@@ -106,8 +105,13 @@ class RunReader:
             raise EvidenceMissingError(f"REPLAY_INCOMPLETE: the bundle of run {key.run_id} is not in the store{hint}")
         task = next((event.body for event in evidence.events if isinstance(event.body, Task)), Task())
         named = ((StreamKind.RELEASE, task.release), (StreamKind.ENVIRONMENT, task.environment))
-        found = filter(None, (document(key.tenant, kind, digest) for kind, digest in named))
-        return dataclasses.replace(evidence, documents={sha256(data).hexdigest(): data for data in found})
+        documents, damage = {}, list(evidence.damage)
+        for kind, digest in named:
+            if data := document(key.tenant, kind, digest):
+                documents[digest] = data
+            elif self._store.holds_damaged(key.tenant, kind, digest):
+                damage.append(altered_document(f"the stored {kind.value}"))
+        return dataclasses.replace(evidence, documents=documents, damage=damage)
 
     def verify(self, key: StreamKey, *, so_far: bool = False) -> Verification:
         return next(self.verify_each([key], so_far=so_far))

@@ -16,6 +16,7 @@ from typing import Final
 from backtrail.evidence.assessment import Assessment, Invariant, assess, by_severity
 from backtrail.evidence.gathering import Evidence
 from backtrail.evidence.lineage import Lineage
+from backtrail.schemas.bodies import Task
 from backtrail.schemas.findings import Code, Finding, Severity
 from backtrail.schemas.keys import is_sha256
 from backtrail.schemas.manifests import ReplayManifest, State
@@ -142,11 +143,18 @@ def _against_manifest(manifest: ReplayManifest, state: State, assessment: Assess
 def _documents(evidence: Evidence, graph: Lineage) -> Iterator[Finding]:
     if (task := graph.task) is None:
         return
+    tasks = [event.body for event in evidence.events if isinstance(event.body, Task)]
+    if evidence.documents.keys() - {digest for each in tasks for digest in (each.release, each.environment)}:
+        yield altered_document("a document of this bundle")
     if is_sha256(task.body.release) and task.body.release not in evidence.documents:
         yield unresolved_release(task.body.release, task.id)
     if task.body.environment and task.body.environment not in evidence.documents:
         detail = f"environment {task.body.environment[:12]} is not in the store"
         yield Finding(Code.MISSING_ENVIRONMENT_SNAPSHOT, detail, at=task, artifact="environment")
+
+
+def altered_document(which: str) -> Finding:
+    return Finding(Code.HASH_MISMATCH, f"{which} does not have the hash that the run names", about=which)
 
 
 def unresolved_release(release: str, task_id: str) -> Finding:

@@ -31,7 +31,7 @@ from backtrail.schemas.findings import Code, Finding
 from backtrail.schemas.keys import KEEPING, StreamKey, StreamKind, is_name, is_sha256
 from backtrail.schemas.manifests import SignedMarker
 from backtrail.schemas.wire.bundle import MAX_BUNDLE_BYTES, Bundle, pack, unpack
-from backtrail.schemas.wire.payloads import PayloadReader
+from backtrail.schemas.wire.payloads import Absent, PayloadReader
 from backtrail.sinks.store.blobs import FIRST, PARALLEL_REQUESTS, BlobStore
 from backtrail.sinks.store.encryption import decrypt, encrypt, is_under_the_present_key
 from backtrail.sinks.store.keyring import Keyring
@@ -157,6 +157,18 @@ class RunStore:
         reader = PayloadReader({event.id: event for event in events})
         found = (reader.get(event, "document") for event in events if isinstance(event.body, Document))
         return next((data for data in found if data is not None and sha256(data).hexdigest() == digest), None)
+
+    def holds_damaged(self, tenant: str, kind: StreamKind, digest: str) -> bool:
+        """Whether something else stands in the place of a document that `document` does not give."""
+        if not is_sha256(digest):
+            return False
+        stored = self.load(StreamKey.of(tenant, kind, digest))
+        reader = PayloadReader({event.id: event for event in stored.events})
+        found = (reader.read(event, "document") for event in stored.events if isinstance(event.body, Document))
+        return bool(stored.damage) or any(
+            data.reason == "mismatch" if isinstance(data, Absent) else sha256(data).hexdigest() != digest
+            for data in found
+        )
 
     def append(self, bundles: Sequence[Bundle]) -> None:
         """Add evidence, and replace none. A marker must come in a bundle of its own."""
