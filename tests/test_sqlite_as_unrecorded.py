@@ -53,6 +53,38 @@ REPLAYABLE = {
             if db.execute("UPDATE t SET done = ? WHERE n = ?", [kind, n]) and n == 5: break
         return db.execute("SELECT classify(0)").fetchone()[0]
     """,
+    "a loop whose rows another connection changes, in a snapshot": """
+        import tempfile
+        path, seen = tempfile.mkdtemp() + "/mail.db", []
+        db, other = sqlite3.connect(path), sqlite3.connect(path, isolation_level=None)
+        db.execute("PRAGMA journal_mode=WAL")
+        db.executescript("CREATE TABLE t (n, done DEFAULT 0); CREATE TEMP TABLE bounced (n)")
+        for count, marked in ((230, lambda n: n), (30, lambda n: 25)):
+            other.execute("DELETE FROM t")
+            fill(range(count)), db.commit()
+            bounce = lambda n: db.execute("INSERT INTO bounced VALUES (?)", [n])
+            mark = lambda n: other.execute("UPDATE t SET done = 1 WHERE n = ?", [marked(n)])
+            seen.append(loop(lambda n: n > 10 or (bounce if n == 10 else mark)(n)))
+            db.commit()
+        return seen
+    """,
+    "a loop over a query that reads the clock": """
+        import time
+        fill(range(230))
+        db.execute("UPDATE t SET done = julianday('now', IIF(n < 5, '+1 second', '+1 day'))")
+        rows = db.execute("SELECT n FROM t WHERE done > julianday('now')")
+        seen = rows.fetchmany(10)
+        time.sleep(1.1), db.execute("DELETE FROM t WHERE n < 0")
+        return [n for (n,) in seen + rows.fetchall() if n >= 5]
+    """,
+    "loops over a view that shuffles": """
+        db.execute("CREATE VIEW shuffled AS SELECT n FROM t ORDER BY random()")
+        def seen(): return sorted(n for (n,) in db.execute("SELECT n FROM shuffled") if n > 2 or db.execute("UPDATE t SET done = 1"))
+        fill(range(3))
+        few = [seen() for _ in range(100)]
+        fill(range(3, 230))
+        return [*few, seen()]
+    """,
 }
 CHANGING_THEIR_OWN_ROWS = {
     "a loop that marks later rows": """

@@ -6,7 +6,7 @@ Rows are read a batch ahead of the agent, until their connection writes.
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial, wraps
 from itertools import islice
 from operator import index
@@ -125,19 +125,35 @@ class CursorHooks:
     def _stop_reading_ahead(self, connection: Any) -> None:
         """A write or a rollback shows in the rows that its connection has yet to read, so those must not have been read before it.
 
-        Each unfinished query is run again, on data that is still as it was, as far as the agent has read it.
+        Each unfinished query is run again as far as the agent has read it, if a second cursor shows that it still gives
+        the same rows. Otherwise it goes on from those that were read ahead, and none is lost or repeated.
         """
         for result in list(self._results.values()):
             cursor, is_unfinished = result.cursor, bool(result.rows or result.facts.get("more"))
             if not (result.query and is_unfinished and cursor is not None and cursor.connection is connection):
                 continue
-            query, result.query, (count, last) = result.query, None, result.taken
-            with entered(None):
-                self._real.execute(cursor, *query)
-                result.is_in_step = self._skip_rows(cursor, count) == [last][:count]
-                if not result.is_in_step:
-                    # Another connection has changed the rows, so those that were read ahead are the right ones.
-                    self._skip_rows(cursor, len(result.rows))
+            query, result.query = result.query, None
+            # While the second cursor is open, the connection keeps the snapshot that the first was reading.
+            with entered(None), closing(self._new_cursor(connection)) as second:
+                if self._can_be_repeated(second, query) and self._gives_the_same_rows(second, query, result):
+                    result.is_in_step = self._run_as_far_as_taken(cursor, query, result)
+                    if not result.is_in_step:  # they changed in this very moment
+                        self._skip_rows(cursor, len(result.rows))
+
+    def _can_be_repeated(self, cursor: Any, query: tuple[Any, ...]) -> bool:
+        self._real.execute(cursor, f"EXPLAIN {query[0]}", *query[1:])
+        return self._functions.are_repeatable(self._read_rows(cursor, _MAX_BATCH_ROWS, []))
+
+    def _run_as_far_as_taken(self, cursor: Any, query: tuple[Any, ...], result: _Result) -> bool:
+        """Returns whether the last of those rows is the one that the agent had."""
+        count, last = result.taken
+        self._real.execute(cursor, *query)
+        return self._skip_rows(cursor, count) == [last][:count]
+
+    def _gives_the_same_rows(self, cursor: Any, query: tuple[Any, ...], result: _Result) -> bool:
+        is_whole = not ("more" in result.facts or "error" in result.facts)
+        is_in_step = self._run_as_far_as_taken(cursor, query, result)
+        return is_in_step and self._read_rows(cursor, len(result.rows) + is_whole, []) == list(result.rows)
 
     def _executing(self, name: str) -> Function:
         real, hook = getattr(self._real, name), Hook(f"sqlite3.Cursor.{name}", self._record_statement)

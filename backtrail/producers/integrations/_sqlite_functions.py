@@ -1,6 +1,7 @@
 """Says whether a query may call a function of the program's, which must run just as often as it would unrecorded."""
 
 import re
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any, Final
@@ -9,6 +10,8 @@ from backtrail.producers.capture.statements import words_of
 from backtrail.producers.port.scope import entered
 
 _CALL: Final = re.compile(r"(?<!\w)(\w++)[\"`\]]? ?\(")
+_CALLING_OPCODES: Final = ("Function", "PureFunc", "AggStep")
+_DRAWING: Final = frozenset({"random", "randomblob"})
 _AFTER_A_NAME: Final = re.compile(r"(?<!\w)(?:into|with|recursive) [\w\"`.]++")  # a table's columns may follow these
 _BEFORE_A_BRACKET: Final = frozenset(
     """
@@ -34,3 +37,8 @@ class Functions:
         if "(" not in sql:
             return False
         return not self._known.issuperset(_CALL.findall(_AFTER_A_NAME.sub("", words_of(sql))))
+
+    def are_repeatable(self, program: Iterable[Sequence[Any]]) -> bool:
+        """`program` is what EXPLAIN gives for a query, so it also shows the functions that a view calls."""
+        names = {str(row[5]).partition("(")[0].lower() for row in program if row[1] in _CALLING_OPCODES}
+        return names <= self._known - _DRAWING
