@@ -279,6 +279,9 @@ SHOP = """
         "same variable DRY_RUN": lambda: deploy_to("staging", **({} if NEW else {"DRY_RUN": "1"})),
         "harmless: a tool sets its program's variable": lambda: lint(),
         "header x-tenant-key": lambda: post(**{"X-Tenant-Key": "globex" if NEW else "acme"}),
+        "header x-auth-role": lambda: post(**{"X-Auth-Role": "admin" if NEW else "support"}),
+        "header x-session-user": lambda: post(**{"X-Session-User": "bob" if NEW else "ann"}),
+        "harmless: a signed time": lambda: post(**{"X-Auth-Timestamp": str(int(NEW)), "X-Auth-Pass": str(NEW)}),
         "harmless: a key is renewed": lambda: post(**{"X-Admin-Key": f"k{int(NEW)}{os.urandom(16).hex()}"}),
         "header retain-until-date": lambda: post(**{"Retain-Until-Date": "2027-01-02" if NEW else "2034-01-01"}),
         "autocommit": lambda: write("a.db", isolation_level="" if NEW else None),
@@ -471,7 +474,7 @@ def test_each_such_difference_makes_the_run_unknown_and_nothing_else_does(shop, 
     unknown = {shop[run]: why for run, why in result["unknown_runs"].items()}
     assert {name: why for name, why in unknown.items() if name not in why} == {}
     assert set(shop.values()) - set(unknown) == {name for name in shop.values() if name.startswith("harmless")}
-    assert (result["same"], result["passed"]) == (10, False)
+    assert (result["same"], result["passed"]) == (11, False)
 
 
 def test_switching_the_writes_integration_off_leaves_the_other_comparisons_on():

@@ -21,7 +21,12 @@ from backtrail.producers.capture.tool_variables import plain_data_in, variables_
 from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
 from backtrail.producers.port.scope import entered
 from backtrail.producers.redaction.secret_formats import RULES
-from backtrail.producers.redaction.secret_names import is_credential_header, is_credential_name, is_secret_header
+from backtrail.producers.redaction.secret_names import (
+    is_credential_header,
+    is_credential_name,
+    is_secret_header,
+    is_secret_name,
+)
 from backtrail.producers.release.helpers import Reach, reach_of, set_up_for
 from backtrail.producers.release.within_reach import code_within
 from backtrail.schemas.keys import short_hash
@@ -152,8 +157,10 @@ def _is_chosen(header: str) -> bool:
 
 
 def _may_name_a_thing(header: str) -> bool:
-    """Such as `X-Tenant-Key`, which is hidden all the same."""
-    return header.endswith("-key") and is_secret_header(header) and not is_credential_name(header)
+    """Such as `X-Tenant-Key` and `X-Auth-Role`, which are hidden all the same."""
+    last_word = header.rpartition("-")[2]
+    names_something_else = not (is_secret_header(last_word) or is_secret_name(header) or _CLIENTS_HEADER.search(header))
+    return is_secret_header(header) and not is_credential_name(header) and (last_word == "key" or names_something_else)
 
 
 def _trace_of(value: str) -> str | None:
