@@ -167,3 +167,63 @@ def test_a_tool_that_now_fails_is_doubted_unless_it_fails_in_the_recorded_releas
     edit_app("        reserve()", "    reserve()")
     (why,) = cli("gate", "--where", "true", "--json", *code).json["unknown_runs"].values()
     assert "reserve raises, and in the recorded release it does not" in why
+
+
+def test_a_package_of_another_version_has_every_tool_probed(monkeypatch, tmp_path_factory):
+    site = tmp_path_factory.mktemp("env") / "site-packages"
+    (info := site / "bankdays-1.dist-info").mkdir(parents=True)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+
+    def install(version, closed):
+        nonlocal info
+        info = info.rename(site / f"bankdays-{version}.dist-info")
+        (info / "METADATA").write_text(f"Name: bankdays\nVersion: {version}\n")
+        (site / "bankdays.py").write_text(f"def is_closed(day): return day in {closed}")
+
+    install(1, [4])
+    record_app("""
+    import bankdays
+    @backtrail.tool
+    def next_day(day): return day + 1 + bankdays.is_closed(day + 1)
+    @backtrail.agent
+    def main(): return next_day(18)
+    """)
+    install(2, [4, 25])
+    assert unknown() == {}
+    install(3, [4, 19, 25])
+    assert "tool next_day now gives another result" in str(unknown())
+
+
+GIFTS = """
+    ADDRESS, LIMITS = {"name": "Zoe"}, {"most": 10}
+    @backtrail.tool
+    def customer(): return {"billing": (address := dict(ADDRESS)), "shipping": address}
+    @backtrail.tool
+    def limits(): return LIMITS
+    @backtrail.tool
+    def prices(): return [3, 1, 2]
+    @backtrail.tool
+    def history(): return sys.earlier
+    @backtrail.agent
+    def main():
+        found, mine, listed = customer(), dict(limits()), sorted(prices())
+        to = dict(found["shipping"])
+        to["name"], mine["most"] = "Max", 5
+        (said := history()).append("Sent.")
+        return [to["name"], found["billing"]["name"], limits()["most"], listed, said]
+"""
+
+
+def test_a_new_change_to_a_tools_result_is_the_same_only_if_the_tool_shows_it_harmless():
+    source = "\n    import sys" + GIFTS
+    write_app(source)
+    python("-c", "import app; app.sys.earlier = ['Hello.']; app.main()")
+
+    def doubts(old, new):
+        write_app(source.replace(old, new))
+        return "".join(unknown().values())
+
+    assert doubts("import sys", "import os, sys") == ""
+    assert doubts("sorted(prices())", "prices(); listed.sort()") == ""
+    assert "the result of customer" in doubts('dict(found["shipping"])', 'found["shipping"]')
+    assert "the result of limits" in doubts("dict(limits())", "limits()")

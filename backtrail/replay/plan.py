@@ -290,6 +290,7 @@ class Observed(_Model):
     start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
     state_left: list[str] = []  # the modules' variables that the run changed
     edges: dict[str, Edge] = {}  # by what each is, in words
+    changed_results: dict[str, str] = {}  # by each tool whose results the code changed in place, a digest of them
     users_files: list[str] = []  # the modules that were loaded
     functions_entered: list[str] = []  # if the plan notes them
     sandbox: list[str] = []

@@ -1,5 +1,5 @@
-"""Compares what a function's replay does outside its run: its start-up's writes, the state that it leaves behind, and
-what it exchanges with its caller.
+"""Compares what a function's replay does outside its run: its start-up's writes, the state that it leaves behind, what
+it exchanges with its caller, and what it changes in its tools' results.
 
 No recording holds these, so the run is replayed once more, on its own source. Like a probe, that can only take a
 verdict away.
@@ -26,20 +26,27 @@ class Leftovers(NamedTuple):
     start_up_writes: tuple[str, ...]
     state_left: tuple[str, ...]
     edges: Mapping[str, Edge]
+    changed_results: Mapping[str, str]
 
     @property
     def shape(self) -> Hashable:
-        return (*self[:3], *((what, edge.shape) for what, edge in self.edges.items()))
+        return (*self[:3], *((what, edge.shape) for what, edge in self.edges.items()), *sorted(self.changed_results))
+
+
+class Doubts(NamedTuple):
+    reasons: dict[StreamKey, str]
+    changed_results: dict[StreamKey, list[str]]  # of other runs, the tools whose results are now changed otherwise
 
 
 def leftovers_of(replayed: Replayed) -> Leftovers | None:
     """None if there are none, if the code is the recorded one, or if stored code could not be run safely."""
     report, observed = replayed.experiment.report, replayed.experiment.observed
     is_safe = {NETWORK, WRITES} <= set(observed.sandbox)
-    if not (report.release_changes and is_safe and (observed.start_up_writes or observed.state_left or observed.edges)):
+    has_any = observed.start_up_writes or observed.state_left or observed.edges or observed.changed_results
+    if not (report.release_changes and is_safe and has_any):
         return None
     writes = tuple(map(without_times, observed.start_up_writes))
-    return Leftovers(report.release, writes, tuple(observed.state_left), observed.edges)
+    return Leftovers(report.release, writes, tuple(observed.state_left), observed.edges, observed.changed_results)
 
 
 def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
@@ -54,11 +61,9 @@ def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
             yield f"{what} is not as in the recorded release"
 
 
-def doubts_from_leftovers(
-    deployment: Deployment, found: Sequence[tuple[StreamKey, Leftovers]], plan: Plan
-) -> dict[StreamKey, str]:
+def doubts_from_leftovers(deployment: Deployment, found: Sequence[tuple[StreamKey, Leftovers]], plan: Plan) -> Doubts:
     """One run stands for all of its release that left the same, but for their data."""
-    groups, doubts = defaultdict[Hashable, list[tuple[StreamKey, Leftovers]]](list), dict[StreamKey, str]()
+    groups, doubts = defaultdict[Hashable, list[tuple[StreamKey, Leftovers]]](list), Doubts({}, {})
     for key, leftovers in found:
         groups[leftovers.shape].append((key, leftovers))
     with tempfile.TemporaryDirectory(prefix="backtrail-") as scratch:
@@ -67,5 +72,9 @@ def doubts_from_leftovers(
             first, leftovers = group[0]
             then = on_its_own_source(deployment, code, first, plan)
             if then and (what := next(_differences(leftovers, then), "")):
-                doubts |= {key: f"{what}; check that, and then pass --trust-tools" for key, _ in group}
+                doubts.reasons.update({key: f"{what}; check that, and then pass --trust-tools" for key, _ in group})
+            elif then and then.ending:
+                now = leftovers.changed_results
+                if tools := sorted(tool for tool in now if then.changed_results.get(tool) != now[tool]):
+                    doubts.changed_results.update({key: tools for key, _ in group})
     return doubts

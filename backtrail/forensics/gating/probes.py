@@ -14,7 +14,6 @@ from typing import NamedTuple
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.contents import leaves, spelled
 from backtrail.evidence.effect_names import sounds_like_an_effect
-from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, calls_inside, steps_of
 from backtrail.forensics.gating.own_source import on_its_own_source
 from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
@@ -22,7 +21,7 @@ from backtrail.forensics.gating.times import Clock, without_times
 from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed, replay_each
 from backtrail.replay.matching.effects import is_a_librarys_write
-from backtrail.replay.plan import Divergence, Effect, Observed, Plan, Why
+from backtrail.replay.plan import Divergence, Effect, Plan, Why
 from backtrail.schemas.bodies import NODE
 from backtrail.schemas.keys import StreamKey
 
@@ -35,9 +34,13 @@ class _Probed(NamedTuple):
     failures: dict[int, str]  # by their steps, the tools that raised where the original's had not
 
 
-def _began_afresh(graph: Lineage) -> bool:
-    """A whole program did. In a service, what a tool returns may depend on what earlier runs left in the process."""
-    return graph.task is not None and graph.task.body.entry == "command"
+def _results_count(replayed: Replayed) -> bool:
+    """In a service, what a tool returns may depend on what earlier runs left in the process, so as a rule they do not.
+
+    But a whole program began afresh, and a package of another version can change the answer of any tool.
+    """
+    task, changes = replayed.verified.graph.task, replayed.experiment.report.release_changes
+    return (task is not None and task.body.entry == "command") or any(each.startswith("packages/") for each in changes)
 
 
 def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
@@ -58,7 +61,7 @@ def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
         calls = calls_within(tool)
         may_be_one = tool.name in plan.known_effects or sounds_like_an_effect(tool.name)
         is_an_effect = may_be_one or any(call.effect or is_a_librarys_write(graph, call) for call in (tool, *calls))
-        return (is_an_effect or _began_afresh(graph)) and all(call.role != "program" for call in calls)
+        return (is_an_effect or _results_count(replayed)) and all(call.role != "program" for call in calls)
 
     tools = [step for step in steps_of(graph) if step.role == "tool"]
     names = {tool.name for tool in tools if is_worth_running(tool)}
@@ -76,11 +79,12 @@ def _beyond_times(found: Divergence, clock: Clock) -> Iterator[Finding]:
         yield found.message, without_times(now)
 
 
-def _findings(graph: Lineage, observed: Observed) -> Iterator[Finding]:
+def _findings(replayed: Replayed) -> Iterator[Finding]:
+    graph, observed = replayed.verified.graph, replayed.experiment.observed
     times_s = [event.time_us / 1e6 for event in graph.events]
     clock = Clock(min(times_s), max(times_s) - min(times_s), time.time())
     yield from observed.other_circumstances.items()
-    for found in observed.differences if _began_afresh(graph) else ():
+    for found in observed.differences if _results_count(replayed) else ():
         # A tool that now raises more likely lacks something that production has.
         if found.kind == "observation" and found.step not in observed.tools_that_failed:
             yield from _beyond_times(found, clock)
@@ -102,9 +106,10 @@ def _findings(graph: Lineage, observed: Observed) -> Iterator[Finding]:
         yield from ((f"the side effect {old.name} is left out", "") for old in gone)
 
 
-def _probe(
+def with_tools_run(
     deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, jobs: int
-) -> dict[StreamKey, _Probed]:
+) -> Iterator[Replayed]:
+    """Those of the runs that could be replayed so. Nothing is live."""
     harmless = {"live": [], "allow_exec": False, "allow_write": []}
     results = replay_each(
         deployment,
@@ -113,13 +118,19 @@ def _probe(
         jobs=jobs,
         keeps=False,
     )
-    return {each.verified.graph.key: _probed(each) for each in results if isinstance(each, Replayed)}
+    return (each for each in results if isinstance(each, Replayed))
+
+
+def _probe(
+    deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, jobs: int
+) -> dict[StreamKey, _Probed]:
+    return {each.verified.graph.key: _probed(each) for each in with_tools_run(deployment, tools, plan, jobs)}
 
 
 def _probed(replayed: Replayed) -> _Probed:
     graph, observed = replayed.verified.graph, replayed.experiment.observed
     failures = {step.number: step.name for step in steps_of(graph) if step.number in observed.tools_that_failed}
-    return _Probed(list(_findings(graph, observed)), replayed.experiment.report.release, failures)
+    return _Probed(list(_findings(replayed)), replayed.experiment.report.release, failures)
 
 
 def _new_failures(

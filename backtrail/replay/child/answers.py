@@ -19,7 +19,7 @@ from backtrail.producers.port.scope import process
 from backtrail.replay.child.schedule import sleep
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.shared_reads import result_of_part
-from backtrail.schemas.bodies import CANCELLED, PAUSED, RAISED, RETURNED
+from backtrail.schemas.bodies import BOUNDARY_ROLES, CANCELLED, PAUSED, RAISED, RETURNED
 from backtrail.schemas.loose_json import members
 
 _CANCEL_GRACE_S: Final = 5.0
@@ -92,7 +92,10 @@ class Recorded(Served):
         if self._step.part is not None:
             return result_of_part(*self._replay.shared_reads(self._step.start.id, self._end.id), self._step.part)
         if self.ending == RETURNED:
-            return self._value("result") if self._step.kind == "tool" else None
+            result = self._value("result") if self._step.kind == "tool" else None
+            if self._step.role not in BOUNDARY_ROLES:
+                self._replay.on_result(self._step.name, result)
+            return result
         if self.ending in (RAISED, PAUSED):
             error = self._value("error")
             if not isinstance(error, BaseException):

@@ -15,12 +15,10 @@ from typing import Any, Final
 import orjson
 
 from backtrail.common.ownership import is_users_class
-from backtrail.producers.integration import stamped_types
 from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.producers.release.attachments import last_name, value_of
 from backtrail.producers.release.helpers import reach_of_members, version_of_parts
-from backtrail.replay.matching.comparison import without_stamps
-from backtrail.replay.matching.requests import normalised
+from backtrail.replay.child.handed_results import digest_of
 from backtrail.replay.plan import Edge
 from backtrail.schemas.keys import short_hash
 
@@ -91,8 +89,7 @@ class Edges:
         return awaited() if inspect.isawaitable(result) else result
 
     def _state_of(self, value: Any) -> tuple[int, str]:
-        tree = without_stamps(orjson.loads(self._encoded(value)), stamped_types())
-        return len(value) if type(value) in (list, dict, set) else 0, short_hash(normalised(tree).decode())
+        return len(value) if type(value) in (list, dict, set) else 0, digest_of(self._encoded(value))
 
     def at_the_end(self, outcome: Any) -> dict[str, Edge]:
         """By what each is, in words. `outcome` is the encoded one."""

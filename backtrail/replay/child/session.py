@@ -38,6 +38,7 @@ from backtrail.replay.child.checking import judge
 from backtrail.replay.child.code_run import functions_entered, users_files
 from backtrail.replay.child.edges import Edges
 from backtrail.replay.child.gateway import ReplayGateway
+from backtrail.replay.child.handed_results import HandedResults
 from backtrail.replay.child.late_work import tasks_under_way, threads_under_way
 from backtrail.replay.child.module_state import changed_since, module_state
 from backtrail.replay.child.openings import reading_for_backtrail
@@ -252,6 +253,9 @@ class Session:
         arguments = task if self._task.entry == "function" else {"task": task}
         # A rehearsal compares no edges, so its arguments need not be encoded.
         edges = outside_run(Edges, function, {} if self.stage else arguments, self.gateway.encoded)
+        results = HandedResults(partial(outside_run, self.gateway.encoded))
+        if not self.stage:
+            self.gateway.on_result = results.note
         self.gateway.on_run, threads_before = first_run, threading.enumerate()
         state_before = {} if self.stage else outside_run(module_state)  # a rehearsal really carries its state on
         start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
@@ -268,6 +272,7 @@ class Session:
         if not (self.stage or self.gateway.has_stopped):
             with entered(None), reading_for_backtrail():
                 self._observed.edges = edges.at_the_end(self._observed.outcome)
+                self._observed.changed_results = results.changed()
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))
 

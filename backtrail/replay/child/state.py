@@ -70,6 +70,7 @@ class ReplayState:
         self.playing = threading.RLock()  # held while the messages of channels are given out
         self.last_asked_s = 0.0  # when the code last asked for a step, by the monotonic clock
         self.is_behind: Callable[[Step], bool] = lambda step: False  # see `Player.is_behind`
+        self.on_result: Callable[[str, Any], None] = lambda tool, result: None  # as a recorded one is handed out
         self.on_stop: Callable[[], object] = lambda: None
         self.needs = needs_of(graph)
         self.has_own_loopback = False
