@@ -110,6 +110,12 @@ def greet():
     response.set_cookie("depot", "north", httponly=True)
     return response
 
+@app.post("/join")
+@backtrail.agent
+def join(response: fastapi.Response):
+    response.status_code = 203
+    response.set_cookie("plan", "gold", samesite="strict")
+
 class Priced(pydantic.BaseModel):
     margin: int = pydantic.Field(7, exclude=True)
 
@@ -141,6 +147,11 @@ EDGES = {
         "desk.greet()",
         "the status or the headers of its response",
         [("no-store", "public"), ("north", "south"), ("httponly=True", "httponly=False")],
+    ),
+    "join": (
+        "from fastapi.testclient import TestClient; TestClient(desk.app).post('/join')",
+        "what it leaves in its argument response",
+        [("203", "204"), ("gold", "iron"), ("strict", "lax")],
     ),
     "quote": ("desk.quote()", "the class Quote of its outcome", [("12.50", "125.00"), (", exclude=True", "")]),
     "turn": (

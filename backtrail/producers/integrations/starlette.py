@@ -30,7 +30,10 @@ def _make_response(name: str, _: Any, fields: Fields) -> Any:
     """The body is bytes already, so the class must not render it again."""
     responses = importlib.import_module("starlette.responses")
     response = object.__new__(getattr(responses, name))
-    vars(response).update(vars(responses.Response(fields["content"], fields["status_code"], fields["headers"])))
+    vars(response).update(vars(responses.Response(fields["content"], fields["status_code"] or 200, fields["headers"])))
+    if fields["status_code"] is None:  # as in the one that FastAPI hands to a route, for it to fill in
+        response.status_code = None
+        del response.headers["content-length"]
     return response
 
 

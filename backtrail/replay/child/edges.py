@@ -89,6 +89,8 @@ class Edges:
         return awaited() if inspect.isawaitable(result) else result
 
     def _state_of(self, value: Any) -> tuple[int, str]:
+        if _is_a_response(value):  # whose encoding leaves out its cookies
+            return 0, short_hash(f"{digest_of(self._encoded(value))} {sorted(_headers_of(value))}")
         return len(value) if type(value) in (list, dict, set) else 0, digest_of(self._encoded(value))
 
     def at_the_end(self, outcome: Any) -> dict[str, Edge]:
