@@ -137,12 +137,14 @@ class _Recorded(io.RawIOBase):
             self.msg[name] = value
 
     def isclosed(self) -> bool:
-        return self._ended
+        return self._ended or self.closed
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int | None = -1, /) -> bytes:
+        if self.closed:
+            return b""
         if size is None or size < 0:
             return b"".join(iter(lambda: self.read(MAX_PAYLOAD_BYTES), b""))
         self._left = self._left or memoryview(next(self._chunks, b""))
