@@ -8,7 +8,7 @@ fields as its arguments, and the others have theirs as their result:
 | `send`, `receive` | `stream`; `frame`, which is empty for plain bytes; `data`; `head`, for HTTP; `ahead`; `age_us` |
 | `end`, `broken` | `stream`, which had no more to read, or could not be written |
 | `signal` | `number` |
-| `exit` | `status`, as `waitpid` gives it; `polls`, which counts how often the program was found still running |
+| `exit` | `status`, as `waitpid` gives it; `polls`, which counts how often the program was found still running; `waited`, unless a poll found it ended |
 
 Plain bytes are stored in whole lines, so that redaction sees each secret whole. `ahead` counts the bytes of the next
 line that had already passed. Lines of JSON are a list, so that redaction can rewrite each by itself. Bytes

@@ -141,5 +141,5 @@ class Transcript:
         self._said.discard((channels.SIGNAL, ""))
         self._say_once(channels.SIGNAL, "", number=int(number))
 
-    def exited(self, status: int) -> None:
-        self._say_once(channels.EXIT, "", status=status, polls=self.polls)
+    def exited(self, status: int, *, was_polled: bool) -> None:
+        self._say_once(channels.EXIT, "", status=status, polls=self.polls, waited=not was_polled)

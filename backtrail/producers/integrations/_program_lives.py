@@ -30,10 +30,10 @@ def _played(pid: Any) -> PlayedChannel | None:
     return None if channel is None or isinstance(channel, Transcript) else cast(PlayedChannel, channel)
 
 
-def _exited(pid: int, status: int) -> None:
+def _exited(pid: int, status: int, *, was_polled: bool = False) -> None:
     if isinstance(channel := _running.get(pid), Transcript) and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
         _running.pop(pid, None)
-        channel.exited(status)
+        channel.exited(status, was_polled=was_polled)
 
 
 def _waiting(real: Function) -> Function:
@@ -123,12 +123,14 @@ def patch_polling(popen: Any) -> None:
                 return poll(self, *args, **kwargs)
             if played := _played(self.pid):
                 if (status := played.exit_status(waits=False, polls=True)) is not None:
+                    if not (args or kwargs):  # else `subprocess` is tidying up
+                        played.note_found_ended()
                     _reaped[self.pid] = True
                     self._handle_exitstatus(status)
                 return self.returncode
             channel, code = _running.get(self.pid), poll(self, *args, **kwargs)
             if code is not None:
-                _exited(self.pid, code << 8 if 0 <= code < 256 else -code % signal.NSIG)
+                _exited(self.pid, code << 8 if 0 <= code < 256 else -code % signal.NSIG, was_polled=True)
             elif isinstance(channel, Transcript):
                 channel.polls += 1
             return code

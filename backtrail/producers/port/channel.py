@@ -45,4 +45,7 @@ class PlayedChannel(Channel, Protocol):
     def exit_status(self, *, waits: bool, polls: bool = False) -> int | None:
         """As `waitpid` gives it. None if it is not yet the program's turn to end."""
 
+    def note_found_ended(self) -> None:
+        """A poll has been told that the program has ended. In a replay it ends at once, which says little."""
+
     def close_at_exit(self, descriptor: int) -> None: ...

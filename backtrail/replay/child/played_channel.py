@@ -187,12 +187,17 @@ class PlayedChannel:
         due = next((item for item in self._signals if not item.is_done and item.fields["number"] == number), None)
         if due:
             due.is_done = True
-        elif self._status is None:
+        else:
             what = f"{self.opening.title} was sent a signal that the original did not send"
             self._replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
-            if self._exit is None:
+            if self._exit is None and self._status is None:
                 self._exited(number)
         self._wake(self)
+
+    def note_found_ended(self) -> None:
+        if self._exit and self._exit.fields.get("waited"):
+            what = f"it polls or stops {self.opening.title}, which may still be running, where the original waited"
+            self._replay.note_reason(Why.EFFECT_NOT_COMPARED, what)
 
     def about_to_wait(self, stream: str) -> None:
         """Another thread may well wait for ever, as it did in the original."""
