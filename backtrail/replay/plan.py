@@ -286,6 +286,7 @@ class Observed(_Model):
     candidate_document: str = ""  # derived as today's recorder would, so that a gate names what will be deployed
     changed_files: list[str] = []  # files of the release that the run read, and that are no longer as they were
     absorbed_writes: list[str] = []
+    folders_made: list[str] = []  # or asked for, where they were there already
     real_writes: list[str] = []
     start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
     state_left: list[str] = []  # the modules' variables that the run changed

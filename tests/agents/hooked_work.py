@@ -244,6 +244,7 @@ def sqlite():
         for (n,) in database.execute("SELECT n FROM t WHERE n < 4"):
             seen.append(database.execute("DELETE FROM t WHERE n = ?", [n + 2]).rowcount)
         database.commit()
+        seen += [database.total_changes, database.in_transaction]
         cursor.close()
         database.backup(copy)
         with database.blobopen("pictures", "data", 1) as blob:

@@ -4,7 +4,7 @@ It compares side effects and outcomes, and not requests: code may read other thi
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Final, NamedTuple, get_args
@@ -12,7 +12,8 @@ from typing import Any, Final, NamedTuple, get_args
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.description import description_of
 from backtrail.forensics.gating.leftovers import doubts_from_leftovers, leftovers_of
-from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe, with_tools_run
+from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe
+from backtrail.forensics.gating.real_results import RealResults, tools_kept_in_part
 from backtrail.forensics.gating.study import Study
 from backtrail.forensics.gating.timing import TimedEdits, doubts_from_timing
 from backtrail.producers.log.documents import write_document
@@ -227,27 +228,13 @@ def stored_releases(deployment: Deployment, documents: Collection[tuple[str, str
         )
 
 
-def _doubts_from_changed_results(
-    deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, terms: Terms, jobs: int
-) -> dict[StreamKey, str]:
-    """Only the tool's real result shares what the original's did. So the run must be the same with that too."""
-    rerun = with_tools_run(deployment, tools, plan, jobs) if tools else ()
-    cleared = {each.verified.graph.key for each in rerun if compare(each, terms).verdict == "same"}
-    return {
-        key: f"it now changes the result of {names[0]} in place, which may be shared, and the run is not the same "
-        f"when that tool is run; pass --rerun {' --rerun '.join(names)} to see it, or --trust-tools"
-        for key, names in tools.items()
-        if key not in cleared
-    }
-
-
 def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, terms: Terms, *, jobs: int) -> Gate:
     with deployment.warehouse() as warehouse:
         plan = plan.model_copy(
             update={"known_effects": tools_with_side_effects(warehouse, {key.tenant for key in keys})}
         )
     comparisons: dict[StreamKey, Comparison] = {}
-    documents, changed_tools, to_probe = set[tuple[str, str]](), set[str](), {}
+    documents, changed_tools, to_probe, kept_in_part = set[tuple[str, str]](), set[str](), {}, {}
     left, timed_edits, retimed = [], TimedEdits(deployment), {}
     for result in replay_each(deployment, keys, lambda _: plan, jobs=jobs):
         if isinstance(result, Unreplayed):
@@ -258,6 +245,8 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         if comparisons[key].verdict == "same" and not terms.trusts_tools:
             if tools := tools_to_probe(result, plan):
                 to_probe[key] = tools
+            if tools := tools_kept_in_part(result, plan):
+                kept_in_part[key] = tools
             if leftovers := leftovers_of(result):
                 left.append((key, leftovers))
         if comparisons[key].verdict == "same" and not terms.trusts_timing and (edits := timed_edits.bearing_on(result)):
@@ -266,7 +255,9 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
     doubts = doubts_from_timing(deployment, retimed, plan, jobs=jobs)
     from_leftovers = doubts_from_leftovers(deployment, left, plan)
-    doubts |= _doubts_from_changed_results(deployment, from_leftovers.changed_results, plan, terms, jobs)
+    real_results = RealResults(deployment, plan, lambda each: compare(each, terms).verdict == "same", jobs)
+    doubts |= real_results.doubts_from_what_was_not_kept(kept_in_part)
+    doubts |= real_results.doubts_from_changes_in_place(from_leftovers.changed_results)
     doubts |= from_leftovers.reasons | doubts_from_probes(deployment, to_probe, plan, jobs=jobs)
     for key, why in doubts.items():
         comparisons[key] = Comparison(key.run_id, "unknown", why, tenant=key.tenant)

@@ -5,11 +5,13 @@ No recording holds these, so the run is replayed once more, on its own source. L
 verdict away.
 """
 
+import os
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.forensics.gating.own_source import on_its_own_source
@@ -20,6 +22,8 @@ from backtrail.replay.host.cohorts import Replayed
 from backtrail.replay.plan import Edge, Observed, Plan
 from backtrail.schemas.keys import StreamKey
 
+_NUMBERED_NAME: Final = re.compile(r"(?<![^/])[^/\d]*+\d[^/]*+")  # such as a folder for each day, or for each order
+
 
 class Leftovers(NamedTuple):
     release: str
@@ -27,10 +31,13 @@ class Leftovers(NamedTuple):
     state_left: tuple[str, ...]
     edges: Mapping[str, Edge]
     changed_results: Mapping[str, str]
+    folders_relied_on: frozenset[str]  # that it writes into, and does not make
 
     @property
     def shape(self) -> Hashable:
-        return (*self[:3], *((what, edge.shape) for what, edge in self.edges.items()), *sorted(self.changed_results))
+        edges = tuple((what, edge.shape) for what, edge in self.edges.items())
+        folders = frozenset(_NUMBERED_NAME.sub("", folder) for folder in self.folders_relied_on)
+        return (*self[:3], edges, frozenset(self.changed_results), folders)
 
 
 class Doubts(NamedTuple):
@@ -42,11 +49,16 @@ def leftovers_of(replayed: Replayed) -> Leftovers | None:
     """None if there are none, if the code is the recorded one, or if stored code could not be run safely."""
     report, observed = replayed.experiment.report, replayed.experiment.observed
     is_safe = {NETWORK, WRITES} <= set(observed.sandbox)
-    has_any = observed.start_up_writes or observed.state_left or observed.edges or observed.changed_results
+    # A move into a folder that is not there makes a file of its name, so a written path counts beside its folder.
+    places = {place for path in observed.absorbed_writes for place in (path, os.path.dirname(path))}
+    folders = frozenset(filter(None, places)).difference(observed.folders_made)
+    has_any = observed.start_up_writes or observed.state_left or observed.edges or observed.changed_results or folders
     if not (report.release_changes and is_safe and has_any):
         return None
     writes = tuple(map(without_times, observed.start_up_writes))
-    return Leftovers(report.release, writes, tuple(observed.state_left), observed.edges, observed.changed_results)
+    return Leftovers(
+        report.release, writes, tuple(observed.state_left), observed.edges, observed.changed_results, folders
+    )
 
 
 def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
@@ -56,6 +68,8 @@ def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
     for name in now.state_left if then.ending else ():
         if name not in then.state_left:
             yield f"it now leaves {name} changed, which the next run in the same process would see"
+    for folder in sorted(now.folders_relied_on.intersection(then.folders_made)):
+        yield f"it no longer makes the folder {folder}, which it writes into"
     for what, edge in now.edges.items() if then.ending else ():
         if then.edges.get(what, edge).digest != edge.digest:
             yield f"{what} is not as in the recorded release"

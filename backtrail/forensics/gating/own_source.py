@@ -5,12 +5,20 @@ from contextlib import suppress
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError
 from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
+from backtrail.replay.host.cohorts import Replayed
 from backtrail.replay.host.runner import replay_stored
 from backtrail.replay.plan import Observed, Plan
 from backtrail.schemas.keys import StreamKey
 
 
 def on_its_own_source(deployment: Deployment, code: ReleasedCode, key: StreamKey, plan: Plan) -> Observed | None:
+    replayed = replayed_on_its_own_source(deployment, code, key, plan)
+    return replayed.experiment.observed if replayed else None
+
+
+def replayed_on_its_own_source(
+    deployment: Deployment, code: ReleasedCode, key: StreamKey, plan: Plan
+) -> Replayed | None:
     """Of the plan, only the code and the tools to run again are taken. None if that source cannot be run."""
     verified = deployment.reader.verify(key)
     recorded = verified.graph.task.body.function if verified.graph.task else ""
@@ -24,5 +32,5 @@ def on_its_own_source(deployment: Deployment, code: ReleasedCode, key: StreamKey
                 rerun=plan.rerun,
                 quiet=True,
             )
-            return replay_stored(deployment, verified, own, keeps=False).observed
+            return Replayed(verified, replay_stored(deployment, verified, own, keeps=False))
     return None

@@ -43,14 +43,19 @@ def _results_count(replayed: Replayed) -> bool:
     return (task is not None and task.body.entry == "command") or any(each.startswith("packages/") for each in changes)
 
 
-def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
-    """Empty if the code and the files that it read are the recorded ones, or if the kernel would not hold a tool back."""
+def can_be_probed(replayed: Replayed) -> bool:
+    """False if the code and the files that it read are the recorded ones, or if the kernel would not hold a tool back."""
     graph, experiment = replayed.verified.graph, replayed.experiment
     may_differ = experiment.report.release_changes or any(r.why is Why.READ_TODAYS for r in experiment.report.reasons)
     # Node.js is itself a program. The package stops any that it would start, and the kernel's other bars pass on to them.
     is_of_node = graph.task is not None and NODE in graph.task.body.captured
-    if not (may_differ and {NETWORK, WRITES, *[PROGRAMS] * (not is_of_node)} <= set(experiment.observed.sandbox)):
+    return bool(may_differ) and {NETWORK, WRITES, *[PROGRAMS] * (not is_of_node)} <= set(experiment.observed.sandbox)
+
+
+def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
+    if not can_be_probed(replayed):
         return []
+    graph = replayed.verified.graph
     inside = calls_inside(graph)
 
     def calls_within(step: Step) -> list[Step]:

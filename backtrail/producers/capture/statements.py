@@ -13,8 +13,8 @@ from urllib.parse import unquote, urlsplit
 from backtrail.producers.port.boundary import outermost_scope, through, through_async
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import is_called_from, is_importing, origin
-from backtrail.producers.port.scope import current, current_replay, entered, process
-from backtrail.producers.port.transactions import AFTER_A_FAILURE, UNDONE, Transaction
+from backtrail.producers.port.scope import current, current_lane, current_replay, entered, process
+from backtrail.producers.port.transactions import AFTER_A_FAILURE, BESIDE_ANOTHER, UNDONE, Transaction
 from backtrail.producers.redaction.rules import SECRET_FIELDS
 from backtrail.schemas.bodies import OBSERVED
 
@@ -179,7 +179,11 @@ class Statement:
             ended = transactions.pop(key, Transaction())
             return {UNDONE: ended.writes} if verb in _UNDOING else {}
         if verb not in ("savepoint", "release", *_UNDOING):
-            return {AFTER_A_FAILURE: True} if key in transactions and transactions[key].has_failed else {}
+            found = {
+                AFTER_A_FAILURE: key in transactions and transactions[key].has_failed,
+                BESIDE_ANOTHER: self._is_beside_another_transaction(),
+            }
+            return {name: True for name, holds in found.items() if holds}
         name = words_of(self._sql).rstrip("; ").rpartition(" ")[2].strip('"')
         if verb == "savepoint":
             self._transaction.set_savepoint(name)
@@ -188,6 +192,14 @@ class Statement:
         else:
             return {UNDONE: self._transaction.roll_back_to(name)}
         return {}
+
+    def _is_beside_another_transaction(self) -> bool:
+        """Only one of its own thread or task counts, since the others come and go by chance."""
+        return any(
+            each.writes and each.lane == current_lane(self._scope).name
+            for (connection, parent), each in list(self._scope.gateway.memo.transactions.items())
+            if connection != self._connection and parent == self._scope.parent
+        )
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -201,6 +213,7 @@ class Statement:
     def _ran(self, result: Any) -> Any:
         if self._is_left_open(result):
             self._transaction.writes += 1
+            self._transaction.lane = current_lane(self._scope).name
         return result
 
     def _is_left_open(self, recorded: Mapping[str, Any]) -> bool:
@@ -265,6 +278,13 @@ def statement(
             its_own = described.circumstances
             described.call = call._replace(circumstances=lambda: {**circumstances(writes), **its_own})
     return described if described and described.is_recorded else None
+
+
+def forget_transaction(connection: object) -> None:
+    """The connection has been closed, or it is new and may have the id of one that is gone."""
+    if (scope := current()) and not process.replays_an_older_run:
+        scope.gateway.memo.open_transactions.discard(id(connection))
+        scope.gateway.memo.transactions.pop((id(connection), scope.parent), None)
 
 
 def connecting(system: str) -> tuple[Scope, ToolCall] | None:

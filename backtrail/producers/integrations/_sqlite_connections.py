@@ -1,14 +1,22 @@
-"""Remembers which database each of SQLite's connections is to, which the connection itself does not say."""
+"""What is known of each of SQLite's connections: which database it is to, and what it says of its own writes."""
 
 import os
+import sys
 import tempfile
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any, Final
 
 from backtrail.producers.capture.circumstances import DATABASE, DATABASES_FOLDER
 from backtrail.producers.capture.file_askers import is_temporary
-from backtrail.producers.capture.statements import is_in_memory, path_of_database
+from backtrail.producers.capture.statements import forget_transaction, is_in_memory, path_of_database
+from backtrail.producers.hooking.guard import Hook
+from backtrail.producers.hooking.patching import Function, replace
+from backtrail.producers.port.boundary import outermost_scope
+from backtrail.producers.port.origins import is_users_frame
+from backtrail.producers.port.scope import current, current_replay, process
+from backtrail.producers.port.transactions import COUNT_OF_CHANGES
 
 _MAX_CONNECTIONS: Final = 10_000
 
@@ -39,6 +47,7 @@ def note_connection(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "sqlite3.connect":
         _opening.place = _place_of(vars(_opening).pop("original", None) or os.fsdecode(arguments[0]))
         return
+    forget_transaction(arguments[0])
     _databases.pop(id(arguments[0]), None)
     _databases[id(arguments[0])] = vars(_opening).pop("place", {})
     if len(_databases) > _MAX_CONNECTIONS:
@@ -49,3 +58,39 @@ def circumstances_of_a_statement(connection: Any, writes: bool) -> dict[str, Any
     place = {DATABASE: None, **_databases.get(id(connection), {})}
     commits_by_itself = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
     return {**place, "autocommit": commits_by_itself} if writes else place
+
+
+def _count_of_changes(real: Function, args: tuple[Any, ...], _: object) -> Any:
+    scope = outermost_scope()
+    return scope.gateway.ambient(scope, COUNT_OF_CHANGES, partial(real, *args)) if scope else real(*args)
+
+
+def _is_in_a_transaction(real: Function, args: tuple[Any, ...], _: object) -> Any:
+    scope = current()
+    return real(*args) or (scope is not None and id(args[0]) in scope.gateway.memo.open_transactions)
+
+
+def _answer_the_user(connection: type, name: str, body: Function) -> None:
+    real, hook = getattr(connection, name).__get__, Hook(f"sqlite3.Connection.{name}", body)
+
+    def read(self: Any) -> Any:
+        return hook.run(real, (self,), {}) if is_users_frame(sys._getframe(1)) else real(self)
+
+    setattr(connection, name, property(read))
+
+
+def _closing(close: Function) -> Function:
+    def captured(connection: Any, /) -> None:
+        close(connection)
+        forget_transaction(connection)
+
+    return captured
+
+
+def patch_connection(connection: type) -> None:
+    """A replay's writes never reach its connection, which would therefore say that it has made none."""
+    replace(connection, "close")(_closing)
+    if not process.replays_an_older_run:
+        _answer_the_user(connection, "total_changes", _count_of_changes)
+        if current_replay():
+            _answer_the_user(connection, "in_transaction", _is_in_a_transaction)

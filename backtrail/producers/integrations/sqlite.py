@@ -8,11 +8,11 @@ import os
 from typing import Any, Final
 from urllib.parse import quote
 
-from backtrail.producers.capture.statements import is_in_memory, path_of_database
+from backtrail.producers.capture.statements import forget_transaction, is_in_memory, path_of_database
 from backtrail.producers.capture.uncaptured import audit_listeners, report_use
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.integrations._sqlite_connections import note_connection, standing_for
+from backtrail.producers.integrations._sqlite_connections import note_connection, patch_connection, standing_for
 from backtrail.producers.integrations._sqlite_cursors import CursorHooks, selecting
 from backtrail.producers.port.origins import carried_origin, origin
 from backtrail.producers.port.scope import (
@@ -36,15 +36,20 @@ def _connecting(connect: Function) -> Function:
         with entered(None):
             if os.path.isfile(path) and os.path.getsize(path) > _MAX_COPIED_BYTES:
                 replay.account_for(path)  # no recorded statement reaches it
-                return connect(f"file:{quote(path)}?immutable=1", *args, **{**options, "uri": True})
-            replay.scratch_copy(f"{path}-wal")
-            return connect(replay.scratch_copy(path), *args, **options)
+                copy, options = f"file:{quote(path)}?immutable=1", {**options, "uri": True}
+            else:
+                replay.scratch_copy(f"{path}-wal")
+                copy = replay.scratch_copy(path)
+            connection = connect(copy, *args, **options)
+        forget_transaction(connection)
+        return connection
 
     return to_a_copy
 
 
 def _patch(module: Any) -> None:
     CursorHooks(module).install()
+    patch_connection(module.Connection)
     audit_listeners.update(dict.fromkeys(("sqlite3.connect", "sqlite3.connect/handle"), note_connection))
     for name in ("backup", "blobopen", "serialize"):  # these reach the database with no statement
         report_use(module.Connection, name, f"SQLite's {name}", stops_a_replay=False)

@@ -8,12 +8,15 @@ from typing import Final
 
 UNDONE: Final = "number of writes that it undoes"
 AFTER_A_FAILURE: Final = "failure before it, which only a rollback clears"
+BESIDE_ANOTHER: Final = "open transaction on another connection, whose writes it cannot see and may wait for"
+COUNT_OF_CHANGES: Final = "sqlite3.total_changes"
 _MAX_SAVEPOINTS: Final = 1000
 
 
 @dataclass
 class Transaction:
     writes: int = 0
+    lane: str = ""  # the thread or task that made the last of them
     has_failed: bool = False  # PostgreSQL then refuses every statement but a rollback
     savepoints: list[tuple[str, int]] = field(default_factory=list)  # each name, and the writes before it
 

@@ -29,6 +29,7 @@ from backtrail.producers.port.gateway import (
 )
 from backtrail.producers.port.origins import call_site
 from backtrail.producers.port.scope import adopt_lane, current, current_lane, process
+from backtrail.producers.port.transactions import COUNT_OF_CHANGES
 from backtrail.producers.recording.http_calls import SAFE_METHODS
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.tool_finding.found_tools import note_asked_calls, offer_tools
@@ -253,11 +254,16 @@ class ReplayGateway(ReplayState):
     def file_changed(self, scope: Scope, change: FileChange) -> None:
         if self.has_begun and not self.has_stopped:
             self.file_changes.note(scope, change)
+            if not scope.parent:
+                with self._mutex:
+                    self.unseen_effects.note_file_change(current_lane(scope).name, change)
 
     def _incidental_answer(self, request: Request) -> tuple[Served | None, bool]:
         """The answer, and whether the recorded call was made with the same values."""
         with self._mutex:
             step, is_exact = self.incidental.take(request, current_lane(current() or Scope(self)).name)
+            if step and self.has_begun:
+                self.unseen_effects.note_place_among_file_changes(step)
         if step and not is_exact and request.role == "database":
             what = f"a library ran its own statements on {request.name} with other values, which were not compared"
             self.note_reason(Why.NOT_COMPARED, what)
@@ -328,6 +334,8 @@ class ReplayGateway(ReplayState):
             if step is None and (near := next(self.index.alike(request), None)):
                 step = self.index.waiting.pop(near.number)
             self.made.append(("file" if request.role == "file" else request.kind, request.name))
+            if step:
+                self.unseen_effects.note_place_among_file_changes(step)
             if step and (step.role != "file" or step.effect):
                 lane.last_call = str(step.number)
                 self.schedule.begin(step.number, lane.name)
@@ -387,6 +395,8 @@ class ReplayGateway(ReplayState):
             return read()
         if event := self._next_read(name, [current_lane(scope).name, None]):
             return cast(T, self.restore(event, "result"))
+        if name == COUNT_OF_CHANGES:  # no fresh value stands in for it, since no write was really made
+            self.cannot_compare(f"what follows from {name}, which the original did not read here,")
         self.substituted(f"{name} was read more often than in the original, and gave fresh values")
         return read()
 

@@ -68,6 +68,7 @@ class Overlay:
         self._origins: dict[str, str] = {}  # by the path of each such copy, the real file that it was made from
         self._has_entered_a_copy = False  # then the kernel would take a relative path from there
         self.written: dict[str, None] = {}
+        self.folders_made: dict[str, None] = {}
         self.opened_early = FilesOpenedEarly()
         self.move_to(root, passed_through)
 
@@ -142,6 +143,11 @@ class Overlay:
                 self._origins[path] = path
         with suppress(FileNotFoundError):  # it is a link to nothing
             _chmod(self._root + path, stat.S_IMODE(_stat(path).st_mode) | stat.S_IWUSR)
+
+    def _to_make_folder(self, path: Any) -> Any:
+        if absolute := self._absolute(path):
+            self.folders_made[absolute] = None
+        return self.to_write(path)
 
     def _to_remove_folder(self, path: Any) -> Any:
         """A folder's copy may be empty although the folder is not."""
@@ -227,7 +233,7 @@ class Overlay:
         for name in filter(partial(hasattr, os), ("listxattr", "getxattr")):  # which `shutil.copy2` calls, on Linux
             replace_builtin(os, name, partial(self._mapping, [self.to_read]))
         replace_builtin(os, "readlink", self._reading_a_link)
-        replace_builtin(os, "mkdir", partial(self._mapping, [self.to_write]))
+        replace_builtin(os, "mkdir", partial(self._mapping, [self._to_make_folder]))
         for name in ("chmod", "utime"):
             replace_builtin(os, name, partial(self._mapping, [self._to_describe_anew]))
         replace_builtin(os, "truncate", self._truncating)

@@ -395,6 +395,7 @@ class Session:
                     self._compare_with_the_recording()
         if gateway.overlay:
             observed.absorbed_writes = list(islice(map(portable, list(gateway.overlay.written)), _MAX_LISTED_WRITES))
+            observed.folders_made = list(islice(map(portable, list(gateway.overlay.folders_made)), _MAX_LISTED_WRITES))
         observed.users_files, observed.functions_entered = users_files(), sorted(functions_entered.copy())
         observed.openings = gateway.witness.so_far()
         observed.finished = True

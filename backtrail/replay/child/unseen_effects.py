@@ -34,11 +34,13 @@ from backtrail.producers.capture.own_variables import VARIABLE, hash_of_variable
 from backtrail.producers.capture.scripts import recorded_scripts
 from backtrail.producers.capture.statements import is_a_rollback, verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
-from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
+from backtrail.producers.port.gateway import FileChange, Gateway, HttpRequest, ToolCall
+from backtrail.producers.port.transactions import BESIDE_ANOTHER
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.helpers import Reach, reach_of
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.effects import is_a_librarys_write
+from backtrail.replay.matching.moved_file_reads import MovedFileReads
 from backtrail.replay.matching.moved_reads import MovedReads
 from backtrail.replay.matching.requests import Request, normalised, recorded_request
 from backtrail.replay.plan import Why
@@ -77,6 +79,7 @@ class UnseenEffects:
         self.helpers: dict[str, str] = {}  # today's hash for each tool that was called
         self._set_up_otherwise: set[str] = set()  # those of them that a module or a file now configures otherwise
         self._moved_reads = MovedReads()
+        self._moved_file_reads = MovedFileReads(replay.graph, replay.steps)
         self._reaches: dict[str, Reach] = {}  # by the name of the tool
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
 
@@ -108,6 +111,8 @@ class UnseenEffects:
             if reach := reach_of(call.function, call.validator):
                 self._reaches[self._replay.redactor.label(call.name)] = reach
         then = self._recorded(step.start) if step else now
+        if step and step.part is not None:  # a read that shares its step has no circumstances of its own
+            now.pop(BESIDE_ANOTHER, None)
         if HELPERS in then and (self._is_set_up_otherwise(then, now) or self._rests_on_other_files(then, now)):
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
         for name in sorted((now.keys() | then.keys()) - {HELPERS, NAMED_FILES, SET_UP, WITHIN_REACH}):
@@ -151,6 +156,19 @@ class UnseenEffects:
         if crossed := self._moved_reads.crossed_by(step):
             read, effect = (each.title for each in crossed)
             self._doubt(f"{read} and {effect} have changed places, so the recorded answer may not hold")
+
+    @property
+    def _follows_files(self) -> bool:
+        return self._were_recorded and not self._is_the_same_release
+
+    def note_place_among_file_changes(self, step: Step) -> None:
+        """`step` has just been asked for, whether or not it is then run."""
+        if self._follows_files and (path := self._moved_file_reads.moved_by(step)):
+            self._doubt(f"it now looks at {path} on the other side of a change, so the recorded answer may not hold")
+
+    def note_file_change(self, lane: str, change: FileChange) -> None:
+        if self._follows_files:
+            self._moved_file_reads.note_change(lane, members(parse(self._replay.encoded(change.arguments))))
 
     def _is_set_up_otherwise(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
         """Only the files that this replay has loaded can be compared."""

@@ -1,0 +1,130 @@
+"""The same calls with the same arguments can get other answers in earnest. The gate must not call such a run the same."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.replaying import assert_replays_in_full, record_app, write_app
+from tests.support import cli, http_server
+
+START = """
+    import os, pathlib, sqlite3, subprocess, requests
+    URL, LEDGER = os.environ["URL"], pathlib.Path("data/ledger.csv")
+    def connect(): return sqlite3.connect("data/rent.db")
+    @backtrail.tool(effect=True)
+    def add_fee():
+        with LEDGER.open("a") as file: file.write("fee")
+    @backtrail.tool
+    def ledger(): return LEDGER.read_text()
+    @backtrail.tool
+    def fetch(): return requests.get(URL + "/old")
+    @backtrail.tool
+    def charge():
+        try: requests.get(URL + "/missing").raise_for_status()
+        except requests.HTTPError as error: raise LookupError("no account") from error
+    @backtrail.agent
+    def main():
+        """
+# For each, the agent's body, and edits with what the gate says of them. An empty text stands for a pass.
+CASES = {
+    "a file that a tool writes": (
+        "add_fee(); text = LEDGER.read_text(); return text",
+        [("add_fee(); text = LEDGER.read_text()", "text = LEDGER.read_text(); add_fee()", "data/ledger.csv")],
+    ),
+    "a file that nothing writes": (
+        "add_fee(); text = open('data/note').read(); return text",
+        [("add_fee(); text = open('data/note').read()", "text = open('data/note').read(); add_fee()", "")],
+    ),
+    "a file that a program writes": (
+        "run = lambda: subprocess.run(['touch', 'data/done']); run(); found = os.path.exists('data/done'); return found",
+        [("run(); found = os.path.exists('data/done')", "found = os.path.exists('data/done'); run()", "data/done")],
+    ),
+    "a listing": (
+        "write = lambda: pathlib.Path('data/new').write_text('x'); write(); names = os.listdir('data'); return len(names)",
+        [("write(); names = os.listdir('data')", "names = os.listdir('data'); write()", "looks at data ")],
+    ),
+    "a file that is open": (
+        "new = not os.path.exists('data/fees'); file = open('data/fees', 'a'); file.write(str(new)); file.close()",
+        [("str(new)", "str(not os.path.exists('data/fees'))", "data/fees")],
+    ),
+    "a file that is not yet flushed": (
+        "file = LEDGER.open('a'); file.write('fee'); file.close(); text = ledger(); return text",
+        [("file.close(); text = ledger()", "text = ledger(); file.close()", "data/ledger.csv")],
+    ),
+    "a folder": (
+        "os.makedirs('data/out', exist_ok=True); os.makedirs('data/spare', exist_ok=True); open('data/out/a', 'w').close()",
+        [
+            ("os.makedirs('data/out', exist_ok=True); ", "", "no longer makes the folder data/out"),
+            ("os.makedirs('data/spare', exist_ok=True); ", "", ""),
+            ("os.makedirs('data/out', exist_ok=True)", "pathlib.Path('data/out').mkdir(exist_ok=True)", ""),
+        ],
+    ),
+    "a transaction": (
+        "db = connect(); db.execute('INSERT INTO t VALUES (1)'); rows = db.execute('SELECT n FROM t').fetchall(); "
+        "db.commit(); return rows + db.execute('SELECT 2').fetchall()",
+        [
+            ("rows = db.", "rows = connect().", "open transaction on another connection"),
+            ("rows + db.", "rows + connect().", ""),
+            ("db.commit()", "db.close(); del db; db = connect(); db.commit()", "COMMIT"),
+            ("db.commit()", "db.in_transaction or db.commit()", "COMMIT"),
+            ("db.commit()", "db.in_transaction and db.commit()", ""),
+            ("db.commit()", "db.commit(); db.total_changes and add_fee()", "total_changes"),
+        ],
+    ),
+    "a count of changes": (
+        "db = connect(); db.execute('INSERT INTO t VALUES (1)'); db.commit(); return db.total_changes",
+        [],
+    ),
+    "a program": (
+        "job = subprocess.Popen(['sleep', '0.2']); requests.get(URL); job.wait()",
+        [
+            ("job.wait()", "job.terminate(); job.wait()", "sleep"),
+            ("job.wait()", "os.kill(job.pid, 9); job.wait()", "sleep"),
+            ("job.wait()", "job.poll() is None and add_fee(); job.wait()", "sleep"),
+            ("job.wait()", "job.wait(); job.terminate()", ""),
+        ],
+    ),
+    "a streamed response": (
+        "response = requests.get(URL, stream=True); text = response.text; response.close(); return text",
+        [("text = response.text; response.close()", "response.close(); text = response.text", '"changed": 1')],
+    ),
+    "a tool's response": (
+        "response = fetch(); return response.status_code",
+        [
+            ("return response", "return 301 if response.history else response", "fetch"),
+            ("return response", "return 429 if response.headers.get('X-Left') else response", "fetch"),
+        ],
+    ),
+    "a tool's exception": (
+        "try: charge()\n        except LookupError as error: return 'escalated'",
+        [("'escalated'", "'later' if error.__cause__ else 'escalated'", "charge")],
+    ),
+}
+
+
+def respond(handler, _):
+    if handler.path == "/old":
+        handler.reply({}, 307, {"Location": "/new"})
+    else:
+        handler.reply({"rent": 1200}, 404 if handler.path == "/missing" else 200, {"X-Left": "0"})
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_replays_and_only_a_harmless_edit_passes(name, monkeypatch):
+    body, edits = CASES[name]
+    Path("data").mkdir()
+    for file in ("data/ledger.csv", "data/note"):
+        Path(file).write_text("rent")
+    with closing(sqlite3.connect("data/rent.db")) as database:
+        database.execute("CREATE TABLE t (n)")
+    with http_server(respond) as (url, _):
+        monkeypatch.setenv("URL", url)
+        outcome = record_app(START + body)
+    assert_replays_in_full(outcome)
+    for old, new, said in [("", "", ""), *edits]:
+        assert old in body
+        write_app(START.replace("import os", "import json, os") + body.replace(old, new))
+        done = cli("gate", "--where", "true", "--agent", "app:main", "--json")
+        assert (done.json["passed"], said in done.out) == (not said, True), (new, done.out)
