@@ -163,16 +163,18 @@ def _may_name_a_thing(header: str) -> bool:
     return is_secret_header(header) and not is_credential_name(header) and (last_word == "key" or names_something_else)
 
 
-def _trace_of(value: str) -> str | None:
+def _trace_of(header: str, value: str) -> str | None:
     """Eight bits notice nearly every change, and would tell little of a weak secret. What looks like a real one gets none."""
-    return None if RULES.is_worth_learning(value) or "[REDACTED:" in value else short_hash(value)[:2]
+    is_a_drawn_session = "session" in header and _DRAWN.search(value)  # which each process may draw for itself
+    is_beyond_telling = is_a_drawn_session or RULES.is_worth_learning(value) or "[REDACTED:" in value
+    return None if is_beyond_telling else short_hash(value)[:2]
 
 
 def of_a_request(run: Gateway, headers: Headers) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored. A credential only has to be there."""
     chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if _is_chosen(n)}
     chosen |= {f"header {name}": "(given)" for name, _ in headers if is_credential_header(name) and name != "cookie"}
-    return chosen | {f"header {name} (in part)": _trace_of(value) for name, value in headers if _may_name_a_thing(name)}
+    return chosen | {f"header {n} (in part)": _trace_of(n, v) for n, v in headers if _may_name_a_thing(n)}
 
 
 def _setting_of(option: str, value: Any) -> str:
