@@ -90,6 +90,45 @@ CASES = {
         "response = requests.get(URL, stream=True); text = response.text; response.close(); return text",
         [("text = response.text; response.close()", "response.close(); text = response.text", '"changed": 1')],
     ),
+    "a signed body": (
+        """requests.post(URL, data='{"a":1}', headers={'Content-Type': 'application/json', 'X-Signature': 'x'})""",
+        [('"a":1', '"a": 1', "other bytes")],
+    ),
+    "a body of lines": (
+        """requests.post(URL, data='{"a":1}' + chr(10), headers={'Content-Type': 'application/x-ndjson'})""",
+        [(" + chr(10)", "", "other bytes")],
+    ),
+    "a body of JSON": (
+        """requests.post(URL, data='{"a":1.000000000000000001,"b":2.50}', headers={'Content-Type': 'application/json'})""",
+        [
+            ('"a":', ' "a": ', ""),
+            ("2.50", "2.5", ""),
+            ("1.000000000000000001", "1.0", "other bytes"),
+            ("{'Content-Type'", "{'Content-Encoding': 'gzip', 'Content-Type'", "header content-encoding"),
+            ("{'Content-Type'", "{'Host': 'staging', 'Content-Type'", "header host"),
+        ],
+    ),
+    "a file that is flushed": (
+        "file = LEDGER.open('w'); file.write('fee'); file.flush(); text = ledger(); file.close(); return text",
+        [("file.flush(); ", "", "bytes written so far to data/ledger.csv")],
+    ),
+    "a file that is replaced": (
+        "file = LEDGER.open('w'); file.write('fee'); file.close()",
+        [
+            ("LEDGER.open('w')", "LEDGER.open('r+')", "way of opening"),
+            ("LEDGER.open('w')", "open(os.open(LEDGER, os.O_WRONLY), 'w')", "way of opening"),
+            ("LEDGER.open('w')", "open(LEDGER, 'wt')", ""),
+        ],
+    ),
+    "a connection's options": (
+        "db = sqlite3.connect('data/rent.db', detect_types=1); return db.execute('SELECT 2').fetchall()",
+        [
+            (", detect_types=1", "", "database options"),
+            ("; return", "; db.text_factory = bytes; return", "database options"),
+            ("'data/rent.db'", "'file:data/rent.db?mode=ro', uri=True", "database options"),
+            (", detect_types=1", ", timeout=9, detect_types=1", ""),
+        ],
+    ),
     "a tool's response": (
         "response = fetch(); return response.status_code",
         [

@@ -175,3 +175,24 @@ def test_what_a_function_exchanges_with_its_caller_outside_its_task_and_outcome_
     assert gated("import backtrail", "import json, backtrail")["passed"]
     for edit in edits:
         assert said in str(gated(*edit)["unknown_runs"]), edit
+
+
+def test_a_signature_that_its_callers_would_fill_otherwise_is_not_the_same():
+    source = (
+        "import backtrail\n@backtrail.agent\ndef handle(ticket, priority='low', due=1): return [ticket, priority, due]"
+    )
+    Path("desk.py").write_text(source)
+    python("-c", "import desk; desk.handle('T-1', 'urgent')", env={"PYTHONPATH": "."})
+
+    def gated(old, new):
+        Path("desk.py").write_text(source.replace(old, new))
+        return cli("gate", "--where", "true", "--agent", "desk:handle", "--json").json
+
+    assert gated("due=1", "due=1, unit=None")["passed"]
+    assert not gated("due=1", "due=2")["passed"]
+    for old, new, said in (
+        ("(ticket,", "(ticket, unit=None,", "the place of its parameter priority"),
+        ("(ticket,", "(ticket, *,", "the place of its parameter priority"),
+        ("def ", "async def ", "the way in which it is called"),
+    ):
+        assert said in str(gated(old, new)["unknown_runs"])

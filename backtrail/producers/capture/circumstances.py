@@ -7,18 +7,20 @@ can differ harmlessly from one machine to the next. But a gate does not call a r
 import os
 import re
 import stat
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, Final
+from urllib.parse import urlsplit
 
 from backtrail.producers.capture.file_askers import has_temporary_files, is_own_temporary
-from backtrail.producers.capture.file_rules import fingerprint_of
+from backtrail.producers.capture.file_rules import fingerprint_of, portable
 from backtrail.producers.capture.own_variables import variables_given
 from backtrail.producers.capture.tool_objects import code_handed_to
 from backtrail.producers.capture.tool_variables import plain_data_in, variables_read_by
-from backtrail.producers.port.gateway import Gateway, Headers, ToolCall
+from backtrail.producers.port.gateway import Gateway, HttpRequest, ToolCall
 from backtrail.producers.port.scope import entered
 from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.producers.redaction.secret_names import (
@@ -38,13 +40,14 @@ NAMED_FILES: Final = "named files"
 MCP_SERVER: Final = "command or variables of its MCP server"
 DATABASE: Final = "database"
 DATABASES_FOLDER: Final = "folder of its database"
+SO_FAR: Final = "number of bytes written so far to "
 _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
 _ABSOLUTE_PATH: Final = re.compile(r"/[^\s'\";|&<>]+")
 # Clients fill these in by themselves, and most of them anew for each request.
 _CLIENTS_HEADER: Final = re.compile(
-    r"^(?:accept-encoding|content-(?!type)|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
+    r"^(?:accept-encoding|content-length|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
     r"|user-agent|trace|request-?id|correlation|invocation|nonce|date$|time(?:stamp|out|$)|retry|checksum|sha256|md5"
     r"|client(?:$|-(?:info|name|version|os|language|ver$))|telemetry"
 )
@@ -83,6 +86,15 @@ def _temporary_files(run: Gateway, call: ToolCall) -> list[str]:
     new = [path for path in dict.fromkeys(named) if is_own_temporary(path) and path not in run.memo.named_files]
     run.memo.named_files.update(new)
     return list(map(_contents_of, new)) if call.effect else []
+
+
+def _written_so_far(run: Gateway) -> dict[str, int]:
+    """What a tool or a program would find in each file that this thread still has open. The rest is in a buffer."""
+    found: dict[str, int] = {}
+    for file in list(run.memo.open_files.values()):
+        with suppress(OSError, ValueError):  # it has just been closed
+            found |= {SO_FAR + portable(file.path): file.size()} if file.thread == threading.get_ident() else {}
+    return found
 
 
 def _folder(run: Gateway) -> str:
@@ -127,6 +139,8 @@ def circumstances_of(run: Gateway, call: ToolCall) -> dict[str, Any]:
             found["context"] = plain_data_in({n: v for n, v in call.context.items() if type(v) not in (dict, list)})
         if call.role in ("tool", "program") and (files := _temporary_files(run, call)):
             found["temporary files"] = files
+        if call.role in ("tool", "program"):
+            found |= _written_so_far(run)
         return found | _its_own(run, call)
 
 
@@ -170,9 +184,19 @@ def _trace_of(header: str, value: str) -> str | None:
     return None if is_beyond_telling else short_hash(value)[:2]
 
 
-def of_a_request(run: Gateway, headers: Headers) -> dict[str, Any]:
+def _is_the_host_of(url: str, host: str) -> bool:
+    """Whichever of the two gives a port."""
+    try:
+        return urlsplit(f"//{host}").hostname == urlsplit(url).hostname
+    except ValueError:
+        return False
+
+
+def of_a_request(run: Gateway, request: HttpRequest) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored. A credential only has to be there."""
+    headers = request.headers
     chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if _is_chosen(n)}
+    chosen |= {f"header {n}": short_hash(v) for n, v in headers if n == "host" and not _is_the_host_of(request.url, v)}
     chosen |= {f"header {name}": "(given)" for name, _ in headers if is_credential_header(name) and name != "cookie"}
     return chosen | {f"header {n} (in part)": _trace_of(n, v) for n, v in headers if _may_name_a_thing(n)}
 

@@ -27,6 +27,7 @@ from backtrail.schemas.bodies import IN_THE_RELEASE, OBSERVED
 # A walk over a large tree must not fill the spool.
 _MAX_CALLS: Final = 5000
 _MAX_CALLS_OF_AN_APPLICATION: Final = 100_000
+_OVER_ITS_CONTENTS: Final = {"way of opening the file": "over what it holds"}
 
 
 class Access(NamedTuple):
@@ -204,8 +205,11 @@ def _is_a_side_effect(access: Access) -> bool:
     )
 
 
-def write(access: Access, name: str, real: Callable[[], Any], *, replaces: bool = False) -> Any:
-    """The first write to each path is a side effect. `writes.py` notes what is written."""
+def write(access: Access, name: str, real: Callable[[], Any], *, replaces: bool = False, overlays: bool = False) -> Any:
+    """The first write to each path is a side effect. `writes.py` notes what is written.
+
+    One that `overlays` neither empties the file nor appends to it, so what it leaves depends on what was there.
+    """
     scope, path, memo = access.scope, access.path, access.scope.gateway.memo
     if not scope.parent and replaces:
         memo.own_files.add(path)
@@ -216,7 +220,12 @@ def write(access: Access, name: str, real: Callable[[], Any], *, replaces: bool 
     if not scope.parent:
         memo.written_files.add(path)
     results = []
-    cross(scope, _call(access, name, effect=OBSERVED), lambda: results.append(real()))
+    call = _call(access, name, effect=OBSERVED)
+    cross(
+        scope,
+        call._replace(circumstances=_OVER_ITS_CONTENTS.copy) if overlays else call,
+        lambda: results.append(real()),
+    )
     if results:
         return results[0]
     if replay := current_replay():

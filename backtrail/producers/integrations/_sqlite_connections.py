@@ -1,6 +1,7 @@
 """What is known of each of SQLite's connections: which database it is to, and what it says of its own writes."""
 
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -19,6 +20,8 @@ from backtrail.producers.port.scope import current, current_replay, process
 from backtrail.producers.port.transactions import COUNT_OF_CHANGES
 
 _MAX_CONNECTIONS: Final = 10_000
+_OPTIONS: Final = f"{DATABASE} options"
+_READ_ONLY: Final = re.compile(r"^file:.*[?&](?:mode=ro|immutable=1)")
 
 _opening = threading.local()
 _databases: dict[int, dict[str, str]] = {}  # by the id of a connection, to which no weak reference can be made
@@ -27,6 +30,22 @@ _databases: dict[int, dict[str, str]] = {}  # by the id of a connection, to whic
 def standing_for(name: str) -> None:
     """The connection that this thread opens next is to a replay's copy of that database."""
     _opening.original = name
+
+
+def noting_options(connect: Function) -> Function:
+    """The audit event leaves them out. They stay unknown for a connection that is made in another way."""
+
+    def captured(*args: Any, **options: Any) -> Any:
+        database = args[0] if args else options.get("database")
+        detects = args[2] if args[2:] else options.get("detect_types", 0)
+        is_read_only = isinstance(database, str) and _READ_ONLY.search(database)
+        _opening.options = {_OPTIONS: f"detect_types={detects}" + ", read only" * bool(is_read_only)}
+        try:
+            return connect(*args, **options)
+        finally:
+            vars(_opening).pop("options", None)
+
+    return captured
 
 
 def _place_of(name: str) -> dict[str, str]:
@@ -49,13 +68,15 @@ def note_connection(event: str, arguments: tuple[Any, ...]) -> None:
         return
     forget_transaction(arguments[0])
     _databases.pop(id(arguments[0]), None)
-    _databases[id(arguments[0])] = vars(_opening).pop("place", {})
+    _databases[id(arguments[0])] = vars(_opening).pop("place", {}) | vars(_opening).get("options", {})
     if len(_databases) > _MAX_CONNECTIONS:
         _databases.pop(next(iter(_databases)), None)
 
 
 def circumstances_of_a_statement(connection: Any, writes: bool) -> dict[str, Any]:
     place = {DATABASE: None, **_databases.get(id(connection), {})}
+    if _OPTIONS in place and connection.text_factory is not str:
+        place[_OPTIONS] = f"{place[_OPTIONS]}, {'bytes' if connection.text_factory is bytes else 'a text factory'}"
     commits_by_itself = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
     return {**place, "autocommit": commits_by_itself} if writes else place
 

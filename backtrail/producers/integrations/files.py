@@ -82,7 +82,7 @@ def _patch_open(real: Function) -> Function:
             return opened()
         if "a" in mode and "+" not in mode:
             return _append(access, opened)
-        return write(access, "write", opened, replaces=replaces)
+        return write(access, "write", opened, replaces=replaces, overlays="r" in mode)
 
     return captured
 
@@ -100,7 +100,8 @@ def _patch_descriptor(real: Function) -> Function:
         elif process.is_the_agent and not flags & (os.O_WRONLY | os.O_TRUNC):
             with suppress(*[FileNotFoundError] * bool(flags & os.O_CREAT)):
                 read(access, incidental=True)
-        return write(access, "write", opened) if flags & WRITING_FLAGS else opened()
+        overlays = not flags & (os.O_EXCL | os.O_TRUNC | os.O_APPEND)
+        return write(access, "write", opened, overlays=overlays) if flags & WRITING_FLAGS else opened()
 
     return captured
 

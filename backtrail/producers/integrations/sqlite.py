@@ -10,9 +10,14 @@ from urllib.parse import quote
 
 from backtrail.producers.capture.statements import forget_transaction, is_in_memory, path_of_database
 from backtrail.producers.capture.uncaptured import audit_listeners, report_use
-from backtrail.producers.hooking.patching import Function, replace
+from backtrail.producers.hooking.patching import Function, replace, replace_builtin
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.integrations._sqlite_connections import note_connection, patch_connection, standing_for
+from backtrail.producers.integrations._sqlite_connections import (
+    note_connection,
+    noting_options,
+    patch_connection,
+    standing_for,
+)
 from backtrail.producers.integrations._sqlite_cursors import CursorHooks, selecting
 from backtrail.producers.port.origins import carried_origin, origin
 from backtrail.producers.port.scope import (
@@ -55,7 +60,8 @@ def _patch(module: Any) -> None:
         report_use(module.Connection, name, f"SQLite's {name}", stops_a_replay=False)
     if current_replay():
         replace(module, "connect")(_connecting)
-        replace(module.dbapi2, "connect")(_connecting)
+    replace_builtin(module, "connect", noting_options)
+    module.dbapi2.connect = module.connect
 
 
 def _patch_aiosqlite(module: Any) -> None:

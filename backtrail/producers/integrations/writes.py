@@ -32,7 +32,7 @@ from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross
-from backtrail.producers.port.gateway import FileChange, Live, Scope, ToolCall
+from backtrail.producers.port.gateway import FileChange, Live, OpenFile, Scope, ToolCall
 from backtrail.producers.port.origins import Party, is_importing, origin
 from backtrail.producers.port.scope import context_scope, current, entered, outside_run, process
 from backtrail.schemas.bodies import OBSERVED, RETURNED
@@ -178,6 +178,11 @@ class _Writing:
             vars(raw)["close"] = self._close
             if appends:
                 self._appended, vars(raw)["write"] = bytearray(), self._write
+            if target.is_users:
+                target.scope.gateway.memo.open_files[self] = OpenFile(target.path, threading.get_ident(), self._size)
+
+    def _size(self) -> int:
+        return os.fstat(self._raw.fileno()).st_size if self._appended is None else len(self._appended)
 
     @property
     def has_a_file(self) -> bool:
@@ -212,6 +217,7 @@ class _Writing:
             self._note(self._contents)
 
     def _note(self, contents: Callable[[], dict[str, Any]]) -> None:
+        self.target.scope.gateway.memo.open_files.pop(self, None)
         if self._file:
             vars(self._raw).pop("close", None)
             vars(self._raw).pop("write", None)

@@ -125,6 +125,12 @@ class ToolCall(NamedTuple):
     circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`
 
 
+class OpenFile(NamedTuple):
+    path: str
+    thread: int  # that opened it
+    size: Callable[[], int]  # of what has left its buffer
+
+
 class HttpRequest(NamedTuple):
     method: str
     url: str
@@ -274,6 +280,7 @@ class Memo:
     written_files: set[str] = field(default_factory=set)
     # Of those, the ones that no tool or program can have changed since, so that reading them is no input.
     own_files: set[str] = field(default_factory=set)
+    open_files: dict[object, OpenFile] = field(default_factory=dict)  # that the user's code is writing, by any key
     changed_files: set[str] = field(default_factory=set)  # by anyone in this process, inside a tool too
     open_transactions: set[int] = field(default_factory=set)  # the connections that hold a write
     transactions: dict[tuple[int, str], Transaction] = field(default_factory=dict)  # by connection and enclosing call

@@ -98,7 +98,7 @@ class RecordedHttp(RecordedCall, LiveHttp):
             billed_as="" if self._api else billed_as(request.method, request.url, request.body),
         )
         if not (self._api or incidental):
-            call = call._replace(circumstances=partial(of_a_request, scope.gateway, request.headers))
+            call = call._replace(circumstances=partial(of_a_request, scope.gateway, request))
         super().__init__(recording, scope, call)
         self._target = {"method": request.method, "url": request.url, "request_headers": headers}
         self._retries = headers.get("x-stainless-retry-count", "")

@@ -15,6 +15,7 @@ from typing import Any, Final
 import orjson
 
 from backtrail.common.ownership import is_users_class
+from backtrail.producers.port.functions import is_async
 from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.producers.release.attachments import last_name, value_of
 from backtrail.producers.release.helpers import reach_of_members, version_of_parts
@@ -40,6 +41,14 @@ def _what_makes_the_arguments(
     given = [part for route in routes for part in (*route.args, *route.keywords)]
     returned = [function.returns] if routes and function.returns else []  # which FastAPI filters the result by
     return [function.args, *given, *returned] if routes or takes_a_model else []
+
+
+def _ways_to_call(function: Any) -> Iterator[tuple[str, Edge]]:
+    """A replay passes each argument by its name, and awaits what it must. The real caller may do neither."""
+    yield "the way in which it is called", Edge(shape="", digest="awaited" if is_async(function) else "")
+    for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        digest = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{place} {parameter.kind.name}"
+        yield f"the place of its parameter {name}", Edge(shape="", digest=digest)
 
 
 def _users_classes_in(outcome: Any) -> Iterator[type]:
@@ -95,7 +104,7 @@ class Edges:
 
     def at_the_end(self, outcome: Any) -> dict[str, Edge]:
         """By what each is, in words. `outcome` is the encoded one."""
-        found = {}
+        found = dict(_ways_to_call(self._function))
         if version := version_of_parts(self._function, _what_makes_the_arguments):
             found["the code that makes its arguments from a request"] = Edge(shape="", digest=version)
         for name, value in self._arguments.items():

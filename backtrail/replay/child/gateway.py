@@ -290,7 +290,7 @@ class ReplayGateway(ReplayState):
         for name, value in request.headers:
             self.redactor.header(name, value)
         url = self.redactor.scrub(request.url.encode("utf-8", "replace")).decode()
-        asked = http_request(request.method, url, self._redacted(request.body or b""))
+        asked = http_request(request.method, url, self.redacted(request.body or b""))
         if asked.kind != "model" and not self.index.holds(asked) and is_housekeeping(request):
             if self.plan.live and is_for_credentials(request):  # a call that was opted into needs a real token
                 return self.live.credentials(scope, request)

@@ -336,7 +336,7 @@ class RehearsingGateway(ReplayGateway):
             self.redactor.header(name, value)
         url, body = (
             self.redactor.scrub(request.url.encode("utf-8", "replace")).decode(),
-            self._redacted(request.body or b""),
+            self.redacted(request.body or b""),
         )
         asked = http_request(request.method, url, body)
         alike = self.stage.calls.like(asked, self._turn)

@@ -144,7 +144,7 @@ class ReplayState:
 
     def compare_printing(self, recorded: str, replayed: str) -> None:
         self.has_compared_printing = True
-        as_recorded = self.relocation.as_here(self._redacted(replayed.encode("utf-8", "replace")))
+        as_recorded = self.relocation.as_here(self.redacted(replayed.encode("utf-8", "replace")))
         if not self.has_stopped and (found := printed_otherwise(recorded, as_recorded.decode("utf-8", "replace"))):
             self.note_reason(Why.PRINTED_OTHERWISE, found)
 
@@ -275,9 +275,9 @@ class ReplayState:
         return self.restore(self.graph.by_id[start], "arguments"), self.restore(self.graph.by_id[end], "result")
 
     def encoded(self, value: Any) -> bytes:
-        return self._redacted(value_content("", value, self.redactor).data)
+        return self.redacted(value_content("", value, self.redactor).data)
 
-    def _redacted(self, data: bytes) -> bytes:
+    def redacted(self, data: bytes) -> bytes:
         try:
             return self.redactor.redact(self.relocation.as_recorded(data))
         except Exception as error:

@@ -23,6 +23,7 @@ from backtrail.producers.capture.circumstances import (
     MCP_SERVER,
     NAMED_FILES,
     SET_UP,
+    SO_FAR,
     WITHIN_REACH,
     circumstances_of,
     circumstances_within_a_tool,
@@ -42,6 +43,7 @@ from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.effects import is_a_librarys_write
 from backtrail.replay.matching.moved_file_reads import MovedFileReads
 from backtrail.replay.matching.moved_reads import MovedReads
+from backtrail.replay.matching.request_bodies import may_be_read_otherwise
 from backtrail.replay.matching.requests import Request, normalised, recorded_request
 from backtrail.replay.plan import Why
 from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
@@ -91,12 +93,13 @@ class UnseenEffects:
 
     def compare_request(self, request: HttpRequest, step: Step) -> None:
         if step.kind != "model" and not getattr(step.start.body, "incidental", False):
-            self.compare(
-                ToolCall(
-                    step.name, {}, role="http", circumstances=partial(of_a_request, self._gateway, request.headers)
-                ),
-                step,
-            )
+            circumstances = partial(of_a_request, self._gateway, request)
+            self.compare(ToolCall(step.name, {}, role="http", circumstances=circumstances), step)
+            recorded = self._replay.graph.payloads.get(step.start, "request") if self._is_of_other_code else None
+            if recorded and may_be_read_otherwise(
+                recorded, self._replay.redacted(request.body or b""), request.headers
+            ):
+                self._doubt(f"{step.title} is sent the same JSON in other bytes, which its server may read otherwise")
 
     def compare(self, call: ToolCall, step: Step | None) -> None:
         """`step` is the recorded call that answers this one."""
@@ -117,7 +120,7 @@ class UnseenEffects:
             self._set_up_otherwise.add(self._replay.redactor.label(call.name))
         for name in sorted((now.keys() | then.keys()) - {HELPERS, NAMED_FILES, SET_UP, WITHIN_REACH}):
             # An object that is made on first use, or at start-up, may be there on one side alone.
-            absent = None if name.startswith((HANDED_CODE, MCP_SERVER, DATABASE, DATABASES_FOLDER)) else ""
+            absent = None if name.startswith((HANDED_CODE, MCP_SERVER, DATABASE, DATABASES_FOLDER, SO_FAR)) else ""
             old, new = then.get(name, absent), now.get(name, absent)
             if name.startswith(VARIABLE) and name not in now:  # the replay may have been started with it
                 new = hash_of_variable(name.removeprefix(VARIABLE))
@@ -158,16 +161,16 @@ class UnseenEffects:
             self._doubt(f"{read} and {effect} have changed places, so the recorded answer may not hold")
 
     @property
-    def _follows_files(self) -> bool:
+    def _is_of_other_code(self) -> bool:
         return self._were_recorded and not self._is_the_same_release
 
     def note_place_among_file_changes(self, step: Step) -> None:
         """`step` has just been asked for, whether or not it is then run."""
-        if self._follows_files and (path := self._moved_file_reads.moved_by(step)):
+        if self._is_of_other_code and (path := self._moved_file_reads.moved_by(step)):
             self._doubt(f"it now looks at {path} on the other side of a change, so the recorded answer may not hold")
 
     def note_file_change(self, lane: str, change: FileChange) -> None:
-        if self._follows_files:
+        if self._is_of_other_code:
             self._moved_file_reads.note_change(lane, members(parse(self._replay.encoded(change.arguments))))
 
     def _is_set_up_otherwise(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
