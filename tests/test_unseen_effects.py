@@ -900,3 +900,23 @@ def test_a_tool_that_wrote_through_a_library_may_not_be_left_out(write):
     edit_app("main(): orders()", "main(): pass")
     (why,) = cli("gate", "--where", "true", "--agent", "app:main", "--json").json["unknown_runs"].values()
     assert why.startswith("orders is no longer called, and may be a side effect")
+
+
+@pytest.mark.parametrize("registry", ["Rule.registry", "Kind.registry"])
+def test_a_class_in_a_registry_that_a_class_holds_is_a_tools_code(registry):
+    record_app(f"""
+    class Kind(type):
+        registry = []
+    class Rule(metaclass=Kind):
+        registry = []
+        def __init_subclass__(cls): {registry}.append(cls)
+    class Loyalty(Rule):
+        def apply(self, cents): return cents - 100
+    @backtrail.tool
+    def quote(cents): return [rule().apply(cents) for rule in {registry}]
+    @backtrail.agent
+    def main(): return quote(1000)
+    """)
+    edit_app("- 100", "- 500")
+    result = cli("gate", "--where", "true", "--agent", "app:main", "--trust-tools", "--json").json
+    assert "the code of quote has changed" in str(result["unknown_runs"])

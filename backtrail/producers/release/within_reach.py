@@ -49,9 +49,20 @@ def _objects_from(roots: Iterable[Any]) -> Iterator[Any]:
             pending += [(each, depth + 1) for each in held if not issubclass(type(each), _LEAVES)]
 
 
+def _roots(reach: Reach) -> Iterator[Any]:
+    """The modules' variables that the tool's code names, and the containers that it names on their classes."""
+    variables: list[Any] = [vars(sys.modules[module]).get(name) for module, name in sorted(reach.named)]
+    for value in variables:
+        if not issubclass(type(value), (FunctionType, type)):
+            yield value
+        elif issubclass(type(value), type):
+            owners = filter(is_users_class, (*value.__mro__, type(value)))
+            members = (vars(owner).get(name) for owner in owners for name in sorted(reach.attributes))
+            yield from (each for each in members if issubclass(type(each), dict | list | set | tuple))
+
+
 def _hashes(reach: Reach) -> Iterator[tuple[str, str]]:
-    variables = (vars(sys.modules[module]).get(name) for module, name in sorted(reach.named))
-    for value in _objects_from(each for each in variables if not issubclass(type(each), (FunctionType, type))):
+    for value in _objects_from(_roots(reach)):
         if type(value) is FunctionType and is_users(file := value.__code__.co_filename):
             found = reach_of(value)
         elif issubclass(type(value), type) and is_users_class(value):
