@@ -10,7 +10,7 @@ from tests.replaying import assert_replays_in_full, record_app, write_app
 from tests.support import cli, http_server
 
 START = """
-    import os, pathlib, sqlite3, subprocess, requests
+    import os, pathlib, sqlite3, subprocess, time, requests
     URL, LEDGER = os.environ["URL"], pathlib.Path("data/ledger.csv")
     def connect(): return sqlite3.connect("data/rent.db")
     @backtrail.tool(effect=True)
@@ -24,6 +24,12 @@ START = """
     def charge():
         try: requests.get(URL + "/missing").raise_for_status()
         except requests.HTTPError as error: raise LookupError("no account") from error
+    @backtrail.tool
+    def price(order): order["cents"] += 499
+    @backtrail.tool
+    def draw(): return os.urandom(8).hex()
+    @backtrail.tool
+    def wait(): time.sleep(1.2)
     @backtrail.agent
     def main():
         """
@@ -128,6 +134,22 @@ CASES = {
             ("'data/rent.db'", "'file:data/rent.db?mode=ro', uri=True", "database options"),
             (", detect_types=1", ", timeout=9, detect_types=1", ""),
         ],
+    ),
+    "a tool's argument, beside a tool that never gives the same": (
+        "key = draw(); order = {'cents': 1000}; cents = order['cents']; price(order); return [key, cents]",
+        [("key, cents]", "key, order['cents']]", "--rerun price")],
+    ),
+    "a stopwatch": (
+        "wait(); began = time.monotonic(); add_fee(); seconds = time.monotonic() - began; return seconds > 1",
+        [("wait(); began = time.monotonic()", "began = time.monotonic(); wait()", "reads the clock on the other side")],
+    ),
+    "a stopwatch that is read too late": (
+        "began = time.time_ns(); took = time.time_ns() - began; wait(); return took > 10**9",
+        [("took = time.time_ns() - began; wait()", "wait(); took = time.time_ns() - began", "reads the clock")],
+    ),
+    "a stopwatch that decides nothing": (
+        "wait(); began = time.monotonic(); add_fee(); seconds = time.monotonic() - began; return seconds > 100",
+        [("wait(); began = time.monotonic()", "began = time.monotonic(); wait()", "")],
     ),
     "a tool's response": (
         "response = fetch(); return response.status_code",

@@ -81,6 +81,7 @@ class Plan(_Model):
     release: Restored | None = None  # None: today's code and packages
     known_effects: list[str] = []  # tools that were side effects in other runs, so that a new call of one is proposed
     notes_functions: bool = False  # of the user's, that the replay enters
+    clock_shifts: dict[str, float] = {}  # by the event of a read of the clock, the seconds that are added to it
     # Filled in by the runner.
     record_id: str = ""
     redact_fields: list[str] = []
@@ -291,6 +292,7 @@ class Observed(_Model):
     start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
     state_left: list[str] = []  # the modules' variables that the run changed
     edges: dict[str, Edge] = {}  # by what each is, in words
+    moved_clock_reads: dict[str, float] = {}  # by the event of each, how much later it would now be made
     changed_results: dict[str, str] = {}  # by each tool whose results the code changed in place, a digest of them
     users_files: list[str] = []  # the modules that were loaded
     functions_entered: list[str] = []  # if the plan notes them

@@ -11,11 +11,8 @@ from typing import Any, Final, NamedTuple, get_args
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.description import description_of
-from backtrail.forensics.gating.leftovers import doubts_from_leftovers, leftovers_of
-from backtrail.forensics.gating.probes import doubts_from_probes, tools_to_probe
-from backtrail.forensics.gating.real_results import RealResults, tools_kept_in_part
+from backtrail.forensics.gating.second_looks import SecondLooks
 from backtrail.forensics.gating.study import Study
-from backtrail.forensics.gating.timing import TimedEdits, doubts_from_timing
 from backtrail.producers.log.documents import write_document
 from backtrail.queries.impact import tools_with_side_effects
 from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
@@ -234,32 +231,25 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
             update={"known_effects": tools_with_side_effects(warehouse, {key.tenant for key in keys})}
         )
     comparisons: dict[StreamKey, Comparison] = {}
-    documents, changed_tools, to_probe, kept_in_part = set[tuple[str, str]](), set[str](), {}, {}
-    left, timed_edits, retimed = [], TimedEdits(deployment), {}
+    documents, changed_tools = set[tuple[str, str]](), set[str]()
+    second_looks = SecondLooks(
+        deployment,
+        plan,
+        lambda each: compare(each, terms).verdict == "same",
+        at_tools=not terms.trusts_tools,
+        at_timing=not terms.trusts_timing,
+    )
     for result in replay_each(deployment, keys, lambda _: plan, jobs=jobs):
         if isinstance(result, Unreplayed):
             comparisons[result.key] = Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant)
             continue
         key, observed = result.verified.graph.key, result.experiment.observed
         comparisons[key] = compare(result, terms)
-        if comparisons[key].verdict == "same" and not terms.trusts_tools:
-            if tools := tools_to_probe(result, plan):
-                to_probe[key] = tools
-            if tools := tools_kept_in_part(result, plan):
-                kept_in_part[key] = tools
-            if leftovers := leftovers_of(result):
-                left.append((key, leftovers))
-        if comparisons[key].verdict == "same" and not terms.trusts_timing and (edits := timed_edits.bearing_on(result)):
-            retimed[key] = edits
+        if comparisons[key].verdict == "same":
+            second_looks.add(result)
         changed_tools.update(observed.changed_tools)
         documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
-    doubts = doubts_from_timing(deployment, retimed, plan, jobs=jobs)
-    from_leftovers = doubts_from_leftovers(deployment, left, plan)
-    real_results = RealResults(deployment, plan, lambda each: compare(each, terms).verdict == "same", jobs)
-    doubts |= real_results.doubts_from_what_was_not_kept(kept_in_part)
-    doubts |= real_results.doubts_from_changes_in_place(from_leftovers.changed_results)
-    doubts |= from_leftovers.reasons | doubts_from_probes(deployment, to_probe, plan, jobs=jobs)
-    for key, why in doubts.items():
+    for key, why in second_looks.doubts(jobs).items():
         comparisons[key] = Comparison(key.run_id, "unknown", why, tenant=key.tenant)
     return Gate(
         list(comparisons.values()), terms.min_coverage, stored_releases(deployment, documents), sorted(changed_tools)

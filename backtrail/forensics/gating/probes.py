@@ -34,7 +34,7 @@ class _Probed(NamedTuple):
     failures: dict[int, str]  # by their steps, the tools that raised where the original's had not
 
 
-def _results_count(replayed: Replayed) -> bool:
+def results_count(replayed: Replayed) -> bool:
     """In a service, what a tool returns may depend on what earlier runs left in the process, so as a rule they do not.
 
     But a whole program began afresh, and a package of another version can change the answer of any tool.
@@ -43,7 +43,7 @@ def _results_count(replayed: Replayed) -> bool:
     return (task is not None and task.body.entry == "command") or any(each.startswith("packages/") for each in changes)
 
 
-def can_be_probed(replayed: Replayed) -> bool:
+def _can_be_probed(replayed: Replayed) -> bool:
     """False if the code and the files that it read are the recorded ones, or if the kernel would not hold a tool back."""
     graph, experiment = replayed.verified.graph, replayed.experiment
     may_differ = experiment.report.release_changes or any(r.why is Why.READ_TODAYS for r in experiment.report.reasons)
@@ -52,25 +52,31 @@ def can_be_probed(replayed: Replayed) -> bool:
     return bool(may_differ) and {NETWORK, WRITES, *[PROGRAMS] * (not is_of_node)} <= set(experiment.observed.sandbox)
 
 
-def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
-    if not can_be_probed(replayed):
-        return []
+def _tools_with_their_calls(replayed: Replayed, plan: Plan) -> Iterator[tuple[Step, list[Step]]]:
+    """Not one with a program inside, which would end the replay, nor one that the plan already deals with."""
     graph = replayed.verified.graph
-    inside = calls_inside(graph)
+    inside, planned = calls_inside(graph), {*plan.rerun, *plan.doubles, *plan.live, *plan.overrides}
 
     def calls_within(step: Step) -> list[Step]:
         return [each for inner in inside.get(step.start.id, ()) for each in (inner, *calls_within(inner))]
 
-    def is_worth_running(tool: Step) -> bool:
-        """A program inside it would end the probe."""
-        calls = calls_within(tool)
-        may_be_one = tool.name in plan.known_effects or sounds_like_an_effect(tool.name)
-        is_an_effect = may_be_one or any(call.effect or is_a_librarys_write(graph, call) for call in (tool, *calls))
-        return (is_an_effect or _results_count(replayed)) and all(call.role != "program" for call in calls)
+    for tool in (step for step in steps_of(graph) if step.role == "tool" and step.name not in planned):
+        if all(call.role != "program" for call in calls_within(tool)):
+            yield tool, calls_within(tool)
 
-    tools = [step for step in steps_of(graph) if step.role == "tool"]
-    names = {tool.name for tool in tools if is_worth_running(tool)}
-    return sorted(names - {*plan.rerun, *plan.doubles, *plan.live, *plan.overrides})
+
+def tools_that_can_be_run(replayed: Replayed, plan: Plan) -> list[str]:
+    tools = _tools_with_their_calls(replayed, plan) if _can_be_probed(replayed) else ()
+    return sorted({tool.name for tool, _ in tools})
+
+
+def tools_to_probe(replayed: Replayed, plan: Plan) -> list[str]:
+    def is_an_effect(tool: Step, calls: Sequence[Step]) -> bool:
+        may_be_one = tool.name in plan.known_effects or sounds_like_an_effect(tool.name)
+        return may_be_one or any(c.effect or is_a_librarys_write(replayed.verified.graph, c) for c in (tool, *calls))
+
+    tools = _tools_with_their_calls(replayed, plan) if _can_be_probed(replayed) else ()
+    return sorted({tool.name for tool, calls in tools if results_count(replayed) or is_an_effect(tool, calls)})
 
 
 def _values_of(effect: Effect | None) -> dict[str, str]:
@@ -89,7 +95,7 @@ def _findings(replayed: Replayed) -> Iterator[Finding]:
     times_s = [event.time_us / 1e6 for event in graph.events]
     clock = Clock(min(times_s), max(times_s) - min(times_s), time.time())
     yield from observed.other_circumstances.items()
-    for found in observed.differences if _results_count(replayed) else ():
+    for found in observed.differences if results_count(replayed) else ():
         # A tool that now raises more likely lacks something that production has.
         if found.kind == "observation" and found.step not in observed.tools_that_failed:
             yield from _beyond_times(found, clock)

@@ -49,6 +49,7 @@ from backtrail.replay.child.workers import Workers
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
 from backtrail.replay.matching.effects import effect_of
+from backtrail.replay.matching.moved_clock_reads import later_by
 from backtrail.replay.matching.requests import CallIndex, IncidentalCalls, Request, http_request, tool_request
 from backtrail.replay.plan import MODEL, Plan, Why
 from backtrail.schemas.bodies import (
@@ -394,7 +395,9 @@ class ReplayGateway(ReplayState):
             self.assume(f"{name} was read as the program started, before the run, and gave today's value")
             return read()
         if event := self._next_read(name, [current_lane(scope).name, None]):
-            return cast(T, self.restore(event, "result"))
+            self.unseen_effects.note_ambient_read(event)
+            value, shift_s = self.restore(event, "result"), self.plan.clock_shifts.get(event.id)
+            return cast(T, later_by(value, shift_s) if shift_s else value)
         if name == COUNT_OF_CHANGES:  # no fresh value stands in for it, since no write was really made
             self.cannot_compare(f"what follows from {name}, which the original did not read here,")
         self.substituted(f"{name} was read more often than in the original, and gave fresh values")

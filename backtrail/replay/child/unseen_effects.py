@@ -41,12 +41,13 @@ from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.helpers import Reach, reach_of
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.effects import is_a_librarys_write
+from backtrail.replay.matching.moved_clock_reads import MovedClockReads
 from backtrail.replay.matching.moved_file_reads import MovedFileReads
 from backtrail.replay.matching.moved_reads import MovedReads
 from backtrail.replay.matching.request_bodies import may_be_read_otherwise
 from backtrail.replay.matching.requests import Request, normalised, recorded_request
 from backtrail.replay.plan import Why
-from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, ToolAction
+from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, Ambient, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members, parse, text_of
 from backtrail.schemas.values import plain
@@ -82,6 +83,7 @@ class UnseenEffects:
         self._set_up_otherwise: set[str] = set()  # those of them that a module or a file now configures otherwise
         self._moved_reads = MovedReads()
         self._moved_file_reads = MovedFileReads(replay.graph, replay.steps)
+        self._moved_clock_reads = MovedClockReads(replay.observed.moved_clock_reads)
         self._reaches: dict[str, Reach] = {}  # by the name of the tool
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
 
@@ -156,6 +158,8 @@ class UnseenEffects:
 
     def note_order(self, step: Step) -> None:
         """`step` has just been given out as an answer."""
+        if self._is_of_other_code:
+            self._moved_clock_reads.note_call(step)
         if crossed := self._moved_reads.crossed_by(step):
             read, effect = (each.title for each in crossed)
             self._doubt(f"{read} and {effect} have changed places, so the recorded answer may not hold")
@@ -163,6 +167,10 @@ class UnseenEffects:
     @property
     def _is_of_other_code(self) -> bool:
         return self._were_recorded and not self._is_the_same_release
+
+    def note_ambient_read(self, read: Event[Ambient]) -> None:
+        if self._is_of_other_code:
+            self._moved_clock_reads.note_read(read)
 
     def note_place_among_file_changes(self, step: Step) -> None:
         """`step` has just been asked for, whether or not it is then run."""

@@ -1,0 +1,71 @@
+"""Gathers the checks that a run must still pass once its replay has come out the same. Each can only add a doubt."""
+
+from collections.abc import Callable, Mapping
+
+from backtrail.deployment.base import Deployment
+from backtrail.forensics.gating.leftovers import Leftovers, doubts_from_leftovers, leftovers_of
+from backtrail.forensics.gating.moved_clocks import doubts_from_moved_clocks
+from backtrail.forensics.gating.probes import doubts_from_probes, results_count, tools_to_probe
+from backtrail.forensics.gating.real_results import RealResults, RunsTools, tools_to_run
+from backtrail.forensics.gating.timing import Edit, TimedEdits, doubts_from_timing
+from backtrail.replay.host.cohorts import Replayed
+from backtrail.replay.plan import Plan
+from backtrail.schemas.keys import StreamKey
+
+
+class SecondLooks:
+    def __init__(
+        self,
+        deployment: Deployment,
+        plan: Plan,
+        is_the_same: Callable[[Replayed], bool],
+        *,
+        at_tools: bool,
+        at_timing: bool,
+    ) -> None:
+        self._deployment, self._plan, self._is_the_same = deployment, plan, is_the_same
+        self._at_tools, self._at_timing, self._timed_edits = at_tools, at_timing, TimedEdits(deployment)
+        self._to_run: dict[StreamKey, RunsTools] = {}
+        self._to_probe: dict[StreamKey, list[str]] = {}
+        self._results_count: set[StreamKey] = set()
+        self._left: list[tuple[StreamKey, Leftovers]] = []
+        self._retimed: dict[StreamKey, list[Edit]] = {}
+        self._clock_shifts: dict[StreamKey, Mapping[str, float]] = {}
+
+    def add(self, replayed: Replayed) -> None:
+        """Keeps only what the checks need, since a gate may have many runs."""
+        key = replayed.verified.graph.key
+        if self._at_tools:
+            if tools := tools_to_run(replayed, self._plan):
+                self._to_run[key] = tools
+            if names := tools_to_probe(replayed, self._plan):
+                self._to_probe[key] = names
+            if results_count(replayed):
+                self._results_count.add(key)
+            if leftovers := leftovers_of(replayed):
+                self._left.append((key, leftovers))
+        if self._at_timing:
+            if edits := self._timed_edits.bearing_on(replayed):
+                self._retimed[key] = edits
+            if shifts := replayed.experiment.observed.moved_clock_reads:
+                self._clock_shifts[key] = shifts
+
+    def doubts(self, jobs: int) -> dict[StreamKey, str]:
+        """Where a run has several, the one that says most is given."""
+        deployment, plan = self._deployment, self._plan
+        real_results = RealResults(deployment, plan, self._is_the_same, jobs)
+        checked, from_leftovers = real_results.check(self._to_run), doubts_from_leftovers(deployment, self._left, plan)
+        # A probe would learn nothing more of a run that was the same with those very tools run.
+        to_probe = {
+            key: names
+            for key, names in self._to_probe.items()
+            if key in self._results_count or not set(names).issubset(checked.cleared.get(key, ()))
+        }
+        return (
+            checked.doubts
+            | doubts_from_moved_clocks(deployment, self._clock_shifts, plan, self._is_the_same, jobs=jobs)
+            | doubts_from_timing(deployment, self._retimed, plan, jobs=jobs)
+            | real_results.doubts_from_changes_in_place(from_leftovers.changed_results)
+            | from_leftovers.reasons
+            | doubts_from_probes(deployment, to_probe, plan, jobs=jobs)
+        )
