@@ -58,7 +58,9 @@ def test_an_edit_that_only_real_time_could_test_is_unknown_where_the_run_meets_i
     ):
         (why,) = (result := gated(old, new))["unknown_runs"].values()
         assert (said in why, why.endswith("--trust-timing"), result["passed"]) == (True, True, False), why
-    assert gated(IN_TURN, RACING, "--trust-timing")["passed"]
+    # The near shop really does win this race, which shows once the tools are run.
+    assert "not the same when its tools are run" in str(gated(IN_TURN, RACING, "--trust-timing")["unknown_runs"])
+    assert gated(IN_TURN, RACING, "--trust-timing", "--trust-tools")["passed"]
     assert gated("PATIENCE = 30", "PATIENCE = 20")["passed"]  # the run took less than either
     assert gated('await quote("far")', 'await asyncio.create_task(quote("far"))')["passed"]  # it never gets there
 
