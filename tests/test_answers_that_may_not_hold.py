@@ -1,16 +1,17 @@
 """The same calls with the same arguments can get other answers in earnest. The gate must not call such a run the same."""
 
 import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.replaying import assert_replays_in_full, record_app, write_app
+from tests.replaying import assert_replays_in_full, doubts_of_the_gate, edit_app, record_app, write_app
 from tests.support import cli, http_server
 
 START = """
-    import os, pathlib, sqlite3, subprocess, time, requests
+    import os, contextlib, pathlib, sqlite3, subprocess, tempfile, time, requests
     URL, LEDGER = os.environ["URL"], pathlib.Path("data/ledger.csv")
     def connect(): return sqlite3.connect("data/rent.db")
     @backtrail.tool(effect=True)
@@ -30,6 +31,15 @@ START = """
     def draw(): return os.urandom(8).hex()
     @backtrail.tool
     def wait(): time.sleep(1.2)
+    @backtrail.tool(effect=True)
+    def deploy():
+        for _ in range(3): yield not subprocess.run(["true"]).returncode
+    @contextlib.contextmanager
+    @backtrail.tool(effect=True)
+    def maintenance():
+        subprocess.run(["true"])
+        try: yield
+        finally: subprocess.run(["true"])
     @backtrail.agent
     def main():
         """
@@ -151,6 +161,36 @@ CASES = {
         "wait(); began = time.monotonic(); add_fee(); seconds = time.monotonic() - began; return seconds > 100",
         [("wait(); began = time.monotonic()", "began = time.monotonic(); wait()", "")],
     ),
+    "a generator": ("return all(deploy())", [("all(", "any(", "deploy"), ("deploy()", "list(deploy())", "")]),
+    "a generator that was left": (
+        "steps = deploy(); next(steps); next(steps); steps.close()",
+        [("next(steps); steps.close", "steps.close", "deploy")],
+    ),
+    "a block": (
+        "with maintenance(): add_fee(); requests.post(URL)\n        requests.put(URL)",
+        [
+            ("; requests.post(URL)", "\n        requests.post(URL)", "maintenance"),
+            ("\n        requests.put", "; requests.put", "maintenance"),
+        ],
+    ),
+    "temporary files": (
+        "folder = tempfile.mkdtemp(); draft = pathlib.Path(folder, 'a.txt'); draft.write_text('90'); "
+        "subprocess.run(f'cat {folder}/*.txt >/dev/null', shell=True); subprocess.run(['touch', draft]); "
+        "draft.write_text('70'); subprocess.run(['touch', draft])",
+        [
+            (
+                "'90'); subprocess.run(f'cat {folder}/*.txt >/dev/null', shell=True); ",
+                "'9'); subprocess.run(f'cat {folder}/*.txt >/dev/null', shell=True); draft.write_text('90'); ",
+                "temporary files",
+            ),
+            ("'70'", "'7'", "temporary files"),
+        ],
+    ),
+    "a client's name": (
+        "requests.post(URL, headers={'User-Agent': 'acme-bot/1.0'})",
+        [("acme-bot", "Mozilla", "header user-agent"), ("1.0", "1.1", "")],
+    ),
+    "the time as text": ("text = time.asctime(); wait(); return text", []),
     "a tool's response": (
         "response = fetch(); return response.status_code",
         [
@@ -189,3 +229,15 @@ def test_it_replays_and_only_a_harmless_edit_passes(name, monkeypatch):
         write_app(START.replace("import os", "import json, os") + body.replace(old, new))
         done = cli("gate", "--where", "true", "--agent", "app:main", "--json")
         assert (done.json["passed"], said in done.out) == (not said, True), (new, done.out)
+
+
+def test_a_signal_to_another_process_that_is_no_longer_sent_is_not_the_same():
+    with subprocess.Popen(["sleep", "60"]) as service:
+        record_app(f"""
+        import os, signal
+        @backtrail.agent
+        def main(): os.kill({service.pid}, signal.SIGTERM)
+        """)
+    edit_app("os.kill", "max")
+    edit_app("SIGTERM)", "SIGTERM) and None")
+    assert "a signal to another process" in doubts_of_the_gate()

@@ -10,7 +10,7 @@ import stat
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
@@ -45,12 +45,15 @@ _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
 _ABSOLUTE_PATH: Final = re.compile(r"/[^\s'\";|&<>]+")
+_PATTERN: Final = re.compile(r"/[^/*?\[{]*+[*?\[{].*")  # a shell's, which stands for the folder that it looks in
 # Clients fill these in by themselves, and most of them anew for each request.
 _CLIENTS_HEADER: Final = re.compile(
     r"^(?:accept-encoding|content-length|host$|connection$|expect$|te$|transfer-|baggage|x-stainless-|amz-sdk-|x-b3-|x-datadog-|sentry-)"
     r"|user-agent|trace|request-?id|correlation|invocation|nonce|date$|time(?:stamp|out|$)|retry|checksum|sha256|md5"
     r"|client(?:$|-(?:info|name|version|os|language|ver$))|telemetry"
 )
+_VERSION: Final = re.compile(r"[/\s\d].*")  # and all else that follows a client's name
+_A_LIBRARYS: Final = re.compile(r"(?i)python|urllib|boto")
 _IS_A_CHOSEN_TIME: Final = re.compile(r"until|expir|schedul|deliver|since|before|after|start|-end-|due")
 _IS_AN_IDEMPOTENCY_KEY: Final = re.compile(r"idempoten|(?:paypal|repeatability)-request-id")
 # Under any other name a UUID may well be a tenant's or an account's. So may one that is derived, as versions 3 and 5 are.
@@ -82,9 +85,12 @@ def _temporary_files(run: Gateway, call: ToolCall) -> list[str]:
     """The contents of those that the call names. One that an earlier call named may hold what that call put there."""
     if not has_temporary_files():
         return []
-    named = (path for text in _texts_in(call.arguments) for path in _ABSOLUTE_PATH.findall(text))
-    new = [path for path in dict.fromkeys(named) if is_own_temporary(path) and path not in run.memo.named_files]
+    found = (path for text in _texts_in(call.arguments) for path in _ABSOLUTE_PATH.findall(text))
+    named = [path for path in dict.fromkeys(_PATTERN.sub("", each) for each in found) if is_own_temporary(path)]
+    new = [path for path in named if path not in run.memo.named_files]
     run.memo.named_files.update(new)
+    if run.replay and call.effect:  # no call really writes there, so a gate can compare this with another replay
+        run.memo.named_again += [_contents_of(path) for path in named if path not in new]
     return list(map(_contents_of, new)) if call.effect else []
 
 
@@ -197,6 +203,10 @@ def of_a_request(run: Gateway, request: HttpRequest) -> dict[str, Any]:
     headers = request.headers
     chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if _is_chosen(n)}
     chosen |= {f"header {n}": short_hash(v) for n, v in headers if n == "host" and not _is_the_host_of(request.url, v)}
+    clients = (_VERSION.sub("", value) for name, value in headers if name == "user-agent")
+    chosen |= (
+        {"header user-agent": short_hash(own)} if (own := next(filterfalse(_A_LIBRARYS.search, clients), "")) else {}
+    )
     chosen |= {f"header {name}": "(given)" for name, _ in headers if is_credential_header(name) and name != "cookie"}
     return chosen | {f"header {n} (in part)": _trace_of(n, v) for n, v in headers if _may_name_a_thing(n)}
 

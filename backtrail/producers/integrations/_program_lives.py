@@ -6,14 +6,19 @@ In a replay the id is the recorded one, and stands for no process. These hooks a
 import errno
 import os
 import signal
+from contextlib import suppress
 from typing import Any, Final, cast
 
 from cachetools import LRUCache
 
 from backtrail.producers.capture.transcript import Transcript
-from backtrail.producers.hooking.guard import raise_to_agent
+from backtrail.producers.capture.uncaptured import notice
+from backtrail.producers.hooking.guard import hooks_caller, raise_to_agent
 from backtrail.producers.hooking.patching import Function, replace, replace_builtin
+from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.channel import Channel, PlayedChannel
+from backtrail.producers.port.origins import is_users_frame
+from backtrail.producers.port.scope import entered
 
 _MAX_PROGRAMS: Final = 4096
 _running: LRUCache[int, Channel] = LRUCache(_MAX_PROGRAMS)
@@ -67,6 +72,15 @@ def _waiting_for_an_id(real: Function) -> Function:
     return captured
 
 
+def _is_this_process_or_its_child(pid: Any) -> bool:
+    """Or the group of either."""
+    if type(pid) is not int or abs(pid) in (0, os.getpid()):
+        return True
+    with entered(None), suppress(OSError, ValueError), open(f"/proc/{abs(pid)}/stat", "rb") as status:
+        return int(status.read().rpartition(b")")[2].split()[1]) == os.getpid()
+    return True  # there is no such process, so nothing is sent; or this platform does not say
+
+
 def _signalling(real: Function) -> Function:
     def captured(pid: Any, number: Any, /) -> Any:
         channel, played = _running.get(abs(pid)) if type(pid) is int else None, _played(pid)
@@ -74,6 +88,8 @@ def _signalling(real: Function) -> Function:
             raise_to_agent(ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH)))
         if channel and number:
             channel.signal(number)
+        elif number and outermost_scope() and is_users_frame(hooks_caller()) and not _is_this_process_or_its_child(pid):
+            notice("a signal to another process")
         return None if played else real(pid, number)
 
     return captured

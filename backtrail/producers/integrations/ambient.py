@@ -39,7 +39,7 @@ _DRAWS: Final = (
     "random", "uniform", "randint", "randrange", "getrandbits", "randbytes", "gauss", "normalvariate", "expovariate",
     "betavariate", "triangular", "lognormvariate",
 )  # fmt: skip
-_IMPLICIT_CLOCKS: Final = ("localtime", "gmtime", "ctime", "strftime")
+_IMPLICIT_CLOCKS: Final = ("localtime", "gmtime", "ctime", "asctime", "strftime")
 
 # By one function, in one thread or task.
 _MAX_LIBRARY_READS: Final = 100
@@ -197,7 +197,7 @@ def _implicit(through: Through, name: str, real: Callable[..., Any], /, *args: A
     if len(args) > (name == "time.strftime"):
         return real(*args)
     now = through(name, time.time)
-    return real(*args, time.localtime(now) if name == "time.strftime" else now)
+    return real(*args, time.localtime(now) if name in ("time.strftime", "time.asctime") else now)
 
 
 # Positions are recorded, not elements, which may be any object. Drawing from a range uses the same random numbers.

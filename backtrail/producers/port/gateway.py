@@ -230,7 +230,7 @@ class Served(ABC):
         return {}
 
     @abstractmethod
-    def items(self) -> Sequence[Any]:
+    def items(self) -> Iterable[Any]:
         """What a generator yielded."""
 
     @abstractmethod
@@ -288,6 +288,9 @@ class Memo:
     quick_reads: dict[str, int] = field(default_factory=dict)  # how often each query was recorded alone
     first_folder: str = field(default_factory=_current_folder)
     named_files: set[str] = field(default_factory=set)  # the temporary files that some call was given
+    named_again: list[str] = field(
+        default_factory=list
+    )  # in a replay, what those held when a later call was given them
     described_tools: set[str] = field(default_factory=set)  # those whose helpers were hashed
     loads_code_by_name: bool = False  # one of those does, so any module may be part of it
     scripts: dict[str, str] = field(default_factory=dict)  # the hashes of those that programs were started on, by path

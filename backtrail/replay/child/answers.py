@@ -5,7 +5,7 @@ Returned, raised, cancelled and missing are four different things.
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, repeat, takewhile
 from typing import Any, Final
 
@@ -108,8 +108,9 @@ class Recorded(Served):
     def changes(self) -> Mapping[str, Any]:
         return dict(self._value("changes")) if "changes" in self._end.refs else {}
 
-    def items(self) -> Sequence[Any]:
-        return list(self._value("items"))
+    def items(self) -> Iterable[Any]:
+        items = list(self._value("items"))
+        return items if self._graph else self._replay.hand_out(self._step, items)
 
     def reply(self) -> HttpReply:
         if self._reply is None:

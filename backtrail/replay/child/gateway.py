@@ -88,6 +88,7 @@ class ReplayGateway(ReplayState):
         self.workers: Workers | None = None
         self.live = LiveCalls(self)
         self.unseen_effects = UnseenEffects(self, self)
+        self.hand_out = self.unseen_effects.hand_out
         self.reruns = Reruns(self, self.live, self.unseen_effects)
         self.file_changes = FileChanges(self, self.reruns)
         self.roles_asked: set[str] = set()  # of every call that was opened, whether or not it is a step
@@ -264,7 +265,7 @@ class ReplayGateway(ReplayState):
         with self._mutex:
             step, is_exact = self.incidental.take(request, current_lane(current() or Scope(self)).name)
             if step and self.has_begun:
-                self.unseen_effects.note_place_among_file_changes(step)
+                self.unseen_effects.note_place_of(step)
         if step and not is_exact and request.role == "database":
             what = f"a library ran its own statements on {request.name} with other values, which were not compared"
             self.note_reason(Why.NOT_COMPARED, what)
@@ -336,7 +337,7 @@ class ReplayGateway(ReplayState):
                 step = self.index.waiting.pop(near.number)
             self.made.append(("file" if request.role == "file" else request.kind, request.name))
             if step:
-                self.unseen_effects.note_place_among_file_changes(step)
+                self.unseen_effects.note_place_of(step)
             if step and (step.role != "file" or step.effect):
                 lane.last_call = str(step.number)
                 self.schedule.begin(step.number, lane.name)

@@ -271,7 +271,7 @@ class Session:
         self._observed.state_left = outside_run(changed_since, state_before) if state_before else []
         if not (self.stage or self.gateway.has_stopped):
             with entered(None), reading_for_backtrail():
-                self._observed.edges = edges.at_the_end(self._observed.outcome)
+                self._observed.edges = edges.at_the_end(self._observed.outcome, self.gateway.memo.named_again)
                 self._observed.changed_results = results.changed()
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))

@@ -5,7 +5,7 @@ A stop is raised as a `BaseException` and is also remembered, because frameworks
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, lru_cache
 from typing import Any, Final, Literal, NoReturn
@@ -71,6 +71,7 @@ class ReplayState:
         self.last_asked_s = 0.0  # when the code last asked for a step, by the monotonic clock
         self.is_behind: Callable[[Step], bool] = lambda step: False  # see `Player.is_behind`
         self.on_result: Callable[[str, Any], None] = lambda tool, result: None  # as a recorded one is handed out
+        self.hand_out: Callable[[Step, Sequence[Any]], Iterable[Any]] = lambda tool, items: items  # a generator's
         self.on_stop: Callable[[], object] = lambda: None
         self.needs = needs_of(graph)
         self.has_own_loopback = False

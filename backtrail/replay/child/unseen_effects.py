@@ -39,6 +39,7 @@ from backtrail.producers.port.gateway import FileChange, Gateway, HttpRequest, T
 from backtrail.producers.port.transactions import BESIDE_ANOTHER
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.helpers import Reach, reach_of
+from backtrail.replay.child.generator_tools import GeneratorTools
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.effects import is_a_librarys_write
 from backtrail.replay.matching.moved_clock_reads import MovedClockReads
@@ -84,6 +85,7 @@ class UnseenEffects:
         self._moved_reads = MovedReads()
         self._moved_file_reads = MovedFileReads(replay.graph, replay.steps)
         self._moved_clock_reads = MovedClockReads(replay.observed.moved_clock_reads)
+        self._generator_tools = GeneratorTools(replay.steps, self._doubt)
         self._reaches: dict[str, Reach] = {}  # by the name of the tool
         self._keys_made_up: set[tuple[bytes | None, bytes | None]] = set()  # as the original stored each, and as now
 
@@ -168,12 +170,19 @@ class UnseenEffects:
     def _is_of_other_code(self) -> bool:
         return self._were_recorded and not self._is_the_same_release
 
+    def hand_out(self, tool: Step, items: Sequence[Any]) -> Iterable[Any]:
+        """A generator's recorded items. How far one that only reads is taken makes no difference."""
+        acts = tool.number > 0 and (tool.effect or self._has_written(tool) or _may_be_an_effect(tool))
+        return self._generator_tools.taking(tool, items) if acts and self._is_of_other_code else items
+
     def note_ambient_read(self, read: Event[Ambient]) -> None:
         if self._is_of_other_code:
             self._moved_clock_reads.note_read(read)
 
-    def note_place_among_file_changes(self, step: Step) -> None:
+    def note_place_of(self, step: Step) -> None:
         """`step` has just been asked for, whether or not it is then run."""
+        if self._is_of_other_code and step.number > 0:
+            self._generator_tools.note_call(step)
         if self._is_of_other_code and (path := self._moved_file_reads.moved_by(step)):
             self._doubt(f"it now looks at {path} on the other side of a change, so the recorded answer may not hold")
 
