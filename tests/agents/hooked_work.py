@@ -106,7 +106,7 @@ def address_of(url):
 
 @work
 def clock():
-    reads = "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns localtime gmtime ctime"
+    reads = "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns localtime gmtime ctime asctime"
     values = [getattr(time, name)() for name in reads.split()]
     values += [datetime.datetime.now(), datetime.datetime.utcnow(), datetime.date.today(), time.strftime("%Y")]
     values += [getattr(uuid, name)() for name in ("uuid1", "uuid4", "uuid7") if hasattr(uuid, name)]
