@@ -7,7 +7,9 @@ import zlib
 
 import pytest
 
+from backtrail.providers import anthropic
 from backtrail.providers.reading import read_answer, recognise
+from backtrail.providers.usage import CUT_SHORT
 from backtrail.schemas.bodies import ModelOutput, SideEffect
 from tests.replaying import assert_replays_in_full, record_app, replay_app
 from tests.support import http_server, verified
@@ -188,3 +190,10 @@ def test_tokens_are_counted_once_and_as_billed(api, response, billed):
 @pytest.mark.parametrize("path", ["/api/chat", "/model/7/invoke", "/v1/messages", "/embeddings"])
 def test_an_applications_own_route_is_no_model_call(path):
     assert recognise("POST", f"https://shop.example{path}", b'{"text": "hello"}') is None
+
+
+def test_a_stream_that_ends_in_an_error_is_cut_short_whatever_its_start_said():
+    start = {"type": "message_start", "message": {"stop_reason": "end_turn", "usage": {"output_tokens": 1}}}
+    frames = (start, {"type": "error", "error": {"type": "overloaded_error"}})
+    stream = "".join(f"event: {frame['type']}\ndata: {json.dumps(frame)}\n\n" for frame in frames)
+    assert CUT_SHORT in anthropic.read_answer(stream.encode()).terms

@@ -45,7 +45,7 @@ def read_prompt(request: Json) -> Prompt:
 
 
 def read_answer(response: bytes) -> Answer:
-    answer, usage, is_streamed = Answer(), dict[str, Any](), False
+    answer, usage, is_streamed, has_failed = Answer(), dict[str, Any](), False, False
     blocks: dict[int | None, RequestedCall] = {}  # by index, the calls whose arguments may still come in pieces
     server_tools = []
     for frame in json_frames(response):
@@ -54,6 +54,7 @@ def read_answer(response: bytes) -> Answer:
         answer.response_id = text_of(message.get("id")) or answer.response_id
         answer.finish_reason = text_of(message.get("stop_reason") or delta.get("stop_reason")) or answer.finish_reason
         answer.reached_last_event |= frame.get("type") == "message_stop"
+        has_failed |= frame.get("type") == "error"
         is_streamed |= frame.get("type") == "message_start"
         usage |= {name: count for name, count in members(message.get("usage")).items() if count is not None}
         index = integer(frame.get("index"))
@@ -72,7 +73,7 @@ def read_answer(response: bytes) -> Answer:
     _read_usage(answer, usage)
     for _ in (name for name in server_tools if name.endswith("code_execution")):
         add_count(answer, CODE_EXECUTIONS)  # billed by the container's time, which the usage does not report
-    if is_streamed and not (answer.finish_reason or answer.reached_last_event):
+    if is_streamed and (has_failed or not (answer.finish_reason or answer.reached_last_event)):
         answer.terms[CUT_SHORT] = "yes"
     return answer
 
