@@ -191,6 +191,30 @@ CASES = {
         [("acme-bot", "Mozilla", "header user-agent"), ("1.0", "1.1", "")],
     ),
     "the time as text": ("text = time.asctime(); wait(); return text", []),
+    "a connection that commits by itself": (
+        "db = connect(); db.isolation_level = None; db.execute('INSERT INTO t VALUES (1)')",
+        [("db.execute", "db.execute('BEGIN IMMEDIATE'); db.execute", "autocommit")],
+    ),
+    "a dry run": (
+        "db = connect(); db.isolation_level = None; db.execute('BEGIN'); db.execute('DELETE FROM t'); db.rollback()",
+        [("db.execute('BEGIN'); ", "", "autocommit"), ("BEGIN", "BEGIN IMMEDIATE", "")],
+    ),
+    "a savepoint": (
+        "db = connect(); db.execute('SAVEPOINT a'); db.execute('DELETE FROM t'); db.execute('RELEASE a'); db.close()",
+        [("db.execute('RELEASE a'); ", "", "never commits")],
+    ),
+    "a transaction that begins by itself": (
+        "db = connect(); db.execute('DELETE FROM t'); db.commit()",
+        [
+            ("db.commit()", "db.execute('BEGIN'); db.commit()", "BEGIN"),
+            ("db.execute", "db.execute('BEGIN'); db.execute", ""),
+        ],
+    ),
+    "a key that is worked out": (
+        "import hashlib; requests.post(URL, headers={'Idempotency-Key': hashlib.sha256(b'B-17').hexdigest()})",
+        [("B-17", "{id}", "idempotency-key"), ("b'B-17'", "os.urandom(9)", "idempotency-key")],
+    ),
+    "a key that is drawn": ("requests.post(URL, headers={'Idempotency-Key': os.urandom(16).hex()})", []),
     "a tool's response": (
         "response = fetch(); return response.status_code",
         [

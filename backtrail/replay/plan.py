@@ -293,6 +293,7 @@ class Observed(_Model):
     state_left: list[str] = []  # the modules' variables that the run changed
     edges: dict[str, Edge] = {}  # by what each is, in words
     moved_clock_reads: dict[str, float] = {}  # by the event of each, how much later it would now be made
+    remarks: dict[str, str] = {}  # by what each is of, in words; the recorded release's replay may make the same
     changed_results: dict[str, str] = {}  # by each tool whose results the code changed in place, a digest of them
     users_files: list[str] = []  # the modules that were loaded
     functions_entered: list[str] = []  # if the plan notes them

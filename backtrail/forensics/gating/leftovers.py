@@ -31,13 +31,14 @@ class Leftovers(NamedTuple):
     state_left: tuple[str, ...]
     edges: Mapping[str, Edge]
     changed_results: Mapping[str, str]
+    remarks: Mapping[str, str]
     folders_relied_on: frozenset[str]  # that it writes into, and does not make
 
     @property
     def shape(self) -> Hashable:
         edges = tuple((what, edge.shape) for what, edge in self.edges.items())
         folders = frozenset(_NUMBERED_NAME.sub("", folder) for folder in self.folders_relied_on)
-        return (*self[:3], edges, frozenset(self.changed_results), folders)
+        return (*self[:3], edges, frozenset(self.changed_results), frozenset(self.remarks), folders)
 
 
 class Doubts(NamedTuple):
@@ -52,13 +53,11 @@ def leftovers_of(replayed: Replayed) -> Leftovers | None:
     # A move into a folder that is not there makes a file of its name, so a written path counts beside its folder.
     places = {place for path in observed.absorbed_writes for place in (path, os.path.dirname(path))}
     folders = frozenset(filter(None, places)).difference(observed.folders_made)
-    has_any = observed.start_up_writes or observed.state_left or observed.edges or observed.changed_results or folders
-    if not (report.release_changes and is_safe and has_any):
-        return None
-    writes = tuple(map(without_times, observed.start_up_writes))
-    return Leftovers(
-        report.release, writes, tuple(observed.state_left), observed.edges, observed.changed_results, folders
+    writes, state_left = tuple(map(without_times, observed.start_up_writes)), tuple(observed.state_left)
+    found = Leftovers(
+        report.release, writes, state_left, observed.edges, observed.changed_results, observed.remarks, folders
     )
+    return found if report.release_changes and is_safe and any(found[1:]) else None
 
 
 def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
@@ -70,6 +69,9 @@ def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
             yield f"it now leaves {name} changed, which the next run in the same process would see"
     for folder in sorted(now.folders_relied_on.intersection(then.folders_made)):
         yield f"it no longer makes the folder {folder}, which it writes into"
+    for what, remark in now.remarks.items() if then.ending else ():
+        if then.remarks.get(what) != remark:
+            yield f"{what} is not as in the recorded release"
     for what, edge in now.edges.items() if then.ending else ():
         if then.edges.get(what, edge).digest != edge.digest:
             yield f"{what} is not as in the recorded release"

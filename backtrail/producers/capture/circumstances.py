@@ -41,6 +41,7 @@ MCP_SERVER: Final = "command or variables of its MCP server"
 DATABASE: Final = "database"
 DATABASES_FOLDER: Final = "folder of its database"
 SO_FAR: Final = "number of bytes written so far to "
+EXACT_KEY: Final = "exact value of the header "  # which may be drawn, so that a difference says little by itself
 _CONTEXTS: Final = "tools' contexts"
 _MAX_VALUES: Final = 200  # of one call's arguments, among which paths are looked for
 _MAX_FILES: Final = 100  # of one temporary folder
@@ -163,9 +164,13 @@ def _its_own(run: Gateway, call: ToolCall) -> dict[str, Any]:
     return found
 
 
+def _may_be_drawn(header: str, value: str) -> bool:
+    return bool(_NAMES_ONE_REQUEST.search(header) and _DRAWN.search(value))
+
+
 def _as_compared(run: Gateway, header: str, value: str) -> str:
     """A drawn key is another in each run. But which requests share one decides how often the server acts."""
-    if _NAMES_ONE_REQUEST.search(header) and _DRAWN.search(value):
+    if _may_be_drawn(header, value):
         run.memo.counts[slot := f"key {short_hash(value)}"] += 1
         return f"(drawn, and sent {run.memo.counts[slot]} times)"
     return "(drawn)" if "boundary=" in value else value
@@ -203,6 +208,7 @@ def of_a_request(run: Gateway, request: HttpRequest) -> dict[str, Any]:
     headers = request.headers
     chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if _is_chosen(n)}
     chosen |= {f"header {n}": short_hash(v) for n, v in headers if n == "host" and not _is_the_host_of(request.url, v)}
+    chosen |= {EXACT_KEY + n: short_hash(v) for n, v in headers if _is_chosen(n) and _may_be_drawn(n, v)}
     clients = (_VERSION.sub("", value) for name, value in headers if name == "user-agent")
     chosen |= (
         {"header user-agent": short_hash(own)} if (own := next(filterfalse(_A_LIBRARYS.search, clients), "")) else {}

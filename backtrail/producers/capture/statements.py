@@ -14,7 +14,14 @@ from backtrail.producers.port.boundary import outermost_scope, through, through_
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import is_called_from, is_importing, origin
 from backtrail.producers.port.scope import current, current_lane, current_replay, entered, process
-from backtrail.producers.port.transactions import AFTER_A_FAILURE, BESIDE_ANOTHER, UNDONE, Transaction
+from backtrail.producers.port.transactions import (
+    AFTER_A_FAILURE,
+    AUTOCOMMIT,
+    BESIDE_ANOTHER,
+    NEVER_COMMITTED,
+    UNDONE,
+    Transaction,
+)
 from backtrail.producers.redaction.rules import SECRET_FIELDS
 from backtrail.schemas.bodies import OBSERVED
 
@@ -178,12 +185,17 @@ class Statement:
         if self.ends_transaction:
             ended = transactions.pop(key, Transaction())
             return {UNDONE: ended.writes} if verb in _UNDOING else {}
+        if self.call.name == "sqlite" and verb in ("begin", "savepoint"):
+            self._note_beginning(verb)
         if verb not in ("savepoint", "release", *_UNDOING):
+            is_in_a_block = self._writes and key in transactions and transactions[key].begun_by
             found = {
                 AFTER_A_FAILURE: key in transactions and transactions[key].has_failed,
                 BESIDE_ANOTHER: self._is_beside_another_transaction(),
             }
-            return {name: True for name, holds in found.items() if holds}
+            return {name: True for name, holds in found.items() if holds} | (
+                {AUTOCOMMIT: False} if is_in_a_block else {}
+            )
         name = words_of(self._sql).rstrip("; ").rpartition(" ")[2].strip('"')
         if verb == "savepoint":
             self._transaction.set_savepoint(name)
@@ -192,6 +204,13 @@ class Statement:
         else:
             return {UNDONE: self._transaction.roll_back_to(name)}
         return {}
+
+    def _note_beginning(self, verb: str) -> None:
+        """Such a statement is no step. A replay's connection, which no write has reached, would never refuse it."""
+        if not self._transaction.writes:
+            self._transaction.begun_by = self._transaction.begun_by or verb
+        elif verb == "begin" and (replay := current_replay()):
+            replay.cannot_compare("what follows a BEGIN within a transaction, which SQLite refuses,")
 
     def _is_beside_another_transaction(self) -> bool:
         """Only one of its own thread or task counts, since the others come and go by chance."""
@@ -284,7 +303,8 @@ def forget_transaction(connection: object) -> None:
     """The connection has been closed, or it is new and may have the id of one that is gone."""
     if (scope := current()) and not process.replays_an_older_run:
         scope.gateway.memo.open_transactions.discard(id(connection))
-        scope.gateway.memo.transactions.pop((id(connection), scope.parent), None)
+        if left := scope.gateway.memo.transactions.pop((id(connection), scope.parent), None):
+            scope.gateway.memo.counts[NEVER_COMMITTED] += left.writes
 
 
 def connecting(system: str) -> tuple[Scope, ToolCall] | None:

@@ -17,7 +17,7 @@ from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.origins import is_users_frame
 from backtrail.producers.port.scope import current, current_replay, process
-from backtrail.producers.port.transactions import COUNT_OF_CHANGES
+from backtrail.producers.port.transactions import AUTOCOMMIT, COUNT_OF_CHANGES
 
 _MAX_CONNECTIONS: Final = 10_000
 _OPTIONS: Final = f"{DATABASE} options"
@@ -78,7 +78,7 @@ def circumstances_of_a_statement(connection: Any, writes: bool) -> dict[str, Any
     if _OPTIONS in place and connection.text_factory is not str:
         place[_OPTIONS] = f"{place[_OPTIONS]}, {'bytes' if connection.text_factory is bytes else 'a text factory'}"
     commits_by_itself = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
-    return {**place, "autocommit": commits_by_itself} if writes else place
+    return {**place, AUTOCOMMIT: commits_by_itself} if writes else place
 
 
 def _count_of_changes(real: Function, args: tuple[Any, ...], _: object) -> Any:

@@ -9,6 +9,8 @@ from typing import Final
 UNDONE: Final = "number of writes that it undoes"
 AFTER_A_FAILURE: Final = "failure before it, which only a rollback clears"
 BESIDE_ANOTHER: Final = "open transaction on another connection, whose writes it cannot see and may wait for"
+AUTOCOMMIT: Final = "autocommit"
+NEVER_COMMITTED: Final = "the number of writes that it never commits"
 COUNT_OF_CHANGES: Final = "sqlite3.total_changes"
 _MAX_SAVEPOINTS: Final = 1000
 
@@ -17,6 +19,7 @@ _MAX_SAVEPOINTS: Final = 1000
 class Transaction:
     writes: int = 0
     lane: str = ""  # the thread or task that made the last of them
+    begun_by: str = ""  # "begin" or "savepoint", if the run's own statement began it
     has_failed: bool = False  # PostgreSQL then refuses every statement but a rollback
     savepoints: list[tuple[str, int]] = field(default_factory=list)  # each name, and the writes before it
 
@@ -26,6 +29,8 @@ class Transaction:
     def release(self, name: str) -> None:
         if (place := self._place_of(name)) is not None:
             del self.savepoints[place:]
+            if self.begun_by == "savepoint" and not self.savepoints:  # which SQLite takes for a commit
+                self.begun_by, self.writes = "", 0
 
     def roll_back_to(self, name: str) -> int:
         """Returns the number of writes that are undone. A savepoint from before the run precedes them all."""

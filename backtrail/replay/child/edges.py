@@ -9,7 +9,7 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final
 
 import orjson
@@ -102,12 +102,9 @@ class Edges:
             return 0, short_hash(f"{digest_of(self._encoded(value))} {sorted(_headers_of(value))}")
         return len(value) if type(value) in (list, dict, set) else 0, digest_of(self._encoded(value))
 
-    def at_the_end(self, outcome: Any, temporary_files: Sequence[str]) -> dict[str, Edge]:
-        """By what each is, in words. `outcome` is the encoded one, and `temporary_files` are hashes."""
+    def at_the_end(self, outcome: Any) -> dict[str, Edge]:
+        """By what each is, in words. `outcome` is the encoded one."""
         found = dict(_ways_to_call(self._function))
-        if temporary_files:
-            digest = short_hash(" ".join(sorted(temporary_files)))
-            found["what its temporary files hold when a later call is given them"] = Edge(shape="", digest=digest)
         if version := version_of_parts(self._function, _what_makes_the_arguments):
             found["the code that makes its arguments from a request"] = Edge(shape="", digest=version)
         for name, value in self._arguments.items():

@@ -19,6 +19,7 @@ from backtrail.evidence.steps import Step, calls_inside, incidental_calls
 from backtrail.producers.capture.circumstances import (
     DATABASE,
     DATABASES_FOLDER,
+    EXACT_KEY,
     HELPERS,
     MCP_SERVER,
     NAMED_FILES,
@@ -36,7 +37,7 @@ from backtrail.producers.capture.scripts import recorded_scripts
 from backtrail.producers.capture.statements import is_a_rollback, verb_of
 from backtrail.producers.capture.tool_objects import HANDED_CODE
 from backtrail.producers.port.gateway import FileChange, Gateway, HttpRequest, ToolCall
-from backtrail.producers.port.transactions import BESIDE_ANOTHER
+from backtrail.producers.port.transactions import BESIDE_ANOTHER, NEVER_COMMITTED
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.helpers import Reach, reach_of
 from backtrail.replay.child.generator_tools import GeneratorTools
@@ -50,9 +51,11 @@ from backtrail.replay.matching.requests import Request, normalised, recorded_req
 from backtrail.replay.plan import Why
 from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, Ambient, ToolAction
 from backtrail.schemas.events import Event
+from backtrail.schemas.keys import short_hash
 from backtrail.schemas.loose_json import members, parse, text_of
 from backtrail.schemas.values import plain
 
+_NAMED_AGAIN: Final = "what its temporary files hold when a later call is given them"
 _TIME: Final = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 _NOT_AS_ON_DISK: Final = re.compile(r"\[REDACTED:|\A<\d+ bytes>\Z")  # of a file's recorded content
 _SINCE_THE_EPOCH: Final = re.compile(r"1[7-9]\d{8}(?:\d{3}){0,3}")  # in seconds, or any thousandth of them
@@ -126,6 +129,9 @@ class UnseenEffects:
             # An object that is made on first use, or at start-up, may be there on one side alone.
             absent = None if name.startswith((HANDED_CODE, MCP_SERVER, DATABASE, DATABASES_FOLDER, SO_FAR)) else ""
             old, new = then.get(name, absent), now.get(name, absent)
+            if name.startswith(EXACT_KEY):
+                self._replay.observed.remarks.update({f"the {name}": "another"} if old and old != new else {})
+                continue
             if name.startswith(VARIABLE) and name not in now:  # the replay may have been started with it
                 new = hash_of_variable(name.removeprefix(VARIABLE))
             if step and None not in (old, new) and normalised(old) != normalised(new):
@@ -307,6 +313,13 @@ class UnseenEffects:
         if step.role != "database" or getattr(step.start.body, "incidental", False):
             return False
         return is_a_rollback(text_of(members(self._replay.graph.value(step.start, "arguments")).get("statement")))
+
+    def note_what_only_another_replay_can_judge(self) -> None:
+        memo, remarks = self._gateway.memo, self._replay.observed.remarks
+        if count := memo.counts[NEVER_COMMITTED] + sum(each.writes for each in list(memo.transactions.values())):
+            remarks[NEVER_COMMITTED] = str(count)
+        if memo.named_again:
+            remarks[_NAMED_AGAIN] = short_hash(" ".join(sorted(memo.named_again)))
 
     def note_left_out(self, calls: Iterable[Step]) -> None:
         """Of the recorded calls that were never made, those that may have changed something without saying so."""
