@@ -4,6 +4,7 @@ A replayed response is a real `ClientResponse`: aiohttp parses its head from a c
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
@@ -14,7 +15,7 @@ from backtrail.producers.hooking.guard import Hook, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Scope, Served
-from backtrail.producers.port.scope import current, current_replay, entered, outside_run_async
+from backtrail.producers.port.scope import current, current_replay, entered, outside_run_async, process
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
 
@@ -66,15 +67,18 @@ def _copy_upload(payload: Any, ticket: LiveHttp) -> None:
     payload.write_with_length = lambda writer, length: write(Copying(writer), length)
 
 
-def _pull_from(
-    module: Any, response: Any, source: Callable[[], Awaitable[bytes]], closed: Callable[[], None], limit: int
-) -> None:
+class _Source(NamedTuple):
+    read: Callable[[], Awaitable[bytes]]
+    is_at_its_end: Callable[[], bool]  # so that the last chunk comes with the news that it is the last
+
+
+def _pull_from(module: Any, response: Any, source: _Source, closed: Callable[[], None], limit: int) -> None:
     """Give the response a reader that takes a chunk from `source` whenever its consumer would wait."""
 
     async def wait(self: Any, _: str) -> None:
-        if chunk := await source():
+        if chunk := await source.read():
             self.feed_data(chunk)
-        else:
+        if not chunk or (source.is_at_its_end() and not await source.read()):
             self.feed_eof()
 
     class Idle:
@@ -111,7 +115,7 @@ def _follow(module: Any, response: Any, ticket: LiveHttp, *, decoded: bool, limi
         return chunk
 
     ticket.respond(response.status, response.reason or "", list(response.headers.items()), decoded=decoded)
-    _pull_from(module, response, source, lambda: ticket.end(ABANDONED), limit)
+    _pull_from(module, response, _Source(source, content.at_eof), lambda: ticket.end(ABANDONED), limit)
 
 
 async def _replay(module: Any, served: Served, request: Any, handler: Function, limit: int) -> Any:
@@ -119,10 +123,14 @@ async def _replay(module: Any, served: Served, request: Any, handler: Function, 
     if not reply.status:
         await served.turn()
         served.result()
-    chunks = iter(reply.chunks)
+    chunks = deque(reply.chunks)
+    # Only a body of a known length is sure to have ended with its last chunk.
+    is_sized = (
+        served.ending == RETURNED and "content-length" in dict(reply.headers) and not process.replays_an_older_run
+    )
 
     async def source() -> bytes:
-        if not (chunk := next(chunks, b"")):
+        if not (chunk := chunks.popleft() if chunks else b""):
             await served.turn()
             served.result()
         return chunk
@@ -135,7 +143,7 @@ async def _replay(module: Any, served: Served, request: Any, handler: Function, 
         _reply.reset(token)
     response._headers = type(response.headers)(type(request.headers)(reply.headers))
     response._cache.pop("headers", None)
-    _pull_from(module, response, source, served.skip_turn, limit)
+    _pull_from(module, response, _Source(source, lambda: is_sized and not chunks), served.skip_turn, limit)
     return response
 
 
