@@ -40,6 +40,16 @@ START = """
         subprocess.run(["true"])
         try: yield
         finally: subprocess.run(["true"])
+    @backtrail.tool
+    def escalation(): requests.post(URL)
+    @backtrail.tool
+    def search_tickets(): requests.post(URL)
+    async def lines():
+        import aiohttp
+        async with aiohttp.ClientSession() as session, session.get(URL) as response:
+            found = []
+            while not response.content.at_eof(): found.append(len(await response.content.readany()))
+            return found
     @backtrail.agent
     def main():
         """
@@ -215,6 +225,14 @@ CASES = {
         [("B-17", "{id}", "idempotency-key"), ("b'B-17'", "os.urandom(9)", "idempotency-key")],
     ),
     "a key that is drawn": ("requests.post(URL, headers={'Idempotency-Key': os.urandom(16).hex()})", []),
+    "tools that post": (
+        "escalation(); search_tickets(); return 1",
+        [("escalation(); ", "", "escalation is no longer called"), ("search_tickets(); ", "", "")],
+    ),
+    "a loop to the end of a body": (
+        "import asyncio; found = asyncio.run(lines()); assert all(found); return found",
+        [],
+    ),
     "a tool's response": (
         "response = fetch(); return response.status_code",
         [
@@ -265,3 +283,29 @@ def test_a_signal_to_another_process_that_is_no_longer_sent_is_not_the_same():
     edit_app("os.kill", "max")
     edit_app("SIGTERM)", "SIGTERM) and None")
     assert "a signal to another process" in doubts_of_the_gate()
+
+
+@pytest.mark.parametrize(
+    ("command", "script"),
+    [
+        ("awk -f due.awk /dev/null", "due.awk"),
+        ("sed -n -f due.sed /dev/null", "due.sed"),
+        ("python3 -c 'import fees'", "fees.py"),
+    ],
+)
+def test_an_edit_to_a_script_that_a_program_is_given_is_not_the_same(command, script):
+    Path(script).write_text("# five\n")
+    record_app(f"import subprocess\n@backtrail.agent\ndef main(): subprocess.run({command!r}, shell=True, check=True)")
+    assert doubts_of_the_gate() == ""
+    Path(script).write_text("# fifty\n")
+    assert f"{script} has changed" in doubts_of_the_gate()
+
+
+@pytest.mark.parametrize("change", ["shutil.rmtree('reports')", "os.chmod('reports/old', 0o666)"])
+def test_start_up_code_that_removes_a_tree_or_changes_a_mode_is_not_the_same(change):
+    Path("reports").mkdir()
+    Path("reports/old").touch()
+    record_app("import os, shutil\n@backtrail.agent\ndef main(): return 1")
+    edit_app("shutil\n", f"shutil\n{change}\n")
+    assert "its start-up makes a new write" in doubts_of_the_gate()
+    assert Path("reports/old").exists()

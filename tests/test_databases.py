@@ -432,3 +432,27 @@ def test_the_gate_notices_writes_that_are_no_longer_undone(world):
     assert "not the same number of writes that it undoes" in doubts(f"{savepoint}; {third}", f"{third}; {savepoint}")
     assert "postgresql is no longer rolled back" in doubts(", server.transaction()", "")
     assert "not the same failure before it" in doubts("server.rollback()", "pass")
+
+
+def test_a_query_that_calls_a_stored_function_is_missed_if_dropped_and_is_never_run_live(world):
+    with psycopg.connect(world.postgresql.url) as server:
+        server.execute("CREATE TABLE fees (n int)")
+        server.execute(
+            "CREATE FUNCTION late_fee() RETURNS int LANGUAGE sql AS 'INSERT INTO fees VALUES (1) RETURNING n'"
+        )
+    write_app("""
+    import os, psycopg
+    @backtrail.agent
+    def main():
+        with psycopg.connect(os.environ["DATABASE_URL"], autocommit=True) as db:
+            db.execute("SELECT count(*), coalesce(max(n), 0)::numeric(9, 2) FROM fees WHERE n IN (1, 2)")
+            db.execute("SELECT late_fee()")
+    """)
+    run_app()
+    assert "late_fee, which may write" in json.dumps(replay_app("--live", "postgresql"))
+    with psycopg.connect(world.postgresql.url) as server:
+        assert server.execute("SELECT n FROM fees").fetchall() == [(1,)]
+    edit_app('db.execute("SELECT count', 'str("SELECT count')
+    assert doubts_of_the_gate() == ""
+    edit_app('db.execute("SELECT late', 'str("SELECT late')
+    assert "late_fee, which may write" in doubts_of_the_gate()

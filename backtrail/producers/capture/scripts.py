@@ -28,6 +28,9 @@ _MAX_LINE: Final = 20_000  # characters of a shell's command
 _RUNS_A_FILE: Final = re.compile(
     r"python[\d.]*|(?:ba|z|da|fi|k)?sh|source|node|deno|bun|tsx|ts-node|ruby|perl|php|Rscript|uv|psql|(?:fast)?mcp"
 )
+_RUNS_THE_FILE_AFTER_F: Final = frozenset(("awk", "gawk", "mawk", "sed", "jq", "make"))
+_IMPORT: Final = re.compile(r"\b(?:from ([\w.]++) )?import ([\w., ]++)")
+_OF_A_MODULE: Final = (".py", "/__init__.py")
 _RUNS_ITS_OWN_FILE: Final = {"make": "Makefile", "just": "justfile"} | dict.fromkeys(
     ("npm", "pnpm", "yarn"), "package.json"
 )
@@ -39,6 +42,13 @@ def _commands_in(line: str) -> Iterator[list[str]]:
         words.whitespace_split = True
         parts = groupby(words, lambda word: not word.strip(";&|()"))
         yield from (list(part) for is_a_separator, part in parts if not is_a_separator)
+
+
+def _modules_in(code: str) -> Iterator[str]:
+    """Those that Python code may import. It is not parsed, since that could print warnings."""
+    for package, listed in _IMPORT.findall(code[:_MAX_LINE]):
+        names = [name.split()[0] for name in listed.split(",") if name.strip()]
+        yield from (package, *(f"{package}.{name}" for name in names)) if package else names
 
 
 def _scripts_of_line(line: str, folder: str) -> Iterator[str]:
@@ -54,6 +64,8 @@ def _scripts_of_words(words: Sequence[str], folder: str) -> Iterator[str]:
     program = next((word for word in words if "=" not in word), "")
     candidates = [program] if os.sep in program else []
     candidates += [_RUNS_ITS_OWN_FILE[name] for name in names[:1] if name in _RUNS_ITS_OWN_FILE]
+    if not _RUNS_THE_FILE_AFTER_F.isdisjoint(names[:1]):
+        candidates += [word for before, word in pairwise(words) if before in ("-f", "--file", "--from-file")]
     if (at := next((at for at, name in enumerate(names) if _RUNS_A_FILE.fullmatch(name)), None)) is not None:
         for before, word in pairwise(words[at:]):
             if before == "-m":
@@ -61,7 +73,7 @@ def _scripts_of_words(words: Sequence[str], folder: str) -> Iterator[str]:
             elif re.fullmatch(r"-\w*c", before) and names[at].endswith("sh"):
                 yield from _scripts_of_line(word, folder)
             elif before == "-c" and names[at].startswith("python"):  # what follows the code is only given to it
-                pass
+                candidates += [name.replace(".", os.sep) + end for name in _modules_in(word) for end in _OF_A_MODULE]
             elif os.path.isfile(os.path.join(folder, word)) and not _RUNS_A_FILE.fullmatch(os.path.basename(word)):
                 candidates.append(word)
             else:

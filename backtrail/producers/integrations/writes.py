@@ -34,7 +34,7 @@ from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import cross
 from backtrail.producers.port.gateway import FileChange, Live, OpenFile, Scope, ToolCall
 from backtrail.producers.port.origins import Party, is_importing, origin
-from backtrail.producers.port.scope import context_scope, current, entered, outside_run, process
+from backtrail.producers.port.scope import context_scope, current, current_replay, entered, outside_run, process
 from backtrail.schemas.bodies import OBSERVED, RETURNED
 
 _MAX_CHANGES: Final = 5000  # of one run
@@ -124,6 +124,13 @@ def _target(file: Any, *, is_made_anew: bool = False) -> _Target | None:
         notice(f"changes to files past the first {_MAX_CHANGES}")
         return None
     return _Target(scope, path, party is Party.USER)
+
+
+def _note_at_start_up(name: str, file: Any) -> None:
+    """No recording holds what a module changes as it is imported, so a replay keeps a list for the gate."""
+    replay = current_replay()
+    if replay and is_importing() and not origin().library and (path := _absolute(file)) and not is_temporary(path):
+        replay.wrote_at_start_up(f"{name} {rules.portable(path)}")
 
 
 def _described(target: _Target, content: bytes | None, name: str) -> dict[str, Any]:
@@ -314,6 +321,8 @@ def _patch_change(name: str, position: int, describe: Callable[..., dict[str, An
 
     def captured(*args: Any, **kwargs: Any) -> Any:
         is_named = len(args) > position and not is_relative_to_a_descriptor(kwargs)
+        if is_named:
+            _note_at_start_up(name, args[position])
         if is_named and (target := _target(args[position])):
             _settle(target.path)
             target.note(name, **describe(*args, **kwargs))
@@ -368,7 +377,9 @@ def _patch_trees(shutil: Any) -> None:
     """Removing a tree is one change, however many files it holds today. A mode that is copied is noted by its source."""
 
     def removing(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs.get("dir_fd") is None and (target := _target(args[0] if args else kwargs.get("path"))):
+        tree = None if kwargs.get("dir_fd") is not None else args[0] if args else kwargs.get("path")
+        _note_at_start_up("remove", tree)
+        if target := _target(tree):
             if access := access_to(target.path):
                 as_it_existed(access, is_taken_away=True)
             target.note("remove")

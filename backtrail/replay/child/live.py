@@ -22,6 +22,7 @@ from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import diverged, tokens_of
 from backtrail.replay.matching.requests import Request
+from backtrail.replay.matching.stored_functions import hidden_write_in
 from backtrail.schemas.bodies import ASSUMED, ToolAction
 from backtrail.schemas.events import STAND_IN
 from backtrail.schemas.keys import StreamKey
@@ -76,6 +77,9 @@ class LiveCalls:
             return Unanswered(scope, must_stand_in=False)
         if not double and (call.effect or call.name in self._plan.effects):
             self._replay.block(f"run the side effect {call.name}", "side effect")
+        statement = call.arguments.get("statement") if call.role == "database" and not double else None
+        if isinstance(statement, str) and (what := hidden_write_in(call.name, statement)):
+            self._replay.block(f"run {what}", "side effect")
         ticket = self._recording.call(scope, call._replace(effect="", source="test double") if double else call)
         if double:
             self._replay.assume(f"{call.name} ran as the test double {self._plan.doubles[call.name]}")

@@ -48,6 +48,7 @@ from backtrail.replay.matching.moved_file_reads import MovedFileReads
 from backtrail.replay.matching.moved_reads import MovedReads
 from backtrail.replay.matching.request_bodies import may_be_read_otherwise
 from backtrail.replay.matching.requests import Request, normalised, recorded_request
+from backtrail.replay.matching.stored_functions import hidden_write_in
 from backtrail.replay.plan import Why
 from backtrail.schemas.bodies import ASSUMED, CAPTURE_V2, CIRCUMSTANCES, IN_THE_RELEASE, Ambient, ToolAction
 from backtrail.schemas.events import Event
@@ -301,11 +302,20 @@ class UnseenEffects:
             what = f"a library asked {request.name} for other keys than it did, and got the original's rows"
             self._replay.note_reason(Why.OTHER_ROWS, what)
 
-    def _has_written(self, tool: Step) -> bool:
+    def _hidden_write_of(self, step: Step) -> str:
+        if step.role != "database" or getattr(step.start.body, "incidental", False):
+            return ""
+        statement = members(self._replay.graph.value(step.start, "arguments")).get("statement")
+        return hidden_write_in(step.name, text_of(statement))
+
+    def _has_written(self, tool: Step, *, is_named_as_a_read: bool = False) -> bool:
+        """A POST or a program may only look something up, which the tool's name can vouch for."""
+        is_a_read = is_named_as_a_read or sounds_like_a_read(tool.name)
         return any(
             inner.effect not in ("", ASSUMED)
+            or (not is_a_read and bool(inner.effect or self._hidden_write_of(inner)))
             or is_a_librarys_write(self._replay.graph, inner)
-            or self._has_written(inner)
+            or self._has_written(inner, is_named_as_a_read=is_a_read)
             for inner in self._calls_inside.get(tool.start.id, ())
         )
 
@@ -328,5 +338,7 @@ class UnseenEffects:
                 self._doubt(f"{step.name} is no longer rolled back at step {step.number}, so those writes may be kept")
             elif step.role == "database" and is_a_librarys_write(self._replay.graph, step):
                 self._doubt(f"a library no longer writes the rows that it wrote to {step.name}")
+            elif what := self._hidden_write_of(step):
+                self._doubt(f"it leaves out {what}")
             elif self._has_written(step) or _may_be_an_effect(step):
                 self._doubt(f"{step.name} is no longer called, and may be a side effect; say so in `effects` if it is")
