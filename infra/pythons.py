@@ -7,7 +7,6 @@ import argparse
 import os
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
@@ -15,7 +14,6 @@ from pathlib import Path
 import uv
 
 from infra import tools
-from infra.frameworks.__main__ import in_this_commits_order
 
 VERSIONS = ("3.11", "3.13", "3.14")
 TESTS = (
@@ -59,13 +57,10 @@ def main(words: list[str]) -> int:
     own, chosen = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
     parser = argparse.ArgumentParser(prog="python -m infra.pythons")
     parser.add_argument("versions", nargs="*", metavar="VERSION", help="by default, those that `make test` leaves out")
-    parser.add_argument("--seconds", type=float, help="start no test after this many; the rest are counted as skipped")
     this_version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    options, names = parser.parse_args(own), list(TESTS)
-    if options.seconds is not None:
-        os.environ["TESTS_START_UNTIL"], names = str(time.time() + options.seconds), in_this_commits_order(names)
+    options = parser.parse_args(own)
     versions = options.versions or [version for version in VERSIONS if version != this_version]
-    arguments = chosen or ["-n", "2", *(f"tests/test_{name}.py" for name in names)]
+    arguments = chosen or ["-n", "2", *(f"tests/test_{name}.py" for name in TESTS)]
     with ThreadPoolExecutor() as pool:  # side by side, since many of these tests wait
         results = pool.map(passes, versions, list(map(install, versions)), repeat(arguments))
         failed = [version for version, passed in zip(versions, results, strict=True) if not passed]

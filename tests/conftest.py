@@ -5,7 +5,6 @@ import ssl
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,12 +30,6 @@ os.environ.update(
     PYDANTIC_AI_NO_BANNER="1",
     NO_PROXY="127.0.0.1,localhost",
 )
-
-
-def pytest_runtest_setup():
-    """`python -m infra.pythons --seconds` sets this. `make test` never does."""
-    if time.time() > float(os.environ.get("TESTS_START_UNTIL", "inf")):
-        pytest.skip("not tried, for lack of time")
 
 
 @pytest.fixture(autouse=True)
