@@ -12,6 +12,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
@@ -375,3 +376,10 @@ def test_the_work_of_following_a_value_that_stands_in_every_step_grows_as_the_ru
     runs = zip(reversed(cli("runs", "--json").json), amounts.values(), strict=True)
     short, middle, long = (lines_run_by("impact", "--from", f"{run['run_id']}:1", "--value", n) for run, n in runs)
     assert (long - middle) / (middle - short) == pytest.approx(2, abs=0.1)
+
+
+def test_two_results_that_share_only_the_moment_of_their_making_are_not_the_same():
+    now = round(time.time(), 3)
+    runs = [run_of(tool("fx", {"rate": rate, "served_at": now})) for rate in (0.9612, 0.9612, 1.0873)]
+    listed = cli("impact", "--from", f"{runs[0]}:1", "--json").json
+    assert {row["run_id"] for row in listed} == set(runs[:2])

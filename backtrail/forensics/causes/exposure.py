@@ -35,6 +35,7 @@ from backtrail.schemas.keys import short_hash
 from backtrail.schemas.loose_json import text_of
 
 _IS_A_SEARCH: Final = re.compile(r"(?i)^q$|query|question|topic|search|keyword")
+_STAMP_S: Final = 60
 _DOCUMENT_CHARS: Final = 40  # a text of this length is the same thing wherever it stands
 
 
@@ -63,6 +64,12 @@ def _subject_of(call: Call) -> list[tuple[Path, Scalar]]:
     ]
 
 
+def _is_its_own_time(call: Call, value: Scalar) -> bool:
+    """Whether it is the Unix time of the call, in seconds or in milliseconds."""
+    number, called_s = number_of(value), call.step.start.time_us / 1e6
+    return number is not None and any(abs(number / unit - called_s) < _STAMP_S for unit in (1, 1000))
+
+
 class _WrongPart(NamedTuple):
     """The part of a result that is wrong."""
 
@@ -78,6 +85,8 @@ class WrongResult(Exposure):
     ) -> None:
         """`named` are the values in those parts that are known to be wrong; none means any. Before `since_us` they were right."""
         self._since_us = since_us
+        if not named:  # two results that were made in one moment share nothing by that
+            parts = [part for part in parts if not _is_its_own_time(call, part.sighting.value)] or parts
         self.call, self.parts, self.named = call, parts, named
         shown = [part.sentence or f"{part.sighting.key or 'result'} = {part.sighting.value}" for part in parts]
         self.title = f"{quoted(shown[0]) if len(shown) == 1 else 'the same result'} from {call.title}"
