@@ -12,6 +12,7 @@ import psycopg
 import pytest
 import redis
 
+from backtrail.replay.matching.stored_functions import hidden_write_in
 from backtrail.schemas.bodies import Gap, SideEffect
 from infra import databases
 from infra.native import free_port
@@ -456,3 +457,12 @@ def test_a_query_that_calls_a_stored_function_is_missed_if_dropped_and_is_never_
     assert doubts_of_the_gate() == ""
     edit_app('db.execute("SELECT late', 'str("SELECT late')
     assert "late_fee, which may write" in doubts_of_the_gate()
+
+
+def test_a_stored_function_is_not_taken_for_a_built_in_one_by_a_part_of_its_name():
+    for name in ("make_payment", "generate_invoice", "to_archive", "set_value", "update_rank", "arrange", "date_order"):
+        assert name in hidden_write_in("postgresql", f"SELECT {name}(1)")
+    built_in = (
+        "SELECT to_char(date_trunc('day', now()), 'D'), jsonb_agg(n), btrim(s) FROM generate_series(1, 2) AS t (n)"
+    )
+    assert hidden_write_in("postgresql", built_in) == ""

@@ -11,10 +11,8 @@ from backtrail.producers.capture.statements import verb_of, words_of
 _QUERIES: Final = ("select", "with", "values")
 _CALL: Final = re.compile(r"(?<!\w)(\w++)\"? ?\(")
 _NAMED_COLUMNS: Final = re.compile(r"(?<!\w)(?:as|with|recursive) \w++(?= ?\()")  # of an alias, which is no function
-_HARMLESS_FAMILY: Final = re.compile(
-    r"(?:jsonb?|array|string|regexp|to|date|make|ts|st|percentile|bool|bit|stddev|var|generate|vector|current|has|pg_get)_\w+"
-    r"|\w+_(?:distance|length|similarity|to_tsquery|agg|value|rank)|\w*(?:trim|range)"
-)
+# Only beginnings that no name of a user's would have. `make_` and `generate_` also begin functions that write.
+_HARMLESS_FAMILY: Final = re.compile(r"(?:jsonb?|array|regexp|percentile|stddev|pg_get)_\w+")
 _HARMLESS: Final = frozenset(
     """
     all and any array as between by case cast distinct else except exists filter from group having ilike in intersect
@@ -25,6 +23,11 @@ _HARMLESS: Final = frozenset(
     pg_typeof plainto_tsquery position power random rank repeat replace reverse right round row_number row_to_json rpad
     setweight sign similarity split_part sqrt starts_with strpos substr substring sum timezone translate trunc unaccent
     unnest upper version
+    bit_length bool_and bool_or btrim char_length cosine_distance current_database current_schema current_setting
+    date_bin date_part date_trunc daterange dense_rank first_value generate_series int4range l2_distance last_value
+    ltrim make_date make_interval make_timestamp numrange octet_length percent_rank rtrim string_agg string_to_array
+    to_char to_date to_json to_jsonb to_number to_regclass to_regtype to_timestamp to_tsquery to_tsvector trim
+    ts_headline ts_rank ts_rank_cd tsrange tstzrange websearch_to_tsquery word_similarity
     """.split()  # noqa: SIM905 - a list would take a line for each name
 )
 
