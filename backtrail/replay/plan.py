@@ -96,6 +96,10 @@ class Plan(_Model):
     def calls_anything_live(self) -> bool:
         return bool(self.live or (self.rehearsal and self.rehearsal.asks_the_model))
 
+    def harmless(self, **changes: Any) -> "Plan":
+        """For a further replay of a run, which must do nothing for real a second time."""
+        return self.model_copy(update={"live": [], "allow_exec": False, "allow_write": [], **changes})
+
 
 def parse_pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
     if malformed := [item for item in items if not all(item.partition("="))]:

@@ -23,11 +23,10 @@ def doubts_from_moved_clocks(
     jobs: int,
 ) -> dict[StreamKey, str]:
     """Each run is replayed with those readings shifted. Nothing is done live a second time, so such a run keeps the doubt."""
-    harmless = plan.model_copy(update={"live": [], "allow_exec": False, "allow_write": []})
     results = replay_each(
         deployment,
         list(shifts),
-        lambda verified: harmless.model_copy(update={"clock_shifts": shifts[verified.graph.key]}),
+        lambda verified: plan.harmless(clock_shifts=shifts[verified.graph.key]),
         jobs=jobs,
         keeps=False,
     )

@@ -61,8 +61,9 @@ def _tools_with_their_calls(replayed: Replayed, plan: Plan) -> Iterator[tuple[St
         return [each for inner in inside.get(step.start.id, ()) for each in (inner, *calls_within(inner))]
 
     for tool in (step for step in steps_of(graph) if step.role == "tool" and step.name not in planned):
-        if all(call.role != "program" for call in calls_within(tool)):
-            yield tool, calls_within(tool)
+        calls = calls_within(tool)
+        if all(call.role != "program" for call in calls):
+            yield tool, calls
 
 
 def tools_that_can_be_run(replayed: Replayed, plan: Plan) -> list[str]:
@@ -121,11 +122,10 @@ def with_tools_run(
     deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, jobs: int
 ) -> Iterator[Replayed]:
     """Those of the runs that could be replayed so. Nothing is live."""
-    harmless = {"live": [], "allow_exec": False, "allow_write": []}
     results = replay_each(
         deployment,
         list(tools),
-        lambda verified: plan.model_copy(update={**harmless, "rerun": [*plan.rerun, *tools[verified.graph.key]]}),
+        lambda verified: plan.harmless(rerun=[*plan.rerun, *tools[verified.graph.key]]),
         jobs=jobs,
         keeps=False,
     )

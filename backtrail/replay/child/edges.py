@@ -20,11 +20,11 @@ from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.producers.release.attachments import last_name, value_of
 from backtrail.producers.release.helpers import reach_of_members, version_of_parts
 from backtrail.replay.child.handed_results import digest_of
+from backtrail.replay.child.module_state import SCALARS
 from backtrail.replay.plan import Edge
 from backtrail.schemas.keys import short_hash
 
 _ROUTES: Final = ("get", "post", "put", "patch", "delete", "route", "api_route", "websocket")
-_SCALARS: Final = (type(None), bool, int, float, str, bytes)
 _OF_ONE_RESPONSE: Final = re.compile(r"content-length|date|etag|last-modified|.*(?:-id|time|timing|nonce)|trace.*")
 _CLASS: Final = re.compile(r'"\$":"(?:model|dataclass|object)","type":"([\w.]+):(\w+)"')
 _EXPIRY: Final = re.compile(r"(?i); ?expires=[^;]*")
@@ -83,7 +83,7 @@ class Edges:
     def __init__(self, function: Any, arguments: Mapping[str, Any], encoded: Callable[[Any], bytes]) -> None:
         """Make this just before the function is called."""
         self._function, self._encoded = function, encoded
-        self._arguments = {name: value for name, value in arguments.items() if type(value) not in _SCALARS}
+        self._arguments = {name: value for name, value in arguments.items() if type(value) not in SCALARS}
         self._before = {name: self._state_of(value) for name, value in self._arguments.items()}
         self._returned: Any = None
 

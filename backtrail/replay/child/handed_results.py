@@ -11,12 +11,12 @@ from typing import Any, Final
 import orjson
 
 from backtrail.producers.integration import stamped_types
+from backtrail.replay.child.module_state import SCALARS
 from backtrail.replay.matching.comparison import without_stamps
 from backtrail.replay.matching.requests import normalised
 from backtrail.schemas.keys import short_hash
 
 _MAX_BYTES: Final = 32 * 1024**2  # of all the results that are watched
-_SCALARS: Final = (type(None), bool, int, float, str, bytes)
 
 
 def digest_of(encoded: bytes) -> str:
@@ -30,7 +30,7 @@ class HandedResults:
         self._handed: list[tuple[str, Any, bytes]] = []
 
     def note(self, tool: str, result: Any) -> None:
-        if type(result) not in _SCALARS and self._bytes_left > 0:
+        if type(result) not in SCALARS and self._bytes_left > 0:
             self._handed.append((tool, result, data := self._encoded(result)))
             self._bytes_left -= len(data)
 

@@ -12,7 +12,7 @@ from backtrail.common.ownership import users_modules
 _MAX_DEPTH: Final = 4
 _MAX_ITEMS: Final = 30  # of one container; its length counts too
 _MAX_NODES: Final = 2000  # of one variable
-_SCALARS: Final = (type(None), bool, int, float, str, bytes)
+SCALARS: Final = (type(None), bool, int, float, str, bytes)
 
 
 def _members(value: Any, own_modules: set[str]) -> list[Any]:
@@ -36,7 +36,7 @@ def _parts(value: Any, own_modules: set[str]) -> Iterator[object]:
     pending = deque([(value, 0)])
     while pending:
         value, depth = pending.popleft()
-        yield repr(value) if type(value) is float else value if type(value) in _SCALARS else type(value)
+        yield repr(value) if type(value) is float else value if type(value) in SCALARS else type(value)
         if depth < _MAX_DEPTH:
             # A pair of a name and its value is no level of its own.
             pending += ((each, depth + (type(value) is not tuple)) for each in _members(value, own_modules))
