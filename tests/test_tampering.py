@@ -26,6 +26,7 @@ from backtrail.schemas.manifests import read_seal, sign_seal
 from backtrail.schemas.wire import bundle as bundles
 from backtrail.schemas.wire.codec import decode
 from backtrail.settings import load_settings
+from tests.replaying import record_app
 from tests.support import cli, codes, reencoded, rewrite_bundles, shell, spool, verified
 
 
@@ -131,6 +132,15 @@ def test_an_altered_document_is_damage_and_not_only_missing(kind, home):
         assert (done.status, done.json["intact"], "HASH_MISMATCH" in done.codes) == (1, False, True)
     stored.unlink()
     assert "HASH_MISMATCH" not in cli("verify", whole.key.run_id, "--json").codes
+
+
+def test_altered_source_is_damage(home):
+    record_app("@backtrail.agent\ndef main(): return 'refunded'")
+    assert cli("verify", "latest").status == 0
+    (stored,) = home.glob("blobs/default/source/*/*.bundle")
+    stored.write_bytes(stored.read_bytes()[:-40])
+    done = cli("verify", "latest", "--json")
+    assert (done.status, done.json["intact"], "the stored source" in done.out) == (1, False, True)
 
 
 def test_a_late_event_does_not_get_a_forgery_signed(exported):

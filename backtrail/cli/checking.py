@@ -3,7 +3,7 @@
 import dataclasses
 from argparse import Namespace
 
-from backtrail.cli.opening import deployed, open_run
+from backtrail.cli.opening import deployed, open_run, reading_of
 from backtrail.cli.reading import say_heading
 from backtrail.cli.terminal import marked, say, say_findings, say_json, say_table, styled
 from backtrail.errors import InputError
@@ -17,7 +17,9 @@ from backtrail.sinks.store.keyring import read_public_key
 
 def verify(arguments: Namespace) -> int:
     with deployed(catch_up=False) as deployment:
-        verified = open_run(deployment, arguments.run, arguments).verified
+        verified, is_a_file = open_run(deployment, arguments.run, arguments)
+        damage = [] if is_a_file else reading_of(deployment, arguments).damage_to_source(verified.graph)
+    verified = dataclasses.replace(verified, findings=[*verified.findings, *damage])
     if arguments.checkpoint:
         trust = dsse.trusting(map(read_public_key, arguments.key)) or deployment.keyring.trust()
         checkpoint, key = read_checkpoints([arguments.checkpoint], trust), verified.evidence.key

@@ -8,8 +8,10 @@ from itertools import islice
 from backtrail.errors import EvidenceMissingError, InputError
 from backtrail.evidence.assessment import Invariant
 from backtrail.evidence.gathering import Evidence
+from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import Verification, altered_document, verify
 from backtrail.schemas.bodies import Task
+from backtrail.schemas.findings import Finding
 from backtrail.schemas.keys import StreamKey, StreamKind, is_name, is_stream_id
 from backtrail.settings import Settings
 from backtrail.sinks.store.keyring import Keyring
@@ -112,6 +114,12 @@ class RunReader:
             elif self._store.holds_damaged(key.tenant, kind, digest):
                 damage.append(altered_document(f"the stored {kind.value}"))
         return dataclasses.replace(evidence, documents=documents, damage=damage)
+
+    def damage_to_source(self, graph: Lineage) -> list[Finding]:
+        """Apart from `verify`, since the source may be far larger than the run, and most readers do not need it."""
+        digest = graph.task.body.source_files if graph.task else ""
+        is_damaged = self._store.holds_damaged(graph.key.tenant, StreamKind.SOURCE, digest)
+        return [altered_document("the stored source")] if is_damaged else []
 
     def verify(self, key: StreamKey, *, so_far: bool = False) -> Verification:
         return next(self.verify_each([key], so_far=so_far))

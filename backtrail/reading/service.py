@@ -29,6 +29,7 @@ from backtrail.queries.runs import page_where, runs_where
 from backtrail.reading.asker import Asker, NotAllowedError
 from backtrail.reading.links import NOT_LINKED, Linked, linked_to
 from backtrail.reading.withholding import stripped, without_payloads
+from backtrail.schemas.findings import Finding
 from backtrail.schemas.keys import StreamKey, StreamKind
 from backtrail.schemas.wire import dsse
 from backtrail.settings import Role
@@ -156,6 +157,10 @@ class Reading:
     def turns(self, session: str) -> list[StreamKey]:
         """A session's runs, oldest first."""
         return self._finder("metadata").turns(session)
+
+    def damage_to_source(self, graph: Lineage) -> list[Finding]:
+        self._require("metadata", graph.key)
+        return self._deployment.reader.damage_to_source(graph)
 
     def linked(self, graph: Lineage) -> Linked:
         """The run's caller, and the runs that it called. The evidence can be read without them if ClickHouse is down."""
