@@ -83,8 +83,17 @@ CASES = {
         "os.makedirs('data/out', exist_ok=True); os.makedirs('data/spare', exist_ok=True); open('data/out/a', 'w').close()",
         [
             ("os.makedirs('data/out', exist_ok=True); ", "", "no longer makes the folder data/out"),
-            ("os.makedirs('data/spare', exist_ok=True); ", "", ""),
-            ("os.makedirs('data/out', exist_ok=True)", "pathlib.Path('data/out').mkdir(exist_ok=True)", ""),
+            ("os.makedirs('data/spare', exist_ok=True); ", "", "no longer makes the folder data/spare"),
+            ("os.makedirs('data/out', exist_ok=True)", "pathlib.Path('data/out').mkdir(0o777, True, True)", ""),
+            ("os.makedirs('data/out', exist_ok=True)", "pathlib.Path('data/out').mkdir(exist_ok=True)", "the parents"),
+            ("os.makedirs('data/out'", "os.makedirs('data/more'); os.makedirs('data/out'", ""),
+        ],
+    ),
+    "a folder for a database": (
+        "make = lambda: os.makedirs('data/7', exist_ok=True); make(); db = sqlite3.connect('data/7/a.db'); draw()",
+        [
+            ("make(); ", "", "no longer makes the folder data/7"),
+            ("make(); db = sqlite3.connect('data/7/a.db')", "db = sqlite3.connect('data/7/a.db'); make()", "later"),
         ],
     ),
     "a transaction": (

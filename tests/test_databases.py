@@ -466,3 +466,48 @@ def test_a_stored_function_is_not_taken_for_a_built_in_one_by_a_part_of_its_name
         "SELECT to_char(date_trunc('day', now()), 'D'), jsonb_agg(n), btrim(s) FROM generate_series(1, 2) AS t (n)"
     )
     assert hidden_write_in("postgresql", built_in) == ""
+
+
+SET_UP = """
+    import asyncio, enum, os, asyncpg, psycopg, redis
+    from psycopg.types.json import Json
+    class State(str, enum.Enum): PAID = "paid"
+    URL = os.environ["DATABASE_URL"]
+    async def count():
+        connection = await asyncpg.connect(URL, server_settings={"search_path": "public"})
+        return await connection.fetchval("SELECT count(*) FROM orders")
+    @backtrail.agent
+    def main():
+        cache = redis.Redis.from_url(os.environ["REDIS_URL"], decode_responses=True)
+        with psycopg.connect(URL) as server:
+            server.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+            server.execute("SET TIME ZONE 'UTC'")
+            server.execute("INSERT INTO refunds VALUES ('A', 5)")
+            server.execute("DELETE FROM orders WHERE cents = ANY(%s)", [[1, 2]])
+            server.execute("INSERT INTO refunds VALUES (%s, 1)", [Json("B")])
+        cache.pipeline().set("state", State.PAID).execute(raise_on_error=False)
+        return cache.hget("order:A", "item") == "kite", asyncio.run(count())
+"""
+
+
+def test_the_gate_notices_a_connection_that_is_opened_or_set_up_otherwise(world):
+    record_app(SET_UP)
+
+    def doubts(old, new):
+        assert old in SET_UP
+        write_app(SET_UP.replace(old, new))
+        return doubts_of_the_gate()
+
+    assert doubts("psycopg.connect(URL)", "psycopg.connect(URL, connect_timeout=None, application_name='a')") == ""
+    assert "connection of database redis" in doubts(", decode_responses=True", "")
+    assert "connection of database postgresql" in doubts("psycopg.connect(URL)", "psycopg.connect(URL + '_copy')")
+    assert "connection of database postgresql" in doubts("SERIALIZABLE", "READ_COMMITTED")
+    assert "connection of database postgresql" in doubts("'UTC'", "'Asia/Tokyo'")
+    assert "connection of database postgresql" in doubts('"public"', '"archive"')
+    assert "connection of database redis" in doubts("raise_on_error=False", "")
+    assert "connection of database redis" in doubts("pipeline()", "pipeline(transaction=False)")
+    assert "parameters of database redis" in doubts("(str, enum", "(enum")
+    assert "parameters of database postgresql" in doubts("[[1, 2]]", "[(1, 2)]")
+    assert "parameters of database postgresql" in doubts('Json("B")', '"B"')
+    assert doubts('[Json("B")]', '(Json("B"),)') == ""
+    assert "connection of database postgresql" in doubts('fetchval("SELECT count', 'fetchrow("SELECT count')

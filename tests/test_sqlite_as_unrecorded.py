@@ -68,6 +68,21 @@ REPLAYABLE = {
             db.commit()
         return seen
     """,
+    "loops that hold a lock or a snapshot until their last row": """
+        import tempfile
+        path, seen = tempfile.mkdtemp() + "/rent.db", []
+        db, other = sqlite3.connect(path), sqlite3.connect(path, isolation_level=None, timeout=0)
+        other.executescript("CREATE TABLE t (n); INSERT INTO t VALUES (1), (2), (3)")
+        def add():
+            try: return other.execute("UPDATE t SET n = n + 1").rowcount
+            except sqlite3.OperationalError as error: return str(error)
+        for mode in ("delete", "wal"):
+            other.execute(f"PRAGMA journal_mode = {mode}")
+            for query in ("SELECT n FROM t WHERE n > ?;", "SELECT ? UNION SELECT 8 UNION SELECT 9"):
+                seen.append([[add(), *db.execute("SELECT sum(n) FROM t").fetchone()] for _ in db.execute(query, [0])])
+            seen.append([db.execute("SELECT n FROM t").fetchone()[0], add()])
+        return seen
+    """,
     "a loop over a query that reads the clock": """
         import time
         fill(range(230))

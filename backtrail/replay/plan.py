@@ -20,6 +20,7 @@ UNLOADABLE: Final = "unloadable: "  # begins what a fork server says if the code
 MODEL: Final = "model"  # the name under which the model is opted into
 WITNESS_BEGINS: Final = "/backtrail-witness-begins"  # a replay tries to open this path once it has set itself up
 STANDARD_INPUT: Final = "/dev/stdin"
+OF_THE_PROCESS: Final = ""  # in `Observed.fine_print`, the place of what belongs to no call
 MAX_WITNESSED_PATHS: Final = 200_000
 
 Result = Literal["same", "diverged", "unknown"]
@@ -82,6 +83,7 @@ class Plan(_Model):
     known_effects: list[str] = []  # tools that were side effects in other runs, so that a new call of one is proposed
     notes_functions: bool = False  # of the user's, that the replay enters
     clock_shifts: dict[str, float] = {}  # by the event of a read of the clock, the seconds that are added to it
+    fingerprint_key: str = ""  # replays that share one can compare their hashes of secrets
     # Filled in by the runner.
     record_id: str = ""
     redact_fields: list[str] = []
@@ -248,6 +250,22 @@ class Edge(_Model):
     digest: str
 
 
+class Folder(_Model):
+    """How the code first made one."""
+
+    with_parents: bool
+    after_use: bool  # something had been written into it already
+    after_calls: int  # of tools and programs
+
+
+class Term(_Model):
+    """One part of a call that matching ignores. See `child/fine_print.py`."""
+
+    digest: str
+    shape: str  # the same for runs that differ only in their data
+    is_secret: bool
+
+
 class Observed(_Model):
     finished: bool = False
     error: str = ""  # the replay could not be set up
@@ -255,6 +273,7 @@ class Observed(_Model):
     ending: str = ""
     outcome: Any = None
     has_outcome: bool = False
+    answer_not_printed: str = ""  # the model's last, if a whole program printed it in the original and now does not
     uncaught: str = ""  # the exception that ended the code, as "Class: message"
     stopped: Divergence | None = None  # a request that the original never made
     stopped_at_effect: bool = False
@@ -291,11 +310,12 @@ class Observed(_Model):
     candidate_document: str = ""  # derived as today's recorder would, so that a gate names what will be deployed
     changed_files: list[str] = []  # files of the release that the run read, and that are no longer as they were
     absorbed_writes: list[str] = []
-    folders_made: list[str] = []  # or asked for, where they were there already
+    folders_made: dict[str, Folder] = {}  # or asked for, where they were there already
     real_writes: list[str] = []
     start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
     state_left: list[str] = []  # the modules' variables that the run changed
     edges: dict[str, Edge] = {}  # by what each is, in words
+    fine_print: dict[str, dict[str, Term]] = {}  # by the event that began the recorded call, and by the part in words
     moved_clock_reads: dict[str, float] = {}  # by the event of each, how much later it would now be made
     remarks: dict[str, str] = {}  # by what each is of, in words; the recorded release's replay may make the same
     changed_results: dict[str, str] = {}  # by each tool whose results the code changed in place, a digest of them

@@ -4,9 +4,12 @@ It compares side effects and outcomes, and not requests: code may read other thi
 """
 
 import dataclasses
+import secrets
+import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Final, NamedTuple, get_args
 
 from backtrail.deployment.base import Deployment
@@ -115,12 +118,15 @@ def compare(replayed: Replayed, terms: Terms) -> Comparison:
     other_end = outcome_divergence(graph, observed) if is_whole else None
     new_error = _error_of(observed, other_end) if other_end and observed.ending == RAISED else ""
     ends_otherwise = other_end is not None and (bool(new_error) or not terms.ignores_outcome)
+    outcomes = (plain(recorded_outcome(graph)[1]), report.outcome) if ends_otherwise else None
+    if is_whole and observed.answer_not_printed and not (outcomes or terms.ignores_outcome):
+        outcomes = (f"printing {observed.answer_not_printed!r}", "that not printed whole")
     seen = Comparison(
         report.run_id,
         "unknown",
         before=[*recorded_effects(graph), *observed.effects_left_out],
         after=[*observed.effects, *(Effect(name="blocked", arguments=each.attempt) for each in observed.blocked[:1])],
-        outcomes=(plain(recorded_outcome(graph)[1]), report.outcome) if ends_otherwise else None,
+        outcomes=outcomes,
         new_error=new_error,
         reordered=observed.reordered,
         is_whole=is_whole,
@@ -131,7 +137,7 @@ def compare(replayed: Replayed, terms: Terms) -> Comparison:
         reached_its_end=is_whole,
         stopped_at_a_new_effect=bool(observed.stopped and observed.stopped_at_effect),
         was_blocked=bool(observed.blocked),
-        differs=bool(seen.differing() or ends_otherwise or observed.reordered),
+        differs=bool(seen.differing() or outcomes or observed.reordered),
         new_error=new_error.partition(":")[0],
         reasons=report.reasons,
     )
@@ -227,18 +233,25 @@ def stored_releases(deployment: Deployment, documents: Collection[tuple[str, str
 
 def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, terms: Terms, *, jobs: int) -> Gate:
     with deployment.warehouse() as warehouse:
-        plan = plan.model_copy(
-            update={"known_effects": tools_with_side_effects(warehouse, {key.tenant for key in keys})}
+        known_effects = tools_with_side_effects(warehouse, {key.tenant for key in keys})
+    plan = plan.model_copy(update={"known_effects": known_effects, "fingerprint_key": secrets.token_hex(32)})
+    with tempfile.TemporaryDirectory(prefix="backtrail-") as scratch:
+        second_looks = SecondLooks(
+            deployment,
+            plan,
+            lambda each: compare(each, terms).verdict == "same",
+            Path(scratch),
+            at_tools=not terms.trusts_tools,
+            at_timing=not terms.trusts_timing,
         )
+        return _judge_all(deployment, keys, plan, terms, second_looks, jobs)
+
+
+def _judge_all(
+    deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, terms: Terms, second_looks: SecondLooks, jobs: int
+) -> Gate:
     comparisons: dict[StreamKey, Comparison] = {}
     documents, changed_tools = set[tuple[str, str]](), set[str]()
-    second_looks = SecondLooks(
-        deployment,
-        plan,
-        lambda each: compare(each, terms).verdict == "same",
-        at_tools=not terms.trusts_tools,
-        at_timing=not terms.trusts_timing,
-    )
     for result in replay_each(deployment, keys, lambda _: plan, jobs=jobs):
         if isinstance(result, Unreplayed):
             comparisons[result.key] = Comparison(result.key.run_id, "unknown", result.why, tenant=result.key.tenant)

@@ -1,6 +1,10 @@
 """Replays a run on its own stored source, to learn what the recorded release does where no recording says."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Final
 
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError
@@ -10,27 +14,40 @@ from backtrail.replay.host.runner import replay_stored
 from backtrail.replay.plan import Observed, Plan
 from backtrail.schemas.keys import StreamKey
 
-
-def on_its_own_source(deployment: Deployment, code: ReleasedCode, key: StreamKey, plan: Plan) -> Observed | None:
-    replayed = replayed_on_its_own_source(deployment, code, key, plan)
-    return replayed.experiment.observed if replayed else None
+_MAX_REMEMBERED: Final = 32  # of replays. Several checks take the same first runs as their examples
 
 
-def replayed_on_its_own_source(
-    deployment: Deployment, code: ReleasedCode, key: StreamKey, plan: Plan
-) -> Replayed | None:
-    """Of the plan, only the code and the tools to run again are taken. None if that source cannot be run."""
-    verified = deployment.reader.verify(key)
-    recorded = verified.graph.task.body.function if verified.graph.task else ""
-    for function in dict.fromkeys([plan.function] if plan.command else [plan.function, recorded]):
+class OwnSource:
+    """Of the candidate's plan, only the code's name, the tools to run again and the key of its hashes are taken."""
+
+    def __init__(self, deployment: Deployment, plan: Plan, scratch: Path) -> None:
+        self._deployment, self._plan, self._code = deployment, plan, ReleasedCode(deployment, scratch)
+        self.observed = lru_cache(maxsize=_MAX_REMEMBERED)(self.observed_anew)
+
+    def replayed(self, key: StreamKey, also_rerun: Sequence[str] = ()) -> Replayed | None:
+        """None if that source cannot be run."""
+        verified, plan = self._deployment.reader.verify(key), self._plan
+        recorded = verified.graph.task.body.function if verified.graph.task else ""
+        for function in dict.fromkeys([plan.function] if plan.command else [plan.function, recorded]):
+            with suppress(BacktrailError):
+                own = Plan(
+                    mode="logical",
+                    function=function,
+                    command=plan.command,
+                    release=self._code.of(verified),
+                    rerun=[*plan.rerun, *also_rerun],
+                    fingerprint_key=plan.fingerprint_key,
+                    quiet=True,
+                )
+                return Replayed(verified, replay_stored(self._deployment, verified, own, keeps=False))
+        return None
+
+    def observed_anew(self, key: StreamKey, also_rerun: Sequence[str] = ()) -> Observed | None:
+        replayed = self.replayed(key, also_rerun)
+        return replayed.experiment.observed if replayed else None
+
+    def lacks_secrets(self, key: StreamKey) -> bool:
+        """Whether any were written in that source, and so were taken out as it was stored."""
         with suppress(BacktrailError):
-            own = Plan(
-                mode="logical",
-                function=function,
-                command=plan.command,
-                release=code.of(verified),
-                rerun=plan.rerun,
-                quiet=True,
-            )
-            return Replayed(verified, replay_stored(deployment, verified, own, keeps=False))
-    return None
+            return bool(self._code.of(self._deployment.reader.verify(key)).original_hashes)
+        return False

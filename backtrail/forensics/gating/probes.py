@@ -4,19 +4,16 @@ A tool can change through state that its source does not lead to: a table, a cli
 can only take a verdict away. A tool that raises proves nothing, unless on the run's own source it does not.
 """
 
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.contents import leaves, spelled
 from backtrail.evidence.effect_names import sounds_like_an_effect
 from backtrail.evidence.steps import Step, calls_inside, steps_of
-from backtrail.forensics.gating.own_source import on_its_own_source
-from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
+from backtrail.forensics.gating.own_source import OwnSource
 from backtrail.forensics.gating.times import Clock, without_times
 from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed, replay_each
@@ -145,30 +142,26 @@ def _probed(replayed: Replayed) -> _Probed:
 
 
 def _new_failures(
-    deployment: Deployment, probed: Mapping[StreamKey, _Probed], tools: Mapping[StreamKey, Sequence[str]], plan: Plan
+    own_source: OwnSource, probed: Mapping[StreamKey, _Probed], tools: Mapping[StreamKey, Sequence[str]]
 ) -> dict[StreamKey, str]:
     """A tool may raise for want of something that production has. One run stands for all of its release that fail alike."""
     groups, found = defaultdict[object, list[StreamKey]](list), dict[StreamKey, str]()
     for key in (key for key in probed if probed[key].failures):
         groups[probed[key].release, frozenset(probed[key].failures.values())].append(key)
-    with tempfile.TemporaryDirectory(prefix="backtrail-") as scratch:
-        code = ReleasedCode(deployment, Path(scratch))
-        for first, *others in groups.values():
-            then = on_its_own_source(
-                deployment, code, first, plan.model_copy(update={"rerun": [*plan.rerun, *tools[first]]})
-            )
-            new = [name for step, name in probed[first].failures.items() if then and step in then.tools_that_returned]
-            if new:
-                found |= dict.fromkeys((first, *others), f"{new[0]} raises, and in the recorded release it does not")
+    for first, *others in groups.values():
+        then = own_source.observed_anew(first, tools[first])
+        new = [name for step, name in probed[first].failures.items() if then and step in then.tools_that_returned]
+        if new:
+            found |= dict.fromkeys((first, *others), f"{new[0]} raises, and in the recorded release it does not")
     return found
 
 
 def doubts_from_probes(
-    deployment: Deployment, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, *, jobs: int
+    deployment: Deployment, own_source: OwnSource, tools: Mapping[StreamKey, Sequence[str]], plan: Plan, *, jobs: int
 ) -> dict[StreamKey, str]:
     """A difference counts only if a second probe finds the very same, since a tool may draw ids."""
     first = _probe(deployment, tools, plan, jobs) if tools else {}
-    found = _new_failures(deployment, first, tools, plan)
+    found = _new_failures(own_source, first, tools)
     again = {key: tools[key] for key in first if first[key].findings and key not in found}
     for key, second in _probe(deployment, again, plan, jobs).items() if again else ():
         if what := next((finding[0] for finding in second.findings if finding in first[key].findings), ""):

@@ -4,17 +4,14 @@ It lacks an exception's cause, most of a library's object, what it shared with o
 arguments, and all the state that the tool read. Like a probe, this can only take a verdict away.
 """
 
-import tempfile
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Final, NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.steps import steps_of
-from backtrail.forensics.gating.own_source import replayed_on_its_own_source
+from backtrail.forensics.gating.own_source import OwnSource
 from backtrail.forensics.gating.probes import tools_that_can_be_run, with_tools_run
-from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
 from backtrail.replay.host.cohorts import Replayed
 from backtrail.replay.plan import Plan
 from backtrail.schemas.keys import StreamKey
@@ -51,8 +48,16 @@ def _advice(tools: Sequence[str]) -> str:
 
 
 class RealResults:
-    def __init__(self, deployment: Deployment, plan: Plan, is_the_same: Callable[[Replayed], bool], jobs: int) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        own_source: OwnSource,
+        plan: Plan,
+        is_the_same: Callable[[Replayed], bool],
+        jobs: int,
+    ) -> None:
         self._deployment, self._plan, self._is_the_same, self._jobs = deployment, plan, is_the_same, jobs
+        self._own_source = own_source
         # By release, the tools that do not repeat themselves even on its own source, as for want of production's state.
         self._unrepeatable = defaultdict[str, set[str]](set)
         self._confirmed = set[str]()  # the releases in which a difference has been seen twice
@@ -73,12 +78,11 @@ class RealResults:
     def _repeatable(self, tools: RunsTools) -> list[str]:
         return [name for name in tools.names if name not in self._unrepeatable[tools.release]]
 
-    def _is_the_candidates_doing(self, code: ReleasedCode, key: StreamKey, tools: RunsTools) -> bool:
+    def _is_the_candidates_doing(self, key: StreamKey, tools: RunsTools) -> bool:
         """Of a run that has just differed. If it is not, at least one more of its tools is known to be unrepeatable."""
         names = self._repeatable(tools)
-        plan = self._plan.model_copy(update={"rerun": [*self._plan.rerun, *names]})
         for _ in range(1 if tools.release in self._confirmed else 2):  # a tool may go by chance
-            then = replayed_on_its_own_source(self._deployment, code, key, plan)
+            then = self._own_source.replayed(key, names)
             if not (then and self._is_the_same(then)):
                 culprits = _tools_that_went_otherwise(then).intersection(names) if then else None
                 self._unrepeatable[tools.release].update(culprits or names)
@@ -92,19 +96,15 @@ class RealResults:
     def check(self, runs: Mapping[StreamKey, RunsTools]) -> Checked:
         """Nothing points to the edit here, so a difference counts only if the recorded release shows none."""
         checked, pending, size = Checked({}, {}), deque(runs), 2
-        with tempfile.TemporaryDirectory(prefix="backtrail-") as scratch:
-            code = ReleasedCode(self._deployment, Path(scratch))
-            while pending:
-                keys = [pending.popleft() for _ in range(min(size, len(pending)))]
-                batch = {key: names for key in keys if (names := self._repeatable(runs[key]))}
-                differing, size = self._not_the_same(batch), min(4 * size, _MAX_BATCH)
-                checked.cleared.update({key: names for key, names in batch.items() if key not in differing})
-                for key in differing:
-                    if self._repeatable(runs[key]) == batch[key] and self._is_the_candidates_doing(
-                        code, key, runs[key]
-                    ):
-                        what = "it is not the same when its tools are run, though in the recorded release it is"
-                        checked.doubts[key] = f"{what}; {_advice(batch[key])}"
-                    else:
-                        pending.append(key)  # with fewer tools
+        while pending:
+            keys = [pending.popleft() for _ in range(min(size, len(pending)))]
+            batch = {key: names for key in keys if (names := self._repeatable(runs[key]))}
+            differing, size = self._not_the_same(batch), min(4 * size, _MAX_BATCH)
+            checked.cleared.update({key: names for key, names in batch.items() if key not in differing})
+            for key in differing:
+                if self._repeatable(runs[key]) == batch[key] and self._is_the_candidates_doing(key, runs[key]):
+                    what = "it is not the same when its tools are run, though in the recorded release it is"
+                    checked.doubts[key] = f"{what}; {_advice(batch[key])}"
+                else:
+                    pending.append(key)  # with fewer tools
         return checked

@@ -40,12 +40,13 @@ class Kind(Enum):
     DEADLINE = "the deadline"
     CONCURRENCY = "work at once"
     WAIT = "the wait"
+    PAUSE = "the pause"
 
 
 class Timed(NamedTuple):
     kind: Kind
     meaning: str  # the same for code that differs only in its variables' names, or in its place
-    seconds: float | None  # of a limit, if the source says how many
+    seconds: float | None  # of a limit or a pause, if the source says how many
     function: str
     code: str
 
@@ -143,6 +144,8 @@ def _timed_in(node: ast.AST, scope: _Scope) -> Iterator[tuple[Kind, str, float |
         for limit in _limits_of(node, scope):
             kind = Kind.LIMIT_ON_WORK if name in _SPANS_CALLS else Kind.LIMIT_ON_A_CALL
             yield kind, scope.meaning_of(limit), scope.seconds_in(limit)
+        if name == "sleep" and node.args:
+            yield Kind.PAUSE, scope.meaning_of(node.args[0]), scope.seconds_in(node.args[0])
         if name in _STARTS_WORK:
             yield Kind.CONCURRENCY, name, None
         for option in (each.value for each in node.keywords if each.arg == "return_when"):

@@ -31,13 +31,19 @@ class Edit(NamedTuple):
         return f"its code {what}, which a replay cannot test, since each call ends at once and as it did"
 
 
+def _is_made_longer(pause: Timed, added: Sequence[Timed]) -> bool:
+    lengths = (each.seconds for each in added if each.kind is Kind.PAUSE and each.function == pause.function)
+    return pause.seconds is not None and any(each is not None and each >= pause.seconds for each in lengths)
+
+
 def _edits_between(old: Source, new: Source) -> Iterator[Edit]:
     """A server's stored source has modules that a replay of its agent does not load. Nothing was removed from those."""
     loaded = set(map(os.path.basename, new.by_file))
     still_loaded = [each for path, found in old.by_file.items() if os.path.basename(path) in loaded for each in found]
-    yield from (Edit(each, True, each.function) for each in beyond(new.timed, old.timed) if each.kind is not Kind.WAIT)
+    added = beyond(new.timed, old.timed)
+    yield from (Edit(each, True, each.function) for each in added if each.kind not in (Kind.WAIT, Kind.PAUSE))
     for each in beyond(still_loaded, new.timed):
-        if each.kind in (Kind.WAIT, *_LIMITS):
+        if each.kind in (Kind.WAIT, *_LIMITS) or (each.kind is Kind.PAUSE and not _is_made_longer(each, added)):
             yield Edit(each, False, each.function if each.function in new.functions else MODULE)
 
 

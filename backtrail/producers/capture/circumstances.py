@@ -176,7 +176,7 @@ def _as_compared(run: Gateway, header: str, value: str) -> str:
     return "(drawn)" if "boundary=" in value else value
 
 
-def _is_chosen(header: str) -> bool:
+def is_chosen_header(header: str) -> bool:
     is_the_clients = _CLIENTS_HEADER.search(header) and not _IS_A_CHOSEN_TIME.search(header)
     return not (is_secret_header(header) or (is_the_clients and not _IS_AN_IDEMPOTENCY_KEY.search(header)))
 
@@ -206,9 +206,9 @@ def _is_the_host_of(url: str, host: str) -> bool:
 def of_a_request(run: Gateway, request: HttpRequest) -> dict[str, Any]:
     """The headers that the code chose, by their hashes: a header's value is never stored. A credential only has to be there."""
     headers = request.headers
-    chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if _is_chosen(n)}
+    chosen = {f"header {n}": short_hash(_as_compared(run, n, value)) for n, value in headers if is_chosen_header(n)}
     chosen |= {f"header {n}": short_hash(v) for n, v in headers if n == "host" and not _is_the_host_of(request.url, v)}
-    chosen |= {EXACT_KEY + n: short_hash(v) for n, v in headers if _is_chosen(n) and _may_be_drawn(n, v)}
+    chosen |= {EXACT_KEY + n: short_hash(v) for n, v in headers if is_chosen_header(n) and _may_be_drawn(n, v)}
     clients = (_VERSION.sub("", value) for name, value in headers if name == "user-agent")
     chosen |= (
         {"header user-agent": short_hash(own)} if (own := next(filterfalse(_A_LIBRARYS.search, clients), "")) else {}

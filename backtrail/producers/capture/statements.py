@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Final, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from backtrail.producers.capture.connection_settings import note_statement
 from backtrail.producers.port.boundary import outermost_scope, through, through_async
 from backtrail.producers.port.gateway import Live, Scope, ToolCall
 from backtrail.producers.port.origins import is_called_from, is_importing, origin
@@ -290,6 +291,8 @@ def statement(
     """None if it is not to be recorded. `circumstances` is told whether it writes, and is not asked of a library's read."""
     scope = current()
     described = scope and Statement(scope, system, connection, sql=sql, parameters=parameters)
+    if described and scope and scope.gateway.replay:
+        note_statement(connection, sql, parameters)
     if described and circumstances:
         call = described.call
         writes = bool(call.effect) or (call.incidental and changes_rows(sql))

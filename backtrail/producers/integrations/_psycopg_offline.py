@@ -5,12 +5,14 @@ import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
+from backtrail.producers.capture.connection_settings import note_opened
 from backtrail.producers.capture.statements import MAX_ROWS, Table, verb_of
 from backtrail.producers.hooking.guard import for_the_agent
 from backtrail.producers.hooking.patching import Function
 from backtrail.producers.port.functions import is_async
 from backtrail.producers.port.scope import current_replay
 
+_USED_IN_A_REPLAY = ("autocommit", "row_factory", "cursor_factory")
 _OK, _BAD = 0, 1  # of a connection
 IDLE, _IN_TRANSACTION = 0, 2
 _COMMAND_OK, TUPLES_OK = 1, 2
@@ -109,8 +111,11 @@ def query_text(query: Any) -> str:
     return str(query.as_string(None)) if hasattr(query, "as_string") else repr(query)
 
 
-def new_offline_connection(cls: Any, options: Mapping[str, Any]) -> Any:
-    connection = cls(OfflineConnection())
+def new_offline_connection(args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """`args` are the class and, as a rule, the server's address."""
+    connection = args[0](OfflineConnection())
+    unused = {name: value for name, value in options.items() if name not in _USED_IN_A_REPLAY}
+    note_opened(connection, {"address and password": args[1] if args[1:] else unused.pop("conninfo", ""), **unused})
     connection._autocommit = bool(options.get("autocommit"))
     for name in ("row_factory", "cursor_factory"):
         if options.get(name):

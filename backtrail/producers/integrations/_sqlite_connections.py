@@ -7,15 +7,17 @@ import tempfile
 import threading
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any, Final
 
 from backtrail.producers.capture.circumstances import DATABASE, DATABASES_FOLDER
+from backtrail.producers.capture.connection_settings import note_opened
 from backtrail.producers.capture.file_askers import is_temporary
 from backtrail.producers.capture.statements import forget_transaction, is_in_memory, path_of_database
 from backtrail.producers.hooking.guard import Hook
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.port.boundary import outermost_scope
-from backtrail.producers.port.origins import is_users_frame
+from backtrail.producers.port.origins import is_users_frame, origin
 from backtrail.producers.port.scope import current, current_replay, process
 from backtrail.producers.port.transactions import AUTOCOMMIT, COUNT_OF_CHANGES
 
@@ -24,6 +26,7 @@ _OPTIONS: Final = f"{DATABASE} options"
 _READ_ONLY: Final = re.compile(r"^file:.*[?&](?:mode=ro|immutable=1)")
 
 _opening = threading.local()
+_in_memory = count(1)
 _databases: dict[int, dict[str, str]] = {}  # by the id of a connection, to which no weak reference can be made
 
 
@@ -61,12 +64,23 @@ def _place_of(name: str) -> dict[str, str]:
     return place
 
 
+def _how_many_in_memory() -> int:
+    """That the user's own code has opened, with this one."""
+    return next(_in_memory) if current() and current_replay() and not origin().library else 0
+
+
 def note_connection(event: str, arguments: tuple[Any, ...]) -> None:
     """Python names the database in one audit event, and the new connection in the next."""
     if event == "sqlite3.connect":
-        _opening.place = _place_of(vars(_opening).pop("original", None) or os.fsdecode(arguments[0]))
+        _opening.name = vars(_opening).pop("original", None) or os.fsdecode(arguments[0])
+        _opening.place = _place_of(_opening.name)
         return
     forget_transaction(arguments[0])
+    name = vars(_opening).pop("name", "")
+    # Each connection has a database in memory to itself, so it matters which of them a statement is given.
+    note_opened(
+        arguments[0], {"options": name.partition("?")[2], "in memory": is_in_memory(name) and _how_many_in_memory()}
+    )
     _databases.pop(id(arguments[0]), None)
     _databases[id(arguments[0])] = vars(_opening).pop("place", {}) | vars(_opening).get("options", {})
     if len(_databases) > _MAX_CONNECTIONS:

@@ -1,6 +1,6 @@
 """The hooks on SQLite's cursors, which record each statement and hand out its rows.
 
-Rows are read a batch ahead of the agent, until their connection writes.
+Rows are read a batch ahead of the agent, until their connection writes. Meanwhile the query keeps its lock.
 """
 
 import weakref
@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any, Final
 
 from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.capture.connection_settings import note_state
 from backtrail.producers.capture.shared_reads import QUICK_S, SharedReads, count_quick_read, reads_to_join
 from backtrail.producers.capture.statements import Statement, Table, is_a_write, statement, verb_of
 from backtrail.producers.capture.uncaptured import notice
@@ -35,6 +36,7 @@ from backtrail.producers.port.scope import (
     outside_run,
 )
 
+_BLANK: Final = "; \t\r\n"
 _FIRST_BATCH_ROWS: Final = 200
 _MAX_BATCH_ROWS: Final = 20_000
 
@@ -55,6 +57,7 @@ class _Result:
         self.query: tuple[Any, ...] | None = None  # the arguments of `execute`, while the statement may be run again
         self.taken: tuple[int, Any] = (0, None)  # how many rows the agent has had, and the last of them
         self.is_in_step = False  # the real cursor stands where the agent does, and `rows` are only what was recorded
+        self.holder: Any = None  # a cursor that holds the locks which this one would still hold
 
     @property
     def cursor(self) -> Any:
@@ -69,7 +72,7 @@ class CursorHooks:
     """Rows that were read ahead exist only here. So what hands them out takes no notes, and is not behind the guard."""
 
     def __init__(self, module: Any) -> None:
-        self._cursor, self._connection = module.Cursor, module.Connection
+        self._cursor, self._connection, self._error = module.Cursor, module.Connection, module.Error
         self._real = SimpleNamespace(
             **{name: getattr(module.Cursor, name) for name in dir(module.Cursor) if name != "__class__"}
         )
@@ -121,6 +124,26 @@ class CursorHooks:
         facts["in_transaction"] = cursor.connection.in_transaction
         result.add(batch := Table([column[0] for column in cursor.description or ()], rows, facts))
         return batch
+
+    def _hold_its_locks(self, cursor: Any, result: _Result) -> None:
+        """An unfinished query keeps writers out or, with a write-ahead log, keeps its connection in one snapshot.
+
+        One whose rows have all been read ahead has let go. So a second statement takes the same locks, and waits at a row
+        that comes before the query.
+        """
+        if result.query and not result.facts.get("more"):
+            result.holder, (sql, *parameters) = self._new_cursor(cursor.connection), result.query
+            with entered(None), suppress(self._error):
+                self._real.execute(
+                    result.holder, f"SELECT 1 UNION ALL SELECT 1 FROM ({sql.rstrip(_BLANK)}\n)", *parameters
+                )
+
+    def _note_how_it_is_run(self, connection: Any, method: str, sql: str) -> None:
+        """In a replay, where no statement reaches the database, and so none commits early or meets a lock."""
+        cursors = (each.cursor for each in list(self._results.values()) if each.rows and not each.is_closed)
+        readers = {cursor.connection is connection for cursor in cursors if cursor is not None}
+        note_state(connection, "unfinished queries, by whether they are its own", is_a_write(sql) and sorted(readers))
+        note_state(connection, "method", method.removeprefix("execute"))
 
     def _stop_reading_ahead(self, connection: Any) -> None:
         """A write or a rollback shows in the rows that its connection has yet to read, so those must not have been read before it.
@@ -182,6 +205,8 @@ class CursorHooks:
                 run = partial(execute, cursor, sql, again)
             else:
                 parameters, run = _run_before_recording(partial(execute, cursor, sql), parameters)
+        if current_replay():
+            self._note_how_it_is_run(cursor.connection, execute.__name__, sql)
         circumstances = partial(circumstances_of_a_statement, cursor.connection)
         described = statement("sqlite", cursor.connection, sql, parameters, circumstances)
         if described is None:
@@ -266,6 +291,10 @@ class CursorHooks:
         if result.rows:
             row = result.rows.popleft()
             result.taken = (result.taken[0] + 1, row)
+            if not result.rows:
+                result.holder = None
+            elif wanted is not None and result.holder is None:
+                self._hold_its_locks(cursor, result)
             return cursor.row_factory(cursor, row) if cursor.row_factory else row
         raise result.facts.pop("error", StopIteration)
 
@@ -316,7 +345,7 @@ class CursorHooks:
             self._real.close(cursor)
             if result := self._result_of(cursor):
                 result.rows.clear()
-                result.is_closed = True
+                result.is_closed, result.holder = True, None
 
         return close
 
@@ -334,6 +363,8 @@ class CursorHooks:
             sql = spell(*args)
             if sql == "ROLLBACK" and self._results and for_the_agent(getattr, connection, "in_transaction"):
                 self._stop_reading_ahead(connection)
+            if current_replay():
+                self._note_how_it_is_run(connection, "", sql)
             described = statement("sqlite", connection, sql) if context_scope() else None
             if described is None:
                 return end(connection, *args)

@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Final
 
+from backtrail.producers.capture.connection_settings import note_opened, note_state
 from backtrail.producers.capture.statements import (
     connecting,
     is_connection_setup,
@@ -82,6 +83,8 @@ async def _run(
         return await call() | {"in_transaction": connection.is_in_transaction()}
 
     stand_in = partial(_stand_in, method, sql)
+    if current_replay():
+        note_state(connection, "method", method)
     if described := statement(_SYSTEM, connection, sql, list(args)):
         return dict(await described.run_async(real, stand_in))
     return stand_in() if _is_offline(connection) else await call()
@@ -203,7 +206,9 @@ def _patch(module: Any) -> None:
                 return made[0] if made else await connect(**options)
             config = SimpleNamespace(**options)
             protocol = _OfflineProtocol(options["record_class"])
-            return options["connection_class"](protocol, None, options["loop"], None, config, None)
+            connection = options["connection_class"](protocol, None, options["loop"], None, config, None)
+            note_opened(connection, {name: value for name, value in options.items() if name != "loop"})
+            return connection
 
         return captured
 

@@ -4,11 +4,14 @@ A recording leaves the cursor as it is, and reads the rows beside it. A replay g
 result, so that psycopg's own fetching and row factories still do the rest.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Final
 
 from backtrail.common.interruptions import pass_on_interruption
+from backtrail.producers.capture.connection_settings import note_state
 from backtrail.producers.capture.statements import (
     MAX_ROWS,
     Table,
@@ -81,6 +84,16 @@ def _plain(value: Any) -> Any:
     return value.obj if type(value).__module__.startswith("psycopg.") and hasattr(value, "obj") else value
 
 
+def _as_sent(cursor: Any, query: Any, rows: Iterable[Any]) -> list[tuple[object, object]]:
+    """By psycopg's own adapters, which raise for what they cannot send."""
+    found: list[tuple[object, object]] = []
+    for row in rows:
+        converted = cursor._query_cls(sys.modules["psycopg.adapt"].Transformer(cursor.adapters))
+        converted.convert(query, row)
+        found += zip_longest(converted.types, (each and bytes(each) for each in converted.params or ()))
+    return found
+
+
 class _Execution:
     """One call of `execute` or `executemany`, sync or async."""
 
@@ -91,6 +104,9 @@ class _Execution:
         given = args[0] if args else options.pop("params", options.pop("params_seq", None))
         self.parameters: Any
         listed, self.parameters = read_ahead(execute, given) if isinstance(given, Iterator) else (given, given)
+        if current_replay():  # whose connection never sends the BEGIN that would say so
+            note_state(cursor.connection, "begins with", cursor.connection._get_tx_start_command())
+            note_state(cursor.connection, "autocommit", cursor.connection.autocommit)
         self.statement = statement(
             SYSTEM,
             cursor.connection,
@@ -98,6 +114,9 @@ class _Execution:
             _plain(listed),
             lambda writes: {"autocommit": cursor.connection.autocommit} if writes else {},
         )
+        if self.statement and current_replay():
+            rows = listed if execute.__name__ == "executemany" else [listed]
+            self.statement.call = self.statement.call._replace(as_sent=partial(_as_sent, cursor, query, rows))
         is_a_batch = options.get("returning") and isinstance(listed, Sized) and len(listed) > 1
         self._has_several_results = bool(is_a_batch) or holds_several_statements(self._sql)
         if cursor.connection._pipeline and self.statement:
@@ -215,7 +234,7 @@ def _connect(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     made = []
     if attempt := connecting(SYSTEM):
         cross(*attempt, lambda: made.append(real(*args, **kwargs)), lambda: None)
-    return made[0] if made else new_offline_connection(args[0], kwargs) if stays_offline() else real(*args, **kwargs)
+    return made[0] if made else new_offline_connection(args, kwargs) if stays_offline() else real(*args, **kwargs)
 
 
 async def _connect_async(real: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -226,9 +245,7 @@ async def _connect_async(real: Function, args: tuple[Any, ...], kwargs: dict[str
 
     if attempt := connecting(SYSTEM):
         await cross_async(*attempt, really, lambda: None)
-    return (
-        made[0] if made else new_offline_connection(args[0], kwargs) if stays_offline() else await real(*args, **kwargs)
-    )
+    return made[0] if made else new_offline_connection(args, kwargs) if stays_offline() else await real(*args, **kwargs)
 
 
 def _patch(module: Any) -> None:

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final
 
+from backtrail.producers.capture.connection_settings import described as described_options
 from backtrail.producers.capture.statements import connecting, stays_offline
 from backtrail.producers.capture.uncaptured import report_use
 from backtrail.producers.hooking.guard import for_the_agent, for_the_agent_async
@@ -36,12 +37,32 @@ def _words(args: Sequence[Any]) -> list[Any]:
     return [command, *([] if command == "AUTH" else args[1:])]
 
 
-def _call(commands: Sequence[Sequence[Any]]) -> ToolCall:
+def _settings_of(client: Any, options: Mapping[str, Any]) -> list[str]:
+    """Such as its server, its database's number, and how it reads its answers."""
+    of_the_pool = getattr(getattr(client, "connection_pool", None), "connection_kwargs", {})
+    return described_options({**of_the_pool, **options})
+
+
+def _as_sent(client: Any, commands: Sequence[Sequence[Any]]) -> list[tuple[object, object]]:
+    """The client's own encoder raises for what it cannot send."""
+    encode = client.connection_pool.get_encoder().encode
+    return [("", bytes(encode(word))) for command in commands for word in command]
+
+
+def _call(client: Any, commands: Sequence[Sequence[Any]], options: Mapping[str, Any]) -> ToolCall:
     described = list(map(_words, commands))
     names = [words[0] for words in described]
     arguments = {"statement": " ".join(names), "parameters": [words[1:] for words in described]}
     effect = "" if all(map(_READS.fullmatch, names)) else OBSERVED
-    return ToolCall(_SYSTEM, arguments, role="database", effect=effect, incidental=bool(origin().library))
+    return ToolCall(
+        _SYSTEM,
+        arguments,
+        role="database",
+        effect=effect,
+        incidental=bool(origin().library),
+        settings=partial(_settings_of, client, options),
+        as_sent=partial(_as_sent, client, commands),
+    )
 
 
 def _stand_in(call: ToolCall, *, is_pipeline: bool) -> Any:
@@ -57,15 +78,25 @@ def _stand_in(call: ToolCall, *, is_pipeline: bool) -> Any:
 Commands = Callable[..., Sequence[Sequence[Any]]]  # from a method's arguments, the commands that it will send
 
 
+def _options_of_a_pipeline(pipeline: Any, raise_on_error: bool = True) -> dict[str, Any]:
+    is_atomic = getattr(pipeline, "is_transaction", pipeline.transaction) or pipeline.explicit_transaction
+    each = {str(number): options for number, (_, options) in enumerate(pipeline.command_stack)}
+    return {"raises": raise_on_error, "atomic": bool(is_atomic), **each}
+
+
 def _sending(commands: Commands, send: Function, *, is_pipeline: bool = False) -> Function:
-    def described(self: Any, args: tuple[Any, ...]) -> tuple[Scope | None, ToolCall, Callable[[], Any]]:
-        call = _call(commands(self, *args))
+    def described(
+        self: Any, args: tuple[Any, ...], options: Mapping[str, Any]
+    ) -> tuple[Scope | None, ToolCall, Callable[[], Any]]:
+        if is_pipeline and current_replay():
+            options = _options_of_a_pipeline(self, *args, **options)
+        call = _call(self, commands(self, *args), options)
         return current(), call, partial(_stand_in, call, is_pipeline=is_pipeline)
 
     def captured(self: Any, *args: Any, **options: Any) -> Any:
         if not (current() or current_replay()):
             return send(self, *args, **options)
-        scope, call, stand_in = described(self, args)
+        scope, call, stand_in = described(self, args, options)
         try:
             return (
                 cross(scope, call, lambda: outside_run(send, self, *args, **options), stand_in) if scope else stand_in()
@@ -77,7 +108,7 @@ def _sending(commands: Commands, send: Function, *, is_pipeline: bool = False) -
     async def captured_async(self: Any, *args: Any, **options: Any) -> Any:
         if not (current() or current_replay()):
             return await send(self, *args, **options)
-        scope, call, stand_in = described(self, args)
+        scope, call, stand_in = described(self, args, options)
         try:
             real = partial(outside_run_async, send, self, *args, **options)
             return await cross_async(scope, call, real, stand_in) if scope else stand_in()

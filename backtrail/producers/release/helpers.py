@@ -336,6 +336,22 @@ def version_of_parts(function: Any, choose: Callable[[Any, Mapping[str, Any]], S
     return ""
 
 
+@lru_cache(maxsize=256)
+def _chosen_in(module: str, choose: Callable[[ast.AST], Sequence[ast.AST]]) -> tuple[_Definition, ...]:
+    return tuple(_Definition(module, part) for node in ast.walk(tree_of(_file_of(module))) for part in choose(node))
+
+
+@lru_cache(maxsize=16)
+def _version_of(found: tuple[_Definition, ...]) -> str:
+    return _reach_from(list(found)).version if found else ""
+
+
+def version_of_all(choose: Callable[[ast.AST], Sequence[ast.AST]]) -> str:
+    """A hash of the parts that are chosen from each node, in any of the user's modules that is loaded, and of all that it names."""
+    modules = sorted(filter(_file_of, (each.__name__ for each in users_modules())))
+    return _version_of(tuple(each for module in modules for each in _chosen_in(module, choose)))
+
+
 @lru_cache(maxsize=4096)
 def _set_up_in(module: str, marks: frozenset[object], makers: frozenset[str], sought: Sought) -> str:
     """A hash of the module's code that configures any of these things, calls a maker, or is sought. Empty if it has none."""

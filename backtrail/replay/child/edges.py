@@ -18,13 +18,18 @@ from backtrail.common.ownership import is_users_class
 from backtrail.producers.port.functions import is_async
 from backtrail.producers.redaction.secret_formats import RULES
 from backtrail.producers.release.attachments import last_name, value_of
-from backtrail.producers.release.helpers import reach_of_members, version_of_parts
+from backtrail.producers.release.helpers import reach_of_members, version_of_all, version_of_parts
 from backtrail.replay.child.handed_results import digest_of
 from backtrail.replay.child.module_state import SCALARS
 from backtrail.replay.plan import Edge
 from backtrail.schemas.keys import short_hash
 
 _ROUTES: Final = ("get", "post", "put", "patch", "delete", "route", "api_route", "websocket")
+_REGISTERS_CODE_AROUND: Final = re.compile(
+    r"(?:add_)?(?:middleware|exception_handler)|(?:app_|register_)?error_?handler|(?:before|after|teardown)_(?:app_)?request"
+    r"|teardown_appcontext"
+)
+_ROUTERS: Final = ("FastAPI", "Starlette", "APIRouter", "include_router")
 _OF_ONE_RESPONSE: Final = re.compile(r"content-length|date|etag|last-modified|.*(?:-id|time|timing|nonce)|trace.*")
 _CLASS: Final = re.compile(r'"\$":"(?:model|dataclass|object)","type":"([\w.]+):(\w+)"')
 _EXPIRY: Final = re.compile(r"(?i); ?expires=[^;]*")
@@ -41,6 +46,21 @@ def _what_makes_the_arguments(
     given = [part for route in routes for part in (*route.args, *route.keywords)]
     returned = [function.returns] if routes and function.returns else []  # which FastAPI filters the result by
     return [function.args, *given, *returned] if routes or takes_a_model else []
+
+
+def _registers_code_around(node: ast.AST) -> bool:
+    if last_name(node) == "register":
+        return ast.unparse(node).startswith("atexit.")
+    return bool(_REGISTERS_CODE_AROUND.fullmatch(last_name(node)))
+
+
+def _what_runs_around_an_agent(node: ast.AST) -> list[ast.AST]:
+    """Middleware, handlers of exceptions and of the process's exit, and a whole router's dependencies."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return [node] if any(map(_registers_code_around, node.decorator_list)) else []
+    if isinstance(node, ast.Call) and last_name(node) in _ROUTERS:
+        return [each for each in node.keywords if each.arg in ("dependencies", "middleware", "exception_handlers")]
+    return [*node.args, *node.keywords] if isinstance(node, ast.Call) and _registers_code_around(node) else []
 
 
 def _ways_to_call(function: Any) -> Iterator[tuple[str, Edge]]:
@@ -107,6 +127,8 @@ class Edges:
         found = dict(_ways_to_call(self._function))
         if version := version_of_parts(self._function, _what_makes_the_arguments):
             found["the code that makes its arguments from a request"] = Edge(shape="", digest=version)
+        around = Edge(shape="", digest=version_of_all(_what_runs_around_an_agent))
+        found["the code that runs around it, as middleware or a handler,"] = around
         for name, value in self._arguments.items():
             (size, digest), before = self._state_of(value), self._before[name]
             shape, digest = ("", "") if (size, digest) == before else (f"{size - before[0]:+}", digest)

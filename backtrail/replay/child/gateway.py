@@ -35,8 +35,12 @@ from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.tool_finding.found_tools import note_asked_calls, offer_tools
 from backtrail.providers.reading import read_answer, read_prompt, recognise
 from backtrail.replay.child.answers import MadeUp, Overridden, Recorded, Unanswered
+from backtrail.replay.child.changed_tools import ChangedTools
 from backtrail.replay.child.file_changes import FileChanges
+from backtrail.replay.child.fine_print import FinePrint
+from backtrail.replay.child.left_out import LeftOut
 from backtrail.replay.child.library_clock import WALL_CLOCK, LibraryClock
+from backtrail.replay.child.library_statements import LibraryStatements
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.outsiders import Outsiders
 from backtrail.replay.child.played_channel import PlayedChannel
@@ -87,9 +91,12 @@ class ReplayGateway(ReplayState):
         self.outsiders = Outsiders(self, self.player)
         self.workers: Workers | None = None
         self.live = LiveCalls(self)
-        self.unseen_effects = UnseenEffects(self, self)
+        self.changed_tools, self.left_out = ChangedTools(self, self), LeftOut(self)
+        self.library_statements = LibraryStatements(self)
+        self.unseen_effects = UnseenEffects(self, self, self.changed_tools, self.left_out)
         self.hand_out = self.unseen_effects.hand_out
-        self.reruns = Reruns(self, self.live, self.unseen_effects)
+        self.fine_print = FinePrint(self)
+        self.reruns = Reruns(self, self.live, self.unseen_effects, self.library_statements, self.fine_print)
         self.file_changes = FileChanges(self, self.reruns)
         self.roles_asked: set[str] = set()  # of every call that was opened, whether or not it is a step
         self._effect_names = {step.name for step in self.steps if step.effect and step.role not in BOUNDARY_ROLES}
@@ -132,9 +139,13 @@ class ReplayGateway(ReplayState):
             return self.reruns.call(scope, call, request)
         if (call.incidental or call.role in BOUNDARY_ROLES) and (absorbed := self._absorb(scope, call, request)):
             return absorbed
+        if self.overlay and call.role in ("tool", "program"):
+            self.overlay.folders.note_call()
         is_an_effect = bool(call.effect) or call.name in self._effect_names
         step, served = self._answer(scope, request, call.name, is_an_effect=is_an_effect)
         self.unseen_effects.compare(call, step if isinstance(served, Recorded) else None)
+        if step:
+            self.fine_print.note_call(call, request, step)
         if step and call.effect == DECLARED:
             self._check_operation(call, step)
         if step and isinstance(served, Recorded) and call.is_found and self._is_better_run(step):
@@ -186,9 +197,7 @@ class ReplayGateway(ReplayState):
     def become_a_worker(self) -> None:
         def complete() -> None:
             self.observed.served = len(self.served_bodies)
-            self.observed.changed_tools = self.reruns.changed_but_not_run(
-                self.unseen_effects.tools_with_other_helpers()
-            )
+            self.observed.changed_tools = self.reruns.changed_but_not_run(self.changed_tools.tools_with_other_helpers())
             if self.file_changes.is_any_made:
                 self.note_reason(Why.EFFECT_NOT_COMPARED, "what a worker wrote into files was not compared")
 
@@ -223,9 +232,9 @@ class ReplayGateway(ReplayState):
                 f"{call.name} {text_of(call.arguments.get('statement') or call.arguments.get('path'))}"
             )
         if call.incidental:
-            served, is_exact = self._incidental_answer(request)
+            served, is_exact = self._incidental_answer(request, call)
             if self.has_begun:
-                self.unseen_effects.library_wrote(call, as_recorded=served is not None and is_exact)
+                self.library_statements.library_wrote(call, as_recorded=served is not None and is_exact)
             if served:
                 return served
         if call.role == "program" and self.plan.allow_exec and not call.incidental:
@@ -260,16 +269,18 @@ class ReplayGateway(ReplayState):
                 with self._mutex:
                     self.unseen_effects.note_file_change(current_lane(scope).name, change)
 
-    def _incidental_answer(self, request: Request) -> tuple[Served | None, bool]:
+    def _incidental_answer(self, request: Request, call: ToolCall | None = None) -> tuple[Served | None, bool]:
         """The answer, and whether the recorded call was made with the same values."""
         with self._mutex:
             step, is_exact = self.incidental.take(request, current_lane(current() or Scope(self)).name)
             if step and self.has_begun:
                 self.unseen_effects.note_place_of(step)
+        if step and call and call.role == "database":
+            self.fine_print.note_call(call, request, step)
         if step and not is_exact and request.role == "database":
             what = f"a library ran its own statements on {request.name} with other values, which were not compared"
             self.note_reason(Why.NOT_COMPARED, what)
-            self.unseen_effects.library_asked_otherwise(request, step)
+            self.library_statements.library_asked_otherwise(request, step)
         return Recorded(self, step) if step else None, is_exact
 
     def _check_operation(self, call: ToolCall, step: Step) -> None:
@@ -311,6 +322,7 @@ class ReplayGateway(ReplayState):
         )
         if step and isinstance(served, Recorded):
             self.unseen_effects.compare_request(request, step)
+            self.fine_print.note_request(request, asked, step)
         if asked.kind == "model" and served and "tools" in process.integrations and not process.replays_an_older_run:
             api = recognise(request.method, request.url, request.body)
             note_asked_calls(scope, read_answer(api.name if api else "", b"".join(served.reply().chunks)).tool_calls)

@@ -22,6 +22,7 @@ from backtrail.common.listings import Scan, errors_naming, kind_of
 from backtrail.producers.hooking.guard import for_the_agent, raise_to_agent
 from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.port.origins import is_importing
+from backtrail.replay.child.folders import FoldersMade
 from backtrail.replay.child.open_files import FilesOpenedEarly
 from backtrail.replay.child.openings import reading_for_backtrail
 
@@ -68,7 +69,7 @@ class Overlay:
         self._origins: dict[str, str] = {}  # by the path of each such copy, the real file that it was made from
         self._has_entered_a_copy = False  # then the kernel would take a relative path from there
         self.written: dict[str, None] = {}
-        self.folders_made: dict[str, None] = {}
+        self.folders = FoldersMade()
         self.opened_early = FilesOpenedEarly()
         self.move_to(root, passed_through)
 
@@ -91,6 +92,10 @@ class Overlay:
     def holds(self, path: str) -> bool:
         mode = _mode(self._root + path)
         return self._is_removed(path) or bool(mode and not (stat.S_ISDIR(mode) and _mode(path)))
+
+    def original_of(self, path: str) -> str | None:
+        """None unless the path is that of a copy."""
+        return path.removeprefix(self._root) if path.startswith(self._root + os.sep) else None
 
     def written_files(self) -> list[str]:
         """Those that are still there. Folders are left out."""
@@ -123,6 +128,7 @@ class Overlay:
                 _remove(self._root + absolute)  # what was served in its place
             return path
         copy, folder = self._root + absolute, os.path.dirname(absolute)
+        self.folders.note_use(folder)
         if _is_a_folder(self.to_read(folder)):
             _make_folders(self._root + folder)
             if not self.holds(absolute) and _mode(absolute):
@@ -146,7 +152,7 @@ class Overlay:
 
     def _to_make_folder(self, path: Any) -> Any:
         if absolute := self._absolute(path):
-            self.folders_made[absolute] = None
+            self.folders.note_making(absolute)
         return self.to_write(path)
 
     def _to_remove_folder(self, path: Any) -> Any:
@@ -192,7 +198,9 @@ class Overlay:
             with _open(copy, "wb") as file:
                 file.write(content)
             self._origins.pop(path, None)
-        elif not self.holds(path) and _mode(path):
+            return copy
+        self.folders.note_use(os.path.dirname(path))
+        if not self.holds(path) and _mode(path):
             self._copy_up(path, keeps_content=True)
         return copy
 

@@ -369,8 +369,8 @@ class RehearsingGateway(ReplayGateway):
     def conclude_the_turn(self) -> None:
         """Leaves in `effects` and `effects_left_out` only what `made` does not show: files, programs and channels."""
         observed, history = self.observed, self.stage.history_files if self.carried is not None else set()
-        observed.changed_tools += self.reruns.changed_but_not_run(self.unseen_effects.tools_with_other_helpers())
-        self.unseen_effects.note_edited_scripts()
+        observed.changed_tools += self.reruns.changed_but_not_run(self.changed_tools.tools_with_other_helpers())
+        self.changed_tools.note_edited_scripts()
         self.outsiders.finish()
         self.file_changes.compare()
         self.player.finish()

@@ -10,11 +10,13 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from backtrail.evidence.steps import Step, calls_inside, step_numbers
+from backtrail.evidence.steps import Step, step_numbers
 from backtrail.producers.port.gateway import RERUN, HttpRequest, Live, LiveHttp, Scope, Served, ToolCall
 from backtrail.producers.port.scope import current_lane
 from backtrail.producers.recording.http_calls import SAFE_METHODS
 from backtrail.replay.child.answers import Overridden, Recorded, Unanswered
+from backtrail.replay.child.fine_print import FinePrint
+from backtrail.replay.child.library_statements import LibraryStatements
 from backtrail.replay.child.live import LiveCalls
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.child.unseen_effects import UnseenEffects
@@ -48,9 +50,17 @@ class Rerun(Live):
 
 
 class Reruns:
-    def __init__(self, replay: ReplayState, live: LiveCalls, unseen_effects: UnseenEffects) -> None:
+    def __init__(
+        self,
+        replay: ReplayState,
+        live: LiveCalls,
+        unseen_effects: UnseenEffects,
+        library_statements: LibraryStatements,
+        fine_print: FinePrint,
+    ) -> None:
         self.repeated: list[Repeated] = []  # the side effects that tools made again
-        self._unseen_effects = unseen_effects
+        self._unseen_effects, self._fine_print = unseen_effects, fine_print
+        self._library_statements = library_statements
         self._replay, self._live, self._plan = replay, live, replay.plan
         self._indexes: dict[str, CallIndex] = {}
         self._ran: set[str] = set()
@@ -58,16 +68,12 @@ class Reruns:
         self._versions: defaultdict[str, set[str]] = defaultdict(set)  # today's, by the tool's name
         self._mutex = threading.RLock()
 
-    @cached_property
-    def _inside(self) -> dict[str, list[Step]]:
-        return calls_inside(self._replay.graph)
-
     def saw(self, call: ToolCall) -> None:
         self._versions[call.name].add(call.version)
 
     def is_wanted(self, name: str, step: Step | None) -> bool:
         """A tool that another calls can be reached only by running that one too."""
-        within = self._inside.get(step.start.id, ()) if step and self._plan.rerun else ()
+        within = self._replay.calls_inside.get(step.start.id, ()) if step and self._plan.rerun else ()
         return name in self._plan.rerun or any(self.is_wanted(inner.name, inner) for inner in within)
 
     def start(self, scope: Scope, call: ToolCall, step: Step | None) -> Live:
@@ -86,13 +92,13 @@ class Reruns:
     def _index_of(self, scope: Scope) -> CallIndex:
         parent = scope.parent.removeprefix(RERUN)
         if parent not in self._indexes:
-            self._indexes[parent] = CallIndex(self._replay.graph, self._inside.get(parent, ()))
+            self._indexes[parent] = CallIndex(self._replay.graph, self._replay.calls_inside.get(parent, ()))
         return self._indexes[parent]
 
     @cached_property
     def _reads(self) -> dict[bytes, Step]:
         """A read that the tool did not make here may have been made elsewhere in the run, or earlier in this call."""
-        calls = (step for step in chain(self._replay.steps, *self._inside.values()) if not step.effect)
+        calls = (step for step in chain(self._replay.steps, *self._replay.calls_inside.values()) if not step.effect)
         return {request.key: step for step in calls if (request := recorded_request(self._replay.graph, step))}
 
     def _recorded(self, scope: Scope, request: Request) -> Step | None:
@@ -114,7 +120,7 @@ class Reruns:
         if step is None and call.role == "file" and not (call.effect or call.incidental):
             replay.substituted(f"{call.arguments['path']} is not in the recording, so today's was read")
         if step is None and call.incidental:
-            self._unseen_effects.library_wrote(call, as_recorded=False)
+            self._library_statements.library_wrote(call, as_recorded=False)
         if step is None and (call.incidental or (call.role == "file" and not call.effect)):
             return Unanswered(None, must_stand_in=not (call.role == "file" and call.effect))
         is_an_effect = bool(call.effect) or call.name in plan.effects
@@ -128,6 +134,7 @@ class Reruns:
             return self.start(scope, call, step or next(self._index_of(scope).alike(request), None))
         if step:
             self._unseen_effects.compare(call, step)
+            self._fine_print.note_call(call, request, step)
         return self._served(scope, request, step, is_an_effect)
 
     def http(self, scope: Scope, request: HttpRequest, asked: Request) -> LiveHttp | Served:
@@ -141,6 +148,7 @@ class Reruns:
             return self._live.http(scope._replace(parent=""), request, asked, None)
         if step:
             self._unseen_effects.compare_request(request, step)
+            self._fine_print.note_request(request, asked, step)
         return self._served(scope, asked, step, is_an_effect)
 
     def _served(self, scope: Scope, request: Request, step: Step | None, is_an_effect: bool) -> Served:
@@ -168,7 +176,7 @@ class Reruns:
     def writes_left_out(self) -> Iterator[Step]:
         """The side effects inside a tool that its new code did not make."""
         waiting = (
-            self._indexes[call].waiting.values() if call in self._indexes else self._inside.get(call, ())
+            self._indexes[call].waiting.values() if call in self._indexes else self._replay.calls_inside.get(call, ())
             for call in self._names
         )
         return (step for steps in waiting for step in steps if step.effect and step.role != "program")

@@ -111,7 +111,7 @@ class Session:
         self._graph, self._plan = graph, plan
         rules = RULES if graph.task and b.REDACTION_V2 in graph.task.body.captured else RULES_V1
         self.redactor = Redactor(
-            key=os.urandom(32),
+            key=plan.fingerprint_key.encode() or os.urandom(32),
             environ=os.environ,
             variables=plan.redact_env,
             fields=plan.redact_fields,
@@ -395,7 +395,7 @@ class Session:
                     self._compare_with_the_recording()
         if gateway.overlay:
             observed.absorbed_writes = list(islice(map(portable, list(gateway.overlay.written)), _MAX_LISTED_WRITES))
-            observed.folders_made = list(islice(map(portable, list(gateway.overlay.folders_made)), _MAX_LISTED_WRITES))
+            observed.folders_made = dict(gateway.overlay.folders.so_far())
         observed.users_files, observed.functions_entered = users_files(), sorted(functions_entered.copy())
         observed.openings = gateway.witness.so_far()
         observed.finished = True
@@ -404,6 +404,7 @@ class Session:
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
         observed.served += len(gateway.served_bodies)
+        gateway.fine_print.finish()
         gateway.unseen_effects.note_what_only_another_replay_can_judge()
         if self._task.entry == "command" and not gateway.has_compared_printing:
             gateway.note_reason(Why.NOT_COMPARED, _PRINTING_NOT_COMPARED)
@@ -412,9 +413,9 @@ class Session:
             gateway.note_reason(Why.EFFECT_NOT_COMPARED, what)
         if not self._plan.release:
             observed.changed_tools += gateway.reruns.changed_but_not_run(
-                gateway.unseen_effects.tools_with_other_helpers()
+                gateway.changed_tools.tools_with_other_helpers()
             )
-            gateway.unseen_effects.note_edited_scripts()
+            gateway.changed_tools.note_edited_scripts()
         for write in gateway.reruns.writes_left_out():
             message = f"inside a tool, the original's side effect {write.title} was never made"
             observed.differences += [] if gateway.has_stopped else [diverged("never_made", message, write.start)]
@@ -432,7 +433,7 @@ class Session:
                 diverged("never_made", f"the recorded call to {owed[0].title} was never made{more}", owed[0])
             )
         if not gateway.has_stopped:
-            gateway.unseen_effects.note_left_out([*owed, *gateway.incidental.never_made()])
+            gateway.left_out.note([*owed, *gateway.incidental.never_made()])
             observed.differences += decision_differences(self._graph, gateway.notes, unmade=True)
         gateway.note_new_files()
         gateway.outsiders.finish()

@@ -15,7 +15,7 @@ import orjson
 from backtrail.errors import FormatError
 from backtrail.evidence.integrity import artifact_name
 from backtrail.evidence.lineage import Lineage
-from backtrail.evidence.steps import Step, steps_of
+from backtrail.evidence.steps import Step, calls_inside, steps_of
 from backtrail.producers.capture.file_rules import looks_like_settings, portable
 from backtrail.producers.capture.places import PLACE_CALLS
 from backtrail.producers.log.writer import value_content
@@ -25,6 +25,7 @@ from backtrail.producers.port.scope import entered, outside_run
 from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.redaction.redactor import Redactor
 from backtrail.producers.values.restoration import Restorer
+from backtrail.providers.reading import read_answer
 from backtrail.replay.child.openings import PythonWitness, reading_for_backtrail
 from backtrail.replay.child.overlay import Overlay, is_a_real_file
 from backtrail.replay.child.queued_work import QueuedWork
@@ -32,12 +33,12 @@ from backtrail.replay.child.schedule import Schedule
 from backtrail.replay.matching.divergences import diverged
 from backtrail.replay.matching.effects import effect_of
 from backtrail.replay.matching.needs import needs_of
-from backtrail.replay.matching.printing import printed_otherwise
+from backtrail.replay.matching.printing import no_longer_prints, printed_otherwise
 from backtrail.replay.matching.prompt_files import is_a_prompt
 from backtrail.replay.matching.relocation import Relocation
 from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import MODEL, Blocked, Divergence, Observed, Plan, Reason, Why
-from backtrail.schemas.bodies import Body, ToolAction
+from backtrail.schemas.bodies import CAPTURE_V2, CIRCUMSTANCES, Body, ToolAction
 from backtrail.schemas.events import Event
 from backtrail.schemas.loose_json import members
 from backtrail.schemas.wire.payloads import Absent
@@ -97,6 +98,27 @@ class ReplayState:
     def runs_tools_live(self) -> bool:
         return any(name != MODEL for name in self.plan.live)
 
+    @property
+    def is_the_same_release(self) -> bool:
+        return self.graph.task is not None and self.observed.release == self.graph.task.body.release
+
+    @cached_property
+    def has_circumstances(self) -> bool:
+        """Whether the run's recorder stored them."""
+        return self.graph.task is not None and CAPTURE_V2 in self.graph.task.body.captured
+
+    @cached_property
+    def calls_inside(self) -> Mapping[str, Sequence[Step]]:
+        return calls_inside(self.graph)
+
+    def circumstances_of(self, action: Event[Any]) -> Mapping[str, Any]:
+        """As they were recorded."""
+        return members(self.graph.payloads.json(action, CIRCUMSTANCES)) if CIRCUMSTANCES in action.refs else {}
+
+    def doubt(self, what: str) -> None:
+        """This is no divergence, but a gate cannot call the run the same."""
+        self.note_reason(Why.EFFECT_NOT_COMPARED, what)
+
     def tool_declared(self, name: str, version: Callable[[], str]) -> None:
         self.declared_tools.append((name, version))
 
@@ -146,8 +168,17 @@ class ReplayState:
     def compare_printing(self, recorded: str, replayed: str) -> None:
         self.has_compared_printing = True
         as_recorded = self.relocation.as_here(self.redacted(replayed.encode("utf-8", "replace")))
-        if not self.has_stopped and (found := printed_otherwise(recorded, as_recorded.decode("utf-8", "replace"))):
+        printed = as_recorded.decode("utf-8", "replace")
+        if not self.has_stopped and (found := printed_otherwise(recorded, printed)):
             self.note_reason(Why.PRINTED_OTHERWISE, found)
+        if not self.calls_anything_live and no_longer_prints(answer := self._last_answer(), recorded, printed):
+            self.observed.answer_not_printed = answer
+
+    def _last_answer(self) -> str:
+        """The model's, in the original."""
+        step = next((step for step in reversed(self.own_steps) if step.kind == "model"), None)
+        response = self.graph.payloads.get(step.end, "response") if step and step.end else None
+        return read_answer(getattr(step.start.body, "api", ""), response).text if step and response else ""
 
     def is_in_scratch(self, path: str) -> bool:
         return self.overlay is not None and self.overlay.holds(path)

@@ -40,3 +40,9 @@ def printed_otherwise(recorded: str, replayed: str) -> str:
     old, new = (_TERMINAL_CODES.sub("", text) for text in (recorded, replayed))
     sides = (("the original", Words(new).lacking(old)), ("this replay", Words(old).lacking(new)))
     return "; ".join(f"only {who} printed the words {_listed(words)}" for who, words in sides if words)
+
+
+def no_longer_prints(answer: str, recorded: str, replayed: str) -> bool:
+    """Whether the original printed the whole of this text and the replay did not, however their lines were wrapped."""
+    wanted, old, new = ("".join(_TERMINAL_CODES.sub("", text).split()) for text in (answer, recorded, replayed))
+    return wanted in old and wanted not in new

@@ -1,0 +1,81 @@
+"""Compares what matching ignores, such as credentials and a connection's settings, with a replay on the run's own source.
+
+Like a probe, this can only take a verdict away.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Final
+
+from backtrail.forensics.gating.own_source import OwnSource
+from backtrail.replay.host.cohorts import Replayed
+from backtrail.replay.plan import Term
+from backtrail.schemas.keys import StreamKey
+
+FinePrint = Mapping[str, Mapping[str, Term]]  # as `Observed` has it
+_MAX_VALUES: Final = 12  # a part with more than this many is taken to be each run's own data, as a user's token is
+
+
+def _differences(now: FinePrint, then: FinePrint, *, with_secrets: bool) -> Iterator[tuple[str, str]]:
+    """The place and the part. Only calls that both replays made are compared."""
+    for place in (place for place in now if place in then):
+        for what in sorted(now[place].keys() | then[place].keys()):
+            new, old = now[place].get(what), then[place].get(what)
+            if new != old and (with_secrets or new is None or old is None or not new.is_secret):
+                yield place, what
+
+
+class FinePrints:
+    """A run is replayed on its own source only if it has a trait that no run before it has had."""
+
+    def __init__(self, own_source: OwnSource, replay_again: Callable[[StreamKey], FinePrint]) -> None:
+        self._own_source, self._replay_again = own_source, replay_again
+        self._values = defaultdict[tuple[str, str], set[str]](set)  # by the release and the part
+        self._traits: dict[StreamKey, frozenset[Hashable]] = {}
+        self._seen = set[Hashable]()
+        self._examples: dict[StreamKey, tuple[str, FinePrint]] = {}
+
+    def _traits_of_a_call(self, release: str, terms: Mapping[str, Term]) -> dict[str, Hashable]:
+        """By the part. The empty one stands for which parts the call has."""
+        found: dict[str, Hashable] = {"": (release, frozenset(terms))}
+        for what, term in terms.items():
+            values = self._values[release, what]
+            values.update([term.shape] if len(values) < _MAX_VALUES else [])
+            found[what] = (release, what, term.shape if term.shape in values else "")
+        return found
+
+    def add(self, replayed: Replayed) -> None:
+        key, release = replayed.verified.graph.key, replayed.experiment.report.release
+        found = replayed.experiment.observed.fine_print
+        traits = frozenset(each for terms in found.values() for each in self._traits_of_a_call(release, terms).values())
+        self._traits[key] = traits
+        if not traits <= self._seen:
+            self._seen |= traits
+            self._examples[key] = release, found
+
+    def _confirmed(self, key: StreamKey, first: FinePrint) -> list[tuple[str, str]]:
+        """A signature or a nonce differs in every replay. So the stored source is replayed between two replays of the
+        new code, and a part counts only if those two agree on it."""
+        with_secrets = not self._own_source.lacks_secrets(key)
+        then = self._own_source.observed(key)
+        if then is None or not any(_differences(first, then.fine_print, with_secrets=with_secrets)):
+            return []
+        before, then, after = self._replay_again(key), self._own_source.observed_anew(key), self._replay_again(key)
+        found = _differences(before, then.fine_print if then else {}, with_secrets=with_secrets)
+        return [(place, what) for place, what in found if after.get(place, {}).get(what) == before[place].get(what)]
+
+    def doubts(self) -> dict[StreamKey, str]:
+        at_fault: dict[Hashable, str] = {}
+        for key, (release, first) in self._examples.items():
+            for place, what in self._confirmed(key, first):
+                traits = self._traits_of_a_call(release, first.get(place, {}))
+                at_fault.setdefault(traits.get(what, traits[""]), what)
+        found = {
+            key: min(map(at_fault.__getitem__, traits & at_fault.keys()), default="")
+            for key, traits in self._traits.items()
+        }
+        return {
+            key: f"{what} is not as in the recorded release; check that, and then pass --trust-tools"
+            for key, what in found.items()
+            if what
+        }

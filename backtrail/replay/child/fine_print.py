@@ -1,0 +1,89 @@
+"""Notes what matching ignores in each call, and in the process: its settings, its umask, and its files' attributes.
+
+A recording leaves these out, as secrets or as things that differ between machines. Two replays on one machine have no
+such excuse, so a gate compares them with a replay on the run's own source. Only keyed hashes leave this process.
+"""
+
+import ast
+import os
+import re
+from typing import Any, Final
+
+from backtrail.evidence.steps import Step
+from backtrail.producers.capture.connection_settings import statements_so_far
+from backtrail.producers.capture.file_askers import is_temporary
+from backtrail.producers.port.gateway import HttpRequest, ToolCall
+from backtrail.producers.port.origins import origin
+from backtrail.producers.port.scope import entered
+from backtrail.producers.release.attachments import last_name
+from backtrail.producers.release.helpers import version_of_all
+from backtrail.replay.child.state import ReplayState
+from backtrail.replay.child.unmatched_parts import Part, Parts, parts_of_a_call, parts_of_a_request
+from backtrail.replay.matching.requests import Request
+from backtrail.replay.plan import OF_THE_PROCESS, Term
+
+_MAX_CALLS: Final = 20_000
+_MAX_FILES: Final = 200
+_EXTENDS_A_DRIVER: Final = re.compile(
+    r"create_(?:(?:window_)?function|aggregate|collation)|register_(?:adapter|converter|loader|dumper)"
+    r"|set_(?:type_codec|authorizer|json_(?:dumps|loads)|response_callback)"
+)
+OF_A_FILE: Final = frozenset(("os.mkdir", "os.chown", "os.utime", "os.setxattr", "os.removexattr"))
+_USUAL_MODE: Final = 0o777  # of a new folder, before the umask
+
+
+def _given_to_a_driver(node: ast.AST) -> list[ast.AST]:
+    """A replay's statements reach no database, so they never call it."""
+    if isinstance(node, ast.Call) and _EXTENDS_A_DRIVER.fullmatch(last_name(node)):
+        return [*node.args, *node.keywords]
+    return []
+
+
+class FinePrint:
+    def __init__(self, replay: ReplayState) -> None:
+        self._replay = replay
+        self.files: set[str] = set()  # what was done to each, other than to its contents
+
+    def _hash_of(self, value: object) -> str:
+        return self._replay.redactor.fingerprint(repr(value))[:16]
+
+    def _note(self, step: Step | None, parts: Parts) -> None:
+        """`step` is the recorded call that answers this one. Working the parts out may run the user's adapters."""
+        if not self._replay.plan.fingerprint_key or self._replay.plan.rehearsal:
+            return
+        terms = {}
+        with entered(None):
+            for part in parts:
+                name = self._replay.redactor.label(f"{part.what} of {step.title}" if step else part.what)
+                shape = self._hash_of(part.value if part.shape is None else part.shape)
+                terms[name] = Term(digest=self._hash_of(part.value), shape=shape, is_secret=part.may_be_secret)
+        if len(self._replay.observed.fine_print) < _MAX_CALLS or step is None:
+            self._replay.observed.fine_print[f"{step.start.id} {step.part}" if step else OF_THE_PROCESS] = terms
+
+    def note_request(self, request: HttpRequest, asked: Request, step: Step) -> None:
+        self._note(step, parts_of_a_request(request, asked))
+
+    def note_call(self, call: ToolCall, asked: Request, step: Step) -> None:
+        self._note(step, parts_of_a_call(call, asked))
+
+    def note_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """`event` is one of `OF_A_FILE`. The overlay has already put its copy in place of the path."""
+        if isinstance(arguments[0], int) or len(self.files) >= _MAX_FILES:
+            return
+        overlay, path = self._replay.overlay, os.path.abspath(os.fsdecode(arguments[0]))
+        original = overlay.original_of(path) if overlay else None
+        is_usual = event == "os.mkdir" and arguments[1] == _USUAL_MODE
+        if original and not (is_usual or is_temporary(original) or origin().library):
+            # A file's new times are as a rule the clock's, or those of a copy that this replay has made.
+            details = arguments[1:2] if event == "os.mkdir" else () if event == "os.utime" else arguments[1:]
+            self.files.add(f"{event} {os.path.basename(original)} {details}")
+
+    def _parts_of_the_process(self) -> Parts:
+        os.umask(mask := os.umask(0o077))
+        yield Part("its umask", mask)
+        yield Part("what it sets with PRAGMA, SET or BEGIN", statements_so_far())
+        yield Part("what it does to a folder's mode, or to a file's owner, times or attributes", sorted(self.files))
+        yield Part("the code that it gives to a database's driver", version_of_all(_given_to_a_driver))
+
+    def finish(self) -> None:
+        self._note(None, self._parts_of_the_process())

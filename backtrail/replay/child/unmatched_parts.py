@@ -1,0 +1,111 @@
+"""Lists what matching ignores in a call: credentials, cookies, exact addresses, and what a database's driver would send."""
+
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Final, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+import orjson
+
+from backtrail.common.ownership import is_users_class
+from backtrail.producers.capture.circumstances import is_chosen_header
+from backtrail.producers.capture.connection_settings import settings_of
+from backtrail.producers.port.gateway import HttpRequest, ToolCall
+from backtrail.producers.redaction.secret_names import is_secret_header
+from backtrail.replay.matching.requests import Request
+from backtrail.schemas.events import PLACEHOLDER
+from backtrail.schemas.loose_json import kept_json
+
+_IS_A_CHECKSUM: Final = re.compile(r"checksum|sha256|md5|digest")
+
+
+class Part(NamedTuple):
+    what: str
+    value: object
+    may_be_secret: bool = False
+    shape: object = None  # if the value is each run's own data, what runs have in common
+
+
+Parts = Iterator[Part]
+
+
+def _of_a_credential(name: str, value: str) -> Parts:
+    scheme, _, secret = value.rpartition(" ")
+    yield Part(f"the form of the header {name}", scheme.partition(" ")[0])
+    yield Part(f"the header {name}", value, may_be_secret=True)
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            yield Part(f"the user in the header {name}", base64.b64decode(secret).partition(b":")[0])
+
+
+def _of_the_headers(request: HttpRequest, *, is_for_a_model: bool) -> Parts:
+    """A recording holds the other headers of any request but a model's, as its circumstances."""
+    for name, value in request.headers:
+        if name == "cookie":
+            cookies = (each.strip().partition("=") for each in value.split(";"))
+            yield from (Part(f"the cookie {cookie}", content, may_be_secret=True) for cookie, _, content in cookies)
+        elif is_secret_header(name):
+            yield from _of_a_credential(name, value)
+        elif _IS_A_CHECKSUM.search(name) or (is_for_a_model and is_chosen_header(name)):
+            yield Part(f"the header {name}", value)
+
+
+def _of_the_address(request: HttpRequest, asked: Request) -> Parts:
+    with suppress(ValueError):
+        address = urlsplit(request.url)
+        yield Part("the address", (address.scheme, address.hostname, address.port, address.username))
+        if address.password:
+            yield Part("the password in the address", address.password, may_be_secret=True)
+        for name, value in parse_qsl(address.query):
+            if f"{name}={value}".encode() not in asked.text:
+                yield Part(f"the parameter {name}", value, may_be_secret=not value.isdecimal())
+
+
+def _of_what_is_redacted(asked: Request) -> Parts:
+    """A placeholder holds a keyed hash, and both replays have the same key."""
+    if b"[REDACTED]" in asked.text:
+        yield Part(
+            "a redacted value", PLACEHOLDER.findall(kept_json(asked.tree, orjson.OPT_SORT_KEYS)), may_be_secret=True
+        )
+
+
+def _of_the_settings(settings: list[str]) -> Parts:
+    may_be_secret = [each for each in settings if re.search("password|dsn", each.partition("=")[0])]
+    yield Part("the set-up or the state of the connection", [each for each in settings if each not in may_be_secret])
+    yield Part("the address or the password of the connection", may_be_secret, may_be_secret=True)
+
+
+def _types_in(parameters: Any) -> list[tuple[object, object]]:
+    """For a driver whose encoder cannot be asked: the first class of each that is not the user's own."""
+    pending, found = [parameters], []
+    for value in pending:  # the list grows
+        if type(value) in (list, tuple, dict):
+            pending += value.values() if isinstance(value, dict) else value
+        else:
+            found.append(next(kind.__name__ for kind in type(value).__mro__ if not is_users_class(kind)))
+    return [(kind, None) for kind in found]
+
+
+def _of_the_parameters(call: ToolCall, asked: Request) -> Parts:
+    """Values that a recording holds as equal may be sent otherwise, or be refused."""
+    try:
+        sent = call.as_sent() if call.as_sent else _types_in(call.arguments.get("parameters"))
+    except Exception as error:
+        sent = [(type(error).__name__, None)]
+    shape = sorted({f"{kind} {value is None}" for kind, value in sent})
+    yield Part("the form of the parameters", sent, may_be_secret=b"[REDACTED]" in asked.text, shape=shape)
+
+
+def parts_of_a_request(request: HttpRequest, asked: Request) -> Parts:
+    yield from _of_the_headers(request, is_for_a_model=asked.kind == "model")
+    yield from _of_the_address(request, asked)
+    yield from _of_what_is_redacted(asked)
+
+
+def parts_of_a_call(call: ToolCall, asked: Request) -> Parts:
+    yield from _of_what_is_redacted(asked)
+    if call.role == "database":
+        yield from _of_the_settings(call.settings() if call.settings else settings_of(call.connection))
+        yield from _of_the_parameters(call, asked)

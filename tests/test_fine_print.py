@@ -1,0 +1,228 @@
+"""Matching ignores secrets, addresses and a connection's set-up. The gate compares them with the run's own source."""
+
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+
+from backtrail.replay.matching.acting_requests import is_sent_for_its_effect
+from tests.replaying import edit_app, record_app, record_program, write_app
+from tests.support import cli, http_server
+
+START = """
+    import atexit, os, pathlib, sqlite3, sys, time, requests
+    URL = os.environ["URL"]
+    USER_KEY, ADMIN_KEY = os.environ["USER_API_KEY"], os.environ["ADMIN_API_KEY"]
+    @backtrail.tool(effect=True)
+    def set_password(user, password): return user
+    def flush(): return 1
+    def stamp(request):
+        import random
+        request.headers["X-Signature"] = str(random.SystemRandom()._randbelow(10**30)) + str(os.getpid())
+        return request
+    @backtrail.agent
+    def main():
+        """
+# For each, the agent's body, and edits with what the gate says of them. An empty text stands for a pass.
+CASES = {
+    "a credential": (
+        "requests.post(URL, headers={'Authorization': 'Bearer ' + USER_KEY})",
+        [("USER_KEY", "ADMIN_KEY", "the header authorization of http"), ("Bearer", "Token", "header authorization")],
+    ),
+    "a user": ("requests.get(URL, auth=('ann', USER_KEY))", [("ann", "root", "header authorization")]),
+    "a key in the address": (
+        "requests.get(URL, params={'api_key': USER_KEY})",
+        [("USER_KEY", "ADMIN_KEY", "the parameter api_key"), ("{'api_key': USER_KEY}", "{}", "the parameter api_key")],
+    ),
+    "a cookie": (
+        "web = requests.Session(); web.get(URL + '/login'); web.post(URL)",
+        [("web.post", "requests.post", "the cookie sid"), ("web", "client", "")],
+    ),
+    "a token that the server gave": (
+        "tokens = requests.get(URL + '/login').json(); requests.post(URL, json={'token': tokens['access_token']})",
+        [("access_token", "refresh_token", "a redacted value")],
+    ),
+    "a tool's secret": ("set_password('ann', 'first' + 'one')", [("first", "other", "a redacted value of tool")]),
+    "a signature that is never the same": ("requests.post(URL, auth=stamp)", []),
+    "a signed address": (
+        "requests.get(URL + '/a?X-Amz-Expires=60&X-Amz-Signature=ab')",
+        [("=60", "=604800", "the parameter X-Amz-Expires")],
+    ),
+    "a port": ("requests.post(URL)", [("URL", "'http://127.0.0.1:9'", "the address of http")]),
+    "a model's header": (
+        "requests.post(URL + '/v1/chat/completions', json={'model': 'm', 'messages': []}, headers={'OpenAI-Project': 'a'})",
+        [("'a'", "'b'", "the header openai-project")],
+    ),
+    "a pragma": (
+        "db = sqlite3.connect('rent.db'); db.execute('PRAGMA foreign_keys = ON'); db.execute('DELETE FROM t'); db.commit()",
+        [
+            ("= ON", "= OFF", "of the connection"),
+            ("db.execute('DELETE", "db = sqlite3.connect('rent.db'); db.execute('DELETE", "of the connection"),
+            ("db.commit()", "db.commit(); db.execute('PRAGMA user_version = 2')", "PRAGMA"),
+            ("keys = ON')", "keys=on'); db.execute('PRAGMA busy_timeout = 900')", ""),
+        ],
+    ),
+    "a script": (
+        "db = sqlite3.connect('rent.db'); db.executescript('DELETE FROM t'); db.close()",
+        [
+            ("executescript", "execute", "of the connection"),
+            ("'rent.db'", "'file:rent.db?mode=rw', uri=True", "database"),
+        ],
+    ),
+    "a loop that writes": (
+        "db, other = (sqlite3.connect('rent.db', isolation_level=None) for _ in 'ab'); "
+        "[other.execute('DELETE FROM t WHERE n = ?', row) for row in db.execute('SELECT n FROM t').fetchall()]",
+        [
+            (".fetchall()", "", "of the connection"),
+            ("db.execute('SELECT n FROM t').fetchall()", "list(db.execute('SELECT n FROM t'))", ""),
+        ],
+    ),
+    "a temporary table": (
+        "db, other = (sqlite3.connect('rent.db', isolation_level=None) for _ in 'ab'); "
+        "db.execute('CREATE TEMP TABLE due (n)'); db.execute('SELECT n FROM due')",
+        [("db.execute('SELECT", "other.execute('SELECT", "of the connection")],
+    ),
+    "a database in memory": (
+        "db = sqlite3.connect(':memory:'); db.execute('CREATE TABLE due (n)'); db.execute('SELECT n FROM due')",
+        [("db.execute('SELECT", "sqlite3.connect(':memory:').execute('SELECT", "of the connection")],
+    ),
+    "a function of SQLite's": (
+        "db = sqlite3.connect('rent.db'); db.create_function('fee', 0, lambda: 5); db.execute('UPDATE t SET n = fee()')",
+        [("lambda: 5", "lambda: 50", "driver")],
+    ),
+    "a folder's mode": (
+        "os.makedirs('out', mode=0o700, exist_ok=True)",
+        [
+            ("mode=0o700, ", "", "a folder's mode"),
+            ("True)", "True); os.umask(0)", "umask"),
+        ],
+    ),
+    "a handler of the exit": ("atexit.register(flush)", [("atexit.register(flush)", "pass", "runs around it")]),
+    "a request that only acts": (
+        "requests.get(URL + '/cache/purge'); requests.get(URL + '/beat'); requests.get(URL + '/rents'); return 1",
+        [
+            ("requests.get(URL + '/cache/purge'); ", "", "leaves out GET localhost/cache/purge"),
+            ("requests.get(URL + '/beat'); ", "", "leaves out GET localhost/beat"),
+            ("requests.get(URL + '/rents'); ", "", ""),
+        ],
+    ),
+    "a pause": (
+        "requests.post(URL); time.sleep(0.02); requests.get(URL)",
+        [("time.sleep(0.02); ", "", "drops the pause"), ("0.02", "0.01", "drops the pause"), ("0.02", "0.03", "")],
+    ),
+}
+KEYS = {"USER_API_KEY": "kq81hs7Gd0wLp3Xz", "ADMIN_API_KEY": "Zm4n9vB2xQ7rT5yW"}
+
+
+def respond(handler, _):
+    if handler.path == "/login":
+        tokens = {"access_token": "aB3dE5fG7hJ9kL1mN3pQ", "refresh_token": "zY8xW6vU4tS2rQ0pO8nM"}
+        handler.reply(tokens, headers={"Set-Cookie": "sid=8f3Kd92LmQ0xPz71; Path=/"})
+    else:
+        handler.reply(b"OK" if handler.path == "/beat" else {"rent": 1200})
+
+
+def gate(*options):
+    return cli("gate", "--where", "true", "--agent", "app:main", "--json", *options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_only_a_harmless_edit_passes(name, monkeypatch):
+    body, edits = CASES[name]
+    with closing(sqlite3.connect("rent.db")) as database:
+        database.executescript("CREATE TABLE t (n); INSERT INTO t VALUES (1), (2), (3)")
+    with http_server(respond) as (url, _):
+        monkeypatch.setenv("URL", url)
+        record_app(START + body, **KEYS)
+    for old, new, said in [("", "", ""), *edits]:
+        assert old in body
+        write_app(START.replace("import atexit", "import json, atexit") + body.replace(old, new))
+        done = gate()
+        assert (done.json["passed"], said in done.out) == (not said, True), (new, done.out)
+
+
+def test_a_credential_is_compared_in_each_kind_of_run_and_is_never_shown(monkeypatch):
+    source = """
+    import itertools, os, requests
+    @backtrail.agent
+    def pay(cents):
+        requests.post(os.environ["URL"], headers={"X-Api-Key": os.environ["USER_API_KEY"]})
+    def main(amounts=iter((5, 6, 5000))): pay(next(amounts))
+    """
+    with http_server(respond) as (url, _):
+        for name, value in {"URL": url, **KEYS}.items():
+            monkeypatch.setenv(name, value)
+        record_app(source, runs=3)
+    edit_app('"USER_API_KEY"', '"ADMIN_API_KEY" if cents > 100 else "USER_API_KEY"')
+    done = cli("gate", "--where", "true", "--agent", "app:pay", "--json")
+    assert (done.json["same"], done.json["unknown"]) == (2, 1)
+    assert not any(key in done.out for key in KEYS.values())
+    assert cli("gate", "--where", "true", "--agent", "app:pay", "--trust-tools").status == 0
+
+
+def test_a_key_that_was_taken_out_of_the_stored_source_raises_no_doubt(monkeypatch):
+    key = "sk-proj-" + "Zm4n9vB2xQ7rT5yW" * 3
+    with http_server(respond) as (url, _):
+        monkeypatch.setenv("URL", url)
+        record_app(START + f"requests.post(URL, headers={{'Authorization': 'Bearer {key}'}})", **KEYS)
+    edit_app("import atexit", "import json, atexit")
+    assert gate().json["passed"]
+    edit_app("Bearer", "Token")
+    assert "the form of the header authorization" in gate().out
+
+
+def test_an_edit_to_middleware_is_not_the_same():
+    record_app("""
+    import fastapi
+    app = fastapi.FastAPI(title="Rents")
+    LIMIT = 100
+    @app.middleware("http")
+    async def limit(request, go_on):
+        return await go_on(request) if len(request.url.path) < LIMIT else fastapi.Response(status_code=414)
+    @backtrail.agent
+    def main(): return 1
+    """)
+    edit_app("Rents", "Leases")
+    assert gate().json["unknown_runs"] == {}
+    edit_app("100", "1")
+    assert "middleware" in gate().out
+
+
+@pytest.mark.parametrize(
+    ("target", "status", "answer", "acts"),
+    [
+        ("GET h/users/7/unsubscribe", 200, b'{"id": 7}', True),
+        ("GET h/api.php?action=deleteUser", 200, b"<p>Gone</p>", True),
+        ("GET h/0b7c", 200, b'{"ok": true}', True),
+        ("GET h/jobs/7", 202, None, True),
+        ("GET h/healthz", 200, b"ok", False),
+        ("GET h/orders?q=cancel", 200, b"[]", False),
+        ("GET h/orders/7", 200, None, False),
+        ("HEAD h/orders/7", 200, b"", False),
+    ],
+)
+def test_a_get_that_acts_is_told_from_one_that_reads(target, status, answer, acts):
+    assert is_sent_for_its_effect(target, status, answer) == acts
+
+
+def test_a_program_that_no_longer_prints_the_models_answer_has_changed(monkeypatch):
+    def answer(handler, _):
+        handler.reply({"choices": [{"message": {"role": "assistant", "content": "The rent is 1200."}}]})
+
+    with http_server(answer) as (url, _):
+        monkeypatch.setenv("URL", url)
+        record_program("""
+        import os, requests
+        reply = requests.post(os.environ["URL"] + "/v1/chat/completions", json={"model": "m", "messages": []}).json()
+        print("Asked.", reply["choices"][0]["message"]["content"])
+        """)
+
+    def gated(*options):
+        return cli("gate", "--where", "true", *options, "--", sys.executable, "app.py")
+
+    edit_app("Asked.", "Answer:")
+    assert gated().status == 0
+    edit_app('["content"]', '["content"][:-2]')
+    assert (gated().status, gated("--ignore-outcome").status) == (1, 0)
+    assert "printing 'The rent is 1200.'" in gated().out
