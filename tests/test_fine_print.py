@@ -226,3 +226,14 @@ def test_a_program_that_no_longer_prints_the_models_answer_has_changed(monkeypat
     edit_app('["content"]', '["content"][:-2]')
     assert (gated().status, gated("--ignore-outcome").status) == (1, 0)
     assert "printing 'The rent is 1200.'" in gated().out
+
+
+def test_a_whole_programs_own_file_is_searched_for_what_it_gives_a_driver():
+    record_program("""
+    import sqlite3
+    db = sqlite3.connect("rent.db")
+    db.create_function("fee", 0, lambda: 5)
+    db.execute("SELECT fee()")
+    """)
+    edit_app("5", "50")
+    assert "a database's driver" in cli("gate", "--where", "true", "--", sys.executable, "app.py").out

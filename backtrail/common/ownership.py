@@ -4,6 +4,7 @@ import abc
 import os
 import sys
 import sysconfig
+from collections.abc import Mapping
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, Final, Generic
@@ -36,6 +37,12 @@ def is_users_plain_class(cls: type) -> bool:
 def is_users_class(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
     return file.endswith(".py") and is_users(file) if isinstance(file, str) else cls.__module__ == "__main__"
+
+
+def file_of_module(members: Mapping[str, Any]) -> object:
+    """Python takes `__file__` from the main module as the program ends, but leaves its loader."""
+    is_main = members.get("__name__") == "__main__"
+    return members.get("__file__") or (getattr(members.get("__loader__"), "path", None) if is_main else None)
 
 
 def users_modules() -> list[ModuleType]:

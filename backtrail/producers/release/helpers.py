@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
-from backtrail.common.ownership import is_users, is_users_class, users_modules
+from backtrail.common.ownership import file_of_module, is_users, is_users_class, users_modules
 from backtrail.producers.hooking.interception import original_code, unwrapped
 from backtrail.producers.release.attachments import (
     attachments_in,
@@ -81,7 +81,7 @@ class Reach(NamedTuple):
 
 def _file_of(module: str) -> str:
     """Empty unless the module is loaded, and is the user's."""
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    file = file_of_module(getattr(sys.modules.get(module), "__dict__", {}))
     return file if isinstance(file, str) and file.endswith(".py") and is_users(file) else ""
 
 

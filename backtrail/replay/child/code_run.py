@@ -5,7 +5,7 @@ import sys
 import threading
 from types import FrameType
 
-from backtrail.common.ownership import users_modules
+from backtrail.common.ownership import file_of_module, users_modules
 from backtrail.producers.port.origins import is_users_frame
 
 functions_entered: set[str] = set()  # by name
@@ -23,7 +23,5 @@ def note_functions() -> None:
 
 
 def users_files() -> list[str]:
-    """Python takes `__file__` from the main module as the program ends, but leaves its loader."""
-    modules = list(map(vars, users_modules()))
-    files = (each.get("__file__") or getattr(each.get("__loader__"), "path", None) for each in modules)
+    files = (file_of_module(vars(module)) for module in users_modules())
     return sorted({os.path.abspath(file) for file in files if isinstance(file, str)})
