@@ -216,7 +216,7 @@ CASES = {
     ),
     "a dry run": (
         "db = connect(); db.isolation_level = None; db.execute('BEGIN'); db.execute('DELETE FROM t'); db.rollback()",
-        [("db.execute('BEGIN'); ", "", "autocommit"), ("BEGIN", "BEGIN IMMEDIATE", "")],
+        [("db.execute('BEGIN'); ", "", "autocommit"), ("BEGIN", "BEGIN IMMEDIATE", "of the connection")],
     ),
     "a savepoint": (
         "db = connect(); db.execute('SAVEPOINT a'); db.execute('DELETE FROM t'); db.execute('RELEASE a'); db.close()",

@@ -15,7 +15,7 @@ import pytest
 
 import backtrail
 from backtrail.schemas.bodies import SideEffect
-from tests.replaying import assert_replays_in_full, record_app
+from tests.replaying import assert_program_replays, assert_replays_in_full, record_app, record_program
 from tests.support import cli, eventually, http_server, python, shell, verified
 
 
@@ -317,3 +317,27 @@ def test_a_found_tool_that_speaks_another_protocol_than_http_is_assumed_to_chang
     """)
     effects = verified("latest").graph.of(SideEffect)
     assert [(each.body.name, each.body.effect) for each in effects] == [("send", "assumed"), ("courier", "assumed")]
+
+
+def test_a_program_gets_its_own_module_where_backtrail_has_loaded_one_of_that_name():
+    Path("shop/queue").mkdir(parents=True)
+    Path("shop/queue/__init__.py").write_text("LENGTH = 7")
+    Path("shop/secrets.py").write_text("GREETING = 'hello'")
+    Path("shop/calendar.py").write_text("print('nobody imports this')")
+    Path("shop/app.py").write_text("import queue\nfrom secrets import GREETING\nprint(GREETING, queue.LENGTH)")
+    printed = record_program("", sys.executable, "shop/app.py")
+    assert printed == "hello 7\n"
+    assert_program_replays(printed, sys.executable, "shop/app.py")
+
+
+def test_a_program_that_closes_every_descriptor_gets_no_event_in_its_files_and_loses_none():
+    record_program("""
+    import os
+    os.listdir(".")
+    os.closerange(3, 256)
+    files = [open(f"out{number}.csv", "w") for number in range(8)]
+    os.listdir(".")
+    for file in files: file.write("row"), file.close()
+    """)
+    assert {path.read_bytes() for path in Path().glob("out*.csv")} == {b"row"}
+    assert cli("verify", "latest", "--json").json["complete"]

@@ -53,6 +53,55 @@ def test_only_what_the_recorded_release_did_not_do_is_doubted(old, new, said):
     assert (gated["passed"], said in str(gated), Path("ledger.txt").read_text()) == (not said, True, "kept"), gated
 
 
+KEEPER = """
+import concurrent.futures, contextvars, decimal, logging, os, sqlite3, threading, backtrail, httpx2, requests
+
+CLIENT, SESSION, POOL = httpx2.Client(), requests.Session(), concurrent.futures.ThreadPoolExecutor()
+DB, TENANT, LOCAL = sqlite3.connect(":memory:"), contextvars.ContextVar("tenant"), threading.local()
+BLOCKED, LOG = [name.strip() for name in ("ann ", "bo ")], logging.getLogger("desk")
+
+def cached(function):
+    memo = {}
+    def wrapper(order): return memo.setdefault(1, function(order))
+    return wrapper
+
+def rate(order): return 2
+
+class Cart:
+    def __init__(self, items=None): self.items = [] if items is None else items
+
+@backtrail.agent
+def desk(order):
+    Cart().items.append(order)
+    SESSION.cookies.set("seen", "1"), POOL.submit(str).result()
+    pass
+    return rate(order), order in BLOCKED
+"""
+
+
+def test_state_is_followed_into_libraries_closures_iterators_and_the_process():
+    Path("desk.py").write_text(KEEPER)
+    python("-c", "import desk; desk.desk('A-1')", env={"PYTHONPATH": "."})
+    for old, new, said in [
+        ("pass", "LOG.info('asked'); CLIENT.build_request('GET', 'http://shop.invalid')", ""),
+        ("pass", "CLIENT.close()", "desk.CLIENT._state"),
+        ("pass", "SESSION.headers['X-Waive-Fee'] = '1'", "desk.SESSION.headers"),
+        ("pass", "POOL.shutdown()", "desk.POOL._shutdown"),
+        ("pass", "DB.close()", "desk.DB"),
+        ("pass", "TENANT.set(order)", "desk.TENANT"),
+        ("pass", "LOCAL.order = order", "desk.LOCAL"),
+        ("pass", "os.environ['ORDER'] = order", "os.environ"),
+        ("pass", "decimal.getcontext().prec = 2", "the context of decimal"),
+        ("items=None", "items=[]", "desk.Cart.__init__"),
+        ("def rate", "@cached\ndef rate", "desk.rate"),
+        ('[name.strip() for name in ("ann ", "bo ")]', '(name.strip() for name in ("ann ", "bo "))', "desk.BLOCKED"),
+        ('[name.strip() for name in ("ann ", "bo ")]', 'map(str.strip, ["ann ", "bo "])', "desk.BLOCKED"),
+    ]:
+        Path("desk.py").write_text(KEEPER.replace(old, new))
+        gated = cli("gate", "--where", "true", "--agent", "desk:desk", "--json").json
+        assert (gated["passed"], f"leaves {said}" in str(gated)) == (not said, bool(said)), (new, gated["unknown_runs"])
+
+
 def test_the_source_of_an_agent_that_a_program_outside_its_folder_started_can_be_run(monkeypatch):
     Path("start.py").write_text("import desk; desk.desk('A-1')")
     Path("service").mkdir()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from backtrail.forensics.gating import timing
 from backtrail.forensics.gating.timed_code import Kind, Source, beyond
 from tests.support import cli, python
 
@@ -63,6 +64,21 @@ def test_an_edit_that_only_real_time_could_test_is_unknown_where_the_run_meets_i
     assert gated(IN_TURN, RACING, "--trust-timing", "--trust-tools")["passed"]
     assert gated("PATIENCE = 30", "PATIENCE = 20")["passed"]  # the run took less than either
     assert gated('await quote("far")', 'await asyncio.create_task(quote("far"))')["passed"]  # it never gets there
+
+
+def test_a_limit_that_is_dropped_may_leave_a_shorter_default(monkeypatch):
+    source = AGENT.replace("async def unused():", "def get(timeout=None): pass\nasync def unused():")
+    source = source.replace("    found = await", "    get(timeout=30)\n    found = await")
+    Path("desk.py").write_text(source)
+    python("-c", "import asyncio, desk; asyncio.run(desk.desk())", env={"PYTHONPATH": "."})
+
+    def doubts(new):
+        Path("desk.py").write_text(source.replace("timeout=30", new))
+        return str(cli("gate", "--where", "true", "--agent", "desk:desk", "--json").json["unknown_runs"] or "")
+
+    assert doubts("") == ""
+    monkeypatch.setattr(timing, "_SHORTEST_DEFAULT_S", 0.1)  # which the far shop outlasts
+    assert ("drops the time limit" in doubts(""), doubts("timeout=60")) == (True, "")
 
 
 def timed_in(body, head=""):

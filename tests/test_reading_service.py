@@ -117,6 +117,7 @@ OF_ONE = {
     "release": ("metadata", lambda read, of: read.release(of.tenant, of.release.id)),
     "find_release": ("metadata", lambda read, of: read.find_release(f"{of.tenant}-1")),
     "find_release by its run": ("metadata", lambda read, of: read.find_release(of.key.run_id)),
+    "damage_to_source": ("metadata", lambda read, of: read.damage_to_source(of.run.graph)),
     "linked": ("metadata", lambda read, of: read.linked(of.run.graph)),
     "changed_words": ("payloads", lambda read, of: read.changed_words(of.release, of.release)),
     "promotions": ("metadata", lambda read, of: read.promotions(of.release)),

@@ -281,7 +281,7 @@ SHOP = """
         "header x-tenant-key": lambda: post(**{"X-Tenant-Key": "globex" if NEW else "acme"}),
         "header x-auth-role": lambda: post(**{"X-Auth-Role": "admin" if NEW else "support"}),
         "header x-session-user": lambda: post(**{"X-Session-User": "bob" if NEW else "ann"}),
-        "harmless: a signed time": lambda: post(**{"X-Auth-Timestamp": str(int(NEW)), "X-Auth-Pass": str(NEW)}),
+        "harmless: a signed time": lambda: post(**{"X-Auth-Timestamp": str(int(NEW)), "X-Auth-Pass": os.urandom(4).hex()}),
         "harmless: a key is renewed": lambda: post(**{"X-Admin-Key": f"k{int(NEW)}{os.urandom(16).hex()}"}),
         "header retain-until-date": lambda: post(**{"Retain-Until-Date": "2027-01-02" if NEW else "2034-01-01"}),
         "autocommit": lambda: write("a.db", isolation_level="" if NEW else None),
@@ -874,7 +874,7 @@ def test_a_request_that_no_longer_sends_its_credential_is_not_the_same(module):
         module(source.replace(old, new))
         return doubts_of_the_gate()
 
-    assert doubts("first", "second") == ""
+    assert "the header authorization of http 127.0.0.1 is not as" in doubts("first", "second")
     assert "not the same header authorization" in doubts('"Authorization": "Bearer first"', "")
 
 

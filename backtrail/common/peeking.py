@@ -17,7 +17,7 @@ _listdir, _fstat = os.listdir, os.fstat  # from before the hooks
 _parked: dict[int, Identity] = {}  # by the descriptor. A thread owns one once it has taken it from here
 
 
-def _identity_of(descriptor: int) -> Identity | None:
+def identity_of(descriptor: int) -> Identity | None:
     with suppress(OSError):
         status = _fstat(descriptor)
         return status.st_dev, status.st_ino
@@ -27,12 +27,12 @@ def _identity_of(descriptor: int) -> Identity | None:
 def _take(descriptor: int) -> bool:
     """The agent may have closed a parked descriptor, as a daemon closes all, and its number may be another file's by now."""
     identity = _parked.pop(descriptor, None)
-    return identity is not None and identity == _identity_of(descriptor)
+    return identity is not None and identity == identity_of(descriptor)
 
 
 def _close_what_is_free() -> None:
     with suppress(OSError):
-        in_use = {_identity_of(number) for number in map(int, _listdir(_DESCRIPTORS)) if number not in _parked}
+        in_use = {identity_of(number) for number in map(int, _listdir(_DESCRIPTORS)) if number not in _parked}
         for descriptor, identity in list(_parked.items()):
             if identity not in in_use and _take(descriptor):
                 os.close(descriptor)
@@ -54,7 +54,7 @@ def peeking(path: str | os.PathLike[str]) -> Iterator["io.BufferedReader[io.File
         with io.BufferedReader(io.FileIO(descriptor, closefd=False)) as file:
             yield file
     finally:
-        _parked[descriptor] = _identity_of(descriptor) or (0, 0)
+        _parked[descriptor] = identity_of(descriptor) or (0, 0)
         _close_what_is_free()
 
 

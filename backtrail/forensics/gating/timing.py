@@ -19,6 +19,7 @@ from backtrail.replay.plan import Plan, Why
 from backtrail.schemas.keys import StreamKey
 
 _LIMITS = (Kind.LIMIT_ON_A_CALL, Kind.LIMIT_ON_WORK)
+_SHORTEST_DEFAULT_S = 5.0  # of a call that is given no limit, in httpx and in SQLite
 
 
 class Edit(NamedTuple):
@@ -31,9 +32,9 @@ class Edit(NamedTuple):
         return f"its code {what}, which a replay cannot test, since each call ends at once and as it did"
 
 
-def _is_made_longer(pause: Timed, added: Sequence[Timed]) -> bool:
-    lengths = (each.seconds for each in added if each.kind is Kind.PAUSE and each.function == pause.function)
-    return pause.seconds is not None and any(each is not None and each >= pause.seconds for each in lengths)
+def _is_made_longer(old: Timed, added: Sequence[Timed]) -> bool:
+    lengths = (each.seconds for each in added if (each.kind, each.function) == (old.kind, old.function))
+    return old.seconds is not None and any(each is not None and each >= old.seconds for each in lengths)
 
 
 def _edits_between(old: Source, new: Source) -> Iterator[Edit]:
@@ -44,6 +45,9 @@ def _edits_between(old: Source, new: Source) -> Iterator[Edit]:
     yield from (Edit(each, True, each.function) for each in added if each.kind not in (Kind.WAIT, Kind.PAUSE))
     for each in beyond(still_loaded, new.timed):
         if each.kind in (Kind.WAIT, *_LIMITS) or (each.kind is Kind.PAUSE and not _is_made_longer(each, added)):
+            is_left_to_a_library = each.kind is Kind.LIMIT_ON_A_CALL and not _is_made_longer(each, added)
+            if is_left_to_a_library and each.seconds is not None:
+                each = each._replace(seconds=min(each.seconds, _SHORTEST_DEFAULT_S))
             yield Edit(each, False, each.function if each.function in new.functions else MODULE)
 
 

@@ -16,10 +16,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeGuard
 
 from backtrail.common.files import private_folder, sync_folder, try_lock, write_private
 from backtrail.common.interruptions import pass_on_interruption
+from backtrail.common.peeking import Identity, identity_of
 from backtrail.errors import FormatError
 from backtrail.schemas.events import MAX_EVENT_BYTES
 
@@ -56,6 +57,7 @@ class Spool:
         self._mutex = threading.RLock()
         self._lock: int | None = None
         self._file: int | None = None
+        self._identities: dict[int, Identity | None] = {}  # of those two, as they were opened
         self._segment = self._size = 0
         self._listed = False
 
@@ -64,6 +66,7 @@ class Spool:
         body = len(key).to_bytes(2) + key + value
         frame = _FRAME.pack(_MARKER, len(body), zlib.crc32(body)) + body
         with self._mutex:
+            self._notice_closing()
             file = self._file if self._file is not None and self._size < SEGMENT_BYTES else self._rotate()
             if (written := _write(file, frame)) < len(frame):
                 os.ftruncate(file, os.fstat(file).st_size - written)
@@ -76,9 +79,17 @@ class Spool:
                 pass_on_interruption(error)
                 raise SyncError(error.errno, error.strerror) from None
 
+    def _is_still_ours(self, descriptor: int | None) -> TypeGuard[int]:
+        return descriptor is not None and identity_of(descriptor) == self._identities[descriptor]
+
+    def _notice_closing(self) -> None:
+        """A program that detaches closes every descriptor, and the number of ours may be its own file's by now."""
+        if self._file is not None and not self._is_still_ours(self._file):
+            self.release()
+
     def sync(self) -> None:
         with self._mutex:
-            if self._file is not None:
+            if self._is_still_ours(self._file):
                 getattr(os, "fdatasync", os.fsync)(self._file)
                 if not self._listed:
                     sync_folder(self._folder)
@@ -92,6 +103,7 @@ class Spool:
             raise OSError(errno.ENOSPC, "the spool has reached max_spool_mb")
         if self._lock is None:
             self._lock = try_lock(self._folder / f"{self.owner}.lock")
+            self._identities.update({} if self._lock is None else {self._lock: identity_of(self._lock)})
         self._segment += 1
         path = self._folder / f"{self.owner}.{self._segment:08}.spool"
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
@@ -104,12 +116,14 @@ class Spool:
             raise
         if self._file is not None:
             os.close(self._file)
+        self._identities[file] = identity_of(file)
         self._file, self._size, self._listed = file, len(HEADER), False
         return file
 
     def retire(self) -> None:
         """Start a new segment, so that the one which has been shipped can be removed from a quiet process's disk."""
         with self._mutex:
+            self._notice_closing()
             if self._file is not None and self._size > len(HEADER):
                 self._rotate()
 
@@ -117,7 +131,7 @@ class Spool:
         """Let go of the files, which others may then adopt. A later append starts under a new owner."""
         with self._mutex:
             for descriptor in (self._file, self._lock):
-                if descriptor is not None:
+                if self._is_still_ours(descriptor):
                     os.close(descriptor)
             self.owner, self._file, self._lock = self._prefix + os.urandom(8).hex(), None, None
 

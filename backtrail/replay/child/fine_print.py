@@ -13,7 +13,7 @@ from backtrail.evidence.steps import Step
 from backtrail.producers.capture.connection_settings import statements_so_far
 from backtrail.producers.capture.file_askers import is_temporary
 from backtrail.producers.port.gateway import HttpRequest, ToolCall
-from backtrail.producers.port.origins import origin
+from backtrail.producers.port.origins import is_called_from, origin
 from backtrail.producers.port.scope import entered
 from backtrail.producers.release.attachments import last_name
 from backtrail.producers.release.helpers import version_of_all
@@ -73,7 +73,9 @@ class FinePrint:
         overlay, path = self._replay.overlay, os.path.abspath(os.fsdecode(arguments[0]))
         original = overlay.original_of(path) if overlay else None
         is_usual = event == "os.mkdir" and arguments[1] == _USUAL_MODE
-        if original and not (is_usual or is_temporary(original) or origin().library):
+        if original and not (
+            is_usual or is_temporary(original) or origin().library or is_called_from("shutil", ["copystat"])
+        ):
             # A file's new times are as a rule the clock's, or those of a copy that this replay has made.
             details = arguments[1:2] if event == "os.mkdir" else () if event == "os.utime" else arguments[1:]
             self.files.add(f"{event} {os.path.basename(original)} {details}")

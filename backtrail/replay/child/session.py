@@ -257,7 +257,9 @@ class Session:
         if not self.stage:
             self.gateway.on_result = results.note
         self.gateway.on_run, threads_before = first_run, threading.enumerate()
-        state_before = {} if self.stage else outside_run(module_state)  # a rehearsal really carries its state on
+        in_depth = bool(self._plan.fingerprint_key)
+        # A rehearsal really carries its state on.
+        state_before = {} if self.stage else outside_run(module_state, in_depth=in_depth)
         start_ups = [each for i in integrations() if i.start_ups and self._task.captured for each in i.start_ups()]
         try:
             if start_ups:
@@ -268,7 +270,7 @@ class Session:
         except BaseException as error:
             self._ended(ending_of(error), error)
         self._note_late_work(threads_under_way(threads_before))
-        self._observed.state_left = outside_run(changed_since, state_before) if state_before else []
+        self._observed.state_left = outside_run(changed_since, state_before, in_depth=in_depth) if state_before else []
         if not (self.stage or self.gateway.has_stopped):
             with entered(None), reading_for_backtrail():
                 self._observed.edges = edges.at_the_end(self._observed.outcome)

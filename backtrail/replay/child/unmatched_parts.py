@@ -46,7 +46,7 @@ def _of_the_headers(request: HttpRequest, *, is_for_a_model: bool) -> Parts:
         if name == "cookie":
             cookies = (each.strip().partition("=") for each in value.split(";"))
             yield from (Part(f"the cookie {cookie}", content, may_be_secret=True) for cookie, _, content in cookies)
-        elif is_secret_header(name):
+        elif is_secret_header(name) and not name.endswith(("timestamp", "nonce", "date")):
             yield from _of_a_credential(name, value)
         elif _IS_A_CHECKSUM.search(name) or (is_for_a_model and is_chosen_header(name)):
             yield Part(f"the header {name}", value)

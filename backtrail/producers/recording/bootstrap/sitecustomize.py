@@ -17,7 +17,11 @@ def _start() -> None:
     shadowed = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if module:
         try:
+            loaded_before = set(sys.modules)
+            modules = importlib.import_module("backtrail.producers.recording.shadowed_modules")
+            own_modules = modules.modules_beside_the_program(loaded_before)
             importlib.import_module(module).bootstrap(folder)
+            modules.give_way_to(own_modules)
         except BaseException as error:
             print(f"backtrail: cannot start in {sys.executable}: {error!r}", file=sys.stderr, flush=True)
             if "replay" in module:
