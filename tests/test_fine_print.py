@@ -1,8 +1,10 @@
 """Matching ignores secrets, addresses and a connection's set-up. The gate compares them with the run's own source."""
 
+import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -237,3 +239,16 @@ def test_a_whole_programs_own_file_is_searched_for_what_it_gives_a_driver():
     """)
     edit_app("5", "50")
     assert "a database's driver" in cli("gate", "--where", "true", "--", sys.executable, "app.py").out
+
+
+def test_a_folder_is_made_although_the_parent_that_the_original_found_is_gone():
+    Path("archive").mkdir()
+    record_app("""
+    import os
+    @backtrail.agent
+    def main():
+        os.makedirs("archive/7/scans", exist_ok=True)
+        open("archive/7/note", "w").close()
+    """)
+    shutil.rmtree("archive")
+    assert gate().json["same"] == 1

@@ -21,7 +21,7 @@ from backtrail.common.file_arguments import WRITING_FLAGS, is_relative_to_a_desc
 from backtrail.common.listings import Scan, errors_naming, kind_of
 from backtrail.producers.hooking.guard import for_the_agent, raise_to_agent
 from backtrail.producers.hooking.patching import Function, replace_builtin
-from backtrail.producers.port.origins import is_importing
+from backtrail.producers.port.origins import is_called_from, is_importing
 from backtrail.replay.child.folders import FoldersMade
 from backtrail.replay.child.open_files import FilesOpenedEarly
 from backtrail.replay.child.openings import reading_for_backtrail
@@ -153,6 +153,9 @@ class Overlay:
     def _to_make_folder(self, path: Any) -> Any:
         if absolute := self._absolute(path):
             self.folders.note_making(absolute)
+            # The recording may have told `makedirs` that a parent is there, which today's disk lacks.
+            if is_called_from("os", ["makedirs"]):
+                self.stand_in(os.path.dirname(absolute), is_a_folder=True)
         return self.to_write(path)
 
     def _to_remove_folder(self, path: Any) -> Any:
