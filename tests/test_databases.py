@@ -511,3 +511,51 @@ def test_the_gate_notices_a_connection_that_is_opened_or_set_up_otherwise(world)
     assert "parameters of database postgresql" in doubts('Json("B")', '"B"')
     assert doubts('[Json("B")]', '(Json("B"),)') == ""
     assert "connection of database postgresql" in doubts('fetchval("SELECT count', 'fetchrow("SELECT count')
+
+
+DRIVEN = """
+    import asyncio, os, asyncpg, psycopg, redis.asyncio
+    URL, CACHE = os.environ["DATABASE_URL"], redis.asyncio.from_url(os.environ["REDIS_URL"])
+    async def refund():
+        await CACHE.get("paused")
+        async with asyncpg.create_pool(URL, min_size=1) as pool:
+            async with pool.acquire() as connection:
+                await connection.fetch("SELECT id FROM orders")
+                async with connection.transaction():
+                    await connection.execute("SET LOCAL search_path = public")
+                    await connection.execute("INSERT INTO refunds VALUES ('A', 1)")
+                price = await connection.prepare("SELECT cents, 0 FROM orders")
+                cents = await price.fetchval()
+        return cents
+    async def both(): return await refund(), await CACHE.incr("refunds")
+    @backtrail.agent
+    def main():
+        with psycopg.connect(URL) as server:
+            cursor = server.cursor()
+            cursor.executemany("INSERT INTO refunds VALUES (%s, 2) RETURNING cents", [["B"]], returning=True)
+            cursor.fetchone()
+        return asyncio.run(both())
+"""
+
+
+def test_the_gate_doubts_any_other_use_of_a_driver_that_has_no_server(world):
+    record_app(DRIVEN)
+
+    def doubts(old, new):
+        assert old in DRIVEN
+        write_app(DRIVEN.replace(old, new))
+        gated = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+        assert not gated["changed"]
+        return " ".join(gated["unknown_runs"].values())
+
+    block, setting = (
+        "async with connection.transaction():",
+        'await connection.execute("SET LOCAL search_path = public")',
+    )
+    assert doubts("refund()", "pay_back()") == ""
+    assert doubts('await connection.fetch("SELECT id FROM orders")', "pass") == ""
+    assert "use of the driver" in doubts(f"{block}\n{' ' * 20}{setting}", f"{setting}\n{' ' * 16}{block}")
+    assert "use of the driver" in doubts("fetchval()", "fetchval(column=1)")
+    assert "use of the driver" in doubts("    cents = await", "cents = await")
+    assert "use of the driver" in doubts(", returning=True", "")
+    assert "event loop" in doubts("asyncio.run(both())", 'asyncio.run(refund()), asyncio.run(CACHE.incr("refunds"))')

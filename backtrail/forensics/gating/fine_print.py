@@ -70,12 +70,10 @@ class FinePrints:
             for place, what in self._confirmed(key, first):
                 traits = self._traits_of_a_call(release, first.get(place, {}))
                 at_fault.setdefault(traits.get(what, traits[""]), what)
-        found = {
-            key: min(map(at_fault.__getitem__, traits & at_fault.keys()), default="")
-            for key, traits in self._traits.items()
-        }
-        return {
-            key: f"{what} is not as in the recorded release; check that, and then pass --trust-tools"
-            for key, what in found.items()
-            if what
-        }
+        doubts: dict[StreamKey, str] = {}
+        for trait, what in at_fault.items():  # a call's parts come before the process's, and say more
+            for key in (key for key, traits in self._traits.items() if trait in traits):
+                doubts.setdefault(
+                    key, f"{what} is not as in the recorded release; check that, and then pass --trust-tools"
+                )
+        return doubts

@@ -28,13 +28,17 @@ _settings: dict[int, dict[str, str]] = {}
 _statements: set[str] = set()
 
 
+def is_only_for_speed(option: str) -> bool:
+    return bool(_ONLY_FOR_SPEED.search(option))
+
+
 def described(options: Mapping[str, Any]) -> list[str]:
     """Those of a client's options that may change what it does. A class or a function counts by its name."""
     found: list[str] = []
     for name, value in options.items():
         if type(value) is dict:
             found += (f"{name}.{each}" for each in described(value))
-        elif value is not None and value is not False and not _ONLY_FOR_SPEED.search(name):
+        elif value is not None and value is not False and not is_only_for_speed(name):
             shown = value if type(value) in _PLAIN else getattr(value, "__name__", type(value).__name__)
             found.append(f"{name}={shown}")
     return sorted(found)
@@ -53,7 +57,7 @@ def note_statement(connection: object, sql: str, parameters: Any = None) -> None
     """It counts if it sets something, as PRAGMA and SET do, or makes something that only this connection has."""
     words = re.sub(" ?= ?", "=", " ".join(sql[:_MAX_CHARS].lower().split())).strip("; ")
     name = re.split("=| to ", words, maxsplit=1)[0]
-    if _SETS_SOMETHING.match(words) and not _ONLY_FOR_SPEED.search(name) and len(_statements) < _MAX_SETTINGS:
+    if _SETS_SOMETHING.match(words) and not is_only_for_speed(name) and len(_statements) < _MAX_SETTINGS:
         _statements.add(words)
         _settings.setdefault(id(connection), {})[name] = f"{words} {parameters or ''}"
 

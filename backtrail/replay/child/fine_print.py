@@ -5,8 +5,11 @@ such excuse, so a gate compares them with a replay on the run's own source. Only
 """
 
 import ast
+import asyncio
 import os
 import re
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, Final
 
 from backtrail.evidence.steps import Step
@@ -17,6 +20,7 @@ from backtrail.producers.port.origins import is_called_from, origin
 from backtrail.producers.port.scope import entered
 from backtrail.producers.release.attachments import last_name
 from backtrail.producers.release.helpers import version_of_all
+from backtrail.replay.child.driver_use import DriverUse
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.child.unmatched_parts import Part, Parts, parts_of_a_call, parts_of_a_request
 from backtrail.replay.matching.requests import Request
@@ -39,17 +43,27 @@ def _given_to_a_driver(node: ast.AST) -> list[ast.AST]:
     return []
 
 
+def _is_to_a_server(call: ToolCall) -> bool:
+    return call.role == "database" and call.name != "sqlite"
+
+
 class FinePrint:
     def __init__(self, replay: ReplayState) -> None:
         self._replay = replay
+        self._driver_use, self._statements = DriverUse(), list[str]()  # the latter by their recorded events
+        self._event_loops: list[object] = []
         self.files: set[str] = set()  # what was done to each, other than to its contents
 
     def _hash_of(self, value: object) -> str:
         return self._replay.redactor.fingerprint(repr(value))[:16]
 
-    def _note(self, step: Step | None, parts: Parts) -> None:
+    @property
+    def _is_wanted(self) -> bool:
+        return bool(self._replay.plan.fingerprint_key) and not self._replay.plan.rehearsal
+
+    def _note(self, step: Step | None, parts: Iterable[Part], place: str = OF_THE_PROCESS) -> None:
         """`step` is the recorded call that answers this one. Working the parts out may run the user's adapters."""
-        if not self._replay.plan.fingerprint_key or self._replay.plan.rehearsal:
+        if not self._is_wanted:
             return
         terms = {}
         with entered(None):
@@ -58,13 +72,26 @@ class FinePrint:
                 shape = self._hash_of(part.value if part.shape is None else part.shape)
                 terms[name] = Term(digest=self._hash_of(part.value), shape=shape, is_secret=part.may_be_secret)
         if len(self._replay.observed.fine_print) < _MAX_CALLS or step is None:
-            self._replay.observed.fine_print[f"{step.start.id} {step.part}" if step else OF_THE_PROCESS] = terms
+            self._replay.observed.fine_print[f"{step.start.id} {step.part}" if step else place] = terms
+
+    def _of_its_event_loop(self) -> Parts:
+        """A client's connections die with the loop in which they were made, and a replay's clients have none."""
+        loop = asyncio._get_running_loop()
+        self._event_loops += [loop] if loop and loop not in self._event_loops else []
+        yield Part("the event loop", self._event_loops.index(loop) if loop else 0)
+
+    def saw(self, call: ToolCall) -> None:
+        """Any call, even an attempt to connect."""
+        if _is_to_a_server(call) and self._is_wanted:
+            self._driver_use.begin()
 
     def note_request(self, request: HttpRequest, asked: Request, step: Step) -> None:
-        self._note(step, parts_of_a_request(request, asked))
+        self._note(step, chain(parts_of_a_request(request, asked), self._of_its_event_loop()))
 
     def note_call(self, call: ToolCall, asked: Request, step: Step) -> None:
-        self._note(step, parts_of_a_call(call, asked))
+        is_to_a_server = _is_to_a_server(call)
+        self._note(step, chain(parts_of_a_call(call, asked), self._of_its_event_loop() if is_to_a_server else ()))
+        self._statements += [step.start.id] if is_to_a_server else []
 
     def note_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         """`event` is one of `OF_A_FILE`. The overlay has already put its copy in place of the path."""
@@ -89,3 +116,8 @@ class FinePrint:
 
     def finish(self) -> None:
         self._note(None, self._parts_of_the_process())
+        if calls := self._driver_use.so_far():
+            what = "its use of the driver of PostgreSQL or Redis, which a replay cannot test without a server,"
+            shape = sorted({call.partition("=")[0] for each in calls for call in each})
+            # Code that leaves out a read has other calls for that reason. It has another place, and so is not compared.
+            self._note(None, [Part(what, calls, shape=shape)], self._hash_of(sorted(self._statements)))

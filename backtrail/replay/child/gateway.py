@@ -132,6 +132,7 @@ class ReplayGateway(ReplayState):
     def call(self, scope: Scope, call: ToolCall) -> Live | Served:
         self.roles_asked.add(call.role)
         self.reruns.saw(call)
+        self.fine_print.saw(call)
         if scope.parent and not scope.is_rerun:
             return self.live.nested_call(scope, call)
         request = tool_request(self.redactor.label(call.name), self.encoded(call.arguments), call.role)
