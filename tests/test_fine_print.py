@@ -10,7 +10,7 @@ import pytest
 
 from backtrail.replay.matching.acting_requests import is_sent_for_its_effect
 from tests.replaying import edit_app, record_app, record_program, write_app
-from tests.support import cli, http_server
+from tests.support import cli, http_server, python
 
 START = """
     import atexit, os, pathlib, sqlite3, sys, time, requests
@@ -44,6 +44,22 @@ CASES = {
     "a token that the server gave": (
         "tokens = requests.get(URL + '/login').json(); requests.post(URL, json={'token': tokens['access_token']})",
         [("access_token", "refresh_token", "a redacted value")],
+    ),
+    "a token in the outcome": (
+        "tokens = requests.get(URL + '/login').json(); return {'token': tokens['access_token']}",
+        [("access_token", "refresh_token", "a redacted value in its outcome")],
+    ),
+    "a token in a file": (
+        "tokens = requests.get(URL + '/login').json(); pathlib.Path('kept').write_text(tokens['access_token'])",
+        [("access_token", "refresh_token", "a redacted value in a file")],
+    ),
+    "a token that is reshaped": (
+        "reply = requests.get(URL + '/login'); card = reply.json()['access_token']; requests.post(URL, data=card)",
+        [
+            ("data=card", "data=card.removeprefix('aB3')", "tests or reshapes a secret"),
+            ("requests.post", "reply.cookies.get('sid') == '8f3Kd92LmQ0xPz71' or requests.post", "reshapes a secret"),
+            ("card", "paid_with", ""),
+        ],
     ),
     "a tool's secret": ("set_password('ann', 'first' + 'one')", [("first", "other", "a redacted value of tool")]),
     "a signature that is never the same": ("requests.post(URL, auth=stamp)", []),
@@ -163,15 +179,56 @@ def test_a_credential_is_compared_in_each_kind_of_run_and_is_never_shown(monkeyp
     assert cli("gate", "--where", "true", "--agent", "app:pay", "--trust-tools").status == 0
 
 
-def test_a_key_that_was_taken_out_of_the_stored_source_raises_no_doubt(monkeypatch):
+def test_a_key_that_was_taken_out_of_the_stored_source_is_found_again_in_todays(monkeypatch):
     key = "sk-proj-" + "Zm4n9vB2xQ7rT5yW" * 3
+    source = START + f"key = '{key}'\n        requests.post(URL, auth=(key, USER_KEY))"
     with http_server(respond) as (url, _):
         monkeypatch.setenv("URL", url)
-        record_app(START + f"requests.post(URL, headers={{'Authorization': 'Bearer {key}'}})", **KEYS)
-    edit_app("import atexit", "import json, atexit")
+        record_app(source, **KEYS)
+    for old, new, said in [
+        ("import atexit", "import json, atexit", ""),
+        (", USER_KEY)", ", ADMIN_KEY)", "the header authorization"),
+        ("sk-proj-Z", "sk-proj-Y", "a secret that is written in app.py"),
+    ]:
+        write_app(source.replace(old, new))
+        done = gate()
+        assert (done.json["passed"], said in done.out, key in done.out) == (not said, True, False), done.out
+
+
+def test_an_exceptions_class_and_all_of_its_fields_are_compared():
+    source = """
+    import decimal
+    class Retryable(Exception): pass
+    class Declined(Exception):
+        status = 402
+        def __init__(self): self.amount = decimal.Decimal("120")
+    @backtrail.agent
+    def main(): raise Declined
+    """
+    write_app(source)
+    python("-c", "import app, contextlib\nwith contextlib.suppress(app.Declined): app.main()")
+    for old, new, said in [
+        ("import decimal", "import json, decimal", ""),
+        ("402", "500", "the class Declined"),
+        ("Declined(Exception)", "Declined(Retryable)", "inherits from"),
+        ("raise Declined", "error = Declined(); error.amount *= 100; raise error", "the field amount"),
+    ]:
+        write_app(source.replace(old, new))
+        assert ((done := gate()).json["passed"], said in done.out) == (not said, True), done.out
+
+
+def test_an_id_in_a_responses_header_is_compared_if_it_is_not_drawn():
+    source = """
+    import os, starlette.responses
+    @backtrail.agent
+    def main(): return starlette.responses.Response("", headers={"X-Account-Id": "A-1", "X-Trace-Id": str(os.getpid()) + str(id(os))})
+    """
+    write_app(source)
+    python("-c", "import app; app.main()")
+    edit_app("import os", "import json, os")
     assert gate().json["passed"]
-    edit_app("Bearer", "Token")
-    assert "the form of the header authorization" in gate().out
+    edit_app("A-1", "A-2")
+    assert "the header x-account-id of its response" in gate().out
 
 
 def test_an_edit_to_middleware_is_not_the_same():

@@ -40,6 +40,7 @@ class Restored(_Model):
     folder: str
     import_path: list[str]
     original_hashes: dict[str, str]  # of the files from which secrets were taken, by the hashes that they have now
+    with_other_secrets: list[str] = []  # those of them in which today's code has another secret
 
 
 class Rehearsal(_Model):

@@ -9,7 +9,7 @@ from typing import Final
 
 from backtrail.forensics.gating.own_source import OwnSource
 from backtrail.replay.host.cohorts import Replayed
-from backtrail.replay.plan import Term
+from backtrail.replay.plan import OF_THE_PROCESS, Term
 from backtrail.schemas.keys import StreamKey
 
 FinePrint = Mapping[str, Mapping[str, Term]]  # as `Observed` has it
@@ -56,7 +56,10 @@ class FinePrints:
     def _confirmed(self, key: StreamKey, first: FinePrint) -> list[tuple[str, str]]:
         """A signature or a nonce differs in every replay. So the stored source is replayed between two replays of the
         new code, and a part counts only if those two agree on it."""
-        with_secrets = not self._own_source.lacks_secrets(key)
+        restored = self._own_source.restored(key)
+        if restored and restored.with_other_secrets:
+            return [(OF_THE_PROCESS, f"a secret that is written in {restored.with_other_secrets[0]}")]
+        with_secrets = not (restored and restored.original_hashes)
         then = self._own_source.observed(key)
         if then is None or not any(_differences(first, then.fine_print, with_secrets=with_secrets)):
             return []

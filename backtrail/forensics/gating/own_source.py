@@ -11,7 +11,7 @@ from backtrail.errors import BacktrailError
 from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
 from backtrail.replay.host.cohorts import Replayed
 from backtrail.replay.host.runner import replay_stored
-from backtrail.replay.plan import Observed, Plan
+from backtrail.replay.plan import Observed, Plan, Restored
 from backtrail.schemas.keys import StreamKey
 
 _MAX_REMEMBERED: Final = 32  # of replays. Several checks take the same first runs as their examples
@@ -46,8 +46,7 @@ class OwnSource:
         replayed = self.replayed(key, also_rerun)
         return replayed.experiment.observed if replayed else None
 
-    def lacks_secrets(self, key: StreamKey) -> bool:
-        """Whether any were written in that source, and so were taken out as it was stored."""
+    def restored(self, key: StreamKey) -> Restored | None:
         with suppress(BacktrailError):
-            return bool(self._code.of(self._deployment.reader.verify(key)).original_hashes)
-        return False
+            return self._code.of(self._deployment.reader.verify(key))
+        return None

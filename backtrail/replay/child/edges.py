@@ -21,6 +21,7 @@ from backtrail.producers.release.attachments import last_name, value_of
 from backtrail.producers.release.helpers import reach_of_members, version_of_all, version_of_parts
 from backtrail.replay.child.handed_results import digest_of
 from backtrail.replay.child.module_state import SCALARS
+from backtrail.replay.child.unmatched_parts import Part
 from backtrail.replay.plan import Edge
 from backtrail.schemas.keys import short_hash
 
@@ -78,6 +79,10 @@ def _users_classes_in(outcome: Any) -> Iterator[type]:
             yield cls
 
 
+def _class_of_an_error(value: Any) -> list[type]:
+    return [type(value)] if isinstance(value, BaseException) and is_users_class(type(value)) else []
+
+
 def _cookie_as_compared(cookie: str) -> str:
     """Its expiry is counted from now, and a value that looks random is drawn anew."""
     pair, _, attributes = _EXPIRY.sub("; expires", cookie).partition(";")
@@ -122,8 +127,17 @@ class Edges:
             return 0, short_hash(f"{digest_of(self._encoded(value))} {sorted(_headers_of(value))}")
         return len(value) if type(value) in (list, dict, set) else 0, digest_of(self._encoded(value))
 
-    def at_the_end(self, outcome: Any) -> dict[str, Edge]:
-        """By what each is, in words. `outcome` is the encoded one."""
+    def fine_print(self, as_given: Any) -> Iterator[Part]:
+        """What `at_the_end` must pass over, since it may be another in every replay."""
+        for name, value in vars(as_given).items() if _class_of_an_error(as_given) else ():
+            yield Part(f"the field {name} of its exception", digest_of(self._encoded(value)), shape="")
+        for name, value in self._returned.headers.items() if _is_a_response(self._returned) else ():
+            which = f"{name.lower()} {value.partition('=')[0]}" if name.lower() == "set-cookie" else name.lower()
+            if which != "content-length":
+                yield Part(f"the header {which} of its response", value, may_be_secret=True, shape="")
+
+    def at_the_end(self, outcome: Any, as_given: Any) -> dict[str, Edge]:
+        """By what each is, in words. `outcome` is encoded, and `as_given` is what the function returned or raised."""
         found = dict(_ways_to_call(self._function))
         if version := version_of_parts(self._function, _what_makes_the_arguments):
             found["the code that makes its arguments from a request"] = Edge(shape="", digest=version)
@@ -133,7 +147,10 @@ class Edges:
             (size, digest), before = self._state_of(value), self._before[name]
             shape, digest = ("", "") if (size, digest) == before else (f"{size - before[0]:+}", digest)
             found[f"what it leaves in its argument {name}"] = Edge(shape=shape, digest=digest)
-        for cls in _users_classes_in(outcome):
+        if isinstance(as_given, BaseException):
+            bases = " ".join(base.__name__ for base in type(as_given).__mro__)
+            found["what its exception inherits from"] = Edge(shape=bases, digest=bases)
+        for cls in (*_users_classes_in(outcome), *_class_of_an_error(as_given)):
             members = frozenset(name for base in cls.__mro__ for name in (*vars(base), *inspect.get_annotations(base)))
             if reach := reach_of_members(cls.__module__, cls.__name__, members):
                 found[f"the class {cls.__name__} of its outcome"] = Edge(shape="", digest=reach.version)

@@ -80,6 +80,10 @@ class FileChanges:
     def is_any_made(self) -> bool:
         return bool(self._made)
 
+    def made(self) -> list[Any]:
+        """The arguments of each change."""
+        return [change.request.tree for change in self._made]
+
     def _recorded(self) -> Iterator[_Change]:
         """Those of the starting process, outside any tool or inside one that was run again."""
         graph = self._replay.graph

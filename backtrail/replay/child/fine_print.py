@@ -9,8 +9,11 @@ import asyncio
 import os
 import re
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 from typing import Any, Final
+
+import orjson
 
 from backtrail.evidence.steps import Step
 from backtrail.producers.capture.connection_settings import statements_so_far
@@ -21,10 +24,13 @@ from backtrail.producers.port.scope import entered
 from backtrail.producers.release.attachments import last_name
 from backtrail.producers.release.helpers import version_of_all
 from backtrail.replay.child.driver_use import DriverUse
+from backtrail.replay.child.secret_uses import uses_of_secrets
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.child.unmatched_parts import Part, Parts, parts_of_a_call, parts_of_a_request
 from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import OF_THE_PROCESS, Term
+from backtrail.schemas.events import PLACEHOLDER
+from backtrail.schemas.loose_json import kept_json
 
 _MAX_CALLS: Final = 20_000
 _MAX_FILES: Final = 200
@@ -52,6 +58,7 @@ class FinePrint:
         self._replay = replay
         self._driver_use, self._statements = DriverUse(), list[str]()  # the latter by their recorded events
         self._event_loops: list[object] = []
+        self.of_its_answer: list[Part] = []
         self.files: set[str] = set()  # what was done to each, other than to its contents
 
     def _hash_of(self, value: object) -> str:
@@ -107,15 +114,23 @@ class FinePrint:
             details = arguments[1:2] if event == "os.mkdir" else () if event == "os.utime" else arguments[1:]
             self.files.add(f"{event} {os.path.basename(original)} {details}")
 
-    def _parts_of_the_process(self) -> Parts:
+    def _parts_of_the_process(self, file_changes: list[Any]) -> Parts:
         os.umask(mask := os.umask(0o077))
         yield Part("its umask", mask)
         yield Part("what it sets with PRAGMA, SET or BEGIN", statements_so_far())
         yield Part("what it does to a folder's mode, or to a file's owner, times or attributes", sorted(self.files))
         yield Part("the code that it gives to a database's driver", version_of_all(_given_to_a_driver))
+        if self._replay.has_given_a_placeholder:
+            uses = version_of_all(partial(uses_of_secrets, self._replay.plan.redact_fields))
+            yield Part("the code that tests or reshapes a secret, of which a replay has only a placeholder,", uses)
+        for what, tree in (("its outcome", self._replay.observed.outcome), ("a file that it writes", file_changes)):
+            found = PLACEHOLDER.findall(kept_json(tree, orjson.OPT_SORT_KEYS))
+            yield Part(f"a redacted value in {what}", found, may_be_secret=True, shape=len(found))
+        yield from self.of_its_answer
 
-    def finish(self) -> None:
-        self._note(None, self._parts_of_the_process())
+    def finish(self, file_changes: list[Any]) -> None:
+        """`file_changes` are the arguments of each."""
+        self._note(None, self._parts_of_the_process(file_changes))
         if calls := self._driver_use.so_far():
             what = "its use of the driver of PostgreSQL or Redis, which a replay cannot test without a server,"
             shape = sorted({call.partition("=")[0] for each in calls for call in each})

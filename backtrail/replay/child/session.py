@@ -273,7 +273,8 @@ class Session:
         self._observed.state_left = outside_run(changed_since, state_before, in_depth=in_depth) if state_before else []
         if not (self.stage or self.gateway.has_stopped):
             with entered(None), reading_for_backtrail():
-                self._observed.edges = edges.at_the_end(self._observed.outcome)
+                self._observed.edges = edges.at_the_end(self._observed.outcome, self._outcome)
+                self.gateway.fine_print.of_its_answer = list(edges.fine_print(self._outcome))
                 self._observed.changed_results = results.changed()
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))
@@ -406,7 +407,7 @@ class Session:
     def _compare_with_the_recording(self) -> None:
         gateway, observed = self.gateway, self._observed
         observed.served += len(gateway.served_bodies)
-        gateway.fine_print.finish()
+        gateway.fine_print.finish(gateway.file_changes.made())
         gateway.unseen_effects.note_what_only_another_replay_can_judge()
         if self._task.entry == "command" and not gateway.has_compared_printing:
             gateway.note_reason(Why.NOT_COMPARED, _PRINTING_NOT_COMPARED)

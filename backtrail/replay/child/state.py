@@ -66,6 +66,7 @@ class ReplayState:
         self.is_cut_off = False  # whether the kernel bars the network
         self.has_native_copies = False  # whether native code was given a path in the scratch copy
         self.has_compared_printing = False
+        self.has_given_a_placeholder = False  # to the code, in place of a secret
         self.overlay: Overlay | None = None
         self.relocation = Relocation()
         self.playing = threading.RLock()  # held while the messages of channels are given out
@@ -288,6 +289,7 @@ class ReplayState:
         data = (graph or self.graph).payloads.read(event, name)
         if isinstance(data, Absent):
             self.lack(f"{artifact_name(event, name)} of {event.body.name or 'event'} ({event.id})")
+        self.has_given_a_placeholder |= b"[REDACTED:" in data
         # The names of the original's own places are what the others are respelled from.
         return data if as_recorded or event.body.name in PLACE_CALLS else self.relocation.as_here(data)
 

@@ -13,6 +13,7 @@ from backtrail.errors import BacktrailError, InputError
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.gating.rehearsing.scripts import agent_of
 from backtrail.replay.host.released import stored_source, within, write_source
+from backtrail.replay.host.written_secrets import put_secrets_back
 from backtrail.replay.plan import Restored
 
 
@@ -61,9 +62,15 @@ class ReleasedCode:
                     write_source(source, run, folder),
                     [str(within(folder, name)) for name in source.import_path],
                 )
+                put_back = put_secrets_back(source, folder, Path.cwd())
+                hashes = {now: original for now, original in hashes.items() if original not in put_back.whole}
                 _fill_in(folder, Path.cwd())
                 self._restored[identity] = Restored(
-                    python=sys.executable, folder=str(folder), import_path=places, original_hashes=hashes
+                    python=sys.executable,
+                    folder=str(folder),
+                    import_path=places,
+                    original_hashes=hashes,
+                    with_other_secrets=put_back.changed,
                 )
             return self._restored[identity]
 
