@@ -559,3 +559,45 @@ def test_the_gate_doubts_any_other_use_of_a_driver_that_has_no_server(world):
     assert "use of the driver" in doubts("    cents = await", "cents = await")
     assert "use of the driver" in doubts(", returning=True", "")
     assert "event loop" in doubts("asyncio.run(both())", 'asyncio.run(refund()), asyncio.run(CACHE.incr("refunds"))')
+
+
+HANDED = """
+    import asyncio, os, asyncpg, pandas, psycopg, sqlalchemy
+    URL = os.environ["DATABASE_URL"]
+    class Desk:
+        def open(self): self.server = psycopg.connect(URL, options="")
+        @backtrail.tool(effect=True, operation=lambda self: "A")
+        def refund(self): self.server.execute("INSERT INTO refunds VALUES ('A', 1)")
+    async def add():
+        await (await asyncpg.connect(URL)).executemany(command="INSERT INTO refunds VALUES ($1, 3)", args=iter([["C"]]))
+    @backtrail.agent
+    def main():
+        desk = Desk()
+        desk.open(), desk.refund(), desk.server.commit()
+        desk.server.execute("SELECT 1 FROM orders FOR UPDATE")
+        engine = sqlalchemy.create_engine(URL.replace(":", "+psycopg:", 1))
+        pandas.DataFrame({"id": ["B"], "cents": [2]}).to_sql("refunds", engine, if_exists="append", index=False)
+        asyncio.run(add())
+"""
+
+
+def test_the_gate_sees_a_tools_connection_a_librarys_writes_and_the_variables_that_steer_a_driver(world):
+    record_app(HANDED)
+    assert world.query("SELECT cents FROM refunds") == [(1,), (2,), (3,)]
+    assert_replays_in_full(None)
+    recorded = Path("app.py").read_text()
+
+    def doubts(old, new):
+        assert old in recorded
+        Path("app.py").write_text(recorded.replace(old, new))
+        gated = cli("gate", "--where", "true", "--agent", "app:main", "--json").json
+        assert not gated["changed"]
+        return " ".join(gated["unknown_runs"].values())
+
+    assert doubts("import asyncio", "import json, asyncio") == ""
+    assert "of the connection" in doubts(
+        "desk.open(), ", "setattr(desk, 'server', psycopg.connect(URL, options='-c a.b=1')), "
+    )
+    assert "a library writes" in doubts('.to_sql("refunds", engine, if_exists="append", index=False)', "")
+    assert "os.environ" in doubts("class Desk", "os.environ['PGTZ'] = 'Asia/Tokyo'\nclass Desk")
+    assert "locks rows" in doubts('desk.server.execute("SELECT 1 FROM orders FOR UPDATE")', "pass")

@@ -4,7 +4,7 @@ Like a probe, this can only take a verdict away.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Final
 
 from backtrail.forensics.gating.own_source import OwnSource
@@ -28,12 +28,12 @@ def _differences(now: FinePrint, then: FinePrint, *, with_secrets: bool) -> Iter
 class FinePrints:
     """A run is replayed on its own source only if it has a trait that no run before it has had."""
 
-    def __init__(self, own_source: OwnSource, replay_again: Callable[[StreamKey], FinePrint]) -> None:
+    def __init__(self, own_source: OwnSource, replay_again: Callable[[StreamKey, Sequence[str]], FinePrint]) -> None:
         self._own_source, self._replay_again = own_source, replay_again
         self._values = defaultdict[tuple[str, str], set[str]](set)  # by the release and the part
         self._traits: dict[StreamKey, frozenset[Hashable]] = {}
         self._seen = set[Hashable]()
-        self._examples: dict[StreamKey, tuple[str, FinePrint]] = {}
+        self._examples: dict[StreamKey, tuple[str, FinePrint, Sequence[str]]] = {}
 
     def _traits_of_a_call(self, release: str, terms: Mapping[str, Term]) -> dict[str, Hashable]:
         """By the part. The empty one stands for which parts the call has."""
@@ -44,33 +44,35 @@ class FinePrints:
             found[what] = (release, what, term.shape if term.shape in values else "")
         return found
 
-    def add(self, replayed: Replayed) -> None:
+    def add(self, replayed: Replayed, tools: Sequence[str] = ()) -> None:
+        """`tools` were run in that replay, beyond those that the plan names."""
         key, release = replayed.verified.graph.key, replayed.experiment.report.release
         found = replayed.experiment.observed.fine_print
         traits = frozenset(each for terms in found.values() for each in self._traits_of_a_call(release, terms).values())
         self._traits[key] = traits
         if not traits <= self._seen:
             self._seen |= traits
-            self._examples[key] = release, found
+            self._examples[key] = release, found, tools
 
-    def _confirmed(self, key: StreamKey, first: FinePrint) -> list[tuple[str, str]]:
+    def _confirmed(self, key: StreamKey, first: FinePrint, tools: Sequence[str]) -> list[tuple[str, str]]:
         """A signature or a nonce differs in every replay. So the stored source is replayed between two replays of the
         new code, and a part counts only if those two agree on it."""
         restored = self._own_source.restored(key)
         if restored and restored.with_other_secrets:
             return [(OF_THE_PROCESS, f"a secret that is written in {restored.with_other_secrets[0]}")]
         with_secrets = not (restored and restored.original_hashes)
-        then = self._own_source.observed(key)
+        then = self._own_source.observed_anew(key, tools) if tools else self._own_source.observed(key)
         if then is None or not any(_differences(first, then.fine_print, with_secrets=with_secrets)):
             return []
-        before, then, after = self._replay_again(key), self._own_source.observed_anew(key), self._replay_again(key)
+        before, then = self._replay_again(key, tools), self._own_source.observed_anew(key, tools)
+        after = self._replay_again(key, tools)
         found = _differences(before, then.fine_print if then else {}, with_secrets=with_secrets)
         return [(place, what) for place, what in found if after.get(place, {}).get(what) == before[place].get(what)]
 
     def doubts(self) -> dict[StreamKey, str]:
         at_fault: dict[Hashable, str] = {}
-        for key, (release, first) in self._examples.items():
-            for place, what in self._confirmed(key, first):
+        for key, (release, first, tools) in self._examples.items():
+            for place, what in self._confirmed(key, first, tools):
                 traits = self._traits_of_a_call(release, first.get(place, {}))
                 at_fault.setdefault(traits.get(what, traits[""]), what)
         doubts: dict[StreamKey, str] = {}

@@ -17,6 +17,7 @@ from backtrail.replay.plan import Plan
 from backtrail.schemas.keys import StreamKey
 
 Tools = Mapping[StreamKey, Sequence[str]]
+OnSame = Callable[[Replayed, Sequence[str]], None]  # is given a replay that is the same, and the tools that it ran
 _MAX_BATCH: Final = 256  # of runs. The first are small, since they show which tools are not worth running
 
 
@@ -62,9 +63,12 @@ class RealResults:
         self._unrepeatable = defaultdict[str, set[str]](set)
         self._confirmed = set[str]()  # the releases in which a difference has been seen twice
 
-    def _not_the_same(self, tools: Tools) -> list[StreamKey]:
-        rerun = with_tools_run(self._deployment, tools, self._plan, self._jobs) if tools else ()
-        cleared = {each.verified.graph.key for each in rerun if self._is_the_same(each)}
+    def _not_the_same(self, tools: Tools, on_same: OnSame = lambda *_: None) -> list[StreamKey]:
+        cleared = set()
+        for each in with_tools_run(self._deployment, tools, self._plan, self._jobs) if tools else ():
+            if self._is_the_same(each):
+                cleared.add(key := each.verified.graph.key)
+                on_same(each, tools[key])
         return [key for key in tools if key not in cleared]
 
     def doubts_from_changes_in_place(self, tools: Tools) -> dict[StreamKey, str]:
@@ -93,13 +97,13 @@ class RealResults:
         self._confirmed.add(tools.release)
         return True
 
-    def check(self, runs: Mapping[StreamKey, RunsTools]) -> Checked:
+    def check(self, runs: Mapping[StreamKey, RunsTools], on_same: OnSame) -> Checked:
         """Nothing points to the edit here, so a difference counts only if the recorded release shows none."""
         checked, pending, size = Checked({}, {}), deque(runs), 2
         while pending:
             keys = [pending.popleft() for _ in range(min(size, len(pending)))]
             batch = {key: names for key in keys if (names := self._repeatable(runs[key]))}
-            differing, size = self._not_the_same(batch), min(4 * size, _MAX_BATCH)
+            differing, size = self._not_the_same(batch, on_same), min(4 * size, _MAX_BATCH)
             checked.cleared.update({key: names for key, names in batch.items() if key not in differing})
             for key in differing:
                 if self._repeatable(runs[key]) == batch[key] and self._is_the_candidates_doing(key, runs[key]):

@@ -1,6 +1,6 @@
 """Gathers the checks that a run must still pass once its replay has come out the same. Each can only add a doubt."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from backtrail.deployment.base import Deployment
@@ -64,15 +64,19 @@ class SecondLooks:
             if shifts := replayed.experiment.observed.moved_clock_reads:
                 self._clock_shifts[key] = shifts
 
-    def _fine_print_of(self, key: StreamKey) -> FinePrint:
-        replayed = next(with_tools_run(self._deployment, {key: ()}, self._plan, jobs=1), None)
+    def _fine_print_of(self, key: StreamKey, tools: Sequence[str]) -> FinePrint:
+        replayed = next(with_tools_run(self._deployment, {key: tools}, self._plan, jobs=1), None)
         return replayed.experiment.observed.fine_print if replayed else {}
 
     def doubts(self, jobs: int) -> dict[StreamKey, str]:
         """Where a run has several, the one that says most is given."""
         deployment, own_source, plan = self._deployment, self._own_source, self._plan
+        within_tools = FinePrints(own_source, self._fine_print_of)
         real_results = RealResults(deployment, own_source, plan, self._is_the_same, jobs)
-        checked, from_leftovers = real_results.check(self._to_run), doubts_from_leftovers(own_source, self._left)
+        checked, from_leftovers = (
+            real_results.check(self._to_run, within_tools.add),
+            doubts_from_leftovers(own_source, self._left),
+        )
         # A probe would learn nothing more of a run that was the same with those very tools run.
         to_probe = {
             key: names
@@ -84,6 +88,7 @@ class SecondLooks:
             | doubts_from_moved_clocks(deployment, self._clock_shifts, plan, self._is_the_same, jobs=jobs)
             | doubts_from_timing(deployment, self._retimed, plan, jobs=jobs)
             | real_results.doubts_from_changes_in_place(from_leftovers.changed_results)
+            | within_tools.doubts()
             | self._fine_prints.doubts()
             | from_leftovers.reasons
             | doubts_from_probes(deployment, own_source, to_probe, plan, jobs=jobs)

@@ -172,6 +172,8 @@ class Statement:
             system, arguments, role="database", effect=effect, incidental=is_librarys, connection=connection
         )
         if self.ends_transaction:
+            replay = scope.gateway.replay
+            self.is_recorded |= replay is not None and not scope.parent and replay.ends_writes_of_a_tool(self.call)
             pending.discard(self._connection)
         self.circumstances = self._place_in_its_transaction(verb)
         if self.circumstances:

@@ -97,9 +97,12 @@ def _read_ahead(method: Function, args: tuple[Any, ...]) -> tuple[tuple[Any, ...
 
 
 def _on_a_connection(name: str, method: Function) -> Function:
-    async def captured(self: Any, query: Any, *args: Any, **options: Any) -> Any:
-        if not (current() or current_replay()) or not isinstance(query, str) or self.is_closed():
-            return await method(self, query, *args, **options)
+    async def captured(self: Any, *given: Any, **options: Any) -> Any:
+        for keyword in ("command" if name == "executemany" else "query", "args")[len(given) :]:
+            given += (options.pop(keyword),) if keyword in options and (given or keyword != "args") else ()
+        if not ((current() or current_replay()) and given and isinstance(given[0], str)) or self.is_closed():
+            return await method(self, *given, **options)
+        query, args = given[0], given[1:]
         listed, args = _read_ahead(method, args)
 
         async def call() -> dict[str, Any]:

@@ -363,6 +363,9 @@ class Replaying(Protocol):
     def scratch_store(self, path: str, files: Mapping[str, bytes], *, is_a_folder: bool, can_change: bool) -> str:
         """Where native code finds just these files, each named by what follows `path` in its own path."""
 
+    def ends_writes_of_a_tool(self, call: ToolCall) -> bool:
+        """Whether the original made this COMMIT or ROLLBACK of what a tool wrote, which the replay has not run."""
+
     def had_a_tool(self, name: str) -> bool:
         """Whether the original called a tool of this name."""
 

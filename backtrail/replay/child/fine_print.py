@@ -8,6 +8,7 @@ import ast
 import asyncio
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from itertools import chain
@@ -19,7 +20,7 @@ from backtrail.evidence.steps import Step
 from backtrail.producers.capture.connection_settings import statements_so_far
 from backtrail.producers.capture.file_askers import is_temporary
 from backtrail.producers.port.gateway import HttpRequest, ToolCall
-from backtrail.producers.port.origins import is_called_from, origin
+from backtrail.producers.port.origins import callers, is_called_from, is_users_frame, origin
 from backtrail.producers.port.scope import entered
 from backtrail.producers.release.attachments import last_name
 from backtrail.producers.release.helpers import version_of_all
@@ -33,12 +34,14 @@ from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import kept_json
 
 _MAX_CALLS: Final = 20_000
+_MAX_CHARS: Final = 200  # of a statement
 _MAX_FILES: Final = 200
 _EXTENDS_A_DRIVER: Final = re.compile(
     r"create_(?:(?:window_)?function|aggregate|collation)|register_(?:adapter|converter|loader|dumper)"
     r"|set_(?:type_codec|authorizer|json_(?:dumps|loads)|response_callback)"
 )
-OF_A_FILE: Final = frozenset(("os.mkdir", "os.chown", "os.utime", "os.setxattr", "os.removexattr"))
+_OF_A_FILE: Final = frozenset(("os.mkdir", "os.chown", "os.utime", "os.setxattr", "os.removexattr"))
+AUDITED: Final = _OF_A_FILE | {"os.putenv", "os.unsetenv"}
 _USUAL_MODE: Final = 0o777  # of a new folder, before the umask
 
 
@@ -58,8 +61,14 @@ class FinePrint:
         self._replay = replay
         self._driver_use, self._statements = DriverUse(), list[str]()  # the latter by their recorded events
         self._event_loops: list[object] = []
+        self._librarys_writes = Counter[str]()  # to a server, by their statements
+        self._variables: dict[bytes, bytes | None] = {}  # that the user's own code has set, or removed
         self.of_its_answer: list[Part] = []
-        self.files: set[str] = set()  # what was done to each, other than to its contents
+        self._files: set[str] = set()  # what was done to each, other than to its contents
+
+    def take_over_from(self, earlier: "FinePrint") -> None:
+        """What belongs to the process, and so to its start-up too."""
+        self._files, self._variables = earlier._files, earlier._variables
 
     def _hash_of(self, value: object) -> str:
         return self._replay.redactor.fingerprint(repr(value))[:16]
@@ -91,6 +100,8 @@ class FinePrint:
         """Any call, even an attempt to connect."""
         if _is_to_a_server(call) and self._is_wanted:
             self._driver_use.begin()
+            if call.incidental and call.effect and self._replay.has_begun:
+                self._librarys_writes[f"{call.name} {str(call.arguments.get('statement'))[:_MAX_CHARS]}"] += 1
 
     def note_request(self, request: HttpRequest, asked: Request, step: Step) -> None:
         self._note(step, chain(parts_of_a_request(request, asked), self._of_its_event_loop()))
@@ -101,8 +112,17 @@ class FinePrint:
         self._statements += [step.start.id] if is_to_a_server else []
 
     def note_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """`event` is one of `OF_A_FILE`. The overlay has already put its copy in place of the path."""
-        if isinstance(arguments[0], int) or len(self.files) >= _MAX_FILES:
+        """`event` is one of `AUDITED`."""
+        if event in _OF_A_FILE:
+            self._note_file(event, arguments)
+        elif self._is_wanted and not origin().library and any(map(is_users_frame, callers())):
+            # Drivers and the C library read these. The stored source runs in another folder.
+            value = os.fsencode(arguments[1]).replace(os.getcwdb(), b".") if arguments[1:] else None
+            self._variables[os.fsencode(arguments[0])] = value
+
+    def _note_file(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """The overlay has already put its copy in place of the path."""
+        if isinstance(arguments[0], int) or len(self._files) >= _MAX_FILES:
             return
         overlay, path = self._replay.overlay, os.path.abspath(os.fsdecode(arguments[0]))
         original = overlay.original_of(path) if overlay else None
@@ -112,13 +132,17 @@ class FinePrint:
         ):
             # A file's new times are as a rule the clock's, or those of a copy that this replay has made.
             details = arguments[1:2] if event == "os.mkdir" else () if event == "os.utime" else arguments[1:]
-            self.files.add(f"{event} {os.path.basename(original)} {details}")
+            self._files.add(f"{event} {os.path.basename(original)} {details}")
 
     def _parts_of_the_process(self, file_changes: list[Any]) -> Parts:
         os.umask(mask := os.umask(0o077))
         yield Part("its umask", mask)
+        yield Part("what it sets in os.environ", sorted(self._variables.items()), True, shape=sorted(self._variables))
+        writes = sorted(self._librarys_writes.items())
+        yield Part("what a library writes to PostgreSQL or Redis", [statement for statement, _ in writes])
+        yield Part("how often a library writes to PostgreSQL or Redis", writes, shape="")
         yield Part("what it sets with PRAGMA, SET or BEGIN", statements_so_far())
-        yield Part("what it does to a folder's mode, or to a file's owner, times or attributes", sorted(self.files))
+        yield Part("what it does to a folder's mode, or to a file's owner, times or attributes", sorted(self._files))
         yield Part("the code that it gives to a database's driver", version_of_all(_given_to_a_driver))
         if self._replay.has_given_a_placeholder:
             uses = version_of_all(partial(uses_of_secrets, self._replay.plan.redact_fields))

@@ -52,7 +52,7 @@ from backtrail.replay.child.unseen_effects import UnseenEffects
 from backtrail.replay.child.workers import Workers
 from backtrail.replay.matching.comparison import difference
 from backtrail.replay.matching.divergences import describe_miss, diverged
-from backtrail.replay.matching.effects import effect_of
+from backtrail.replay.matching.effects import effect_of, left_uncommitted_within
 from backtrail.replay.matching.moved_clock_reads import later_by
 from backtrail.replay.matching.requests import CallIndex, IncidentalCalls, Request, http_request, tool_request
 from backtrail.replay.plan import MODEL, Plan, Why
@@ -83,7 +83,6 @@ class ReplayGateway(ReplayState):
         self.candidates: dict[str, str] = {}
         self.index = CallIndex(graph, self.steps)
         self.memo = Memo()
-        self.has_begun = False  # until then the program is only starting up
         self.incidental = IncidentalCalls(graph, incidental_calls(graph))
         self._roles = {step.role for step in self.steps}
         self.player = Player(self, lambda step: step.number not in self.index.waiting)
@@ -101,6 +100,7 @@ class ReplayGateway(ReplayState):
         self.roles_asked: set[str] = set()  # of every call that was opened, whether or not it is a step
         self._effect_names = {step.name for step in self.steps if step.effect and step.role not in BOUNDARY_ROLES}
         self._effect_names |= {*plan.effects, *plan.known_effects}
+        self._left_open_by_tools: set[str] = set()  # the kinds of database
         self.notes: list[Body] = []
         self.made: list[tuple[str, str]] = []  # the kind and name of each request
         self.served_bodies: list[Body] = []
@@ -157,9 +157,20 @@ class ReplayGateway(ReplayState):
             return rerun
         if isinstance(served, Recorded):
             served.answers_call(call.call_id)
+        if step and served:
+            self._left_open_by_tools |= set(left_uncommitted_within(step, self.calls_inside))
         if served is None and self.reruns.is_wanted(call.name, step):
             return self.reruns.start(scope, call, step)
         return served or self.live.call(scope, call, step)
+
+    def ends_writes_of_a_tool(self, call: ToolCall) -> bool:
+        if call.name not in self._left_open_by_tools:
+            return False
+        request = tool_request(call.name, self.encoded(call.arguments), call.role)
+        with self._mutex:
+            is_recorded = self.index.holds(request)
+            self._left_open_by_tools -= {call.name} if is_recorded else set()
+        return is_recorded
 
     def _keep_shared_state_in_step(self, scope: Scope, call: ToolCall, step: Step, served: Served) -> Live | None:
         """Code outside the tool goes on with the channel or the store that it used, so a tool that was found is run."""

@@ -17,7 +17,7 @@ from backtrail.producers.capture.statements import is_in_memory
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.port.origins import origin
 from backtrail.producers.port.scope import current, outside_run, process
-from backtrail.replay.child.fine_print import OF_A_FILE
+from backtrail.replay.child.fine_print import AUDITED
 from backtrail.replay.child.gateway import ReplayGateway
 
 _NETWORK: Final = frozenset(("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"))
@@ -82,7 +82,7 @@ class Guard:
         )
 
     def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in OF_A_FILE:
+        if event in AUDITED:
             self._gateway.fine_print.note_audit_event(event, arguments)
         if event in _WATCHED and (what := self._offence(event, arguments)):
             if event in _LOOKUPS or origin().is_housekeeping:

@@ -1,10 +1,12 @@
 """Of the recorded calls that a replay never made, finds those that may have changed something without saying so."""
 
+import re
 from collections.abc import Iterable
+from typing import Final
 
 from backtrail.evidence.effect_names import sounds_like_a_read, sounds_like_an_effect
 from backtrail.evidence.steps import Step
-from backtrail.producers.capture.statements import is_a_rollback
+from backtrail.producers.capture.statements import is_a_rollback, words_of
 from backtrail.replay.child.state import ReplayState
 from backtrail.replay.matching.acting_requests import is_sent_for_its_effect
 from backtrail.replay.matching.effects import is_a_librarys_write
@@ -12,6 +14,8 @@ from backtrail.replay.matching.requests import recorded_request
 from backtrail.replay.matching.stored_functions import hidden_write_in
 from backtrail.schemas.bodies import ASSUMED
 from backtrail.schemas.loose_json import members, text_of
+
+_LOCKS_ROWS: Final = re.compile(r" for (?:no key |key )?(?:update|share)\b")
 
 
 def _may_be_an_effect(step: Step) -> bool:
@@ -29,6 +33,8 @@ class LeftOut:
         if step.role != "database" or getattr(step.start.body, "incidental", False):
             return ""
         statement = members(self._replay.graph.value(step.start, "arguments")).get("statement")
+        if _LOCKS_ROWS.search(words_of(text_of(statement))):
+            return "a query that locks rows"
         return hidden_write_in(step.name, text_of(statement))
 
     def _has_written(self, tool: Step, *, is_named_as_a_read: bool = False) -> bool:

@@ -63,6 +63,7 @@ class ReplayState:
         self.own_steps = [step for step in self.steps if graph.task and step.start.writer == graph.task.writer]
         # Whether a file is read again depends on what the program has cached, so no read must be repeated.
         self.own_steps = [step for step in self.own_steps if step.role != "file" or step.effect]
+        self.has_begun = False  # until then the program is only starting up
         self.is_cut_off = False  # whether the kernel bars the network
         self.has_native_copies = False  # whether native code was given a path in the scratch copy
         self.has_compared_printing = False

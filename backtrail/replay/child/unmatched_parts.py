@@ -18,6 +18,7 @@ from backtrail.replay.matching.requests import Request
 from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import kept_json
 
+_MAX_PARAMETERS: Final = 30  # of one statement, that are compared one by one
 _IS_A_CHECKSUM: Final = re.compile(r"checksum|sha256|md5|digest")
 
 
@@ -77,25 +78,31 @@ def _of_the_settings(settings: list[str]) -> Parts:
     yield Part("the address or the password of the connection", may_be_secret, may_be_secret=True)
 
 
-def _types_in(parameters: Any) -> list[tuple[object, object]]:
-    """For a driver whose encoder cannot be asked: the first class of each that is not the user's own."""
-    pending, found = [parameters], []
+def _types_in(parameters: Any, *, with_texts: bool) -> list[tuple[object, object]]:
+    """For a driver whose encoder cannot be asked: the first class of each that is not the user's own, and any text."""
+    pending, found = [parameters], list[tuple[object, object]]()
     for value in pending:  # the list grows
         if type(value) in (list, tuple, dict):
             pending += value.values() if isinstance(value, dict) else value
         else:
-            found.append(next(kind.__name__ for kind in type(value).__mro__ if not is_users_class(kind)))
-    return [(kind, None) for kind in found]
+            kind = next(kind for kind in type(value).__mro__ if not is_users_class(kind))
+            found.append((kind.__name__, value if with_texts and kind is str else None))
+    return found
 
 
 def _of_the_parameters(call: ToolCall, asked: Request) -> Parts:
     """Values that a recording holds as equal may be sent otherwise, or be refused."""
+    is_a_librarys = call.incidental and bool(call.effect)  # and a write, which is not matched by its values
     try:
-        sent = call.as_sent() if call.as_sent else _types_in(call.arguments.get("parameters"))
+        sent = call.as_sent() if call.as_sent else _types_in(call.arguments.get("parameters"), with_texts=is_a_librarys)
     except Exception as error:
         sent = [(type(error).__name__, None)]
     shape = sorted({f"{kind} {value is None}" for kind, value in sent})
-    yield Part("the form of the parameters", sent, may_be_secret=b"[REDACTED]" in asked.text, shape=shape)
+    may_be_secret = b"[REDACTED]" in asked.text
+    yield Part("the form of the parameters", sent, may_be_secret, shape)
+    if is_a_librarys:  # a library's time or new id must not hide its other values
+        for number, each in enumerate(sent[:_MAX_PARAMETERS], 1):
+            yield Part(f"a library's parameter {number}", each, may_be_secret, shape="")
 
 
 def parts_of_a_request(request: HttpRequest, asked: Request) -> Parts:

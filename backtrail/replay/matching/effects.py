@@ -1,5 +1,7 @@
 """Side effects in the terms in which a run and its replay are compared."""
 
+from collections.abc import Iterator, Mapping, Sequence
+
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.steps import Step, steps_of
 from backtrail.producers.port.gateway import FILE_CHANGES
@@ -29,3 +31,13 @@ def is_a_librarys_write(graph: Lineage, call: Step) -> bool:
     if call.role == "database" and CIRCUMSTANCES in call.start.refs:
         return "autocommit" in members(graph.payloads.json(call.start, CIRCUMSTANCES))  # which only a write notes
     return call.role == "file" and call.name in FILE_CHANGES
+
+
+def left_uncommitted_within(tool: Step, inside: Mapping[str, Sequence[Step]]) -> Iterator[str]:
+    """The kinds of database to which its last write was made within a transaction that was still open."""
+    calls = inside.get(tool.start.id, ())
+    last_writes = {call.name: call for call in calls if call.role == "database" and call.effect and call.end}
+    for name, write in last_writes.items():
+        yield from [name] if write.end and getattr(write.end.body, "state", "") == "uncommitted" else []
+    for call in calls:
+        yield from left_uncommitted_within(call, inside)
