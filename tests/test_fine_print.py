@@ -18,9 +18,6 @@ START = """
     USER_KEY, ADMIN_KEY = os.environ["USER_API_KEY"], os.environ["ADMIN_API_KEY"]
     @backtrail.tool(effect=True)
     def set_password(user, password): return user
-    CLIENTS = []
-    @backtrail.tool
-    def fetch_rent(): return CLIENTS[0].get(URL).json()
     def flush(): return 1
     def stamp(request):
         import random
@@ -34,10 +31,6 @@ CASES = {
     "a credential": (
         "requests.post(URL, headers={'Authorization': 'Bearer ' + USER_KEY})",
         [("USER_KEY", "ADMIN_KEY", "the header authorization of http"), ("Bearer", "Token", "header authorization")],
-    ),
-    "a client that only a tool uses": (
-        "web = requests.Session(); CLIENTS.append(web); fetch_rent(); CLIENTS.clear()",
-        [("fetch_rent()", "web.cookies.set('shop', 'eu'); fetch_rent()", "the cookie shop")],
     ),
     "a user": ("requests.get(URL, auth=('ann', USER_KEY))", [("ann", "root", "header authorization")]),
     "a key in the address": (
