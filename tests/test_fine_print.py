@@ -1,5 +1,6 @@
 """Matching ignores secrets, addresses and a connection's set-up. The gate compares them with the run's own source."""
 
+import gzip
 import shutil
 import sqlite3
 import sys
@@ -67,6 +68,33 @@ CASES = {
         "requests.get(URL + '/a?X-Amz-Expires=60&X-Amz-Signature=ab')",
         [("=60", "=604800", "the parameter X-Amz-Expires")],
     ),
+    "a signed token that is never the same": (
+        "import base64, json; claims = json.dumps({'role': 'guest', 'jti': f'{os.getpid()}-{id(os)}'}).encode(); "
+        "requests.get(URL, headers={'Authorization': 'Bearer ' + base64.urlsafe_b64encode(claims).decode()})",
+        [("guest", "admin", "the header authorization")],
+    ),
+    "a token's scope": (
+        "requests.post(URL + '/token', data={'grant_type': 'client_credentials', 'scope': 'read'})",
+        [("read", "write", "as it gets a token")],
+    ),
+    "a compression that is asked for": (
+        "import urllib.request as u; u.urlopen(u.Request(URL, headers={})).read()",
+        [("{}", "{'Accept-Encoding': 'gzip'}", "accept-encoding")],
+    ),
+    "a length": (
+        "import httpx2; httpx2.put(URL, content='Zoë'.encode(), headers={})",
+        [("{}", "{'Content-Length': '3'}", "content-length"), ("{}", "{'Content-Length': '4'}", "")],
+    ),
+    "a compressed answer": (
+        "import httpx2; reply = httpx2.get(URL + '/zipped'); return reply.json()",
+        [("return", "assert len(reply.content) == int(reply.headers['content-length']); return", "AssertionError")],
+    ),
+    "a compressed answer to aiohttp": (
+        "import aiohttp, asyncio\n        async def get():\n            async with aiohttp.ClientSession() as web:\n"
+        "                return await (await web.get(URL + '/zipped')).json()\n        return asyncio.run(get())",
+        [("Session()", "Session(auto_decompress=False)", "Error")],
+    ),
+    "a response that is left open": ("requests.get(URL)", [("URL", "URL, stream=True", "connections")]),
     "a port": ("requests.post(URL)", [("URL", "'http://127.0.0.1:9'", "the address of http")]),
     "a model's header": (
         "requests.post(URL + '/v1/chat/completions', json={'model': 'm', 'messages': []}, headers={'OpenAI-Project': 'a'})",
@@ -137,6 +165,8 @@ def respond(handler, _):
     if handler.path == "/login":
         tokens = {"access_token": "aB3dE5fG7hJ9kL1mN3pQ", "refresh_token": "zY8xW6vU4tS2rQ0pO8nM"}
         handler.reply(tokens, headers={"Set-Cookie": "sid=8f3Kd92LmQ0xPz71; Path=/"})
+    elif handler.path == "/zipped":
+        handler.reply(gzip.compress(b"[1200]"), headers={"Content-Encoding": "gzip"})
     else:
         handler.reply(b"OK" if handler.path == "/beat" else {"rent": 1200})
 
@@ -309,3 +339,28 @@ def test_a_folder_is_made_although_the_parent_that_the_original_found_is_gone():
     """)
     shutil.rmtree("archive")
     assert gate().json["same"] == 1
+
+
+def test_what_a_paused_graph_saves_for_its_next_run_is_compared():
+    source = """
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import StateGraph
+    import typing
+    class Claim(typing.TypedDict): payout: int
+    @backtrail.agent
+    def main():
+        graph, saver = StateGraph(Claim), InMemorySaver()
+        graph.add_node("assess", lambda _: {"payout": 1250}).add_node("pay", lambda _: {})
+        graph.add_edge("__start__", "assess").add_edge("assess", "pay")
+        graph.compile(saver, interrupt_before=["pay"]).invoke({"payout": 0}, {"configurable": {"thread_id": "a"}})
+        return "submitted"
+    """
+    record_app(source)
+    for old, new, said in [
+        ("import typing", "import json, typing", ""),
+        ("1250", "125000", "the last checkpoint"),
+        ('"assess", "pay")', '"assess", "__end__")', "the last checkpoint"),
+        ("return", "saver.delete_thread('a'); return", "LangGraph's tables"),
+    ]:
+        write_app(source.replace(old, new))
+        assert ((done := gate()).json["passed"], said in done.out) == (not said, True), done.out

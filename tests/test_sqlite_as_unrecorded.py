@@ -83,6 +83,12 @@ REPLAYABLE = {
             seen.append([db.execute("SELECT n FROM t").fetchone()[0], add()])
         return seen
     """,
+    "a write after a long query is closed": """
+        fill(range(300))
+        cursor = db.execute("SELECT n FROM t")
+        cursor.fetchone(), cursor.close()
+        return db.execute("DELETE FROM t").rowcount
+    """,
     "a loop over a query that reads the clock": """
         import time
         fill(range(230))

@@ -263,6 +263,7 @@ class Term(_Model):
     """One part of a call that matching ignores. See `child/fine_print.py`."""
 
     digest: str
+    pieces: str  # a short hash of each, with spaces between
     shape: str  # the same for runs that differ only in their data
     is_secret: bool
 

@@ -3,7 +3,7 @@
 Like a probe, this can only take a verdict away.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Final
 
@@ -23,6 +23,18 @@ def _differences(now: FinePrint, then: FinePrint, *, with_secrets: bool) -> Iter
             new, old = now[place].get(what), then[place].get(what)
             if new != old and (with_secrets or new is None or old is None or not new.is_secret):
                 yield place, what
+
+
+def _holds(before: Term | None, then: Term | None, after: Term | None) -> bool:
+    """Whether a difference from `then` lies in something on which the two replays of the new code agree."""
+    if before == after or not (before and after):
+        return before == after
+    if then is None:
+        return True
+    first, old, second = (each.pieces.split() for each in (before, then, after))
+    if len(first) == len(old) == len(second):
+        return any(piece == again != was for piece, was, again in zip(first, old, second, strict=True))
+    return bool((Counter(first) & Counter(second)) - Counter(old))
 
 
 class FinePrints:
@@ -56,7 +68,7 @@ class FinePrints:
 
     def _confirmed(self, key: StreamKey, first: FinePrint, tools: Sequence[str]) -> list[tuple[str, str]]:
         """A signature or a nonce differs in every replay. So the stored source is replayed between two replays of the
-        new code, and a part counts only if those two agree on it."""
+        new code, and a piece counts only if those two agree on it."""
         restored = self._own_source.restored(key)
         if restored and restored.with_other_secrets:
             return [(OF_THE_PROCESS, f"a secret that is written in {restored.with_other_secrets[0]}")]
@@ -67,7 +79,11 @@ class FinePrints:
         before, then = self._replay_again(key, tools), self._own_source.observed_anew(key, tools)
         after = self._replay_again(key, tools)
         found = _differences(before, then.fine_print if then else {}, with_secrets=with_secrets)
-        return [(place, what) for place, what in found if after.get(place, {}).get(what) == before[place].get(what)]
+        return [
+            (place, what)
+            for place, what in found
+            if then and place in after and _holds(*(each[place].get(what) for each in (before, then.fine_print, after)))
+        ]
 
     def doubts(self) -> dict[StreamKey, str]:
         at_fault: dict[Hashable, str] = {}

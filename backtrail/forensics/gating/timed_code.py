@@ -26,6 +26,7 @@ _STARTS_WORK: Final = frozenset(
         "Process", "ThreadPoolExecutor", "ProcessPoolExecutor", "ThreadPool", "Pool", "as_completed", "imap_unordered",
     )
 )  # fmt: skip
+_OF_A_POOL: Final = ("stream", "max_connections", "pool_block", "limit_per_host", "max_overflow")
 _WAITS: Final = frozenset(("join", "result", "wait", "acquire", "gather"))
 _IS_A_LOCK: Final = re.compile(r"(?i)(?<![bc])lock|mutex|semaphore|_sem$")
 _IS_A_CLOCK: Final = re.compile(r"(?:time|monotonic|perf_counter)(?:_ns)?|now|utcnow")
@@ -40,6 +41,7 @@ class Kind(Enum):
     DEADLINE = "the deadline"
     CONCURRENCY = "work at once"
     WAIT = "the wait"
+    POOL = "a use or a limit of connections"
     PAUSE = "the pause"
 
 
@@ -150,6 +152,9 @@ def _timed_in(node: ast.AST, scope: _Scope) -> Iterator[tuple[Kind, str, float |
             yield Kind.CONCURRENCY, name, None
         for option in (each.value for each in node.keywords if each.arg == "return_when"):
             yield Kind.CONCURRENCY, scope.meaning_of(option), None
+        # A response that is left open holds one of its pool's connections, and a replay has no pool.
+        for given in (each for each in node.keywords if each.arg in _OF_A_POOL):
+            yield Kind.POOL, f"{given.arg} {scope.meaning_of(given.value)}", None
         if name in _WAITS and (name != "join" or not node.args or _limits_of(node, scope)):
             yield Kind.WAIT, "work", None
     elif isinstance(node, ast.Await) and not isinstance(node.value, ast.Call):

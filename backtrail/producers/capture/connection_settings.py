@@ -26,6 +26,7 @@ _PLAIN: Final = (bool, int, float, str)
 # By the id of a connection, to which there may be no weak reference, and then by what is set.
 _settings: dict[int, dict[str, str]] = {}
 _statements: set[str] = set()
+_opened: set[str] = set()  # the options of each connection to a server
 
 
 def is_only_for_speed(option: str) -> bool:
@@ -44,11 +45,12 @@ def described(options: Mapping[str, Any]) -> list[str]:
     return sorted(found)
 
 
-def note_opened(connection: object, options: Mapping[str, Any]) -> None:
+def note_opened(connection: object, options: Mapping[str, Any], *, is_to_a_server: bool = True) -> None:
     """It may have the id of one that is gone."""
     if current_replay():
         _settings.pop(id(connection), None)
         _settings[id(connection)] = {each: each for each in described(options)}
+        _opened.update([" ".join(described(options))] if is_to_a_server and len(_opened) < _MAX_SETTINGS else [])
         if len(_settings) > _MAX_CONNECTIONS:
             _settings.pop(next(iter(_settings)), None)
 
@@ -74,3 +76,7 @@ def settings_of(connection: object) -> list[str]:
 def statements_so_far() -> list[str]:
     """On any connection. Some outlast it, as `PRAGMA user_version` does."""
     return sorted(_statements.copy())
+
+
+def opened_so_far() -> list[str]:
+    return sorted(_opened.copy())

@@ -79,7 +79,9 @@ def note_connection(event: str, arguments: tuple[Any, ...]) -> None:
     name = vars(_opening).pop("name", "")
     # Each connection has a database in memory to itself, so it matters which of them a statement is given.
     note_opened(
-        arguments[0], {"options": name.partition("?")[2], "in memory": is_in_memory(name) and _how_many_in_memory()}
+        arguments[0],
+        {"options": name.partition("?")[2], "in memory": is_in_memory(name) and _how_many_in_memory()},
+        is_to_a_server=False,
     )
     _databases.pop(id(arguments[0]), None)
     _databases[id(arguments[0])] = vars(_opening).pop("place", {}) | vars(_opening).get("options", {})

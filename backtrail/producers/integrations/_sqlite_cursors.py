@@ -152,7 +152,10 @@ class CursorHooks:
         the same rows. Otherwise it goes on from those that were read ahead, and none is lost or repeated.
         """
         for result in list(self._results.values()):
-            cursor, is_unfinished = result.cursor, bool(result.rows or result.facts.get("more"))
+            cursor, is_unfinished = (
+                result.cursor,
+                bool(result.rows or result.facts.get("more")) and not result.is_closed,
+            )
             if not (result.query and is_unfinished and cursor is not None and cursor.connection is connection):
                 continue
             query, result.query = result.query, None

@@ -14,7 +14,7 @@ from backtrail.producers.capture.links import with_link
 from backtrail.producers.hooking.guard import Hook, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Integration
-from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Scope, Served
+from backtrail.producers.port.gateway import HttpReply, HttpRequest, LiveHttp, Scope, Served, as_it_came
 from backtrail.producers.port.scope import current, current_replay, entered, outside_run_async, process
 from backtrail.schemas.bodies import ABANDONED, RETURNED
 from backtrail.schemas.events import MAX_PAYLOAD_BYTES
@@ -118,12 +118,12 @@ def _follow(module: Any, response: Any, ticket: LiveHttp, *, decoded: bool, limi
     _pull_from(module, response, _Source(source, content.at_eof), lambda: ticket.end(ABANDONED), limit)
 
 
-async def _replay(module: Any, served: Served, request: Any, handler: Function, limit: int) -> Any:
-    reply = served.reply()
+async def _replay(module: Any, served: Served, request: Any, handler: Function, limit: int, *, is_decoded: bool) -> Any:
+    reply = as_it_came(served.reply())
     if not reply.status:
         await served.turn()
         served.result()
-    chunks = deque(reply.chunks)
+    chunks = deque(served.reply().chunks if is_decoded else reply.chunks)
     # Only a body of a known length is sure to have ended with its last chunk.
     is_sized = (
         served.ending == RETURNED and "content-length" in dict(reply.headers) and not process.replays_an_older_run
@@ -164,7 +164,9 @@ async def _send(session: _Session, handler: Function, args: tuple[Any, ...], _: 
     described, link = with_link(scope, HttpRequest(outgoing.method, str(outgoing.url), headers, await _body(outgoing)))
     ticket = scope.gateway.http(scope, described)
     if isinstance(ticket, Served):
-        return await _replay(session.module, ticket, outgoing, handler, session.buffer_bytes)
+        return await _replay(
+            session.module, ticket, outgoing, handler, session.buffer_bytes, is_decoded=session.is_decoded
+        )
     if described.body is None:
         _copy_upload(outgoing.body, ticket)
     replaced = [(name, value) for name, value in outgoing.headers.items() if name.lower() in dict(link)]

@@ -3,14 +3,14 @@
 Patching `Client.send` instead would change how the OpenAI SDK buffers. Chunks pass on as they arrive.
 """
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Final, Self
 
 from backtrail.producers.capture.links import with_link
 from backtrail.producers.hooking.guard import Hook, contained, for_the_agent, for_the_agent_async
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.integration import Fields, Form, Integration
-from backtrail.producers.port.gateway import Headers, HttpRequest, LiveHttp, Scope, Served, copied_as_sent
+from backtrail.producers.port.gateway import Headers, HttpRequest, LiveHttp, Scope, Served, as_it_came, copied_as_sent
 from backtrail.producers.port.scope import CURRENT, current, outside_run, outside_run_async
 from backtrail.producers.values.http_messages import read_request, read_response
 from backtrail.remembering import remembered
@@ -122,16 +122,16 @@ class _Tee:
 
 
 class _Replayed:
-    def __init__(self, served: Served) -> None:
-        self._served = served
+    def __init__(self, served: Served, chunks: Sequence[bytes]) -> None:
+        self._served, self._chunks = served, chunks
 
     def __iter__(self) -> Iterator[bytes]:
-        yield from self._served.reply().chunks
+        yield from self._chunks
         self._served.wait()
         self._served.result()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self._served.reply().chunks:
+        for chunk in self._chunks:
             yield chunk
         await self._served.turn()
         self._served.result()
@@ -226,13 +226,13 @@ class _Transport:
         return response
 
     def _replay(self, served: Served) -> Any:
-        reply = served.reply()
+        reply = as_it_came(served.reply())
         headers = [
             (name.encode("latin-1", "replace"), value.encode("latin-1", "replace")) for name, value in reply.headers
         ]
         extensions = {"reason_phrase": reply.reason.encode("latin-1", "replace")}
         return self._library.response(
-            reply.status, headers=headers, stream=self._library.replayed(served), extensions=extensions
+            reply.status, headers=headers, stream=self._library.replayed(served, reply.chunks), extensions=extensions
         )
 
 

@@ -17,6 +17,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Final
 
+from backtrail.producers.capture.connection_settings import described as described_options
 from backtrail.producers.hooking.guard import for_the_agent, unremembered
 from backtrail.producers.hooking.interception import intercept
 from backtrail.producers.hooking.patching import Function, replace
@@ -180,9 +181,27 @@ def _noted(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return {"configurable": {**place, "checkpoint_id": checkpoint["id"]}}
 
 
+def _tell_the_gate(saver: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """A later run goes on from the last checkpoint of each thread, as it does after a pause for approval."""
+    if (replay := current_replay()) is None or name == "put_writes":
+        return
+    if name == "put":
+        where, checkpoint = _read_call(name, args, kwargs).arguments, args[1] if args[1:] else kwargs["checkpoint"]
+        kept = [
+            type(saver).__name__.removeprefix("Async"),
+            dict(where),
+            _last_written[checkpoint["id"]]["channel_values"],
+        ]
+        replay.passed_over("the last checkpoint that LangGraph saves", str(where), kept)
+    else:
+        replay.passed_over("how it sets up or clears LangGraph's tables", f"{name} {args}", [name, *args, dict(kwargs)])
+
+
 def _in_a_replay(saver: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if name not in _CARRIED_WRITES or (memory := _carried_saver(saver)) is None:
-        return _noted(name, args, kwargs)
+        answer = _noted(name, args, kwargs)
+        _tell_the_gate(saver, name, args, kwargs)
+        return answer
     return outside_run(getattr(memory, name), *args, **kwargs)
 
 
@@ -206,10 +225,16 @@ def _writing(name: str, method: Function) -> Function:
     return captured_async if is_async(method) else captured
 
 
+def _settings_of(store: Any) -> list[str]:
+    options = {name: getattr(store, name, None) for name in ("ttl_config", "index_config")}
+    return described_options({"kind": type(store).__name__.removeprefix("Async"), **options})
+
+
 def _using_the_store(name: str, method: Function) -> Function:
     def described(self: Any, args: Any, kwargs: Any) -> ToolCall:
         arguments = named_arguments(signature_of(method), (self, *args), kwargs)
-        return ToolCall(f"store {name}", arguments, role="checkpoint", effect=OBSERVED if name in _STORE_WRITES else "")
+        effect, settings = OBSERVED if name in _STORE_WRITES else "", partial(_settings_of, self)
+        return ToolCall(f"store {name}", arguments, role="checkpoint", effect=effect, settings=settings)
 
     def captured(self: Any, *args: Any, **kwargs: Any) -> Any:
         real, scope = partial(outside_run, method, self, *args, **kwargs), current()

@@ -366,6 +366,9 @@ class Replaying(Protocol):
     def ends_writes_of_a_tool(self, call: ToolCall) -> bool:
         """Whether the original made this COMMIT or ROLLBACK of what a tool wrote, which the replay has not run."""
 
+    def passed_over(self, what: str, place: str, value: Any) -> None:
+        """This is no step, and the replay has not really done it. A gate compares the last value of each place."""
+
     def had_a_tool(self, name: str) -> bool:
         """Whether the original called a tool of this name."""
 

@@ -19,15 +19,25 @@ import orjson
 from backtrail.evidence.steps import Step
 from backtrail.producers.capture.connection_settings import statements_so_far
 from backtrail.producers.capture.file_askers import is_temporary
+from backtrail.producers.integration import stamped_types
 from backtrail.producers.port.gateway import HttpRequest, ToolCall
 from backtrail.producers.port.origins import callers, is_called_from, is_users_frame, origin
 from backtrail.producers.port.scope import entered
 from backtrail.producers.release.attachments import last_name
 from backtrail.producers.release.helpers import version_of_all
 from backtrail.replay.child.driver_use import DriverUse
+from backtrail.replay.child.pieces import pieces_of
 from backtrail.replay.child.secret_uses import uses_of_secrets
 from backtrail.replay.child.state import ReplayState
-from backtrail.replay.child.unmatched_parts import Part, Parts, parts_of_a_call, parts_of_a_request
+from backtrail.replay.child.unmatched_parts import (
+    Part,
+    Parts,
+    parts_of_a_call,
+    parts_of_a_request,
+    parts_of_the_connections,
+    parts_of_the_framing,
+)
+from backtrail.replay.matching.comparison import without_stamps
 from backtrail.replay.matching.requests import Request
 from backtrail.replay.plan import OF_THE_PROCESS, Term
 from backtrail.schemas.events import PLACEHOLDER
@@ -63,12 +73,13 @@ class FinePrint:
         self._event_loops: list[object] = []
         self._librarys_writes = Counter[str]()  # to a server, by their statements
         self._variables: dict[bytes, bytes | None] = {}  # that the user's own code has set, or removed
+        self._kept: dict[str, dict[str, Any]] = {}  # by what it is in words, and then by its place
         self.of_its_answer: list[Part] = []
         self._files: set[str] = set()  # what was done to each, other than to its contents
 
     def take_over_from(self, earlier: "FinePrint") -> None:
         """What belongs to the process, and so to its start-up too."""
-        self._files, self._variables = earlier._files, earlier._variables
+        self._files, self._variables, self._kept = earlier._files, earlier._variables, earlier._kept
 
     def _hash_of(self, value: object) -> str:
         return self._replay.redactor.fingerprint(repr(value))[:16]
@@ -86,9 +97,12 @@ class FinePrint:
             for part in parts:
                 name = self._replay.redactor.label(f"{part.what} of {step.title}" if step else part.what)
                 shape = self._hash_of(part.value if part.shape is None else part.shape)
-                terms[name] = Term(digest=self._hash_of(part.value), shape=shape, is_secret=part.may_be_secret)
+                pieces = " ".join(self._hash_of(each)[:6] for each in pieces_of(repr(part.value)))
+                terms[name] = Term(
+                    digest=self._hash_of(part.value), pieces=pieces, shape=shape, is_secret=part.may_be_secret
+                )
         if len(self._replay.observed.fine_print) < _MAX_CALLS or step is None:
-            self._replay.observed.fine_print[f"{step.start.id} {step.part}" if step else place] = terms
+            self._replay.observed.fine_print[f"{step.start.id} {step.part} {place}" if step else place] = terms
 
     def _of_its_event_loop(self) -> Parts:
         """A client's connections die with the loop in which they were made, and a replay's clients have none."""
@@ -105,11 +119,19 @@ class FinePrint:
 
     def note_request(self, request: HttpRequest, asked: Request, step: Step) -> None:
         self._note(step, chain(parts_of_a_request(request, asked), self._of_its_event_loop()))
+        # Each library has its own defaults for these, so they are compared only if the library is the same.
+        library = dict(request.headers).get("user-agent", "").partition("/")[0]
+        self._note(step, parts_of_the_framing(request), place=f"sent by {library}")
 
     def note_call(self, call: ToolCall, asked: Request, step: Step) -> None:
         is_to_a_server = _is_to_a_server(call)
         self._note(step, chain(parts_of_a_call(call, asked), self._of_its_event_loop() if is_to_a_server else ()))
         self._statements += [step.start.id] if is_to_a_server else []
+
+    def keep(self, what: str, place: str, value: Any) -> None:
+        """See `Replaying.passed_over`."""
+        if self._is_wanted and len(kept := self._kept.setdefault(what, {})) < _MAX_CALLS:
+            kept[place] = value
 
     def note_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         """`event` is one of `AUDITED`."""
@@ -151,12 +173,22 @@ class FinePrint:
             found = PLACEHOLDER.findall(kept_json(tree, orjson.OPT_SORT_KEYS))
             yield Part(f"a redacted value in {what}", found, may_be_secret=True, shape=len(found))
         yield from self.of_its_answer
+        for what, by_place in list(self._kept.items()):
+            encoded = (orjson.loads(self._replay.encoded(by_place[place])) for place in sorted(by_place))
+            values = [kept_json(without_stamps(each, stamped_types()), orjson.OPT_SORT_KEYS) for each in encoded]
+            yield Part(what, values, may_be_secret=True, shape=len(values))
 
     def finish(self, file_changes: list[Any]) -> None:
         """`file_changes` are the arguments of each."""
+        if self._replay.has_stopped:  # as a further replay does, where the first went on with a live call
+            return
         self._note(None, self._parts_of_the_process(file_changes))
         if calls := self._driver_use.so_far():
             what = "its use of the driver of PostgreSQL or Redis, which a replay cannot test without a server,"
             shape = sorted({call.partition("=")[0] for each in calls for call in each})
             # Code that leaves out a read has other calls for that reason. It has another place, and so is not compared.
-            self._note(None, [Part(what, calls, shape=shape)], self._hash_of(sorted(self._statements)))
+            self._note(
+                None,
+                [Part(what, calls, shape=shape), *parts_of_the_connections()],
+                self._hash_of(sorted(self._statements)),
+            )

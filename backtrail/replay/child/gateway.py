@@ -163,6 +163,9 @@ class ReplayGateway(ReplayState):
             return self.reruns.start(scope, call, step)
         return served or self.live.call(scope, call, step)
 
+    def passed_over(self, what: str, place: str, value: Any) -> None:
+        self.fine_print.keep(what, place, value)
+
     def ends_writes_of_a_tool(self, call: ToolCall) -> bool:
         if call.name not in self._left_open_by_tools:
             return False
@@ -319,6 +322,8 @@ class ReplayGateway(ReplayState):
         if asked.kind != "model" and not self.index.holds(asked) and is_housekeeping(request):
             if self.plan.live and is_for_credentials(request):  # a call that was opted into needs a real token
                 return self.live.credentials(scope, request)
+            if is_for_credentials(request):
+                self.passed_over("what it asks for as it gets a token", asked.gist.decode(), asked.tree)
             return self._incidental_answer(asked)[0] or MadeUp(made_up_reply(request))
         if scope.is_rerun:
             return self.reruns.http(scope, request, asked)

@@ -11,7 +11,7 @@ import orjson
 
 from backtrail.common.ownership import is_users_class
 from backtrail.producers.capture.circumstances import is_chosen_header
-from backtrail.producers.capture.connection_settings import settings_of
+from backtrail.producers.capture.connection_settings import opened_so_far, settings_of
 from backtrail.producers.port.gateway import HttpRequest, ToolCall
 from backtrail.producers.redaction.secret_names import is_secret_header
 from backtrail.replay.matching.requests import Request
@@ -111,8 +111,22 @@ def parts_of_a_request(request: HttpRequest, asked: Request) -> Parts:
     yield from _of_what_is_redacted(asked)
 
 
+def parts_of_the_framing(request: HttpRequest) -> Parts:
+    """A replay's request reaches no parser and no server, which would act on these."""
+    headers = dict(request.headers)
+    yield from (Part(f"the header {name}", headers.get(name)) for name in ("accept-encoding", "transfer-encoding"))
+    is_wrong = request.body is not None and headers.get("content-length") not in (None, str(len(request.body)))
+    yield Part("the truth of the header content-length", is_wrong)
+
+
+def parts_of_the_connections() -> Parts:
+    """Of all that were opened to a server, even those on which only a library's own statements would have run."""
+    yield Part("which connections it opens to PostgreSQL", opened_so_far(), may_be_secret=True)
+
+
 def parts_of_a_call(call: ToolCall, asked: Request) -> Parts:
     yield from _of_what_is_redacted(asked)
-    if call.role == "database":
+    if call.settings or call.role == "database":
         yield from _of_the_settings(call.settings() if call.settings else settings_of(call.connection))
+    if call.role == "database":
         yield from _of_the_parameters(call, asked)
