@@ -95,6 +95,10 @@ CASES = {
         [("Session()", "Session(auto_decompress=False)", "Error")],
     ),
     "a response that is left open": ("requests.get(URL)", [("URL", "URL, stream=True", "connections")]),
+    "a date that is not the clock's": (
+        "requests.post(URL, headers={'X-Effective-Date': '2024-05-01', 'X-Timestamp': '1714521600'})",
+        [("05-01", "06-30", "x-effective-date"), ("600'", "600000'", "x-timestamp"), ("600'", "601'", "")],
+    ),
     "a port": ("requests.post(URL)", [("URL", "'http://127.0.0.1:9'", "the address of http")]),
     "a model's header": (
         "requests.post(URL + '/v1/chat/completions', json={'model': 'm', 'messages': []}, headers={'OpenAI-Project': 'a'})",
@@ -190,19 +194,19 @@ def test_only_a_harmless_edit_passes(name, monkeypatch):
         assert (done.json["passed"], said in done.out) == (not said, True), (new, done.out)
 
 
-def test_a_credential_is_compared_in_each_kind_of_run_and_is_never_shown(monkeypatch):
+def test_a_credential_is_compared_in_every_run_and_is_never_shown(monkeypatch):
     source = """
     import itertools, os, requests
     @backtrail.agent
     def pay(cents):
-        requests.post(os.environ["URL"], headers={"X-Api-Key": os.environ["USER_API_KEY"]})
+        requests.post(os.environ["URL"], headers={"X-Api-Key": os.environ["ADMIN_API_KEY" if cents > 100 else "USER_API_KEY"]})
     def main(amounts=iter((5, 6, 5000))): pay(next(amounts))
     """
     with http_server(respond) as (url, _):
         for name, value in {"URL": url, **KEYS}.items():
             monkeypatch.setenv(name, value)
         record_app(source, runs=3)
-    edit_app('"USER_API_KEY"', '"ADMIN_API_KEY" if cents > 100 else "USER_API_KEY"')
+    edit_app('"ADMIN_API_KEY" if cents > 100 else ', "")  # so that the last run looks just like the first
     done = cli("gate", "--where", "true", "--agent", "app:pay", "--json")
     assert (done.json["same"], done.json["unknown"]) == (2, 1)
     assert not any(key in done.out for key in KEYS.values())

@@ -59,6 +59,7 @@ import concurrent.futures, contextvars, decimal, logging, os, sqlite3, threading
 CLIENT, SESSION, POOL = httpx2.Client(), requests.Session(), concurrent.futures.ThreadPoolExecutor()
 DB, TENANT, LOCAL = sqlite3.connect(":memory:"), contextvars.ContextVar("tenant"), threading.local()
 BLOCKED, LOG = [name.strip() for name in ("ann ", "bo ")], logging.getLogger("desk")
+QUERY, NOTES = {"query": {"bool": {"filter": [{"terms": {"customer": []}}]}}}, contextvars.ContextVar("notes", default=[])
 
 def cached(function):
     memo = {}
@@ -92,6 +93,8 @@ def test_state_is_followed_into_libraries_closures_iterators_and_the_process():
         ("pass", "LOCAL.order = order", "desk.LOCAL"),
         ("pass", "os.environ['ORDER'] = order", "os.environ"),
         ("pass", "decimal.getcontext().prec = 2", "the context of decimal"),
+        ("pass", "QUERY['query']['bool']['filter'][0]['terms']['customer'].append(order)", "desk.QUERY"),
+        ("pass", "NOTES.get().append(order)", "desk.NOTES"),
         ("items=None", "items=[]", "desk.Cart.__init__"),
         ("def rate", "@cached\ndef rate", "desk.rate"),
         ('[name.strip() for name in ("ann ", "bo ")]', '(name.strip() for name in ("ann ", "bo "))', "desk.BLOCKED"),

@@ -244,13 +244,6 @@ class Made(_Model):
     latency_us: int = 0
 
 
-class Edge(_Model):
-    """Something that a function and its caller exchange, outside its task and its outcome."""
-
-    shape: str  # the same for runs that differ only in their data
-    digest: str
-
-
 class Folder(_Model):
     """How the code first made one."""
 
@@ -264,7 +257,6 @@ class Term(_Model):
 
     digest: str
     pieces: str  # a short hash of each, with spaces between
-    shape: str  # the same for runs that differ only in their data
     is_secret: bool
 
 
@@ -316,7 +308,7 @@ class Observed(_Model):
     real_writes: list[str] = []
     start_up_writes: list[str] = []  # made as the function's module was imported, and so in no run
     state_left: list[str] = []  # the modules' variables that the run changed
-    edges: dict[str, Edge] = {}  # by what each is, in words
+    edges: dict[str, str] = {}  # a digest of each thing that a function and its caller exchange, by what it is in words
     fine_print: dict[str, dict[str, Term]] = {}  # by the event that began the recorded call, and by the part in words
     moved_clock_reads: dict[str, float] = {}  # by the event of each, how much later it would now be made
     remarks: dict[str, str] = {}  # by what each is of, in words; the recorded release's replay may make the same

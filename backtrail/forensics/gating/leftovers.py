@@ -6,55 +6,32 @@ verdict away.
 """
 
 import os
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Final, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from backtrail.forensics.gating.own_source import OwnSource
 from backtrail.forensics.gating.times import without_times
 from backtrail.replay.host.cohorts import Replayed
-from backtrail.replay.plan import Edge, Folder, Observed
-from backtrail.schemas.keys import StreamKey
-
-_NUMBERED_NAME: Final = re.compile(r"(?<![^/])[^/\d]*+\d[^/]*+")  # such as a folder for each day, or for each order
+from backtrail.replay.plan import Folder, Observed
 
 
 class Leftovers(NamedTuple):
-    release: str
     start_up_writes: tuple[str, ...]
     state_left: tuple[str, ...]
-    edges: Mapping[str, Edge]
+    edges: Mapping[str, str]
     changed_results: Mapping[str, str]
     remarks: Mapping[str, str]
     folders_made: Mapping[str, Folder]
-    folders_written_into: frozenset[str]
-
-    @property
-    def shape(self) -> Hashable:
-        edges = tuple((what, edge.shape) for what, edge in self.edges.items())
-        folders = frozenset(
-            _NUMBERED_NAME.sub("", folder) for folder in (*self.folders_made, *self.folders_written_into)
-        )
-        return (*self[:3], edges, frozenset(self.changed_results), frozenset(self.remarks), folders)
-
-
-class Doubts(NamedTuple):
-    reasons: dict[StreamKey, str]
-    changed_results: dict[StreamKey, list[str]]  # of other runs, the tools whose results are now changed otherwise
 
 
 def leftovers_of(replayed: Replayed) -> Leftovers:
     observed = replayed.experiment.observed
     return Leftovers(
-        replayed.experiment.report.release,
         tuple(map(without_times, observed.start_up_writes)),
         tuple(observed.state_left),
         observed.edges,
         observed.changed_results,
         observed.remarks,
         observed.folders_made,
-        frozenset(map(os.path.dirname, observed.absorbed_writes)),
     )
 
 
@@ -86,22 +63,17 @@ def _differences(now: Leftovers, then: Observed) -> Iterator[str]:
         if then.remarks.get(what) != remark:
             yield f"{what} is not as in the recorded release"
     for what, edge in now.edges.items() if then.ending else ():
-        if then.edges.get(what, edge).digest != edge.digest:
+        if then.edges.get(what, edge) != edge:
             yield f"{what} is not as in the recorded release"
 
 
-def doubts_from_leftovers(own_source: OwnSource, found: Sequence[tuple[StreamKey, Leftovers]]) -> Doubts:
-    """One run stands for all of its release that left the same, but for their data."""
-    groups, doubts = defaultdict[Hashable, list[tuple[StreamKey, Leftovers]]](list), Doubts({}, {})
-    for key, leftovers in found:
-        groups[leftovers.shape].append((key, leftovers))
-    for group in groups.values():
-        first, leftovers = group[0]
-        then = own_source.observed(first)
-        if then and (what := next(_differences(leftovers, then), "")):
-            doubts.reasons.update({key: f"{what}; check that, and then pass --trust-tools" for key, _ in group})
-        elif then and then.ending:
-            now = leftovers.changed_results
-            if tools := sorted(tool for tool in now if then.changed_results.get(tool) != now[tool]):
-                doubts.changed_results.update({key: tools for key, _ in group})
-    return doubts
+def doubt_from(now: Leftovers, then: Observed) -> str:
+    """Empty if there is none."""
+    what = next(_differences(now, then), "")
+    return what and f"{what}; check that, and then pass --trust-tools"
+
+
+def results_changed_otherwise(now: Leftovers, then: Observed) -> list[str]:
+    """The tools whose results the code now changes in place, and not as the recorded release did."""
+    changed = now.changed_results.items() if then.ending else ()
+    return sorted(tool for tool, digest in changed if then.changed_results.get(tool) != digest)

@@ -1,20 +1,24 @@
-"""Replays a run on its own stored source, to learn what the recorded release does where no recording says."""
+"""Replays runs on their own stored source, to learn what the recorded release does where no recording says."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Final
 
 from backtrail.deployment.base import Deployment
-from backtrail.errors import BacktrailError
+from backtrail.errors import BacktrailError, LoadError
+from backtrail.evidence.verification import Verification
 from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
-from backtrail.replay.host.cohorts import Replayed
+from backtrail.replay.host.cohorts import Replayed, replay_each
 from backtrail.replay.host.runner import replay_stored
-from backtrail.replay.plan import Observed, Plan, Restored
+from backtrail.replay.plan import Plan, Restored
 from backtrail.schemas.keys import StreamKey
 
-_MAX_REMEMBERED: Final = 32  # of replays. Several checks take the same first runs as their examples
+Tools = Mapping[StreamKey, Sequence[str]]  # to run in each replay, beyond those that the gate's plan names
+_MAX_TRIES: Final = 3  # of one release's runs, before its source is taken for one that cannot be run
 
 
 class OwnSource:
@@ -22,31 +26,47 @@ class OwnSource:
 
     def __init__(self, deployment: Deployment, plan: Plan, scratch: Path) -> None:
         self._deployment, self._plan, self._code = deployment, plan, ReleasedCode(deployment, scratch)
-        self.observed = lru_cache(maxsize=_MAX_REMEMBERED)(self.observed_anew)
 
-    def replayed(self, key: StreamKey, also_rerun: Sequence[str] = ()) -> Replayed | None:
-        """None if that source cannot be run."""
+    def _plan_for(self, function: str, tools: Tools, verified: Verification) -> Plan:
+        return Plan(
+            mode="logical",
+            function=function,
+            command=self._plan.command,
+            release=self._code.of(verified),
+            rerun=[*self._plan.rerun, *tools[verified.graph.key]],
+            fingerprint_key=self._plan.fingerprint_key,
+            quiet=True,
+        )
+
+    def _first_that_runs(self, key: StreamKey, tools: Tools) -> tuple[str, Replayed] | None:
+        """The function may have had another name in that source."""
         verified, plan = self._deployment.reader.verify(key), self._plan
         recorded = verified.graph.task.body.function if verified.graph.task else ""
         for function in dict.fromkeys([plan.function] if plan.command else [plan.function, recorded]):
             with suppress(BacktrailError):
-                own = Plan(
-                    mode="logical",
-                    function=function,
-                    command=plan.command,
-                    release=self._code.of(verified),
-                    rerun=[*plan.rerun, *also_rerun],
-                    fingerprint_key=plan.fingerprint_key,
-                    quiet=True,
-                )
-                return Replayed(verified, replay_stored(self._deployment, verified, own, keeps=False))
+                own = self._plan_for(function, tools, verified)
+                return function, Replayed(verified, replay_stored(self._deployment, verified, own, keeps=False))
         return None
 
-    def observed_anew(self, key: StreamKey, also_rerun: Sequence[str] = ()) -> Observed | None:
-        replayed = self.replayed(key, also_rerun)
-        return replayed.experiment.observed if replayed else None
+    def replayed(self, key: StreamKey, tools: Sequence[str] = ()) -> Replayed | None:
+        """None if that source cannot be run."""
+        found = self._first_that_runs(key, {key: tools})
+        return found[1] if found else None
 
-    def restored(self, key: StreamKey) -> Restored | None:
-        with suppress(BacktrailError):
-            return self._code.of(self._deployment.reader.verify(key))
-        return None
+    def each(self, tools: Tools, releases: Mapping[StreamKey, str], jobs: int) -> Iterator[Replayed]:
+        """Those whose source can be run. The first of a release's runs that can shows under which name."""
+        groups = defaultdict[str, list[StreamKey]](list)
+        for key in tools:
+            groups[releases[key]].append(key)
+        for keys in groups.values():
+            tried = ((at, self._first_that_runs(key, tools)) for at, key in enumerate(keys[:_MAX_TRIES]))
+            for at, (function, first) in islice(((at, found) for at, found in tried if found), 1):
+                yield first
+                plan_for, rest = partial(self._plan_for, function, tools), keys[at + 1 :]
+                results = replay_each(self._deployment, rest, plan_for, jobs=jobs, keeps=False) if rest else ()
+                with suppress(LoadError):
+                    yield from (each for each in results if isinstance(each, Replayed))
+
+    def restored(self, run: Verification) -> Restored:
+        """Of a run that has been replayed so."""
+        return self._code.of(run)

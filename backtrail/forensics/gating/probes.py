@@ -149,8 +149,9 @@ def _new_failures(
     for key in (key for key in probed if probed[key].failures):
         groups[probed[key].release, frozenset(probed[key].failures.values())].append(key)
     for first, *others in groups.values():
-        then = own_source.observed_anew(first, tools[first])
-        new = [name for step, name in probed[first].failures.items() if then and step in then.tools_that_returned]
+        then = own_source.replayed(first, tools[first])
+        returned = then.experiment.observed.tools_that_returned if then else ()
+        new = [name for step, name in probed[first].failures.items() if step in returned]
         if new:
             found |= dict.fromkeys((first, *others), f"{new[0]} raises, and in the recorded release it does not")
     return found

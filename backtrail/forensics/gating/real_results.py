@@ -10,13 +10,12 @@ from typing import Final, NamedTuple
 
 from backtrail.deployment.base import Deployment
 from backtrail.evidence.steps import steps_of
-from backtrail.forensics.gating.own_source import OwnSource
+from backtrail.forensics.gating.own_source import OwnSource, Tools
 from backtrail.forensics.gating.probes import tools_that_can_be_run, with_tools_run
 from backtrail.replay.host.cohorts import Replayed
 from backtrail.replay.plan import Plan
 from backtrail.schemas.keys import StreamKey
 
-Tools = Mapping[StreamKey, Sequence[str]]
 OnSame = Callable[[Replayed, Sequence[str]], None]  # is given a replay that is the same, and the tools that it ran
 _MAX_BATCH: Final = 256  # of runs. The first are small, since they show which tools are not worth running
 

@@ -1,11 +1,12 @@
 """Gathers the checks that a run must still pass once its replay has come out the same. Each can only add a doubt."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from backtrail.deployment.base import Deployment
-from backtrail.forensics.gating.fine_print import FinePrint, FinePrints
-from backtrail.forensics.gating.leftovers import Leftovers, doubts_from_leftovers, leftovers_of
+from backtrail.forensics.gating.fine_print import FinePrints
+from backtrail.forensics.gating.leftovers import Leftovers, doubt_from, leftovers_of, results_changed_otherwise
 from backtrail.forensics.gating.moved_clocks import doubts_from_moved_clocks
 from backtrail.forensics.gating.own_source import OwnSource
 from backtrail.forensics.gating.probes import doubts_from_probes, results_count, tools_to_probe, with_tools_run
@@ -37,17 +38,19 @@ class SecondLooks:
         self._deployment, self._plan, self._is_the_same = deployment, plan, is_the_same
         self._at_tools, self._at_timing, self._timed_edits = at_tools, at_timing, TimedEdits(deployment)
         self._own_source = OwnSource(deployment, plan, scratch)
-        self._fine_prints = FinePrints(self._own_source, self._fine_print_of)
+        self._fine_prints = FinePrints()
+        self._releases: dict[StreamKey, str] = {}  # as they were recorded
         self._to_run: dict[StreamKey, RunsTools] = {}
         self._to_probe: dict[StreamKey, list[str]] = {}
         self._results_count: set[StreamKey] = set()
-        self._left: list[tuple[StreamKey, Leftovers]] = []
+        self._left: dict[StreamKey, Leftovers] = {}
         self._retimed: dict[StreamKey, list[Edit]] = {}
         self._clock_shifts: dict[StreamKey, Mapping[str, float]] = {}
 
     def add(self, replayed: Replayed) -> None:
         """Keeps only what the checks need, since a gate may have many runs."""
         key = replayed.verified.graph.key
+        self._releases[key] = replayed.experiment.report.release
         if self._at_tools:
             if tools := tools_to_run(replayed, self._plan):
                 self._to_run[key] = tools
@@ -57,26 +60,40 @@ class SecondLooks:
                 self._results_count.add(key)
         if self._at_tools and _needs_its_own_source(replayed):
             self._fine_prints.add(replayed)
-            self._left.append((key, leftovers_of(replayed)))
+            self._left[key] = leftovers_of(replayed)
         if self._at_timing:
             if edits := self._timed_edits.bearing_on(replayed):
                 self._retimed[key] = edits
             if shifts := replayed.experiment.observed.moved_clock_reads:
                 self._clock_shifts[key] = shifts
 
-    def _fine_print_of(self, key: StreamKey, tools: Sequence[str]) -> FinePrint:
-        replayed = next(with_tools_run(self._deployment, {key: tools}, self._plan, jobs=1), None)
-        return replayed.experiment.observed.fine_print if replayed else {}
+    def _on_their_own_source(self, fine_prints: FinePrints, jobs: int) -> Iterator[Replayed]:
+        for own in self._own_source.each(fine_prints.tools, self._releases, jobs):
+            fine_prints.compare(own, self._own_source.restored(own.verified))
+            yield own
+
+    def _doubts_from(self, fine_prints: FinePrints, jobs: int) -> dict[StreamKey, str]:
+        again = fine_prints.to_replay_again
+        return fine_prints.doubts(with_tools_run(self._deployment, again, self._plan, jobs) if again else ())
+
+    def _doubts_from_own_source(self, real_results: RealResults, jobs: int) -> dict[StreamKey, str]:
+        """Of the replays in which no more tools were run than the plan names."""
+        from_leftovers, changed_results = {}, {}
+        for own in self._on_their_own_source(self._fine_prints, jobs):
+            key, then = own.verified.graph.key, own.experiment.observed
+            if doubt := doubt_from(self._left[key], then):
+                from_leftovers[key] = doubt
+            elif tools := results_changed_otherwise(self._left[key], then):
+                changed_results[key] = tools
+        in_place = real_results.doubts_from_changes_in_place(changed_results)
+        return in_place | self._doubts_from(self._fine_prints, jobs) | from_leftovers
 
     def doubts(self, jobs: int) -> dict[StreamKey, str]:
         """Where a run has several, the one that says most is given."""
         deployment, own_source, plan = self._deployment, self._own_source, self._plan
-        within_tools = FinePrints(own_source, self._fine_print_of)
-        real_results = RealResults(deployment, own_source, plan, self._is_the_same, jobs)
-        checked, from_leftovers = (
-            real_results.check(self._to_run, within_tools.add),
-            doubts_from_leftovers(own_source, self._left),
-        )
+        real_results, within_tools = RealResults(deployment, own_source, plan, self._is_the_same, jobs), FinePrints()
+        checked = real_results.check(self._to_run, within_tools.add)
+        deque(self._on_their_own_source(within_tools, jobs), maxlen=0)
         # A probe would learn nothing more of a run that was the same with those very tools run.
         to_probe = {
             key: names
@@ -87,9 +104,7 @@ class SecondLooks:
             checked.doubts
             | doubts_from_moved_clocks(deployment, self._clock_shifts, plan, self._is_the_same, jobs=jobs)
             | doubts_from_timing(deployment, self._retimed, plan, jobs=jobs)
-            | real_results.doubts_from_changes_in_place(from_leftovers.changed_results)
-            | within_tools.doubts()
-            | self._fine_prints.doubts()
-            | from_leftovers.reasons
+            | self._doubts_from(within_tools, jobs)
+            | self._doubts_from_own_source(real_results, jobs)
             | doubts_from_probes(deployment, own_source, to_probe, plan, jobs=jobs)
         )

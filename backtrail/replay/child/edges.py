@@ -22,7 +22,6 @@ from backtrail.producers.release.helpers import reach_of_members, version_of_all
 from backtrail.replay.child.handed_results import digest_of
 from backtrail.replay.child.module_state import SCALARS
 from backtrail.replay.child.unmatched_parts import Part
-from backtrail.replay.plan import Edge
 from backtrail.schemas.keys import short_hash
 
 _ROUTES: Final = ("get", "post", "put", "patch", "delete", "route", "api_route", "websocket")
@@ -64,12 +63,12 @@ def _what_runs_around_an_agent(node: ast.AST) -> list[ast.AST]:
     return [*node.args, *node.keywords] if isinstance(node, ast.Call) and _registers_code_around(node) else []
 
 
-def _ways_to_call(function: Any) -> Iterator[tuple[str, Edge]]:
+def _ways_to_call(function: Any) -> Iterator[tuple[str, str]]:
     """A replay passes each argument by its name, and awaits what it must. The real caller may do neither."""
-    yield "the way in which it is called", Edge(shape="", digest="awaited" if is_async(function) else "")
+    yield "the way in which it is called", "awaited" if is_async(function) else ""
     for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
         digest = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{place} {parameter.kind.name}"
-        yield f"the place of its parameter {name}", Edge(shape="", digest=digest)
+        yield f"the place of its parameter {name}", digest
 
 
 def _users_classes_in(outcome: Any) -> Iterator[type]:
@@ -122,41 +121,38 @@ class Edges:
         self._returned = result
         return awaited() if inspect.isawaitable(result) else result
 
-    def _state_of(self, value: Any) -> tuple[int, str]:
+    def _state_of(self, value: Any) -> str:
         if _is_a_response(value):  # whose encoding leaves out its cookies
-            return 0, short_hash(f"{digest_of(self._encoded(value))} {sorted(_headers_of(value))}")
-        return len(value) if type(value) in (list, dict, set) else 0, digest_of(self._encoded(value))
+            return short_hash(f"{digest_of(self._encoded(value))} {sorted(_headers_of(value))}")
+        return digest_of(self._encoded(value))
 
     def fine_print(self, as_given: Any) -> Iterator[Part]:
         """What `at_the_end` must pass over, since it may be another in every replay."""
         for name, value in vars(as_given).items() if _class_of_an_error(as_given) else ():
-            yield Part(f"the field {name} of its exception", digest_of(self._encoded(value)), shape="")
+            yield Part(f"the field {name} of its exception", digest_of(self._encoded(value)))
         for name, value in self._returned.headers.items() if _is_a_response(self._returned) else ():
             which = f"{name.lower()} {value.partition('=')[0]}" if name.lower() == "set-cookie" else name.lower()
             if which != "content-length":
-                yield Part(f"the header {which} of its response", value, may_be_secret=True, shape="")
+                yield Part(f"the header {which} of its response", value, may_be_secret=True)
 
-    def at_the_end(self, outcome: Any, as_given: Any) -> dict[str, Edge]:
-        """By what each is, in words. `outcome` is encoded, and `as_given` is what the function returned or raised."""
+    def at_the_end(self, outcome: Any, as_given: Any) -> dict[str, str]:
+        """A digest of each, by what it is in words. `outcome` is encoded, and `as_given` is what the function returned or raised."""
         found = dict(_ways_to_call(self._function))
         if version := version_of_parts(self._function, _what_makes_the_arguments):
-            found["the code that makes its arguments from a request"] = Edge(shape="", digest=version)
-        around = Edge(shape="", digest=version_of_all(_what_runs_around_an_agent))
+            found["the code that makes its arguments from a request"] = version
+        around = version_of_all(_what_runs_around_an_agent)
         found["the code that runs around it, as middleware or a handler,"] = around
         for name, value in self._arguments.items():
-            (size, digest), before = self._state_of(value), self._before[name]
-            shape, digest = ("", "") if (size, digest) == before else (f"{size - before[0]:+}", digest)
-            found[f"what it leaves in its argument {name}"] = Edge(shape=shape, digest=digest)
+            state = self._state_of(value)
+            found[f"what it leaves in its argument {name}"] = "" if state == self._before[name] else state
         if isinstance(as_given, BaseException):
             bases = " ".join(base.__name__ for base in type(as_given).__mro__)
-            found["what its exception inherits from"] = Edge(shape=bases, digest=bases)
+            found["what its exception inherits from"] = bases
         for cls in (*_users_classes_in(outcome), *_class_of_an_error(as_given)):
             members = frozenset(name for base in cls.__mro__ for name in (*vars(base), *inspect.get_annotations(base)))
             if reach := reach_of_members(cls.__module__, cls.__name__, members):
-                found[f"the class {cls.__name__} of its outcome"] = Edge(shape="", digest=reach.version)
+                found[f"the class {cls.__name__} of its outcome"] = reach.version
         if _is_a_response(self._returned):
             status, headers = self._returned.status_code, sorted(_headers_of(self._returned))
-            found["the status or the headers of its response"] = Edge(
-                shape=f"{status} {[name for name, _ in headers]}", digest=short_hash(f"{status} {headers}")
-            )
+            found["the status or the headers of its response"] = short_hash(f"{status} {headers}")
         return found

@@ -164,7 +164,7 @@ class ReplayGateway(ReplayState):
         return served or self.live.call(scope, call, step)
 
     def passed_over(self, what: str, place: str, value: Any) -> None:
-        self.fine_print.keep(what, place, value)
+        self.fine_print.of_the_process.keep(what, place, value)
 
     def ends_writes_of_a_tool(self, call: ToolCall) -> bool:
         if call.name not in self._left_open_by_tools:

@@ -17,8 +17,8 @@ from backtrail.producers.capture.statements import is_in_memory
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.port.origins import origin
 from backtrail.producers.port.scope import current, outside_run, process
-from backtrail.replay.child.fine_print import AUDITED
 from backtrail.replay.child.gateway import ReplayGateway
+from backtrail.replay.child.process_parts import AUDITED
 
 _NETWORK: Final = frozenset(("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"))
 _LOOKUPS: Final = frozenset(("socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo", "socket.bind"))
@@ -82,8 +82,8 @@ class Guard:
         )
 
     def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in AUDITED:
-            self._gateway.fine_print.note_audit_event(event, arguments)
+        if event in AUDITED and self._gateway.plan.fingerprint_key:
+            self._gateway.fine_print.of_the_process.note_audit_event(event, arguments)
         if event in _WATCHED and (what := self._offence(event, arguments)):
             if event in _LOOKUPS or origin().is_housekeeping:
                 raise PermissionError(f"a replay may not {what}")

@@ -111,7 +111,7 @@ class Child:
         gateway = self.session.gateway
         gateway.overlay, gateway.declared_tools = earlier.overlay, earlier.declared_tools
         gateway.witness, gateway.queued_work = earlier.witness, earlier.queued_work
-        gateway.fine_print.take_over_from(earlier.fine_print)
+        gateway.fine_print.of_the_process.take_over_from(earlier.fine_print.of_the_process)
         gateway.observed.start_up_writes = earlier.observed.start_up_writes
         self.guard.report_to(gateway, self._writable)
 

@@ -1,6 +1,7 @@
 """Tells what a run has changed in the user's modules and in its process, and so left changed for the next run there."""
 
 import gc
+import io
 import os
 import sys
 import threading
@@ -16,7 +17,7 @@ from typing import Any, Final
 
 from backtrail.common.ownership import users_modules
 
-_MAX_DEPTH: Final = 5
+_MAX_DEPTH: Final = 16
 _MAX_LIBRARY_DEPTH: Final = 2  # of one library's object within another, such as a client and its headers
 _MAX_ITEMS: Final = 30  # of one container; its length counts too
 _MAX_ATTRIBUTES: Final = 100
@@ -48,7 +49,9 @@ def _native_state(value: Any) -> list[Any] | None:
     if kind is GeneratorType:
         return [value.gi_frame and value.gi_frame.f_lasti, *gc.get_referents(value)]
     if kind is ContextVar:
-        return [value.get(None)]
+        with suppress(LookupError):  # it has neither a value nor a default
+            return [value.get()]
+        return []
     if kind is threading.local:
         return [vars(value)]
     if kind is count:
@@ -56,7 +59,7 @@ def _native_state(value: Any) -> list[Any] | None:
     if issubclass(kind, Enum):
         return [value._name_]
     if kind.__module__ == "_io":
-        return [value.closed]
+        return [value.closed or (kind in (io.StringIO, io.BytesIO) and value.tell())]
     if (kind.__module__, kind.__name__) == ("sqlite3", "Connection"):
         return [_is_open(value)]
     if kind.__module__ in ("builtins", "itertools", "_csv") and hasattr(kind, "__next__"):
@@ -104,13 +107,16 @@ class _Walk:
 
     def parts(self, name: str, value: Any) -> Iterator[tuple[str, object]]:
         """Each with the path of attributes that leads to it."""
-        pending = deque([(name, value, 0, 0)])
+        pending, seen = deque([(name, value, 0, 0)]), dict[int, Any]()  # which keeps each id from being used again
         while pending:
             path, value, depth, libraries = pending.popleft()
             if type(value) in SCALARS:
                 yield path, repr(value) if type(value) is float else value
                 continue
             yield path, type(value)
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
             members, libraries = self._members(value, libraries) if depth < _MAX_DEPTH else ([], libraries)
             depth += type(value) not in (tuple, CellType)  # a pair of a name and its value is no level of its own
             pending += ((f"{path}.{each}" if each else path, member, depth, libraries) for each, member in members)

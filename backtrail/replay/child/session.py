@@ -274,7 +274,7 @@ class Session:
         if not (self.stage or self.gateway.has_stopped):
             with entered(None), reading_for_backtrail():
                 self._observed.edges = edges.at_the_end(self._observed.outcome, self._outcome)
-                self.gateway.fine_print.of_its_answer = list(edges.fine_print(self._outcome))
+                self.gateway.fine_print.of_the_process.of_its_answer = list(edges.fine_print(self._outcome))
                 self._observed.changed_results = results.changed()
         if self.gateway.on_run is first_run:
             self._identify(None, source_file(function))

@@ -19,6 +19,7 @@ from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import kept_json
 
 _MAX_PARAMETERS: Final = 30  # of one statement, that are compared one by one
+_TIMES_OF_SENDING: Final = ("x-date", "x-amz-date", "x-goog-date", "x-ms-date")
 _IS_A_CHECKSUM: Final = re.compile(r"checksum|sha256|md5|digest")
 
 
@@ -26,7 +27,6 @@ class Part(NamedTuple):
     what: str
     value: object
     may_be_secret: bool = False
-    shape: object = None  # if the value is each run's own data, what runs have in common
 
 
 Parts = Iterator[Part]
@@ -49,8 +49,14 @@ def _of_the_headers(request: HttpRequest, *, is_for_a_model: bool) -> Parts:
             yield from (Part(f"the cookie {cookie}", content, may_be_secret=True) for cookie, _, content in cookies)
         elif is_secret_header(name) and not name.endswith(("timestamp", "nonce", "date")):
             yield from _of_a_credential(name, value)
-        elif _IS_A_CHECKSUM.search(name) or (is_for_a_model and is_chosen_header(name)):
+        elif (
+            _IS_A_CHECKSUM.search(name)
+            or (is_for_a_model and is_chosen_header(name))
+            or (name.endswith("-date") and name not in _TIMES_OF_SENDING)
+        ):
             yield Part(f"the header {name}", value)
+        elif name.endswith("timestamp"):  # whose length tells seconds from milliseconds
+            yield Part(f"the form of the header {name}", len(value.partition(".")[0]))
 
 
 def _of_the_address(request: HttpRequest, asked: Request) -> Parts:
@@ -97,12 +103,11 @@ def _of_the_parameters(call: ToolCall, asked: Request) -> Parts:
         sent = call.as_sent() if call.as_sent else _types_in(call.arguments.get("parameters"), with_texts=is_a_librarys)
     except Exception as error:
         sent = [(type(error).__name__, None)]
-    shape = sorted({f"{kind} {value is None}" for kind, value in sent})
     may_be_secret = b"[REDACTED]" in asked.text
-    yield Part("the form of the parameters", sent, may_be_secret, shape)
+    yield Part("the form of the parameters", sent, may_be_secret)
     if is_a_librarys:  # a library's time or new id must not hide its other values
         for number, each in enumerate(sent[:_MAX_PARAMETERS], 1):
-            yield Part(f"a library's parameter {number}", each, may_be_secret, shape="")
+            yield Part(f"a library's parameter {number}", each, may_be_secret)
 
 
 def parts_of_a_request(request: HttpRequest, asked: Request) -> Parts:

@@ -98,7 +98,7 @@ class ForkServers(ExitStack):
         self._mutex = threading.Lock()
 
     def server_for(self, verified: Verification, plan: Plan, variables: Mapping[str, str]) -> ForkServer | None:
-        has_other_packages = plan.release is not None and not plan.rehearsal
+        has_other_packages = plan.release is not None and plan.release.python != sys.executable
         if plan.command or has_other_packages or verified.graph.task is None or sys.platform != "linux":
             return None
         way = (tuple(verified.graph.task.body.captured), frozenset(variables.items()))
