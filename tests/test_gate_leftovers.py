@@ -94,7 +94,7 @@ def test_state_is_followed_into_libraries_closures_iterators_and_the_process():
         ("pass", "os.environ['ORDER'] = order", "os.environ"),
         ("pass", "decimal.getcontext().prec = 2", "the context of decimal"),
         ("pass", "QUERY['query']['bool']['filter'][0]['terms']['customer'].append(order)", "desk.QUERY"),
-        ("pass", "NOTES.get().append(order)", "desk.NOTES"),
+        ("pass", "NOTES.get().append(order)", "desk.NOTES.default"),
         ("items=None", "items=[]", "desk.Cart.__init__"),
         ("def rate", "@cached\ndef rate", "desk.rate"),
         ('[name.strip() for name in ("ann ", "bo ")]', '(name.strip() for name in ("ann ", "bo "))', "desk.BLOCKED"),

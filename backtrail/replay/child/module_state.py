@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from enum import Enum
 from functools import _lru_cache_wrapper
 from itertools import count, islice
@@ -48,10 +48,6 @@ def _native_state(value: Any) -> list[Any] | None:
         return gc.get_referents(value)
     if kind is GeneratorType:
         return [value.gi_frame and value.gi_frame.f_lasti, *gc.get_referents(value)]
-    if kind is ContextVar:
-        with suppress(LookupError):  # it has neither a value nor a default
-            return [value.get()]
-        return []
     if kind is threading.local:
         return [vars(value)]
     if kind is count:
@@ -65,6 +61,13 @@ def _native_state(value: Any) -> list[Any] | None:
     if kind.__module__ in ("builtins", "itertools", "_csv") and hasattr(kind, "__next__"):
         return [value.__length_hint__()] if hasattr(kind, "__length_hint__") else gc.get_referents(value)
     return None
+
+
+def _values_of(variable: ContextVar[Any]) -> Iterator[tuple[str, Any]]:
+    """Its default is shared by every run that does not set it."""
+    with suppress(LookupError):
+        yield "default", Context().run(variable.get)
+    yield _ITEMS, variable.get(None)
 
 
 def _is_open(connection: Any) -> bool:
@@ -90,6 +93,8 @@ class _Walk:
             is_own = value.__globals__.get("__name__") in self._own_modules
             own = [value.__defaults__, value.__kwdefaults__, *(value.__closure__ or ())] if is_own else []
             items = [*own, vars(value) if is_own else vars(value).get("__wrapped__")]
+        elif kind is ContextVar:
+            return list(_values_of(value)), libraries
         elif (native := _native_state(value)) is not None:
             items = native
         elif (value if issubclass(kind, type) else kind).__module__ in self._own_modules:
