@@ -99,6 +99,33 @@ CASES = {
         "requests.post(URL, headers={'X-Effective-Date': '2024-05-01', 'X-Timestamp': '1714521600'})",
         [("05-01", "06-30", "x-effective-date"), ("600'", "600000'", "x-timestamp"), ("600'", "601'", "")],
     ),
+    "a program's variables": (
+        "import subprocess; subprocess.run(['true'], env={**os.environ, 'LC_ALL': 'C'})",
+        [("**os.environ, ", "", "the inherited environment")],
+    ),
+    "a program's input": (
+        "import subprocess; file = open('rent.db', 'rb', 0); file.seek(2); subprocess.run(['true'], stdin=file)",
+        [("seek(2)", "seek(0)", "the place in the input file")],
+    ),
+    "draws from a seed": (
+        "import random; random.seed(7); random.choice('ab'); return random.randint(5, 30)",
+        [("random.choice('ab'); ", "", "draws from a seed")],
+    ),
+    "a function's closure": (
+        "db, rate = sqlite3.connect('rent.db'), 10; db.create_function('fee', 0, lambda: rate); db.execute('SELECT fee()')",
+        [("10", "20", "gives to SQLite")],
+    ),
+    "the last write": (
+        "db, other = (sqlite3.connect('rent.db', isolation_level=None) for _ in 'ab'); "
+        "db.execute('DELETE FROM t'); return db.execute('SELECT changes()').fetchone()",
+        [("return db", "return other", "of the connection")],
+    ),
+    "the end of a body": (
+        "import aiohttp, asyncio\n        async def get():\n            async with aiohttp.ClientSession() as web:\n"
+        "                body = (await web.get(URL)).content; await body.wait_eof(); return len(body.read_nowait())\n"
+        "        assert asyncio.run(asyncio.wait_for(get(), 20)) == 14",
+        [],
+    ),
     "a port": ("requests.post(URL)", [("URL", "'http://127.0.0.1:9'", "the address of http")]),
     "a model's header": (
         "requests.post(URL + '/v1/chat/completions', json={'model': 'm', 'messages': []}, headers={'OpenAI-Project': 'a'})",

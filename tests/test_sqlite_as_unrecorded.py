@@ -89,6 +89,14 @@ REPLAYABLE = {
         cursor.fetchone(), cursor.close()
         return db.execute("DELETE FROM t").rowcount
     """,
+    "a later row that cannot be read, and is never fetched": """
+        import tempfile
+        db, other = (sqlite3.connect(path, timeout=0) for path in [tempfile.mkdtemp() + "/a.db"] * 2)
+        db.executescript("CREATE TABLE t (n); INSERT INTO t VALUES ('a'), ('b'), (CAST(x'ff' AS TEXT)), ('d')")
+        first = db.execute("SELECT n FROM t").fetchone()[0]
+        other.execute("DELETE FROM t"), other.commit()
+        return first
+    """,
     "a loop over a query that reads the clock": """
         import time
         fill(range(230))

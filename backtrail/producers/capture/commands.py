@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
@@ -98,6 +99,16 @@ _A_SWITCH: Final = re.compile(r"-c [\w.]+=(?:true|false|on|off|never|always|/dev
 _SHELL_SYNTAX: Final = re.compile(r"[<>;&`$(){}\n]")
 
 
+def _what_it_does_without(options: Mapping[str, Any]) -> list[str]:
+    """The variables that it does not inherit, and the bytes of its input file that have been passed already."""
+    given = os.environ if options.get("env") is None else set(map(os.fsdecode, options["env"]))
+    found = sorted(name for name in os.environ if name not in given and name != "PYTHONPATH")  # which a replay sets
+    with suppress(OSError, ValueError, AttributeError):  # it is no file
+        stdin: Any = options.get("stdin")
+        found.append(str(os.lseek(stdin if isinstance(stdin, int) else stdin.fileno(), 0, os.SEEK_CUR)))
+    return found
+
+
 def _git_only_reads(words: Sequence[str]) -> bool:
     rest = list(words)
     while rest[:1] in (["-C"], ["--no-pager"], ["--no-optional-locks"]) or _A_SWITCH.fullmatch(" ".join(rest[:2])):
@@ -153,7 +164,8 @@ def _call(scope: Scope, command: Any, options: Mapping[str, Any]) -> ToolCall:
     is_captured = all(options.get(name) in (None, -1, -2, -3) for name in ("stdout", "stderr"))  # and not in a file
     is_a_read = is_a_read and is_captured and not (options.get("executable") or process.replays_an_older_run)
     effect = "" if is_a_read else ASSUMED
-    return ToolCall(name, arguments, role="program", effect=effect, circumstances=partial(of_a_program, options))
+    circumstances, settings = partial(of_a_program, options), partial(_what_it_does_without, options)
+    return ToolCall(name, arguments, role="program", effect=effect, circumstances=circumstances, settings=settings)
 
 
 def described(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Scope, ToolCall] | None:

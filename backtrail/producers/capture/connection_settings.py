@@ -25,6 +25,7 @@ _PLAIN: Final = (bool, int, float, str)
 
 # By the id of a connection, to which there may be no weak reference, and then by what is set.
 _settings: dict[int, dict[str, str]] = {}
+_last_writes: dict[int, str] = {}
 _statements: set[str] = set()
 _opened: set[str] = set()  # the options of each connection to a server
 
@@ -49,6 +50,7 @@ def note_opened(connection: object, options: Mapping[str, Any], *, is_to_a_serve
     """It may have the id of one that is gone."""
     if current_replay():
         _settings.pop(id(connection), None)
+        _last_writes.pop(id(connection), None)
         _settings[id(connection)] = {each: each for each in described(options)}
         _opened.update([" ".join(described(options))] if is_to_a_server and len(_opened) < _MAX_SETTINGS else [])
         if len(_settings) > _MAX_CONNECTIONS:
@@ -67,6 +69,14 @@ def note_statement(connection: object, sql: str, parameters: Any = None) -> None
 def note_state(connection: object, name: str, value: object) -> None:
     """Something else that decides what the connection's next statement does."""
     _settings.setdefault(id(connection), {})[name] = f"{name}={value}" if value else ""
+
+
+def note_write(connection: object, sql: str) -> None:
+    _last_writes[id(connection)] = sql
+
+
+def last_write_of(connection: object) -> str:
+    return _last_writes.get(id(connection), "")
 
 
 def settings_of(connection: object) -> list[str]:

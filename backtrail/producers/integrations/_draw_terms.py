@@ -12,6 +12,7 @@ from backtrail.schemas.keys import short_hash
 
 _MAX_TERMS: Final = 20  # different ones of each kind, in one run
 _MAX_WEIGHTS: Final = 1000
+_DRAWS: Final = "the sequence of its draws from a seed"
 _seed = ""  # the hash of the last one that the process was given
 
 
@@ -45,6 +46,9 @@ def note_terms(scope: Scope, name: str, args: Sequence[Any], kwargs: Mapping[str
     """The user's code is about to call this function of `random`."""
     if _seed:
         _compare(scope, "random.seed", _seed)
+    if _seed and (replay := scope.gateway.replay):  # each draw decides the later ones
+        scope.gateway.memo.counts[_DRAWS] += 1
+        replay.passed_over(_DRAWS, f"{scope.gateway.memo.counts[_DRAWS]:09}", [name, _seed])
     if name in ("random.choices", "random.sample"):
         given = [*args[1:], *(value for key, value in sorted(kwargs.items()) if key != "population")]
         _compare(scope, f"weights or size of {name}", short_hash(repr(list(map(_numbers_in, given)))))

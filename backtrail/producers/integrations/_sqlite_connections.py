@@ -1,5 +1,6 @@
 """What is known of each of SQLite's connections: which database it is to, and what it says of its own writes."""
 
+import gc
 import os
 import re
 import sys
@@ -8,12 +9,14 @@ import threading
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from types import FunctionType
 from typing import Any, Final
 
 from backtrail.producers.capture.circumstances import DATABASE, DATABASES_FOLDER
 from backtrail.producers.capture.connection_settings import note_opened
 from backtrail.producers.capture.file_askers import is_temporary
 from backtrail.producers.capture.statements import forget_transaction, is_in_memory, path_of_database
+from backtrail.producers.capture.tool_variables import plain_data_in
 from backtrail.producers.hooking.guard import Hook
 from backtrail.producers.hooking.patching import Function, replace
 from backtrail.producers.port.boundary import outermost_scope
@@ -124,6 +127,21 @@ def _closing(close: Function) -> Function:
     return captured
 
 
+def _noting_closures(create: Function) -> Function:
+    """A replay's statements never call the function, and its source does not say what it has closed over."""
+
+    def captured(connection: Any, *args: Any, **options: Any) -> Any:
+        replay = current_replay()
+        for function in (each for each in (*args, *options.values()) if type(each) is FunctionType):
+            held = [plain_data_in(each) for cell in function.__closure__ or () for each in gc.get_referents(cell)]
+            if replay and (held or function.__defaults__):
+                held.append(plain_data_in(function.__defaults__))
+                replay.passed_over("the data in a function that it gives to SQLite", f"{args[:1]} {held}", held)
+        return create(connection, *args, **options)
+
+    return captured
+
+
 def patch_connection(connection: type) -> None:
     """A replay's writes never reach its connection, which would therefore say that it has made none."""
     replace(connection, "close")(_closing)
@@ -131,3 +149,5 @@ def patch_connection(connection: type) -> None:
         _answer_the_user(connection, "total_changes", _count_of_changes)
         if current_replay():
             _answer_the_user(connection, "in_transaction", _is_in_a_transaction)
+            replace(connection, "create_function")(_noting_closures)
+            replace(connection, "create_collation")(_noting_closures)

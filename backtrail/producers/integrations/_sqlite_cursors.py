@@ -3,6 +3,7 @@
 Rows are read a batch ahead of the agent, until their connection writes. Meanwhile the query keeps its lock.
 """
 
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +16,9 @@ from types import SimpleNamespace
 from typing import Any, Final
 
 from backtrail.common.interruptions import pass_on_interruption
-from backtrail.producers.capture.connection_settings import note_state
+from backtrail.producers.capture.connection_settings import last_write_of, note_state, note_write
 from backtrail.producers.capture.shared_reads import QUICK_S, SharedReads, count_quick_read, reads_to_join
-from backtrail.producers.capture.statements import Statement, Table, is_a_write, statement, verb_of
+from backtrail.producers.capture.statements import Statement, Table, changes_rows, is_a_write, statement, verb_of
 from backtrail.producers.capture.uncaptured import notice
 from backtrail.producers.hooking.guard import Hook, as_it_is_now, contained, for_the_agent, raise_to_agent, read_ahead
 from backtrail.producers.hooking.interpreter import make_mutable
@@ -36,6 +37,7 @@ from backtrail.producers.port.scope import (
     outside_run,
 )
 
+_OF_THE_LAST_WRITE: Final = re.compile(r"(?i)(?:last_insert_rowid|changes) ?\(")
 _BLANK: Final = "; \t\r\n"
 _FIRST_BATCH_ROWS: Final = 200
 _MAX_BATCH_ROWS: Final = 20_000
@@ -114,7 +116,7 @@ class CursorHooks:
             self._read_rows(cursor, result.batch_rows, rows)
         except Exception as error:
             pass_on_interruption(error)
-            facts["error"] = error
+            facts["error"] = error.with_traceback(None)  # whose frames would keep the cursor, and so its lock
         finally:
             result.is_being_read = False
         if len(rows) == result.batch_rows:
@@ -144,6 +146,9 @@ class CursorHooks:
         readers = {cursor.connection is connection for cursor in cursors if cursor is not None}
         note_state(connection, "unfinished queries, by whether they are its own", is_a_write(sql) and sorted(readers))
         note_state(connection, "method", method.removeprefix("execute"))
+        note_state(connection, "last write", _OF_THE_LAST_WRITE.search(sql) and last_write_of(connection))
+        if changes_rows(sql):
+            note_write(connection, sql)
 
     def _stop_reading_ahead(self, connection: Any) -> None:
         """A write or a rollback shows in the rows that its connection has yet to read, so those must not have been read before it.

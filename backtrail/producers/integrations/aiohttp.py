@@ -81,6 +81,10 @@ def _pull_from(module: Any, response: Any, source: _Source, closed: Callable[[],
         if not chunk or (source.is_at_its_end() and not await source.read()):
             self.feed_eof()
 
+    async def wait_eof(self: Any) -> None:
+        while not self.is_eof():
+            await wait(self, "wait_eof")
+
     class Idle:
         connected = True
         _reading_paused = False
@@ -90,7 +94,7 @@ def _pull_from(module: Any, response: Any, source: _Source, closed: Callable[[],
 
         resume_reading = pause_reading
 
-    reader = type("Pulled", (module.StreamReader,), {"_wait": wait})
+    reader = type("Pulled", (module.StreamReader,), {"_wait": wait, "wait_eof": wait_eof})
     response.content = reader(Idle(), limit, loop=asyncio.get_running_loop())
 
     def ending(original: Callable[[], Any]) -> Any:

@@ -121,7 +121,7 @@ class ToolCall(NamedTuple):
     injected: Mapping[str, Any] = {}  # by name, the arguments that a framework adds to those that the model asked for
     context_is_its_own: bool = False  # it is a dictionary that was made for this one call
     connection: Any = None  # of a statement
-    settings: Callable[[], list[str]] | None = None  # of a client with no `connection`; see `connection_settings.py`
+    settings: Callable[[], list[str]] | None = None  # of a program, or of a client with no `connection`; for a gate
     as_sent: Callable[[], Sequence[tuple[object, object]]] | None = None  # the type and the bytes of each parameter
     lane: Lane | None = None  # that made the call, if it is recorded later and perhaps by another
     circumstances: Callable[[], Mapping[str, Any]] | None = None  # see `capture/circumstances.py`

@@ -46,7 +46,7 @@ class ProcessParts:
     def __init__(self, replay: ReplayState) -> None:
         self._replay = replay
         self._librarys_writes = Counter[str]()  # to a server, by their statements
-        self._variables: dict[bytes, bytes | None] = {}  # that the user's own code has set, or removed
+        self._variables: dict[bytes, bytes | None] = {}  # as each was before the user's own code touched it
         self._kept: dict[str, dict[str, Any]] = {}  # by what it is in words, and then by its place
         self._files: set[str] = set()  # what was done to each, other than to its contents
         self.of_its_answer: list[Part] = []
@@ -68,9 +68,13 @@ class ProcessParts:
         if event in _OF_A_FILE:
             self._note_file(event, arguments)
         elif not origin().library and any(map(is_users_frame, callers())):
-            # Drivers and the C library read these. The stored source runs in another folder.
-            value = os.fsencode(arguments[1]).replace(os.getcwdb(), b".") if arguments[1:] else None
-            self._variables[os.fsencode(arguments[0])] = value
+            self._variables.setdefault(name := os.fsencode(arguments[0]), os.environb.get(name))
+
+    def _variables_set(self) -> list[tuple[bytes, bytes | None]]:
+        """Drivers and the C library read these. The stored source runs in another folder."""
+        now = ((name, os.environb.get(name)) for name in sorted(self._variables))
+        changed = ((name, value) for name, value in now if value != self._variables[name])
+        return [(name, value and value.replace(os.getcwdb(), b".")) for name, value in changed]
 
     def _note_file(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The overlay has already put its copy in place of the path."""
@@ -87,7 +91,7 @@ class ProcessParts:
     def at_the_end(self, file_changes: list[Any]) -> Parts:
         os.umask(mask := os.umask(0o077))
         yield Part("its umask", mask)
-        yield Part("what it sets in os.environ", sorted(self._variables.items()), may_be_secret=True)
+        yield Part("what it sets in os.environ", self._variables_set(), may_be_secret=True)
         yield Part("what a library writes to PostgreSQL or Redis", sorted(self._librarys_writes.items()))
         yield Part("what it sets with PRAGMA, SET or BEGIN", statements_so_far())
         yield Part("what it does to a folder's mode, or to a file's owner, times or attributes", sorted(self._files))

@@ -131,7 +131,9 @@ def parts_of_the_connections() -> Parts:
 
 def parts_of_a_call(call: ToolCall, asked: Request) -> Parts:
     yield from _of_what_is_redacted(asked)
-    if call.settings or call.role == "database":
+    if call.settings and call.role == "program":
+        yield Part("the inherited environment, or the place in the input file,", call.settings())
+    elif call.settings or call.role == "database":
         yield from _of_the_settings(call.settings() if call.settings else settings_of(call.connection))
     if call.role == "database":
         yield from _of_the_parameters(call, asked)
