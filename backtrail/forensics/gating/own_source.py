@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Final
 
@@ -54,18 +53,24 @@ class OwnSource:
         return found[1] if found else None
 
     def each(self, tools: Tools, releases: Mapping[StreamKey, str], jobs: int) -> Iterator[Replayed]:
-        """Those whose source can be run. The first of a release's runs that can shows under which name."""
+        """Those whose source can be run."""
         groups = defaultdict[str, list[StreamKey]](list)
         for key in tools:
             groups[releases[key]].append(key)
         for keys in groups.values():
-            tried = ((at, self._first_that_runs(key, tools)) for at, key in enumerate(keys[:_MAX_TRIES]))
-            for at, (function, first) in islice(((at, found) for at, found in tried if found), 1):
+            yield from self._each_of_a_release(keys, tools, jobs)
+
+    def _each_of_a_release(self, keys: Sequence[StreamKey], tools: Tools, jobs: int) -> Iterator[Replayed]:
+        """The first run that can be replayed shows under which name the rest can."""
+        for tried, key in enumerate(keys[:_MAX_TRIES], 1):
+            if found := self._first_that_runs(key, tools):
+                function, first = found
                 yield first
-                plan_for, rest = partial(self._plan_for, function, tools), keys[at + 1 :]
+                plan_for, rest = partial(self._plan_for, function, tools), keys[tried:]
                 results = replay_each(self._deployment, rest, plan_for, jobs=jobs, keeps=False) if rest else ()
                 with suppress(LoadError):
                     yield from (each for each in results if isinstance(each, Replayed))
+                return
 
     def restored(self, run: Verification) -> Restored:
         """Of a run that has been replayed so."""

@@ -51,8 +51,10 @@ def note_opened(connection: object, options: Mapping[str, Any], *, is_to_a_serve
     if current_replay():
         _settings.pop(id(connection), None)
         _last_writes.pop(id(connection), None)
-        _settings[id(connection)] = {each: each for each in described(options)}
-        _opened.update([" ".join(described(options))] if is_to_a_server and len(_opened) < _MAX_SETTINGS else [])
+        settings = described(options)
+        _settings[id(connection)] = {each: each for each in settings}
+        if is_to_a_server and len(_opened) < _MAX_SETTINGS:
+            _opened.add(" ".join(settings))
         if len(_settings) > _MAX_CONNECTIONS:
             _settings.pop(next(iter(_settings)), None)
 

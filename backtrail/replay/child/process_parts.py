@@ -18,9 +18,8 @@ from backtrail.producers.release.attachments import last_name
 from backtrail.producers.release.helpers import version_of_all
 from backtrail.replay.child.secret_uses import uses_of_secrets
 from backtrail.replay.child.state import ReplayState
-from backtrail.replay.child.unmatched_parts import Part, Parts
+from backtrail.replay.child.unmatched_parts import Part, Parts, placeholders_in
 from backtrail.replay.matching.comparison import without_stamps
-from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import kept_json
 
 _MAX_PLACES: Final = 20_000
@@ -100,8 +99,7 @@ class ProcessParts:
             uses = version_of_all(partial(uses_of_secrets, self._replay.plan.redact_fields))
             yield Part("the code that tests or reshapes a secret, of which a replay has only a placeholder,", uses)
         for what, tree in (("its outcome", self._replay.observed.outcome), ("a file that it writes", file_changes)):
-            found = PLACEHOLDER.findall(kept_json(tree, orjson.OPT_SORT_KEYS))
-            yield Part(f"a redacted value in {what}", found, may_be_secret=True)
+            yield Part(f"a redacted value in {what}", placeholders_in(tree), may_be_secret=True)
         yield from self.of_its_answer
         for what, by_place in list(self._kept.items()):
             encoded = (orjson.loads(self._replay.encoded(by_place[place])) for place in sorted(by_place))

@@ -70,12 +70,14 @@ def _of_the_address(request: HttpRequest, asked: Request) -> Parts:
                 yield Part(f"the parameter {name}", value, may_be_secret=not value.isdecimal())
 
 
+def placeholders_in(tree: Any) -> list[bytes]:
+    """Each holds a keyed hash, and both replays have the same key."""
+    return PLACEHOLDER.findall(kept_json(tree, orjson.OPT_SORT_KEYS))
+
+
 def _of_what_is_redacted(asked: Request) -> Parts:
-    """A placeholder holds a keyed hash, and both replays have the same key."""
     if b"[REDACTED]" in asked.text:
-        yield Part(
-            "a redacted value", PLACEHOLDER.findall(kept_json(asked.tree, orjson.OPT_SORT_KEYS)), may_be_secret=True
-        )
+        yield Part("a redacted value", placeholders_in(asked.tree), may_be_secret=True)
 
 
 def _of_the_settings(settings: list[str]) -> Parts:
