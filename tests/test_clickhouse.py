@@ -4,7 +4,9 @@ The engine is real. It cannot be a working replica, so a server that is down, ol
 says so in ClickHouse's words. tests/fleet/test_replicas.py joins real replicas through ZooKeeper.
 """
 
+import json
 import logging
+import random
 import re
 import urllib.request
 from contextlib import ExitStack, closing
@@ -221,3 +223,24 @@ def test_doctor_names_what_is_wrong_with_a_replica(change, status, words_said):
     healthy = {"tables": len(TABLES), "is_read_only": 0, "replicas": 2, "delay_s": 0, "lost_parts": 0}
     check = judge_replica("a", healthy | change, 2)
     assert (check.status, words_said in check.detail) == (status, True)
+
+
+def test_a_mean_or_a_sum_does_not_depend_on_the_order_in_which_rows_were_stored(warehouse):
+    """Otherwise a rebuild would change a figure. This mean lies just between two roundings."""
+    rng, micros = random.Random(1), [307, 411, 463, 479, 487, 521, 571, 597]
+    replays, runs = [], []
+    for group in range(60):
+        for place, each in enumerate(rng.sample(micros, len(micros))):
+            name, body = (
+                f"{group:02}-{place}",
+                json.dumps({"release": str(group), "status": "FULL_REPLAY"} | {"cpu_us": each, "latency_us": each}),
+            )
+            replays.append(f"('{name}', '{name}', 'REPLAY', '{body}')")
+            runs.append(f"('{name}', '{group}', {each / 10**4})")
+    warehouse.command(f"INSERT INTO record_rows (run_id, name, kind, body) VALUES {', '.join(replays)}")
+    warehouse.command(f"INSERT INTO run_rows (run_id, session, cost_usd) VALUES {', '.join(runs)}")
+    means = (
+        "SELECT DISTINCT replay_cost_cpu_ms AS cpu, replay_latency_ms AS latency FROM replay_quality WHERE replays > 0"
+    )
+    assert warehouse.query(means) == [pytest.approx({"cpu": 0.4795, "latency": 0.4795}, abs=0.00051)]
+    assert warehouse.query("SELECT DISTINCT cost_usd FROM sessions") == [{"cost_usd": pytest.approx(0.3836)}]

@@ -1,6 +1,7 @@
 """The 200 airline runs on real Kafka, MinIO and ClickHouse."""
 
 import json
+from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
@@ -38,6 +39,12 @@ def answers(query):
     return {view: sorted(json.dumps(row) for row in query(f"SELECT * FROM {view}")) for view in VIEWS}
 
 
+def differences(one, other):
+    """Only the rows that differ, since a failure that prints thousands hides them."""
+    sides = {view: (Counter(one[view]), Counter(other[view])) for view in VIEWS}
+    return {view: (list(a - b)[:5], list(b - a)[:5]) for view, (a, b) in sides.items() if a != b}
+
+
 def test_four_producers_through_two_workers_give_the_embedded_answers(fleet, engine, tmp_path):
     ports = [free_port(), free_port()]
     for port in ports:
@@ -55,7 +62,7 @@ def test_four_producers_through_two_workers_give_the_embedded_answers(fleet, eng
             sink(record.key(), record.value(), False)
     embedded.catch_up()
     with embedded.warehouse() as warehouse:
-        assert answers(fleet.query) == answers(warehouse.query)
+        assert differences(answers(fleet.query), answers(warehouse.query)) == {}
 
 
 def load(fleet, airline_recording):
@@ -127,7 +134,7 @@ def test_each_kind_of_rebuild_restores_the_same_answers_and_alerts_nobody(fleet,
     for words in ([], ["--from-archive"]):
         Warehouse(fleet.settings).drop()
         assert cli("rebuild", *words, "--json").json["runs"] == 220
-        assert answers(fleet.query) == before
+        assert differences(answers(fleet.query), before) == {}
 
     monkeypatch.setenv("BACKTRAIL_CLICKHOUSE_DATABASE", fleet.settings.clickhouse_database)
     beside = f"{fleet.settings.clickhouse_database}_beside"

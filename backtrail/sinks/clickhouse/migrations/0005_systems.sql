@@ -60,13 +60,15 @@ LEFT JOIN (
 WHERE position(r.run_id, ':') = 0;
 
 -- A called run adds to its caller's session, and is none of its turns.
+-- Costs are added in order of size, so that the sum's last digit does not depend on the order of the rows.
 CREATE OR REPLACE VIEW sessions AS
 WITH (tenant, run_id) NOT IN (SELECT tenant, run_id FROM _callers WHERE session != '') AS is_a_turn
 SELECT tenant, session, countIf(is_a_turn) AS runs, min(r.started) AS started, max(r.ended) AS ended,
        arrayMap(turn -> turn.2, arraySort(groupArrayIf((r.started, run_id), is_a_turn))) AS run_ids,
        arraySort(groupUniqArray(agent)) AS agents, sum(r.model_calls) AS model_calls, sum(r.side_effects) AS side_effects,
        sum(r.input_tokens) AS input_tokens, sum(r.output_tokens) AS output_tokens,
-       if(count(r.cost_usd) = count(), sum(r.cost_usd), NULL) AS cost_usd, sum(r.violations) AS violations
+       if(count(r.cost_usd) = count(), arraySum(arraySort(groupArray(r.cost_usd))), NULL) AS cost_usd,
+       sum(r.violations) AS violations
 FROM runs AS r
 WHERE session != ''
 GROUP BY tenant, session;
@@ -100,3 +102,17 @@ SELECT tenant, name AS alert_id, last AS time,
        JSONExtractString(latest, 'detail') AS detail, JSONExtractString(latest, 'remedy') AS remedy,
        JSONExtractString(latest, 'link') AS link, fromUnixTimestamp64Micro(JSONExtractInt(latest, 'since_us'), 'UTC') AS since
 FROM (SELECT tenant, name, argMax(body, (time, record_id)) AS latest, max(time) AS last FROM _records WHERE kind = 'ALERT' GROUP BY tenant, name);
+
+-- One row for each run and each replay, as before. Whatever is averaged is a decimal, since a sum of floats depends on
+-- the order of the rows, which a rebuild changes.
+CREATE OR REPLACE VIEW _quality AS
+SELECT tenant, release, toDate(started) AS day, 1 AS is_run, toDecimal128(completeness, 12) AS completeness, payloads,
+       payloads_available, toUInt8(intact) AS is_intact, '' AS status, 0 AS is_diverged,
+       CAST(NULL, 'Nullable(UInt8)') AS is_sensitive, 0 AS missing, 0 AS calls_served, 0 AS calls_unknown, 0 AS verdicts,
+       0 AS verdicts_agreed, CAST(NULL, 'Nullable(Decimal128(12))') AS cpu_ms,
+       CAST(NULL, 'Nullable(Decimal128(12))') AS latency_ms, 0 AS live_tokens
+FROM (SELECT * EXCEPT missing FROM runs WHERE state != 'open' AND NOT erased)
+UNION ALL
+SELECT tenant, release, toDate(time), 0, NULL, 0, 0, 0, status, toUInt8(diverged), toUInt8(schedule_sensitive), missing,
+       calls_served, calls_unknown, verdicts, verdicts_agreed, toDecimal128(cpu_ms, 12), toDecimal128(latency_ms, 12), live_tokens
+FROM replays;
