@@ -118,7 +118,7 @@ CASES = {
             ("job.wait()", "job.terminate(); job.wait()", "sleep"),
             ("job.wait()", "os.kill(job.pid, 9); job.wait()", "sleep"),
             ("job.wait()", "job.poll() is None and add_fee(); job.wait()", "sleep"),
-            ("job.wait()", "job.wait(); job.terminate()", ""),
+            ("job.wait()", "job.wait(); job.terminate()", "Popen.terminate"),
         ],
     ),
     "a streamed response": (

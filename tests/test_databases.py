@@ -554,10 +554,10 @@ def test_the_gate_doubts_any_other_use_of_a_driver_that_has_no_server(world):
     )
     assert doubts("refund()", "pay_back()") == ""
     assert doubts('await connection.fetch("SELECT id FROM orders")', "pass") == ""
-    assert "use of the driver" in doubts(f"{block}\n{' ' * 20}{setting}", f"{setting}\n{' ' * 16}{block}")
-    assert "use of the driver" in doubts("fetchval()", "fetchval(column=1)")
-    assert "use of the driver" in doubts("    cents = await", "cents = await")
-    assert "use of the driver" in doubts(", returning=True", "")
+    assert "--trust-library asyncpg" in doubts(f"{block}\n{' ' * 20}{setting}", f"{setting}\n{' ' * 16}{block}")
+    assert "--trust-library asyncpg" in doubts("fetchval()", "fetchval(column=1)")
+    assert "--trust-library asyncpg" in doubts("    cents = await", "cents = await")
+    assert "--trust-library psycopg" in doubts(", returning=True", "")
     assert "event loop" in doubts("asyncio.run(both())", 'asyncio.run(refund()), asyncio.run(CACHE.incr("refunds"))')
 
 

@@ -143,7 +143,7 @@ def test_the_gate_says_which_refunds_change_and_its_signed_result_promotes_only_
         "runs": 5, "same": 5, "changed": 0, "unknown": 0, "unexpected": 0, "coverage": 1, "passed": True,
         "changes": [], "unfinished_runs": [], "unknown_runs": {}, "changed_tools": [], "releases": 0,
         "may_not_fit": [], "scores": [], "called_less": [], "assumptions": [], "options": [],
-        "noise": None, "usage": None, "cost_usd": None, "stopped": False,
+        "noise": None, "usage": None, "cost_usd": None, "stopped": False, "same_without_source": [],
     }  # fmt: skip
     shop.fix()
     for words, why in (([], "pass --rerun find_policy"), (["--rerun", "find_policy"], "--live model can answer it")):

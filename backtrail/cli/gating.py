@@ -47,6 +47,7 @@ _ALWAYS_SIGNED: Final = (
     "double",
     "trust_tools",
     "trust_timing",
+    "trust_library",
 )
 _JOBS_WITH_A_LIVE_MODEL: Final = 8  # they mostly wait
 
@@ -82,6 +83,7 @@ def _terms(deployment: Deployment, arguments: Namespace, keys: Sequence[StreamKe
         expected_errors=arguments.expect_error,
         trusts_tools=arguments.trust_tools,
         trusts_timing=arguments.trust_timing,
+        trusted_libraries=arguments.trust_library,
     )
 
 

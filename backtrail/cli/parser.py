@@ -393,6 +393,9 @@ def _gating(commands: _Commands) -> None:
         help="fail if fewer runs can be judged; default: 90%%",
     )
     flag("--trust-tools", action="store_true", help="do not check unedited tools by running them in the sandbox")
+    flag(
+        "--trust-library", metavar="NAME", action="append", default=[], help="do not doubt another use of this library"
+    )
     flag("--trust-timing", action="store_true", help="do not doubt edits to time limits, deadlines or concurrency")
     flag(
         "--ignore-outcome", action="store_true", help="compare only side effects, as when a live model words the answer"

@@ -85,6 +85,8 @@ class Plan(_Model):
     notes_functions: bool = False  # of the user's, that the replay enters
     clock_shifts: dict[str, float] = {}  # by the event of a read of the clock, the seconds that are added to it
     fingerprint_key: str = ""  # replays that share one can compare their hashes of secrets
+    traces_libraries: bool = False  # see `child/library_use`
+    trusted_libraries: list[str] = []  # whose use is not traced
     # Filled in by the runner.
     record_id: str = ""
     redact_fields: list[str] = []
@@ -260,6 +262,16 @@ class Term(_Model):
     is_secret: bool
 
 
+class Use(_Model):
+    """What the code asked of one of a library's functions or attributes. Each fact is a short hash, with spaces between."""
+
+    library: str
+    site: str  # of its first use
+    of_form: str  # its options, and its place among other uses
+    of_data: str
+    may_be_left_out: bool
+
+
 class Observed(_Model):
     finished: bool = False
     error: str = ""  # the replay could not be set up
@@ -310,6 +322,8 @@ class Observed(_Model):
     state_left: list[str] = []  # the modules' variables that the run changed
     edges: dict[str, str] = {}  # a digest of each thing that a function and its caller exchange, by what it is in words
     fine_print: dict[str, dict[str, Term]] = {}  # by the event that began the recorded call, and by the part in words
+    library_uses: dict[str, Use] = {}  # by the function or attribute, in words
+    untraced_files: list[str] = []
     moved_clock_reads: dict[str, float] = {}  # by the event of each, how much later it would now be made
     remarks: dict[str, str] = {}  # by what each is of, in words; the recorded release's replay may make the same
     changed_results: dict[str, str] = {}  # by each tool whose results the code changed in place, a digest of them

@@ -5,7 +5,7 @@ Every run is compared, since an edit may show in one tenant's runs alone. Like a
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from typing import Final
 
 from pydantic import TypeAdapter
@@ -45,15 +45,13 @@ class FinePrints:
     code, and a piece counts only if those two agree on it."""
 
     def __init__(self) -> None:
-        self.tools: dict[StreamKey, Sequence[str]] = {}  # that were run in each replay, beyond those of the plan
         self._first: dict[StreamKey, bytes] = {}  # compressed, since a gate may have many runs
         self._suspected: dict[StreamKey, list[Difference]] = {}
         self._at_fault: dict[StreamKey, str] = {}
 
-    def add(self, replayed: Replayed, tools: Sequence[str] = ()) -> None:
+    def add(self, replayed: Replayed) -> None:
         """A replay of the new code."""
         key = replayed.verified.graph.key
-        self.tools[key] = tools
         self._first[key] = zlib.compress(_AS_JSON.dump_json(replayed.experiment.observed.fine_print))
 
     def compare(self, own: Replayed, source: Restored) -> None:
@@ -66,15 +64,16 @@ class FinePrints:
             self._suspected[key] = found
 
     @property
-    def to_replay_again(self) -> Mapping[StreamKey, Sequence[str]]:
-        return {key: self.tools[key] for key in self._suspected}
+    def suspected(self) -> Collection[StreamKey]:
+        return self._suspected.keys()
 
-    def doubts(self, again: Iterable[Replayed]) -> dict[StreamKey, str]:
-        """A call's parts come before the process's, and say more."""
-        for replayed in again:
-            key, after = replayed.verified.graph.key, replayed.experiment.observed.fine_print
-            for place, what, new, old in self._suspected[key]:
-                if place in after and _holds(new, old, after[place].get(what)):
-                    self._at_fault.setdefault(key, what)
+    def confirm(self, again: Replayed) -> None:
+        """With the second replay of the new code. A call's parts come before the process's, and say more."""
+        key, after = again.verified.graph.key, again.experiment.observed.fine_print
+        for place, what, new, old in self._suspected.get(key, ()):
+            if place in after and _holds(new, old, after[place].get(what)):
+                self._at_fault.setdefault(key, what)
+
+    def doubts(self) -> dict[StreamKey, str]:
         advice = "is not as in the recorded release; check that, and then pass --trust-tools"
         return {key: f"{what} {advice}" for key, what in self._at_fault.items()}

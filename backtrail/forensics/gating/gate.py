@@ -18,6 +18,7 @@ from backtrail.forensics.gating.second_looks import SecondLooks
 from backtrail.forensics.gating.study import Study
 from backtrail.producers.log.documents import write_document
 from backtrail.queries.impact import tools_with_side_effects
+from backtrail.replay.child.library_use.known import OF_CONCURRENCY
 from backtrail.replay.host.cohorts import Replayed, Unreplayed, replay_each
 from backtrail.replay.host.runner import outcome_divergence, recorded_outcome
 from backtrail.replay.matching.effects import recorded_effects
@@ -46,6 +47,7 @@ class Comparison:
     reordered: tuple[str, str] | None = None  # two side effects in their recorded order, which the code did not keep
     read_from_today: str = ""  # says what a run that is the same read outside the recording, if it did
     served_as_it_was: str = ""  # names a file that such a run got from the recording, and that has changed since
+    lacks_its_source: bool = False  # such a run was not also compared with a replay on its stored source
     expected: bool = False
     tenant: str = ""
     session: str = ""
@@ -103,6 +105,7 @@ class Terms(NamedTuple):
     expected_errors: Collection[str] = ()  # the classes of exception in which those runs may now end
     trusts_tools: bool = False  # so none is probed
     trusts_timing: bool = False  # so edits to time limits and to concurrency raise no doubt
+    trusted_libraries: Collection[str] = ()  # whose use may change
 
 
 def _error_of(observed: Observed, other_end: Divergence) -> str:
@@ -201,6 +204,10 @@ class Gate:
         """The expected changes whose replays stopped at a new side effect."""
         return [each for each in self.having("changed") if each.expected and not each.is_whole]
 
+    @property
+    def same_without_source(self) -> list[str]:
+        return [each.run_id for each in self.having("same") if each.lacks_its_source]
+
     def counts(self) -> dict[str, Any]:
         return {
             "runs": len(self.comparisons),
@@ -216,6 +223,7 @@ class Gate:
             "unfinished_runs": [comparison.run_id for comparison in self.unfinished],
             "changes": [comparison.describe() for comparison in self.having("changed")],
             "unknown_runs": {comparison.run_id: comparison.why for comparison in self.having("unknown")},
+            "same_without_source": self.same_without_source,
             "changed_tools": self.changed_tools,
             "releases": self.releases,
             "may_not_fit": [comparison.run_id for comparison in self.comparisons if comparison.may_not_fit],
@@ -234,7 +242,14 @@ def stored_releases(deployment: Deployment, documents: Collection[tuple[str, str
 def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, terms: Terms, *, jobs: int) -> Gate:
     with deployment.warehouse() as warehouse:
         known_effects = tools_with_side_effects(warehouse, {key.tenant for key in keys})
-    plan = plan.model_copy(update={"known_effects": known_effects, "fingerprint_key": secrets.token_hex(32)})
+    plan = plan.model_copy(
+        update={
+            "known_effects": known_effects,
+            "fingerprint_key": secrets.token_hex(32),
+            "traces_libraries": not terms.trusts_tools,
+            "trusted_libraries": [*terms.trusted_libraries, *(OF_CONCURRENCY if terms.trusts_timing else ())],
+        }
+    )
     with tempfile.TemporaryDirectory(prefix="backtrail-") as scratch:
         second_looks = SecondLooks(
             deployment,
@@ -264,6 +279,8 @@ def _judge_all(
         documents.update([(key.tenant, observed.candidate_document)] if observed.candidate_document else [])
     for key, why in second_looks.doubts(jobs).items():
         comparisons[key] = Comparison(key.run_id, "unknown", why, tenant=key.tenant)
+    for key in second_looks.without_their_source:
+        comparisons[key] = dataclasses.replace(comparisons[key], lacks_its_source=True)
     return Gate(
         list(comparisons.values()), terms.min_coverage, stored_releases(deployment, documents), sorted(changed_tools)
     )

@@ -21,7 +21,7 @@ _MAX_TRIES: Final = 3  # of one release's runs, before its source is taken for o
 
 
 class OwnSource:
-    """Of the candidate's plan, only the code's name, the tools to run again and the key of its hashes are taken."""
+    """Of the candidate's plan, only the code's name, the tools to run again and the terms of its hashes are taken."""
 
     def __init__(self, deployment: Deployment, plan: Plan, scratch: Path) -> None:
         self._deployment, self._plan, self._code = deployment, plan, ReleasedCode(deployment, scratch)
@@ -34,6 +34,8 @@ class OwnSource:
             release=self._code.of(verified),
             rerun=[*self._plan.rerun, *tools[verified.graph.key]],
             fingerprint_key=self._plan.fingerprint_key,
+            traces_libraries=self._plan.traces_libraries,
+            trusted_libraries=self._plan.trusted_libraries,
             quiet=True,
         )
 

@@ -35,6 +35,9 @@ def headline(gate: Gate) -> str:
         unfinished = (
             f" {counted(len(gate.unfinished), 'run')} could be followed only as far as the changed side effect."
         )
+    unchecked = ""
+    if runs := gate.same_without_source:
+        unchecked = f" But {counted(len(runs), 'run')} had fewer checks, since the recorded source could not be run."
     study = gate.study or Study()
     worse = f" The candidate is worse by {', '.join(study.worse)}." if study.worse else ""
     tools = ", ".join(each.tool for each in study.shifts[:_MAX_OPTIONS])
@@ -48,7 +51,7 @@ def headline(gate: Gate) -> str:
     verdict = "passes" if counts["passed"] else "cannot tell" if gate.study and gate.exit_status == 3 else "fails"
     return (
         f"The gate {verdict}.{worse} Of {counted(counts['runs'], 'run')}{sessions}: "
-        f"{counts['changed']:,} changed{expected}, {counts['same']:,} the same, {counts['unknown']:,} unknown.{thin}{unfinished}{skipped}{untried}"
+        f"{counts['changed']:,} changed{expected}, {counts['same']:,} the same, {counts['unknown']:,} unknown.{thin}{unfinished}{unchecked}{skipped}{untried}"
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any, Final
 from backtrail.evidence.steps import Step
 from backtrail.producers.port.gateway import HttpRequest, ToolCall
 from backtrail.producers.port.scope import entered
-from backtrail.replay.child.driver_use import DriverUse
+from backtrail.replay.child.library_use.tracer import tracer
 from backtrail.replay.child.pieces import pieces_of
 from backtrail.replay.child.process_parts import ProcessParts
 from backtrail.replay.child.state import ReplayState
@@ -37,7 +37,7 @@ def _is_to_a_server(call: ToolCall) -> bool:
 class FinePrint:
     def __init__(self, replay: ReplayState) -> None:
         self._replay = replay
-        self._driver_use, self._statements = DriverUse(), list[str]()  # the latter by their recorded events
+        self._statements: list[str] = []  # by their recorded events
         self._event_loops: list[object] = []
         self.of_the_process = ProcessParts(replay)
 
@@ -69,32 +69,34 @@ class FinePrint:
 
     def saw(self, call: ToolCall) -> None:
         """Any call, even an attempt to connect."""
-        if _is_to_a_server(call) and self._is_wanted:
-            self._driver_use.begin()
-            if call.incidental and call.effect and self._replay.has_begun:
-                self.of_the_process.note_a_librarys_write(call)
+        if _is_to_a_server(call) and self._is_wanted and call.incidental and call.effect and self._replay.has_begun:
+            self.of_the_process.note_a_librarys_write(call)
+
+    @staticmethod
+    def _count(step: Step) -> None:
+        if step.effect and (tracing := tracer()):
+            tracing.note_effect()
 
     def note_request(self, request: HttpRequest, asked: Request, step: Step) -> None:
+        self._count(step)
         self._note(step, chain(parts_of_a_request(request, asked), self._of_its_event_loop()))
         # Each library has its own defaults for these, so they are compared only if the library is the same.
         library = dict(request.headers).get("user-agent", "").partition("/")[0]
         self._note(step, parts_of_the_framing(request), place=f"sent by {library}")
 
     def note_call(self, call: ToolCall, asked: Request, step: Step) -> None:
+        self._count(step)
         is_to_a_server = _is_to_a_server(call)
         self._note(step, chain(parts_of_a_call(call, asked), self._of_its_event_loop() if is_to_a_server else ()))
         self._statements += [step.start.id] if is_to_a_server else []
 
     def finish(self, file_changes: list[Any]) -> None:
         """`file_changes` are the arguments of each."""
+        if tracing := tracer():
+            self._replay.observed.library_uses = tracing.so_far()
+            self._replay.observed.untraced_files = tracing.loading.left_as_they_are
         if self._replay.has_stopped:  # as a further replay does, where the first went on with a live call
             return
         self._note(None, self.of_the_process.at_the_end(file_changes))
-        if calls := self._driver_use.so_far():
-            what = "its use of the driver of PostgreSQL or Redis, which a replay cannot test without a server,"
-            # Code that leaves out a read has other calls for that reason. It has another place, and so is not compared.
-            self._note(
-                None,
-                [Part(what, calls), *parts_of_the_connections()],
-                self._hash_of(sorted(self._statements)),
-            )
+        # Code that leaves out a read may open fewer for that reason. It has another place, and so is not compared.
+        self._note(None, parts_of_the_connections(), self._hash_of(sorted(self._statements)))

@@ -24,6 +24,7 @@ from backtrail.replay.child.code_run import note_functions
 from backtrail.replay.child.gateway import ReplayGateway
 from backtrail.replay.child.guard import Guard
 from backtrail.replay.child.keyboard import Keyboard
+from backtrail.replay.child.library_use.tracer import Tracer, tracer
 from backtrail.replay.child.overlay import Overlay
 from backtrail.replay.child.rehearsing import RehearsingGateway
 from backtrail.replay.child.sandbox import (
@@ -71,6 +72,8 @@ class Child:
         sys.excepthook, threading.excepthook = _quiet(sys.excepthook), _quiet(threading.excepthook)
         gateway.queued_work.install()
         gateway.witness.install()
+        if plan.traces_libraries:
+            Tracer(plan).install()
 
     def _enter(self, folder: Path, *, will_fork: bool = False, starts_a_program: bool = False) -> Plan:
         """Confine this process, and make it the replay that the folder describes."""
@@ -190,6 +193,8 @@ def bootstrap(folder: str) -> None:
     sys.path.append(os.getcwd())  # where doubles are looked for; the program's own folder is put in front later
     child.session.attend_command(main_file())
     sys.path.remove(os.getcwd())
+    if tracing := tracer():
+        tracing.loading.take_the_program(main_file())
     print_error = sys.excepthook
 
     def note_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
