@@ -34,6 +34,7 @@ READERS = """
         "open": lambda path: open(path).read(),
         "size": os.path.getsize,
         "lstat": lambda path: os.lstat(path).st_size,
+        "size within a folder": lambda path: os.stat(os.path.basename(path), dir_fd=os.open(os.path.dirname(path), os.O_PATH)).st_size,
         "access": lambda path: os.access(path, os.X_OK),
         "listing": lambda path: sorted(os.listdir(os.path.dirname(path))),
         "descriptor": lambda path: os.read(os.open(path, os.O_RDONLY), 64).decode(),
@@ -55,7 +56,7 @@ READERS = """
         print(json.dumps({path: main(way, path) for way, path in json.load(sys.stdin)}))
 """
 WAYS = ("open", "size", "lstat", "access", "listing", "descriptor", "linecache", "code", "library")
-WAYS += ("library for update", "library listing", "native", "native within a folder")
+WAYS += ("library for update", "library listing", "native", "native within a folder", "size within a folder")
 
 
 @pytest.fixture
@@ -88,6 +89,19 @@ def test_a_replay_that_read_the_changed_world_is_never_full(library, module, tmp
     assert {"native", "library", "descriptor"} <= {runs[each["run_id"]][0] for each in read_today}
     full = {runs[each["run_id"]][0] for each in replays if each["status"] == "FULL_REPLAY"}
     assert {"open", "size", "lstat", "access", "listing"} <= full
+
+
+def test_a_look_at_a_files_extended_attributes_is_a_read_of_todays_disk():
+    Path("invoice").touch()
+    record_app("import os\n@backtrail.agent\ndef main(): return os.listxattr('invoice')")
+    report = replay_app()
+    assert (report["status"], report["reasons"][0]["text"].endswith("invoice")) == ("PARTIAL_REPLAY", True)
+
+
+def test_a_marker_that_was_touched_is_made_again_although_it_now_exists():
+    record_app("import pathlib\n@backtrail.agent\ndef main(): pathlib.Path('done').touch()")
+    assert Path("done").exists()
+    assert cli("gate", "--where", "true", "--agent", "app:main", "--json").json["same"] == 1
 
 
 NATIVE = """

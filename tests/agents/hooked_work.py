@@ -217,7 +217,8 @@ def files():
     with os.scandir("desk") as entries:
         seen = [sorted(entry.name for entry in entries), Path("desk/a").read_text(), os.stat("desk/d").st_mode]
     seen += [os.lstat("desk/soft").st_size, os.readlink("desk/soft"), os.access("desk/a", os.R_OK)]
-    os.mkfifo("desk/pipe"), os.remove("desk/pipe")
+    os.mkfifo("desk/pipe"), os.utime("desk/pipe"), os.remove("desk/pipe")
+    seen += [tried(os.listxattr, "desk"), tried(os.getxattr, "desk", "user.absent")]
     seen += [sorted(map(str, Path("desk").glob("*"))), tried(open, "desk/none")]
     os.remove("desk/hard")
     os.unlink("desk/soft")

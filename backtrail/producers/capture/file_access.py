@@ -183,9 +183,9 @@ def read(access: Access, *, incidental: bool = False) -> None:
         _restore(access, recorded, replay)
 
 
-def as_it_existed(access: Access, *, is_taken_away: bool = False) -> None:
+def as_it_existed(access: Access, *, fails_without_it: bool = False) -> None:
     """Before a file is made, moved or removed. Whether that succeeds must not depend on what the original left behind."""
-    is_wanted = process.is_the_agent or (is_taken_away and access.is_users and not process.replays_an_older_run)
+    is_wanted = process.is_the_agent or (fails_without_it and access.is_users and not process.replays_an_older_run)
     if is_wanted and not is_temporary(access.path):
         existed = observe(access, "exists", partial(_kind_at, access.path), incidental=True)
         if existed and (replay := current_replay()):

@@ -34,7 +34,7 @@ from backtrail.producers.hooking.patching import Function, replace_builtin
 from backtrail.producers.integration import Integration
 from backtrail.producers.port.boundary import outermost_scope
 from backtrail.producers.port.gateway import Scope
-from backtrail.producers.port.origins import is_importing, is_users_frame, origin
+from backtrail.producers.port.origins import Party, callers, is_importing, is_users_frame, origin, party_of
 from backtrail.producers.port.scope import context_scope, current, current_replay, entered, outside_run, process
 
 _MAX_ENTRIES: Final = 100_000
@@ -114,7 +114,7 @@ def _patch_change(name: str, position: int, real: Function) -> Function:
         if len(args) <= position or is_relative_to_a_descriptor(kwargs):
             return changed()
         if not process.replays_an_older_run and (source := access_to(args[0])):
-            as_it_existed(source, is_taken_away=True)
+            as_it_existed(source, fails_without_it=True)
             is_kept = process.is_the_agent and position and not is_temporary(source.path)
             if is_kept and outside_run(os.path.isfile, source.path):
                 read(source, incidental=True)  # what a moved file holds goes with it
@@ -124,12 +124,12 @@ def _patch_change(name: str, position: int, real: Function) -> Function:
     return captured
 
 
-def _patch_folder(real: Function) -> Function:
-    """For making, entering or removing one."""
+def _patch_presence(real: Function, *, fails_without_it: bool = False) -> Function:
+    """For making, entering or removing a folder, and for `Path.touch`, which makes a file only if setting its times fails."""
 
     def captured(path: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dir_fd") is None and (access := access_to(path)):
-            as_it_existed(access)
+            as_it_existed(access, fails_without_it=fails_without_it)
         return real(path, *args, **kwargs)
 
     return captured
@@ -171,10 +171,31 @@ def _listing(path: str) -> dict[str, list[str]] | None:
     return None if kinds is None else {"names": list(kinds), "kinds": list(kinds.values())}
 
 
+def _note_an_unrecorded_look(path: Any, folder: int | None = None) -> None:
+    """Only the user's own counts. `shutil` makes these of all that it copies or removes."""
+    scope = outermost_scope()
+    parties = (party for party in map(party_of, callers()) if party is not Party.BACKTRAIL)
+    if scope and (replay := scope.gateway.replay) and next(parties, None) is Party.USER:
+        with suppress(OSError, TypeError), entered(None):  # it is gone, or is no path
+            within = os.getcwd() if folder is None else os.readlink(f"/proc/self/fd/{folder}")
+            note_todays_status(replay, os.path.normpath(os.path.join(within, os.fsdecode(path))))
+
+
+def _patch_attributes(real: Function) -> Function:
+    def captured(path: Any, *args: Any, **options: Any) -> Any:
+        _note_an_unrecorded_look(path)
+        return real(path, *args, **options)
+
+    return captured
+
+
 def _status_access(path: Any, options: Mapping[str, Any]) -> Access | None:
     """No witness sees a file's status being asked for, so a replay is told here of each question that it cannot answer."""
     scope = current()
-    if scope is None or scope.parent or options.get("dir_fd") is not None:
+    if scope is None or scope.parent:
+        return None
+    if options.get("dir_fd") is not None:
+        _note_an_unrecorded_look(path, options["dir_fd"])
         return None
     access, replay = access_to(path, is_for_its_status=True), scope.gateway.replay
     is_unrecorded = replay and not access and isinstance(path, str | bytes | os.PathLike)
@@ -247,6 +268,9 @@ def _patch(_: Any) -> None:
     if not process.replays_an_older_run:
         replace_builtin(os, "fstat", _patch_open_status)
         replace_builtin(os, "mkfifo", _patch_named_pipe)
+        replace_builtin(os, "utime", partial(_patch_presence, fails_without_it=True))
+        for name in filter(partial(hasattr, os), ("getxattr", "listxattr")):
+            replace_builtin(os, name, _patch_attributes)
     for name in ("access", "readlink"):
         replace_builtin(os, name, partial(_patch_question, name))
     replace_builtin(os, "scandir", partial(_patch_listing, Scan))
@@ -260,7 +284,7 @@ def _patch(_: Any) -> None:
     ):
         replace_builtin(os, function, partial(_patch_change, name, position))
     for function in ("mkdir", "chdir", "rmdir") if process.is_the_agent else ():
-        replace_builtin(os, function, _patch_folder)
+        replace_builtin(os, function, _patch_presence)
 
 
 INTEGRATION: Final = Integration(

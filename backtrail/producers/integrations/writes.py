@@ -381,7 +381,7 @@ def _patch_trees(shutil: Any) -> None:
         _note_at_start_up("remove", tree)
         if target := _target(tree):
             if access := access_to(target.path):
-                as_it_existed(access, is_taken_away=True)
+                as_it_existed(access, fails_without_it=True)
             target.note("remove")
         with entered(None):
             return real(*args, **kwargs)

@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Final, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
@@ -19,6 +20,7 @@ from backtrail.schemas.events import PLACEHOLDER
 from backtrail.schemas.loose_json import kept_json
 
 _MAX_PARAMETERS: Final = 30  # of one statement, that are compared one by one
+_MAX_VALUES: Final = 100_000  # in one statement's parameters
 _TIMES_OF_SENDING: Final = ("x-date", "x-amz-date", "x-goog-date", "x-ms-date")
 _IS_A_CHECKSUM: Final = re.compile(r"checksum|sha256|md5|digest")
 
@@ -89,7 +91,7 @@ def _of_the_settings(settings: list[str]) -> Parts:
 def _types_in(parameters: Any, *, with_texts: bool) -> list[tuple[object, object]]:
     """For a driver whose encoder cannot be asked: the first class of each that is not the user's own, and any text."""
     pending, found = [parameters], list[tuple[object, object]]()
-    for value in pending:  # the list grows
+    for value in islice(pending, _MAX_VALUES):  # the list grows, and a parameter may contain itself
         if type(value) in (list, tuple, dict):
             pending += value.values() if isinstance(value, dict) else value
         else:
