@@ -1,8 +1,12 @@
 """A replay hides much of what a library does. The gate passes an edit to its use only where the effect is compared."""
 
 import ast
+import shutil
+import subprocess
 import sys
 import textwrap
+import time
+from pathlib import Path
 
 import pytest
 
@@ -126,13 +130,70 @@ def test_a_whole_programs_own_file_is_traced_and_still_runs_as_a_script(words):
     assert "no longer uses os.fsync" in cli("gate", "--where", "true", "--", sys.executable, *words).out
 
 
-def test_the_gate_says_when_the_recorded_source_cannot_be_run(monkeypatch):
+def test_a_run_is_unknown_if_its_stored_source_no_longer_repeats_it(monkeypatch):
     monkeypatch.setenv("OLD_SETTING", "1")
     record_app("import os\nos.environ['OLD_SETTING']\n@backtrail.agent\ndef main(): return 1")
-    monkeypatch.delenv("OLD_SETTING")
     edit_app("os.environ['OLD_SETTING']", "")
-    assert "1 run had fewer checks" in gate().out
+    assert gate().status == 0
+    monkeypatch.delenv("OLD_SETTING")
+    assert ((done := gate()).status, "no longer repeats the run" in done.out) == (3, True)
+
+
+def test_the_gate_says_which_runs_have_no_stored_source(home):
+    record_app("@backtrail.agent\ndef main(): return 1")
+    edit_app("return 1", "return 2 - 1")
+    assert gate("--json").json["same_without_source"] == []
+    shutil.rmtree(home / "blobs/default/source")
+    assert ((done := gate()).status, "1 run had fewer checks" in done.out) == (0, True)
     assert len(gate("--json").json["same_without_source"]) == 1
+
+
+@pytest.mark.usefixtures("url")
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_module_that_is_imported_by_name_is_compared_with_the_recorded_one(is_committed):
+    Path("skills").mkdir()
+    (skill := Path("skills/refund.py")).write_text("import os, requests\ndef run(): requests.post(os.environ['URL'])")
+    if is_committed:
+        for words in ("init -q", "add skills", "-c user.name=ci -c user.email=ci@example.com commit -qm skills"):
+            subprocess.run(["git", *words.split()], check=True)
+    record_app("import importlib\n@backtrail.agent\ndef main(): importlib.import_module('skills.' + 'refund').run()")
+    edit_app("import importlib", "import importlib, json")
+    assert gate().status == 0
+    skill.write_text(skill.read_text().replace("'])", "'], verify=False)"))
+    assert ("the option verify" if is_committed else "no longer repeats the run") in gate().out
+
+
+SETTINGS = """
+    import os, sqlite3, time, requests
+    OPTIONS, PAUSE, RATES = {"timeout": int("30")}, float("0.02"), [("opened", 50)]
+    rates = sqlite3.connect(":memory:")
+    rates.execute("CREATE TABLE rates (item, share, loaded)")
+    rates.executemany("INSERT INTO rates VALUES (?, ?, ?)", [(*rate, time.time()) for rate in RATES])
+    @backtrail.agent
+    def main():
+        requests.get(os.environ["URL"], **OPTIONS)
+        rest = time.sleep
+        rest(PAUSE)
+        return rates.execute("SELECT share FROM rates").fetchone()
+"""
+
+
+def test_a_value_counts_wherever_it_comes_from(monkeypatch):
+    with http_server(lambda handler, _: (time.sleep(0.3), handler.reply({"risk": 1}))) as (address, _):
+        monkeypatch.setenv("URL", address)
+        record_app(SETTINGS)
+    for old, new, said in [
+        ('int("30")', 'float("0.2")', "a time limit of 0.2 s"),
+        ('"30"', '"20"', ""),
+        ('"0.02"', '"0.01"', "a pause of 0.02 s"),
+        ('"0.02"', '"0.03"', ""),
+        ("50", "80", "what its start-up writes"),
+    ]:
+        write_app(SETTINGS.replace(old, new))
+        assert ((done := gate()).status, said in " ".join(done.out.split())) == (3 if said else 0, True), (
+            new,
+            done.out,
+        )
 
 
 AWKWARD = """

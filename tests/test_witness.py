@@ -95,7 +95,7 @@ def test_a_look_at_a_files_extended_attributes_is_a_read_of_todays_disk():
     Path("invoice").touch()
     record_app("import os\n@backtrail.agent\ndef main(): return os.listxattr('invoice')")
     report = replay_app()
-    assert (report["status"], report["reasons"][0]["text"].endswith("invoice")) == ("PARTIAL_REPLAY", True)
+    assert (report["status"], "invoice" in str(report["reasons"])) == ("PARTIAL_REPLAY", True)
 
 
 def test_a_marker_that_was_touched_is_made_again_although_it_now_exists():

@@ -272,6 +272,14 @@ class Use(_Model):
     may_be_left_out: bool
 
 
+class Durations(_Model):
+    """In seconds, as the code gave them to libraries."""
+
+    limits_on_calls: dict[float, int] = {}  # with how often each was given
+    limits_on_work: set[float] = set()  # which may span any number of calls
+    pauses: set[float] = set()
+
+
 class Observed(_Model):
     finished: bool = False
     error: str = ""  # the replay could not be set up
@@ -323,6 +331,7 @@ class Observed(_Model):
     edges: dict[str, str] = {}  # a digest of each thing that a function and its caller exchange, by what it is in words
     fine_print: dict[str, dict[str, Term]] = {}  # by the event that began the recorded call, and by the part in words
     library_uses: dict[str, Use] = {}  # by the function or attribute, in words
+    durations: Durations = Field(default_factory=Durations)
     untraced_files: list[str] = []
     moved_clock_reads: dict[str, float] = {}  # by the event of each, how much later it would now be made
     remarks: dict[str, str] = {}  # by what each is of, in words; the recorded release's replay may make the same

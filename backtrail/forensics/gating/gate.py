@@ -254,7 +254,7 @@ def run_gate(deployment: Deployment, keys: Sequence[StreamKey], plan: Plan, term
         second_looks = SecondLooks(
             deployment,
             plan,
-            lambda each: compare(each, terms).verdict == "same",
+            lambda each: compare(each, terms).verdict,
             Path(scratch),
             at_tools=not terms.trusts_tools,
             at_timing=not terms.trusts_timing,

@@ -14,6 +14,7 @@ from backtrail.forensics.gating.rehearsing.sides import ReleasedCode
 from backtrail.replay.host.cohorts import Replayed, replay_each
 from backtrail.replay.host.runner import replay_stored
 from backtrail.replay.plan import Plan, Restored
+from backtrail.schemas.bodies import NODE
 from backtrail.schemas.keys import StreamKey
 
 Tools = Mapping[StreamKey, Sequence[str]]  # to run in each replay, beyond those that the gate's plan names
@@ -73,6 +74,13 @@ class OwnSource:
                 with suppress(LoadError):
                     yield from (each for each in results if isinstance(each, Replayed))
                 return
+
+    def is_stored(self, run: Verification) -> bool:
+        if run.graph.task is None or NODE in run.graph.task.body.captured:
+            return False
+        with suppress(BacktrailError):
+            return bool(self._code.of(run))
+        return False
 
     def restored(self, run: Verification) -> Restored:
         """Of a run that has been replayed so."""

@@ -37,7 +37,7 @@ def headline(gate: Gate) -> str:
         )
     unchecked = ""
     if runs := gate.same_without_source:
-        unchecked = f" But {counted(len(runs), 'run')} had fewer checks, since the recorded source could not be run."
+        unchecked = f" But {counted(len(runs), 'run')} had fewer checks, for want of a replay on the recorded source."
     study = gate.study or Study()
     worse = f" The candidate is worse by {', '.join(study.worse)}." if study.worse else ""
     tools = ", ".join(each.tool for each in study.shifts[:_MAX_OPTIONS])

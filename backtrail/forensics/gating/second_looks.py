@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Final
 
 from backtrail.deployment.base import Deployment
 from backtrail.forensics.gating.fine_print import FinePrints
@@ -12,11 +13,17 @@ from backtrail.forensics.gating.moved_clocks import doubts_from_moved_clocks
 from backtrail.forensics.gating.own_source import OwnSource
 from backtrail.forensics.gating.probes import doubts_from_probes, results_count, tools_to_probe, with_tools_run
 from backtrail.forensics.gating.real_results import RealResults, RunsTools, tools_to_run
-from backtrail.forensics.gating.timing import Edit, TimedEdits, doubts_from_timing
+from backtrail.forensics.gating.timing import Edit, TimedEdits, doubt_from_durations, doubts_from_timing
 from backtrail.replay.child.sandbox import NETWORK, WRITES
 from backtrail.replay.host.cohorts import Replayed
-from backtrail.replay.plan import Plan
+from backtrail.replay.plan import Durations, Plan
+from backtrail.replay.verdicts import Verdict
 from backtrail.schemas.keys import StreamKey
+
+_NO_CONTROL: Final = (
+    "its stored source no longer repeats the run here, so the new code cannot be compared with it; give the gate the "
+    "variables and packages that it needs (`replay --as-released` shows what fails), or pass --trust-tools"
+)
 
 
 def _needs_its_own_source(replayed: Replayed) -> bool:
@@ -31,11 +38,14 @@ class _Traces:
     def __init__(self) -> None:
         self.tools: dict[StreamKey, Sequence[str]] = {}  # that were run in each replay, beyond those of the plan
         self.fine_prints, self.library_uses = FinePrints(), LibraryUses()
+        self.durations: dict[StreamKey, Durations] = {}
 
     def add(self, replayed: Replayed, tools: Sequence[str] = ()) -> None:
         self.tools[replayed.verified.graph.key] = tools
         self.fine_prints.add(replayed)
         self.library_uses.add(replayed)
+        if not replayed.experiment.observed.live_called:
+            self.durations[replayed.verified.graph.key] = replayed.experiment.observed.durations
 
 
 class SecondLooks:
@@ -43,17 +53,18 @@ class SecondLooks:
         self,
         deployment: Deployment,
         plan: Plan,
-        is_the_same: Callable[[Replayed], bool],
+        verdict_of: Callable[[Replayed], Verdict],
         scratch: Path,
         *,
         at_tools: bool,
         at_timing: bool,
     ) -> None:
-        self._deployment, self._plan, self._is_the_same = deployment, plan, is_the_same
+        self._deployment, self._plan, self._verdict_of = deployment, plan, verdict_of
         self._at_tools, self._at_timing, self._timed_edits = at_tools, at_timing, TimedEdits(deployment)
         self._own_source = OwnSource(deployment, plan, scratch)
         self._traces, self._from_libraries = _Traces(), dict[StreamKey, str]()
         self.without_their_source = set[StreamKey]()  # the runs of another release that could not be replayed on it
+        self._owe_a_comparison = set[StreamKey]()  # those of them that are unknown without one
         self._releases: dict[StreamKey, str] = {}  # as they were recorded
         self._to_run: dict[StreamKey, RunsTools] = {}
         self._to_probe: dict[StreamKey, list[str]] = {}
@@ -61,6 +72,19 @@ class SecondLooks:
         self._left: dict[StreamKey, Leftovers] = {}
         self._retimed: dict[StreamKey, list[Edit]] = {}
         self._clock_shifts: dict[StreamKey, Mapping[str, float]] = {}
+
+    def _is_the_same(self, replayed: Replayed) -> bool:
+        return self._verdict_of(replayed) == "same"
+
+    def _repeats_the_run(self, own: Replayed) -> bool:
+        then = own.experiment.observed
+        return bool(then.ending) and not (then.stopped or then.missing) and self._verdict_of(own) != "changed"
+
+    def _must_repeat_the_run(self, replayed: Replayed) -> bool:
+        """The stored source is given none of the liberties that the new code may have needed."""
+        plan, went_live = self._plan, replayed.experiment.observed.live_called
+        has_liberties = went_live or plan.doubles or plan.overrides or plan.allow_exec or plan.allow_write
+        return not has_liberties and self._own_source.is_stored(replayed.verified)
 
     def add(self, replayed: Replayed) -> None:
         """Keeps only what the checks need, since a gate may have many runs."""
@@ -78,6 +102,7 @@ class SecondLooks:
         if self._at_tools and _needs_its_own_source(replayed):
             self._traces.add(replayed)
             self._left[key] = leftovers_of(replayed)
+            self._owe_a_comparison.update([key] if self._must_repeat_the_run(replayed) else [])
         if self._at_timing:
             if edits := self._timed_edits.bearing_on(replayed):
                 self._retimed[key] = edits
@@ -88,6 +113,9 @@ class SecondLooks:
         for own in self._own_source.each(traces.tools, self._releases, jobs):
             traces.fine_prints.compare(own, source := self._own_source.restored(own.verified))
             traces.library_uses.compare(own, source)
+            now = traces.durations.pop(key := own.verified.graph.key, None)
+            if now and self._at_timing and self._repeats_the_run(own) and (doubt := doubt_from_durations(now, own)):
+                self._from_libraries[key] = doubt
             yield own
 
     def _doubts_from(self, traces: _Traces, jobs: int) -> dict[StreamKey, str]:
@@ -110,7 +138,7 @@ class SecondLooks:
         from_leftovers, changed_results = {}, {}
         for own in self._on_their_own_source(self._traces, jobs):
             key, then = own.verified.graph.key, own.experiment.observed
-            if then.ending:
+            if self._repeats_the_run(own):
                 self.without_their_source.discard(key)
             if doubt := doubt_from(self._left[key], then):
                 from_leftovers[key] = doubt
@@ -139,4 +167,5 @@ class SecondLooks:
             | doubts_from_timing(deployment, self._retimed, plan, jobs=jobs)
             | doubts_from_probes(deployment, own_source, to_probe, plan, jobs=jobs)
         )
-        return self._from_libraries | found
+        uncompared = dict.fromkeys(self.without_their_source & self._owe_a_comparison, _NO_CONTROL)
+        return self._from_libraries | uncompared | found

@@ -4,6 +4,7 @@ Like a probe, this can only take a verdict away.
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from backtrail.evidence.lineage import Lineage
 from backtrail.forensics.gating.timed_code import MODULE, Kind, Source, Timed, beyond
 from backtrail.replay.host.cohorts import Replayed, replay_each
 from backtrail.replay.host.released import stored_source
-from backtrail.replay.plan import Plan, Why
+from backtrail.replay.plan import Durations, Plan, Why
 from backtrail.schemas.keys import StreamKey
 
 _LIMITS = (Kind.LIMIT_ON_A_CALL, Kind.LIMIT_ON_WORK)
@@ -51,16 +52,46 @@ def _edits_between(old: Source, new: Source) -> Iterator[Edit]:
             yield Edit(each, False, each.function if each.function in new.functions else MODULE)
 
 
+def _longest_call_s(graph: Lineage) -> float:
+    return max(getattr(event.body, "latency_us", 0) for event in graph.events) / 1e6
+
+
+def _whole_run_s(graph: Lineage) -> float:
+    times_us = [event.time_us for event in graph.events]
+    return (max(times_us) - min(times_us)) / 1e6
+
+
 def _could_have_mattered(timed: Timed, graph: Lineage, *, read_the_clock_anew: bool) -> bool:
     """A limit that is longer than the recorded call or run took would not have ended it."""
     if timed.kind is Kind.DEADLINE:
         return read_the_clock_anew  # on recorded readings it is tested like any other condition
     if timed.kind not in _LIMITS or timed.seconds is None:
         return True
-    times = [event.time_us for event in graph.events]
-    longest_call_us = max(getattr(event.body, "latency_us", 0) for event in graph.events)
-    taken_us = longest_call_us if timed.kind is Kind.LIMIT_ON_A_CALL else max(times) - min(times)
-    return timed.seconds * 1e6 <= taken_us
+    return timed.seconds <= (_longest_call_s(graph) if timed.kind is Kind.LIMIT_ON_A_CALL else _whole_run_s(graph))
+
+
+def _other_durations(now: Durations, then: Durations, graph: Lineage) -> Iterator[str]:
+    new, old = Counter(now.limits_on_calls), Counter(then.limits_on_calls)
+    for other, taken_s in (
+        ({*(new - old), *(old.keys() - new.keys())}, _longest_call_s(graph)),
+        (now.limits_on_work ^ then.limits_on_work, _whole_run_s(graph)),
+    ):
+        yield from (f"a time limit of {each:g} s is given to other calls" for each in sorted(other) if each <= taken_s)
+    longest_new = max(now.pauses - then.pauses, default=0)
+    yield from (
+        f"a pause of {each:g} s is gone, or is shorter"
+        for each in sorted(then.pauses - now.pauses)
+        if each > longest_new
+    )
+
+
+def doubt_from_durations(now: Durations, own: Replayed) -> str:
+    """Against the run's replay on its stored source. This sees a value that comes from a file of settings or a caller."""
+    what = next(_other_durations(now, own.experiment.observed.durations, own.verified.graph), "")
+    return (
+        what
+        and f"{what} than in the recorded release, which a replay cannot test; check that, and then pass --trust-timing"
+    )
 
 
 class TimedEdits:

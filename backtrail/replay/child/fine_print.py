@@ -94,6 +94,7 @@ class FinePrint:
         """`file_changes` are the arguments of each."""
         if tracing := tracer():
             self._replay.observed.library_uses = tracing.so_far()
+            self._replay.observed.durations = tracing.durations.model_copy(deep=True)
             self._replay.observed.untraced_files = tracing.loading.left_as_they_are
         if self._replay.has_stopped:  # as a further replay does, where the first went on with a live call
             return

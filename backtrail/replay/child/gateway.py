@@ -242,7 +242,8 @@ class ReplayGateway(ReplayState):
         if self.index.holds(request) and (self.has_begun or call.role not in ("file", "database")):
             return None
         if call.effect and not self.has_begun:
-            # Without a statement's parameters, which often hold a time or a new id.
+            # A statement's parameters often hold a time or a new id, so they are fine print.
+            self.fine_print.of_the_process.note_a_start_up_write(call)
             self.wrote_at_start_up(
                 f"{call.name} {text_of(call.arguments.get('statement') or call.arguments.get('path'))}"
             )

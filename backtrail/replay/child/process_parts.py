@@ -48,14 +48,21 @@ class ProcessParts:
         self._variables: dict[bytes, bytes | None] = {}  # as each was before the user's own code touched it
         self._kept: dict[str, dict[str, Any]] = {}  # by what it is in words, and then by its place
         self._files: set[str] = set()  # what was done to each, other than to its contents
+        self._seeds: list[str] = []  # the parameters of the statements by which its start-up writes
         self.of_its_answer: list[Part] = []
 
     def take_over_from(self, earlier: "ProcessParts") -> None:
         """What its start-up did."""
         self._files, self._variables, self._kept = earlier._files, earlier._variables, earlier._kept
+        self._seeds = earlier._seeds
 
     def note_a_librarys_write(self, call: ToolCall) -> None:
         self._librarys_writes[f"{call.name} {str(call.arguments.get('statement'))[:_MAX_CHARS]}"] += 1
+
+    def note_a_start_up_write(self, call: ToolCall) -> None:
+        data = {name: value for name, value in call.arguments.items() if name != "statement" and value}
+        if call.role == "database" and data and len(self._seeds) < _MAX_PLACES:
+            self._seeds.append(self._replay.encoded(data).decode())
 
     def keep(self, what: str, place: str, value: Any) -> None:
         """See `Replaying.passed_over`."""
@@ -92,6 +99,7 @@ class ProcessParts:
         yield Part("its umask", mask)
         yield Part("what it sets in os.environ", self._variables_set(), may_be_secret=True)
         yield Part("what a library writes to PostgreSQL or Redis", sorted(self._librarys_writes.items()))
+        yield Part("what its start-up writes to a database", self._seeds, may_be_secret=True)
         yield Part("what it sets with PRAGMA, SET or BEGIN", statements_so_far())
         yield Part("what it does to a folder's mode, or to a file's owner, times or attributes", sorted(self._files))
         yield Part("the code that it gives to a database's driver", version_of_all(_given_to_a_driver))

@@ -13,6 +13,7 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import EvidenceMissingError, FormatError, InputError
 from backtrail.evidence.lineage import Lineage
 from backtrail.evidence.verification import Verification
+from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.producers.release.environment import git
 from backtrail.replay.host.packages import cached_python, pins_of
 from backtrail.replay.plan import Plan, Restored
@@ -51,7 +52,8 @@ def within(folder: Path, name: str) -> Path:
 
 
 def _files_kept_by_hash(graph: Lineage) -> Iterator[tuple[str, str]]:
-    """The path and the hash of each file of the release that was read while the run went on."""
+    """The path and the hash of each file of the release that was read, or imported by name, while the run went on."""
+    yield from ((path, digest) for path, digest in recorded_modules(graph).items() if not path.startswith(("/", "~")))
     for action in graph.of(ToolAction):
         if action.body.role == "file" and (ending := graph.endings.get(action.id)):
             path, kept = (
@@ -82,7 +84,7 @@ def write_source(source: SourceFiles, verified: Verification, folder: Path) -> d
         if (now := sha256(content).hexdigest()) != file.sha256:
             original_hashes[now] = file.sha256
     for name, digest in _files_kept_by_hash(verified.graph):
-        path = within(folder, name)
+        (path := within(folder, name)).parent.mkdir(parents=True, exist_ok=True)  # so today's folder never stands in
         same = (copy for copy in _copies_of(name, verified) if sha256(copy).hexdigest() == digest)
         if not path.exists() and (found := next(same, None)) is not None:
             write_private(path, found, durable=False)

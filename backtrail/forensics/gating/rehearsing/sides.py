@@ -12,6 +12,7 @@ from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError, InputError
 from backtrail.evidence.verification import Verification
 from backtrail.forensics.gating.rehearsing.scripts import agent_of
+from backtrail.producers.recording.late_modules import recorded_modules
 from backtrail.replay.host.released import stored_source, within, write_source
 from backtrail.replay.host.written_secrets import put_secrets_back
 from backtrail.replay.plan import Restored
@@ -48,7 +49,8 @@ class ReleasedCode:
         self._lock = threading.Lock()
 
     def of(self, run: Verification) -> Restored:
-        identity = (run.evidence.key.tenant, run.graph.task and run.graph.task.body.source_files)
+        identity: tuple[object, ...] = (run.evidence.key.tenant, run.graph.task and run.graph.task.body.source_files)
+        identity += tuple(recorded_modules(run.graph).items())
         with self._lock:
             if identity not in self._restored or not run.signed:
                 try:

@@ -48,7 +48,7 @@ PUBLIC_NAMES: Final[Mapping[str, str]] = {
     "frozen_importlib": "importlib",
     "frozen_importlib_external": "importlib",
 }
-_IS_A_TIME_LIMIT: Final = re.compile(r"(?i)time_?out")
+IS_A_TIME_LIMIT: Final = re.compile(r"(?i)time_?out")
 
 
 class Compared(NamedTuple):
@@ -121,4 +121,4 @@ def is_passed_over(library: str, option: str) -> bool:
     """Time limits are judged in `forensics/gating/timing.py`. Of a library that is not listed here, every option counts."""
     if library in MAY_BE_LEFT_OUT:
         return is_only_for_speed(option)
-    return (library in COMPARED or library in OF_CONCURRENCY) and bool(_IS_A_TIME_LIMIT.search(option))
+    return (library in COMPARED or library in OF_CONCURRENCY) and bool(IS_A_TIME_LIMIT.search(option))

@@ -19,6 +19,7 @@ from typing import Any, Final
 from backtrail.producers.port.origins import callers, is_users_frame
 from backtrail.producers.port.scope import current, current_lane
 from backtrail.replay.child.library_use.describing import Describer, Labels, address_of, named_arguments
+from backtrail.replay.child.library_use.durations import note_durations
 from backtrail.replay.child.library_use.known import (
     COMPARED,
     MAY_BE_LEFT_OUT,
@@ -38,7 +39,7 @@ from backtrail.replay.child.library_use.owners import (
 )
 from backtrail.replay.child.library_use.rewriting import TRACER
 from backtrail.replay.child.pieces import pieces_of
-from backtrail.replay.plan import Plan, Use
+from backtrail.replay.plan import Durations, Plan, Use
 
 _MAX_FACTS: Final = 20_000  # of one function or attribute; any more are folded into one
 _MAX_PIECES: Final = 200  # of one argument
@@ -85,6 +86,7 @@ class Tracer:
         self._labels, self._lanes = Labels(), defaultdict[str, _Lane](_Lane)
         self._describer = Describer(self._labels)
         self._facts: dict[str, _Facts] = {}
+        self.durations = Durations()
         self.loading = Loading(plan.function.partition(":")[0])
 
     def install(self) -> None:
@@ -175,6 +177,7 @@ class Tracer:
 
     def _note_call(self, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> None:
         callee = callee_of(function)
+        note_durations(self.durations, function, callee, args, options)
         if function is setattr and len(args) == 3:
             self._note_change(args[0], str(args[1]), [("value", args[2])])
         elif function is getattr and len(args) > 1 and type(args[1]) is str:
