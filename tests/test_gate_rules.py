@@ -114,7 +114,7 @@ def test_the_json_counts_and_lists_each_kind_of_run():
         "unknown_runs": {"lost": "no payload"},
         "changed_tools": ["charge"],
         "releases": ["release"],
-        **{name: [] for name in ("may_not_fit", "scores", "called_less")},
+        **{name: [] for name in ("may_not_fit", "scores", "called_less", "same_without_source")},
         "noise": None,
         "usage": None,
         "cost_usd": None,

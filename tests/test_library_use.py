@@ -108,6 +108,13 @@ def test_an_edit_to_the_use_of_a_library_passes_only_if_its_effect_is_compared(b
 
 
 @pytest.mark.usefixtures("url")
+def test_leave_to_ask_the_model_turns_off_no_check():
+    record_app(START + "requests.post(URL)")
+    edit_app("post(URL)", "post(URL, verify=False)")
+    assert "the option verify" in gate("--live", "model").out
+
+
+@pytest.mark.usefixtures("url")
 def test_trust_in_one_library_leaves_the_others_watched():
     record_app(START + "requests.post(URL)")
     edit_app("post(URL)", "post(URL, verify=False); os.sync()")

@@ -1,5 +1,6 @@
 """Replays runs on their own stored source, to learn what the recorded release does where no recording says."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
+from backtrail.common.ownership import is_users
 from backtrail.deployment.base import Deployment
 from backtrail.errors import BacktrailError, LoadError
 from backtrail.evidence.verification import Verification
@@ -19,6 +21,12 @@ from backtrail.schemas.keys import StreamKey
 
 Tools = Mapping[StreamKey, Sequence[str]]  # to run in each replay, beyond those that the gate's plan names
 _MAX_TRIES: Final = 3  # of one release's runs, before its source is taken for one that cannot be run
+
+
+def _folders_of_packages() -> list[str]:
+    """Stored source is run without PYTHONPATH, which would lead to today's code. It may lead to packages too."""
+    folders = map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return [folder for folder in folders if not is_users(os.path.join(folder, ""))]
 
 
 class OwnSource:
@@ -37,18 +45,23 @@ class OwnSource:
             fingerprint_key=self._plan.fingerprint_key,
             traces_libraries=self._plan.traces_libraries,
             trusted_libraries=self._plan.trusted_libraries,
+            search_path=_folders_of_packages(),
             quiet=True,
         )
 
     def _first_that_runs(self, key: StreamKey, tools: Tools) -> tuple[str, Replayed] | None:
-        """The function may have had another name in that source."""
+        """The function may have had another name in that source, and its new name may lead to other code."""
         verified, plan = self._deployment.reader.verify(key), self._plan
         recorded = verified.graph.task.body.function if verified.graph.task else ""
+        first = None
         for function in dict.fromkeys([plan.function] if plan.command else [plan.function, recorded]):
             with suppress(BacktrailError):
                 own = self._plan_for(function, tools, verified)
-                return function, Replayed(verified, replay_stored(self._deployment, verified, own, keeps=False))
-        return None
+                found = function, Replayed(verified, replay_stored(self._deployment, verified, own, keeps=False))
+                if not found[1].experiment.observed.stopped:
+                    return found
+                first = first or found
+        return first
 
     def replayed(self, key: StreamKey, tools: Sequence[str] = ()) -> Replayed | None:
         """None if that source cannot be run."""

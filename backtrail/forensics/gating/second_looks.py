@@ -14,7 +14,7 @@ from backtrail.forensics.gating.own_source import OwnSource
 from backtrail.forensics.gating.probes import doubts_from_probes, results_count, tools_to_probe, with_tools_run
 from backtrail.forensics.gating.real_results import RealResults, RunsTools, tools_to_run
 from backtrail.forensics.gating.timing import Edit, TimedEdits, doubt_from_durations, doubts_from_timing
-from backtrail.replay.child.sandbox import NETWORK, WRITES
+from backtrail.replay.child.sandbox import NETWORK, PROGRAMS, WRITES
 from backtrail.replay.host.cohorts import Replayed
 from backtrail.replay.plan import Durations, Plan
 from backtrail.replay.verdicts import Verdict
@@ -26,10 +26,13 @@ _NO_CONTROL: Final = (
 )
 
 
-def _needs_its_own_source(replayed: Replayed) -> bool:
-    """False if the code is the recorded one, or if stored code could not be run safely."""
-    experiment = replayed.experiment
-    return bool(experiment.report.release_changes) and {NETWORK, WRITES} <= set(experiment.observed.sandbox)
+def _needs_its_own_source(replayed: Replayed, plan: Plan) -> bool:
+    """False if the code is the recorded one, or if stored code could not be run safely.
+
+    A live replay is left its network. The filter that barred it from programs would bar the stored source from both.
+    """
+    experiment, bars = replayed.experiment, {PROGRAMS if plan.live else NETWORK, WRITES}
+    return bool(experiment.report.release_changes) and bars <= set(experiment.observed.sandbox)
 
 
 class _Traces:
@@ -99,7 +102,7 @@ class SecondLooks:
                 self._results_count.add(key)
         if self._at_tools and replayed.experiment.report.release_changes:
             self.without_their_source.add(key)
-        if self._at_tools and _needs_its_own_source(replayed):
+        if self._at_tools and _needs_its_own_source(replayed, self._plan):
             self._traces.add(replayed)
             self._left[key] = leftovers_of(replayed)
             self._owe_a_comparison.update([key] if self._must_repeat_the_run(replayed) else [])

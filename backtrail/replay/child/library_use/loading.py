@@ -7,7 +7,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from backtrail.common.ownership import is_users
+from backtrail.common.ownership import is_backtrails, is_users
 from backtrail.producers.release.manifest import adopt_agent_package
 from backtrail.replay.child.library_use.rewriting import rewritten
 
@@ -28,7 +28,7 @@ class Loading:
         get_code = SourceFileLoader.get_code
 
         def get_traced_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-            if fullname.partition(".")[0] == self._agents_package:
+            if fullname.partition(".")[0] == self._agents_package and not is_backtrails(loader.path):  # as the demo is
                 adopt_agent_package(loader.path)
             if is_users(loader.path):
                 return self._compiled(loader.get_data(loader.path), loader.path)
