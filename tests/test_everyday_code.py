@@ -341,3 +341,21 @@ def test_a_program_that_closes_every_descriptor_gets_no_event_in_its_files_and_l
     """)
     assert {path.read_bytes() for path in Path().glob("out*.csv")} == {b"row"}
     assert cli("verify", "latest", "--json").json["complete"]
+
+
+def test_a_child_that_detaches_keeps_the_files_that_take_the_numbers_of_old_sockets(module):
+    source = """
+    import os, sys, requests
+    requests.get(sys.argv[1])
+    if (child := os.fork()) == 0:
+        os.closerange(3, 256)
+        files = [open(f"part{number}", "w") for number in range(12)]
+        import gc; gc.collect()
+        for file in files:
+            file.write("x")
+            file.close()
+        os._exit(0)
+    print(os.waitpid(child, 0)[1], "".join(open(f"part{number}").read() for number in range(12)))
+    """
+    with http_server(lambda handler, _: handler.reply({})) as (url, _):
+        assert shell("record", "--", sys.executable, module(source), url).out == f"0 {'x' * 12}\n"

@@ -12,7 +12,7 @@ import pytest
 
 from backtrail.replay.child.library_use.rewriting import rewritten
 from tests.replaying import edit_app, record_app, record_program, write_app
-from tests.support import cli, http_server
+from tests.support import cli, http_server, python
 
 START = """
     import asyncio, fcntl, json, logging, os, pathlib, sqlite3, subprocess, threading, uuid, httpx, requests
@@ -67,6 +67,15 @@ CASES = {
         "with open('note', 'w') as note: note.write('paid')",
         [("with open('note', 'w') as note: note.write('paid')", "pathlib.Path('note').write_text('paid')", "")],
     ),
+    "a name that must be free": (
+        "os.makedirs('out', exist_ok=True); open('out/note', 'w').close()",
+        [("'w'", "'x'", "fails if it is there"), (", exist_ok=True", "", "fails if it is there")],
+    ),
+    "a clock that is not recorded": (
+        """async def late(): loop = asyncio.get_running_loop(); start = loop.time(); return loop.time() - start > 50
+        return asyncio.run(late()), requests.get(URL).elapsed.total_seconds() > 60""",
+        [("50", "40", "the test of the time"), ("60", "30", "the test of the time")],
+    ),
     "the reach of a lock": (
         """with LOCK:
             requests.get(URL)
@@ -100,6 +109,7 @@ def url(monkeypatch):
 @pytest.mark.parametrize(("body", "edits"), CASES.values(), ids=CASES)
 def test_an_edit_to_the_use_of_a_library_passes_only_if_its_effect_is_compared(body, edits):
     record_app(START + body)
+    shutil.rmtree("out", ignore_errors=True)
     for old, new, said in edits:
         assert old in body
         write_app(START + body.replace(old, new))
@@ -171,7 +181,7 @@ def test_a_module_that_is_imported_by_name_is_compared_with_the_recorded_one(is_
 
 
 SETTINGS = """
-    import os, sqlite3, time, requests
+    import logging, os, sqlite3, time, requests
     OPTIONS, PAUSE, RATES = {"timeout": int("30")}, float("0.02"), [("opened", 50)]
     rates = sqlite3.connect(":memory:")
     rates.execute("CREATE TABLE rates (item, share, loaded)")
@@ -180,6 +190,7 @@ SETTINGS = """
     def main():
         requests.get(os.environ["URL"], **OPTIONS)
         rest = time.sleep
+        logging.root.step_timeout = 9
         rest(PAUSE)
         return rates.execute("SELECT share FROM rates").fetchone()
 """
@@ -191,6 +202,7 @@ def test_a_value_counts_wherever_it_comes_from(monkeypatch):
         record_app(SETTINGS)
     for old, new, said in [
         ('int("30")', 'float("0.2")', "a time limit of 0.2 s"),
+        ("= 9", "= 0.1", "a time limit of 0.1 s"),
         ('"30"', '"20"', ""),
         ('"0.02"', '"0.01"', "a pause of 0.02 s"),
         ('"0.02"', '"0.03"', ""),
@@ -201,6 +213,20 @@ def test_a_value_counts_wherever_it_comes_from(monkeypatch):
             new,
             done.out,
         )
+
+
+def test_the_code_of_an_arguments_class_counts():
+    write_app("""
+    import dataclasses
+    @dataclasses.dataclass
+    class Claim:
+        share: float = 0.5
+    @backtrail.agent
+    def main(claim: Claim): return 1250 * claim.share
+    """)
+    python("-c", "import app; app.main(app.Claim())")
+    edit_app("0.5", "0.8")
+    assert ((done := gate()).status, "arguments" in done.out) == (3, True), done.out
 
 
 AWKWARD = """

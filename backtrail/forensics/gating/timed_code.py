@@ -39,6 +39,7 @@ class Kind(Enum):
     LIMIT_ON_A_CALL = "the time limit"
     LIMIT_ON_WORK = "the limit on a wait"
     DEADLINE = "the deadline"
+    UNRECORDED_DEADLINE = "the test of the time"  # by an event loop's clock or a response's `elapsed`
     CONCURRENCY = "work at once"
     WAIT = "the wait"
     POOL = "a use or a limit of connections"
@@ -113,6 +114,9 @@ class _Scope:
         found = [self.seconds_in(part, depth + 1) for part in parts]
         return None if None in found else min((each for each in found if each is not None), default=None)
 
+    def _is_a_responses_time(self, node: ast.Attribute) -> bool:
+        return node.attr == "elapsed" and not self._definitions_of(node)
+
     def reads_a_clock(self, node: ast.AST, depth: int = 0) -> bool:
         """Whether it is a reading of a clock, or arithmetic on one."""
         if isinstance(node, ast.Call):
@@ -121,11 +125,29 @@ class _Scope:
                 _name_of(node.func) in ("total_seconds", "int", "round", "max", "min")
                 and any(self.reads_a_clock(part, depth) for part in parts)
             )
+        if isinstance(node, ast.Attribute) and self._is_a_responses_time(node):
+            return True
         if isinstance(node, ast.BinOp):
             return self.reads_a_clock(node.left, depth) or self.reads_a_clock(node.right, depth)
         if isinstance(node, ast.NamedExpr):
             return self.reads_a_clock(node.value, depth)
         return depth < _MAX_DEPTH and any(self.reads_a_clock(each, depth + 1) for each in self._definitions_of(node))
+
+    def reads_an_unrecorded_clock(self, node: ast.AST, depth: int = 0) -> bool:
+        for part in ast.walk(node):
+            if isinstance(part, ast.Attribute) and (self._is_a_responses_time(part) or _is_a_loops_clock(part)):
+                return True
+            definitions = self._definitions_of(part) if depth < _MAX_DEPTH and isinstance(part, ast.Name) else ()
+            if any(
+                self.reads_a_clock(each) and self.reads_an_unrecorded_clock(each, depth + 1) for each in definitions
+            ):
+                return True
+        return False
+
+
+def _is_a_loops_clock(node: ast.Attribute) -> bool:
+    owner = node.value.func if isinstance(node.value, ast.Call) else node.value
+    return node.attr == "time" and "loop" in _name_of(owner).lower()
 
 
 def _limits_of(call: ast.Call, scope: _Scope) -> list[ast.expr]:
@@ -164,7 +186,8 @@ def _timed_in(node: ast.AST, scope: _Scope) -> Iterator[tuple[Kind, str, float |
         if _IS_A_LOCK.search(_name_of(held.func if isinstance(held, ast.Call) else held)):
             yield Kind.WAIT, "lock", None
     elif isinstance(node, ast.Compare) and any(map(scope.reads_a_clock, (node.left, *node.comparators))):
-        yield Kind.DEADLINE, scope.meaning_of(node), None
+        kind = Kind.UNRECORDED_DEADLINE if scope.reads_an_unrecorded_clock(node) else Kind.DEADLINE
+        yield kind, scope.meaning_of(node), None
 
 
 class Source:

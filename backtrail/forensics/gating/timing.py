@@ -45,7 +45,9 @@ def _edits_between(old: Source, new: Source) -> Iterator[Edit]:
     added = beyond(new.timed, old.timed)
     yield from (Edit(each, True, each.function) for each in added if each.kind not in (Kind.WAIT, Kind.PAUSE))
     for each in beyond(still_loaded, new.timed):
-        if each.kind in (Kind.WAIT, *_LIMITS) or (each.kind is Kind.PAUSE and not _is_made_longer(each, added)):
+        if each.kind in (Kind.WAIT, Kind.UNRECORDED_DEADLINE, *_LIMITS) or (
+            each.kind is Kind.PAUSE and not _is_made_longer(each, added)
+        ):
             is_left_to_a_library = each.kind is Kind.LIMIT_ON_A_CALL and not _is_made_longer(each, added)
             if is_left_to_a_library and each.seconds is not None:
                 each = each._replace(seconds=min(each.seconds, _SHORTEST_DEFAULT_S))

@@ -82,6 +82,12 @@ def _follow(response: Any, ticket: LiveHttp) -> None:
 
     reading: list[bool] = []
 
+    def end(ending: str) -> None:
+        """The watchers make a cycle, which would keep the pool's sockets open until the collector next runs."""
+        ticket.end(ending)
+        for name in ("_raw_read", "_handle_chunk", "read_chunked", "close"):
+            vars(response).pop(name, None)
+
     def watched_read(*args: Any, **kwargs: Any) -> Any:
         try:
             data = raw_read(*args, **kwargs)
@@ -90,7 +96,7 @@ def _follow(response: Any, ticket: LiveHttp) -> None:
             raise
         ticket.receive(data or b"")
         if response.isclosed():
-            ticket.end(RETURNED)
+            end(RETURNED)
         return data
 
     def watched_chunk(amount: Any) -> Any:
@@ -113,11 +119,11 @@ def _follow(response: Any, ticket: LiveHttp) -> None:
             raise
         finally:
             chunks.close()
-        ticket.end(RETURNED)
+        end(RETURNED)
 
     def watched_close() -> None:
         if not reading:  # urllib3 closes a cut stream itself, just before it raises
-            ticket.end(ABANDONED)
+            end(ABANDONED)
         close()
 
     ticket.respond(response.status, response.reason or "", list(response.headers.iteritems()))
@@ -125,7 +131,7 @@ def _follow(response: Any, ticket: LiveHttp) -> None:
         _raw_read=watched_read, _handle_chunk=watched_chunk, read_chunked=watched_chunks, close=watched_close
     )
     if response.length_remaining == 0:
-        ticket.end(RETURNED)
+        end(RETURNED)
 
 
 class _Recorded(io.RawIOBase):

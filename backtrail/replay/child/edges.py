@@ -24,7 +24,19 @@ from backtrail.replay.child.module_state import SCALARS
 from backtrail.replay.child.unmatched_parts import Part
 from backtrail.schemas.keys import short_hash
 
-_ROUTES: Final = ("get", "post", "put", "patch", "delete", "route", "api_route", "websocket")
+_ROUTES: Final = (
+    "get",
+    "post",
+    "put",
+    "patch",
+    "delete",
+    "route",
+    "api_route",
+    "websocket",
+    "command",
+    "option",
+    "argument",
+)
 _REGISTERS_CODE_AROUND: Final = re.compile(
     r"(?:add_)?(?:middleware|exception_handler)|(?:app_|register_)?error_?handler|(?:before|after|teardown)_(?:app_)?request"
     r"|teardown_appcontext"
@@ -38,11 +50,13 @@ _EXPIRY: Final = re.compile(r"(?i); ?expires=[^;]*")
 def _what_makes_the_arguments(
     function: ast.FunctionDef | ast.AsyncFunctionDef, members: Mapping[str, Any]
 ) -> list[ast.AST]:
-    """Nothing, unless the function is a route or takes a pydantic model."""
+    """Nothing, unless the function is a route or a command, or takes a pydantic model or a class of the user's."""
     calls = (each for each in function.decorator_list if isinstance(each, ast.Call))
     routes = [call for call in calls if isinstance(call.func, ast.Attribute) and last_name(call) in _ROUTES]
     types = (value_of(members, node) for node in ast.walk(function.args))
-    takes_a_model = any(isinstance(each, type) and hasattr(each, "__pydantic_fields_set__") for each in types)
+    takes_a_model = any(
+        isinstance(each, type) and (hasattr(each, "__pydantic_fields_set__") or is_users_class(each)) for each in types
+    )
     given = [part for route in routes for part in (*route.args, *route.keywords)]
     returned = [function.returns] if routes and function.returns else []  # which FastAPI filters the result by
     return [function.args, *given, *returned] if routes or takes_a_model else []

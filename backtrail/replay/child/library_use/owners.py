@@ -71,6 +71,10 @@ def is_data(cls: type) -> bool:
     return is_a_record or issubclass(cls, tuple | Enum) or _is_the_users(_module_of(cls))
 
 
+def is_the_users(value: Any) -> bool:
+    return _is_the_users(_module_of(type(value)))
+
+
 def is_the_users_function(function: Any) -> bool:
     is_one = type(function) in (FunctionType, MethodType) or issubclass(type(function), type)
     return is_one and _is_the_users(str(function.__module__))

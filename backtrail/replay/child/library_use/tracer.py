@@ -22,6 +22,7 @@ from backtrail.replay.child.library_use.describing import Describer, Labels, add
 from backtrail.replay.child.library_use.durations import note_durations
 from backtrail.replay.child.library_use.known import (
     COMPARED,
+    IS_A_TIME_LIMIT,
     MAY_BE_LEFT_OUT,
     OF_CONCURRENCY,
     Compared,
@@ -33,6 +34,7 @@ from backtrail.replay.child.library_use.owners import (
     attributes_of,
     callee_of,
     is_data,
+    is_the_users,
     library_of,
     library_of_a_class,
     name_of_a_class,
@@ -43,6 +45,7 @@ from backtrail.replay.plan import Durations, Plan, Use
 
 _MAX_FACTS: Final = 20_000  # of one function or attribute; any more are folded into one
 _MAX_PIECES: Final = 200  # of one argument
+_FREE_NAME: Final = "a way to make a file or a folder that fails if it is there already"
 _NOTHING: Final = Compared(frozenset())
 _CHANGE_A_CONTAINER: Final = frozenset(("update", "setdefault", "pop", "clear", "append", "extend", "add", "remove"))
 # These call a function that they are given, with the arguments that follow it.
@@ -74,6 +77,14 @@ class _Facts:
 def _site() -> str:
     frame = next(filter(is_users_frame, callers(sys._getframe(1))), None)
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def _needs_a_free_name(callee: Callee, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """A recording does not say whether what the run wrote was there before."""
+    if callee.library not in ("io", "os", "pathlib") or callee.name not in ("open", "mkdir", "makedirs"):
+        return False
+    given = dict(named_arguments(function, args, options))
+    return "x" in str(given.get("mode", "")) if callee.name == "open" else not given.get("exist_ok")
 
 
 def _kind_of(owner: Any) -> str:
@@ -117,6 +128,8 @@ class Tracer:
 
     def setting(self, value: Any, owner: Any, name: str) -> Callable[[], None]:
         self._note_change(owner, name, [("value", value)])
+        if IS_A_TIME_LIMIT.search(name) and not is_the_users(owner):
+            note_durations(self.durations, setattr, Callee("", ""), (), {name: value})
         return partial(setattr, owner, name, value)
 
     def putting(self, value: Any, owner: Any, key: Any) -> Callable[[], None]:
@@ -148,7 +161,7 @@ class Tracer:
                 site=facts.site,
                 of_form=" ".join(facts.of_form.copy()),
                 of_data=" ".join([*facts.of_data.copy(), *([f"{facts.overflow:x}"] if facts.overflow else [])]),
-                may_be_left_out=title.endswith("read,") or self._may_be_left_out(facts.callee),
+                may_be_left_out=title.endswith("read,") or title == _FREE_NAME or self._may_be_left_out(facts.callee),
             )
             for title, facts in list(self._facts.items())
         }
@@ -187,6 +200,8 @@ class Tracer:
         elif function is partial or callee.name in _PASS_A_CALL_ON:
             for place in [place for place, each in enumerate(args[:2]) if callable(each)][:1]:
                 self._note_call(args[place], args[place + 1 :], options)
+        if not self._is_trusted(callee.library) and _needs_a_free_name(callee, function, args, options):
+            self._add(callee, _FREE_NAME, form=[callee.name == "open"], data=())
         if self._is_watched(callee):
             self._note(callee, named_arguments(function, args, options))
         elif not self._is_trusted(callee.library) and (options or len(args) > 1):
