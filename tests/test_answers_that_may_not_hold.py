@@ -86,7 +86,7 @@ CASES = {
             ("os.makedirs('data/spare', exist_ok=True); ", "", "no longer makes the folder data/spare"),
             ("os.makedirs('data/out', exist_ok=True)", "pathlib.Path('data/out').mkdir(0o777, True, True)", ""),
             ("os.makedirs('data/out', exist_ok=True)", "pathlib.Path('data/out').mkdir(exist_ok=True)", "the parents"),
-            ("os.makedirs('data/out'", "os.makedirs('data/more'); os.makedirs('data/out'", ""),
+            ("os.makedirs('data/out'", "os.makedirs('data/more', exist_ok=True); os.makedirs('data/out'", ""),
         ],
     ),
     "a folder for a database": (

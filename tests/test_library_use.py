@@ -48,7 +48,7 @@ CASES = {
     ),
     "what a response does not keep": (
         "reply = httpx.get(URL); late = False; return late",
-        [("= False", "= reply.elapsed.total_seconds() > 9", "Response.elapsed"), ("= False", "= reply.is_error", "")],
+        [("= False", "= reply.http_version == 2", "Response.http_version"), ("= False", "= reply.is_error", "")],
     ),
     "a file's lock and its sync": (
         """with open(HERE / 'ledger', 'w') as ledger:
