@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from backtrail.replay.child.library_use.describing import named_arguments
 from backtrail.replay.child.library_use.known import IS_A_TIME_LIMIT, OF_CONCURRENCY
-from backtrail.replay.child.library_use.owners import Callee, is_the_users_function
+from backtrail.replay.child.library_use.owners import Callee, is_the_users, is_the_users_function
 from backtrail.replay.plan import Durations
 
 _MAX_VALUES: Final = 200  # different ones, of each kind
@@ -48,5 +48,16 @@ def note_durations(
     for seconds in limits if limits and not is_the_users_function(function) else ():
         if callee.library in OF_CONCURRENCY:  # how often a loop waits is left to chance
             noted.limits_on_work.update([seconds] if len(noted.limits_on_work) < _MAX_VALUES else [])
-        elif seconds in noted.limits_on_calls or len(noted.limits_on_calls) < _MAX_VALUES:
-            noted.limits_on_calls[seconds] = noted.limits_on_calls.get(seconds, 0) + 1
+        else:
+            _count_a_limit(noted, seconds)
+
+
+def note_an_assigned_limit(noted: Durations, owner: Any, name: str, value: Any) -> None:
+    if IS_A_TIME_LIMIT.search(name) and not is_the_users(owner):
+        for seconds in _seconds_in(value, name):
+            _count_a_limit(noted, seconds)
+
+
+def _count_a_limit(noted: Durations, seconds: float) -> None:
+    if seconds in noted.limits_on_calls or len(noted.limits_on_calls) < _MAX_VALUES:
+        noted.limits_on_calls[seconds] = noted.limits_on_calls.get(seconds, 0) + 1

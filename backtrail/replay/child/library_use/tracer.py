@@ -19,10 +19,9 @@ from typing import Any, Final
 from backtrail.producers.port.origins import callers, is_users_frame
 from backtrail.producers.port.scope import current, current_lane
 from backtrail.replay.child.library_use.describing import Describer, Labels, address_of, named_arguments
-from backtrail.replay.child.library_use.durations import note_durations
+from backtrail.replay.child.library_use.durations import note_an_assigned_limit, note_durations
 from backtrail.replay.child.library_use.known import (
     COMPARED,
-    IS_A_TIME_LIMIT,
     MAY_BE_LEFT_OUT,
     OF_CONCURRENCY,
     Compared,
@@ -34,7 +33,6 @@ from backtrail.replay.child.library_use.owners import (
     attributes_of,
     callee_of,
     is_data,
-    is_the_users,
     library_of,
     library_of_a_class,
     name_of_a_class,
@@ -67,8 +65,9 @@ class _Lane:
 
 @dataclass
 class _Facts:
-    callee: Callee
+    library: str
     site: str
+    may_be_left_out: bool
     of_form: set[str] = field(default_factory=set)
     of_data: set[str] = field(default_factory=set)
     overflow: int = 0
@@ -119,7 +118,7 @@ class Tracer:
         if (library := library_of_a_class(type(owner))) and not is_data(type(owner)):
             self._labels.note_attribute(owner, library, name)
             if self._is_watched(callee := Callee(library, name, owner)):
-                self._add(callee, f"{self._title(callee)}, as it is read,", form=[""], data=())
+                self._add(callee, f"{self._title(callee)}, as it is read,", form=[""], data=(), is_optional=True)
         return owner
 
     def changing(self, owner: Any, name: str) -> Any:
@@ -128,8 +127,7 @@ class Tracer:
 
     def setting(self, value: Any, owner: Any, name: str) -> Callable[[], None]:
         self._note_change(owner, name, [("value", value)])
-        if IS_A_TIME_LIMIT.search(name) and not is_the_users(owner):
-            note_durations(self.durations, setattr, Callee("", ""), (), {name: value})
+        note_an_assigned_limit(self.durations, owner, name, value)
         return partial(setattr, owner, name, value)
 
     def putting(self, value: Any, owner: Any, key: Any) -> Callable[[], None]:
@@ -157,11 +155,11 @@ class Tracer:
     def so_far(self) -> dict[str, Use]:
         return {
             title: Use(
-                library=facts.callee.library,
+                library=facts.library,
                 site=facts.site,
                 of_form=" ".join(facts.of_form.copy()),
                 of_data=" ".join([*facts.of_data.copy(), *([f"{facts.overflow:x}"] if facts.overflow else [])]),
-                may_be_left_out=title.endswith("read,") or title == _FREE_NAME or self._may_be_left_out(facts.callee),
+                may_be_left_out=facts.may_be_left_out,
             )
             for title, facts in list(self._facts.items())
         }
@@ -201,7 +199,7 @@ class Tracer:
             for place in [place for place, each in enumerate(args[:2]) if callable(each)][:1]:
                 self._note_call(args[place], args[place + 1 :], options)
         if not self._is_trusted(callee.library) and _needs_a_free_name(callee, function, args, options):
-            self._add(callee, _FREE_NAME, form=[callee.name == "open"], data=())
+            self._add(callee, _FREE_NAME, form=[callee.name == "open"], data=(), is_optional=True)
         if self._is_watched(callee):
             self._note(callee, named_arguments(function, args, options))
         elif not self._is_trusted(callee.library) and (options or len(args) > 1):
@@ -259,8 +257,13 @@ class Tracer:
             [fact for name, value in given for fact in self._data_of(name, value, place)],
         )
 
-    def _add(self, callee: Callee, title: str, form: Iterable[object], data: Iterable[object]) -> None:
-        facts = self._facts.get(title) or self._facts.setdefault(title, _Facts(callee._replace(receiver=None), _site()))
+    def _add(
+        self, callee: Callee, title: str, form: Iterable[object], data: Iterable[object], *, is_optional: bool = False
+    ) -> None:
+        """New code may leave out an optional use, but may not add one."""
+        if (facts := self._facts.get(title)) is None:
+            first = _Facts(callee.library, _site(), is_optional or self._may_be_left_out(callee))
+            facts = self._facts.setdefault(title, first)  # another thread may have come first
         for kept, new in ((facts.of_form, form), (facts.of_data, data)):
             for fact in new:
                 digest = blake2b(ascii(fact).encode(), digest_size=5, key=self._key).hexdigest()
